@@ -1,0 +1,1 @@
+"""The kernel language: specs, grids, primitives, the call and its transformations."""

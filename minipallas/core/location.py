@@ -1,0 +1,85 @@
+"""Places in the user's source, for errors and for the locations in emitted IR."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _folder(module_file: str) -> str:
+    return os.path.dirname(module_file) + os.sep
+
+
+_LIBRARIES = (_folder(os.path.dirname(__file__)), _folder(jax.__file__), _folder(np.__file__))
+# Kernels that ship inside JAX are user code as far as minipallas is concerned.
+_SHIPPED_KERNELS = tuple(
+    os.path.join(_folder(jax.__file__), *parts, "ops", "")
+    for parts in (("experimental", "pallas"), ("pallas",))
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Location:
+    """One line of source."""
+
+    file: str
+    line: int
+    function: str = ""
+
+    @property
+    def text(self) -> str:
+        """The source of the line, or "" if the file cannot be read."""
+        return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def short_file(self) -> str:
+        """The path relative to the working directory if the file is under it."""
+        try:
+            return self.file.removeprefix(os.getcwd() + os.sep)
+        except OSError:
+            return self.file
+
+    def __str__(self) -> str:
+        place = f"{self.short_file}:{self.line}"
+        return f"{place}, in {self.function}" if self.function else place
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(file: str) -> bool:
+    """Whether `file` is outside minipallas, JAX, NumPy and the standard library."""
+    if file.startswith(_SHIPPED_KERNELS):
+        return True
+    if file.startswith(_LIBRARIES) or file.startswith("<frozen"):
+        return False
+    return not file.startswith(_STANDARD_LIBRARY) or "-packages" in file
+
+
+def caller() -> Location | None:
+    """The innermost line of user code on the Python stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+        frame = frame.f_back
+    return None
+
+
+def definition(fn: Callable[..., Any]) -> Location | None:
+    """Where `fn` is defined, looking through decorators and `functools.partial`."""
+    fn = inspect.unwrap(fn)
+    while isinstance(fn, functools.partial):
+        fn = inspect.unwrap(fn.func)
+    code = getattr(fn, "__code__", None)
+    return Location(code.co_filename, code.co_firstlineno, code.co_name) if code else None
