@@ -30,6 +30,7 @@ class Poison(enum.IntEnum):
     SHIFT = 5
     CONVERSION = 6
     OUT_OF_RANGE = 7
+    RACE = 8
 
     def code(self, op: Op | None = None) -> np.int32:
         """The code for poison that `op` causes. Without an op, the load that reads it is named."""

@@ -1,0 +1,66 @@
+"""A kernel launch: the buffers, and one program per point of the 3-D grid."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...lowering import simulation as sim
+from ..bindings import ir, new_context
+from ..payload import Payload
+from . import library, memory, tensors
+
+_HANDLERS = {**sim.STANDARD_HANDLERS, **library.HANDLERS, **memory.HANDLERS, **tensors.HANDLERS}
+
+
+def run(
+    payload: Payload,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    aliases: Mapping[int, int] | None = None,
+) -> list[np.ndarray]:
+    """Returns the custom call's results.
+
+    `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
+    """
+    program, takes_locks = _load(payload.bytecode)
+    inputs = [
+        memory.Buffer.holding(np.asarray(operand), f"input {index}")
+        for index, operand in enumerate(operands)
+    ]
+    donors = {result: inputs[operand] for operand, result in dict(aliases or {}).items()}
+    outputs = [
+        donors.get(index) or memory.Buffer.fresh(result.shape, result.dtype, f"output {index}")
+        for index, result in enumerate(results)
+    ]
+    # Programs that take locks may share memory in an order that the simulator does not follow.
+    gpu = memory.Gpu([*inputs, *outputs], payload.grid, finds_races=not takes_locks)
+    pointers = [gpu.pointer_to(index) for index in range(len(gpu.buffers))]
+    for z, y, x in itertools.product(*map(range, reversed(payload.grid))):
+        gpu.start_program((x, y, z))
+        program.call(payload.name, pointers, gpu)
+    for index, buffer in enumerate(outputs):
+        program.check_result(buffer.memory, f"output {index}")
+    return [
+        buffer.contents(result.shape, result.dtype)
+        for buffer, result in zip(outputs, results, strict=True)
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def _load(bytecode: bytes) -> tuple[sim.Program, bool]:
+    with new_context():
+        module = sim.parse(ir.Module.parse(bytecode))
+    ops = (op for function in module.functions.values() for op in _walk(function))
+    return sim.Program(module, _HANDLERS, "Triton"), any(map(memory.may_synchronise, ops))
+
+
+def _walk(op: sim.Op) -> Iterator[sim.Op]:
+    yield op
+    for block in filter(None, op.regions):
+        for inner in block.ops:
+            yield from _walk(inner)

@@ -1,0 +1,124 @@
+"""Triton's elementwise ops, calls into libdevice and ocml, and printing."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...core import errors
+from ...lowering import simulation as sim
+from ...lowering.simulation import Frame, Op, Program, Step, Tensor, arith, bits, math
+
+HANDLERS = sim.HandlerTable()
+
+_TO_NEAREST_EVEN = 1
+
+_FLOAT_FUNCTIONS = {
+    **math.FLOAT_FUNCTIONS,
+    "fabs": np.abs,
+    "fmod": np.fmod,
+    "rint": np.rint,
+    **dict.fromkeys(("pow", "powi", "pown"), np.power),
+}
+_LIBRARY: dict[str, sim.Handler] = {
+    **{name: math.in_float64(function) for name, function in _FLOAT_FUNCTIONS.items()},
+    "nextafter": arith.elementwise(np.nextafter, arith.unchanged, arith.unchanged),
+    **dict.fromkeys(("abs", "llabs"), math.HANDLERS["math.absi"]),
+    **dict.fromkeys(("popc", "popcll"), math.HANDLERS["math.ctpop"]),
+    **dict.fromkeys(("clz", "clzll"), math.HANDLERS["math.ctlz"]),
+}
+# The approximate PTX instructions, each modelled by the function that it approximates.
+_INSTRUCTIONS = {
+    **{name: _FLOAT_FUNCTIONS[name] for name in ("tanh", "sin", "cos", "sqrt", "rsqrt")},
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "rcp": np.reciprocal,
+}
+
+
+@HANDLERS.handles("tt.extern_elementwise")
+def _call_library(op: Op, program: Program) -> Step:
+    symbol, spelling = op.attributes["symbol"], op.type.element
+    patterns = (
+        rf"__nv_(\w+){'f' if spelling == 'f32' else ''}",
+        rf"__ocml_(\w+)_{spelling}",
+        r"__triton_hip_fast_(\w+)f",
+    )
+    for match in filter(None, (re.fullmatch(pattern, symbol) for pattern in patterns)):
+        if match[1] in _LIBRARY:
+            return _LIBRARY[match[1]](op, program)
+    raise program.gap(op, f"of {symbol} with a result of type {spelling}")
+
+
+@HANDLERS.handles("tt.elementwise_inline_asm")
+def _inline_assembly(op: Op, program: Program) -> Step:
+    text = op.attributes["asm_string"].strip()
+    match = re.fullmatch(r"(\w+)\.approx(\.ftz)?\.b?f\d\d\s+\$0,\s*\$1;", text)
+    if not match or match[1] not in _INSTRUCTIONS:
+        raise program.gap(op, f"with the assembly {text[:80]!r}")
+    return math.in_float64(_INSTRUCTIONS[match[1]])(op, program)
+
+
+@HANDLERS.handles("tt.bitcast")
+def _bitcast(op: Op, program: Program) -> Step:
+    if op.type.dtype is None:  # A pointer's address does not depend on its type.
+        return lambda frame, pointer: pointer
+    return arith.HANDLERS["arith.bitcast"](op, program)
+
+
+@HANDLERS.handles("tt.fp_to_fp")
+def _convert_float(op: Op, program: Program) -> Step:
+    """NVIDIA's conversions to float8 saturate, where JAX's give NaN or infinity."""
+    if op.attributes.get("rounding", _TO_NEAREST_EVEN) != _TO_NEAREST_EVEN:
+        raise program.gap(op, "with rounding toward zero")
+    dtype = op.type.dtype
+    limit = float(jnp.finfo(dtype).max) if dtype.itemsize == 1 else np.inf
+    convert = arith.elementwise(lambda x: np.clip(x, -limit, limit), sim.widened, bits.rounded)
+    return convert(op, program)
+
+
+@HANDLERS.handles("tt.mulhiui")
+def _multiply_high(op: Op, program: Program) -> Step:
+    multiply = arith.HANDLERS["arith.mului_extended"](op, program)
+    return lambda frame, x, y: multiply(frame, x, y)[1]
+
+
+HANDLERS["tt.precise_divf"] = arith.HANDLERS["arith.divf"]
+HANDLERS["tt.precise_sqrt"] = math.HANDLERS["math.sqrt"]
+
+
+@HANDLERS.handles("tt.assert")
+def _assert(op: Op, program: Program) -> Step:
+    def step(frame: Frame, condition: Tensor) -> None:
+        if not program.defined(condition, op, "a check").all():
+            detail = op.attributes["message"]
+            raise errors.FailedCheckError(check="debug_check", detail=detail, location=op.location)
+
+    return step
+
+
+@HANDLERS.handles("tt.print")
+def _print(op: Op, program: Program) -> Step:
+    """Prints one line per element, as the GPU does."""
+    prefix = op.attributes["prefix"]
+
+    def readable(value: Tensor, is_signed: int) -> Any:
+        if bits.is_float(value.data.dtype):
+            return sim.widened(value.data)
+        return sim.signed(value.data) if is_signed else sim.unsigned(value.data)
+
+    def step(frame: Frame, *operands: Tensor) -> None:
+        program_id = f"pid {tuple(frame.state.program_id)}"
+        if not operands:
+            print(f"{program_id}{prefix}")
+        for number, operand in enumerate(operands):
+            label = f"(operand {number}) " if len(operands) > 1 else ""
+            for index, element in np.ndenumerate(
+                readable(operand, op.attributes["isSigned"][number])
+            ):
+                print(f"{program_id} idx ({', '.join(map(str, index))}){prefix}{label}{element}")
+
+    return step

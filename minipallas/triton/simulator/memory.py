@@ -1,0 +1,282 @@
+"""Global memory: pointers, masked loads and stores, and atomics.
+
+A pointer is an int64 address, so that splats, broadcasts and selects need not know about them.
+Buffers lie so far apart that no offset leads from one into another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...lowering import simulation as sim
+from ...lowering.simulation import Frame, Op, Poison, Program, Step, Tensor, bits
+from ...lowering.simulation.parsing import element_dtype
+
+HANDLERS = sim.HandlerTable()
+
+_ADDRESS_BITS = 48
+_NOBODY, _SEVERAL = 0, -1
+
+
+class Buffer:
+    """One operand or result, flat and as raw bits. Types under a byte wide are packed."""
+
+    def __init__(self, memory: sim.Memory, name: str):
+        self.memory, self.name = memory, name
+        self.writers: np.ndarray | None = None  # The program that last stored each element.
+
+    @classmethod
+    def holding(cls, array: np.ndarray, name: str) -> Buffer:
+        return cls(sim.Memory(_pack(array)), name)
+
+    @classmethod
+    def fresh(cls, shape: Sequence[int], dtype: Any, name: str) -> Buffer:
+        data = _pack(np.full(shape, bits.placeholder(np.dtype(dtype))))
+        return cls(sim.Memory(data, np.full(data.shape, Poison.UNWRITTEN.code())), name)
+
+    def contents(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        data, dtype = self.memory.data, np.dtype(dtype)
+        if (shifts := _shifts_in_byte(dtype)) is not None:
+            data = sim.wrap(data[:, None] >> shifts, dtype).ravel()[: math.prod(shape)]
+        return data.view(dtype).reshape(shape)
+
+
+def _shifts_in_byte(dtype: np.dtype) -> np.ndarray | None:
+    width = sim.bit_width(dtype)
+    return np.arange(0, 8, width, dtype=np.uint8) if width in (2, 4) else None
+
+
+def _pack(array: np.ndarray) -> np.ndarray:
+    flat = np.array(sim.unsigned(array), order="C").ravel()
+    if (shifts := _shifts_in_byte(array.dtype)) is None:
+        return flat
+    groups = np.pad(flat, (0, -flat.size % shifts.size)).reshape(-1, shifts.size)
+    return np.bitwise_or.reduce(groups << shifts, axis=1)
+
+
+class Gpu:
+    """The state of a launch."""
+
+    def __init__(self, buffers: Sequence[Buffer], grid: Sequence[int], finds_races: bool):
+        self.buffers, self.grid = buffers, grid
+        self.finds_races = finds_races and math.prod(grid) > 1
+        self.program_id: Sequence[int] = (0, 0, 0)
+        self.program_number = _NOBODY
+
+    def start_program(self, program_id: Sequence[int]) -> None:
+        self.program_id = program_id
+        self.program_number += 1
+
+    def pointer_to(self, index: int) -> Tensor:
+        # The middle of the buffer's range, so that a negative offset is still blamed on it.
+        return Tensor(np.int64((2 * index + 1) << (_ADDRESS_BITS - 1)))
+
+    def written_by_others(self, buffer: Buffer, indices: np.ndarray) -> np.ndarray:
+        if buffer.writers is None:
+            return np.zeros(indices.shape, np.bool_)
+        writers = buffer.writers[indices]
+        return (writers != _NOBODY) & (writers != self.program_number)
+
+
+def pointee(type_: sim.Type) -> np.dtype:
+    return element_dtype(type_.element.removeprefix("!tt.ptr<").rstrip(">").split(",")[0])
+
+
+class _Access:
+    """The elements that one load, store or atomic touches: its active lanes, flattened."""
+
+    def __init__(self, op: Op, program: Program, gpu: Gpu, pointer: Tensor, mask: Tensor | None):
+        self.active = None if mask is None else program.defined(mask, op, "a mask")
+        if self.active is not None and self.active.all():
+            self.active = None
+        addresses = program.defined(self.gather(pointer), op, "an address")
+        self.buffer, self.indices = gpu.buffers[0], addresses
+        if not addresses.size:
+            return
+        first, last = int(addresses.min()), int(addresses.max())
+        number = min(max(first >> _ADDRESS_BITS, 0), len(gpu.buffers) - 1)
+        self.buffer, base = gpu.buffers[number], int(gpu.pointer_to(number).data)
+        storage = self.buffer.memory.data
+        if pointee(op.operand_types[0]).itemsize != storage.itemsize:
+            raise program.gap(op, "through a pointer of another width than its buffer's elements")
+        if first < base or last >= base + storage.nbytes:
+            offset = ((first if first < base else last) - base) // storage.itemsize
+            raise program.undefined(
+                op,
+                f"an unmasked {op.name.removeprefix('tt.')} is out of bounds: element {offset} "
+                f"of {self.buffer.name}, which has {storage.size} (program {gpu.program_id})",
+                "Correct the index, or pass a mask.",
+            )
+        self.indices = (addresses - base) // storage.itemsize
+
+    def gather(self, value: Tensor) -> Tensor:
+        return value.rearrange(np.ravel if self.active is None else lambda x: x[self.active])
+
+    def scatter(self, lanes: Tensor, shape: tuple[int, ...], other: Tensor) -> Tensor:
+        if self.active is None:
+            return lanes.rearrange(lambda x: x.reshape(shape))
+
+        def fill(arrays: list[np.ndarray]) -> np.ndarray:
+            filled = np.array(np.broadcast_to(arrays[1], shape))
+            filled[self.active] = arrays[0]
+            return filled
+
+        return Tensor.combine(fill, (lanes, other))
+
+
+def _masked_off(op: Op) -> Tensor:
+    return Tensor(bits.placeholder(op.type.dtype), np.asarray(Poison.MASKED_OFF.code(op)))
+
+
+def _from_bits(raw: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return raw.view(dtype) if raw.size else np.empty(0, dtype)
+
+
+@HANDLERS.handles("tt.addptr")
+def _add_pointer(op: Op, program: Program) -> Step:
+    size = pointee(op.type).itemsize
+
+    def step(frame: Frame, pointer: Tensor, offset: Tensor) -> Tensor:
+        address = pointer.data + sim.signed(offset.data).astype(np.int64) * size
+        return Tensor(address, sim.merge_poison(pointer.poison, offset.poison))
+
+    return step
+
+
+@HANDLERS.handles("tt.load")
+def _load(op: Op, program: Program) -> Step:
+    masked_off = _masked_off(op)
+
+    def step(
+        frame: Frame, pointer: Tensor, mask: Tensor | None = None, other: Tensor = masked_off
+    ) -> Tensor:
+        gpu = frame.state
+        access = _Access(op, program, gpu, pointer, mask)
+        raw = access.buffer.memory.read(access.indices, op)
+        poison = raw.poison
+        if access.buffer.writers is not None:
+            foreign = gpu.written_by_others(access.buffer, access.indices)
+            poison = sim.merge_poison(poison, sim.poison_where(foreign, Poison.RACE, op))
+        lanes = Tensor(_from_bits(raw.data, op.type.dtype), poison)
+        return access.scatter(lanes, op.type.shape, other)
+
+    return step
+
+
+@HANDLERS.handles("tt.store")
+def _store(op: Op, program: Program) -> Step:
+    def step(frame: Frame, pointer: Tensor, value: Tensor, mask: Tensor | None = None) -> None:
+        gpu = frame.state
+        access = _Access(op, program, gpu, pointer, mask)
+        buffer, indices, lanes = access.buffer, access.indices, access.gather(value)
+        if not indices.size:
+            return
+        raw, poison = sim.unsigned(lanes.data), lanes.poison
+        if gpu.finds_races:
+            poison = sim.merge_poison(poison, _record_writer(gpu, buffer, indices, raw, op))
+        buffer.memory.write(indices, Tensor(raw, poison))
+
+    return step
+
+
+def _record_writer(
+    gpu: Gpu, buffer: Buffer, indices: np.ndarray, raw: np.ndarray, op: Op
+) -> np.ndarray | None:
+    """Poisons the elements that programs write differently: on a GPU any of them may be last."""
+    shared = gpu.written_by_others(buffer, indices)
+    if buffer.writers is None:
+        buffer.writers = np.zeros(buffer.memory.data.shape, np.int32)
+    buffer.writers[indices] = np.where(shared, _SEVERAL, gpu.program_number)
+    if not shared.any():
+        return None
+    disputed = (buffer.memory.data[indices] != raw) | (buffer.memory.poison[indices] != 0)
+    return sim.poison_where(shared & disputed, Poison.RACE, op)
+
+
+_EXCHANGE = 10
+# By Triton's number for the operation: the function, and how it reads its operands.
+_UPDATES: dict[int, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    1: (np.bitwise_and, sim.signed),
+    2: (np.bitwise_or, sim.signed),
+    3: (np.bitwise_xor, sim.signed),
+    4: (np.add, sim.signed),
+    5: (np.add, np.asarray),
+    6: (np.maximum, sim.signed),
+    7: (np.minimum, sim.signed),
+    8: (np.maximum, sim.unsigned),
+    9: (np.minimum, sim.unsigned),
+    _EXCHANGE: (lambda old, new: new, np.asarray),
+}
+
+
+def may_synchronise(op: Op) -> bool:
+    """Whether programs could use this op to take turns."""
+    return op.name in ("tt.atomic_cas", "tt.atomic_rmw") and (
+        op.attributes.get("atomic_rmw_op", _EXCHANGE) == _EXCHANGE
+    )
+
+
+def _update_atomically(
+    op: Op, access: _Access, update: Callable[..., Tensor], operands: Sequence[Tensor]
+) -> Tensor:
+    """Applies `update` lane after lane, in rounds in which no address repeats."""
+    memory, dtype = access.buffer.memory, op.type.dtype
+    operands = [access.gather(operand) for operand in operands]
+    previous = sim.Memory(np.empty(access.indices.shape, dtype))
+    waiting = np.arange(access.indices.size)
+    while waiting.size:
+        indices, first = np.unique(access.indices[waiting], return_index=True)
+        lanes, waiting = waiting[first], np.delete(waiting, first)
+        raw = memory.read(indices, op)
+        old = Tensor(raw.data.view(dtype), raw.poison)
+        previous.write(lanes, old)
+        new = update(old, *(x.rearrange(lambda x, lanes=lanes: x[lanes]) for x in operands))
+        memory.write(indices, Tensor(sim.unsigned(new.data), new.poison))
+    return access.scatter(previous.read(..., op), op.type.shape, _masked_off(op))
+
+
+@HANDLERS.handles("tt.atomic_rmw")
+def _read_modify_write(op: Op, program: Program) -> Step:
+    kind = op.attributes["atomic_rmw_op"]
+    function, read = _UPDATES[kind]
+
+    def update(old: Tensor, value: Tensor) -> Tensor:
+        poison = sim.merge_poison(value.poison, None if kind == _EXCHANGE else old.poison)
+        return Tensor(function(read(old.data), read(value.data)), poison)
+
+    def step(frame: Frame, pointer: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        access = _Access(op, program, frame.state, pointer, mask)
+        return _update_atomically(op, access, update, [value])
+
+    return step
+
+
+@HANDLERS.handles("tt.atomic_cas")
+def _compare_and_swap(op: Op, program: Program) -> Step:
+    def update(old: Tensor, expected: Tensor, value: Tensor) -> Tensor:
+        same = sim.unsigned(old.data) == sim.unsigned(expected.data)
+        return Tensor.select(
+            Tensor(same, sim.merge_poison(old.poison, expected.poison)), value, old
+        )
+
+    def step(frame: Frame, pointer: Tensor, expected: Tensor, value: Tensor) -> Tensor:
+        access = _Access(op, program, frame.state, pointer, None)
+        return _update_atomically(op, access, update, [expected, value])
+
+    return step
+
+
+@HANDLERS.handles("gpu.barrier", "ttg.barrier")
+def _barrier(op: Op, program: Program) -> Step:
+    """A program's threads are simulated as one, so they are always in step."""
+    return lambda frame: None
+
+
+@HANDLERS.handles("tt.get_program_id", "tt.get_num_programs")
+def _grid_query(op: Op, program: Program) -> Step:
+    field = "program_id" if op.name == "tt.get_program_id" else "grid"
+    return lambda frame: Tensor(np.int32(getattr(frame.state, field)[op.attributes["axis"]]))

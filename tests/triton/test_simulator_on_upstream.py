@@ -1,0 +1,31 @@
+"""The simulator gives the right values for IR that upstream Pallas emitted."""
+
+import pickle
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from minipallas.triton import simulator
+from tests.triton import upstream_kernels
+
+
+@pytest.fixture(scope="module")
+def lowered(tmp_path_factory):
+    path = tmp_path_factory.mktemp("upstream") / "calls.pickle"
+    subprocess.run([sys.executable, upstream_kernels.__file__, path], check=True, timeout=300)
+    return pickle.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize("name", upstream_kernels.CASES)
+def test_upstream_kernel(name, lowered):
+    payload, args, expected, aliases = lowered[name]
+    for actual, wanted in zip(
+        simulator.run(payload, args, expected, aliases), expected, strict=True
+    ):
+        if jnp.issubdtype(wanted.dtype, jnp.floating) and wanted.itemsize >= 4:
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, strict=True)
+        else:
+            np.testing.assert_array_equal(actual, wanted, strict=True)
