@@ -8,9 +8,19 @@ table of handlers, and `Program.call` runs a function. A target adds its own dia
 from types import MappingProxyType
 
 from . import arith, control_flow, math
-from .bits import bit_width, reinterpret, signed, unsigned, widened, wrap
+from .bits import (
+    bit_width,
+    is_float,
+    placeholder,
+    reinterpret,
+    rounded,
+    signed,
+    unsigned,
+    widened,
+    wrap,
+)
 from .interpreter import Frame, Handler, HandlerTable, Program, Step
-from .parsing import Block, Module, Op, Type, parse
+from .parsing import Block, Module, Op, Type, parse, walk
 from .values import Memory, Poison, Tensor, merge_poison, poison_where
 
 STANDARD_HANDLERS = MappingProxyType({**arith.HANDLERS, **math.HANDLERS, **control_flow.HANDLERS})
@@ -30,12 +40,16 @@ __all__ = [
     "Tensor",
     "Type",
     "bit_width",
+    "is_float",
     "merge_poison",
     "parse",
+    "placeholder",
     "poison_where",
     "reinterpret",
+    "rounded",
     "signed",
     "unsigned",
+    "walk",
     "widened",
     "wrap",
 ]

@@ -31,6 +31,10 @@ _CAUSES = {
     Poison.SHIFT: ("a shift by the full width or more", "Keep the shift below the width."),
     Poison.CONVERSION: ("a float that does not fit its integer type", "Clip the value first."),
     Poison.OUT_OF_RANGE: ("an index that is out of range", "Clip or mask the index."),
+    Poison.IN_FLIGHT: (
+        "the target of a DMA that has not been waited for",
+        "Wait for the copy before reading its target.",
+    ),
     Poison.RACE: (
         "memory that another program writes, in a race",
         "Programs run in parallel: give each its own elements, or use an atomic.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -69,6 +69,14 @@ class Module:
     functions: Mapping[str, Op]
     slot_counts: Mapping[str, int]  # How many values each function defines.
     locations: Mapping[int, Location | None]  # By `Op.number`.
+
+
+def walk(op: Op) -> Iterator[Op]:
+    """An op and all the ops inside it."""
+    yield op
+    for block in filter(None, op.regions):
+        for inner in block.ops:
+            yield from walk(inner)
 
 
 def parse(module: ir.Module) -> Module:

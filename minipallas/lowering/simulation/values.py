@@ -31,6 +31,7 @@ class Poison(enum.IntEnum):
     CONVERSION = 6
     OUT_OF_RANGE = 7
     RACE = 8
+    IN_FLIGHT = 9
 
     def code(self, op: Op | None = None) -> np.int32:
         """The code for poison that `op` causes. Without an op, the load that reads it is named."""

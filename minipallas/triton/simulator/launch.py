@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,12 +55,5 @@ def run(
 def _load(bytecode: bytes) -> tuple[sim.Program, bool]:
     with new_context():
         module = sim.parse(ir.Module.parse(bytecode))
-    ops = (op for function in module.functions.values() for op in _walk(function))
+    ops = (op for function in module.functions.values() for op in sim.walk(function))
     return sim.Program(module, _HANDLERS, "Triton"), any(map(memory.may_synchronise, ops))
-
-
-def _walk(op: sim.Op) -> Iterator[sim.Op]:
-    yield op
-    for block in filter(None, op.regions):
-        for inner in block.ops:
-            yield from _walk(inner)

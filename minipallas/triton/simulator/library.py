@@ -56,7 +56,7 @@ def _call_library(op: Op, program: Program) -> Step:
 @HANDLERS.handles("tt.elementwise_inline_asm")
 def _inline_assembly(op: Op, program: Program) -> Step:
     text = op.attributes["asm_string"].strip()
-    match = re.fullmatch(r"(\w+)\.approx(\.ftz)?\.b?f\d\d\s+\$0,\s*\$1;", text)
+    match = re.fullmatch(r"(\w+)\.approx(\.ftz)?\.b?f\d\d(x2)?\s+\$0,\s*\$1;", text)
     if not match or match[1] not in _INSTRUCTIONS:
         raise program.gap(op, f"with the assembly {text[:80]!r}")
     return math.in_float64(_INSTRUCTIONS[match[1]])(op, program)
