@@ -1,0 +1,148 @@
+"""Ops on memrefs: views, loads, stores and allocation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...lowering import simulation as sim
+from .buffers import View
+from .dataflow import segments, write_backs
+from .machine import memory_space
+
+HANDLERS = sim.HandlerTable()
+
+_KEEP_INSIDE = "Keep the index inside the ref, or mask the access."
+
+
+def _integers(op: sim.Op, program: sim.Program, values: Sequence[sim.Tensor]) -> list[int]:
+    return [program.integer(value, op, "an address") for value in values]
+
+
+@HANDLERS.handles("tpu.memref_slice")
+def _slice(op: sim.Op, program: sim.Program) -> sim.Step:
+    def step(frame: sim.Frame, *operands: Any) -> View:
+        [view], starts, dynamic_sizes = segments(op, operands)
+        remaining = iter(_integers(op, program, dynamic_sizes))
+        sizes = [size if size >= 0 else next(remaining) for size in op.type.shape]
+        if min(sizes, default=0) < 0:
+            raise program.undefined(op, f"a slice has the shape {tuple(sizes)}")
+        return view.slice(_integers(op, program, starts), sizes)
+
+    return step
+
+
+@HANDLERS.handles("tpu.memref_squeeze", "tpu.memref_reshape")
+def _reshape(op: sim.Op, program: sim.Program) -> sim.Step:
+    source = op.operand_types[0].shape
+
+    def step(frame: sim.Frame, view: View) -> View:
+        dynamic = (size for size, static in zip(view.shape, source, strict=True) if static < 0)
+        return view.reshape([size if size >= 0 else next(dynamic) for size in op.type.shape])
+
+    return step
+
+
+@HANDLERS.handles("tpu.memref_pad")
+def _pad(op: sim.Op, program: sim.Program) -> sim.Step:
+    return lambda frame, view: view.slice([0] * len(view.shape), op.type.shape)
+
+
+@HANDLERS.handles("tpu.memref_bitcast")
+def _bitcast(op: sim.Op, program: sim.Program) -> sim.Step:
+    return lambda frame, view: view.bitcast(op.type.dtype)
+
+
+@HANDLERS.handles("tpu.annotate", "memref.memory_space_cast")
+def _same_view(op: sim.Op, program: sim.Program) -> sim.Step:
+    return lambda frame, view: view
+
+
+@HANDLERS.handles("memref.alloca", "tpu.sem_alloc")
+def _allocate(op: sim.Op, program: sim.Program) -> sim.Step:
+    name = f"from run_scoped on line {op.location.line}" if op.location else "from run_scoped"
+    name = name if op.type.dtype is None else f"the buffer {name}"
+
+    def step(frame: sim.Frame) -> View:
+        view = frame.state.allocation(op.number, name, op.type)
+        view.fill(sim.Poison.UNWRITTEN.code())
+        return view
+
+    return step
+
+
+@HANDLERS.handles("tpu.region", "tpu.trace")
+def _region(op: sim.Op, program: sim.Program) -> sim.Step:
+    body = program.body(op.regions[0])
+    return lambda frame: body(frame, ())
+
+
+def _accessed(
+    op: sim.Op,
+    program: sim.Program,
+    view: View,
+    indices: Sequence[sim.Tensor],
+    shape: Sequence[int],
+    mask: np.ndarray | None = None,
+) -> View:
+    """The elements that a load or a store touches. Only a load may stray into a tile's padding."""
+    starts = _integers(op, program, indices)
+    sizes = [1] * (len(starts) - len(shape)) + list(shape)
+    box = view.slice(starts, sizes, op.attributes.get("strides", ())).reshape(shape)
+    if mask is None and op.name.endswith("load") and shape:
+        stray = bool(box.fault)
+    else:
+        stray = (box.in_padding if mask is None else box.in_padding & mask).any()
+    if stray:
+        raise program.undefined(op, view.fault or view.describe(starts, sizes), _KEEP_INSIDE)
+    return box
+
+
+def _check_reachable(op: sim.Op, program: sim.Program, memref: sim.Type) -> None:
+    if memory_space(memref) not in ("vmem", "smem"):
+        raise program.gap(op, f"on a memref in {memory_space(memref)}")
+
+
+@HANDLERS.handles("vector.load", "tpu.vector_load", "tpu.strided_load", "memref.load")
+def _load(op: sim.Op, program: sim.Program) -> sim.Step:
+    _check_reachable(op, program, op.operand_types[0])
+    rank = len(op.operand_types[0].shape)
+    blamed = None if op.number in write_backs(program.module) else op
+
+    def step(frame: sim.Frame, view: View, *rest: sim.Tensor) -> sim.Tensor:
+        if len(rest) == rank:
+            return _accessed(op, program, view, rest, op.type.shape).read(blamed)
+        mask = program.defined(rest[rank], op, "a mask")
+        value = _accessed(op, program, view, rest[:rank], op.type.shape, mask).read(blamed)
+        masked_off = sim.poison_where(~mask, sim.Poison.MASKED_OFF, op)
+        return sim.Tensor(value.data, sim.merge_poison(masked_off, value.poison))
+
+    return step
+
+
+@HANDLERS.handles("vector.store", "tpu.vector_store", "tpu.strided_store", "memref.store")
+def _store(op: sim.Op, program: sim.Program) -> sim.Step:
+    _check_reachable(op, program, op.operand_types[1])
+    if op.attributes.get("add"):
+        raise program.gap(op, "that adds")
+    rank, shape = len(op.operand_types[1].shape), op.operand_types[0].shape
+
+    def step(frame: sim.Frame, value: sim.Tensor, view: View, *rest: sim.Tensor) -> None:
+        if len(rest) == rank:
+            _accessed(op, program, view, rest, shape).write(value)
+            return
+        # Where the mask is undefined, so is what the element holds afterwards.
+        mask = rest[rank]
+        box = _accessed(op, program, view, rest[:rank], shape, mask.data & (mask.codes == 0))
+        stored = mask.data | (mask.codes != 0)
+        value = sim.Tensor(value.data, sim.merge_poison(mask.poison, value.poison))
+        box.at(stored).write(value.rearrange(lambda array: array[stored]))
+
+    return step
+
+
+@HANDLERS.handles("tpu.log_buffer")
+def _log_buffer(op: sim.Op, program: sim.Program) -> sim.Step:
+    return lambda frame, view: print(f"{op.attributes['tag']}{view.read().data}", flush=True)
