@@ -14,7 +14,6 @@ import numpy as np
 from ...core import errors
 from ...lowering import simulation as sim
 from ...lowering.simulation.arith import elementwise, maximum, minimum, saturate, unchanged
-from ...lowering.simulation.bits import is_float, rounded
 from ...lowering.simulation.math import in_float64
 from ...lowering.simulation.parsing import element_dtype
 from .buffers import join, split
@@ -32,11 +31,13 @@ def _enumerator(attribute: str) -> str:
 
 
 def _exact(data: np.ndarray) -> np.ndarray:
-    return data.astype(np.float64) if is_float(data.dtype) else sim.signed(data).astype(np.int64)
+    return (
+        data.astype(np.float64) if sim.is_float(data.dtype) else sim.signed(data).astype(np.int64)
+    )
 
 
 def _narrowed(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return rounded(data, dtype) if is_float(dtype) else sim.wrap(data, dtype)
+    return sim.rounded(data, dtype) if sim.is_float(dtype) else sim.wrap(data, dtype)
 
 
 def _reduced_poison(value: sim.Tensor, axes: Any) -> np.ndarray | None:
@@ -165,7 +166,7 @@ def _unpack(op: sim.Op, program: sim.Program) -> sim.Step:
 
 @HANDLERS.handles("tpu.stochastic_convert")
 def _round_stochastically(op: sim.Op, program: sim.Program) -> sim.Step:
-    if not is_float(op.type.dtype):
+    if not sim.is_float(op.type.dtype):
         raise program.gap(op, "to an integer")
     dropped = np.uint32(2 ** (23 - jnp.finfo(op.type.dtype).nmant) - 1)
 
@@ -173,7 +174,7 @@ def _round_stochastically(op: sim.Op, program: sim.Program) -> sim.Step:
         bits = (sim.unsigned(x) + (sim.unsigned(random) & dropped)) & ~dropped
         return np.where(np.isfinite(x), np.asarray(bits).view(np.float32), x)
 
-    return elementwise(dither, unchanged, rounded)(op, program)
+    return elementwise(dither, unchanged, sim.rounded)(op, program)
 
 
 @HANDLERS.handles("tpu.prng_set_seed_32")

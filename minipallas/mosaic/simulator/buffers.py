@@ -116,7 +116,7 @@ class View:
 
     def fill(self, poison: np.int32) -> None:
         """Makes every element undefined. It shows as NaN or the least integer."""
-        self.write(sim.Tensor(sim.bits.placeholder(self.dtype), np.asarray(poison)))
+        self.write(sim.Tensor(sim.placeholder(self.dtype), np.asarray(poison)))
 
     def at(self, index: np.ndarray) -> View:
         """The elements that a mask selects, as a flat view."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...lowering import simulation as sim
@@ -14,13 +14,6 @@ _MOVES = frozenset(
     "arith.select arith.extf arith.truncf arith.extsi arith.extui arith.trunci tpu.bitcast "
     "tpu.transpose tpu.concatenate vector.shape_cast vector.extract_strided_slice".split()
 )
-
-
-def walk(op: sim.Op) -> Iterator[sim.Op]:
-    yield op
-    for block in filter(None, op.regions):
-        for inner in block.ops:
-            yield from walk(inner)
 
 
 def segments(op: sim.Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
@@ -40,7 +33,7 @@ def write_backs(module: sim.Module) -> frozenset[int]:
     """
     found = set()
     for function in module.functions.values():
-        ops = list(walk(function))
+        ops = list(sim.walk(function))
         users = collections.defaultdict(list)
         origins: dict[int, int] = {}
         for op in ops:

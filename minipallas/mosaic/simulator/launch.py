@@ -15,7 +15,6 @@ from .. import payload as payloads
 from ..bindings import ir, new_context
 from . import arithmetic, dma, memory, vectors
 from .buffers import View
-from .dataflow import walk
 from .machine import SHARED_SPACES, Core, Machine, memory_space
 from .windows import Window
 
@@ -85,7 +84,7 @@ def _load(payload: str) -> _Kernel:
     with new_context(), ir.Location.unknown():
         module = sim.parse(payloads.decode(payload))
     [main] = [op for op in module.functions.values() if "tpu.core_type" in op.attributes]
-    ops = list(walk(main))
+    ops = list(sim.walk(main))
     bitcasts = [op for op in ops if op.name == "tpu.memref_bitcast"]
     types = [type_ for op in bitcasts for type_ in (op.type, *op.operand_types)]
     finest_unit = min((sim.bit_width(type_.dtype) for type_ in types), default=32)

@@ -1,0 +1,160 @@
+"""XLA's general gather and scatter.
+
+Both first bring the operand to the form [batch axes, whole axes, one flat indexed axis], where
+they are a `take_along`, or a comparison and a reduction, on the last axis.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .movement import clip_index, positions, take_along
+from .numerics import Array
+from .reductions import greatest, least
+
+_DROPS = lax.GatherScatterMode.FILL_OR_DROP
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """How the windows (a gather's result, a scatter's updates) lie in the operand.
+
+    Attributes:
+        operand_order, window_order: transpositions that put the batch axes, then the whole axes,
+            first in both.
+        shared: how many of those leading axes there are.
+        index: for each element of the transposed windows, its place on the flat indexed axis.
+        in_bounds: for the same elements, whether their window needed no clamping.
+    """
+
+    operand_order: list[int]
+    window_order: list[int]
+    shared: int
+    index: Array
+    in_bounds: Array
+
+    def flatten(self, x: Array) -> Array:
+        return x.reshape(*x.shape[: self.shared], math.prod(x.shape[self.shared :]))
+
+
+def _plan(
+    shape: Sequence[int], indices: Array, numbers: Sequence[Any], sizes: Sequence[int]
+) -> _Plan:
+    """`numbers` are gather or scatter dimension numbers, whose fields come in the same order."""
+    offset_axes, collapsed, index_map, batch, index_batch = numbers
+    kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batch)]
+    window_axis = dict(zip(kept, offset_axes))
+    rank = len(offset_axes) + indices.ndim - 1
+    lookup_axes = [axis for axis in range(rank) if axis not in offset_axes]
+    whole = [axis for axis in kept if sizes[axis] == shape[axis]]
+    indexed = [axis for axis in range(len(shape)) if axis not in (*batch, *whole)]
+
+    leading = [*(lookup_axes[axis] for axis in index_batch), *(window_axis[axis] for axis in whole)]
+    order = [*leading, *(axis for axis in range(rank) if axis not in leading)]
+    extents = dict(zip(lookup_axes, indices.shape)) | {window_axis[a]: sizes[a] for a in kept}
+    window_shape = tuple(extents[axis] for axis in order)
+
+    def spread(per_lookup: Array) -> Array:
+        targets = [order.index(axis) for axis in lookup_axes]
+        ordered = per_lookup.transpose(np.argsort(targets).tolist())
+        return lax.broadcast_in_dim(ordered, window_shape, sorted(targets))
+
+    strides = {a: math.prod(shape[b] for b in indexed if b > a) for a in indexed}
+    base, fits = jnp.zeros(indices.shape[:-1], np.int32), jnp.ones(indices.shape[:-1], bool)
+    for position, axis in enumerate(index_map):
+        start = lax.index_in_dim(indices, position, indices.ndim - 1, keepdims=False)
+        clipped = clip_index(start, shape[axis] - sizes[axis])
+        fits &= clipped.astype(start.dtype) == start
+        base += clipped * strides.get(axis, 0)
+    index = spread(base)
+    for axis in indexed:
+        if sizes[axis] > 1:
+            index += positions(window_shape, order.index(window_axis[axis])) * strides[axis]
+    in_bounds = spread(fits.astype(np.int32)) != 0
+    return _Plan([*batch, *whole, *indexed], order, len(leading), index, in_bounds)
+
+
+def gather(
+    x: Array,
+    indices: Array,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Sequence[int],
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
+) -> Array:
+    plan = _plan(x.shape, indices, dimension_numbers, slice_sizes)
+    source = plan.flatten(x.transpose(plan.operand_order))
+    taken = take_along(source, plan.flatten(plan.index), plan.shared).reshape(plan.index.shape)
+    if mode == _DROPS:
+        taken = lax.select(plan.in_bounds, taken, jnp.full(taken.shape, fill_value, x.dtype))
+    return taken.transpose(np.argsort(plan.window_order).tolist())
+
+
+# Each takes the flat operand, the flat updates, and the mask [..., update, element] of the hits.
+_Merge = Callable[[Array, Array, Array], Array]
+
+
+def _overwrite(x: Array, updates: Array, hits: Array) -> Array:
+    """Of several updates to one element, the last wins."""
+    axis = x.ndim - 1
+    last = jnp.where(hits, positions(hits.shape, axis), np.int32(-1)).max(axis)
+    return lax.select(last >= 0, take_along(updates, jnp.maximum(last, 0), axis), x)
+
+
+def _accumulate(combine: Any, reduce: Any, identity: Callable[[Any], Any]) -> _Merge:
+    def merge(x: Array, updates: Array, hits: Array) -> Array:
+        terms = jnp.where(hits, updates[..., None], np.asarray(identity(x.dtype), x.dtype))
+        total = reduce(terms, axis=x.ndim - 1).astype(x.dtype)
+        return lax.select(hits.any(x.ndim - 1), combine(x, total), x)
+
+    return merge
+
+
+def _sum(terms: Array, axis: int) -> Array:
+    return terms.any(axis) if terms.dtype == bool else lax.reduce_sum(terms, (axis,))
+
+
+def _product(terms: Array, axis: int) -> Array:
+    return terms.all(axis) if terms.dtype == bool else lax.reduce_prod(terms, (axis,))
+
+
+def _scatter(
+    merge: _Merge,
+    x: Array,
+    indices: Array,
+    updates: Array,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> Array:
+    offset_axes, inserted, _map, batch, _batch = dimension_numbers
+    extents = iter(updates.shape[axis] for axis in offset_axes)
+    sizes = [1 if axis in (*inserted, *batch) else next(extents) for axis in range(x.ndim)]
+    plan = _plan(x.shape, indices, dimension_numbers, sizes)
+    index = plan.index
+    if mode != lax.GatherScatterMode.CLIP:
+        index = jnp.where(plan.in_bounds, index, np.int32(-1))
+    ordered = x.transpose(plan.operand_order)
+    flat, index = plan.flatten(ordered), plan.flatten(index)
+    hits = index[..., None] == positions((*index.shape, flat.shape[-1]), index.ndim)
+    merged = merge(flat, plan.flatten(updates.transpose(plan.window_order)), hits)
+    return merged.reshape(ordered.shape).transpose(np.argsort(plan.operand_order).tolist())
+
+
+scatter = functools.partial(_scatter, _overwrite)
+scatter_add = functools.partial(_scatter, _accumulate(jnp.add, _sum, lambda _: 0))
+scatter_sub = functools.partial(_scatter, _accumulate(jnp.subtract, _sum, lambda _: 0))
+scatter_mul = functools.partial(_scatter, _accumulate(jnp.multiply, _product, lambda _: 1))
+scatter_min = functools.partial(_scatter, _accumulate(jnp.minimum, jnp.min, greatest))
+scatter_max = functools.partial(_scatter, _accumulate(jnp.maximum, jnp.max, least))

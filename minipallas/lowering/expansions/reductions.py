@@ -1,0 +1,90 @@
+"""Reductions and scans, from sums, extrema, slices and concatenations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .movement import between, positions
+from .numerics import Array
+
+_Combine = Callable[[Array, Array], Array]
+
+
+def _extremes(dtype: Any) -> tuple[Any, Any]:
+    if dtype == np.bool_:
+        return False, True
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    has_infinity = np.isinf(np.array(np.inf, np.float32).astype(dtype))
+    bound = np.inf if has_infinity else float(jnp.finfo(dtype).max)
+    return -bound, bound
+
+
+def least(dtype: Any) -> np.ndarray:
+    """The identity of max."""
+    return np.array(_extremes(dtype)[0], dtype)
+
+
+def greatest(dtype: Any) -> np.ndarray:
+    return np.array(_extremes(dtype)[1], dtype)
+
+
+def any_by_maximum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    return lax.reduce_max(x.astype(np.float32), tuple(axes)) > 0
+
+
+def all_by_minimum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    return lax.reduce_min(x.astype(np.float32), tuple(axes)) > 0
+
+
+def parity_by_sum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    return lax.reduce_sum(x.astype(np.int32), tuple(axes)) & 1 != 0
+
+
+def fold_halves(combine: _Combine, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    """Reduces with any associative and commutative op, by halving each axis in turn."""
+    for axis in axes:
+        odd_ones = []
+        while (size := x.shape[axis]) > 1:
+            half = size // 2
+            if size % 2:
+                odd_ones.append(between(x, size - 1, size, axis))
+            x = combine(between(x, 0, half, axis), between(x, half, 2 * half, axis))
+        x = functools.reduce(combine, odd_ones, x)
+    return lax.squeeze(x, axes)
+
+
+def _first_extreme(reduce: Any, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+    """NaN counts as the extreme, and the first of equals wins."""
+    [axis] = axes
+    if x.dtype == np.bool_:
+        x = x.astype(np.int32)
+    is_extreme = x == reduce(x, axis, keepdims=True)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        is_extreme |= x != x
+    candidates = jnp.where(is_extreme, positions(x.shape, axis), np.int32(x.shape[axis]))
+    return candidates.min(axis).astype(index_dtype)
+
+
+argmax = functools.partial(_first_extreme, jnp.max)
+argmin = functools.partial(_first_extreme, jnp.min)
+
+
+def scan_by_doubling(combine: _Combine, x: Array, *, axis: int, reverse: bool) -> Array:
+    """An inclusive scan in log2(n) steps, each combining with the element 1, 2, 4... before."""
+    size, distance = x.shape[axis], 1
+    while distance < size:
+        if reverse:
+            done = between(x, size - distance, size, axis)
+        else:
+            done = between(x, 0, distance, axis)
+        joined = combine(between(x, 0, size - distance, axis), between(x, distance, size, axis))
+        x = lax.concatenate([joined, done] if reverse else [done, joined], axis)
+        distance *= 2
+    return x
