@@ -9,7 +9,7 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -83,3 +83,21 @@ def definition(fn: Callable[..., Any]) -> Location | None:
         fn = inspect.unwrap(fn.func)
     code = getattr(fn, "__code__", None)
     return Location(code.co_filename, code.co_firstlineno, code.co_name) if code else None
+
+
+def paths(root: str, tree: Any) -> list[str]:
+    """A name for each leaf of `tree`, such as "args[0]['q']"."""
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def leaf_names(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """What `fn` calls each leaf of `(args, kwargs)`."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    titles = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "refs")
+    titles += [f"{rest}[{position}]" for position in range(len(args))]
+    named = [*zip(titles, args), *sorted(kwargs.items())]
+    return [name for title, tree in named for name in paths(title, tree)]

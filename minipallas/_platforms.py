@@ -1,0 +1,70 @@
+"""Connects the call primitive to the targets. This is the one place that knows all three."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from .core import compat
+from .core.grid import named_axes
+from .core.launch import Launch, call_p
+from .lowering.ir import Kernel, is_64_bit
+from .lowering.pipeline import Pipeline
+from .lowering.printer import kernel_text
+from .lowering.target import Target
+from .lowering.undefined import filler
+
+
+def target_for(launch: Launch, platform: str) -> Target:
+    """The target that runs `launch` when JAX compiles for `platform`."""
+    if launch.mode == "mosaic" or (launch.mode == "device" and platform == "tpu"):
+        from .mosaic.target import current_target as current_tpu
+
+        return current_tpu()
+    if launch.mode == "triton" or (launch.mode == "device" and platform != "cpu"):
+        from .triton.target import current_target as current_gpu
+
+        return current_gpu("rocm" if platform == "rocm" else "cuda")
+    from .cpu.target import cpu_target
+
+    return cpu_target(launch.mode)
+
+
+def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[Any]:
+    pipeline = Pipeline(launch, target_for(launch, platform))
+    kernel = pipeline.run()
+    assert kernel is not None
+    if launch.debug:
+        print(launch.jaxpr, kernel_text(kernel), sep="\n")
+        if pipeline.target.name != "cpu":
+            print(pipeline.target.emit(kernel))
+
+    def run(*arrays: Any) -> Sequence[Any]:
+        if any(axis.size == 0 for axis in kernel.grid):
+            return _untouched_results(kernel, arrays[kernel.num_dynamic_bounds :])
+        constants = map(jnp.asarray, kernel.constants)
+        simulate = launch.mode in ("mosaic", "triton")
+        return pipeline.target.launch(kernel, [*arrays, *constants], simulate)
+
+    imported = pipeline.stages["import"]
+    dtypes = {value.dtype for op in imported.walk() for value in op.results}
+    dtypes |= {buffer.array.dtype for buffer in imported.buffers}
+    with compat.lowering_scope(any(map(is_64_bit, dtypes)), named_axes(launch.grid)):
+        return compat.lower_fun(run, multiple_results=True)(ctx, *values)
+
+
+def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
+    """The results of a grid with no points."""
+    return [
+        jnp.full(output.array.shape, filler(output.array.dtype))
+        if output.alias is None
+        else arrays[output.alias]
+        for output in kernel.outputs
+    ]
+
+
+for _platform in ("cpu", "tpu", "cuda", "rocm"):
+    compat.register_lowering(call_p, functools.partial(_lower, platform=_platform), _platform)

@@ -1,0 +1,134 @@
+"""Forward-mode derivatives of a call, and the refusal of reverse mode."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from . import compat
+from .errors import MinipallasError, TransformationError
+from .grid import tracing_grid
+from .launch import Captured, Launch, Operand, call_p
+from .refs import KernelRef
+
+_CUSTOM_VJP = "Wrap the call in jax.custom_vjp, and write a kernel for the backward pass."
+
+
+def _is_float(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _tangent(operand: Operand) -> Operand:
+    return dataclasses.replace(operand, name=f"tangent of {operand.name}")
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
+    """Every float operand and scratch buffer gets a twin that holds its tangent."""
+    inputs = [i for i, operand in enumerate(launch.inputs) if _is_float(operand.aval)]
+    outputs = [i for i, operand in enumerate(launch.outputs) if _is_float(operand.aval)]
+    jaxpr, constants = _differentiate_kernel(launch)
+    names = [name for name, x in zip(launch.scratch_names, launch.scratch_avals) if _is_float(x)]
+    num_inputs, num_outputs = len(launch.inputs) + len(inputs), len(launch.outputs) + len(outputs)
+    derived = dataclasses.replace(
+        launch,
+        name=f"{launch.name}_jvp",
+        jaxpr=jaxpr,
+        constants=tuple(constants),
+        arguments=tuple(range(num_inputs + num_outputs)),
+        inputs=(*launch.inputs, *(_tangent(launch.inputs[i]) for i in inputs)),
+        outputs=(*launch.outputs, *(_tangent(launch.outputs[i]) for i in outputs)),
+        scratch_names=(*launch.scratch_names, *(f"tangent of {name}" for name in names)),
+        aliases=launch.aliases
+        + tuple(
+            (len(launch.inputs) + inputs.index(a), len(launch.outputs) + outputs.index(b))
+            for a, b in launch.aliases
+            if a in inputs
+        ),
+        cost_estimate=launch.cost_estimate and launch.cost_estimate.scaled(2),
+    )
+    seeds = [compat.instantiate_zeros(tangents[launch.num_dynamic_bounds + i]) for i in inputs]
+    results = call_p.bind(*primals, *seeds, launch=derived)
+    values = results[: len(launch.outputs)]
+    found = dict(zip(outputs, results[len(values) :]))
+    zeros = [compat.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
+    return values, [found.get(position, zero) for position, zero in enumerate(zeros)]
+
+
+def _ref_avals(launch: Launch) -> list[Any]:
+    """The type of the ref to each input, output and scratch buffer."""
+    operands = (*launch.inputs, *launch.outputs)
+    avals = [variable.aval for variable in launch.jaxpr.invars[len(launch.constants) :]]
+    known = dict(zip(launch.arguments, avals))
+    for constant, aval in zip(launch.constants, launch.constant_avals):
+        if isinstance(constant, Captured):
+            known[constant.position] = aval if hasattr(aval, "inner_aval") else KernelRef(aval)
+    refs = [known.get(position) or KernelRef(x.aval) for position, x in enumerate(operands)]
+    return [KernelRef(x.inner_aval, x.memory_space) for x in refs + launch.scratch_avals]
+
+
+def _differentiate_kernel(launch: Launch) -> tuple[Any, list[Any]]:
+    """A kernel that takes inputs, outputs and scratch, each group followed by its tangents."""
+    avals = _ref_avals(launch)
+    first_scratch = len(launch.inputs) + len(launch.outputs)
+
+    def kernel(*refs: Any) -> list[Any]:
+        constants = [_captured(refs, *x) for x in zip(launch.constants, launch.constant_avals)]
+        args = [refs[position] for position in launch.arguments]
+        return compat.eval_jaxpr(launch.jaxpr, (), *constants, *args, *refs[first_scratch:])
+
+    edges = (0, len(launch.inputs), first_scratch, len(avals))
+    layout = [
+        (is_tangent, position)
+        for start, stop in zip(edges, edges[1:])
+        for is_tangent in (False, True)
+        for position in range(start, stop)
+        if not is_tangent or _is_float(avals[position])
+    ]
+
+    def differentiated(*refs: Any) -> list[Any]:
+        ordered = [ref for _, ref in sorted(zip(layout, refs), key=lambda pair: pair[0])]
+        return compat.call_with_tangents(kernel, ordered, list(map(_is_float, avals)))
+
+    try:
+        with tracing_grid(launch.grid):
+            return compat.trace(
+                differentiated, [avals[position].update() for _, position in layout]
+            )
+    except NotImplementedError as failure:
+        raise TransformationError(
+            transformation="jvp",
+            kernel=launch.name,
+            reason=str(failure).partition("\n")[0] or "an op in it has no derivative",
+            remedy="Wrap the call in jax.custom_jvp or jax.custom_vjp.",
+            location=launch.location,
+        ) from None
+
+
+def _captured(refs: Sequence[Any], constant: Any, aval: Any) -> Any:
+    if not isinstance(constant, Captured):
+        return constant
+    ref = refs[constant.position]
+    return ref if hasattr(aval, "inner_aval") else ref[...]
+
+
+def _no_reverse_mode(launch: Launch) -> MinipallasError:
+    return TransformationError(
+        transformation="reverse-mode differentiation (jax.grad, jax.vjp)",
+        kernel=launch.name,
+        reason="a kernel has no automatic transpose",
+        remedy=_CUSTOM_VJP,
+        location=launch.location,
+    )
+
+
+def _refuse(*args: Any, launch: Launch, **_: Any) -> Any:
+    raise _no_reverse_mode(launch)
+
+
+compat.jvp_rules[call_p] = _jvp
+compat.linearize_rules[call_p] = _refuse
+compat.transpose_rules[call_p] = _refuse

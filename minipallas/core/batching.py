@@ -1,0 +1,65 @@
+"""`vmap` of a call: one more grid axis, or a loop of calls where programs differ in more than data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import compat
+from .grid import GridAxis
+from .launch import Launch, Operand, call_p
+
+Dims = Sequence[int | None]
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Dims, *, launch: Launch) -> tuple[Any, Dims]:
+    if all(dim is None for dim in dims):
+        return call_p.bind(*args, launch=launch), [None] * len(launch.outputs)
+    bounds = launch.num_dynamic_bounds
+    shapes_the_grid = any(dim is not None for dim in dims[: bounds + launch.num_prefetch])
+    rewrites_prefetch = any(position < launch.num_prefetch for position in launch.written_inputs)
+    symbolic = not isinstance(axis.size, int)
+    if shapes_the_grid or rewrites_prefetch or symbolic or axis.size == 1:
+        return _loop_of_calls(args, dims, launch), [0] * len(launch.outputs)
+
+    arrays, array_dims = list(args[bounds:]), list(dims[bounds:])
+    # Each member of the batch needs its own copy of whatever the kernel may change.
+    for position in launch.written_inputs | {source for source, _ in launch.aliases}:
+        dim, array = array_dims[position], arrays[position]
+        arrays[position] = (
+            lax.broadcast(array, [axis.size]) if dim is None else jnp.moveaxis(array, dim, 0)
+        )
+        array_dims[position] = 0
+    cost = launch.cost_estimate
+    batched = dataclasses.replace(
+        launch,
+        grid=(GridAxis(axis.size, batched=True), *launch.grid),
+        inputs=tuple(map(_with_batch_dim, launch.inputs, array_dims)),
+        outputs=tuple(_with_batch_dim(output, 0) for output in launch.outputs),
+        cost_estimate=cost and cost.scaled(axis.size),
+    )
+    return call_p.bind(*args[:bounds], *arrays, launch=batched), [0] * len(launch.outputs)
+
+
+def _with_batch_dim(operand: Operand, dim: int | None) -> Operand:
+    shifted = tuple((dimension, axis + 1) for dimension, axis in operand.batch_dims)
+    return dataclasses.replace(operand, batch_dims=shifted if dim is None else (*shifted, (dim, 0)))
+
+
+def _loop_of_calls(args: Sequence[Any], dims: Dims, launch: Launch) -> list[Any]:
+    def call(members: Sequence[Any]) -> list[Any]:
+        own = [shared if member is None else member for shared, member in zip(args, members)]
+        return call_p.bind(*own, launch=launch)
+
+    stacks = [None if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+    if jax.tree.leaves(stacks)[0].shape[0] == 1:
+        return [result[None] for result in call(jax.tree.map(lambda x: x[0], stacks))]
+    return lax.map(call, stacks)
+
+
+compat.batching_rules[call_p] = _batch

@@ -1,0 +1,180 @@
+"""`pallas_call`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+
+from . import compat, hostcall, reuse, settings
+from .errors import ArgumentError
+from .location import caller
+from .memory import reject_foreign
+from .specs import CompilerParams, CostEstimate, GridSpec, no_block_spec
+from .tracing import Request, trace_call
+
+# Ops that can fail while a kernel runs on the CPU, even outside checked mode.
+_FALLIBLE = frozenset({"semaphore_wait", "dma_wait", "debug_check"})
+
+
+class _ChangedError(Exception):
+    """Something that a kernel closes over has changed since its fingerprint was taken."""
+
+
+class _Jitted:
+    """The jitted form of `request`, which all requests with the fingerprint `key` may share."""
+
+    def __init__(self, request: Request, key: Hashable | None = None) -> None:
+        self.request = request
+        self.may_fail = False
+
+        def call(*args: Any) -> Any:
+            current = self.request
+            if key is not None and reuse.fingerprint(current) != key:
+                raise _ChangedError
+            with jax.named_scope(current.name):
+                results, launch = trace_call(current, args)
+            if launch.mode not in ("device", "cpu") or launch.primitive_names & _FALLIBLE:
+                self.may_fail = True
+            return results
+
+        call.__name__ = request.name
+        self.fn = compat.inlined_jit(call)
+
+
+class _Callable:
+    """A jitted call. Run eagerly, it raises the faults that it finds as their own exceptions."""
+
+    def __init__(self, request: Request) -> None:
+        self.__name__ = request.name
+        self._request = request
+        self._jitted: _Jitted | None = None
+
+    def __call__(self, *args: Any) -> Any:
+        jitted = self._jitted = self._jitted or self._shared()
+        jitted.request = self._request
+        try:
+            results = jitted.fn(*args)
+            if jitted.may_fail and compat.is_top_level():
+                jax.block_until_ready(results)
+        except _ChangedError:
+            self._jitted = _Jitted(self._request)
+            return self(*args)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if (original := hostcall.original_error(error)) is error:
+                raise
+            raise original from None
+        return results
+
+    def _shared(self) -> _Jitted:
+        # Under a trace, the enclosing jit does the caching.
+        key = reuse.fingerprint(self._request) if compat.is_top_level() else None
+        build = functools.partial(_Jitted, self._request, key)
+        return build() if key is None else reuse.recall(key, build)
+
+    def __getattr__(self, name: str) -> Any:
+        """`lower`, `trace` and the other methods of a jitted function."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(_Jitted(self._request).fn, name)
+
+
+def pallas_call(
+    kernel: Callable[..., None],
+    out_shape: Any,
+    *,
+    grid_spec: GridSpec | None = None,
+    grid: Any = (),
+    in_specs: Any = no_block_spec,
+    out_specs: Any = no_block_spec,
+    scratch_shapes: Any = (),
+    input_output_aliases: Mapping[int, int] | None = None,
+    debug: bool = False,
+    interpret: Any = False,
+    name: str | None = None,
+    compiler_params: Any = None,
+    cost_estimate: CostEstimate | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Callable[..., Any]:
+    """Returns a function that runs `kernel` once for every point of a grid.
+
+    Args:
+        kernel: takes a ref for each argument, each output and each scratch shape.
+        out_shape: a pytree of things with a shape and a dtype.
+        grid_spec: the next four arguments as one object.
+        grid: sizes, or (name, size) pairs. A size may be a traced integer.
+        in_specs: a `BlockSpec` for each array argument. By default, whole arrays.
+        out_specs: a `BlockSpec` for each output.
+        scratch_shapes: buffers and semaphores that live for the whole call.
+        input_output_aliases: maps the position of a flattened input to that of the output
+            that starts with its contents and may share its memory.
+        debug: print the kernel's IR when it is lowered.
+        interpret: True runs it through XLA, as on a CPU. "checked" does so and looks for faults.
+            "mosaic" and "triton" lower it for the chip and simulate the result.
+        name: the kernel's name in profiles and errors.
+        compiler_params: a `pltpu.CompilerParams` or a `plt.CompilerParams`.
+        cost_estimate: for XLA's scheduler.
+        metadata: strings to attach to the custom call.
+    """
+    if not callable(kernel):
+        raise _bad_argument("kernel", f"must be a function, not {kernel!r}")
+    if grid_spec is None:
+        grid_spec = GridSpec(grid, in_specs, out_specs, scratch_shapes)
+    else:
+        _check_grid_spec(grid_spec, grid, in_specs, out_specs, scratch_shapes)
+    if not isinstance(input_output_aliases, Mapping | None):
+        raise _bad_argument("input_output_aliases", f"must be a dict, not {input_output_aliases!r}")
+    if not isinstance(cost_estimate, CostEstimate | None):
+        raise _bad_argument("cost_estimate", f"must be a pl.CostEstimate, not {cost_estimate!r}")
+    reject_foreign(compiler_params)
+    if compiler_params is not None and not isinstance(compiler_params, CompilerParams):
+        raise _bad_argument(
+            "compiler_params",
+            f"is a {type(compiler_params).__module__}.{type(compiler_params).__name__}",
+            "Use CompilerParams from minipallas.tpu or minipallas.triton.",
+        )
+    request = Request(
+        kernel=kernel,
+        out_shape=tuple(out_shape) if isinstance(out_shape, list) else out_shape,
+        spec=grid_spec,
+        aliases=dict(input_output_aliases or {}),
+        mode=settings.parse_mode(interpret, "pallas_call"),
+        name=re.sub(r"[^\w.-]", "_", name or _kernel_name(kernel), flags=re.ASCII),
+        compiler_params=compiler_params,
+        cost_estimate=cost_estimate,
+        metadata=metadata,
+        debug=debug,
+        location=caller(),
+    )
+    return _Callable(request)
+
+
+def _bad_argument(argument: str, problem: str, remedy: str = "") -> ArgumentError:
+    return ArgumentError(function="pallas_call", argument=argument, problem=problem, remedy=remedy)
+
+
+def _check_grid_spec(spec: Any, grid: Any, in_specs: Any, out_specs: Any, scratch: Any) -> None:
+    reject_foreign(spec)
+    if not isinstance(spec, GridSpec):
+        raise _bad_argument("grid_spec", f"must be a GridSpec of minipallas, not {spec!r}")
+    given = {
+        "grid": bool(GridSpec(grid).grid),
+        "in_specs": in_specs is not no_block_spec,
+        "out_specs": out_specs is not no_block_spec,
+        "scratch_shapes": bool(scratch),
+    }
+    for argument, is_given in given.items():
+        if is_given:
+            raise _bad_argument(argument, "is given beside grid_spec", "Move it into grid_spec.")
+
+
+def _kernel_name(kernel: Any) -> str:
+    while isinstance(kernel, functools.partial):
+        kernel = kernel.func
+    with contextlib.suppress(AttributeError):
+        return kernel.__name__.strip("<>")
+    return type(kernel).__name__

@@ -1,0 +1,260 @@
+"""The only file that imports JAX's private modules. It hides the drift between JAX versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import (
+    api,
+    api_util,
+    callback,
+    config,
+    core,
+    debugging,
+    dispatch,
+    dtypes,
+    effects,
+    linear_util,
+    source_info_util,
+    tree_util,
+)
+from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.random import prng
+from jax._src.state import discharge, indexing
+from jax._src.state import primitives as state_primitives
+from jax._src.state import types as state_types
+
+from .location import Location, is_user_file
+
+Primitive = core.Primitive
+Jaxpr = core.Jaxpr
+Literal = core.Literal
+ShapedArray = core.ShapedArray
+Tracer = core.Tracer
+Effect = effects.Effect
+Zero = ad.Zero
+LoweringContext = mlir.LoweringRuleContext
+PRNGImpl = prng.PRNGImpl
+
+AbstractRef = state_types.AbstractRef
+TransformedRef = state_types.TransformedRef
+BitcastTransform = state_types.BitcastTransform
+ReshapeTransform = state_types.ReshapeTransform
+TransposeTransform = state_types.TransposeTransform
+ReadEffect = state_types.ReadEffect
+WriteEffect = state_types.WriteEffect
+NDIndexer = indexing.NDIndexer
+Slice = indexing.Slice
+dslice = indexing.dslice
+run_state = discharge.run_state
+broadcast_to = state_primitives.broadcast_to
+
+aval_method = core.aval_method
+aval_property = core.aval_property
+eval_jaxpr = core.eval_jaxpr
+jaxprs_in_params = core.jaxprs_in_params
+extend_axis_env = core.extend_axis_env_nd
+current_sharding = core.get_cur_mesh_sharding
+is_top_level = core.trace_state_clean
+physical_aval = core.physical_aval
+itemsize_bits = dtypes.itemsize_bits
+debug_checks = config.jax_pallas_enable_debug_checks
+poison_buffers = getattr(config, "jax_pallas_poison_buffers", None)
+checks_varying_axes = config._check_vma
+merge_print_arguments = debugging.merge_callback_args
+
+jvp_rules = ad.primitive_jvps
+linearize_rules = ad.primitive_linearizations
+transpose_rules = ad.primitive_transposes
+batching_rules = batching.fancy_primitive_batchers
+instantiate_zeros = ad.instantiate_zeros
+register_lowering = mlir.register_lowering
+lower_fun = mlir.lower_fun
+
+
+def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
+    """A primitive with a list of results, whose `abstract_eval` returns (avals, effects)."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(abstract_eval)
+    return primitive
+
+
+def inlined_jit(fn: Callable[..., Any]) -> Any:
+    """`jit(fn)`, which leaves no trace of itself in an enclosing jaxpr."""
+    return jax.jit(fn, inline=api.Inline.JAX_EARLY if hasattr(api, "Inline") else True)
+
+
+def run_eagerly_through_jit(primitive: Primitive) -> None:
+    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+
+
+def allow_effect_everywhere(effect: type) -> None:
+    for allowed in (
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+    ):
+        allowed.add_type(effect)
+
+
+def register_ref_subclasses(aval: type, view: type) -> None:
+    """Makes JAX treat subclasses of `AbstractRef` and `TransformedRef` as it treats those."""
+    from jax._src import ad_util
+
+    core.aval_mapping_handlers[aval] = core.aval_mapping_handlers[AbstractRef]
+    ad_util.aval_zeros_likers[aval] = ad_util.aval_zeros_likers[AbstractRef]
+    # A view is a pytree to jit and to control flow, but a leaf to `jax.tree.map`.
+    tree_util.tracing_registry.register_dataclass_node(view, ["ref", "transforms"], [])
+    tree_util._registry[view] = tree_util._RegistryEntry(
+        lambda x: ((x.ref, x.transforms), None), lambda _, children: view(*children)
+    )
+
+
+def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """Traces a function of flat arguments and results, uncached, to (jaxpr, constants).
+
+    The jaxpr takes the constants as its first arguments.
+    """
+    info = api_util.debug_info("minipallas", fn, tuple(avals), {})
+    info = info._replace(arg_names=None, result_paths=None)
+    wrapped = linear_util.wrap_init(fn, debug_info=info)
+    with config.mutable_array_checks(False), config._check_vma(False):
+        jaxpr, _, constants = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    if jaxpr.constvars:
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return jaxpr, list(constants)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """Splits a jaxpr parameter, which may or may not be closed, into (jaxpr, constants)."""
+    inner = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+    return inner, getattr(jaxpr, "consts", None) or ()
+
+
+def call_with_tangents(
+    fn: Callable[..., Any], refs: Sequence[Any], has_tangent: Sequence[bool]
+) -> list[Any]:
+    """Runs the forward derivative of `fn`, which takes refs and returns nothing.
+
+    `refs` holds its arguments, and then a tangent ref for each that has one.
+    """
+    primals, given = refs[: len(has_tangent)], iter(refs[len(has_tangent) :])
+    with core.take_current_trace() as parent:
+        jvp_trace = ad.JVPTrace(parent, core.TraceTag())
+        args = [
+            ad.JVPTracer(jvp_trace, primal, next(given)) if wanted else primal
+            for primal, wanted in zip(primals, has_tangent)
+        ]
+        with core.set_current_trace(jvp_trace):
+            fn(*args)
+    return []
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """A scan's numbers of constants and of carried values."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def user_location(eqn: Any) -> Location | None:
+    """The innermost line of user code that was running when `eqn` was traced."""
+    traceback = eqn.source_info.traceback
+    if traceback is None:
+        return None
+    for code, offset in zip(*traceback.raw_frames()):
+        if is_user_file(code.co_filename):
+            return _location(code, offset)
+        if code is trace.__code__:
+            break
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _code_location(file: str, code: Any, offset: int) -> Location:
+    return Location(
+        file, source_info_util.raw_frame_to_frame(code, offset).start_line, code.co_name
+    )
+
+
+def _location(code: Any, offset: int) -> Location:
+    # Code objects from different files can compare equal, so the file is part of the key.
+    return _code_location(code.co_filename, code, offset)
+
+
+def is_user_function(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` was traced from a function that the user wrote."""
+    file = jaxpr.debug_info.func_filename
+    return file is not None and is_user_file(file)
+
+
+def has_xla_lowering(primitive: Primitive) -> bool:
+    """Whether plain JAX can compile `primitive` for the CPU."""
+    return primitive in mlir._lowerings or primitive in mlir._platform_specific_lowerings["cpu"]
+
+
+def key_impl(dtype: Any) -> PRNGImpl:
+    """The generator behind a PRNG key dtype."""
+    return dtype._impl
+
+
+def lower_high_level(eqn: Any) -> Callable[..., Any] | None:
+    """The plain-JAX meaning of a "hijax" equation, or None for an ordinary one."""
+    avals = (atom.aval for atom in eqn.invars)
+    if not eqn.primitive.is_high(*avals, **eqn.params):
+        return None
+    return functools.partial(eqn.primitive.to_lojax, **eqn.params)
+
+
+def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Sequence[Any]:
+    """Emits a call of `fn` on NumPy arrays, which XLA neither drops nor merges with another."""
+    return callback.emit_python_callback(
+        ctx,
+        fn,
+        None,
+        list(operands),
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=True,
+        returns_token=False,
+        sharding=callback._callback_op_sharding(
+            ctx.module_context.axis_context, None, ctx.avals_out
+        ),
+    )[0]
+
+
+@contextlib.contextmanager
+def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[None]:
+    """Shields tracing during lowering from the user's settings, so that types alone decide."""
+    with (
+        jax.enable_x64(x64),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision(None),
+        config.disable_jit(False),
+        config._check_vma(False),
+        extend_axis_env(axes),
+    ):
+        yield
+
+
+def generator_op(name: str, first: Any, data: Sequence[Any], params: dict[str, Any]) -> Any:
+    """What a primitive of `jax.random` does to the data of keys. `first` types its first operand."""
+    implementation = getattr(prng, f"{name}_impl_base")
+    if name == "random_seed":
+        return implementation(*data, **params)
+    keys = first.shape if name == "random_fold_in" else first.ndim
+    params = {key: value for key, value in params.items() if key != "out_sharding"}
+    return implementation(key_impl(first.dtype), *data, keys, **params)
+
+
+def key_data(keys: Any) -> Any:
+    """The data inside concrete keys."""
+    return keys._base_array

@@ -1,0 +1,83 @@
+"""A kernel's position in its grid."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from . import compat
+from .effects import outside_kernel
+from .errors import ArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class GridAxis:
+    """One axis of a grid.
+
+    Attributes:
+        size: None if it is an operand of the call.
+        batched: whether `vmap` added it. Such axes come first, and the kernel's code does not
+            count them.
+    """
+
+    size: int | None
+    name: Hashable | None = None
+    batched: bool = False
+
+
+# In jit's cache key, because a jitted helper may have `num_programs` built into its trace.
+_grid_sizes = jax.make_user_context(None)
+
+
+def named_axes(grid: tuple[GridAxis, ...]) -> list[tuple[Hashable, int]]:
+    return [(axis.name, axis.size or 0) for axis in grid if axis.name is not None]
+
+
+@contextlib.contextmanager
+def tracing_grid(grid: tuple[GridAxis, ...]) -> Iterator[None]:
+    """The scope in which a kernel or an index map is traced."""
+    sizes = tuple(axis.size for axis in grid if not axis.batched)
+    with _grid_sizes(sizes), compat.extend_axis_env(named_axes(grid)):
+        yield
+
+
+def _axis_primitive(name: str) -> Any:
+    primitive = compat.Primitive(name)
+    primitive.def_abstract_eval(lambda axis: compat.ShapedArray((), np.int32))
+    return primitive
+
+
+_program_id_p = _axis_primitive("program_id")
+_num_programs_p = _axis_primitive("num_programs")
+
+
+def _checked_axis(function: str, axis: int) -> int:
+    sizes = _grid_sizes.value
+    if sizes is None:
+        outside_kernel(function)()
+    if not -len(sizes) <= operator.index(axis) < len(sizes):
+        raise ArgumentError(
+            function=function,
+            argument="axis",
+            problem=f"is {axis}, but the grid has {len(sizes)} axes",
+            remedy="Give pallas_call a grid with that axis.",
+        )
+    return operator.index(axis) % len(sizes)
+
+
+def program_id(axis: int) -> Any:
+    """This program's index along `axis` of the grid, as an int32."""
+    return _program_id_p.bind(axis=_checked_axis("program_id", axis))
+
+
+def num_programs(axis: int) -> Any:
+    """The size of `axis` of the grid: an int, or an int32 if the bound is dynamic."""
+    axis = _checked_axis("num_programs", axis)
+    size = _grid_sizes.value[axis]
+    return _num_programs_p.bind(axis=axis) if size is None else size

@@ -1,0 +1,157 @@
+"""A traced call, and the primitive that carries it through JAX."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from . import compat
+from .effects import KernelEffect
+from .grid import GridAxis
+from .location import Location
+from .settings import Mode
+from .specs import BlockDim, Buffered, CostEstimate
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operand:
+    """An input or output of a call, and the block of it that each program sees.
+
+    Attributes:
+        name: the kernel's name for its ref.
+        origin: the caller's name for it, such as "args[0]".
+        aval: the array's type before any `vmap`, with keys replaced by their data.
+        block: the block's dimensions in that array.
+        index_map: a jaxpr of the grid indices and the scalar-prefetch refs; None means zeros.
+        batch_dims: (dimension of the array, axis of the grid) for each `vmap`, innermost first.
+        result_space: the memory space that `out_shape` asked for, if it did.
+    """
+
+    name: str
+    origin: str
+    aval: Any
+    block: tuple[BlockDim, ...]
+    space: str = "default"
+    index_map: Any = None
+    pipeline_mode: Buffered | None = None
+    location: Location | None = None
+    batch_dims: tuple[tuple[int, int], ...] = ()
+    result_space: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.origin})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Captured:
+    """In place of a constant of the kernel: the operand at this position holds it."""
+
+    position: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Launch:
+    """All that is known about a call once it is traced.
+
+    The primitive's operands are the dynamic grid bounds and then `inputs`.
+
+    Attributes:
+        jaxpr: the kernel. It takes `constants`, refs to the operands at `arguments` (which are
+            positions in `inputs + outputs`), and refs to scratch.
+        constants: for each thing that the kernel closes over, its value or a `Captured`.
+        inputs: scalar prefetch first, then the other arguments, then what the kernel captured.
+        aliases: pairs of positions in `inputs` and `outputs`.
+        mesh: names and sizes of the axes of the enclosing `shard_map`.
+        overlay: the user's lowering rules that were in force.
+    """
+
+    name: str
+    jaxpr: Any
+    constants: tuple[Any, ...]
+    arguments: tuple[int, ...]
+    grid: tuple[GridAxis, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    scratch_names: tuple[str, ...]
+    num_prefetch: int
+    aliases: tuple[tuple[int, int], ...]
+    mode: Mode
+    overlay: Any
+    mesh: tuple[tuple[Hashable, int], ...]
+    compiler_params: Any
+    cost_estimate: CostEstimate | None
+    metadata: Mapping[str, str] | None
+    debug: bool
+    location: Location | None
+
+    @property
+    def num_dynamic_bounds(self) -> int:
+        return sum(axis.size is None for axis in self.grid)
+
+    @property
+    def constant_avals(self) -> list[Any]:
+        return [variable.aval for variable in self.jaxpr.invars[: len(self.constants)]]
+
+    @property
+    def scratch_avals(self) -> list[Any]:
+        return [x.aval for x in self.jaxpr.invars[len(self.constants) + len(self.arguments) :]]
+
+    def array_aval(self, operand: Operand) -> Any:
+        """The type of the whole operand, with the dimensions that `vmap` added."""
+        shape = list(operand.aval.shape)
+        for dimension, axis in operand.batch_dims:
+            shape.insert(dimension, self.grid[axis].size)
+        if not operand.batch_dims:
+            return operand.aval
+        return operand.aval.update(shape=tuple(shape), sharding=None)
+
+    @functools.cached_property
+    def primitive_names(self) -> frozenset[str]:
+        """The primitives in the kernel, at any depth."""
+        names: set[str] = set()
+        pending, seen = [self.jaxpr], set()
+        while pending:
+            for eqn in pending.pop().eqns:
+                names.add(eqn.primitive.name)
+                inner = [j for j in compat.jaxprs_in_params(eqn.params) if id(j) not in seen]
+                seen.update(map(id, inner))
+                pending += inner
+        return frozenset(names)
+
+    @functools.cached_property
+    def written_inputs(self) -> frozenset[int]:
+        """The positions of the inputs whose refs the kernel may write."""
+        written = {
+            effect.input
+            for effect in self.jaxpr.effects
+            if hasattr(effect, "input") and not isinstance(effect, compat.ReadEffect)
+        }
+        arguments = zip(self.arguments, self.jaxpr.invars[len(self.constants) :])
+        return frozenset(i for i, ref in arguments if ref in written and i < len(self.inputs))
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether the call must run even if nothing uses its results."""
+        declared = getattr(self.compiler_params, "has_side_effects", False)
+        if getattr(declared, "name", declared) not in (False, None, "PURE"):
+            return True
+        if self.primitive_names & {"kernel_print", "debug_print", "debug_callback"}:
+            return True
+        return bool(self.mesh and self.primitive_names & {"dma_start", "semaphore_signal"})
+
+    def __repr__(self) -> str:
+        grid = tuple(axis.size for axis in self.grid)
+        return f"{self.name}, grid {grid}: {self.jaxpr}"
+
+
+def _abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[Any]]:
+    effects = {KernelEffect()} if launch.has_side_effects else set()
+    return [launch.array_aval(output) for output in launch.outputs], effects
+
+
+# Under the name "pallas_call", lowering it would load upstream Pallas.
+call_p = compat.new_primitive("minipallas_call", _abstract_eval)
+compat.run_eagerly_through_jit(call_p)

@@ -1,0 +1,148 @@
+"""How a kernel is run: interpret modes, and the switches that choose one from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import jax
+
+from .errors import ArgumentError, OutOfScopeError
+
+ENVIRONMENT_VARIABLE = "MINIPALLAS_INTERPRET"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InterpretParams:
+    """Options of checked mode, under the names that upstream's TPU interpreter gives them.
+
+    Attributes:
+        detect_races: report clashing writes of parallel programs, and early uses of DMA buffers.
+        on_race: whether a race is an error or a warning.
+        out_of_bounds_reads: whether such a read is an error or gives uninitialised values.
+        uninitialized_memory: what fresh memory holds. Reading it is an error only with
+            `interpret="checked"`.
+        dma_execution_mode: with "on_wait", a DMA's destination holds its data only after the wait.
+        random_seed: if set, the order of "parallel" grid axes is shuffled with it.
+        grid_point_recorder: called on the host with (token, grid point, core) at every step.
+        num_cores_or_threads: the cores that share the "parallel" axes, as the recorder sees them.
+        skip_floating_point_ops, vector_clock_size, logging_mode,
+        allow_hbm_allocation_in_run_scoped, buffer_bounds: accepted, with no effect.
+    """
+
+    detect_races: bool = False
+    on_race: Literal["raise", "warn"] = "raise"
+    out_of_bounds_reads: Literal["raise", "uninitialized"] = "raise"
+    uninitialized_memory: Literal["nan", "zero"] = "nan"
+    dma_execution_mode: Literal["eager", "on_wait"] = "on_wait"
+    random_seed: int | None = None
+    grid_point_recorder: Callable[..., Any] | None = None
+    num_cores_or_threads: int = 1
+    skip_floating_point_ops: bool = False
+    vector_clock_size: int | None = None
+    logging_mode: Any = None
+    allow_hbm_allocation_in_run_scoped: bool = False
+    buffer_bounds: Literal["logical", "padded"] = "logical"
+
+    def __post_init__(self) -> None:
+        choices = {
+            "on_race": ("raise", "warn"),
+            "out_of_bounds_reads": ("raise", "uninitialized"),
+            "uninitialized_memory": ("nan", "zero"),
+            "dma_execution_mode": ("eager", "on_wait"),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                problem = f"is {getattr(self, name)!r}, not one of {allowed}"
+                raise ArgumentError(function="InterpretParams", argument=name, problem=problem)
+        if self.num_cores_or_threads < 1:
+            raise ArgumentError(
+                function="InterpretParams", argument="num_cores_or_threads", problem="is under 1"
+            )
+
+    @property
+    def num_cores_per_device(self) -> int:
+        return self.num_cores_or_threads
+
+
+# "device" is whichever platform JAX compiles for.
+Mode = Literal["device", "cpu", "checked", "mosaic", "triton"] | InterpretParams
+_MODE_NAMES: tuple[Mode, ...] = ("cpu", "checked", "mosaic", "triton")
+_SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
+
+# These are part of jit's cache key, so a function compiled under other values is traced again.
+_forced_mode = jax.make_user_context(None)
+rule_overlay = jax.make_user_context(None)
+
+
+def parse_mode(value: Any, function: str, argument: str = "interpret") -> Mode:
+    if value is None or isinstance(value, bool):
+        return "cpu" if value else "device"
+    if isinstance(value, InterpretParams):
+        return value
+    for name in _MODE_NAMES:
+        if isinstance(value, str) and value == name:
+            return name
+    if "mosaic_gpu" in type(value).__module__:
+        raise OutOfScopeError(feature="Mosaic GPU")
+    raise ArgumentError(
+        function=function,
+        argument=argument,
+        problem=f"is {value!r}, which is no interpret mode",
+        remedy='Use False, True, "checked", "mosaic", "triton" or pltpu.InterpretParams().',
+    )
+
+
+def forced_mode() -> Mode | None:
+    """The mode that replaces every call's own, if there is one."""
+    return _forced_mode.value or environment_mode()
+
+
+def environment_mode() -> Mode | None:
+    if word := os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower():
+        mode = parse_mode(_SWITCH_WORDS.get(word, word), "the environment", ENVIRONMENT_VARIABLE)
+        return None if mode == "device" else mode
+    return None
+
+
+@contextlib.contextmanager
+def force_interpret(mode: bool | str | InterpretParams = True) -> Iterator[None]:
+    """Runs every kernel called in this block with `interpret=mode`, whatever its call says."""
+    with _forced_mode(parse_mode(mode, "force_interpret", "mode")):
+        yield
+
+
+def force_tpu_interpret_mode(
+    params: InterpretParams | None = InterpretParams(),  # noqa: B008
+) -> contextlib.AbstractContextManager[None]:
+    """Runs every kernel called in this block in checked mode; None lifts that again."""
+    return _forced_mode(params and parse_mode(params, "force_tpu_interpret_mode", "params"))
+
+
+def set_tpu_interpret_mode(params: InterpretParams | None = InterpretParams()) -> None:  # noqa: B008
+    """Like `force_tpu_interpret_mode`, for the whole process."""
+    _forced_mode.set_global(params and parse_mode(params, "set_tpu_interpret_mode", "params"))
+
+
+def reset_tpu_interpret_mode_state() -> None:
+    """Has nothing to do: checked mode keeps no state between calls, even after an error."""
+
+
+NESTING_LIMIT = 32
+_FRAMES_PER_LEVEL = 60
+
+
+def reserve_stack() -> None:
+    """Raises Python's recursion limit, if need be, so that `NESTING_LIMIT` levels fit."""
+    frame: Any = sys._getframe()
+    depth = 0
+    while frame is not None:
+        depth, frame = depth + 1, frame.f_back
+    # The cap keeps a runaway recursion through this function from raising the limit forever.
+    wanted = min(depth, 1000) + NESTING_LIMIT * _FRAMES_PER_LEVEL
+    if sys.getrecursionlimit() < wanted:
+        sys.setrecursionlimit(wanted)

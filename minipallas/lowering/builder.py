@@ -1,0 +1,160 @@
+"""Appends ops to a region, folding what is known at once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..core.location import Location
+from . import ranges
+from .ir import ArrayType, Op, Region, Step, Type, Value
+
+
+class Builder:
+    """New ops go to the end of `ops`, and get the current `location` and `origin`."""
+
+    def __init__(self, location: Location | None = None) -> None:
+        self.ops: list[Op] = []
+        self.location = location
+        self.origin: Step | None = None
+
+    def add(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        types: Sequence[Type],
+        params: Mapping[str, Any] | None = None,
+        *,
+        regions: Sequence[Region] = (),
+        primitive: Any = None,
+        effectful: bool = False,
+    ) -> tuple[Value, ...]:
+        """Appends an op as it is given, and returns its results."""
+        effectful = effectful or any(op.effectful for region in regions for op in region.ops)
+        results = tuple(map(Value, types))
+        op = Op(
+            name,
+            tuple(operands),
+            results,
+            params or {},
+            tuple(regions),
+            self.location,
+            primitive,
+            effectful,
+            self.origin,
+        )
+        for result in results:
+            result.producer = op
+        if len(results) == 1 and not results[0].is_ref:
+            results[0].bounds = ranges.infer_bounds(op)
+        self.ops.append(op)
+        return results
+
+    def constant(self, value: Any, dtype: Any, weak: bool = False) -> Value:
+        with np.errstate(all="ignore"):
+            array = np.asarray(value).astype(dtype)
+        return self.add(
+            "constant", (), [ArrayType(array.shape, array.dtype, weak)], {"value": array}
+        )[0]
+
+    def broadcast(
+        self, value: Value, shape: Sequence[int], dims: Sequence[int] | None = None
+    ) -> Value:
+        """`dims` says where the axes of `value` go; by default, last."""
+        shape = tuple(shape)
+        if value.shape == shape:
+            return value
+        dims = range(len(shape) - value.ndim, len(shape)) if dims is None else dims
+        params = {"shape": shape, "broadcast_dimensions": tuple(dims), "sharding": None}
+        weak = isinstance(value.type, ArrayType) and value.type.weak
+        return self.add(
+            "broadcast_in_dim",
+            [value],
+            [ArrayType(shape, value.dtype, weak)],
+            params,
+            primitive=lax.broadcast_in_dim_p,
+        )[0]
+
+    def full(self, shape: Sequence[int], value: Any, dtype: Any, weak: bool = False) -> Value:
+        return self.broadcast(self.constant(value, dtype, weak), shape)
+
+    def convert(self, value: Value, dtype: Any) -> Value:
+        params = {"new_dtype": np.dtype(dtype), "weak_type": False, "sharding": None}
+        result = ArrayType(value.shape, np.dtype(dtype))
+        return self.fold(
+            "convert_element_type", [value], result, params, lax.convert_element_type_p
+        )
+
+    def fold(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        result: ArrayType,
+        params: Mapping[str, Any],
+        primitive: Any = None,
+    ) -> Value:
+        """Like `add` for a pure op with one result, but the op is left out if that is known."""
+        if (same := _forwarded(name, operands, result, params)) is not None:
+            return same
+        if name == "convert_element_type" and _converts_exactly(operands[0], result.dtype):
+            return self.full(result.shape, operands[0].constant, result.dtype, result.weak)
+        (value,) = self.add(name, operands, [result], params, primitive=primitive)
+        foldable = name not in ("broadcast_in_dim", "multiple_of")
+        if foldable and value.bounds and value.bounds[0] == value.bounds[1]:
+            self.ops.pop()
+            return self.full(result.shape, np.array(value.bounds[0], result.dtype), result.dtype)
+        return value
+
+    @contextlib.contextmanager
+    def region(self, args: Sequence[Value] = ()) -> Iterator[Region]:
+        """Sends new ops to a new region, whose `results` the caller sets."""
+        outer, location = self.ops, self.location
+        region = Region(tuple(args), [], ())
+        self.ops = region.ops
+        try:
+            yield region
+        finally:
+            self.ops, self.location = outer, location
+
+
+# For integer ops: the operand that changes nothing, and whether it may also be on the left.
+_NEUTRAL = {"add": (0, True), "sub": (0, False), "mul": (1, True), "div": (1, False)}
+
+
+def _forwarded(
+    name: str, operands: Sequence[Value], result: ArrayType, params: Mapping[str, Any]
+) -> Value | None:
+    """The operand that the op returns unchanged, if there is one."""
+    if name == "select_n" and (which := operands[0].constant) is not None:
+        return operands[1 + min(max(int(which), 0), len(operands) - 2)]
+    if name in _NEUTRAL and jnp.issubdtype(result.dtype, jnp.integer):
+        neutral, commutes = _NEUTRAL[name]
+        for kept, other in (operands, operands[::-1])[: 1 + commutes]:
+            if other.constant == neutral and kept.type == result:
+                return kept
+    if len(operands) != 1 or operands[0].type != result:
+        return None
+    unchanged = (
+        name in ("convert_element_type", "bitcast_convert_type", "broadcast_in_dim", "slice")
+        or (name == "reshape" and params.get("dimensions") is None)
+        or (name == "transpose" and list(params["permutation"]) == sorted(params["permutation"]))
+        or (name.startswith("reduce_") and params.get("axes") == ())
+    )
+    return operands[0] if unchanged else None
+
+
+def _converts_exactly(value: Value, dtype: np.dtype) -> bool:
+    """Whether `value` is a constant that NumPy converts to `dtype` as XLA does."""
+    number = value.constant
+    if number is None or "c" in (value.dtype.kind, dtype.kind):
+        return False
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return dtype.kind in "biuf" or abs(int(number)) <= 2**24
+    if jnp.issubdtype(dtype, jnp.integer):
+        return ranges.fits((float(number), float(number)), dtype)
+    return True

@@ -1,0 +1,148 @@
+"""Imports a whole launch: its buffers, index maps and body."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core.launch import Captured, Launch, Operand
+from ...core.specs import BlockDim, Blocked, Squeezed, squeezed
+from ..indexing import Access, Dim, Index, Point, Range
+from ..ir import ArrayType, Buffer, Kernel, RefType, Value
+from .indexers import as_ref
+from .memory import read_whole
+from .values import grid_query
+from .walker import Importer, type_of
+
+# Operands in these spaces are not pipelined, so a batch of them is passed whole.
+_UNBLOCKED_SPACES = ("any", "hbm", "host", "semaphore")
+
+
+def import_kernel(launch: Launch) -> Kernel:
+    importer = Importer(launch.grid, launch.mesh, launch.location)
+    buffers: list[Buffer] = []
+    operands = (*launch.inputs, *launch.outputs)
+    aliases = {len(launch.inputs) + result: source for source, result in launch.aliases}
+    for position, operand in enumerate(operands):
+        role = "output" if position >= len(launch.inputs) else "input"
+        role = "prefetch" if position < launch.num_prefetch else role
+        prefetch = [buffer.ref for buffer in buffers[: launch.num_prefetch]]
+        buffers.append(_buffer(importer, launch, operand, role, prefetch, aliases.get(position)))
+    for aval, name in zip(launch.scratch_avals, launch.scratch_names):
+        buffers.append(whole_buffer("scratch", type_of(aval), name, "scratch"))
+
+    importer.location = launch.location
+    with importer.region() as body:
+        refs = [_own_batch(importer, *pair) for pair in zip(buffers, operands)]
+        constants = [
+            _constant(importer, constant, aval, refs)
+            for constant, aval in zip(launch.constants, launch.constant_avals)
+        ]
+        args = [refs[position] for position in launch.arguments]
+        args += [buffer.ref for buffer in buffers[len(operands) :]]
+        importer.inline(launch.jaxpr, [*constants, *args])
+    return Kernel(
+        name=launch.name,
+        grid=launch.grid,
+        buffers=tuple(
+            dataclasses.replace(b, location=b.location or launch.location) for b in buffers
+        ),
+        body=body,
+        mesh=launch.mesh,
+        compiler_params=launch.compiler_params,
+        cost_estimate=launch.cost_estimate,
+        metadata=launch.metadata,
+        has_side_effects=launch.has_side_effects,
+        location=launch.location,
+    )
+
+
+def whole_buffer(role: Any, ref_type: Any, name: str, origin: str) -> Buffer:
+    """A buffer of which every program sees everything."""
+    importer = Importer()
+    with importer.region() as index_map:
+        index_map.results = tuple(importer.constant(0, np.int32) for _ in ref_type.shape)
+    array = ArrayType(ref_type.shape, ref_type.dtype)
+    block = tuple(map(Blocked, ref_type.shape))
+    return Buffer(role, Value(ref_type, name=name), origin, array, block, index_map)
+
+
+def _constant(importer: Importer, constant: Any, aval: Any, refs: Sequence[Value]) -> Value:
+    if not isinstance(constant, Captured):
+        return importer.array(constant, aval)
+    ref = refs[constant.position]
+    return ref if isinstance(type_of(aval), RefType) else read_whole(importer, ref)
+
+
+def _batch_axes(operand: Operand) -> list[int | None]:
+    """For each dimension of the whole array, the grid axis that `vmap` maps over it."""
+    axes: list[int | None] = [None] * operand.aval.ndim
+    for dimension, axis in operand.batch_dims:
+        axes.insert(dimension, axis)
+    return axes
+
+
+def _buffer(
+    importer: Importer,
+    launch: Launch,
+    operand: Operand,
+    role: Any,
+    prefetch: list[Value],
+    alias: int | None,
+) -> Buffer:
+    array = launch.array_aval(operand)
+    importer.location = operand.location or launch.location
+    block: list[BlockDim] = []
+    indices = []
+    with importer.region() as index_map:
+        own = iter(zip(operand.block, _block_indices(importer, operand, prefetch)))
+        for size, axis in zip(array.shape, _batch_axes(operand)):
+            if axis is None:
+                dim, index = next(own)
+            elif operand.space in _UNBLOCKED_SPACES:
+                dim, index = Blocked(size), importer.constant(0, np.int32)
+            else:
+                dim, index = squeezed, grid_query(importer, "program_id", axis)
+            block.append(dim)
+            indices.append(importer.convert(index, np.int64 if size >= 2**31 else np.int32))
+        index_map.results = tuple(indices)
+    shape = tuple(dim.block_size for dim in block if not isinstance(dim, Squeezed))
+    return Buffer(
+        role=role,
+        ref=Value(RefType(shape, array.dtype, operand.space), name=operand.name),
+        origin=operand.origin,
+        array=ArrayType(array.shape, array.dtype),
+        block=tuple(block),
+        index_map=index_map,
+        alias=alias,
+        pipeline_mode=operand.pipeline_mode,
+        location=operand.location,
+        batch_dims=tuple(d for d, axis in enumerate(_batch_axes(operand)) if axis is not None),
+        result_space=operand.result_space,
+    )
+
+
+def _block_indices(importer: Importer, operand: Operand, prefetch: list[Value]) -> list[Value]:
+    indices = []
+    if operand.index_map is not None:
+        axes = [position for position, axis in enumerate(importer.grid) if not axis.batched]
+        point = [grid_query(importer, "program_id", axis) for axis in axes]
+        indices = importer.inline(operand.index_map, [*point, *prefetch])
+    return indices + [importer.constant(0, np.int32) for _ in operand.block[len(indices) :]]
+
+
+def _own_batch(importer: Importer, buffer: Buffer, operand: Operand) -> Value:
+    """The ref as the kernel's code expects it, without the dimensions that `vmap` added."""
+    if not operand.batch_dims or operand.space not in _UNBLOCKED_SPACES:
+        return buffer.ref
+    dims: list[Dim] = [
+        Range(0, dim.block_size)
+        if axis is None
+        else Point(grid_query(importer, "program_id", axis))
+        for dim, axis in zip(buffer.block, _batch_axes(operand))
+        if not isinstance(dim, Squeezed)
+    ]
+    return as_ref(importer, Access(buffer.ref, Index(tuple(dims))))

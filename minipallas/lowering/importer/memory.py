@@ -1,0 +1,167 @@
+"""Imports the primitives that allocate, access or synchronise refs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from ...core import compat
+from ...core.effects import PackedView
+from ...core.errors import IndexingError
+from ..indexing import Access
+from ..ir import ArrayType, Value
+from .indexers import Written, as_ref, resolve
+from .walker import Importer, imports, type_of
+
+_ENCODING = ("operand_tree", "results")
+
+
+def _leaves(eqn: Any, operands: list[Value]) -> list[Any]:
+    """The operands, with the integer literals marked, since they may be static indices."""
+    return [
+        Written(int(atom.val))
+        if isinstance(atom, compat.Literal) and atom.aval.dtype.kind in "iu" and not atom.aval.shape
+        else value
+        for atom, value in zip(eqn.invars, operands)
+    ]
+
+
+def _access(importer: Importer, name: str, access: Access, **hints: Any) -> Sequence[Value]:
+    shape = access.index.shape
+    if None in shape:
+        raise _dynamic_size_error(importer, access)
+    operands, params = access.pack()
+    params |= {key: value for key, value in hints.items() if value}
+    types = [] if name in ("store", "addupdate") else [ArrayType(shape, access.ref.dtype)]
+    effectful = name != "load" or bool(hints.get("volatile"))
+    return importer.add(name, operands, types, params, effectful=effectful)
+
+
+@imports("get", "swap", "addupdate")
+def _jax_access(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    name = eqn.primitive.name
+    count = 1 if name == "get" else 2
+    transforms = eqn.params["tree"].unflatten(_leaves(eqn, operands)[count:])
+    access = resolve(importer, operands[0], transforms).replace(values=tuple(operands[1:count]))
+    return _access(importer, "load" if name == "get" else name, access)
+
+
+def _unpack(eqn: Any, operands: list[Value]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments and parameters that were given to a `kernel_primitive`."""
+    tree = eqn.params["operand_tree"]
+    marked, plain = tree.unflatten(_leaves(eqn, operands)), tree.unflatten(operands)
+    arguments = [x if isinstance(x, PackedView) else y for x, y in zip(marked, plain)]
+    return arguments, {key: value for key, value in eqn.params.items() if key not in _ENCODING}
+
+
+@imports("masked_load")
+def _masked_load(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    (view, mask, other), hints = _unpack(eqn, operands)
+    access = resolve(importer, view.ref, view.transforms, masked=mask is not None)
+    return _access(importer, "load", access.replace(mask=mask, other=other), **hints)
+
+
+@imports("masked_swap", "atomic")
+def _masked_write(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    (view, value, mask), hints = _unpack(eqn, operands)
+    access = resolve(importer, view.ref, view.transforms, masked=mask is not None)
+    name = eqn.primitive.name.removeprefix("masked_")
+    return _access(importer, name, access.replace(values=(value,), mask=mask), **hints)
+
+
+@imports("atomic_cas")
+def _compare_and_swap(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    (view, *values), _ = _unpack(eqn, operands)
+    access = resolve(importer, view.ref, view.transforms)
+    return _access(importer, "atomic_cas", access.replace(values=tuple(values)))
+
+
+@imports(
+    *("dma_start", "dma_wait", "semaphore_signal", "semaphore_wait", "semaphore_read", "delay"),
+    *("get_barrier_semaphore", "prng_seed", "prng_random_bits", "kernel_print", "debug_check"),
+)
+def kernel_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    arguments, params = _unpack(eqn, operands)
+    flat = [
+        as_ref(importer, resolve(importer, x.ref, x.transforms)) if isinstance(x, PackedView) else x
+        for x in jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, PackedView))
+    ]
+    name = {"kernel_print": "debug_print"}.get(eqn.primitive.name, eqn.primitive.name)
+    types = [type_of(variable.aval) for variable in eqn.outvars]
+    results = importer.add(name, flat, types, params, effectful=True)
+    for result in results:
+        result.name = "the barrier semaphore" if result.is_ref else ""
+    return results
+
+
+def _allocate(importer: Importer, aval: Any, name: str = "") -> Value:
+    (ref,) = importer.add("alloc", (), [type_of(aval)])
+    ref.name = name or f"the ref allocated at {importer.location}"
+    return ref
+
+
+def _fill(importer: Importer, ref: Value, value: Value) -> None:
+    _access(importer, "store", resolve(importer, ref, ()).replace(values=(value,)))
+
+
+def read_whole(importer: Importer, ref: Value) -> Value:
+    return _access(importer, "load", resolve(importer, ref, ()))[0]
+
+
+@imports("run_scoped")
+def _run_scoped(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    body = eqn.params["body"]
+    with importer.region() as region, importer.nested():
+        names = eqn.params["names"]
+        refs = [
+            _allocate(importer, ref.aval, name)
+            for ref, name in zip(body.invars[len(operands) :], names)
+        ]
+        region.results = tuple(importer.inline(body, [*operands, *refs]))
+    return importer.add("scope", (), [value.type for value in region.results], regions=[region])
+
+
+@imports("new_ref", "empty_ref")
+def _new_ref(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    ref = _allocate(importer, eqn.outvars[0].aval)
+    for value in operands:
+        _fill(importer, ref, value)
+    return [ref]
+
+
+@imports("freeze")
+def _freeze(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    return [read_whole(importer, operands[0])]
+
+
+@imports("free_ref")
+def _free_ref(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    return []
+
+
+@imports("run_state")
+def _run_state(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    body, given = eqn.params["jaxpr"], iter(operands)
+    refs, results = [], []
+    for variable, initialised in zip(body.invars, eqn.params["is_initialized"]):
+        value = next(given) if initialised else None
+        ref = value if value is not None and value.is_ref else _allocate(importer, variable.aval)
+        if value is not None and not value.is_ref:
+            _fill(importer, ref, value)
+        refs.append(ref)
+        if value is not None:
+            results.append((value, ref))
+    with importer.nested():
+        importer.inline(body, refs)
+    return [ref if value.is_ref else read_whole(importer, ref) for value, ref in results]
+
+
+def _dynamic_size_error(importer: Importer, access: Access) -> Exception:
+    return IndexingError(
+        ref=access.ref.root.name,
+        problem="a slice with a dynamic size cannot be loaded or stored",
+        remedy="Use a static size with a mask. Only a DMA takes a dynamic size.",
+        location=importer.location,
+    )

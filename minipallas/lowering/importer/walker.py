@@ -1,0 +1,218 @@
+"""Walks a jaxpr, and splices JAX functions into the IR."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...core import compat
+from ...core.effects import KernelEffect
+from ...core.errors import NestingError
+from ...core.grid import GridAxis
+from ...core.location import Location
+from ...core.memory import HOST, MemorySpace, TpuMemorySpace, space_name
+from ...core.refs import KernelRef
+from ...core.settings import NESTING_LIMIT
+from ..builder import Builder
+from ..indexing import Access
+from ..ir import ArrayType, RefType, Type, Value, is_64_bit
+
+Handler = Callable[["Importer", Any, list[Value]], Sequence[Value]]
+# How to import the primitives that do not become one op of the same name.
+_HANDLERS: dict[str, Handler] = {}
+KEYED = "a primitive on PRNG keys"
+PLAIN = "any other primitive"
+# JAX's own functions nest a few calls, which must not count against the user.
+_LIBRARY_DEPTH = 8
+
+
+def imports(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def is_key(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def type_of(aval: Any) -> Type:
+    """The IR's type for `aval`. PRNG keys become their data."""
+    if isinstance(aval, compat.AbstractRef):
+        inner = type_of(aval.inner_aval)
+        return RefType(inner.shape, inner.dtype, space_name(aval.memory_space))
+    if not isinstance(aval.dtype, np.dtype):
+        aval = compat.physical_aval(aval)
+    return ArrayType(aval.shape, aval.dtype, aval.weak_type)
+
+
+_SPACES = {space_name(s): s for s in (*MemorySpace, *TpuMemorySpace, HOST)}
+
+
+def aval_of(type_: Type) -> Any:
+    if isinstance(type_, RefType):
+        shape = tuple(size or 0 for size in type_.shape)
+        return KernelRef(compat.ShapedArray(shape, type_.dtype), _SPACES[type_.space])
+    return compat.ShapedArray(type_.shape, type_.dtype)
+
+
+class Traced(NamedTuple):
+    jaxpr: Any
+    constants: Sequence[Any]
+
+    @property
+    def result_types(self) -> list[Type]:
+        return [type_of(atom.aval) for atom in self.jaxpr.outvars]
+
+
+def trace(fn: Callable[..., Any], types: Sequence[Type], x64: bool = False) -> Traced:
+    """Traces `fn`. Types alone decide whether x64 is on, never the user's setting."""
+
+    def flat(*args: Any) -> list[Any]:
+        return jax.tree.leaves(fn(*args))
+
+    with compat.lowering_scope(x64 or any(is_64_bit(type_.dtype) for type_ in types)):
+        return Traced(*compat.trace(flat, [aval_of(type_) for type_ in types]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _trace_helper(fn: Callable[..., Any], types: tuple[Type, ...], static: Any) -> Traced:
+    wide = any(isinstance(value, np.dtype) and is_64_bit(value) for _, value in static)
+    return trace(functools.partial(fn, **dict(static)), types, wide)
+
+
+class Importer(Builder):
+    """A builder that also takes jaxprs and JAX functions."""
+
+    def __init__(
+        self,
+        grid: tuple[GridAxis, ...] = (),
+        mesh: tuple[tuple[Hashable, int], ...] = (),
+        location: Location | None = None,
+    ) -> None:
+        super().__init__(location)
+        self.grid, self.mesh = grid, mesh
+        self._depth = 0
+        self._follows_source = True
+
+    def call(self, fn: Callable[..., Any], *operands: Value, **static: Any) -> list[Value]:
+        """Appends the ops of `fn(*operands, **static)`, and returns its flattened results.
+
+        The trace is cached, so `fn` should be a module-level function and `static` hashable.
+        """
+        types = tuple(operand.type for operand in operands)
+        return self.splice(_trace_helper(fn, types, tuple(static.items())), operands)
+
+    def apply(self, fn: Callable[..., Any], *operands: Value | int, **static: Any) -> Value:
+        """`call` for one result. A Python int takes the dtype of the first other operand."""
+        dtype = next((x.dtype for x in operands if isinstance(x, Value)), np.int32)
+        values = [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
+        return self.call(fn, *values, **static)[0]
+
+    def splice(self, traced: Traced, operands: Sequence[Value]) -> list[Value]:
+        """Appends a traced function's ops, all at the current location."""
+        with self.nested(follows_source=False, levels=0):
+            constants = [self.array(constant) for constant in traced.constants]
+            return self.inline(traced.jaxpr, [*constants, *operands])
+
+    @contextlib.contextmanager
+    def nested(self, follows_source: bool = True, levels: int = 1) -> Iterator[None]:
+        saved = self._depth, self._follows_source, self.location
+        self._depth += levels
+        self._follows_source &= follows_source
+        try:
+            if self._depth > NESTING_LIMIT + _LIBRARY_DEPTH * (not self._follows_source):
+                raise NestingError(limit=NESTING_LIMIT, location=self.location)
+            yield
+        finally:
+            self._depth, self._follows_source, self.location = saved
+
+    def inline(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
+        """Appends the ops of `jaxpr`, and returns its results."""
+        jaxpr, own = compat.open_jaxpr(jaxpr)
+        constants = [self.array(constant) for constant in own]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+
+        def read(atom: Any) -> Value:
+            if isinstance(atom, compat.Literal):
+                return self.array(atom.val, atom.aval)
+            return values[atom]
+
+        outer = self.location
+        for eqn in jaxpr.eqns:
+            if self._follows_source:
+                self.location = compat.user_location(eqn) or outer
+            values.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars)))))
+        return list(map(read, jaxpr.outvars))
+
+    def _equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+        handler = _HANDLERS.get(eqn.primitive.name)
+        if handler is None:
+            extended = any(
+                not isinstance(atom.aval.dtype, np.dtype) and is_key(atom.aval)
+                for atom in (*eqn.invars, *eqn.outvars)
+            )
+            handler = _HANDLERS[KEYED if extended else PLAIN]
+        return handler(self, eqn, operands)
+
+    def array(self, array: Any, aval: Any = None) -> Value:
+        """A constant. An array of one repeated value becomes a broadcast scalar."""
+        if hasattr(array, "dtype") and is_key(array):
+            array, aval = compat.key_data(array), None
+        data = np.asarray(array)
+        dtype, weak = (data.dtype, False) if aval is None else (aval.dtype, aval.weak_type)
+        if data.ndim and not data.size:
+            return self.full(data.shape, 0, dtype)
+        if data.ndim and data.tobytes() == data.flat[:1].tobytes() * data.size:
+            return self.full(data.shape, data.flat[0], dtype, weak)
+        return self.constant(data, dtype, weak)
+
+
+def _ir_op_abstract_eval(*_: Any, types: Sequence[Type], effectful: bool, **__: Any) -> Any:
+    return [aval_of(type_) for type_ in types], {KernelEffect()} if effectful else set()
+
+
+_ir_op_p = compat.new_primitive("ir_op", _ir_op_abstract_eval)
+
+
+def ir_op(
+    name: str,
+    operands: Sequence[Any],
+    types: Sequence[Type] = (),
+    *,
+    effectful: bool = False,
+    **params: Any,
+) -> list[Any]:
+    """In an expansion: emits exactly this op, which may be one that only a target knows."""
+    items = tuple(params.items())
+    return _ir_op_p.bind(*operands, op=name, types=tuple(types), effectful=effectful, params=items)
+
+
+def access_op(name: str, access: Access, **params: Any) -> Any:
+    """In an expansion: emits a load, store, swap or atomic, and returns its result, if any."""
+    operands, packed = access.pack()
+    types = (
+        [] if name in ("store", "addupdate") else [ArrayType(access.index.shape, access.ref.dtype)]
+    )
+    results = ir_op(name, operands, types, effectful=name != "load", **{**params, **packed})
+    return results[0] if results else None
+
+
+@imports("ir_op")
+def _import_ir_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    params = eqn.params
+    return importer.add(
+        params["op"],
+        operands,
+        params["types"],
+        dict(params["params"]),
+        effectful=params["effectful"],
+    )

@@ -1,0 +1,250 @@
+"""Rewrites a kernel through the table until only native ops remain. It builds no MLIR."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import errors
+from ..core.errors import MinipallasError
+from .importer import Traced, trace
+from .ir import ArrayType, Kernel, Op, Region, Step, Type, Value, is_64_bit
+from .rewriter import Rewriter, drop_dead_code, drop_dead_ops
+from .table import TABLE, Expand, Native, Overlay, Reject, Rule, Widen
+from .target import Target
+from .widening import widen_op
+
+_SHOWN_STEPS = 8
+
+
+@dataclasses.dataclass
+class _Frame:
+    """An expansion whose ops are being lowered."""
+
+    step: Step
+    body: Region
+    remaining: Iterator[Op]
+
+
+class Legaliser(Rewriter):
+    """Calls `refuse` with each problem. If that returns, the op stays and the pass goes on."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        overlay: Overlay,
+        refuse: Callable[[MinipallasError], None],
+    ) -> None:
+        super().__init__(kernel)
+        self._target, self._overlay, self._refuse = target, overlay, refuse
+
+    def run(self) -> Kernel:
+        return drop_dead_code(super().run())
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        stack: list[_Frame] = []
+        self._lower(op, stack)
+        while stack:
+            frame = stack[-1]
+            inner = next(frame.remaining, None)
+            if inner is not None:
+                self._lower(inner, stack)
+            else:
+                stack.pop()
+                self.mapping.update(zip(frame.step.op.results, self.lookup(frame.body.results)))
+        return self.lookup(op.results)
+
+    def _lower(self, op: Op, stack: list[_Frame]) -> None:
+        """Appends `op` if it is native, or else pushes what replaces it."""
+        op = dataclasses.replace(op, operands=tuple(self.lookup(op.operands)))
+        self.location = op.location
+        rule = None
+        try:
+            rule = self._choose(op)
+            if rule is not None and not isinstance(rule.action, Native):
+                stack.append(self._replace(op, rule))
+                return
+        except MinipallasError as problem:
+            rule = None
+            self._refuse(problem)
+        self.mapping.update(zip(op.results, self.copy(op, op.operands, rule=rule)))
+
+    def _choose(self, op: Op) -> Rule | None:
+        """The first rule that applies. None leaves an array constant for the pipeline to hoist."""
+        target = self._target
+        missing = next(
+            (x.dtype for x in (*op.results, *op.operands) if not target.matrix.holds(x.dtype)), None
+        )
+        if missing is None and op.name == "constant" and op.result.ndim and target.name != "cpu":
+            return None
+        reasons: list[str] = []
+        native_dtypes: set[np.dtype] = set()
+        for rule in TABLE.candidates(op.name, target.name, self._overlay):
+            action = rule.action
+            if missing is not None and rule not in self._overlay.rules:
+                break
+            if rule.dtypes is not None and op.dtype not in rule.dtypes:
+                continue
+            if isinstance(action, Widen) and (op.dtype is None or not action.wider(op.dtype)):
+                continue
+            if isinstance(action, Native) and action.cell is not None:
+                row, dtype = action.cell(op)
+                if not target.matrix.supports(row, dtype):
+                    native_dtypes |= target.matrix.rows.get(row, set())
+                    continue
+            reason = rule.guard(op, target) if rule.guard else None
+            if reason is None:
+                if isinstance(action, Reject):
+                    raise self._rejection(op, action)
+                return rule
+            if reason and not isinstance(action, Reject):
+                reasons.append(reason)
+        raise self._no_rule(op, missing, reasons, native_dtypes)
+
+    def _replace(self, op: Op, rule: Rule) -> _Frame:
+        step = Step(rule, op, op.origin)
+        self._check_chain(step)
+        self.origin = step
+        with self.region() as body:
+            if isinstance(rule.action, Widen):
+                body.results = tuple(widen_op(self, op, rule.action))
+            else:
+                body.results = tuple(self.splice(self._expansion(op, rule), op.operands))
+        drop_dead_ops(body)
+        return _Frame(step, body, iter(body.ops))
+
+    def _expansion(self, op: Op, rule: Rule) -> Traced:
+        assert isinstance(rule.action, Expand)
+        expected = tuple(result.type for result in op.results)
+        params = tuple(rule.action.arguments(op.params).items())
+        key = rule.action, tuple(operand.type for operand in op.operands), expected, params
+        try:
+            traced = (_trace_cached if _is_hashable(params) else _trace_expansion)(*key)
+        except MinipallasError as problem:
+            problem.location = op.location
+            raise
+        except Exception as failure:
+            summary = f"{type(failure).__name__}: {str(failure).partition(chr(10))[0][:300]}"
+            raise self._bad_result(op, rule, f"raised {summary}") from failure
+        if tuple(traced.result_types) != expected:
+            got, wanted = (
+                ", ".join(map(str, x)) or "nothing" for x in (traced.result_types, expected)
+            )
+            raise self._bad_result(op, rule, f"returned {got} instead of {wanted}")
+        return traced
+
+    def _bad_result(self, op: Op, rule: Rule, problem: str) -> MinipallasError:
+        return errors.RuleResultError(
+            rule=str(rule),
+            op=op.describe(),
+            target=self._target.label,
+            problem=problem,
+            remedy="A rule takes the op's operands and returns its shapes and dtypes.",
+            location=op.location,
+        )
+
+    def _check_chain(self, step: Step) -> None:
+        chain = step.chain()
+        fields = {"op": chain[0].op.describe(), "target": self._target.label}
+        if any(_same_work(earlier, step) for earlier in chain[:-1]):
+            raise errors.RuleCycleError(
+                **fields, chain=_chain_text(chain), location=step.op.location
+            )
+        if len(chain) > self._overlay.depth_limit:
+            raise errors.RuleDepthError(
+                **fields,
+                limit=self._overlay.depth_limit,
+                chain=_chain_text(chain),
+                location=step.op.location,
+            )
+
+    def _rejection(self, op: Op, action: Reject) -> MinipallasError:
+        if action.error is not None:
+            problem = action.error(op, self._target)
+            problem.location = op.location
+            return problem
+        return errors.UnsupportedOpError(
+            target=self._target.label,
+            op=describe_in_context(op),
+            reason=action.reason,
+            remedy=action.remedy or _OUTSIDE,
+            location=op.location,
+        )
+
+    def _no_rule(
+        self, op: Op, missing: np.dtype | None, reasons: list[str], native: set[np.dtype]
+    ) -> MinipallasError:
+        fields: dict[str, Any] = {
+            "target": self._target.label,
+            "op": describe_in_context(op),
+            "location": op.location,
+        }
+        if missing is not None:
+            remedy = self._target.dtype_remedy(missing)
+            return errors.UnsupportedDtypeError(**fields, dtype=str(missing), remedy=remedy)
+        if native and not reasons:
+            remedy = f"Convert to one of {', '.join(sorted(map(str, native)))}."
+            return errors.UnsupportedDtypeError(
+                **fields, dtype=f"{op.dtype} {op.name}", remedy=remedy
+            )
+        reason = "; ".join(list(dict.fromkeys(reasons))[:3]) or "it has no rule for this op"
+        return errors.UnsupportedOpError(**fields, reason=reason, remedy=_OUTSIDE)
+
+
+_OUTSIDE = "Compute it outside the kernel, or give it a rule with minipallas.lowering.expand."
+
+
+def describe_in_context(op: Op) -> str:
+    """Describes `op`, and the user's op if this one comes from its expansion."""
+    if op.origin is None:
+        return op.describe()
+    return f"{op.describe()}, needed for {op.origin.chain()[0].op.describe()}"
+
+
+def _trace_expansion(
+    action: Expand, types: tuple[Type, ...], results: tuple[Type, ...], params: Any
+) -> Traced:
+    wide = any(isinstance(result, ArrayType) and is_64_bit(result.dtype) for result in results)
+    return trace(functools.partial(action.fn, **dict(params)), types, wide)
+
+
+# One step at a time: caching whole chains would bypass the depth limit and the overlay.
+_trace_cached = functools.lru_cache(maxsize=4096)(_trace_expansion)
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _same_work(a: Step, b: Step) -> bool:
+    def signature(op: Op) -> tuple[Any, ...]:
+        return op.name, [x.type for x in (*op.operands, *op.results)], repr(op.params)
+
+    return a.rule is b.rule and signature(a.op) == signature(b.op)
+
+
+def _chain_text(chain: list[Step]) -> str:
+    lines = [f"  {step.op.describe()}: {step.rule}" for step in chain]
+    if len(lines) > _SHOWN_STEPS:
+        half = _SHOWN_STEPS // 2
+        # Every rule is shown once; only its repeats are left out.
+        middle = [
+            x for x in dict.fromkeys(lines[half:-half]) if x not in lines[:half] + lines[-half:]
+        ]
+        left_out = len(lines) - _SHOWN_STEPS - len(middle)
+        lines = [
+            *lines[:half],
+            *middle,
+            *[f"  ({left_out} repeats)"] * bool(left_out),
+            *lines[-half:],
+        ]
+    return "\n".join(lines)
