@@ -74,6 +74,8 @@ batching_rules = batching.fancy_primitive_batchers
 instantiate_zeros = ad.instantiate_zeros
 register_lowering = mlir.register_lowering
 lower_fun = mlir.lower_fun
+custom_call = mlir.custom_call
+dtype_to_ir_type = mlir.dtype_to_ir_type
 
 
 def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
