@@ -260,3 +260,22 @@ def generator_op(name: str, first: Any, data: Sequence[Any], params: dict[str, A
 def key_data(keys: Any) -> Any:
     """The data inside concrete keys."""
     return keys._base_array
+
+
+def mosaic_ir_version(ctx: LoweringContext) -> int | None:
+    """The Mosaic IR version that the libtpu in use, or an export, needs. None is the newest."""
+    from jax._src import tpu_custom_call
+
+    return tpu_custom_call.get_ir_version(ctx)
+
+
+def spans_unmapped_devices(ctx: LoweringContext) -> bool:
+    """Whether XLA would have to partition this op, as no `shard_map` covers every device."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        manual = {*axes.manual_axes, *axes.mesh.manual_axes}
+        return any(size > 1 and name not in manual for name, size in axes.mesh.shape.items())
+    return getattr(axes, "num_devices", 1) > 1
+
+
+custom_call = mlir.custom_call

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from ..core.errors import ArgumentError
 
@@ -67,6 +67,8 @@ class CompilerParams:
     The other fields reach libtpu as they are, except `use_tc_tiling_on_sc` and `opt_level`,
     which only SparseCore kernels may set.
     """
+
+    backend: ClassVar[str] = "mosaic"
 
     dimension_semantics: Sequence[str | GridDimensionSemantics] | None = None
     allow_input_fusion: Sequence[bool] | None = None

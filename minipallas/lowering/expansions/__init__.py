@@ -1,3 +1,15 @@
 """Expansions that every target shares, by op family. Importing a family adds it to the table."""
 
-from . import kernel_ops  # noqa: F401
+from . import (  # noqa: F401  # noqa: F401
+    casts,
+    dots,
+    elementary,
+    gathers,
+    integers,
+    kernel_ops,
+    movement,
+    reductions,
+    sorting,
+    special,
+    transcendental,
+)

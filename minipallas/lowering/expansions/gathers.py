@@ -16,6 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..ir import Op
+from ..table import TABLE, Rule, expand, expansion
+from ..target import Target
 from .movement import clip_index, positions, take_along
 from .numerics import Array
 from .reductions import greatest, least
@@ -82,6 +85,7 @@ def _plan(
     return _Plan([*batch, *whole, *indexed], order, len(leading), index, in_bounds)
 
 
+@expansion("gather")
 def gather(
     x: Array,
     indices: Array,
@@ -152,9 +156,19 @@ def _scatter(
     return merged.reshape(ordered.shape).transpose(np.argsort(plan.operand_order).tolist())
 
 
-scatter = functools.partial(_scatter, _overwrite)
-scatter_add = functools.partial(_scatter, _accumulate(jnp.add, _sum, lambda _: 0))
-scatter_sub = functools.partial(_scatter, _accumulate(jnp.subtract, _sum, lambda _: 0))
-scatter_mul = functools.partial(_scatter, _accumulate(jnp.multiply, _product, lambda _: 1))
-scatter_min = functools.partial(_scatter, _accumulate(jnp.minimum, jnp.min, greatest))
-scatter_max = functools.partial(_scatter, _accumulate(jnp.maximum, jnp.max, least))
+def _has_no_update_function(op: Op, target: Target) -> str | None:
+    return None if op.params.get("update_jaxpr") is None else "it applies a function"
+
+
+def _accumulating(op: str, *how: Any) -> Rule:
+    return expand(op, functools.partial(_scatter, _accumulate(*how)))
+
+
+TABLE.add(
+    expand("scatter", functools.partial(_scatter, _overwrite), guard=_has_no_update_function),
+    _accumulating("scatter-add", jnp.add, _sum, lambda _: 0),
+    _accumulating("scatter-sub", jnp.subtract, _sum, lambda _: 0),
+    _accumulating("scatter-mul", jnp.multiply, _product, lambda _: 1),
+    _accumulating("scatter-min", jnp.minimum, jnp.min, greatest),
+    _accumulating("scatter-max", jnp.maximum, jnp.max, least),
+)

@@ -17,6 +17,9 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ..ir import Op
+from ..table import expansion
+from ..target import Target
 from .numerics import Array, as_signed
 
 
@@ -87,6 +90,7 @@ def clip_index(index: Array, greatest: int) -> Array:
     return lax.min(lax.max(index, bounds[0]), bounds[1]).astype(np.int32)
 
 
+@expansion("take_along")
 def take_along_by_comparison(x: Array, indices: Array, *, axis: int) -> Array:
     """Sums the one element that matches. Floats go as their bits, so NaN and -0.0 survive."""
     if jnp.issubdtype(x.dtype, jnp.floating):
@@ -106,6 +110,7 @@ def take_every(x: Array, start: Any, count: int, step: int, axis: int) -> Array:
     return take_along(x, positions(resized(x.shape, axis, count), axis) * step + start, axis)
 
 
+@expansion("slice")
 def slice_by_taking(
     x: Array, *, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Any
 ) -> Array:
@@ -114,6 +119,7 @@ def slice_by_taking(
     return x
 
 
+@expansion("rev")
 def reverse(x: Array, *, dimensions: Sequence[int]) -> Array:
     for axis in dimensions:
         x = take_every(x, x.shape[axis] - 1, x.shape[axis], -1, axis)
@@ -134,6 +140,7 @@ def within(shape: Sequence[int], axis: int, start: Any, size: int) -> Array:
     return index == start if size == 1 else (index >= start) & (index < start + size)
 
 
+@expansion("concatenate")
 def concatenate_by_selecting(*parts: Array, dimension: int) -> Array:
     size = sum(part.shape[dimension] for part in parts)
     result, start = None, 0
@@ -146,6 +153,7 @@ def concatenate_by_selecting(*parts: Array, dimension: int) -> Array:
     return parts[0] if result is None else result
 
 
+@expansion("pad")
 def pad(x: Array, fill: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
     for axis, (low, high, interior) in enumerate(padding_config):
         if interior and x.shape[axis] > 1:
@@ -167,12 +175,14 @@ def _interleave(x: Array, fill: Array, step: int, axis: int) -> Array:
     return lax.select(is_source, take_along(x, sources, axis), lax.broadcast(fill, shape))
 
 
+@expansion("dynamic_slice")
 def dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
     for axis, (start, size) in enumerate(zip(starts, slice_sizes)):
         x = take_every(x, clip_index(start, x.shape[axis] - size), size, 1, axis)
     return x
 
 
+@expansion("dynamic_update_slice")
 def dynamic_update_slice(x: Array, update: Array, *starts: Array, place: Any = _place) -> Array:
     """`place` is how the update moves along one axis, for a target that has a cheaper way."""
     masks = []
@@ -184,20 +194,33 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array, place: Any = _
     return lax.select(functools.reduce(lax.bitwise_and, masks), update, x) if masks else update
 
 
+@expansion("split")
 def split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
     cuts = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
     return [between(x, start, stop, axis) for start, stop in cuts]
 
 
+@expansion("stack")
 def stack(*parts: Array, axis: int) -> Array:
     return lax.concatenate([lax.expand_dims(part, [axis]) for part in parts], axis)
 
 
+@expansion("unstack")
 def unstack(x: Array, *, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
+@expansion("tile")
 def tile(x: Array, *, reps: Sequence[int]) -> Array:
     for axis, count in enumerate(reps):
         x = lax.concatenate([x] * count, axis) if count else between(x, 0, 0, axis)
     return x
+
+
+def _permutes(op: Op, target: Target) -> str | None:
+    return "" if op.params.get("dimensions") is None else None
+
+
+@expansion("reshape", guard=_permutes)
+def transpose_then_reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Any) -> Array:
+    return lax.transpose(x, dimensions).reshape(new_sizes)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..table import TABLE, expand, expansion
 from .movement import between, positions
 from .numerics import Array
 
@@ -35,14 +36,17 @@ def greatest(dtype: Any) -> np.ndarray:
     return np.array(_extremes(dtype)[1], dtype)
 
 
+@expansion("reduce_or", dtypes="bool")
 def any_by_maximum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
     return lax.reduce_max(x.astype(np.float32), tuple(axes)) > 0
 
 
+@expansion("reduce_and", dtypes="bool")
 def all_by_minimum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
     return lax.reduce_min(x.astype(np.float32), tuple(axes)) > 0
 
 
+@expansion("reduce_xor", dtypes="bool")
 def parity_by_sum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
     return lax.reduce_sum(x.astype(np.int32), tuple(axes)) & 1 != 0
 
@@ -60,7 +64,7 @@ def fold_halves(combine: _Combine, x: Array, *, axes: Sequence[int], **_: Any) -
     return lax.squeeze(x, axes)
 
 
-def _first_extreme(reduce: Any, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+def first_extreme(reduce: Any, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
     """NaN counts as the extreme, and the first of equals wins."""
     [axis] = axes
     if x.dtype == np.bool_:
@@ -70,10 +74,6 @@ def _first_extreme(reduce: Any, x: Array, *, axes: Sequence[int], index_dtype: A
         is_extreme |= x != x
     candidates = jnp.where(is_extreme, positions(x.shape, axis), np.int32(x.shape[axis]))
     return candidates.min(axis).astype(index_dtype)
-
-
-argmax = functools.partial(_first_extreme, jnp.max)
-argmin = functools.partial(_first_extreme, jnp.min)
 
 
 def scan_by_doubling(combine: _Combine, x: Array, *, axis: int, reverse: bool) -> Array:
@@ -88,3 +88,19 @@ def scan_by_doubling(combine: _Combine, x: Array, *, axis: int, reverse: bool) -
         x = lax.concatenate([joined, done] if reverse else [done, joined], axis)
         distance *= 2
     return x
+
+
+for _op, _family, _function in [
+    ("reduce_prod", fold_halves, lax.mul),
+    ("reduce_and", fold_halves, lax.bitwise_and),
+    ("reduce_or", fold_halves, lax.bitwise_or),
+    ("reduce_xor", fold_halves, lax.bitwise_xor),
+    ("argmax", first_extreme, jnp.max),
+    ("argmin", first_extreme, jnp.min),
+    ("cumsum", scan_by_doubling, lax.add),
+    ("cumprod", scan_by_doubling, lax.mul),
+    ("cummax", scan_by_doubling, lax.max),
+    ("cummin", scan_by_doubling, lax.min),
+    ("cumlogsumexp", scan_by_doubling, jnp.logaddexp),
+]:
+    TABLE.add(expand(_op, functools.partial(_family, _function)))  # type: ignore[arg-type]

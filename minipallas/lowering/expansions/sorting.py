@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..table import expansion
 from .elementary import total_order_key
 from .movement import between, extend, positions, resized, rotate, take_along
 from .numerics import Array
@@ -64,6 +65,7 @@ def _stable_order(keys: Sequence[Array], axis: int) -> Array:
     return _bitonic_sort([*keys, positions(keys[0].shape, axis)], axis)[-1]
 
 
+@expansion("sort")
 def sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
     """Always stable."""
     keys = [_sort_key(x) for x in operands[:num_keys]]
@@ -92,11 +94,13 @@ def _indices_of_greatest(key: Array, k: int, axis: int) -> Array:
     return picked
 
 
+@expansion("top_k")
 def top_k(x: Array, *, k: int, axis: int = -1, **_: Any) -> list[Array]:
     indices = _indices_of_greatest(_integer_key(x), k, axis % x.ndim)
     return [take_along(x, indices, axis % x.ndim), indices]
 
 
+@expansion("approx_top_k")
 def exact_top_k(
     x: Array, *, k: int, reduction_dimension: int, is_max_k: bool, **_: Any
 ) -> list[Array]:
