@@ -1,1 +1,54 @@
-"""The Triton target."""
+"""The Triton target's part of the language, usually imported as `plt`."""
+
+from ..core.access import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xchg,
+    atomic_xor,
+)
+from ..core.deprecation import module_getattr as _module_getattr
+from ..core.helpers import dot
+from .gpus import GpuInfo, GpuVersion, get_gpu_info, get_gpu_info_from_version, is_gpu_device
+from .params import CompilerParams
+from .payload import CUSTOM_CALL_TARGET_NAME
+from .primitives import (
+    approx_tanh,
+    debug_barrier,
+    elementwise_inline_asm,
+    load,
+    max_contiguous,
+    store,
+)
+
+__all__ = [
+    "CUSTOM_CALL_TARGET_NAME",
+    "CompilerParams",
+    "GpuInfo",
+    "GpuVersion",
+    "approx_tanh",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xchg",
+    "atomic_xor",
+    "debug_barrier",
+    "dot",
+    "elementwise_inline_asm",
+    "get_gpu_info",
+    "get_gpu_info_from_version",
+    "is_gpu_device",
+    "load",
+    "max_contiguous",
+    "store",
+]
+
+__getattr__ = _module_getattr(
+    "plt", {"TritonCompilerParams": ("plt.CompilerParams", CompilerParams)}
+)

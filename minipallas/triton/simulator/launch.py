@@ -22,10 +22,12 @@ def run(
     operands: Sequence[Any],
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
+    used: int | None = None,
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
+    With `used`, only so many are checked and returned, and the others may hold undefined values.
     """
     program, takes_locks = _load(payload.bytecode)
     inputs = [
@@ -43,11 +45,11 @@ def run(
     for z, y, x in itertools.product(*map(range, reversed(payload.grid))):
         gpu.start_program((x, y, z))
         program.call(payload.name, pointers, gpu)
-    for index, buffer in enumerate(outputs):
+    for index, buffer in enumerate(outputs[:used]):
         program.check_result(buffer.memory, f"output {index}")
     return [
         buffer.contents(result.shape, result.dtype)
-        for buffer, result in zip(outputs, results, strict=True)
+        for buffer, result in zip(outputs[:used], results)
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from math import lgamma
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,10 +17,19 @@ HANDLERS = sim.HandlerTable()
 
 _TO_NEAREST_EVEN = 1
 
+
+def _lgamma(x: float) -> float:
+    try:
+        return lgamma(x)
+    except (ValueError, OverflowError):  # At a pole, or beyond float64.
+        return np.inf
+
+
 _FLOAT_FUNCTIONS = {
     **math.FLOAT_FUNCTIONS,
     "fabs": np.abs,
     "fmod": np.fmod,
+    "lgamma": np.vectorize(_lgamma, otypes=[np.float64]),
     "rint": np.rint,
     **dict.fromkeys(("pow", "powi", "pown"), np.power),
 }

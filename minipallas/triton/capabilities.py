@@ -1,0 +1,88 @@
+"""What XLA's Triton compiler does natively on each generation of GPU."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ..lowering.matrix import CapabilityMatrix, DTypes, dtype_set
+
+BOOL = dtype_set("bool")
+# These live in 8-bit registers, and are widened for all arithmetic.
+NIBBLES = dtype_set("int4 uint4")
+WORDS = dtype_set("int32 uint32 int64 uint64")
+INTEGERS = dtype_set("int8 uint8 int16 uint16") | WORDS
+# Triton has types for these two. The other 8-bit floats are moved as bytes.
+FLOAT8 = dtype_set("float8_e4m3fn float8_e5m2")
+OPAQUE_FLOAT8 = dtype_set(
+    "float8_e4m3 float8_e3m4 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz"
+)
+HALVES = dtype_set("float16 bfloat16")
+FULL_FLOATS = dtype_set("float32 float64")
+FLOATS = HALVES | FULL_FLOATS
+NUMBERS = INTEGERS | FLOATS
+DTYPES = BOOL | NIBBLES | NUMBERS | FLOAT8 | OPAQUE_FLOAT8
+
+LIBRARY_OPS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt", "pow"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma"),
+    *("floor", "ceil", "round", "nextafter"),
+)
+MOST_ELEMENTS = 1 << 20
+ROCM = 0  # In place of a compute capability.
+# The generations on which the tests hold every cell against XLA's compiler.
+COMPILED = (80, 90, 100)
+OLDEST = 80
+
+
+def shared_memory(capability: int) -> int:
+    """The bytes of shared memory that one program may use."""
+    kibibytes = {ROCM: 64, 80: 163, 87: 163, 90: 227}.get(capability, 99)
+    return 1024 * (227 if 100 <= capability < 120 else kibibytes)
+
+
+def cast_row(source: np.dtype) -> str:
+    return f"convert_element_type (from {source})"
+
+
+def _casts(float8: DTypes) -> dict[str, DTypes]:
+    integers = INTEGERS | NIBBLES
+    rows = {cast_row(source): integers | FULL_FLOATS for source in integers | BOOL}
+    rows |= {cast_row(source): FULL_FLOATS for source in HALVES}
+    rows |= {cast_row(source): dtype_set("float32") for source in float8}
+    rows[cast_row(np.dtype("float32"))] = integers | FLOATS | float8
+    rows[cast_row(np.dtype("float64"))] = integers | FLOATS
+    return rows
+
+
+@functools.cache
+def matrix(capability: int) -> CapabilityMatrix:
+    float8 = FLOAT8 if capability >= 89 else frozenset()
+    bfloat16 = dtype_set("bfloat16") if capability >= 90 else frozenset()
+    groups = {
+        "add sub mul neg max min abs": NUMBERS,
+        "eq ne lt le gt ge": NUMBERS | BOOL,
+        "and or xor not": INTEGERS | BOOL,
+        "shift_left shift_right_logical shift_right_arithmetic": INTEGERS,
+        "div rem": INTEGERS | FULL_FLOATS,
+        "population_count clz": WORDS if capability != ROCM else frozenset(),
+        " ".join((*LIBRARY_OPS, "fma")): FULL_FLOATS,
+        "approx_tanh": dtype_set("float32 float16") | bfloat16
+        if capability != ROCM
+        else frozenset(),
+        "iota": INTEGERS,
+        "take_along": DTYPES - BOOL,
+        "reduce_sum reduce_prod cumsum cumprod": INTEGERS | FULL_FLOATS,
+        "reduce_max reduce_min cummax cummin": NUMBERS,
+        "reduce_and reduce_or reduce_xor": INTEGERS,
+        "dot_general": FLOATS | float8 | dtype_set("int8 int32 int64"),
+        "debug_print": WORDS | FULL_FLOATS,
+        "atomic_cas": WORDS | FULL_FLOATS,
+    }
+    rows = {op: dtypes for ops, dtypes in groups.items() for op in ops.split()}
+    rows["atomic (add)"] = WORDS | FULL_FLOATS | dtype_set("float16") | bfloat16
+    rows |= {f"atomic ({kind})": WORDS | FULL_FLOATS for kind in ("max", "min", "xchg")}
+    rows |= {f"atomic ({kind})": WORDS for kind in ("and", "or", "xor")}
+    return CapabilityMatrix(DTYPES, rows | _casts(float8), compiled=capability in COMPILED)

@@ -1,0 +1,150 @@
+"""Emits a legalised kernel as a Triton module."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..core.location import Location
+from ..core.specs import Blocked, Element, Squeezed
+from ..lowering.ir import Buffer, Kernel, Region, Value
+from ..lowering.table import Native
+from . import builder as b
+from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of
+from .bindings import arith, ir, scf, tt
+from .capabilities import NIBBLES
+from .grid import WORKER, LaunchGrid, unravel
+from .signature import Signature
+
+if TYPE_CHECKING:
+    from .target import TritonTarget
+
+_ALIGNMENT = 16  # Bytes; XLA aligns every buffer at least this well.
+
+
+def function_name(kernel: Kernel) -> str:
+    """PTX allows fewer characters in a name than Python does."""
+    name = re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+    return name if name[:1].isalpha() else f"kernel_{name}"
+
+
+def build_module(kernel: Kernel, signature: Signature, target: TritonTarget) -> ir.Module:
+    """Needs a context from `bindings.new_context`."""
+    context = Context(kernel, signature, target)
+    types = [pointer_type(parameter.dtype) for parameter in signature.parameters]
+    with context.location(kernel.location):
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            function_type = ir.TypeAttr.get(ir.FunctionType.get(types, []))
+            function = tt.FuncOp(function_name(kernel), function_type, sym_visibility="public")
+        aligned = {"tt.divisibility": ir.IntegerAttr.get(b.element_type(b.INT32), _ALIGNMENT)}
+        function.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(aligned)] * len(types))
+        entry = function.body.blocks.append(*types)
+        with ir.InsertionPoint(entry):
+            context.emit_kernel(list(entry.arguments))
+            tt.return_([])
+    return module
+
+
+def barrier() -> None:
+    """Makes each thread's earlier accesses visible to the other threads of its program."""
+    ir.Operation.create("gpu.barrier")
+
+
+class Context:
+    """The first argument of every emitter. `target` and `emit_region` are for them to use."""
+
+    def __init__(self, kernel: Kernel, signature: Signature, target: TritonTarget) -> None:
+        self.kernel, self.target = kernel, target
+        self.program_ids: dict[int, b.Value] = {}
+        self.dynamic_sizes: dict[int, b.Value] = {}
+        self.device_id: b.Value = None
+        self.location = functools.cache(_location)
+        self._signature, self._grid = signature, LaunchGrid.of(kernel.grid)
+        self._values: dict[Value, Any] = {}
+
+    def emit_region(self, region: Region, args: Sequence[Any] = ()) -> list[Any]:
+        """Emits the ops of `region` at the insertion point, and returns its results."""
+        values = self._values
+        values.update(zip(region.args, args, strict=True))
+        for op in region.ops:
+            assert op.rule is not None and isinstance(op.rule.action, Native)
+            with self.location(op.location):
+                results = op.rule.action.emit(self, op, *[values[x] for x in op.operands])
+            if op.results:
+                several = isinstance(results, (list, tuple))
+                values.update(zip(op.results, results if several else [results], strict=True))
+        return [values[result] for result in region.results]
+
+    def ref_of(self, value: Value) -> Ref:
+        """The ref of a buffer, which may be one that the kernel allocates."""
+        return self._values[value]
+
+    def emit_kernel(self, pointers: Sequence[b.Value]) -> None:
+        self.program_ids = self._grid.program_ids()
+        if self._signature.takes_device:
+            self.device_id = tt.load(pointers[len(self._signature.operands) - 1])
+        dynamic = [number for number, axis in enumerate(self.kernel.grid) if axis.size is None]
+        if not dynamic:
+            self._emit_program(pointers)
+            return
+        zero = b.constant(0, b.INT32)
+        self.dynamic_sizes = {
+            axis: arith.maxsi(tt.load(pointer), zero) for axis, pointer in zip(dynamic, pointers)
+        }
+        points = functools.reduce(arith.muli, self.dynamic_sizes.values())
+        loop = scf.ForOp(self.program_ids[WORKER], points, b.constant(self._grid.workers, b.INT32))
+        with ir.InsertionPoint(loop.body):
+            self.program_ids |= unravel(loop.induction_variable, self.dynamic_sizes)
+            self._emit_program(pointers)
+            if self.kernel.with_role("scratch"):
+                barrier()
+            scf.yield_([])
+
+    def _emit_program(self, pointers: Sequence[b.Value]) -> None:
+        for buffer in self.kernel.buffers:
+            with self.location(buffer.location):
+                self._values[buffer.ref] = self._ref(buffer, pointers)
+        self.emit_region(self.kernel.body)
+
+    def _ref(self, buffer: Buffer, pointers: Sequence[b.Value]) -> Ref:
+        position = self._signature.positions[buffer]
+        pointer, array = pointers[position], self._signature.parameters[position]
+        # A block may overhang its array by its own size, and its lanes be padded to twice that.
+        reach = math.prod(array.shape) + 2 * math.prod(buffer.block_shape)
+        dtype = b.INT32 if reach < 2**31 else b.INT64
+        if buffer.role == "scratch":
+            number = b.resize_integer(self._grid.program_number(), dtype, signed=True)
+            own = Extent(array.shape[0], Position.of(number), squeezed=True)
+            return block_ref(
+                pointer, [own, *(Extent(n, Position()) for n in array.shape[1:])], dtype
+            )
+        emitted = self.emit_region(buffer.index_map)
+        indices = [position_of(*pair, dtype) for pair in zip(emitted, buffer.index_map.results)]
+        extents = list(map(_extent, buffer.block, buffer.array.shape, indices))
+        ref = block_ref(pointer, extents, dtype)
+        if array.dtype not in NIBBLES:
+            return ref
+        as_bytes, last = None, buffer.block[-1] if buffer.block else None
+        if isinstance(last, Blocked) and last.block_size % 2 == array.shape[-1] % 2 == 0:
+            halved = _extent(Blocked(last.block_size // 2), array.shape[-1] // 2, indices[-1])
+            as_bytes = block_ref(pointer, [*extents[:-1], halved], dtype)
+        return dataclasses.replace(ref, packed=True, as_bytes=as_bytes)
+
+
+def _extent(dim: Any, size: int, index: Position) -> Extent:
+    if isinstance(dim, Element):
+        return Extent(size, index + Position.of(-dim.padding[0]), may_overhang=True)
+    may_overhang = size < dim.block_size or size % max(dim.block_size, 1) != 0
+    return Extent(size, index * dim.block_size, isinstance(dim, Squeezed), may_overhang)
+
+
+def _location(location: Location | None) -> ir.Location:
+    if location is None:
+        return ir.Location.unknown()
+    line = ir.Location.file(location.file, location.line, 0)
+    return ir.Location.name(location.function, line) if location.function else line

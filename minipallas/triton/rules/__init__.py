@@ -1,0 +1,15 @@
+"""Triton's entries in the dispatch table, by family of op."""
+
+from . import arithmetic, casts, control, dots, hints, library, memory, reductions, shapes
+
+__all__ = [
+    "arithmetic",
+    "casts",
+    "control",
+    "dots",
+    "hints",
+    "library",
+    "memory",
+    "reductions",
+    "shapes",
+]

@@ -1,0 +1,149 @@
+"""Dots. Each rule settles one thing: the algorithm, the axes, the dtypes, the sizes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...lowering.expansions import dots
+from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
+from ...lowering.expansions.movement import between, extend
+from ...lowering.ir import Op
+from .. import builder as b
+from ..bindings import tt
+from ..builder import Value
+from ..capabilities import MOST_ELEMENTS
+from ..module import Context
+from .registry import emitter, expansion, only_if, padded_bytes
+
+DOT = "dot_general"
+# A dot with fewer products than one tile of a tensor core is not worth padding to a tile.
+_TILE = 16
+
+
+def _sizes(op: Op) -> tuple[int, ...]:
+    lhs, rhs = op.operands
+    return dots.matmul_sizes(lhs.shape, rhs.shape, op.params["dimension_numbers"])
+
+
+def _names_an_algorithm(op: Op, target: Any) -> str | None:
+    precision = op.params["precision"]
+    is_native = precision == Preset.TF32_TF32_F32_X3 and not target.is_rocm
+    return only_if(isinstance(precision, Preset | lax.DotAlgorithm) and not is_native)
+
+
+def _is_small_or_a_vector(op: Op, target: Any) -> str | None:
+    lhs, rhs = (math.prod(b.padded(operand.shape)) for operand in op.operands)
+    batch, m, k, n = _sizes(op)
+    products = max(lhs * b.padded_size(n), rhs * b.padded_size(m))
+    is_small = m * k * n < _TILE**3 and min(m, k, n) < _TILE
+    return only_if((is_small or min(m, k, n) == 1) and products <= MOST_ELEMENTS)
+
+
+def _is_not_a_matmul(op: Op, target: Any) -> str | None:
+    lhs, rhs = op.operands
+    dimensions = tuple(tuple(map(tuple, pair)) for pair in op.params["dimension_numbers"])
+    is_matmul = lhs.ndim == rhs.ndim in (2, 3) and dimensions == matmul_dimensions(lhs.ndim)
+    return only_if(not is_matmul)
+
+
+def _lacks_dtypes(op: Op, target: Any) -> str | None:
+    lhs, rhs = (operand.dtype for operand in op.operands)
+    native = lhs == rhs and target.matrix.supports(DOT, lhs)
+    return only_if(not native or op.result.dtype != accumulator_dtype(lhs))
+
+
+expansion(DOT, guard=_names_an_algorithm)(dots.by_algorithm)
+expansion(DOT, guard=_is_small_or_a_vector)(dots.by_multiplying)
+expansion(DOT, guard=_is_not_a_matmul)(dots.as_matmul)
+
+
+@expansion(DOT, guard=_lacks_dtypes)
+def _in_a_common_dtype(lhs: Any, rhs: Any, **params: Any) -> Any:
+    """The narrowest native dtype that holds both operands exactly."""
+    result = params["preferred_element_type"] or lhs.dtype
+    accumulator = accumulator_dtype(lhs.dtype, rhs.dtype, result)
+    candidates = {"float32": (jnp.bfloat16, np.float16), "int32": (np.int8,)}.get(
+        accumulator.name, ()
+    )
+    exact = (dtype for dtype in candidates if _holds(dtype, lhs.dtype) and _holds(dtype, rhs.dtype))
+    if not (b.is_float(lhs.dtype) and b.is_float(rhs.dtype)):
+        params["precision"] = lax.Precision.HIGHEST
+    return dots.in_dtype(next(exact, accumulator), lhs, rhs, **params)
+
+
+def _holds(wide: Any, dtype: np.dtype) -> bool:
+    if dtype == wide:
+        return True
+    if wide == np.int8:
+        return dtype.itemsize == 1 and dtype != np.uint8
+    return dtype.itemsize == 1
+
+
+def _least_sizes(dtype: np.dtype) -> tuple[int, int]:
+    """The least M or N, and the least K, of which the compiler builds tensor core tiles."""
+    return (_TILE if dtype == np.float64 else 1), (2 * _TILE if dtype.itemsize == 1 else _TILE)
+
+
+def _is_under_a_tile(op: Op, target: Any) -> str | None:
+    _, m, k, n = b.padded(_sizes(op))
+    outer, inner = _least_sizes(op.operands[0].dtype)
+    return only_if(min(m, n) < outer or k < inner)
+
+
+def _matmul(lhs: Any, rhs: Any, precision: Any) -> Any:
+    dimensions = matmul_dimensions(lhs.ndim)
+    return lax.dot_general(lhs, rhs, dimensions, precision, accumulator_dtype(lhs.dtype))
+
+
+@expansion(DOT, guard=_is_under_a_tile)
+def _padded_to_a_tile(lhs: Any, rhs: Any, *, precision: Any) -> Any:
+    def at_least(x: Any, *sizes: int) -> Any:
+        for axis, size in enumerate(sizes, x.ndim - 2):
+            x = extend(x, max(size, x.shape[axis]), axis)
+        return x
+
+    outer, inner = _least_sizes(lhs.dtype)
+    product = _matmul(at_least(lhs, outer, inner), at_least(rhs, inner, outer), precision)
+    return product[..., : lhs.shape[-2], : rhs.shape[-1]]
+
+
+def _overfills_shared_memory(op: Op, target: Any) -> str | None:
+    can_halve = _sizes(op)[2] > _least_sizes(op.operands[0].dtype)[1]
+    return only_if(can_halve and sum(map(padded_bytes, op.operands)) > target.shared_memory)
+
+
+@expansion(DOT, guard=_overfills_shared_memory)
+def _in_two_halves(lhs: Any, rhs: Any, *, precision: Any) -> Any:
+    """Operands pass through shared memory on their way to the tensor cores."""
+    half = b.padded_size(lhs.shape[-1]) // 2
+    first, second = (
+        _matmul(between(lhs, *part, lhs.ndim - 1), between(rhs, *part, rhs.ndim - 2), precision)
+        for part in ((0, half), (half, None))
+    )
+    return first + second
+
+
+@emitter(DOT)
+def _dot(context: Context, op: Op, x: Value, y: Value) -> Value:
+    lhs, rhs = op.operands
+    # Zero times garbage may be NaN, so both operands are cleared.
+    x = b.fill_padding(x, lhs.shape, [lhs.ndim - 1], 0)
+    y = b.fill_padding(y, rhs.shape, [rhs.ndim - 2], 0)
+    zeros = b.constant(0, op.result.dtype, op.result.shape)
+    return tt.dot(x, y, zeros, input_precision=_input_precision(op))
+
+
+def _input_precision(op: Op) -> Any:
+    """As everywhere in JAX on a GPU, float32 is multiplied as TF32 unless the highest is asked."""
+    precision = op.params["precision"]
+    if op.dtype != np.float32:
+        return tt.InputPrecision.IEEE
+    if precision == Preset.TF32_TF32_F32_X3:
+        return tt.InputPrecision.TF32x3
+    is_highest = precision is not None and lax.Precision.HIGHEST in precision
+    return tt.InputPrecision.IEEE if is_highest else tt.InputPrecision.TF32

@@ -1,0 +1,311 @@
+"""Loads, stores, atomics and views of refs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core import compat, errors
+from ...core.helpers import strides_from_shape
+from ...lowering import table
+from ...lowering.expansions.numerics import signed_dtype
+from ...lowering.indexing import Access, Index, Point, Range
+from ...lowering.ir import Op
+from .. import builder as b
+from ..addressing import Located, Position, Ref, linear, pointer_as
+from ..bindings import arith, ir, tt
+from ..builder import Value
+from ..limits import GPU_SPACES, SPACE_REMEDY
+from ..module import Context, barrier
+from .arithmetic import compare
+from .registry import TARGET, any_dtype_emitter, emitter, only_if, reject
+
+_HINTS = {
+    "cache_modifier": (".ca", ".cg", ".cv"),
+    "eviction_policy": ("evict_normal", "evict_first", "evict_last"),
+}
+
+
+def _locate(ref: Ref, index: Index, source: Index, mask: Value | None) -> tuple[Position, Any]:
+    """The offsets of an access, and the mask of the lanes that make it, if not all do."""
+    shape = index.shape
+    located = ref.locate(ref.positions(index, source))
+    masks = [*located.masks, b.real_lanes(shape, range(len(shape))), mask]
+    return located.offset, b.all_of(masks, shape)
+
+
+def _address(op: Op, operands: Sequence[Any]) -> tuple[Access, Value, Value | None]:
+    """An op's operands, its pointers and its mask."""
+    access = Access.unpack(operands, op.params)
+    offset, mask = _locate(access.ref, access.index, Access.of(op).index, access.mask)
+    return access, access.ref.pointers(offset, access.index.shape), mask
+
+
+# Loads and stores
+
+
+def _knows_the_hints(op: Op, target: Any) -> str | None:
+    for name, choices in _HINTS.items():
+        if op.params.get(name, choices[0]) not in choices:
+            return f"{name} is {op.params[name]!r}, and must be one of {', '.join(choices)}"
+    return None
+
+
+@functools.cache
+def _takes_one_policy() -> bool:
+    return "cache_policy" in inspect.signature(tt.load).parameters
+
+
+def _cache_options(op: Op) -> dict[str, Any]:
+    if op.params.keys().isdisjoint(_HINTS):
+        return {}
+    cache = op.params.get("cache_modifier", "none").removeprefix(".")
+    eviction = op.params.get("eviction_policy", "evict_normal")
+    if _takes_one_policy():
+        policy = f"#tt.cache_policy<cache_modifier = {cache}, eviction_policy = {eviction}>"
+        return {"cache_policy": ir.Attribute.parse(policy)}
+    return {
+        "cache": tt.CacheModifier[cache.upper()],
+        "evict": next(policy for policy in tt.EvictionPolicy if str(policy) == eviction),
+    }
+
+
+def _in_memory(op: Op, value: Value) -> Value:
+    return b.resize_integer(value, b.INT8, signed=False) if op.dtype == b.BOOL else value
+
+
+def _read(op: Op, pointers: Value, mask: Value | None, other: Value | None = None) -> Value:
+    other = None if mask is None or other is None else _in_memory(op, other)
+    volatile = op.params.get("volatile", False)
+    value = tt.load(pointers, mask=mask, other=other, is_volatile=volatile, **_cache_options(op))
+    return b.compare("ne", value, 0) if op.dtype == b.BOOL else value
+
+
+@any_dtype_emitter("load", guard=_knows_the_hints)
+def _load(context: Context, op: Op, *operands: Any) -> Value:
+    if operands[0].packed:
+        return _load_nibbles(op, Access.unpack(operands, op.params))
+    access, pointers, mask = _address(op, operands)
+    return _read(op, pointers, mask, access.other)
+
+
+def _load_nibbles(op: Op, access: Access) -> Value:
+    """XLA packs two 4-bit elements in each byte, the first in the low half."""
+    ref, index, source = access.ref, access.index, Access.of(op).index
+    if ref.as_bytes is not None and access.mask is None and _reads_whole_bytes(index):
+        # Reading each byte once keeps the addresses contiguous, so that the load is vectorised.
+        halved = _halved(index)
+        offset, mask = _locate(ref.as_bytes, halved, _halved(source), None)
+        low = _read(op, ref.pointers(offset, halved.shape), mask)
+        both = b.join(low, arith.shrui(low, b.full_like(low, 4)))
+        return b.low_nibble(b.reshape(both, b.padded(index.shape)), op.result.dtype)
+    offset, mask = _locate(ref, index, source, access.mask)
+    element = b.broadcast(offset.total(ref.index_dtype), index.shape)
+    one = b.full_like(element, 1)
+    byte = _read(op, ref.pointers(Position.of(arith.shrsi(element, one)), index.shape), mask)
+    is_high = b.compare("ne", arith.andi(element, one), 0)
+    nibble = arith.select(is_high, arith.shrui(byte, b.full_like(byte, 4)), byte)
+    value = b.low_nibble(nibble, op.result.dtype)
+    return value if access.other is None else arith.select(mask, value, access.other)
+
+
+def _reads_whole_bytes(index: Index) -> bool:
+    last = index.dims[-1]
+    if not isinstance(last, Range) or not isinstance(last.start, int) or not last.size:
+        return False
+    is_last_axis = index.result_axis(len(index.dims) - 1) == len(index.shape) - 1
+    return is_last_axis and last.stride == 1 and last.start % 2 == last.size % 2 == 0
+
+
+def _halved(index: Index) -> Index:
+    last: Any = index.dims[-1]
+    return dataclasses.replace(
+        index, dims=(*index.dims[:-1], Range(last.start // 2, last.size // 2))
+    )
+
+
+@any_dtype_emitter("store", "swap", guard=_knows_the_hints)
+def _store(context: Context, op: Op, *operands: Any) -> Value | None:
+    access, pointers, mask = _address(op, operands)
+    [value], old = access.values, None
+    if op.name == "swap":
+        old = _read(op, pointers, mask, value)
+        barrier()  # Several threads may hold one element, and all must read it first.
+    tt.store(pointers, _in_memory(op, value), mask=mask, **_cache_options(op))
+    return old
+
+
+def _barrier(context: Context, op: Op) -> None:
+    barrier()
+
+
+BARRIER = table.native("debug_barrier", _barrier, TARGET)
+table.TABLE.add(BARRIER)
+
+
+# Atomics
+
+
+def _kind(op: Op) -> str:
+    return op.params.get("kind", "add")
+
+
+def _atomic_cell(op: Op) -> tuple[str, Any]:
+    return f"atomic ({_kind(op)})", op.dtype
+
+
+def _ordering() -> dict[str, Any]:
+    return {"sem": tt.MemSemantic.ACQUIRE_RELEASE, "scope": tt.MemSyncScope.GPU}
+
+
+def _update(name: str, pointers: Value, value: Value, mask: Value | None) -> Value:
+    return tt.atomic_rmw(value.type, tt.RMWOp[name], pointers, value, mask=mask, **_ordering())
+
+
+@emitter("atomic", "addupdate", cell=_atomic_cell)
+def _atomic(context: Context, op: Op, *operands: Any) -> Value:
+    access, pointers, mask = _address(op, operands)
+    [value], kind, dtype = access.values, _kind(op), op.operands[0].dtype
+    if not b.is_float(dtype):
+        unsigned = "U" if kind in ("max", "min") and not b.is_signed(dtype) else ""
+        return _update(unsigned + kind.upper(), pointers, value, mask)
+    if kind == "add":
+        return _update("FADD", pointers, value, mask)
+    integer = signed_dtype(dtype)
+    pointers, bits = pointer_as(pointers, integer), b.bitcast(value, integer)
+    if kind == "xchg":
+        return b.bitcast(_update("XCHG", pointers, bits, mask), dtype)
+    # Positive floats are ordered like signed integers, and negative ones against unsigned ones.
+    # The NaN with every bit set wins each minimum, and the same without its sign each maximum.
+    winning_nan = b.full_like(bits, np.iinfo(integer).max if kind == "max" else -1)
+    bits = arith.select(compare("ne", dtype, value, value), winning_nan, bits)
+    positive, negative = b.compare("sge", bits, 0), b.compare("slt", bits, 0)
+    opposite, shape = "UMIN" if kind == "max" else "UMAX", access.index.shape
+    old = arith.select(
+        positive,
+        _update(kind.upper(), pointers, bits, b.all_of([mask, positive], shape)),
+        _update(opposite, pointers, bits, b.all_of([mask, negative], shape)),
+    )
+    return b.bitcast(old, dtype)
+
+
+@emitter("atomic_cas")
+def _compare_and_swap(context: Context, op: Op, *operands: Any) -> Value:
+    access, pointers, mask = _address(op, operands)
+    integer = signed_dtype(op.result.dtype)
+    expected, new = (b.bitcast(value, integer) for value in access.values)
+    if mask is not None:
+        # The instruction has no mask. Idle lanes exchange the first element's 0, if it is one, for 0.
+        pointers = arith.select(mask, pointers, b.broadcast(access.ref.pointer, op.result.shape))
+        expected, new = (arith.select(mask, x, b.full_like(x, 0)) for x in (expected, new))
+    old = tt.atomic_cas(new.type, pointer_as(pointers, integer), expected, new, **_ordering())
+    return b.bitcast(old, op.result.dtype)
+
+
+# Views
+
+
+def _has_no_arrays(op: Op, target: Any) -> str | None:
+    reason = "a view made with an array of indices cannot be reshaped, transposed or bitcast"
+    return only_if(not op.params["index"].has_arrays, reason)
+
+
+@any_dtype_emitter("ref_index", guard=_has_no_arrays)
+def _index_view(context: Context, op: Op, *operands: Any) -> Ref:
+    ref, dims = operands[0], Access.unpack(operands, op.params).index.dims
+    sources: Sequence[Any] = Access.of(op).index.dims
+
+    def locate(positions: Sequence[Position]) -> Located:
+        inner = iter(positions)
+        return ref.locate(
+            [
+                ref.position(dim.index, source.index)
+                if isinstance(dim, Point)
+                else ref.position(dim.start, source.start) + next(inner) * source.stride  # type: ignore[union-attr]
+                for dim, source in zip(dims, sources)
+            ]
+        )
+
+    return ref.view(locate)
+
+
+@any_dtype_emitter("ref_transpose")
+def _transposed_view(context: Context, op: Op, ref: Ref) -> Ref:
+    inverse = np.argsort(op.params["permutation"])
+    return ref.view(lambda positions: ref.locate([positions[axis] for axis in inverse]))
+
+
+@any_dtype_emitter("ref_reshape")
+def _reshaped_view(context: Context, op: Op, ref: Ref) -> Ref:
+    shape = op.operands[0].shape
+
+    def locate(positions: Sequence[Position]) -> Located:
+        flat = linear(positions, op.result.shape).total(ref.index_dtype)
+        digits = [
+            arith.remui(arith.divui(flat, b.full_like(flat, stride)), b.full_like(flat, size))
+            for size, stride in zip(shape, strides_from_shape(shape))
+        ]
+        return ref.locate([Position.of(x, (0, size - 1)) for x, size in zip(digits, shape)])
+
+    return ref.view(locate)
+
+
+@any_dtype_emitter("ref_pad")
+def _padded_view(context: Context, op: Op, ref: Ref) -> Ref:
+    def locate(positions: Sequence[Position]) -> Located:
+        located = ref.locate(positions)
+        masks = (
+            x.inside(size, ref.index_dtype) for x, size in zip(positions, op.operands[0].shape)
+        )
+        return Located(located.offset, (*located.masks, *masks))
+
+    return ref.view(locate)
+
+
+def _keeps_the_width(op: Op, target: Any) -> str | None:
+    widths = {compat.itemsize_bits(value.dtype) for value in (*op.operands, op.result)}
+    reason = "a ref changes its width by the TPU's packing of rows; bitcast the loaded value"
+    return only_if(len(widths) == 1 and min(widths) >= 8, reason)
+
+
+@any_dtype_emitter("ref_bitcast", guard=_keeps_the_width)
+def _bitcast_view(context: Context, op: Op, ref: Ref) -> Ref:
+    return dataclasses.replace(ref, pointer=pointer_as(ref.pointer, op.result.dtype))
+
+
+# Allocations, and what only a TPU has
+
+
+def _is_in_a_tpu_space(op: Op, target: Any) -> str | None:
+    return only_if(op.result.space not in GPU_SPACES)
+
+
+def _space_error(op: Op, target: Any) -> errors.MinipallasError:
+    return errors.MemorySpaceError(
+        target=target.label,
+        access="allocate",
+        ref=op.result.name,
+        memory_space=f"the TPU memory space {op.result.space.upper()}",
+        remedy=SPACE_REMEDY,
+    )
+
+
+reject("alloc", guard=_is_in_a_tpu_space, error=_space_error)
+
+
+@any_dtype_emitter("alloc")
+def _allocate(context: Context, op: Op) -> Ref:
+    return context.ref_of(op.result)
+
+
+reject(
+    *("dma_start", "dma_wait", "get_barrier_semaphore"),
+    *("semaphore_signal", "semaphore_wait", "semaphore_read"),
+    reason="DMA and semaphores exist only on a TPU",
+    remedy="Copy with dst_ref[...] = src_ref[...]; Triton overlaps the loads in a loop by itself.",
+)

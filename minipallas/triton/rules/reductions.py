@@ -1,0 +1,53 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...lowering.expansions.reductions import greatest, least
+from ...lowering.ir import Op
+from .. import builder as b
+from ..builder import Value
+from ..module import Context
+from .arithmetic import binary
+from .registry import emitter, widen
+
+_REDUCTIONS = {
+    "reduce_sum": "add",
+    "reduce_prod": "mul",
+    **{f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")},
+}
+_SCANS = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
+
+
+def identity(name: str, dtype: np.dtype) -> Any:
+    if name in ("max", "min"):
+        return least(dtype) if name == "max" else greatest(dtype)
+    return {"mul": 1, "and": -1}.get(name, 0)
+
+
+def _combiner(name: str, dtype: np.dtype) -> b.Combine:
+    return lambda left, right: [binary(name, dtype, left[0], right[0])]
+
+
+@emitter(*_REDUCTIONS)
+def _reduce(context: Context, op: Op, x: Value) -> Value:
+    name, dtype, axes = _REDUCTIONS[op.name], op.result.dtype, op.params["axes"]
+    x = b.fill_padding(x, op.operands[0].shape, axes, identity(name, dtype))
+    for axis in sorted(axes, reverse=True):
+        [x] = b.reduce([x], axis, _combiner(name, dtype))
+    return x
+
+
+@emitter(*_SCANS)
+def _scan(context: Context, op: Op, x: Value) -> Value:
+    name, dtype = _SCANS[op.name], op.result.dtype
+    axis, reverse = op.params["axis"], op.params["reverse"]
+    if reverse:  # Going forward, the garbage comes after every real element.
+        x = b.fill_padding(x, op.result.shape, [axis], identity(name, dtype))
+    return b.scan([x], axis, reverse, _combiner(name, dtype))[0]
+
+
+widen(*_REDUCTIONS, *_SCANS, "argmax", "argmin")

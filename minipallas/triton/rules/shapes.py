@@ -1,0 +1,194 @@
+"""Ops that make or move elements.
+
+Slices and concatenations that fall on powers of two stay in registers, as splits and joins. The
+shared expansions turn all other movement into `take_along`, which goes through shared memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.helpers import strides_from_shape
+from ...lowering.expansions.movement import resized
+from ...lowering.ir import Op
+from .. import builder as b
+from ..bindings import arith, tt
+from ..builder import Value
+from ..module import Context
+from .registry import any_dtype_emitter, emitter, expansion, only_if, padded_bytes, widen
+
+# Beyond this many halvings, one trip through shared memory is cheaper.
+_MOST_HALVINGS = 2
+
+
+@any_dtype_emitter("constant")
+def _constant(context: Context, op: Op) -> Value:
+    return b.constant(op.params["value"], op.result.dtype)
+
+
+@emitter("iota")
+def _iota(context: Context, op: Op) -> Value:
+    shape, axis = op.result.shape, op.params["dimension"]
+    steps = b.resize_integer(b.arange(shape[axis]), op.result.dtype, signed=False)
+    return b.broadcast(steps, shape, [axis])
+
+
+@expansion("iota")
+def _converted_iota(*, dtype: Any, shape: Sequence[int], dimension: int) -> Any:
+    return lax.broadcasted_iota(np.int32, shape, dimension).astype(dtype)
+
+
+@any_dtype_emitter("broadcast_in_dim")
+def _broadcast(context: Context, op: Op, x: Value) -> Value:
+    return b.broadcast(x, op.result.shape, op.params["broadcast_dimensions"])
+
+
+@any_dtype_emitter("transpose")
+def _transpose(context: Context, op: Op, x: Value) -> Value:
+    return b.transpose(x, op.params["permutation"])
+
+
+# Gathers
+
+
+def _fits_shared_memory(op: Op, target: Any) -> str | None:
+    return only_if(
+        padded_bytes(op.operands[0]) <= target.shared_memory,
+        f"{op.operands[0].type} does not fit in {target.shared_memory >> 10} KiB of shared memory",
+    )
+
+
+def _gather(source: Value, indices: Value, axis: int) -> Value:
+    """An index in a lane of garbage would read outside shared memory, so all are wrapped."""
+    last = b.full_like(indices, b.shape_of(source)[axis] - 1)
+    return tt.gather(source, arith.andi(indices, last), axis)
+
+
+@emitter("take_along", guard=_fits_shared_memory)
+def _take_along(context: Context, op: Op, x: Value, indices: Value) -> Value:
+    return _gather(x, indices, op.params["axis"])
+
+
+widen("take_along", dtypes="bool", to=np.int8)
+
+
+@expansion("butterfly")
+def _butterfly(x: Any, *, distance: int, axis: int) -> Any:
+    """Each of a pair is the xor of the other with both; a reduction needs no shared memory."""
+    pairs = x.reshape(*x.shape[:axis], -1, 2, distance, *x.shape[axis + 1 :])
+    return (pairs ^ jnp.expand_dims(lax.reduce_xor(pairs, (axis + 1,)), axis + 1)).reshape(x.shape)
+
+
+# Reshapes
+
+
+def _runs(shape: Sequence[int]) -> list[int]:
+    """`shape` with each axis that has no padding merged into the one before it."""
+    runs: list[int] = []
+    for size in shape:
+        if runs and size == b.padded_size(size):
+            runs[-1] *= size
+        elif size != 1:
+            runs.append(size)
+    return runs
+
+
+def _keeps_padding(op: Op, target: Any) -> str | None:
+    """Whether every real element has the same place in both padded tensors."""
+    same = _runs(op.operands[0].shape) == _runs(op.result.shape)
+    return only_if(same and op.params.get("dimensions") is None)
+
+
+@any_dtype_emitter("reshape", guard=_keeps_padding)
+def _reshape(context: Context, op: Op, x: Value) -> Value:
+    return b.reshape(x, b.padded(op.result.shape))
+
+
+def _transposes(op: Op, target: Any) -> str | None:
+    return only_if(op.params.get("dimensions") is not None)
+
+
+@expansion("reshape", guard=_transposes)
+def _transpose_then_reshape(x: Any, *, new_sizes: Sequence[int], dimensions: Sequence[int]) -> Any:
+    return lax.transpose(x, dimensions).reshape(new_sizes)
+
+
+widen("reshape", dtypes="bool", to=np.int8)
+
+
+@any_dtype_emitter("reshape", guard=_fits_shared_memory)
+def _reshape_by_gathering(context: Context, op: Op, x: Value) -> Value:
+    old, new = op.operands[0].shape, op.result.shape
+    if not op.result.size:
+        return b.constant(0, op.result.dtype, new)
+    lanes = b.arange(math.prod(b.padded(new)))
+    indices = _change_radix(_change_radix(lanes, b.padded(new), new), old, b.padded(old))
+    flat = b.reshape(x, [math.prod(b.padded(old))])
+    return b.reshape(_gather(flat, indices, 0), b.padded(new))
+
+
+def _change_radix(numbers: Value, old: Sequence[int], new: Sequence[int]) -> Value:
+    """The flat positions, in an array of shape `new`, of the elements at `numbers` in `old`."""
+    if tuple(old) == tuple(new):
+        return numbers
+    total = None
+    for size, stride, new_stride in zip(old, strides_from_shape(old), strides_from_shape(new)):
+        quotient = arith.divui(numbers, b.full_like(numbers, stride))
+        digit = arith.remui(quotient, b.full_like(numbers, size))
+        term = arith.muli(digit, b.full_like(numbers, new_stride))
+        total = b.broadcasting(arith.addi, total, term)
+    return total
+
+
+# Slices and concatenations
+
+
+def _halves(x: Value, axis: int) -> Sequence[Value]:
+    shape = b.shape_of(x)
+    pairs = b.reshape(x, (*shape[:axis], 2, shape[axis] // 2, *shape[axis + 1 :]))
+    others = [number for number in range(len(shape) + 1) if number != axis]
+    return tt.split(b.transpose(pairs, [*others, axis]))
+
+
+def _joined(first: Value, second: Value, axis: int) -> Value:
+    shape = b.shape_of(first)
+    pairs = b.transpose(b.join(first, second), [*range(axis), len(shape), *range(axis, len(shape))])
+    return b.reshape(pairs, resized(shape, axis, 2 * shape[axis]))
+
+
+def _is_aligned_slice(op: Op, target: Any) -> str | None:
+    old, new = b.padded(op.operands[0].shape), b.padded(op.result.shape)
+    aligned = all(start % size == 0 for start, size in zip(op.params["start_indices"], new))
+    few = math.prod(old) <= math.prod(new) << _MOST_HALVINGS
+    dense = set(op.params["strides"] or ()) <= {1}
+    return only_if(dense and aligned and (few or _fits_shared_memory(op, target) is not None))
+
+
+@any_dtype_emitter("slice", guard=_is_aligned_slice)
+def _slice_by_splitting(context: Context, op: Op, x: Value) -> Value:
+    for axis, (start, size) in enumerate(
+        zip(op.params["start_indices"], b.padded(op.result.shape))
+    ):
+        while (half := b.shape_of(x)[axis] // 2) >= size:
+            x = _halves(x, axis)[bool(start & half)]
+    return x
+
+
+def _has_equal_parts(op: Op, target: Any) -> str | None:
+    """The parts are of one power of two; only the last may be padded to it."""
+    *sizes, last = (part.shape[op.params["dimension"]] for part in op.operands)
+    return only_if(last > 0 and set(sizes) <= {b.padded_size(last)})
+
+
+@any_dtype_emitter("concatenate", guard=_has_equal_parts)
+def _concatenate_by_joining(context: Context, op: Op, *operands: Value) -> Value:
+    parts = [*operands, *operands[-1:] * (b.padded_size(len(operands)) - len(operands))]
+    while len(parts) > 1:
+        parts = [_joined(*pair, op.params["dimension"]) for pair in zip(parts[::2], parts[1::2])]
+    return parts[0]
