@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -20,10 +20,19 @@ from ..core.memory import as_dtype, space_name
 from ..core.refs import as_view
 from ..lowering.expansions.movement import positions, rotate, take_along, value_primitive
 from ..lowering.expansions.numerics import Array, as_signed, bit_width, unsigned_dtype
+from ..lowering.importer.memory import kernel_op
+from ..lowering.importer.walker import imports
+from ..lowering.table import TABLE, expand, expansion
 
 
 def _refuse(function: str, argument: str, problem: str) -> NoReturn:
     raise ArgumentError(function=f"pltpu.{function}", argument=argument, problem=problem)
+
+
+def _tpu_primitive(name: str, meaning: Callable[..., Array]) -> Any:
+    """A primitive whose meaning is also its expansion on every target that lacks it."""
+    TABLE.add(expand(name, meaning))
+    return value_primitive(name, meaning)
 
 
 def _axis(function: str, argument: str, axis: int, rank: int) -> int:
@@ -46,7 +55,7 @@ def roll_meaning(
     return take_along(x, lax.select(sources < 0, sources + size, sources), axis)
 
 
-_roll_p = value_primitive("roll", roll_meaning)
+_roll_p = _tpu_primitive("roll", roll_meaning)
 
 
 def roll_within(x: Array, shift: Any, axis: int, stride: int = 0, stride_axis: Any = None) -> Array:
@@ -100,7 +109,7 @@ def bitcast_meaning(x: Array, *, ty: np.dtype, dim: int) -> Array:
     return lax.bitcast_convert_type(interleaved.astype(unsigned_dtype(ty)), ty)
 
 
-_bitcast_p = value_primitive("packed_bitcast", bitcast_meaning)
+_bitcast_p = _tpu_primitive("packed_bitcast", bitcast_meaning)
 
 
 def bitcast(x: Array, ty: DTypeLike, dim: int = -2) -> Array:
@@ -122,7 +131,7 @@ def reciprocal_meaning(x: Array, **_: Any) -> Array:
     return jnp.ones_like(x) / x
 
 
-_reciprocal_p = value_primitive("reciprocal", reciprocal_meaning)
+_reciprocal_p = _tpu_primitive("reciprocal", reciprocal_meaning)
 
 
 def reciprocal(x: Array, *, approx: bool = False, full_range: bool = True) -> Array:
@@ -149,7 +158,7 @@ def pack_meaning(*xs: Array, packed_dtype: np.dtype) -> Array:
     return functools.reduce(lax.bitwise_or, shifted)
 
 
-_pack_p = value_primitive("pack_elementwise", pack_meaning)
+_pack_p = _tpu_primitive("pack_elementwise", pack_meaning)
 
 
 def pack_elementwise(xs: Sequence[Array], *, packed_dtype: DTypeLike) -> Array:
@@ -174,7 +183,7 @@ def unpack_meaning(
     return lax.bitcast_convert_type(highest >> spare, unpacked_dtype)
 
 
-_unpack_p = value_primitive("unpack_elementwise", unpack_meaning)
+_unpack_p = _tpu_primitive("unpack_elementwise", unpack_meaning)
 
 
 def unpack_elementwise(
@@ -203,7 +212,7 @@ def stochastic_round_meaning(x: Array, random_bits: Array, *, target_dtype: np.d
     return lax.select(lax.is_finite(x), dithered, x).astype(target_dtype)
 
 
-_stochastic_round_p = value_primitive("stochastic_round", stochastic_round_meaning)
+_stochastic_round_p = _tpu_primitive("stochastic_round", stochastic_round_meaning)
 
 
 def stochastic_round(x: Array, random_bits: Array, *, target_dtype: DTypeLike) -> Array:
@@ -222,6 +231,12 @@ def repeat(x: Array, repeats: int, axis: int) -> Array:
 
 
 _trace_value = kernel_primitive("trace_value")
+imports("trace_value")(kernel_op)
+
+
+@expansion("trace_value")
+def skip_tracing(value: Array) -> None:
+    """Only a TPU has a profile to attach the value to."""
 
 
 def trace_value(label: str, value: ArrayLike) -> None:

@@ -43,12 +43,12 @@ def value_primitive(name: str, meaning: Callable[..., Array]) -> Any:
     return primitive
 
 
-_take_along_p = value_primitive("take_along", functools.partial(jnp.take_along_axis, mode="clip"))
+take_along_p = value_primitive("take_along", functools.partial(jnp.take_along_axis, mode="clip"))
 
 
 def take_along(x: Array, indices: Array, axis: int) -> Array:
     """`jnp.take_along_axis` for int32 indices that are in range and have x's other dimensions."""
-    return _take_along_p.bind(x, indices, axis=axis)
+    return take_along_p.bind(x, indices, axis=axis)
 
 
 def rotate(x: Array, shift: int, axis: int) -> Array:

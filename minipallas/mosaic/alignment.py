@@ -1,0 +1,48 @@
+"""What an index is known to be a multiple of. The TPU addresses its memory in whole tiles."""
+
+from __future__ import annotations
+
+import math
+
+from ..lowering.ir import Value
+
+# No tile is larger, and a power of two survives the wrap-around of int32 arithmetic.
+_LARGEST = 4096
+_DEEPEST = 12
+
+
+def known_multiple(index: int | Value, depth: int = _DEEPEST) -> int:
+    """The greatest power of two, up to the largest tile, that certainly divides `index`."""
+    number = index if isinstance(index, int) else index.constant
+    if number is not None:
+        return math.gcd(int(number), _LARGEST)
+    assert isinstance(index, Value)
+    op = index.producer
+    if op is None or depth == 0 or index.dtype.kind not in "iu":
+        return 1
+    if op.name == "cond":
+        position = op.results.index(index)
+        return min(known_multiple(branch.results[position], depth - 1) for branch in op.regions)
+    if op.name not in _COMBINATIONS and op.name not in ("multiple_of", "shift_left", "div"):
+        return 1
+    operands = op.operands[1:] if op.name == "select_n" else op.operands
+    if any(operand.dtype.kind not in "iu" for operand in operands):
+        return 1
+    multiples = [known_multiple(operand, depth - 1) for operand in operands]
+    if op.name == "multiple_of":
+        return max(multiples[0], *(math.gcd(value, _LARGEST) for value in op.params["values"]))
+    if op.name in _COMBINATIONS:
+        return min(_COMBINATIONS[op.name](multiples), _LARGEST)
+    if (right := operands[1].constant) is None or right <= 0:
+        return multiples[0] if op.name == "shift_left" else 1
+    if op.name == "shift_left":
+        return min(multiples[0] << min(int(right), 31), _LARGEST)
+    return 1 if multiples[0] % right else multiples[0] // int(right)
+
+
+_COMBINATIONS = {
+    **dict.fromkeys("add sub neg rem max min or xor clamp select_n".split(), min),
+    "convert_element_type": min,
+    "and": max,
+    "mul": math.prod,
+}

@@ -1,0 +1,167 @@
+"""What the TPU's pipeline demands of a call's grid, blocks and parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..core import errors
+from ..core.errors import MinipallasError
+from ..core.specs import BoundedSlice, Element, RevisitMode
+from ..lowering.ir import Buffer, Kernel
+from .alignment import known_multiple
+from .capabilities import bits
+from .chips import LANES, SUBLANES
+from .layouts import UNWINDOWED_SPACES, Layout
+from .params import CompilerParams
+from .shapes import round_up
+
+if TYPE_CHECKING:
+    from .target import MosaicTarget
+
+_OPERAND_SPACES = ("default", "vmem", "smem", *UNWINDOWED_SPACES)
+_SCRATCH_SPACES = ("default", "vmem", "smem", "semaphore")
+
+
+def params_of(kernel: Kernel) -> CompilerParams:
+    return kernel.compiler_params or CompilerParams()
+
+
+def dimension_semantics(kernel: Kernel) -> list[str]:
+    """One word for each axis of the grid. Those that `vmap` added are parallel."""
+    batched = sum(axis.batched for axis in kernel.grid)
+    given = params_of(kernel).dimension_semantics or [None] * (len(kernel.grid) - batched)
+    return ["parallel"] * batched + [getattr(kind, "value", kind) or "arbitrary" for kind in given]
+
+
+def buffer_count(buffer: Buffer) -> Any:
+    """A block that never moves needs no second buffer."""
+    if buffer.is_whole or buffer.role in ("prefetch", "scratch"):
+        return 1
+    return buffer.pipeline_mode.buffer_count if buffer.pipeline_mode else 2
+
+
+def call_problems(kernel: Kernel, target: MosaicTarget) -> Iterator[MinipallasError]:
+    def problem(reason: str, remedy: str, buffer: Buffer | None = None) -> MinipallasError:
+        return errors.UnsupportedKernelError(
+            target=target.label,
+            kernel=kernel.name,
+            reason=f"{buffer.label} {reason}" if buffer else reason,
+            remedy=remedy,
+            location=(buffer and buffer.location) or kernel.location,
+        )
+
+    for reason, remedy in _parameter_faults(kernel):
+        yield problem(reason, remedy)
+    for buffer in kernel.buffers:
+        if fault := _buffer_fault(kernel, buffer):
+            yield problem(*fault, buffer)
+        elif error := _tiling_error(Layout.of(buffer, target.info), target):
+            yield error
+
+
+def _parameter_faults(kernel: Kernel) -> Iterator[tuple[str, str]]:
+    params, kinds = params_of(kernel), dimension_semantics(kernel)
+    own = sum(not axis.batched for axis in kernel.grid)
+    if params.dimension_semantics is not None and len(params.dimension_semantics) != own:
+        count = len(params.dimension_semantics)
+        yield f"its grid has {own} axes, but dimension_semantics has {count}", "Give one for each."
+    if "subcore_parallel" in kinds or params.use_tc_tiling_on_sc is not None or params.opt_level:
+        yield "its compiler_params are for a SparseCore", "Leave those parameters out."
+    if params.serialization_format != 1:
+        yield "libtpu reads only serialization_format 1", "Leave that parameter out."
+    has_barrier = any(op.name == "get_barrier_semaphore" for op in kernel.body.walk())
+    if has_barrier and params.collective_id is None:
+        remedy = "Pass pltpu.CompilerParams(collective_id=...), the same on every device."
+        yield "it uses the barrier semaphore without a collective_id", remedy
+    allows_id = has_barrier or params.allow_collective_id_without_custom_barrier
+    if params.collective_id is not None and not allows_id:
+        remedy = "Drop collective_id, or set allow_collective_id_without_custom_barrier."
+        yield "it has a collective_id but never uses the barrier semaphore", remedy
+
+
+def _buffer_fault(kernel: Kernel, buffer: Buffer) -> tuple[str, str] | None:
+    space, mode = buffer.ref.space, buffer.pipeline_mode
+    if buffer.role == "scratch" and space not in _SCRATCH_SPACES:
+        return f"is scratch in {space.upper()}", "Use pltpu.VMEM, or make it an output in pl.ANY."
+    if space not in _OPERAND_SPACES:
+        return f"is in {space.upper()}, which a TensorCore cannot use", "Use VMEM, SMEM or pl.ANY."
+    if 0 in buffer.array.shape or 0 in buffer.block_shape:
+        return "has no elements", "Leave it out of the call."
+    if any(isinstance(dim, BoundedSlice) for dim in buffer.block):
+        return "has a BoundedSlice, which only emit_pipeline takes", "Use pl.Element."
+    if space in UNWINDOWED_SPACES and not buffer.is_whole:
+        remedy = "Drop block_shape and index_map, and slice the ref with .at[...] for each DMA."
+        return f"is in {space.upper()}, where a block must be the whole array", remedy
+    if not kernel.grid and not buffer.is_whole:
+        return "has a block that is not the whole array, but there is no grid", "Pass grid=(1,)."
+    if mode and (mode.buffer_count not in (1, 2) or mode.use_lookahead):
+        reason = "asks for more than two buffers, or for lookahead, which only emit_pipeline has"
+        return reason, "Use pl.Buffered(1) or pl.Buffered(2)."
+    if mode and mode.revisit is RevisitMode.ANY and mode.buffer_count != 1:
+        return "may be revisited, so it cannot be double-buffered", "Use pl.Buffered(1, ...)."
+    return None
+
+
+def _nearest(size: int, multiple: int, whole: int) -> int:
+    """The legal size that is closest to `size`, and of two the larger."""
+    below, above = size // multiple * multiple, round_up(size, multiple)
+    legal = [whole, *(each for each in (below, above) if 0 < each < whole)]
+    return min(legal, key=lambda each: (abs(each - size), -each))
+
+
+def _legal_sizes(layout: Layout) -> tuple[list[int], str]:
+    """The nearest block shape that fits the tiles, and the rule."""
+    sizes, array = layout.block_shape, layout.array.shape
+    if len(sizes) > 1:
+        for axis, multiple in ((-2, SUBLANES), (-1, LANES)):
+            if sizes[axis] != array[axis] and sizes[axis] % multiple:
+                sizes[axis] = _nearest(sizes[axis], multiple, array[axis])
+        return sizes, (
+            f"the last two dimensions of a block must be divisible by {SUBLANES} and {LANES}, "
+            "or equal to the array's"
+        )
+    [size], least, chunk = sizes, LANES * 32 // bits(layout.array.dtype), SUBLANES * LANES
+    if size != array[0] and size % chunk and not (size >= least and size & size - 1 == 0):
+        power = max(least, 2 ** round(math.log2(size)))
+        sizes = [min(power, array[0]) if power < chunk else _nearest(size, chunk, array[0])]
+    return sizes, (
+        f"a block of one dimension must be the whole array, a multiple of {chunk}, or a power of 2 "
+        f"of at least {least}"
+    )
+
+
+def _tiling_error(layout: Layout, target: MosaicTarget) -> MinipallasError | None:
+    buffer = layout.buffer
+    if buffer.is_whole or not layout.axes:
+        return None
+    sizes, rule = _legal_sizes(layout)
+
+    def own(entries: Any) -> tuple[int, ...]:
+        kept = (None, *buffer.batch_dims)
+        return tuple(entry for entry, axis in zip(entries, layout.axes) if axis not in kept)
+
+    if sizes != layout.block_shape:
+        problem = f"its block is {own(layout.block_shape)} of {own(layout.array.shape)}, but {rule}"
+        remedy = f"The nearest legal block shape is {own(sizes)}."
+    elif offset := _misaligned_offset(layout):
+        problem = f"its pl.Element offsets in the last two dimensions {offset}"
+        remedy = "Align the offsets and padding, and say so with pl.multiple_of if they are data."
+    else:
+        return None
+    return errors.TilingError(
+        target=target.label,
+        operand=buffer.label,
+        problem=problem,
+        remedy=remedy,
+        location=buffer.location,
+    )
+
+
+def _misaligned_offset(layout: Layout) -> str | None:
+    indices = layout.arrange(layout.buffer.index_map.results, None)
+    for dim, index, tile in zip(layout.block[::-1], indices[::-1], (LANES, SUBLANES)):
+        if isinstance(dim, Element) and index is not None and known_multiple(index) % tile:
+            return f"are not known to be multiples of {SUBLANES} and {LANES}"
+    return None

@@ -1,0 +1,95 @@
+"""How an operand is presented to libtpu, where that differs from how the kernel sees it.
+
+A TPU tiles the last two dimensions of every array. So an array with too few dimensions gains
+some of size 1, and the dimensions that `vmap` added move out of the last two places.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from ..core.specs import BlockDim, Squeezed, squeezed
+from ..lowering.ir import Buffer, RefType
+from .capabilities import bits, carrier
+from .chips import TpuInfo
+
+_T = TypeVar("_T")
+
+# The kernel sees these whole, and moves their contents itself.
+UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
+
+
+def unit_axes(ref: RefType, info: TpuInfo, rank: int | None = None) -> int:
+    """How many axes of size 1 go in front of a buffer with `rank` dimensions."""
+    rank = len(ref.shape) if rank is None else rank
+    if ref.space == "semaphore":
+        return 0
+    if ref.space not in ("default", "vmem"):
+        return int(rank == 0)
+    # A vector that is packed too finely for the chip's masks has to be a row of a matrix.
+    needs_row = rank == 0 or bits(ref.dtype) < (8 if info.generation >= 5 else 16)
+    return max(2 - rank, 0) if needs_row else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`axes` has, for each dimension that libtpu sees, the operand's dimension or None."""
+
+    buffer: Buffer
+    axes: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, buffer: Buffer, info: TpuInfo) -> Layout:
+        ref, rank = buffer.ref.type, len(buffer.block)
+        assert isinstance(ref, RefType)
+        batch = buffer.batch_dims
+        if ref.space in UNWINDOWED_SPACES or all(axis < rank - 2 for axis in batch):
+            return cls(buffer, (*[None] * unit_axes(ref, info, rank), *range(rank)))
+        own = [axis for axis in range(rank) if axis not in batch]
+        return cls(buffer, (*batch, *[None] * (2 - len(own)), *own))
+
+    def arrange(self, entries: Sequence[_T], filler: _T) -> list[_T]:
+        """One entry for each dimension that libtpu sees, from one for each of the operand's."""
+        return [filler if axis is None else entries[axis] for axis in self.axes]
+
+    @property
+    def array(self) -> jax.ShapeDtypeStruct:
+        shape = self.arrange(self.buffer.array.shape, 1)
+        return jax.ShapeDtypeStruct(shape, carrier(self.buffer.array.dtype))
+
+    @property
+    def block(self) -> list[BlockDim]:
+        return self.arrange(self.buffer.block, squeezed)
+
+    @property
+    def block_shape(self) -> list[int]:
+        return [dim.block_size for dim in self.block]
+
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        return tuple(axis for axis, dim in enumerate(self.block) if isinstance(dim, Squeezed))
+
+    @property
+    def _order(self) -> list[int]:
+        return [axis for axis in self.axes if axis is not None]
+
+    def to_device(self, array: Any) -> Any:
+        if array.dtype == np.bool_:
+            array = array.astype(np.int32)
+        elif array.dtype != self.array.dtype:
+            array = lax.bitcast_convert_type(array, self.array.dtype)
+        return lax.transpose(array, self._order).reshape(self.array.shape)
+
+    def from_device(self, array: Any) -> Any:
+        own = self.buffer.array
+        array = array.reshape([own.shape[axis] for axis in self._order])
+        array = lax.transpose(array, np.argsort(self._order).tolist())
+        if own.dtype == np.bool_:
+            return array != 0
+        return array if array.dtype == own.dtype else lax.bitcast_convert_type(array, own.dtype)

@@ -1,0 +1,67 @@
+"""Which loads and stores the TPU can make in one instruction per register."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...lowering.indexing import Access, Dim, Point, Range
+from ...lowering.ir import Value
+from ...lowering.ranges import bounds_of
+from ..alignment import known_multiple
+from ..capabilities import bits
+from ..chips import LANES, TpuInfo
+
+VMEM_SPACES = ("default", "vmem")
+
+
+def as_range(dim: Dim) -> Range:
+    """A point is a range of one."""
+    if isinstance(dim, Point):
+        return Range(dim.index, 1)
+    assert isinstance(dim, Range)
+    return dim if dim.size != 1 else Range(dim.start, 1)
+
+
+def extent(dim: Range) -> int:
+    """How far a range reaches, with the gaps that its stride leaves."""
+    return (dim.size - 1) * dim.stride + 1
+
+
+def tile_of(ref: Any, info: TpuInfo) -> tuple[int, ...]:
+    """For each axis of a ref, what a traced start must be a multiple of."""
+    rank = len(ref.shape)
+    if rank == 1:
+        return (LANES * 32 // bits(ref.dtype),)
+    rows = info.get_sublane_tiling(np.int32 if ref.dtype == np.bool_ else ref.dtype)
+    return (*[1] * rank, rows, LANES)[2:][:rank] if rank else ()
+
+
+def _is_one_register_wide(ref: Value) -> bool:
+    """Then its rows are consecutive in memory, and any of them can start an access."""
+    return (
+        ref.ndim > 1 and bits(ref.dtype) == 32 and max(ref.shape[-1], ref.root.shape[-1]) <= LANES
+    )
+
+
+def _is_inside(dim: Range, size: int) -> bool:
+    low, high = (dim.start, dim.start) if isinstance(dim.start, int) else bounds_of(dim.start)
+    return low >= 0 and high + extent(dim) <= size
+
+
+def awkward_axes(access: Access, info: TpuInfo) -> tuple[int, ...]:
+    """The axes along which a VMEM access is strided, misaligned or astray beyond the hardware."""
+    ref, dims = access.ref, [as_range(dim) for dim in access.index.dims]
+    narrow = _is_one_register_wide(ref)
+    strides = narrow and dims[-1].start == 0 and dims[-1].stride == 1 and access.mask is None
+    found = []
+    for axis, (dim, tile) in enumerate(zip(dims, tile_of(ref, info))):
+        is_rows = axis == ref.ndim - 2
+        anywhere = is_rows and (narrow or (bits(ref.dtype) == 32 and dim.size == 1))
+        aligned = isinstance(dim.start, int) or anywhere or known_multiple(dim.start) % tile == 0
+        # The elements that a mask turns off may lie outside the ref.
+        stays = access.mask is None or _is_inside(dim, ref.shape[axis])
+        if not (aligned and stays and (dim.stride == 1 or strides)):
+            found.append(axis)
+    return tuple(found)

@@ -1,0 +1,109 @@
+"""The grid, loops, branches and scopes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...lowering.ir import Op, Region, Value
+from ..bindings import arith, ir, scf, tpu
+from ..emitter import Emitter
+from .registry import emits, when
+
+
+@emits("program_id", cell=None)
+def program_id(context: Emitter, op: Op) -> ir.Value:
+    return context.program_ids[op.params["axis"]]
+
+
+@emits("num_programs", cell=None)
+def num_programs(context: Emitter, op: Op) -> ir.Value:
+    size = context.kernel.grid[op.params["axis"]].size
+    return tpu.iteration_bound(op.params["axis"]) if size is None else context.constant(size)
+
+
+@emits("device_id", cell=None)
+def device_id(context: Emitter, op: Op) -> ir.Value:
+    return tpu.device_id()
+
+
+# Masks live in their own registers, which cannot cross the edge of a region.
+
+
+def _is_mask(value: Value) -> bool:
+    return value.dtype == np.bool_ and value.ndim > 0
+
+
+def _packed(context: Emitter, values: Sequence[ir.Value], like: Sequence[Value]) -> list[ir.Value]:
+    return [context.to_words(x, v) if _is_mask(v) else x for x, v in zip(values, like, strict=True)]
+
+
+def _unpacked(
+    context: Emitter, values: Sequence[ir.Value], like: Sequence[Value]
+) -> list[ir.Value]:
+    return [
+        context.from_words(x, v) if _is_mask(v) else x for x, v in zip(values, like, strict=True)
+    ]
+
+
+def _types(context: Emitter, values: Sequence[Value]) -> list[ir.Type]:
+    return [context.type(v.shape, np.int32 if _is_mask(v) else v.dtype) for v in values]
+
+
+def _body(context: Emitter, region: Region, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
+    results = context.region(region, _unpacked(context, arguments, region.args))
+    return _packed(context, results, region.results)
+
+
+@emits("for", cell=None, dtypes="int32")
+def for_loop(
+    context: Emitter, op: Op, lower: ir.Value, upper: ir.Value, *carry: ir.Value
+) -> list[ir.Value]:
+    loop = scf.ForOp(lower, upper, context.constant(1), _packed(context, carry, op.results))
+    with ir.InsertionPoint(loop.body):
+        scf.yield_(_body(context, op.regions[0], list(loop.body.arguments)))
+    return _unpacked(context, list(loop.results), op.results)
+
+
+@emits("while", cell=None)
+def while_loop(context: Emitter, op: Op, *carry: ir.Value) -> list[ir.Value]:
+    types = _types(context, op.results)
+    loop = scf.WhileOp(types, _packed(context, carry, op.results))
+    before, after = loop.before.blocks.append(*types), loop.after.blocks.append(*types)
+    with ir.InsertionPoint(before):
+        [continues] = _body(context, op.regions[0], list(before.arguments))
+        scf.condition(continues, list(before.arguments))
+    with ir.InsertionPoint(after):
+        scf.yield_(_body(context, op.regions[1], list(after.arguments)))
+    return _unpacked(context, list(loop.results), op.results)
+
+
+_RETURNS_VALUES = when(lambda op: not any(x.is_ref for x in op.results), "it returns a ref")
+
+
+@emits("cond", cell=None, guard=_RETURNS_VALUES)
+def branch(context: Emitter, op: Op, index: ir.Value) -> list[ir.Value]:
+    """libtpu has no switch, so several branches become a balanced tree of ifs."""
+
+    def among(first: int, end: int) -> list[ir.Value]:
+        if end - first == 1:
+            return _body(context, op.regions[first])
+        middle, is_later = (first + end) // 2, index
+        if op.dtype != np.bool_:
+            is_later = arith.cmpi(arith.CmpIPredicate.sge, index, context.constant(middle))
+        fork = scf.IfOp(is_later, _types(context, op.results), has_else=True)
+        for block, span in ((fork.then_block, (middle, end)), (fork.else_block, (first, middle))):
+            with ir.InsertionPoint(block):
+                scf.yield_(among(*span))
+        return list(fork.results)
+
+    return _unpacked(context, among(0, len(op.regions)), op.results)
+
+
+@emits("scope", cell=None, guard=_RETURNS_VALUES)
+def scope(context: Emitter, op: Op) -> list[ir.Value]:
+    region = tpu.RegionOp(_types(context, op.results))
+    with ir.InsertionPoint(region.body):
+        tpu.yield_(_body(context, op.regions[0]))
+    return _unpacked(context, list(region.results), op.results)

@@ -1,0 +1,182 @@
+"""Arithmetic, logic, comparisons and selection, on scalars and vectors alike."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...lowering.expansions.numerics import Array, choose, like
+from ...lowering.importer import ir_op
+from ...lowering.ir import ArrayType, Op
+from ...lowering.ranges import bounds_of, dtype_bounds
+from ...lowering.table import TABLE, expand
+from ..bindings import arith, ir, math, tpu
+from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, by_shape
+from ..emitter import Emitter
+from .registry import BACKEND, emits, expands, when
+
+# The MLIR op for floats, for signed integers, and for unsigned integers and booleans.
+_BY_KIND: dict[str, tuple[Any, Any, Any]] = {
+    "add": (arith.addf, arith.addi, arith.addi),
+    "sub": (arith.subf, arith.subi, arith.subi),
+    "mul": (arith.mulf, arith.muli, arith.muli),
+    "div": (arith.divf, arith.divsi, arith.divui),
+    "rem": (arith.remf, arith.remsi, arith.remui),
+    "max": (arith.maximumf, arith.maxsi, arith.maxui),
+    "min": (arith.minimumf, arith.minsi, arith.minui),
+    "abs": (math.absf, math.absi, lambda x: x),
+}
+_FOR_ANY_KIND: dict[str, Any] = {
+    "neg": arith.negf,
+    "and": arith.andi,
+    "or": arith.ori,
+    "xor": arith.xori,
+    "shift_left": arith.shli,
+    "shift_right_logical": arith.shrui,
+    "shift_right_arithmetic": arith.shrsi,
+    "clz": math.ctlz,
+    "population_count": math.ctpop,
+    "pow": math.powf,
+    **{
+        name: getattr(math, name)
+        for name in "exp exp2 log log1p sqrt rsqrt tanh sin cos tan atan2 erf floor ceil".split()
+    },
+}
+
+
+def _kind(dtype: Any) -> int:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return 0
+    return 1 if jnp.issubdtype(dtype, jnp.signedinteger) else 2
+
+
+def _may_overshift(op: Op) -> bool:
+    low, high = bounds_of(op.operands[1])
+    return low < 0 or high >= 32
+
+
+def _shift_in_range(name: str, x: Array, amount: Array) -> Array:
+    """In JAX a shift by the width or more moves every bit out; in MLIR it is undefined."""
+    inside = amount & like(amount, -32) == 0
+    if name == "shift_right_arithmetic":
+        return lax.shift_right_arithmetic(x, choose(inside, amount & 31, 31))
+    return choose(inside, getattr(lax, name)(x, amount & 31), 0)
+
+
+TABLE.add(
+    *(
+        expand(
+            name,
+            functools.partial(_shift_in_range, name),
+            BACKEND,
+            INTEGERS_32,
+            guard=when(_may_overshift),
+        )
+        for name in SHIFTS
+    )
+)
+
+
+def _may_overflow(op: Op) -> bool:
+    least = dtype_bounds(op.result.dtype)[0]  # type: ignore[index]
+    low, high = bounds_of(op.operands[1])
+    return low <= -1 <= high and bounds_of(op.operands[0])[0] == least and "safe" not in op.params
+
+
+def _divide_by_minus_one_apart(name: str, x: Array, y: Array) -> Array:
+    """The least integer over -1 wraps around in JAX, and is undefined in MLIR."""
+    divisor = choose(y == -1, 1, y)
+    [result] = ir_op(name, [x, divisor], [ArrayType(x.shape, x.dtype)], safe=True)
+    return choose(y == -1, -x, result) if name == "div" else result
+
+
+TABLE.add(
+    *(
+        expand(
+            name,
+            functools.partial(_divide_by_minus_one_apart, name),
+            BACKEND,
+            "int32",
+            guard=when(_may_overflow),
+        )
+        for name in ("div", "rem")
+    )
+)
+
+
+def _has_one_dtype(op: Op) -> bool:
+    return all(operand.dtype == op.result.dtype for operand in op.operands)
+
+
+@emits(*_BY_KIND, *_FOR_ANY_KIND, cell=by_shape, guard=when(_has_one_dtype))
+def elementwise(context: Emitter, op: Op, *operands: ir.Value) -> ir.Value:
+    build = _FOR_ANY_KIND.get(op.name) or _BY_KIND[op.name][_kind(op.dtype)]
+    return build(*operands)
+
+
+@emits("not", cell=by_shape)
+def invert(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
+    ones = ~np.zeros((), op.result.dtype)
+    return arith.xori(x, context.constant(ones, op.result.dtype, op.result.shape))
+
+
+@emits("round", cell=by_shape)
+def round_(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
+    to_even = op.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return math.roundeven(x) if to_even else math.round(x)
+
+
+@emits("reciprocal", cell=by_shape)
+def reciprocal(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
+    return tpu.reciprocal(x, approx=op.params["approx"], full_range=op.params["full_range"])
+
+
+@expands("ne", dtypes="float32 bfloat16")
+def not_equal(x: Array, y: Array) -> Array:
+    """Versions of libtpu disagree on which predicate is true for NaN."""
+    return ~(x == y)
+
+
+@emits(*COMPARISONS, cell=by_shape)
+def compare(context: Emitter, op: Op, x: ir.Value, y: ir.Value) -> ir.Value:
+    kind = _kind(op.dtype)
+    if kind == 0:
+        return arith.cmpf(arith.CmpFPredicate[f"O{op.name.upper()}"], x, y)
+    prefix = "" if op.name in ("eq", "ne") else "s" if kind == 1 else "u"
+    return arith.cmpi(arith.CmpIPredicate[prefix + op.name], x, y)
+
+
+def _is_two_way(op: Op) -> bool:
+    return len(op.operands) == 3 and op.operands[0].dtype == np.bool_
+
+
+@emits("select_n", cell=by_shape, guard=when(_is_two_way))
+def select(context: Emitter, op: Op, which: ir.Value, no: ir.Value, yes: ir.Value) -> ir.Value:
+    return arith.select(which, yes, no)
+
+
+@expands("select_n", dtypes="bool", guard=when(_is_two_way))
+def select_masks(which: Array, no: Array, yes: Array) -> Array:
+    return (which & yes) | (~which & no)
+
+
+@expands("pow", dtypes="float32", guard=when(lambda op: _has_one_dtype(op) and not op.result.ndim))
+def power_in_a_vector(x: Array, y: Array) -> Array:
+    return lax.pow(x.reshape(1, 1), y.reshape(1, 1)).reshape(())
+
+
+def _through_signed(function: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """Flipping the top bit maps the unsigned order onto the signed one."""
+    flipped = ((value ^ np.uint32(2**31)).astype(np.int32) for value in (x, y))
+    return function(*flipped).astype(np.uint32) ^ np.uint32(2**31)
+
+
+TABLE.add(
+    expand("max", functools.partial(_through_signed, lax.max), BACKEND, "uint32"),
+    expand("min", functools.partial(_through_signed, lax.min), BACKEND, "uint32"),
+)

@@ -1,0 +1,248 @@
+"""Allocation, views, and the loads and stores that the hardware has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core import errors
+from ...lowering.indexing import ACCESS_OPS, Access, Point, Range
+from ...lowering.ir import Op, RefType
+from ...lowering.table import TABLE, reject
+from ..alignment import known_multiple
+from ..bindings import arith, ir, memref, tpu, vector
+from ..capabilities import bits, carrier
+from ..emitter import Emitter, Ref
+from ..layouts import unit_axes
+from .addressing import VMEM_SPACES, as_range, awkward_axes
+from .registry import BACKEND, emits, when
+
+_SPACE_NAMES = {"any": "pl.ANY", "host": "host memory", "semaphore": "semaphore memory"}
+
+
+def _unreachable(op: Op, target: Any) -> errors.MinipallasError:
+    ref = op.operands[0]
+    remedy = "Copy it to VMEM with pltpu.sync_copy, or drop memory_space from its BlockSpec."
+    return errors.MemorySpaceError(
+        target=target.label,
+        access="load from" if op.name == "load" else "store to",
+        ref=ref.root.name,
+        memory_space=_SPACE_NAMES.get(ref.space, ref.space.upper()),
+        remedy="Use pl.semaphore_read and its kin." if ref.space == "semaphore" else remedy,
+    )
+
+
+_OUT_OF_REACH = when(lambda op: op.operands[0].space not in (*VMEM_SPACES, "smem"))
+TABLE.add(
+    *(
+        reject(name, "it has no atomics", "Programs run in order: use ref[i] += x.", BACKEND)
+        for name in ("atomic", "atomic_cas")
+    ),
+    *(
+        reject(name, target=BACKEND, guard=_OUT_OF_REACH, error=_unreachable)
+        for name in sorted(ACCESS_OPS)
+    ),
+    reject("ref_transpose", "a ref cannot be transposed", "Transpose the loaded value.", BACKEND),
+)
+
+ALLOCATABLE = (*VMEM_SPACES, "smem", "semaphore")
+
+
+@emits(
+    "alloc",
+    cell=None,
+    guard=when(lambda op: op.result.space in ALLOCATABLE, "it can allocate only VMEM and SMEM"),
+)
+def allocate(context: Emitter, op: Op) -> Ref:
+    ref = op.result.type
+    assert isinstance(ref, RefType)
+    added = unit_axes(ref, context.info)
+    type_ = context.memref_type(ref, (1,) * added + ref.shape)
+    buffer = tpu.sem_alloc(type_) if ref.space == "semaphore" else memref.alloca(type_, [], [])
+    return Ref(buffer, tuple(range(added)))
+
+
+def _starts(context: Emitter, op: Op, access: Access) -> list[ir.Value]:
+    """The first position on each axis of the memref, with what is known of its alignment."""
+    starts = []
+    for known, dim in zip(Access.of(op).index.dims, access.index.dims):
+        start = as_range(dim).start
+        if isinstance(start, int):
+            start = context.constant(start)
+        elif (multiple := known_multiple(as_range(known).start)) > 1:
+            start = tpu.assume_multiple(start, multiple)
+        starts.append(start)
+    return access.ref.spread(starts, context.constant(0))
+
+
+def _box(context: Emitter, op: Op, access: Access) -> tuple[list[ir.Value], list[int], list[int]]:
+    """The indices, sizes and strides of an access, for each axis of the memref."""
+    indices = [arith.index_cast(ir.IndexType.get(), x) for x in _starts(context, op, access)]
+    dims = access.ref.spread([as_range(dim) for dim in access.index.dims], Range(0, 1))
+    return indices, [dim.size for dim in dims], [dim.stride for dim in dims]
+
+
+def _is_scalar_access(op: Op) -> bool:
+    access = Access.of(op)
+    return access.ref.space == "smem" and not access.index.shape and access.mask is None
+
+
+@emits("load", cell=None, guard=when(_is_scalar_access))
+def load_scalar(context: Emitter, op: Op, *operands: Any) -> ir.Value:
+    access = Access.unpack(operands, op.params)
+    return context.from_words(
+        memref.load(access.ref.memref, _box(context, op, access)[0]), op.result
+    )
+
+
+@emits("store", cell=None, guard=when(_is_scalar_access))
+def store_scalar(context: Emitter, op: Op, *operands: Any) -> None:
+    access = Access.unpack(operands, op.params)
+    value = context.to_words(access.values[0], Access.of(op).values[0])
+    memref.store(value, access.ref.memref, _box(context, op, access)[0])
+
+
+def _is_vector_access(op: Op, target: Any) -> str | None:
+    access = Access.of(op)
+    ref, dims = access.ref, access.index.dims
+    if ref.space not in VMEM_SPACES or access.index.has_arrays:
+        return ""
+    is_words = bits(ref.dtype) == 32
+    has_lanes = is_words or (dims and isinstance(dims[-1], Range))
+    takes_mask = access.mask is None or (op.name == "store" and is_words and access.index.shape)
+    return (
+        None
+        if (has_lanes or not dims) and takes_mask and not awkward_axes(access, target.info)
+        else ""
+    )
+
+
+@emits("load", cell=None, guard=_is_vector_access)
+def load_vector(context: Emitter, op: Op, *operands: Any) -> ir.Value:
+    access = Access.unpack(operands, op.params)
+    indices, sizes, strides = _box(context, op, access)
+    type_ = context.type(sizes, carrier(op.result.dtype))
+    if max(strides) > 1:
+        value = tpu.strided_load(type_, access.ref.memref, indices, strides)
+    else:
+        value = vector.load(type_, access.ref.memref, indices)
+    shape = op.result.shape
+    value = context.reshape(value, shape) if shape else vector.extract(value, [], [0] * len(sizes))
+    return context.from_words(value, op.result)
+
+
+@emits("store", cell=None, guard=_is_vector_access)
+def store_vector(context: Emitter, op: Op, *operands: Any) -> None:
+    access, stored = Access.unpack(operands, op.params), Access.of(op).values[0]
+    indices, sizes, strides = _box(context, op, access)
+    value, mask = context.to_words(access.values[0], stored), access.mask
+    if stored.ndim:
+        value = context.reshape(value, sizes)
+    else:
+        value = vector.broadcast(context.type(sizes, carrier(stored.dtype)), value)
+    if mask is not None and tuple(sizes) != stored.shape:
+        words = context.reshape(arith.extui(context.type(stored.shape, np.int32), mask), sizes)
+        mask = arith.cmpi(arith.CmpIPredicate.ne, words, context.constant(0, np.int32, sizes))
+    if max(strides) > 1:
+        tpu.strided_store(value, access.ref.memref, indices, strides)
+    else:
+        tpu.vector_store(value, access.ref.memref, indices, mask=mask)
+
+
+# Views
+
+
+def _sliced(
+    context: Emitter,
+    view: RefType,
+    source: ir.Value,
+    starts: Sequence[ir.Value],
+    dims: Sequence[Any],
+) -> ir.Value:
+    """A memref for `dims` of another, without the axes that are indexed by a point."""
+    sizes = [as_range(dim).size for dim in dims]
+    static = [size if isinstance(size, int) else None for size in sizes]
+    dynamic = [size for size in sizes if not isinstance(size, int)]
+    box = tpu.memref_slice(context.memref_type(view, static), source, starts, dynamic)
+    kept = [size for size, dim in zip(static, dims) if isinstance(dim, Range)]
+    return box if kept == static else tpu.memref_squeeze(context.memref_type(view, kept), box)
+
+
+def whole_memref(context: Emitter, ref: Ref, like: Any) -> ir.Value:
+    """A memref of just the shape that the kernel sees. `like` is the ref's value in our IR."""
+    if not ref.hidden:
+        return ref.memref
+    dims = ref.spread([Range(0, size) for size in like.shape], Point(0))
+    if not like.shape:
+        dims[-1] = Range(0, 1)  # A DMA needs an axis, which every scalar's buffer has.
+    return _sliced(context, like.type, ref.memref, [context.constant(0)] * len(dims), dims)
+
+
+def _is_box(op: Op) -> bool:
+    dims = Access.of(op).index.dims
+    return all(isinstance(dim, Point) or getattr(dim, "stride", 0) == 1 for dim in dims)
+
+
+@emits(
+    "ref_index",
+    cell=None,
+    guard=when(_is_box, "a DMA or a reshaped view cannot have a step or an index array"),
+)
+def view(context: Emitter, op: Op, *operands: Any) -> Ref:
+    access, result = Access.unpack(operands, op.params), op.result.type
+    assert isinstance(result, RefType)
+    dims = access.ref.spread(access.index.dims, Point(0))
+    for known, axis in zip(Access.of(op).index.dims, _visible_axes(access.ref, len(dims))):
+        if isinstance(known, Range) and not isinstance(known.size, int):
+            size = tpu.assume_multiple(dims[axis].size, known_multiple(known.size))
+            dims[axis] = Range(dims[axis].start, size)
+    keeps_one = not result.shape and result.space != "semaphore"
+    if keeps_one:
+        dims[-1] = as_range(dims[-1])
+    box = _sliced(context, result, access.ref.memref, _starts(context, op, access), dims)
+    return Ref(box, (0,) if keeps_one else ())
+
+
+def _visible_axes(ref: Ref, rank: int) -> list[int]:
+    return [axis for axis in range(rank) if axis not in ref.hidden]
+
+
+def _reinterpreted(context: Emitter, op: Op, ref: Ref, build: Any) -> Ref:
+    assert isinstance(op.result.type, RefType)
+    type_ = context.memref_type(op.result.type, op.result.shape)
+    source = whole_memref(context, ref, op.operands[0])
+    return Ref(source if source.type == type_ else build(type_, source))
+
+
+def _why_not_reshaped(op: Op, target: Any) -> str | None:
+    if min(op.operands[0].ndim, op.result.ndim) < 2:
+        return "a ref that is reshaped must have at least two dimensions, before and after"
+    return None
+
+
+@emits("ref_reshape", cell=None, guard=_why_not_reshaped)
+def reshape_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
+    return _reinterpreted(context, op, ref, tpu.memref_reshape)
+
+
+@emits(
+    "ref_bitcast",
+    cell=None,
+    guard=when(
+        lambda op: op.result.ndim and np.bool_ not in (op.dtype, op.result.dtype),
+        "a ref of bools, or of one element, has no bits to reinterpret",
+    ),
+)
+def bitcast_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
+    return _reinterpreted(context, op, ref, tpu.memref_bitcast)
+
+
+@emits(
+    "ref_pad",
+    cell=None,
+    guard=when(lambda op: hasattr(tpu, "memref_pad"), "pad_ref needs JAX 0.12 or later"),
+)
+def pad_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
+    return _reinterpreted(context, op, ref, tpu.memref_pad)

@@ -1,0 +1,27 @@
+"""The last resort before the shared expansions: a narrow op is done in 32 bits."""
+
+from __future__ import annotations
+
+from ...lowering.indexing import ACCESS_OPS
+from ...lowering.ir import VIEW_OPS, Op
+from ...lowering.table import ANY_OP, TABLE, widen
+from .registry import BACKEND, when
+
+# These depend on the width of their operands, so their own expansions must see it.
+_WIDTH_MATTERS = frozenset(
+    """convert_element_type bitcast_convert_type packed_bitcast pack_elementwise unpack_elementwise
+    stochastic_round nextafter reduce_precision mulhi dot_general""".split()
+)
+# These expand into ops that may well be native in the narrow dtype.
+_COMPOSITE = frozenset(
+    """pad split stack unstack tile gather square integer_pow clamp sort top_k approx_top_k
+    reduce_and reduce_or reduce_xor argmax argmin multiple_of max_contiguous""".split()
+)
+_NEVER_WIDENED = _WIDTH_MATTERS | _COMPOSITE | ACCESS_OPS | VIEW_OPS
+
+
+def _computes(op: Op) -> bool:
+    return not (op.name in _NEVER_WIDENED or op.effectful or op.regions)
+
+
+TABLE.add(widen(ANY_OP, BACKEND, guard=when(_computes), name="widen_to_32_bits"))
