@@ -44,7 +44,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
 
     def run(*arrays: Any) -> Sequence[Any]:
         if any(axis.size == 0 for axis in kernel.grid):
-            return _untouched_results(kernel, arrays[kernel.num_dynamic_bounds :])
+            return _untouched_results(imported, arrays[kernel.num_dynamic_bounds :])
         constants = map(jnp.asarray, kernel.constants)
         simulate = launch.mode in ("mosaic", "triton")
         return pipeline.target.launch(kernel, [*arrays, *constants], simulate)

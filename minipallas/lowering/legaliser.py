@@ -39,14 +39,18 @@ class Legaliser(Rewriter):
         target: Target,
         overlay: Overlay,
         refuse: Callable[[MinipallasError], None],
+        keep_rules: bool = False,
     ) -> None:
         super().__init__(kernel)
+        self._keep_rules = keep_rules
         self._target, self._overlay, self._refuse = target, overlay, refuse
 
     def run(self) -> Kernel:
         return drop_dead_code(super().run())
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if self._keep_rules and op.rule is not None:
+            return self.copy(op, operands)
         stack: list[_Frame] = []
         self._lower(op, stack)
         while stack:

@@ -80,8 +80,13 @@ class Pipeline:
         if not any(str(problem) == str(earlier) for earlier in self.problems):
             self.problems.append(problem)
 
-    def legalise(self, kernel: Kernel, target: Target | None = None) -> Kernel:
-        """Lowers every op through the table, for this pipeline's target unless given another."""
+    def legalise(
+        self, kernel: Kernel, target: Target | None = None, only_new: bool = False
+    ) -> Kernel:
+        """Lowers every op through the table, for this pipeline's target unless given another.
+
+        With `only_new`, ops that have a rule keep it, and the rest ignore the user's rules.
+        """
         if self._stuck:
             return kernel
         target = target or self.target
@@ -89,7 +94,9 @@ class Pipeline:
         while True:
             if target.name != "cpu":
                 kernel = hoist_constants(kernel)
-            kernel = Legaliser(kernel, target, self.overlay, self.refuse).run()
+            kernel = Legaliser(
+                kernel, target, Overlay() if only_new else self.overlay, self.refuse, only_new
+            ).run()
             self._stuck = len(self.problems) > known
             # An expansion may have brought new constants, whose loads need lowering in turn.
             if self._stuck or all(op.rule is not None for op in kernel.body.walk()):

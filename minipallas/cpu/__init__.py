@@ -1,0 +1,1 @@
+"""The CPU target: kernels compiled through XLA, fast or with checks."""

@@ -1,0 +1,62 @@
+"""The CPU target: its passes, in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..core.settings import Mode
+from ..lowering.ir import Kernel
+from ..lowering.matrix import CapabilityMatrix
+from ..lowering.pipeline import Pipeline
+from ..lowering.target import Target
+from . import rules  # noqa: F401  (it fills the table)
+from .flatten import Flattener, snapshot_inputs
+from .options import Options, parallel_axes
+from .runner import Runner
+from .schedule import Schedule, plan
+from .slices import find_slices
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScheduledKernel(Kernel):
+    """A flattened kernel, which has a buffer for each of the schedule's layouts."""
+
+    schedule: Schedule | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CpuTarget(Target):
+    options: Options = dataclasses.field(default_factory=Options)
+
+    def prepare(self, kernel: Kernel, pipeline: Pipeline) -> Kernel:
+        kernel = pipeline.legalise(kernel)
+        kernel = pipeline.apply("slices", find_slices, kernel)
+        kernel = pipeline.apply("snapshots", snapshot_inputs, kernel)
+        kernel = pipeline.apply("flatten", self._flatten, kernel)
+        return pipeline.legalise(kernel, only_new=True)
+
+    def _flatten(self, kernel: Kernel) -> Kernel:
+        schedule = plan(kernel, "checked mode follows the grid" if self.options.checked else "")
+        flat = Flattener(kernel, schedule.layouts, self.options.filler).run()
+        return ScheduledKernel(**vars(flat), schedule=schedule)
+
+    def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
+        assert isinstance(kernel, ScheduledKernel) and kernel.schedule is not None
+        order = functools.partial(self._index_at_step, kernel)
+        return Runner(kernel, kernel.schedule, self.options.filler, order)(arrays)
+
+    def _index_at_step(self, kernel: Kernel, axis: int, step: Any) -> Any:
+        size, seed = kernel.grid[axis].size, self.options.seed
+        if seed is None or size is None or axis not in parallel_axes(kernel):
+            return step
+        return jnp.asarray(np.random.default_rng([seed, axis]).permutation(size), np.int32)[step]
+
+
+def cpu_target(mode: Mode = "cpu") -> CpuTarget:
+    return CpuTarget("cpu", "the CPU", CapabilityMatrix(None, {}), Options.of(mode))
