@@ -276,6 +276,3 @@ def spans_unmapped_devices(ctx: LoweringContext) -> bool:
         manual = {*axes.manual_axes, *axes.mesh.manual_axes}
         return any(size > 1 and name not in manual for name, size in axes.mesh.shape.items())
     return getattr(axes, "num_devices", 1) > 1
-
-
-custom_call = mlir.custom_call
