@@ -60,7 +60,7 @@ _SPACES = {space_name(s): s for s in (*MemorySpace, *TpuMemorySpace, HOST)}
 def aval_of(type_: Type) -> Any:
     if isinstance(type_, RefType):
         shape = tuple(size or 0 for size in type_.shape)
-        return KernelRef(compat.ShapedArray(shape, type_.dtype), _SPACES[type_.space])
+        return KernelRef(compat.ShapedArray(shape, type_.dtype), _SPACES.get(type_.space))
     return compat.ShapedArray(type_.shape, type_.dtype)
 
 
@@ -79,7 +79,11 @@ def trace(fn: Callable[..., Any], types: Sequence[Type], x64: bool = False) -> T
     def flat(*args: Any) -> list[Any]:
         return jax.tree.leaves(fn(*args))
 
-    with compat.lowering_scope(x64 or any(is_64_bit(type_.dtype) for type_ in types)):
+    # The IR's types have no shardings, so new arrays must not get one from the user's mesh.
+    with (
+        compat.lowering_scope(x64 or any(is_64_bit(type_.dtype) for type_ in types)),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+    ):
         return Traced(*compat.trace(flat, [aval_of(type_) for type_ in types]))
 
 
