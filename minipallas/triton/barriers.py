@@ -135,7 +135,7 @@ def _terms(value: Value, factor: int) -> Iterator[tuple[Value, int]]:
             return
         value, factor = pending.pop()
         op = value.producer
-        if op and (op.name == "add" or op.name in _SAME_NUMBERS and op.dtype.kind == "i"):  # type: ignore[union-attr]
+        if op and (op.name == "add" or (op.name in _SAME_NUMBERS and op.dtype.kind == "i")):  # type: ignore[union-attr]
             pending += [(operand, factor) for operand in op.operands]
         elif op and op.name == "mul" and op.operands[1].constant is not None:
             pending.append((op.operands[0], factor * int(op.operands[1].constant)))

@@ -43,7 +43,7 @@ def is_signed(dtype: Any) -> bool:
 
 def element_type(dtype: np.dtype) -> Any:
     """Integers are signless. A 4-bit one fills a byte, extended by its sign or by zeros."""
-    if dtype == BOOL or is_float(dtype) and dtype not in OPAQUE_FLOAT8:
+    if dtype == BOOL or (is_float(dtype) and dtype not in OPAQUE_FLOAT8):
         return mlir.dtype_to_ir_type(dtype)
     return ir.IntegerType.get_signless(8 * dtype.itemsize)
 

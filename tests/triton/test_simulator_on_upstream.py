@@ -13,9 +13,10 @@ from tests.triton import upstream_kernels
 
 
 @pytest.fixture(scope="module")
-def lowered(tmp_path_factory):
+def lowered(tmp_path_factory, pytestconfig):
     path = tmp_path_factory.mktemp("upstream") / "calls.pickle"
-    subprocess.run([sys.executable, upstream_kernels.__file__, path], check=True, timeout=300)
+    command = [sys.executable, "-m", upstream_kernels.__name__, path]
+    subprocess.run(command, check=True, timeout=300, cwd=pytestconfig.rootpath)
     return pickle.loads(path.read_bytes())
 
 

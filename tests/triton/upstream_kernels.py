@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxlib.mlir import ir
 
-from minipallas.triton.payload import CUSTOM_CALL_TARGET_NAME, Payload
+from tests.triton.harness import lower_for, payload_of
 
 CASES = {}
 
@@ -169,35 +168,18 @@ def approximate_tanh(pl, plt):
     return kernel, (X,), np.tanh(X), {}
 
 
-def custom_call(module):
-    found = []
-
-    def visit(op):
-        if op.name == "stablehlo.custom_call":
-            if op.attributes["call_target_name"].value == CUSTOM_CALL_TARGET_NAME:
-                found.append(Payload.from_backend_config(op.attributes["mhlo.backend_config"]))
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    [payload] = found
-    return payload
-
-
 def lower_all():
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton as plt
 
-    h100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
-    mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=h100)
     for name, build in CASES.items():
         kernel, args, expected, options = build(pl, plt)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), expected)
         call = pl.pallas_call(kernel, shapes, compiler_params=plt.CompilerParams(), **options)
-        with jax.sharding.use_abstract_mesh(mesh):
-            lowered = jax.jit(call).trace(*args).lower(lowering_platforms=("cuda",))
+        lowered = lower_for("sm90", call, *args)
         expected = [np.asarray(leaf) for leaf in jax.tree.leaves(expected)]
         aliases = options.get("input_output_aliases", {})
-        yield name, (custom_call(lowered.compiler_ir()), args, expected, aliases)
+        yield name, (payload_of(lowered), args, expected, aliases)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ def multiply_in_another_dtype(x: Array, y: Array, *, out_dtype: Any) -> Array:
 
 
 narrow_types_widen(
+    "one_minus_square",
     *(
         "add",
         "sub",
@@ -55,15 +56,32 @@ def square(x: Array) -> Array:
     return x * x
 
 
-@float_function("one_minus_square")
+@expansion("one_minus_square")
 def one_minus_square(x: Array) -> Array:
     return (1 + x) * (1 - x)
 
 
-@float_function("fma")
 @float_function("fmuladd")
 def multiply_add(a: Array, b: Array, c: Array) -> Array:
     return a * b + c
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two floats that sum to `x`, each so short that their products are exact."""
+    kept = like(as_signed(x), -(2 ** (jnp.finfo(x.dtype).nmant // 2 + 1)))
+    high = lax.bitcast_convert_type(as_signed(x) & kept, x.dtype)
+    return high, x - high
+
+
+@float_function("fma")
+def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """Adds back what rounding took from the product (Dekker) and from the sum (Knuth)."""
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total = product + c
+    c_part = total - product
+    error = (product - (total - c_part)) + (c - c_part) + product_error
+    return choose(lax.is_finite(error) & (error != 0), total + error, total)
 
 
 @expansion("polynomial")
@@ -145,6 +163,10 @@ def nextafter(x: Array, y: Array) -> Array:
 def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     """Rounds to nearest even; what the narrower exponent cannot hold becomes infinity or zero."""
     info = jnp.finfo(x.dtype)
+    if info.bits <= 8:  # Their exponents have other biases, and no room for infinity.
+        exponent_bits = exponent_bits if exponent_bits < info.nexp else 8
+        wide = lax.reduce_precision(x.astype(jnp.float32), exponent_bits, mantissa_bits)
+        return wide.astype(x.dtype)
     bits = as_signed(x)
     if (dropped := info.nmant - mantissa_bits) > 0:
         half_or_less = (shift_right(bits, dropped) & 1) + (2 ** (dropped - 1) - 1)

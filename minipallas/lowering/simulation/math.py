@@ -21,10 +21,10 @@ def _round_half_away(x: np.ndarray) -> np.ndarray:
 FLOAT_FUNCTIONS: dict[str, Function] = {
     **{
         name: getattr(np, name)
-        for name in "cbrt ceil copysign cos cosh exp exp2 expm1 floor log log10 log1p log2".split()
-        + "sin sinh sqrt tan tanh trunc".split()
+        for name in ["cbrt", "ceil", "copysign", "cos", "cosh", "exp", "exp2", "expm1", "floor", "log", "log10", "log1p", "log2"]
+        + ["sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
     },
-    **{f"a{name}": getattr(np, f"arc{name}") for name in "cos cosh sin sinh tan tan2 tanh".split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ["cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh"]},
     "absf": np.abs,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "erfc": np.vectorize(math.erfc, otypes=[np.float64]),

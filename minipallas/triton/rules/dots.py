@@ -11,7 +11,7 @@ from jax import lax
 
 from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
-from ...lowering.expansions.movement import between, extend
+from ...lowering.expansions.movement import between, extend, take_every
 from ...lowering.ir import Op
 from .. import builder as b
 from ..bindings import tt
@@ -23,6 +23,7 @@ from .registry import emitter, expansion, only_if, padded_bytes
 DOT = "dot_general"
 # A dot with fewer products than one tile of a tensor core is not worth padding to a tile.
 _TILE = 16
+_MOST_UNROLLED = 1 << 16
 
 
 def _sizes(op: Op) -> tuple[int, ...]:
@@ -126,6 +127,29 @@ def _in_two_halves(lhs: Any, rhs: Any, *, precision: Any) -> Any:
         for part in ((0, half), (half, None))
     )
     return first + second
+
+
+def _unrolls_too_far(op: Op, target: Any) -> str | None:
+    sizes = b.padded(_sizes(op))
+    has_no_tensor_cores = op.dtype in (b.INT32, b.INT64)
+    return only_if(has_no_tensor_cores and sizes[2] > _TILE and math.prod(sizes) > _MOST_UNROLLED)
+
+
+@expansion(DOT, guard=_unrolls_too_far)
+def _in_a_loop(lhs: Any, rhs: Any) -> Any:
+    """Without tensor cores every product is an instruction, and too many take minutes to compile."""
+    steps = -(-lhs.shape[-1] // _TILE)
+    operands = [
+        (extend(x, steps * _TILE, axis), axis)
+        for x, axis in ((lhs, lhs.ndim - 1), (rhs, rhs.ndim - 2))
+    ]
+
+    def add_tile(step: Any, total: Any) -> Any:
+        tiles = (take_every(x, step * _TILE, _TILE, 1, axis) for x, axis in operands)
+        return total + _matmul(*tiles, precision=None)
+
+    zeros = jnp.zeros((*lhs.shape[:-1], rhs.shape[-1]), lhs.dtype)
+    return lax.fori_loop(np.int32(0), np.int32(steps), add_tile, zeros)
 
 
 @emitter(DOT)

@@ -27,7 +27,9 @@ def _promise(context: Context, op: Op, x: Value) -> Value:
     """
     values, rank = op.params["values"], max(op.result.ndim, 1)
     owner = x.owner
-    is_local = not isinstance(owner, ir.Block) and owner.block == ir.InsertionPoint.current.block
+    is_local = (
+        not isinstance(owner, ir.Block) and owner.operation.block == ir.InsertionPoint.current.block
+    )
     if is_local and len(owner.results) == 1 and len(values) in (1, rank) and min(values) > 0:
         # Triton's analysis knows only powers of two.
         powers = np.broadcast_to([min(value & -value, 2**30) for value in values], rank)

@@ -62,10 +62,11 @@ def _takes_one_policy() -> bool:
 
 
 def _cache_options(op: Op) -> dict[str, Any]:
-    if op.params.keys().isdisjoint(_HINTS):
+    """PTX takes one of these at a time: volatile, else the cache modifier, else the policy."""
+    if op.params.get("volatile") or op.params.keys().isdisjoint(_HINTS):
         return {}
     cache = op.params.get("cache_modifier", "none").removeprefix(".")
-    eviction = op.params.get("eviction_policy", "evict_normal")
+    eviction = op.params["eviction_policy"] if cache == "none" else "evict_normal"
     if _takes_one_policy():
         policy = f"#tt.cache_policy<cache_modifier = {cache}, eviction_policy = {eviction}>"
         return {"cache_policy": ir.Attribute.parse(policy)}

@@ -10,12 +10,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ...core.helpers import strides_from_shape
-from ...lowering.expansions.movement import resized
+from ...lowering.expansions import sorting
+from ...lowering.expansions.movement import positions, resized, take_along
 from ...lowering.ir import Op
 from .. import builder as b
 from ..bindings import arith, tt
@@ -78,11 +78,25 @@ def _take_along(context: Context, op: Op, x: Value, indices: Value) -> Value:
 widen("take_along", dtypes="bool", to=np.int8)
 
 
-@expansion("butterfly")
-def _butterfly(x: Any, *, distance: int, axis: int) -> Any:
-    """Each of a pair is the xor of the other with both; a reduction needs no shared memory."""
-    pairs = x.reshape(*x.shape[:axis], -1, 2, distance, *x.shape[axis + 1 :])
-    return (pairs ^ jnp.expand_dims(lax.reduce_xor(pairs, (axis + 1,)), axis + 1)).reshape(x.shape)
+@expansion("sort_keys")
+def _bitonic_network_as_a_loop(*keys: Any, axis: int) -> Any:
+    """Unrolled, the network's many exchanges take the compiler minutes to lay out."""
+    index, one = positions(keys[0].shape, axis), np.int32(1)
+
+    def merge_runs(stage: Any, keys: Any) -> Any:
+        def exchange(step: Any, keys: Any) -> Any:
+            distance = one << stage - step
+            partners = [take_along(key, index ^ distance, axis) for key in keys]
+            swaps = (
+                sorting.precedes(partners, keys)
+                ^ (index & distance != 0)
+                ^ (index >> stage & 1 != 0)
+            )
+            return [lax.select(swaps, partner, key) for partner, key in zip(partners, keys)]
+
+        return lax.fori_loop(one, stage + 1, exchange, keys)
+
+    return lax.fori_loop(one, np.int32(keys[0].shape[axis].bit_length()), merge_runs, list(keys))
 
 
 # Reshapes
@@ -110,19 +124,14 @@ def _reshape(context: Context, op: Op, x: Value) -> Value:
     return b.reshape(x, b.padded(op.result.shape))
 
 
-def _transposes(op: Op, target: Any) -> str | None:
-    return only_if(op.params.get("dimensions") is not None)
-
-
-@expansion("reshape", guard=_transposes)
-def _transpose_then_reshape(x: Any, *, new_sizes: Sequence[int], dimensions: Sequence[int]) -> Any:
-    return lax.transpose(x, dimensions).reshape(new_sizes)
-
-
 widen("reshape", dtypes="bool", to=np.int8)
 
 
-@any_dtype_emitter("reshape", guard=_fits_shared_memory)
+def _can_be_gathered(op: Op, target: Any) -> str | None:
+    return _fits_shared_memory(op, target) if op.params.get("dimensions") is None else ""
+
+
+@any_dtype_emitter("reshape", guard=_can_be_gathered)
 def _reshape_by_gathering(context: Context, op: Op, x: Value) -> Value:
     old, new = op.operands[0].shape, op.result.shape
     if not op.result.size:

@@ -1,0 +1,152 @@
+"""Runs functions of whole arrays as Triton kernels, and compiles kernels with no GPU."""
+
+import functools
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import minipallas as pl
+from minipallas import triton as plt
+from minipallas.triton import capabilities
+from minipallas.triton.bindings import ir, new_context
+from minipallas.triton.payload import Payload
+from tests.differential.values import assert_same, strictly
+
+DEVICE_KINDS = {
+    "sm80": "NVIDIA A100",
+    "sm90": "NVIDIA H100",
+    "sm100": "NVIDIA B200",
+    "rocm": "gfx942",
+}
+
+
+def like(array):
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def on_values(fn, **options):
+    """`fn`, which returns a pytree, as a kernel that loads its arguments and stores its results."""
+
+    def call(*args):
+        leaves, tree = jax.tree.flatten(jax.eval_shape(fn, *args))
+
+        def kernel(*refs):
+            results = fn(*(ref[...] for ref in refs[: len(args)]))
+            for ref, result in zip(refs[len(args) :], jax.tree.leaves(results), strict=True):
+                ref[...] = result
+
+        params = {"compiler_params": plt.CompilerParams(), **options}
+        return tree.unflatten(pl.pallas_call(kernel, [like(x) for x in leaves], **params)(*args))
+
+    return call
+
+
+def reference(fn, *args):
+    """What plain JAX computes on the CPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, strictly(fn)(*args))
+
+
+def targeting(chip):
+    """A scope in which kernels are lowered, and so simulated, for `chip`."""
+    platform = "rocm" if chip == "rocm" else "cuda"
+    device = jax.sharding.AbstractDevice(DEVICE_KINDS[chip], num_cores=None, platform=platform)
+    mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+_GPU_CONFIG = """
+platform_name: "CUDA" device_description_str: "{kind}"
+gpu_device_info {{
+  cuda_compute_capability {{ major: {major} {extension} }}
+  core_count: 108 fpus_per_core: 64 clock_rate_ghz: 1.4
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared} l2_cache_size: 41943040
+  device_memory_size: 80000000000 memory_bandwidth: 2000000000000
+}}
+"""
+
+
+@functools.cache
+def _offline_device(chip):
+    capability = int(chip.removeprefix("sm"))
+    config = _GPU_CONFIG.format(
+        kind=DEVICE_KINDS[chip],
+        major=capability // 10,
+        extension="feature_extension: ACCELERATED_FEATURES" * (capability >= 90),
+        shared=capabilities.shared_memory(capability),
+    )
+    return topologies.get_topology_desc(
+        chip, "cuda", target_config=config, topology="1x1x1"
+    ).devices[0]
+
+
+def lower_for(chip, fn, *args):
+    with targeting(chip):
+        return (
+            jax.jit(fn)
+            .trace(*args)
+            .lower(lowering_platforms=("rocm" if chip == "rocm" else "cuda",))
+        )
+
+
+def compile_for(chip, fn, *args):
+    one_device = getattr(jax.sharding, "make_single_device_sharding", None)
+    sharding = (one_device or jax.sharding.SingleDeviceSharding)(_offline_device(chip))
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args]
+    with targeting(chip):
+        lowered = jax.jit(fn, out_shardings=sharding).lower(*specs)
+    assert plt.CUSTOM_CALL_TARGET_NAME in lowered.as_text()
+    lowered.compile({"xla_gpu_autotune_level": 0})
+
+
+def payload_of(lowered):
+    """What the only Triton custom call in a lowered function carries."""
+    found = []
+
+    def visit(op):
+        attributes = op.attributes
+        if op.name == "stablehlo.custom_call" and "triton" in attributes["call_target_name"].value:
+            found.append(Payload.from_backend_config(attributes["mhlo.backend_config"]))
+        return ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir().operation.walk(visit)
+    [payload] = found
+    return payload
+
+
+def triton_ir(fn, *args, chip="sm90"):
+    bytecode = payload_of(lower_for(chip, fn, *args)).bytecode
+    with new_context():
+        return str(ir.Module.parse(bytecode))
+
+
+class Runner:
+    """Runs kernels on a GPU, in the simulator, or in the simulator once XLA has compiled them."""
+
+    def __init__(self, mode):
+        self.mode = mode
+
+    def __call__(self, build, *args):
+        """`build(interpret=...)` returns a function of `args`."""
+        if self.mode == "gpu":
+            return jax.jit(build(interpret=False))(*args)
+        if self.mode == "compiled":
+            compile_for("sm90", build(interpret=False), *args)
+        return jax.jit(build(interpret="triton"))(*args)
+
+    def call(self, kernel, out_shape, *args, **options):
+        return self(functools.partial(pl.pallas_call, kernel, out_shape, **options), *args)
+
+    def check(self, fn, *args, rounds=False):
+        """Compares a function of whole arrays, run as a kernel, with plain JAX."""
+        actual = self(functools.partial(on_values, fn), *args)
+        jax.tree.map_with_path(
+            lambda path, x, y: assert_same(x, y, rounds, jax.tree_util.keystr(path)),
+            actual,
+            reference(fn, *args),
+        )

@@ -1,0 +1,94 @@
+"""Every op at every dtype gives JAX's value, edge values included, and compiles."""
+
+import itertools
+import random
+
+import jax
+import pytest
+
+from minipallas.lowering.table import Native
+from minipallas.triton import capabilities, module
+from tests.triton import cells
+from tests.triton.harness import Runner, compile_for, lower_for, on_values, targeting
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+KERNELS = list(itertools.product(cells.FAMILIES, cells.DTYPES))
+
+
+def sampled(cases, count):
+    """All the cases, of which a seeded sample runs by default."""
+    chosen = set(random.Random(0).sample(cases, count))
+    return [pytest.param(*c, marks=() if c in chosen else pytest.mark.exhaustive) for c in cases]
+
+
+def kernel_or_skip(family, dtype):
+    if not cells.valid_cases(family, dtype):
+        pytest.skip(f"JAX has none of these ops for {dtype}")
+    return cells.as_one_function(family, dtype)
+
+
+def check(mode, family, dtype, shape):
+    fn = kernel_or_skip(family, dtype)
+    Runner(mode).check(fn, *cells.operands(dtype, shape), rounds=family == "rounded")
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "shape"), sampled([(*k, s) for k in KERNELS for s in cells.SHAPES], 24)
+)
+def test_values(family, dtype, shape):
+    check("simulated", family, dtype, shape)
+
+
+@pytest.mark.parametrize(
+    ("chip", "family", "dtype"), sampled([(c, *k) for c in ("sm80", "rocm") for k in KERNELS], 4)
+)
+def test_values_with_another_matrix(chip, family, dtype):
+    with targeting(chip):
+        check("simulated", family, dtype, "odd")
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize(
+    ("capability", "family", "dtype"),
+    sampled([(c, *k) for c in capabilities.COMPILED for k in KERNELS], 8),
+)
+def test_compiles(capability, family, dtype):
+    call = on_values(kernel_or_skip(family, dtype))
+    compile_for(f"sm{capability}", call, *cells.operands(dtype, "odd"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", cells.FAMILIES)
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "int32", "uint32", "int64", "float8_e4m3fn", "bfloat16", "float16", "float32", "float64"]
+)
+def test_values_on_a_gpu(family, dtype):
+    if jax.default_backend() != "gpu":
+        pytest.skip("there is no GPU")
+    check("gpu", family, dtype, "odd")
+
+
+@pytest.mark.exhaustive
+def test_the_cases_reach_every_cell_of_the_matrix(monkeypatch):
+    """The rows that are not about values have tests of their own, over all their dtypes."""
+    reached = set()
+    emit_region = module.Context.emit_region
+
+    def recording(context, region, args=()):
+        natives = ((op, op.rule.action) for op in region.ops if isinstance(op.rule.action, Native))
+        reached.update(action.cell(op) for op, action in natives if action.cell)
+        return emit_region(context, region, args)
+
+    monkeypatch.setattr(module.Context, "emit_region", recording)
+    for family, dtype in KERNELS:
+        if cells.valid_cases(family, dtype):
+            call = on_values(cells.as_one_function(family, dtype))
+            lower_for("sm90", call, *cells.operands(dtype, "odd"))
+    missed = {
+        (row, dtype.name)
+        for row, dtypes in capabilities.matrix(90).rows.items()
+        for dtype in dtypes
+        if (row, dtype) not in reached and not row.startswith(("atomic", "debug", "approx"))
+    }
+    assert not missed
