@@ -1,22 +1,214 @@
-"""JAX Pallas kernels that compute the right value or get a direct error."""
+"""JAX Pallas kernels that compute the right value or get a direct error.
 
-from . import _platforms, lowering  # noqa: F401
+Use `import minipallas as pl`, `from minipallas import tpu as pltpu` and
+`from minipallas import triton as plt` in place of the `jax.experimental.pallas` imports.
+"""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from . import _platforms, lowering  # noqa: F401  (_platforms lowers the call)
 from .core import access as _access
-from .core import autodiff as _autodiff  # noqa: F401
-from .core import batching as _batching  # noqa: F401
-from .core.access import load, store, swap
+from .core import autodiff as _autodiff  # noqa: F401  (it differentiates the call)
+from .core import batching as _batching  # noqa: F401  (it batches the call)
+from .core import deprecation as _deprecation
+from .core import helpers as _helpers
+from .core import meshes as _meshes
 from .core.call import pallas_call
 from .core.compat import Slice, broadcast_to, dslice, run_state
+from .core.compat import debug_checks as enable_debug_checks
 from .core.compat import dslice as ds
+from .core.compat import poison_buffers as enable_poison_buffers
 from .core.control import loop, run_scoped, when, with_scoped
-from .core.errors import *
+from .core.cost import estimate_cost
+from .core.errors import (
+    ArgumentError,
+    BlockSpecError,
+    CompilerError,
+    FailedCheckError,
+    HazardError,
+    IndexingError,
+    KernelSignatureError,
+    MemoryLimitError,
+    MemorySpaceError,
+    MinipallasError,
+    NestingError,
+    OutOfBoundsError,
+    OutOfScopeError,
+    RaceError,
+    RuleCycleError,
+    RuleDepthError,
+    RuleResultError,
+    SemaphoreError,
+    SimulatorGapError,
+    TilingError,
+    ToolError,
+    TransformationError,
+    UndefinedBehaviorError,
+    UninitializedReadError,
+    UnsupportedDtypeError,
+    UnsupportedKernelError,
+    UnsupportedOpError,
+)
 from .core.grid import num_programs, program_id
-from .core.helpers import *
+from .core.helpers import (
+    align_to,
+    cdiv,
+    empty,
+    empty_like,
+    empty_ref_like,
+    next_power_of_2,
+    strides_from_shape,
+)
 from .core.hints import debug_check, debug_print, delay, multiple_of
 from .core.memory import HOST, MemoryRef, MemorySpace, semaphore
+from .core.meshes import kernel, lower_as_mlir
 from .core.refs import pad_ref
 from .core.settings import force_interpret
-from .core.specs import *
+from .core.specs import (
+    BlockDim,
+    Blocked,
+    BlockSpec,
+    BoundedSlice,
+    Buffered,
+    CompilerParams,
+    CostEstimate,
+    Element,
+    GridSpec,
+    RevisitMode,
+    Squeezed,
+    no_block_spec,
+    squeezed,
+)
 from .core.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
+from .tools.check import check
+from .tools.install import install, uninstall
+from .tools.install import kept_submodule as _kept_submodule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ANY",
+    "HOST",
+    "ArgumentError",
+    "BlockDim",
+    "BlockSpec",
+    "BlockSpecError",
+    "Blocked",
+    "BoundedSlice",
+    "Buffered",
+    "CompilerError",
+    "CompilerParams",
+    "CostEstimate",
+    "DeviceIdType",
+    "Element",
+    "FailedCheckError",
+    "GridSpec",
+    "HazardError",
+    "IndexingError",
+    "KernelSignatureError",
+    "MemoryLimitError",
+    "MemoryRef",
+    "MemorySpace",
+    "MemorySpaceError",
+    "MinipallasError",
+    "NestingError",
+    "OutOfBoundsError",
+    "OutOfScopeError",
+    "RaceError",
+    "RevisitMode",
+    "RuleCycleError",
+    "RuleDepthError",
+    "RuleResultError",
+    "SemaphoreError",
+    "SimulatorGapError",
+    "Slice",
+    "Squeezed",
+    "TilingError",
+    "ToolError",
+    "TransformationError",
+    "UndefinedBehaviorError",
+    "UninitializedReadError",
+    "UnsupportedDtypeError",
+    "UnsupportedKernelError",
+    "UnsupportedOpError",
+    "align_to",
+    "broadcast_to",
+    "cdiv",
+    "check",
+    "debug_check",
+    "debug_print",
+    "delay",
+    "ds",
+    "dslice",
+    "empty",
+    "empty_like",
+    "empty_ref_like",
+    "enable_debug_checks",
+    "enable_poison_buffers",
+    "estimate_cost",
+    "force_interpret",
+    "install",
+    "kernel",
+    "loop",
+    "lower_as_mlir",
+    "lowering",
+    "multiple_of",
+    "next_power_of_2",
+    "no_block_spec",
+    "num_programs",
+    "pad_ref",
+    "pallas_call",
+    "program_id",
+    "run_scoped",
+    "run_state",
+    "semaphore",
+    "semaphore_read",
+    "semaphore_signal",
+    "semaphore_wait",
+    "squeezed",
+    "strides_from_shape",
+    "uninstall",
+    "when",
+    "with_scoped",
+]
 
 ANY = MemorySpace.ANY
+
+Indirect = _deprecation.Unimplemented("pl.Indirect, which is for SparseCore")
+get_global = _deprecation.Unimplemented("pl.get_global", "Add the buffer to scratch_shapes.")
+select_ref = _deprecation.Unimplemented("pl.select_ref", "Choose the ref with pl.when.")
+pallas_call_p = _deprecation.Unimplemented("pl.pallas_call_p", "Call pl.pallas_call.")
+pallas_export_experimental = _deprecation.Unimplemented(
+    "kernels with symbolic shapes", "Export the function once for each shape."
+)
+
+_MOVED = {
+    "max_contiguous": ("plt", "triton"),
+    "reciprocal": ("pltpu", "tpu"),
+    **{
+        f"atomic_{kind}": ("plt", "triton")
+        for kind in ("add", "and", "cas", "max", "min", "or", "xchg", "xor")
+    },
+}
+_removed = _deprecation.module_getattr(
+    "pl",
+    {
+        "core_map": ("pl.kernel", _meshes.core_map),
+        "debug_checks_enabled": ("pl.enable_debug_checks.value", lambda: enable_debug_checks.value),
+        "dot": ("jnp.dot or plt.dot", _helpers.legacy_dot),
+        "load": ("ref[index], or plt.load(ref.at[index], mask=...)", _access.load),
+        "store": ("ref[index] = value, or plt.store(ref.at[index], ...)", _access.store),
+        "swap": ("ref.swap(value, index)", _access.swap),
+    },
+)
+
+
+def __getattr__(name: str) -> _Any:
+    if name in ("tpu", "triton"):
+        return _importlib.import_module(f".{name}", __name__)
+    if name in _MOVED:
+        prefix, module = _MOVED[name]
+        _deprecation.warn_removed(f"pl.{name}", f"{prefix}.{name}")
+        return getattr(__getattr__(module), name)
+    return _kept_submodule(name) or _removed(name)

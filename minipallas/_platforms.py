@@ -50,7 +50,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
         return pipeline.target.launch(kernel, [*arrays, *constants], simulate)
 
     imported = pipeline.stages["import"]
-    dtypes = {value.dtype for op in imported.walk() for value in op.results}
+    dtypes = {x.dtype for op in (*imported.walk(), *kernel.walk()) for x in op.results}
     dtypes |= {buffer.array.dtype for buffer in imported.buffers}
     with compat.lowering_scope(any(map(is_64_bit, dtypes)), named_axes(launch.grid)):
         return compat.lower_fun(run, multiple_results=True)(ctx, *values)

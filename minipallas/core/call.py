@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Hashable, Mapping
@@ -12,7 +11,7 @@ import jax
 
 from . import compat, hostcall, reuse, settings
 from .errors import ArgumentError
-from .location import caller
+from .location import caller, kernel_name
 from .memory import reject_foreign
 from .specs import CompilerParams, CostEstimate, GridSpec, no_block_spec
 from .tracing import Request, trace_call
@@ -143,7 +142,7 @@ def pallas_call(
         spec=grid_spec,
         aliases=dict(input_output_aliases or {}),
         mode=settings.parse_mode(interpret, "pallas_call"),
-        name=re.sub(r"[^\w.-]", "_", name or _kernel_name(kernel), flags=re.ASCII),
+        name=re.sub(r"[^\w.-]", "_", name or kernel_name(kernel), flags=re.ASCII),
         compiler_params=compiler_params,
         cost_estimate=cost_estimate,
         metadata=metadata,
@@ -170,11 +169,3 @@ def _check_grid_spec(spec: Any, grid: Any, in_specs: Any, out_specs: Any, scratc
     for argument, is_given in given.items():
         if is_given:
             raise _bad_argument(argument, "is given beside grid_spec", "Move it into grid_spec.")
-
-
-def _kernel_name(kernel: Any) -> str:
-    while isinstance(kernel, functools.partial):
-        kernel = kernel.func
-    with contextlib.suppress(AttributeError):
-        return kernel.__name__.strip("<>")
-    return type(kernel).__name__

@@ -85,6 +85,12 @@ def definition(fn: Callable[..., Any]) -> Location | None:
     return Location(code.co_filename, code.co_firstlineno, code.co_name) if code else None
 
 
+def kernel_name(kernel: Any) -> str:
+    while isinstance(kernel, functools.partial):
+        kernel = kernel.func
+    return getattr(kernel, "__name__", type(kernel).__name__).strip("<>")
+
+
 def paths(root: str, tree: Any) -> list[str]:
     """A name for each leaf of `tree`, such as "args[0]['q']"."""
     return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]

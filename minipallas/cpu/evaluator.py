@@ -52,7 +52,7 @@ class Evaluator:
         sizes: the size of each grid axis.
     """
 
-    def __init__(self, kernel: Kernel, filler: Callable[[np.dtype], Any], sizes: Sequence[Any]):
+    def __init__(self, kernel: Kernel, filler: Callable[[Value], Any], sizes: Sequence[Any]):
         self.kernel, self.filler, self.sizes = kernel, filler, sizes
         self.arrays: dict[Value, Any] = {}
         self.point: list[Any] = [np.int32(0)] * len(kernel.grid)
@@ -128,7 +128,7 @@ class Evaluator:
 
     def selection(self, op: Op, access: Access) -> Selection:
         inside = tuple(map(stays_inside, Access.of(op).index.dims, access.ref.shape))
-        return Selection(access.index, inside, self.filler(access.ref.dtype))
+        return Selection(access.index, inside, self.filler(access.ref))
 
     def load(self, ref: Value, selection: Selection) -> Any:
         def fetch() -> Any:
@@ -154,7 +154,7 @@ class Evaluator:
         parent = view.operands[0]
         if view.name == "ref_index":
             return memory.read(self._contents(parent), self._view_selection(view))
-        return _as_type_of(self._contents(parent), ref, view, self.filler(ref.dtype))
+        return _as_type_of(self._contents(parent), ref, view, self.filler(ref))
 
     def _replace(self, ref: Value, contents: Any) -> None:
         while ref not in self.arrays:
@@ -164,7 +164,7 @@ class Evaluator:
             if view.name == "ref_index":
                 contents = memory.write(self._contents(ref), self._view_selection(view), contents)
             else:
-                contents = _as_type_of(contents, ref, view, self.filler(ref.dtype))
+                contents = _as_type_of(contents, ref, view, self.filler(ref))
         self.arrays[ref] = contents
 
 

@@ -80,7 +80,7 @@ class Flattener(Rewriter):
         self._places: dict[Value, tuple[Buffer, Layout, Value]] = {}
         for layout in layouts:
             buffers = layout.storage.buffers
-            tile = RefType(tuple(layout.shape), buffers[0].array.dtype)
+            tile = RefType(tuple(layout.shape), buffers[0].ref.dtype, buffers[0].ref.space)
             self._tiles.append(whole_buffer(buffers[-1].role, tile, layout.storage.name, "tile"))
             self._places |= {b.ref: (b, layout, self._tiles[-1].ref) for b in buffers}
 
@@ -109,7 +109,7 @@ class Flattener(Rewriter):
     def _access(self, op: Op, access: Access, valid: Value | None) -> Sequence[Value]:
         if valid is not None and op.name == "load":
             value = self._emit(op, access.replace(mask=None, other=None))[0]
-            outside = self.full(value.shape, self._filler(value.dtype), value.dtype)
+            outside = self.full(value.shape, self._filler(access.ref), value.dtype)
             value = self.apply(lax.select, valid, value, outside)
             if access.other is not None:
                 value = self.apply(lax.select, access.mask, value, access.other)

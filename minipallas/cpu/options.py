@@ -11,7 +11,10 @@ import numpy as np
 
 from ..core.settings import InterpretParams, Mode
 from ..lowering import undefined
-from ..lowering.ir import Kernel
+from ..lowering.ir import Kernel, Value
+
+# The memory space of the state that passes add.
+ZEROED = "zeroed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +49,10 @@ class Options:
             cores=mode.num_cores_or_threads,
         )
 
-    def filler(self, dtype: np.dtype) -> Any:
-        """What padding and unwritten memory hold."""
-        if self.fresh_memory == "zero":
+    def filler(self, ref: Value) -> Any:
+        """What a ref's padding and unwritten memory hold."""
+        dtype = ref.dtype
+        if self.fresh_memory == "zero" or ref.space in ("semaphore", ZEROED):
             return np.zeros((), dtype)
         if self.fresh_memory == "greatest" and not jnp.issubdtype(dtype, jnp.inexact):
             return np.array(dtype == np.bool_ or jnp.iinfo(dtype).max, dtype)

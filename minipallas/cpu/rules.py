@@ -149,7 +149,7 @@ def scope(context: Evaluator, op: Op) -> Any:
 @cpu("alloc")
 def allocate(context: Evaluator, op: Op) -> Any:
     ref = op.result
-    context.arrays[ref] = jnp.full(ref.shape, context.filler(ref.dtype))
+    context.arrays[ref] = jnp.full(ref.shape, context.filler(ref))
     return ref
 
 

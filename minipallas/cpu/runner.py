@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..lowering.ir import Kernel, Region
+from ..lowering.ir import Kernel, Region, Value
 from .evaluator import Evaluator
 from .schedule import Schedule
 from .tiles import Tiling
@@ -30,14 +30,16 @@ class Runner:
 
     kernel: Kernel
     schedule: Schedule
-    filler: Callable[[np.dtype], Any]
+    filler: Callable[[Value], Any]
     order: Callable[[int, Any], Any]
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         bounds = iter(arrays)
         sizes = [next(bounds) if axis.size is None else axis.size for axis in self.kernel.grid]
         operands = list(bounds)
-        tilings = [Tiling(x, sizes, self.filler(x.storage.dtype)) for x in self.schedule.layouts]
+        tilings = [
+            Tiling(x, sizes, self.filler(x.storage.buffers[0].ref)) for x in self.schedule.layouts
+        ]
         sources = [
             None if t.storage.source is None else operands[t.storage.source] for t in tilings
         ]
@@ -96,9 +98,7 @@ class Runner:
             context.point[axis] = index
         for buffer, tile in zip(kernel.buffers, tiles):
             ref = buffer.ref
-            context.arrays[ref] = (
-                jnp.full(ref.shape, self.filler(ref.dtype)) if tile is None else tile
-            )
+            context.arrays[ref] = jnp.full(ref.shape, self.filler(ref)) if tile is None else tile
         refs = context.changed_by([kernel.body])
 
         def run_axes(axes: Sequence[int]) -> None:

@@ -107,7 +107,11 @@ def find_storage(kernel: Kernel) -> list[Storage]:
         storage.written |= buffer.ref in written
         storages[buffer.ref] = storage
     for buffer in kernel.with_role("scratch"):
-        storages[buffer.ref] = Storage([buffer], None, None, buffer.ref in written)
+        storage = Storage([], None, None, buffer.ref in written)
+        if buffer.alias is not None:  # A second window on a twin: see `Instrumenter.whole_twin`.
+            storage = storages[kernel.buffers[buffer.alias].ref]
+        storage.buffers.append(buffer)
+        storages[buffer.ref] = storage
 
     buffers = {buffer.ref: buffer for buffer in kernel.buffers}
     for region in (kernel.body, *(buffer.index_map for buffer in kernel.buffers)):

@@ -16,11 +16,16 @@ from ..lowering.matrix import CapabilityMatrix
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
 from . import rules  # noqa: F401  (it fills the table)
+from .checks import HINT_OPS, BoundsChecks, HintLowering
 from .flatten import Flattener, snapshot_inputs
 from .options import Options, parallel_axes
+from .races import CopyChecks, WriteChecks
+from .remote import RemoteLowering, mailbox_for
 from .runner import Runner
 from .schedule import Schedule, plan
 from .slices import find_slices
+from .sync import SYNC_OPS, SyncLowering
+from .taint import TaintChecks
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,10 +41,28 @@ class CpuTarget(Target):
 
     def prepare(self, kernel: Kernel, pipeline: Pipeline) -> Kernel:
         kernel = pipeline.legalise(kernel)
+        mailbox = mailbox_for(kernel)
+        for name, lowering in self._instrumenters(kernel, mailbox is not None):
+            kernel = pipeline.apply(
+                name, lambda k, new=lowering: new(k, self.options, mailbox).run(), kernel
+            )  # type: ignore[misc]
         kernel = pipeline.apply("slices", find_slices, kernel)
         kernel = pipeline.apply("snapshots", snapshot_inputs, kernel)
         kernel = pipeline.apply("flatten", self._flatten, kernel)
         return pipeline.legalise(kernel, only_new=True)
+
+    def _instrumenters(self, kernel: Kernel, remote: bool) -> list[tuple[str, Any]]:
+        names, options = {op.name for op in kernel.body.walk()}, self.options
+        synchronises = bool(names & SYNC_OPS) or "get_barrier_semaphore" in names
+        passes = [
+            ("sync", RemoteLowering if remote else SyncLowering, synchronises),
+            ("hints", HintLowering, names & HINT_OPS),
+            ("bounds", BoundsChecks, options.checked),
+            ("copies", CopyChecks, options.check_copies and synchronises),
+            ("races", WriteChecks, options.check_races),
+            ("taint", TaintChecks, options.check_unwritten),
+        ]
+        return [(name, lowering) for name, lowering, wanted in passes if wanted]
 
     def _flatten(self, kernel: Kernel) -> Kernel:
         schedule = plan(kernel, "checked mode follows the grid" if self.options.checked else "")

@@ -1,0 +1,209 @@
+"""The base of the passes that add state, host calls and fault reports to a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..core.errors import MinipallasError
+from ..lowering.importer.indexers import positions
+from ..lowering.importer.kernel import whole_buffer
+from ..lowering.importer.values import grid_query
+from ..lowering.indexing import Access, Index
+from ..lowering.ir import ArrayType, Buffer, Kernel, Op, RefType, Region, Type, Value
+from ..lowering.rewriter import Rewriter
+from .mailbox import Mailbox
+from .options import ZEROED, Options
+
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+SCALAR = ArrayType((), INT32)
+
+
+class Instrumenter(Rewriter):
+    """A subclass may add code around each step, and keep a twin beside any ref."""
+
+    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
+        super().__init__(kernel)
+        self.options, self.mailbox = options, mailbox
+        self.added: list[Buffer] = []
+        self._buffers = {buffer.ref: buffer for buffer in kernel.buffers}
+        self._twins: dict[tuple[str, Value], Value] = {}
+        self._steps: Value | None = None
+
+    def run(self) -> Kernel:
+        with self.region() as body:
+            self.before_step()
+            self.rewrite_ops(self.kernel.body.ops)
+            self.location, self.origin = self.kernel.location, None
+            self.after_step()
+            if self._steps is not None:
+                counter = whole(self._steps)
+                self.store(counter, self.apply(lax.add, self.load(counter), 1))
+        return self.kernel.replace(buffers=(*self.kernel.buffers, *self.added), body=body)
+
+    def before_step(self) -> None:
+        pass
+
+    def after_step(self) -> None:
+        pass
+
+    # Memory
+
+    def state(self, name: str, shape: tuple[int, ...], dtype: Any, space: str = ZEROED) -> Value:
+        """A new scratch buffer, which starts as zeros unless it is put in another space."""
+        self.added.append(whole_buffer("scratch", RefType(shape, np.dtype(dtype), space), name, ""))
+        return self.added[-1].ref
+
+    def load(self, access: Access, **notes: Any) -> Value:
+        operands, params = access.pack()
+        result = ArrayType(access.index.shape, access.ref.dtype)
+        return self.add("load", operands, [result], params | notes)[0]
+
+    def store(self, access: Access, value: Value, **notes: Any) -> None:
+        value = self.broadcast(value, access.index.shape)
+        operands, params = access.replace(values=(value,), other=None).pack()
+        self.add("store", operands, (), params | notes, effectful=True)
+
+    def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
+        """The same access to the ref's twin, which starts as zeros; None through a repacking."""
+        views: list[Op] = []
+        ref = access.ref
+        while ref is not access.ref.root and ref.producer is not None:
+            views.append(ref.producer)
+            ref = ref.producer.operands[0]
+        if any(v.name == "ref_bitcast" and v.result.shape != v.operands[0].shape for v in views):
+            return None
+        twin = self._twin_of_root(kind, ref, dtype)
+        for view in reversed(views):
+            if view.name != "ref_bitcast":
+                result = Value(RefType(view.result.shape, dtype, ZEROED))
+                (twin,) = self.copy(view, [twin, *view.operands[1:]], results=(result,))
+        return Access(twin, access.index, mask=access.mask)
+
+    def _twin_of_root(self, kind: str, root: Value, dtype: np.dtype) -> Value:
+        if (kind, root) not in self._twins:
+            name = f"{kind} of {root.name}"
+            if root in self._buffers:
+                buffer = self._buffers[root]
+                twin = Value(RefType(root.shape, dtype, ZEROED), name=name)
+                array = ArrayType(buffer.array.shape, dtype)
+                changes: Any = {"role": "scratch", "ref": twin, "array": array, "alias": None}
+                self.added.append(dataclasses.replace(buffer, **changes))
+            else:
+                twin = self.state(name, root.shape, dtype)
+            self._twins[kind, root] = twin
+        return self._twins[kind, root]
+
+    def whole_twin(self, kind: str, buffer: Buffer) -> Value | None:
+        """A buffer's twin as one array, if the kernel has used that twin."""
+        twin = self._twins.get((kind, buffer.ref))
+        if twin is None:
+            return None
+        everything = [*self.kernel.buffers, *self.added]
+        position = next(i for i, other in enumerate(everything) if other.ref is twin)
+        ref = self.state(twin.name, buffer.array.shape, twin.dtype)
+        self.added[-1] = dataclasses.replace(self.added[-1], alias=position)
+        return ref
+
+    # Control flow
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.region() as taken:
+            yield
+        if condition.constant is None or condition.constant:
+            self.add("cond", [condition], (), regions=[Region((), [], ()), taken])
+
+    def grid_point(self) -> list[Value]:
+        return [grid_query(self, "program_id", axis) for axis in range(len(self.grid))]
+
+    def grid_sizes(self) -> list[Value]:
+        return [
+            grid_query(self, "num_programs", number)
+            if axis.size is None
+            else self.constant(axis.size, INT32)
+            for number, axis in enumerate(self.grid)
+        ]
+
+    def linear(self, digits: Sequence[Value | int], sizes: Sequence[Value | int]) -> Value:
+        """The row-major position of `digits`."""
+        position = self.constant(0, INT32)
+        for digit, size in zip(digits, sizes):
+            position = self.apply(lax.add, self.apply(lax.mul, position, size), digit)
+        return position
+
+    def is_step(self, last: bool) -> Value:
+        """Whether this is the first or the last step. The grid may run in a shuffled order."""
+        self._steps = self._steps or self.state("steps", (), INT32)
+        sizes = self.grid_sizes()
+        ends = [self.apply(lax.sub, size, 1) for size in sizes]
+        wanted = self.linear(ends, sizes) if last else 0
+        return self.apply(lax.eq, self.load(whole(self._steps)), wanted)
+
+    # The host
+
+    def host(
+        self, fn: Callable[..., Any], operands: Sequence[Value], types: Sequence[Type] = ()
+    ) -> tuple[Value, ...]:
+        return self.add("host", operands, types, {"fn": fn}, effectful=True)
+
+    def device(self) -> Value:
+        return self.add("device_id", (), [SCALAR])[0]
+
+    def report(
+        self,
+        wrong: Value,
+        error: Callable[..., MinipallasError],
+        details: Callable[[], Sequence[Value]] = tuple,
+        warn: bool = False,
+    ) -> None:
+        """If any of `wrong` is true, raises `error(place, *details())` on the host.
+
+        `place` is words such as "at grid point (0, 1)". Details are computed only after a fault.
+        """
+        location, rank, mailbox = self.location, len(self.grid), self.mailbox
+
+        def fail(device: np.ndarray, *values: np.ndarray) -> None:
+            place = f"at grid point {tuple(map(int, values[:rank]))}"
+            problem = error(
+                place if mailbox is None else f"{place} on device {device}", *values[rank:]
+            )
+            problem.location = problem.location or location
+            if warn:
+                warnings.warn(str(problem), RuntimeWarning, stacklevel=1)
+                return
+            if mailbox is not None:
+                mailbox.leave(int(device), problem)
+            raise problem
+
+        with self.when(self.apply(jnp.any, wrong)):
+            device = self.constant(0, INT32) if mailbox is None else self.device()
+            self.host(fail, [device, *self.grid_point(), *details()])
+
+    def first_position(self, wrong: Value, index: Index) -> list[Value]:
+        """The position in the ref of the first element of `index` for which `wrong` is true."""
+        static, operands = index.flatten()
+        return self.call(_first_position, wrong, *operands, index=static)
+
+
+def whole(ref: Value) -> Access:
+    return Access(ref, Index.whole(ref.shape))
+
+
+def first_where(wrong: Any, values: Any) -> Any:
+    return values.ravel()[jnp.argmax(wrong.ravel())]
+
+
+def _first_position(wrong: Any, *operands: Any, index: Index) -> list[Any]:
+    return [first_where(wrong, each) for each in positions(index.fill(iter(operands)))]
+
+
+def index_text(position: Sequence[Any]) -> str:
+    return f"index [{', '.join(str(int(each)) for each in position)}]"

@@ -1,0 +1,1 @@
+"""Commands and utilities around the compiler: check, install, migrate, explain, diff, stage."""
