@@ -8,7 +8,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -185,4 +184,4 @@ class _Call:
 
 
 def _tensor_type(aval: Any) -> ir.Type:
-    return ir.RankedTensorType.get(aval.shape, jax.interpreters.mlir.dtype_to_ir_type(aval.dtype))
+    return ir.RankedTensorType.get(aval.shape, compat.dtype_to_ir_type(aval.dtype))

@@ -12,7 +12,7 @@ from jax import lax
 from ..core.control import when
 from ..core.sync import semaphore_signal, semaphore_wait
 from .chips import get_tpu_info
-from .params import GridDimensionSemantics
+from .params import CompilerParams, GridDimensionSemantics
 
 
 class CoreType(enum.Enum):
@@ -36,6 +36,10 @@ class TensorCoreMesh:
     @property
     def shape(self) -> dict[Hashable, int]:
         return {self.axis_name: self.num_cores}
+
+    def compiler_params(self, params: CompilerParams | None) -> CompilerParams:
+        """The parameters of a call whose grid is this mesh."""
+        return (params or CompilerParams()).replace(dimension_semantics=self.dimension_semantics)
 
 
 def create_tensorcore_mesh(

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import mlir
 
+from ..core import compat
 from ..core.location import Location
 from ..lowering.ir import Kernel, RefType, Region, Value
 from ..lowering.table import Native
@@ -54,6 +54,8 @@ class Emitter:
         self.kernel, self.info = kernel, info
         self.program_ids: Sequence[ir.Value] = ()
         self.values: dict[Value, Any] = {}
+        # For a vector that was made by transposing a column, that column.
+        self._columns: dict[ir.Value, ir.Value] = {}
         self._element = functools.cache(_element_type)
         self.location = functools.cache(_location)
 
@@ -103,35 +105,65 @@ class Emitter:
             attribute = ir.DenseElementsAttr.get_splat(type_, attribute)
         return arith.constant(type_, attribute)
 
-    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-        """Reshapes a vector.
+    def opaque(self, value: ir.Value) -> ir.Value:
+        """The same value, behind ops that cost nothing.
 
-        libtpu merges consecutive reshapes, and may then be unable to do the merged one. Two
-        bitcasts, which cost nothing, keep them apart.
+        MLIR merges neighbouring ops, at times into one that libtpu cannot compile.
         """
         type_: Any = value.type
-        if tuple(type_.shape) == tuple(shape):
+        if isinstance(type_, ir.VectorType):
+            twin = ir.Type.parse(_TWINS[str(type_.element_type)])
+            return tpu.bitcast(type_, tpu.bitcast(ir.VectorType.get(type_.shape, twin), value))
+        if isinstance(type_, ir.IntegerType):
+            return tpu.assume_multiple(value, 1)
+        return arith.bitcast(type_, self.opaque(arith.bitcast(self.type((), np.int32), value)))
+
+    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        """Reshapes a vector, apart from any reshapes before it that libtpu could not merge."""
+        type_, shape = ir.VectorType(value.type), list(shape)
+        if type_.shape == shape:
             return value
-        element, source = type_.element_type, value
+        if self.info.generation < 5 and type_.shape[-1] == 1 != shape[-1]:
+            return self._column_to_row(self.reshape(value, [*shape, 1]))
+        if value in self._columns and shape[-1] == 1:
+            return self.reshape(self._columns[value], shape)
+        source: Any = value
         while getattr(source.owner, "name", "") == "vector.shape_cast":
-            source = source.owner.operands[0]  # type: ignore[union-attr]
-        first = tuple(ir.VectorType(source.type).shape)
-        if source != value and str(element) in _TWINS:
-            if not can_reshape(first, tuple(shape), element.width):
-                twin = ir.VectorType.get(type_.shape, ir.Type.parse(_TWINS[str(element)]))
-                value = tpu.bitcast(type_, tpu.bitcast(twin, value))
-        return vector.shape_cast(ir.VectorType.get(list(shape), element), value)
+            source = source.owner.operands[0]
+        width = type_.element_type.width  # type: ignore[attr-defined]
+        if source != value and not can_reshape(tuple(source.type.shape), tuple(shape), width):
+            value = self.opaque(value)
+        return vector.shape_cast(ir.VectorType.get(shape, type_.element_type), value)
 
-    def to_words(self, value: ir.Value, like: Value) -> ir.Value:
-        """Booleans as int32, which is how memory and control flow must hold them."""
-        if like.dtype != np.bool_:
-            return value
-        return arith.extui(self.type(like.shape, np.int32), value)
+    def _column_to_row(self, column: ir.Value) -> ir.Value:
+        """Before v5, only a transposition moves elements from sublanes to lanes."""
+        type_ = ir.VectorType(column.type)
+        *batch, size, _ = type_.shape
+        order = [*range(len(batch)), len(batch) + 1, len(batch)]
+        row = tpu.transpose(ir.VectorType.get([*batch, 1, size], type_.element_type), column, order)
+        row = self.reshape(row, [*batch, size])
+        self._columns[row] = column
+        return row
 
-    def from_words(self, value: ir.Value, like: Value) -> ir.Value:
-        if like.dtype != np.bool_:
+    def widen(self, value: ir.Value, shape: Sequence[int], dtype: np.dtype) -> ir.Value:
+        """A value in 32 bits, which is all that the scalar unit and control flow can hold."""
+        word = self.type(shape, word_of(dtype))
+        if word == value.type:
             return value
-        return arith.cmpi(arith.CmpIPredicate.ne, value, self.constant(0, np.int32, like.shape))
+        return (arith.extf if word_of(dtype) == np.float32 else arith.extui)(word, value)
+
+    def narrow(self, value: ir.Value, shape: Sequence[int], dtype: np.dtype) -> ir.Value:
+        """The inverse of `widen`."""
+        type_ = self.type(shape, dtype)
+        if type_ == value.type:
+            return value
+        if dtype == np.bool_:
+            return arith.cmpi(arith.CmpIPredicate.ne, value, self.constant(0, np.int32, shape))
+        return (arith.truncf if word_of(dtype) == np.float32 else arith.trunci)(type_, value)
+
+
+def word_of(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32 if jnp.issubdtype(carrier(dtype), jnp.floating) else np.int32)
 
 
 def _element_type(dtype: np.dtype) -> ir.Type:
@@ -139,7 +171,7 @@ def _element_type(dtype: np.dtype) -> ir.Type:
         return ir.IntegerType.get_signless(1)
     if jnp.issubdtype(carrier(dtype), jnp.integer):
         return ir.IntegerType.get_signless(jnp.iinfo(carrier(dtype)).bits)
-    return mlir.dtype_to_ir_type(dtype)
+    return compat.dtype_to_ir_type(dtype)
 
 
 def _location(location: Location | None) -> ir.Location:

@@ -42,16 +42,16 @@ def _axis(function: str, argument: str, axis: int, rank: int) -> int:
 
 
 def roll_meaning(
-    x: Array, *traced: Array, shift: int, axis: int, stride: int, stride_axis: int | None
+    x: Array, *traced: Array, distance: int, axis: int, stride: int, stride_axis: int | None
 ) -> Array:
     """The shift is the traced operand if there is one. It is less than the axis is long."""
     if not traced and not stride:
-        return rotate(x, shift, axis)
+        return rotate(x, distance, axis)
     size = np.int32(x.shape[axis])
-    distance = traced[0] if traced else np.int32(shift)
+    shift = traced[0] if traced else np.int32(distance)
     if stride_axis is not None:
-        distance = lax.rem(distance + positions(x.shape, stride_axis) * (stride % int(size)), size)
-    sources = positions(x.shape, axis) - distance
+        shift = lax.rem(shift + positions(x.shape, stride_axis) * (stride % int(size)), size)
+    sources = positions(x.shape, axis) - shift
     return take_along(x, lax.select(sources < 0, sources + size, sources), axis)
 
 
@@ -61,7 +61,9 @@ _roll_p = _tpu_primitive("roll", roll_meaning)
 def roll_within(x: Array, shift: Any, axis: int, stride: int = 0, stride_axis: Any = None) -> Array:
     """`roll` for a shift that is known to be at least 0 and less than the axis is long."""
     traced, static = ([], shift) if isinstance(shift, int) else ([shift], 0)
-    return _roll_p.bind(x, *traced, shift=static, axis=axis, stride=stride, stride_axis=stride_axis)
+    return _roll_p.bind(
+        x, *traced, distance=static, axis=axis, stride=stride, stride_axis=stride_axis
+    )
 
 
 def roll(

@@ -64,6 +64,26 @@ def fold_halves(combine: _Combine, x: Array, *, axes: Sequence[int], **_: Any) -
     return lax.squeeze(x, axes)
 
 
+_RUN = 32
+FLOAT8_NAMES = " ".join(name for name in dir(jnp) if name.startswith("float8"))
+
+
+def multiply_in_runs(x: Array, *, axes: Sequence[int]) -> Array:
+    """In float8 each factor rounds the product so far that the order decides the result.
+
+    This is the order of XLA: from left to right, in runs of 32.
+    """
+    for axis in sorted(axes, reverse=True):
+        x = jnp.moveaxis(x, axis, 0)
+        while x.shape[0] > _RUN:
+            spare = -x.shape[0] % _RUN
+            ends = [(spare // 2, spare - spare // 2, 0)] + [(0, 0, 0)] * (x.ndim - 1)
+            runs = lax.pad(x, np.ones((), x.dtype), ends).reshape(-1, _RUN, *x.shape[1:])
+            x = functools.reduce(lax.mul, jnp.unstack(runs, axis=1))
+        x = functools.reduce(lax.mul, jnp.unstack(x))
+    return x
+
+
 def first_extreme(reduce: Any, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
     """NaN counts as the extreme, and the first of equals wins."""
     [axis] = axes

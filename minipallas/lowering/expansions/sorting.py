@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..importer import ir_op
+from ..ir import ArrayType
 from ..table import expansion
 from .elementary import total_order_key
 from .movement import between, extend, positions, resized, rotate, take_along
@@ -34,7 +36,7 @@ def _sort_key(x: Array) -> Array:
     return jnp.where(x != x, greatest(key.dtype), jnp.where(key == -1, 0, key))
 
 
-def _precedes(left: Sequence[Array], right: Sequence[Array]) -> Array:
+def precedes(left: Sequence[Array], right: Sequence[Array]) -> Array:
     result = left[-1] < right[-1]
     for x, y in zip(left[-2::-1], right[-2::-1]):
         result = (x < y) | ((x == y) & result)
@@ -46,6 +48,14 @@ def _bitonic_sort(keys: Sequence[Array], axis: int) -> list[Array]:
     size = keys[0].shape[axis]
     padded = 1 << (size - 1).bit_length()
     keys = [extend(key, padded, axis, greatest(key.dtype)) for key in keys]
+    keys = ir_op("sort_keys", keys, [ArrayType(key.shape, key.dtype) for key in keys], axis=axis)
+    return [between(key, 0, size, axis) for key in keys]
+
+
+@expansion("sort_keys")
+def bitonic_network(*keys: Array, axis: int) -> Sequence[Array]:
+    """Sorts along an axis whose length is a power of two."""
+    padded = keys[0].shape[axis]
     index = positions(keys[0].shape, axis)
     bits = [index & 1 << level != 0 for level in range(padded.bit_length())]
     for stage in range(1, padded.bit_length()):
@@ -56,9 +66,9 @@ def _bitonic_sort(keys: Sequence[Array], axis: int) -> list[Array]:
                 for x in keys
             ]
             # Runs alternate in direction; in an ascending one the lower place keeps the lesser.
-            swaps = _precedes(partners, keys) ^ is_upper ^ bits[stage]
-            keys = [lax.select(swaps, partner, x) for partner, x in zip(partners, keys)]
-    return [between(key, 0, size, axis) for key in keys]
+            swaps = precedes(partners, keys) ^ is_upper ^ bits[stage]
+            keys = tuple(lax.select(swaps, partner, x) for partner, x in zip(partners, keys))
+    return keys
 
 
 def _stable_order(keys: Sequence[Array], axis: int) -> Array:

@@ -16,6 +16,7 @@ from ..bindings import arith, ir, tpu
 from ..capabilities import (
     BOOL,
     EXPONENT_ONLY,
+    FLOAT4,
     FLOAT32,
     INTEGERS,
     INTEGERS_32,
@@ -46,9 +47,9 @@ def _conversion_cell(op: Op) -> tuple[str, Any]:
 def _scalars_go_through_words(op: Op) -> bool:
     """The scalar unit converts only to and from 32 bits, and not from 4-bit floats."""
     dtypes = (op.operands[0].dtype, op.result.dtype)
-    if op.result.ndim or not any(map(_is_float, dtypes)):
+    if op.result.ndim:
         return True
-    return max(map(bits, dtypes)) == 32 and min(map(bits, dtypes)) >= 8
+    return max(map(bits, dtypes)) == 32 and not FLOAT4.intersection(dtypes)
 
 
 @emits(_CONVERT, cell=_conversion_cell, guard=when(_scalars_go_through_words))
@@ -59,11 +60,16 @@ def convert(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     if _is_float(source) != _is_float(result):
         return arith.fptosi(type_, x) if _is_float(source) else arith.sitofp(type_, x)
     if source != np.bool_ and bits(result) < bits(source):
+        if op.result.ndim and getattr(x.owner, "name", "").startswith(("arith.max", "arith.min")):
+            x = context.opaque(x)  # Or MLIR would undo the widening.
         return arith.truncf(type_, x) if _is_float(source) else arith.trunci(type_, x)
-    if _is_float(source):
-        return arith.extf(type_, x)
     is_signed = jnp.issubdtype(source, jnp.signedinteger)
-    return arith.extsi(type_, x) if is_signed else arith.extui(type_, x)
+    wide = (arith.extf if _is_float(source) else arith.extsi if is_signed else arith.extui)(
+        type_, x
+    )
+    # MLIR would move scalar arithmetic ahead of the extension, and there is none below 32 bits.
+    is_narrow_scalar = not op.result.ndim and source != np.bool_
+    return context.opaque(wide) if is_narrow_scalar else wide
 
 
 def _through_int32(x: Array, *, new_dtype: Any) -> Array:
@@ -96,7 +102,7 @@ TABLE.add(
     _conversion(casts.to_bool, None, BOOL),
     _conversion(casts.from_bool, BOOL, FLOAT32),
     _conversion(_through_int32, BOOL, INTEGERS),
-    _conversion(_through_int32, _NARROW_INTEGERS, FLOAT32),
+    _conversion(_through_int32, _NARROW_INTEGERS, FLOAT32 | _NARROW_INTEGERS),
     _conversion(casts.uint32_to_float32, _UINT32, FLOAT32),
     _conversion(casts.float32_to_uint32, FLOAT32, _UINT32),
     _conversion(casts.float_to_narrow_integer, FLOAT32, _NARROW_INTEGERS),
@@ -115,7 +121,7 @@ TABLE.add(
         "the scalar unit has no 4-bit floats",
         "Convert the whole array, and then take the element.",
         BACKEND,
-        guard=when(lambda op: not op.result.ndim and 4 in (bits(op.dtype), bits(op.result.dtype))),
+        guard=when(lambda op: FLOAT4 & {op.dtype, op.result.dtype}),
     ),
 )
 

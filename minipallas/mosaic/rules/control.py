@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ...lowering.ir import Op, Region, Value
 from ..bindings import arith, ir, scf, tpu
-from ..emitter import Emitter
+from ..capabilities import bits
+from ..emitter import Emitter, word_of
 from .registry import emits, when
 
 
@@ -28,55 +30,50 @@ def device_id(context: Emitter, op: Op) -> ir.Value:
     return tpu.device_id()
 
 
-# Masks live in their own registers, which cannot cross the edge of a region.
+# Neither a mask nor a scalar narrower than a word can cross the edge of a region.
 
 
-def _is_mask(value: Value) -> bool:
-    return value.dtype == np.bool_ and value.ndim > 0
+def _is_widened(value: Value) -> bool:
+    return value.dtype == np.bool_ if value.ndim else bits(value.dtype) < 32
 
 
-def _packed(context: Emitter, values: Sequence[ir.Value], like: Sequence[Value]) -> list[ir.Value]:
-    return [context.to_words(x, v) if _is_mask(v) else x for x, v in zip(values, like, strict=True)]
-
-
-def _unpacked(
-    context: Emitter, values: Sequence[ir.Value], like: Sequence[Value]
-) -> list[ir.Value]:
-    return [
-        context.from_words(x, v) if _is_mask(v) else x for x, v in zip(values, like, strict=True)
-    ]
+def _converted(convert: Any, values: Sequence[ir.Value], like: Sequence[Value]) -> list[ir.Value]:
+    pairs = zip(values, like, strict=True)
+    return [convert(x, v.shape, v.dtype) if _is_widened(v) else x for x, v in pairs]
 
 
 def _types(context: Emitter, values: Sequence[Value]) -> list[ir.Type]:
-    return [context.type(v.shape, np.int32 if _is_mask(v) else v.dtype) for v in values]
+    return [context.type(v.shape, word_of(v.dtype) if _is_widened(v) else v.dtype) for v in values]
 
 
 def _body(context: Emitter, region: Region, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
-    results = context.region(region, _unpacked(context, arguments, region.args))
-    return _packed(context, results, region.results)
+    results = context.region(region, _converted(context.narrow, arguments, region.args))
+    return _converted(context.widen, results, region.results)
 
 
 @emits("for", cell=None, dtypes="int32")
 def for_loop(
     context: Emitter, op: Op, lower: ir.Value, upper: ir.Value, *carry: ir.Value
 ) -> list[ir.Value]:
-    loop = scf.ForOp(lower, upper, context.constant(1), _packed(context, carry, op.results))
+    loop = scf.ForOp(
+        lower, upper, context.constant(1), _converted(context.widen, carry, op.results)
+    )
     with ir.InsertionPoint(loop.body):
         scf.yield_(_body(context, op.regions[0], list(loop.body.arguments)))
-    return _unpacked(context, list(loop.results), op.results)
+    return _converted(context.narrow, list(loop.results), op.results)
 
 
 @emits("while", cell=None)
 def while_loop(context: Emitter, op: Op, *carry: ir.Value) -> list[ir.Value]:
     types = _types(context, op.results)
-    loop = scf.WhileOp(types, _packed(context, carry, op.results))
+    loop = scf.WhileOp(types, _converted(context.widen, carry, op.results))
     before, after = loop.before.blocks.append(*types), loop.after.blocks.append(*types)
     with ir.InsertionPoint(before):
         [continues] = _body(context, op.regions[0], list(before.arguments))
         scf.condition(continues, list(before.arguments))
     with ir.InsertionPoint(after):
         scf.yield_(_body(context, op.regions[1], list(after.arguments)))
-    return _unpacked(context, list(loop.results), op.results)
+    return _converted(context.narrow, list(loop.results), op.results)
 
 
 _RETURNS_VALUES = when(lambda op: not any(x.is_ref for x in op.results), "it returns a ref")
@@ -98,7 +95,7 @@ def branch(context: Emitter, op: Op, index: ir.Value) -> list[ir.Value]:
                 scf.yield_(among(*span))
         return list(fork.results)
 
-    return _unpacked(context, among(0, len(op.regions)), op.results)
+    return _converted(context.narrow, among(0, len(op.regions)), op.results)
 
 
 @emits("scope", cell=None, guard=_RETURNS_VALUES)
@@ -106,4 +103,4 @@ def scope(context: Emitter, op: Op) -> list[ir.Value]:
     region = tpu.RegionOp(_types(context, op.results))
     with ir.InsertionPoint(region.body):
         tpu.yield_(_body(context, op.regions[0]))
-    return _unpacked(context, list(region.results), op.results)
+    return _converted(context.narrow, list(region.results), op.results)

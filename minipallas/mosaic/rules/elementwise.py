@@ -11,9 +11,11 @@ import numpy as np
 from jax import lax
 
 from ...lowering.expansions.numerics import Array, choose, like
+from ...lowering.expansions.reductions import FLOAT8_NAMES
+from ...lowering.expansions.transcendental import logistic
 from ...lowering.importer import ir_op
 from ...lowering.ir import ArrayType, Op
-from ...lowering.ranges import bounds_of, dtype_bounds
+from ...lowering.ranges import bounds_of
 from ...lowering.table import TABLE, expand
 from ..bindings import arith, ir, math, tpu
 from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, by_shape
@@ -82,27 +84,31 @@ TABLE.add(
 )
 
 
-def _may_overflow(op: Op) -> bool:
-    least = dtype_bounds(op.result.dtype)[0]  # type: ignore[index]
+def _may_be_undefined(op: Op) -> bool:
     low, high = bounds_of(op.operands[1])
-    return low <= -1 <= high and bounds_of(op.operands[0])[0] == least and "safe" not in op.params
+    overflows = low <= -1 <= high and bounds_of(op.operands[0])[0] == np.iinfo(np.int32).min
+    return (overflows or low <= 0 <= high) and "defined" not in op.params
 
 
-def _divide_by_minus_one_apart(name: str, x: Array, y: Array) -> Array:
-    """The least integer over -1 wraps around in JAX, and is undefined in MLIR."""
-    divisor = choose(y == -1, 1, y)
-    [result] = ir_op(name, [x, divisor], [ArrayType(x.shape, x.dtype)], safe=True)
-    return choose(y == -1, -x, result) if name == "div" else result
+def _divide_as_jax_does(name: str, x: Array, y: Array) -> Array:
+    """MLIR leaves x / 0, and the least integer over -1, undefined. JAX gives -1, and wraps."""
+    is_zero = y == 0
+    negates = y == -1 if x.dtype == np.int32 else None
+    divisor = choose(is_zero if negates is None else is_zero | negates, 1, y)
+    [result] = ir_op(name, [x, divisor], [ArrayType(x.shape, x.dtype)], defined=True)
+    if name == "rem":
+        return choose(is_zero, x, result)
+    return choose(is_zero, -1, result if negates is None else choose(negates, -x, result))
 
 
 TABLE.add(
     *(
         expand(
             name,
-            functools.partial(_divide_by_minus_one_apart, name),
+            functools.partial(_divide_as_jax_does, name),
             BACKEND,
-            "int32",
-            guard=when(_may_overflow),
+            INTEGERS_32,
+            guard=when(_may_be_undefined),
         )
         for name in ("div", "rem")
     )
@@ -179,4 +185,6 @@ def _through_signed(function: Callable[[Array, Array], Array], x: Array, y: Arra
 TABLE.add(
     expand("max", functools.partial(_through_signed, lax.max), BACKEND, "uint32"),
     expand("min", functools.partial(_through_signed, lax.min), BACKEND, "uint32"),
+    # JAX rounds after each step of this, which in float8 changes the result altogether.
+    expand("logistic", logistic, BACKEND, FLOAT8_NAMES),
 )

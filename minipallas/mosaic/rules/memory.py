@@ -14,7 +14,7 @@ from ...lowering.table import TABLE, reject
 from ..alignment import known_multiple
 from ..bindings import arith, ir, memref, tpu, vector
 from ..capabilities import bits, carrier
-from ..emitter import Emitter, Ref
+from ..emitter import Emitter, Ref, word_of
 from ..layouts import unit_axes
 from .addressing import VMEM_SPACES, as_range, awkward_axes
 from .registry import BACKEND, emits, when
@@ -92,15 +92,15 @@ def _is_scalar_access(op: Op) -> bool:
 @emits("load", cell=None, guard=when(_is_scalar_access))
 def load_scalar(context: Emitter, op: Op, *operands: Any) -> ir.Value:
     access = Access.unpack(operands, op.params)
-    return context.from_words(
-        memref.load(access.ref.memref, _box(context, op, access)[0]), op.result
-    )
+    value = memref.load(access.ref.memref, _box(context, op, access)[0])
+    return context.narrow(value, (), op.result.dtype) if op.dtype == np.bool_ else value
 
 
 @emits("store", cell=None, guard=when(_is_scalar_access))
 def store_scalar(context: Emitter, op: Op, *operands: Any) -> None:
     access = Access.unpack(operands, op.params)
-    value = context.to_words(access.values[0], Access.of(op).values[0])
+    [value], dtype = access.values, op.operands[0].dtype
+    value = context.widen(value, (), dtype) if dtype == np.bool_ else value
     memref.store(value, access.ref.memref, _box(context, op, access)[0])
 
 
@@ -128,23 +128,30 @@ def load_vector(context: Emitter, op: Op, *operands: Any) -> ir.Value:
         value = tpu.strided_load(type_, access.ref.memref, indices, strides)
     else:
         value = vector.load(type_, access.ref.memref, indices)
-    shape = op.result.shape
-    value = context.reshape(value, shape) if shape else vector.extract(value, [], [0] * len(sizes))
-    return context.from_words(value, op.result)
+    shape, dtype = op.result.shape, op.result.dtype
+    if not shape:
+        word = vector.extract(context.widen(value, sizes, carrier(dtype)), [], [0] * len(sizes))
+        return context.narrow(word, (), dtype)
+    value = context.reshape(value, shape)
+    return context.narrow(value, shape, dtype) if dtype == np.bool_ else value
 
 
 @emits("store", cell=None, guard=_is_vector_access)
 def store_vector(context: Emitter, op: Op, *operands: Any) -> None:
     access, stored = Access.unpack(operands, op.params), Access.of(op).values[0]
     indices, sizes, strides = _box(context, op, access)
-    value, mask = context.to_words(access.values[0], stored), access.mask
-    if stored.ndim:
-        value = context.reshape(value, sizes)
+    [value], mask, shape, dtype = access.values, access.mask, stored.shape, stored.dtype
+    if not shape:
+        words = vector.broadcast(
+            context.type(sizes, word_of(dtype)), context.widen(value, (), dtype)
+        )
+        value = context.narrow(words, sizes, carrier(dtype))
     else:
-        value = vector.broadcast(context.type(sizes, carrier(stored.dtype)), value)
-    if mask is not None and tuple(sizes) != stored.shape:
-        words = context.reshape(arith.extui(context.type(stored.shape, np.int32), mask), sizes)
-        mask = arith.cmpi(arith.CmpIPredicate.ne, words, context.constant(0, np.int32, sizes))
+        value = context.widen(value, shape, dtype) if dtype == np.bool_ else value
+        value = context.reshape(value, sizes)
+    if mask is not None and tuple(sizes) != shape:
+        flag = np.dtype(np.bool_)
+        mask = context.narrow(context.reshape(context.widen(mask, shape, flag), sizes), sizes, flag)
     if max(strides) > 1:
         tpu.strided_store(value, access.ref.memref, indices, strides)
     else:

@@ -188,7 +188,7 @@ def _can_rotate(op: Op, target: Any) -> str | None:
         return None
     # A skewed rotation turns the rows of a register by amounts that must not pass its width.
     is_skewed = (op.params["stride_axis"], axis) == (x.ndim - 2, x.ndim - 1)
-    reach = op.params["shift"] % LANES + stride * (x.shape[-2] - 1)
+    reach = op.params["distance"] % LANES + stride * (x.shape[-2] - 1)
     fits = len(op.operands) == 1 and reach < LANES and x.shape[-2] % SUBLANES == 0
     return None if is_skewed and fits and target.info.generation >= 5 else ""
 
@@ -198,7 +198,7 @@ def roll(context: Emitter, op: Op, x: ir.Value, shift: ir.Value | None = None) -
     params = op.params
     return tpu.dynamic_rotate(
         x,
-        context.constant(params["shift"]) if shift is None else shift,
+        context.constant(params["distance"]) if shift is None else shift,
         params["axis"],
         stride=params["stride"] or None,
         stride_dimension=params["stride_axis"],

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...lowering.expansions.numerics import Array
-from ...lowering.expansions.reductions import greatest, least
+from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
 from ...lowering.ir import Op
 from ...lowering.table import TABLE, expand
 from ..bindings import ir, vector
@@ -32,8 +32,13 @@ def reduce(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     _, identity, on_floats, on_integers = _REDUCTIONS[op.name]
     dtype = op.result.dtype
     kind = vector.CombiningKind[on_floats if jnp.issubdtype(dtype, jnp.floating) else on_integers]
-    initial = context.constant(identity(dtype), dtype, op.result.shape)
-    return vector.multi_reduction(kind, x, initial, sorted(map(int, op.params["axes"])))
+    shape, axes = op.result.shape, sorted(map(int, op.params["axes"]))
+    result = vector.multi_reduction(kind, x, context.constant(identity(dtype), dtype, shape), axes)
+    rank = op.operands[0].ndim
+    if context.info.generation < 5 and rank - 1 in axes and rank - 2 not in axes:
+        # The result lies along sublanes, and libtpu cannot tell this chip to move it to lanes.
+        return context.reshape(context.reshape(result, (*shape, 1)), shape)
+    return result
 
 
 def _identity_alone(identity: Any, x: Array, *, axes: Sequence[int]) -> Array:
@@ -62,3 +67,5 @@ for _op, (_function, _identity, *_) in _REDUCTIONS.items():
     )
     if _op != "reduce_sum":
         TABLE.add(expand(_op, functools.partial(_reduce_as_signed, _function), BACKEND, "uint32"))
+
+TABLE.add(expand("reduce_prod", multiply_in_runs, BACKEND, FLOAT8_NAMES))
