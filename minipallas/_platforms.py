@@ -9,8 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from .core import compat
+from .core.errors import MinipallasError
 from .core.grid import named_axes
-from .core.launch import Launch, call_p
+from .core.launch import OBSERVERS, Launch, call_p
 from .lowering.ir import Kernel, is_64_bit
 from .lowering.pipeline import Pipeline
 from .lowering.printer import kernel_text
@@ -35,7 +36,15 @@ def target_for(launch: Launch, platform: str) -> Target:
 
 def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[Any]:
     pipeline = Pipeline(launch, target_for(launch, platform))
-    kernel = pipeline.run()
+    try:
+        kernel = pipeline.run()
+    except MinipallasError as refusal:
+        if not [observer for observer in OBSERVERS if observer.lowering(launch, refusal)]:
+            raise
+        blanks = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
+        return blanks(ctx, *values)
+    for observer in OBSERVERS:
+        observer.lowering(launch, None)
     assert kernel is not None
     if launch.debug:
         print(launch.jaxpr, kernel_text(kernel), sep="\n")

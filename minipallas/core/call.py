@@ -63,10 +63,9 @@ class _Callable:
         except _ChangedError:
             self._jitted = _Jitted(self._request)
             return self(*args)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if (original := hostcall.original_error(error)) is error:
+        except (jax.errors.JaxRuntimeError, ValueError):
+            with hostcall.original_errors():  # Entered only here, to keep the usual path short.
                 raise
-            raise original from None
         return results
 
     def _shared(self) -> _Jitted:

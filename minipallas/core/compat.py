@@ -74,6 +74,8 @@ batching_rules = batching.fancy_primitive_batchers
 instantiate_zeros = ad.instantiate_zeros
 register_lowering = mlir.register_lowering
 lower_fun = mlir.lower_fun
+new_mlir_context = mlir.make_ir_context
+merge_modules = mlir.merge_mlir_modules
 custom_call = mlir.custom_call
 dtype_to_ir_type = mlir.dtype_to_ir_type
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import re
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -81,10 +82,16 @@ def mesh_host_call(
     return host_call(run, [lax.axis_index(names), *gathered], results)
 
 
-def original_error(error: BaseException) -> BaseException:
-    """The catalogued error that a host call raised, if `error` is XLA's report of one."""
-    ticket = re.search(r"\[fault (\w+)\]", str(error))
-    return _raised.get(ticket[1], error) if ticket else error
+@contextlib.contextmanager
+def original_errors() -> Iterator[None]:
+    """Turns XLA's report of a catalogued error in a host call back into that error."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as report:
+        ticket = re.search(r"\[fault (\w+)\]", str(report))
+        if ticket is None or ticket[1] not in _raised:
+            raise
+        raise _raised[ticket[1]] from None
 
 
 def _with_ticket(error: MinipallasError) -> Exception:

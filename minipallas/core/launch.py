@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from . import compat
 from .effects import KernelEffect
+from .errors import MinipallasError
 from .grid import GridAxis
 from .location import Location
 from .settings import Mode
@@ -145,6 +146,20 @@ class Launch:
     def __repr__(self) -> str:
         grid = tuple(axis.size for axis in self.grid)
         return f"{self.name}, grid {grid}: {self.jaxpr}"
+
+
+class Observer:
+    """Lets a tool see the kernels that a script calls. Add one to `OBSERVERS`."""
+
+    def traced(self, launch: Launch, operands: Sequence[Any]) -> None:
+        """Sees each call as it is written, before any transformation."""
+
+    def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
+        """Sees each call that is compiled. Returns whether to go on, with blank results."""
+        return False
+
+
+OBSERVERS: list[Observer] = []
 
 
 def _abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[Any]]:

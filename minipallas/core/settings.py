@@ -73,6 +73,8 @@ class InterpretParams:
 Mode = Literal["device", "cpu", "checked", "mosaic", "triton"] | InterpretParams
 _MODE_NAMES: tuple[Mode, ...] = ("cpu", "checked", "mosaic", "triton")
 _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
+# What the environment variable and the command line take.
+MODE_WORDS = (*_SWITCH_WORDS, *map(str, _MODE_NAMES))
 
 # These are part of jit's cache key, so a function compiled under other values is traced again.
 _forced_mode = jax.make_user_context(None)

@@ -15,7 +15,7 @@ import numpy as np
 from . import blocks, compat, settings
 from .errors import ArgumentError, KernelSignatureError, NestingError
 from .grid import GridAxis, tracing_grid
-from .launch import Captured, Launch, Operand, call_p
+from .launch import OBSERVERS, Captured, Launch, Operand, call_p
 from .location import Location, definition, leaf_names, paths
 from .memory import TpuMemorySpace, scratch_aval
 from .refs import KernelRef, is_ref
@@ -110,7 +110,10 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         debug=request.debug,
         location=request.location,
     )
-    results = call_p.bind(*bounds, *map(_physical, [*arrays, *closure.arrays()]), launch=launch)
+    values = [*bounds, *map(_physical, [*arrays, *closure.arrays()])]
+    for observer in OBSERVERS:
+        observer.traced(launch, values)
+    results = call_p.bind(*values, launch=launch)
     closure.write_back(results[len(out_shapes) :])
     return out_tree.unflatten(map(_logical, results, avals[len(arrays) :])), launch
 

@@ -14,10 +14,11 @@ from jax import lax
 
 from ..core import compat
 from ..core.hostcall import host_call
+from ..lowering.expansions.integers import threefry2x32
 from ..lowering.importer.indexers import positions
 from ..lowering.indexing import Access, Index, Point
 from ..lowering.ir import VIEW_OPS, Op, Region
-from ..lowering.table import ANY_OP, TABLE, emitter, reject
+from ..lowering.table import ANY_OP, TABLE, emitter, expand, reject
 from ..lowering.target import Target
 from . import memory
 from .evaluator import Evaluator
@@ -51,6 +52,10 @@ def _xla_has_it(op: Op, target: Target) -> str | None:
 @cpu(ANY_OP, guard=_xla_has_it)
 def xla_op(context: Evaluator, op: Op, *operands: Any) -> Any:
     return op.primitive.bind(*operands, **op.primitive.get_bind_params(op.params))
+
+
+# JAX's own lowering for the CPU is a loop, which is slower and fails under nested vmap.
+TABLE.add(expand("threefry2x32", threefry2x32, target="cpu"))
 
 
 @cpu("constant")

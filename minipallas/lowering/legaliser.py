@@ -43,6 +43,7 @@ class Legaliser(Rewriter):
     ) -> None:
         super().__init__(kernel)
         self._keep_rules = keep_rules
+        self.rules_used: set[Rule | None] = set()
         self._target, self._overlay, self._refuse = target, overlay, refuse
 
     def run(self) -> Kernel:
@@ -70,6 +71,7 @@ class Legaliser(Rewriter):
         rule = None
         try:
             rule = self._choose(op)
+            self.rules_used.add(rule)
             if rule is not None and not isinstance(rule.action, Native):
                 stack.append(self._replace(op, rule))
                 return

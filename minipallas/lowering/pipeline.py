@@ -18,7 +18,7 @@ from .ir import Kernel
 from .legaliser import Legaliser
 from .narrowing import narrow
 from .rewriter import drop_dead_code
-from .table import Overlay
+from .table import Overlay, Rule
 from .target import Target
 
 
@@ -37,6 +37,7 @@ class Pipeline:
         self.target = next(replacements, target)
         self.problems: list[MinipallasError] = []
         self.stages: dict[str, Kernel] = {}
+        self.rules_used: set[Rule | None] = set()
         self._collect = collect
         self._stuck = False
 
@@ -94,9 +95,10 @@ class Pipeline:
         while True:
             if target.name != "cpu":
                 kernel = hoist_constants(kernel)
-            kernel = Legaliser(
-                kernel, target, Overlay() if only_new else self.overlay, self.refuse, only_new
-            ).run()
+            overlay = Overlay() if only_new else self.overlay
+            legaliser = Legaliser(kernel, target, overlay, self.refuse, only_new)
+            kernel = legaliser.run()
+            self.rules_used |= legaliser.rules_used
             self._stuck = len(self.problems) > known
             # An expansion may have brought new constants, whose loads need lowering in turn.
             if self._stuck or all(op.rule is not None for op in kernel.body.walk()):

@@ -99,6 +99,7 @@ class Rule:
     dtypes: DTypes | None = None
     guard: Guard | None = None
     location: Location | None = None
+    primitive: Any = None
 
     @property
     def kind(self) -> str:
@@ -131,6 +132,7 @@ def _rule(
         action=action,
         dtypes=None if dtypes is None else dtype_set(dtypes),
         guard=guard,
+        primitive=None if isinstance(primitive, str) else primitive,
         location=(fn and definition(fn)) or _call_site(),
     )
 

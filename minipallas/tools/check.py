@@ -1,2 +1,229 @@
-def check():
-    pass
+"""`check`: every problem that each target has with a function's kernels, with no hardware."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core import compat
+from ..core.errors import MinipallasError, ToolError
+from ..core.launch import Launch
+from ..core.location import Location, definition, kernel_name
+from ..lowering.pipeline import Pipeline
+from ..lowering.target import Target
+from .targets import chosen_targets, default_names, device_scope
+from .text import table
+
+Targets = str | Target | Iterable[str | Target] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What one target makes of one kernel.
+
+    Attributes:
+        target: the target's name as it was asked for; `chip` is what errors call it.
+        schedule: on the CPU, which grid axes are vectorised, and why the others are not.
+        compiled: whether a compiler built the kernel; None if none was run.
+    """
+
+    kernel: str
+    location: Location | None
+    target: str
+    chip: str
+    problems: tuple[MinipallasError, ...] = ()
+    schedule: str | None = None
+    compiled: bool | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kernel": self.kernel,
+            **place_json(self.location),
+            "target": self.target,
+            "chip": self.chip,
+            "ok": self.ok,
+            "compiled": self.compiled,
+            "schedule": self.schedule,
+            "problems": [problem_json(problem) for problem in self.problems],
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A `Result` for each kernel and target. It is true if there is no problem, and prints well."""
+
+    results: tuple[Result, ...]
+
+    @property
+    def problems(self) -> list[MinipallasError]:
+        return list({id(x): x for result in self.results for x in result.problems}.values())
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __getitem__(self, target: str) -> Report:
+        """The part about one target."""
+        results = tuple(result for result in self.results if result.target == target)
+        if not results:
+            raise KeyError(target)
+        return Report(results)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "results": [result.to_json() for result in self.results]}
+
+    def __str__(self) -> str:
+        problems = self.problems
+        numbers = {id(problem): number for number, problem in enumerate(problems, 1)}
+        rows = []
+        for result in self.results:
+            verdict = "compiled" if result.compiled else "ok"
+            if result.problems:
+                verdict = "refused: " + ", ".join(f"[{numbers[id(x)]}]" for x in result.problems)
+            elif result.schedule:
+                verdict += f" ({result.schedule})"
+            place = result.location and f"{result.location.short_file}:{result.location.line}"
+            rows.append([result.kernel, place or "", result.chip.removeprefix("the "), verdict])
+        details = [
+            f"[{number}] {type(x).__name__}: {textwrap.indent(str(x), '    ').lstrip()}"
+            for number, x in enumerate(problems, 1)
+        ]
+        return "\n\n".join([table(["kernel", "called at", "target", "result"], rows), *details])
+
+    __repr__ = __str__
+
+
+def place_json(location: Location | None) -> dict[str, Any]:
+    return {"file": location and location.file, "line": location and location.line}
+
+
+def problem_json(problem: MinipallasError) -> dict[str, Any]:
+    return {
+        "error": type(problem).__name__,
+        "message": problem.summary,
+        **place_json(problem.location),
+        "remedy": problem.remedy,
+        "fields": {name: str(value) for name, value in problem.fields.items()},
+    }
+
+
+def check(
+    fn: Callable[..., Any],
+    *args: Any,
+    targets: Targets = None,
+    compile: bool = False,
+    timeout: float = 120.0,
+    **kwargs: Any,
+) -> Report:
+    """Reports every problem with the kernels that `fn(*args, **kwargs)` calls. Nothing runs.
+
+    Args:
+        fn: a function that calls kernels, such as the result of `pallas_call`.
+        args: arrays, or `jax.ShapeDtypeStruct`s. Anything else is passed as it is.
+        targets: names such as "cpu", "tpu", "triton", "v6e" and "sm80". By default the CPU and
+            each backend that a kernel's `compiler_params` allow.
+        compile: also run the vendors' compilers, each in a subprocess.
+        timeout: the seconds that one of those may take.
+    """
+    results: list[Result] = []
+    for name, target in chosen_targets(targets or ["cpu", "tpu", "triton"]).items():
+        try:
+            with device_scope(target):
+                launches = launches_of(fn, args, kwargs)
+        except MinipallasError as problem:
+            earlier = (x for result in results for x in result.problems if str(x) == str(problem))
+            problems = (next(earlier, problem),)
+            results.append(Result(kernel_name(fn), definition(fn), name, target.label, problems))
+            continue
+        results += [
+            check_launch(launch, name, target, timeout if compile else None)
+            for launch in launches
+            if targets or name in default_names(launch)
+        ]
+    return Report(tuple(results))
+
+
+def check_launch(launch: Launch, name: str, target: Target, timeout: float | None) -> Result:
+    """With a `timeout`, this also compiles."""
+    pipeline = Pipeline(launch, target, collect=True)
+    kernel = pipeline.run()
+    problems, compiled = list(pipeline.problems), None
+    if kernel is not None and timeout is not None and target.name != "cpu":
+        from .compilers import compile_module
+        from .modules import Module
+
+        try:
+            module = Module.of(launch, target)
+            compile_module(
+                module, target, mesh=launch.mesh, timeout=timeout, location=launch.location
+            )
+        except MinipallasError as problem:
+            problems.append(problem)
+        compiled = not problems
+    schedule = getattr(kernel, "schedule", None)
+    return Result(
+        launch.name,
+        launch.location,
+        name,
+        pipeline.target.label,
+        tuple(problems),
+        schedule and str(schedule),
+        compiled,
+    )
+
+
+def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> list[Launch]:
+    """The calls in `fn`, after any transformations that it applies to them."""
+    leaves, tree = jax.tree.flatten((tuple(args), kwargs or {}))
+    is_array = [
+        isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) for x in leaves
+    ]
+
+    def flat(*arrays: Any) -> None:
+        given = iter(arrays)
+        args, kwargs = tree.unflatten([next(given) if a else x for x, a in zip(leaves, is_array)])
+        fn(*args, **kwargs)
+
+    traced = jax.make_jaxpr(flat)(*(x for x, wanted in zip(leaves, is_array) if wanted))
+    launches = distinct(_launches_in(compat.open_jaxpr(traced)[0]))
+    if not launches:
+        raise ToolError(
+            subject=kernel_name(fn),
+            problem="it calls no kernel of minipallas",
+            remedy="Pass a function that calls pallas_call. For upstream's imports, use install().",
+        )
+    return launches
+
+
+def _launches_in(jaxpr: Any) -> Iterable[Launch]:
+    for eqn in jaxpr.eqns:
+        if isinstance(eqn.params.get("launch"), Launch):
+            yield eqn.params["launch"]
+        for inner in compat.jaxprs_in_params(eqn.params):
+            yield from _launches_in(inner)
+
+
+def distinct(launches: Iterable[Launch]) -> list[Launch]:
+    """Without the repeats of a call that a loop or a second trace gives."""
+
+    def identity(launch: Launch) -> Any:
+        operands = [
+            (launch.array_aval(x).str_short(), x.block, x.space, str(x.index_map))
+            for x in (*launch.inputs, *launch.outputs)
+        ]
+        settings = launch.aliases, launch.compiler_params, launch.overlay
+        return launch.location, repr(launch), repr(operands), repr(settings)
+
+    return list({identity(launch): launch for launch in launches}.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -9,7 +10,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -100,6 +101,18 @@ def uninstall() -> None:
             else:
                 setattr(owner, name, value)
         _installation = None
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    """Installs for the length of a block, unless that is done already."""
+    already = _installation is not None
+    install()
+    try:
+        yield
+    finally:
+        if not already:
+            uninstall()
 
 
 def kept_submodule(name: str) -> ModuleType | None:

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
+
+import jax
+import numpy as np
 
 from ..core.errors import ArgumentError
 from ..core.launch import Launch
+from ..lowering.ir import is_64_bit
+from ..lowering.table import Overlay
 from ..lowering.target import Target
+
+# A GPU of each compute capability, as JAX names it. 0 is ROCm.
+GPU_KINDS = {80: "NVIDIA A100", 90: "NVIDIA H100", 100: "NVIDIA B200", 0: "gfx942"}
 
 
 def named_targets() -> dict[str, Target]:
@@ -48,3 +57,45 @@ def default_names(launch: Launch) -> list[str]:
     """The CPU, and each backend that the kernel's compiler parameters allow."""
     backend = getattr(launch.compiler_params, "backend", None)
     return ["cpu", *{"mosaic": ["tpu"], "triton": ["triton"], None: ["tpu", "triton"]}[backend]]
+
+
+def device_scope(target: Target) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which `get_tpu_info` and `get_gpu_info` describe `target`."""
+    from ..mosaic import chips
+    from ..mosaic.target import MosaicTarget
+    from ..triton.target import TritonTarget
+
+    if isinstance(target, MosaicTarget):
+        device = chips.abstract_device(target.info.chip_version)
+    elif isinstance(target, TritonTarget):
+        kind = GPU_KINDS.get(target.capability, GPU_KINDS[90])
+        device = jax.sharding.AbstractDevice(kind, num_cores=None, platform=platform_of(target))
+    else:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def platform_of(target: Target) -> str:
+    """JAX's name for the platform that runs `target`."""
+    if target.name == "triton":
+        return "rocm" if getattr(target, "is_rocm", False) else "cuda"
+    return {"mosaic": "tpu"}.get(target.name, "cpu")
+
+
+def retarget(launch: Launch, target: Target, simulate: bool = False) -> Launch:
+    """`launch`, made to lower for `target` whatever its own mode and JAX's devices say."""
+    overlay = launch.overlay or Overlay()
+    overlay = dataclasses.replace(overlay, targets=(*overlay.targets, target))
+    mode: Any = target.name if simulate else "device"
+    return dataclasses.replace(launch, overlay=overlay, mode=mode, debug=False)
+
+
+def operand_types(launch: Launch) -> list[Any]:
+    """Those of the call primitive's operands."""
+    bounds = [jax.ShapeDtypeStruct((), np.int32)] * launch.num_dynamic_bounds
+    avals = map(launch.array_aval, launch.inputs)
+    return [*bounds, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)]
+
+
+def needs_x64(arrays: Iterable[Any]) -> bool:
+    return any(is_64_bit(np.dtype(array.dtype)) for array in arrays)

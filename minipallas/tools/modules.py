@@ -1,0 +1,155 @@
+"""Lowered StableHLO modules as things to pass between processes, compile and simulate."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
+
+from ..core import compat, hostcall
+from ..core.launch import Launch, call_p
+from ..lowering.target import Target
+from .probes import DTYPES
+from .targets import needs_x64, operand_types, platform_of, retarget
+
+Types = Sequence[tuple[tuple[int, ...], str]]
+
+
+def _structs(types: Types) -> list[Any]:
+    return [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape, dtype in types]
+
+
+def types_of(arrays: Sequence[Any]) -> Types:
+    return [(tuple(array.shape), str(array.dtype)) for array in arrays]
+
+
+@dataclasses.dataclass(frozen=True)
+class Module:
+    """The text of a module that calls one kernel, with the types of its `main`."""
+
+    text: str
+    inputs: Types
+    outputs: Types
+
+    @classmethod
+    def of(cls, launch: Launch, target: Target) -> Module:
+        launch = retarget(launch, target)
+        inputs = operand_types(launch)
+        # Outside its shard_map, a result no longer varies over the mesh.
+        plain = [compat.ShapedArray(x.aval.shape, x.aval.dtype) for x in launch.outputs]
+        outputs = tuple(dataclasses.replace(x, aval=a) for x, a in zip(launch.outputs, plain))
+        call = functools.partial(call_p.bind, launch=dataclasses.replace(launch, outputs=outputs))
+        with jax.enable_x64(needs_x64([*inputs, *plain])):
+            traced = jax.jit(lambda *arrays: call(*arrays), keep_unused=True).trace(*inputs)
+            text = traced.lower(lowering_platforms=(platform_of(target),)).as_text()
+        return cls(text, types_of(inputs), types_of(traced.out_info))
+
+    @property
+    def arguments(self) -> list[Any]:
+        return _structs(self.inputs)
+
+    @property
+    def needs_x64(self) -> bool:
+        return needs_x64(_structs([*self.inputs, *self.outputs])) or "64>" in self.text
+
+    def call(self, *arrays: Any, simulate: bool = False) -> list[Any]:
+        """Calls the module in a jitted function. With `simulate`, its kernel runs on the CPU."""
+
+        def emit(ctx: Any, *operands: Any) -> Sequence[Any]:
+            outer = ctx.module_context
+            inner = ir.Module.parse(self.text)
+            name = compat.merge_modules(
+                outer.module, "kernel_module", inner, dst_symtab=outer.symbol_table
+            )
+            for custom_call in list(_kernel_calls(outer.module)) if simulate else ():
+                _simulate_in_place(ctx, custom_call)
+            results = outer.symbol_table[name].type.results
+            return func.CallOp(results, name, list(operands)).results
+
+        return hostcall.mlir_call(emit, arrays, _structs(self.outputs))
+
+    def simulate(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with jax.enable_x64(self.needs_x64), hostcall.original_errors():
+            results = jax.jit(functools.partial(self.call, simulate=True))(*arrays)
+            return [np.asarray(result) for result in results]
+
+    def kernel_ops(self) -> list[str]:
+        """The name of each op in the kernel's own MLIR."""
+        from ..mosaic import bindings as mosaic
+        from ..mosaic import payload
+        from ..triton import bindings as triton
+
+        with compat.new_mlir_context():
+            module = ir.Module.parse(self.text)
+            payloads = [_payload(op) for op in _kernel_calls(module)]
+        names = []
+        for each in payloads:
+            is_mosaic = isinstance(each, str)
+            with (mosaic if is_mosaic else triton).new_context():
+                kernel = payload.decode(each) if is_mosaic else ir.Module.parse(each.bytecode)
+                names += [op.name for op in _walk(kernel.operation)][1:]
+        return names
+
+
+def _walk(op: Any) -> Iterator[Any]:
+    yield op
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in block.operations:
+                yield from _walk(inner.operation)
+
+
+def _kernel_calls(module: Any) -> Iterator[Any]:
+    for op in _walk(module.operation):
+        if op.name == "stablehlo.custom_call":
+            name = op.attributes["call_target_name"].value
+            if name == "tpu_custom_call" or "triton" in name:
+                yield op
+
+
+def _payload(op: Any) -> Any:
+    from ..triton.payload import Payload
+
+    if op.attributes["call_target_name"].value == "tpu_custom_call":
+        return op.attributes["backend_config"].value
+    key = "mhlo.backend_config" if "mhlo.backend_config" in op.attributes else "backend_config"
+    return Payload.from_backend_config(ir.DictAttr(op.attributes[key]))
+
+
+def _simulate_in_place(ctx: Any, op: Any) -> None:
+    from jaxlib.mlir.dialects import stablehlo
+
+    from ..mosaic import simulator as mosaic
+    from ..triton import simulator as triton
+
+    dtypes = {str(compat.dtype_to_ir_type(dtype)): dtype for dtype in DTYPES}
+
+    def aval(value: Any) -> Any:
+        return compat.ShapedArray(tuple(value.type.shape), dtypes[str(value.type.element_type)])
+
+    payload, results = _payload(op), list(map(aval, op.results))
+    has_aliases = "output_operand_aliases" in op.attributes
+    declared = op.attributes["output_operand_aliases"] if has_aliases else ()
+    aliases = {
+        alias.operand_index: (alias.output_tuple_indices or [0])[0]
+        for alias in map(stablehlo.OutputOperandAlias, declared)
+    }
+    simulator: Any = mosaic if isinstance(payload, str) else triton
+
+    def simulated(*arrays: Any) -> list[Any]:
+        return hostcall.host_call(
+            lambda *values: simulator.run(payload, values, results, aliases), arrays, results
+        )
+
+    own = ctx.replace(avals_in=list(map(aval, op.operands)), avals_out=results, primitive=None)
+    with ir.InsertionPoint(op):
+        for old, new in zip(op.results, compat.lower_fun(simulated)(own, *op.operands)):
+            old.replace_all_uses_with(new)
+    op.erase()

@@ -1,0 +1,43 @@
+"""Tables, colour and progress on a terminal."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+_T = TypeVar("_T")
+_COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_BAR_WIDTH = 30
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [list(map(str, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def paint(text: str, colour: str) -> str:
+    """Colours `text` only if standard output is a terminal that wants it."""
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return f"\033[{_COLOURS[colour]}m{text}\033[0m"
+
+
+def progress(label: str, items: Sequence[_T]) -> Iterator[_T]:
+    """Yields `items`, with a bar on standard error if that is a terminal."""
+    shown = sys.stderr.isatty()
+    try:
+        for done, item in enumerate(items):
+            if shown:
+                bar = ("#" * (_BAR_WIDTH * done // len(items))).ljust(_BAR_WIDTH, "-")
+                print(f"\r{label} [{bar}] {done}/{len(items)}", end="", file=sys.stderr, flush=True)
+            yield item
+    finally:
+        if shown:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
