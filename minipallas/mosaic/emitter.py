@@ -114,9 +114,10 @@ class Emitter:
         if isinstance(type_, ir.VectorType):
             twin = ir.Type.parse(_TWINS[str(type_.element_type)])
             return tpu.bitcast(type_, tpu.bitcast(ir.VectorType.get(type_.shape, twin), value))
-        if isinstance(type_, ir.IntegerType):
-            return tpu.assume_multiple(value, 1)
-        return arith.bitcast(type_, self.opaque(arith.bitcast(self.type((), np.int32), value)))
+        region = tpu.RegionOp([type_])
+        with ir.InsertionPoint(region.body):
+            tpu.yield_([value])
+        return region.results[0]
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         """Reshapes a vector, apart from any reshapes before it that libtpu could not merge."""
