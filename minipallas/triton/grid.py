@@ -47,7 +47,7 @@ class LaunchGrid:
 
     def program_ids(self) -> dict[int, b.Value]:
         """Emits this program's index along every folded axis."""
-        ids = {}
+        ids: dict[int, b.Value] = {}
         for dimension, sizes in enumerate(self.folded):
             if sizes:
                 constants = {axis: b.constant(size, b.INT32) for axis, size in sizes.items()}

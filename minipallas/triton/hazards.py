@@ -71,9 +71,8 @@ class _Analysis:
                 found.setdefault(self._buffers[op.operands[0].root], (op, reason))
         for op, guards in () if self._takes_locks else self._stores.items():
             buffer = self._buffers[op.operands[0].root]
-            if buffer.role != "scratch" and buffer not in found:
-                if race := self._race(buffer, op, guards):
-                    found[buffer] = op, race
+            if buffer.role != "scratch" and (race := self._race(buffer, op, guards)):
+                found.setdefault(buffer, (op, race))
         return ((buffer, *problem) for buffer, problem in found.items())
 
     def _of(self, values: Sequence[Any]) -> Sources:
@@ -139,12 +138,13 @@ class _Analysis:
         value = self._of(access.values)
         accumulates = self._memory[buffer.ref] in value
         for axis in range(len(self._kernel.grid)):
-            if axis not in address and (accumulates or axis in value):
-                if any(self._repeats(buffer, guards, axis, corner) for corner in (0, -1)):
-                    action = "accumulate in" if accumulates else "write different values to"
-                    own_axis = axis - sum(x.batched for x in self._kernel.grid)
-                    name = f"grid axis {own_axis}" if own_axis >= 0 else "an axis of vmap"
-                    return f"the steps along {name} {action} one block, and run in parallel here"
+            if axis in address or not (accumulates or axis in value):
+                continue
+            if any(self._repeats(buffer, guards, axis, corner) for corner in (0, -1)):
+                action = "accumulate in" if accumulates else "write different values to"
+                own_axis = axis - sum(x.batched for x in self._kernel.grid)
+                name = f"grid axis {own_axis}" if own_axis >= 0 else "an axis of vmap"
+                return f"the steps along {name} {action} one block, and run in parallel here"
         return None
 
     def _repeats(self, buffer: Buffer, guards: Sequence[_Guard], axis: int, corner: int) -> bool:

@@ -93,7 +93,7 @@ def approx_tanh(x: Any) -> Any:
     return _approx_tanh_p.bind(x)
 
 
-_assembly_p = compat.new_primitive(
+_assembly_p: Any = compat.new_primitive(
     "elementwise_inline_asm", lambda *_, results, **params: (list(results), set())
 )
 

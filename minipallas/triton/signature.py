@@ -61,5 +61,5 @@ class Signature:
 
 
 def _writable(array: ArrayType) -> ArrayType:
-    """Threads cannot write half a byte each, so 4-bit arrays are bytes for the length of the call."""
+    """A thread cannot write half a byte, so 4-bit arrays are bytes during the call."""
     return ArrayType(array.shape, np.dtype(np.int8)) if array.dtype in NIBBLES else array

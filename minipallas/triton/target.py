@@ -16,19 +16,16 @@ from ..core import compat, hostcall
 from ..lowering.ir import Kernel
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
-from . import capabilities, limits, rules, simulator  # noqa: F401  (rules fills the table)
+from . import capabilities, limits, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .barriers import insert_barriers
 from .bindings import ir, new_context
 from .gpus import get_gpu_info
 from .grid import LaunchGrid
 from .hazards import find_hazards
 from .module import build_module, function_name
-from .params import CompilerParams
 from .payload import CUSTOM_CALL_TARGET_NAME, Payload
 from .scratch import hoist_allocations
 from .signature import Signature
-
-_DEFAULT_WARPS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,17 +78,15 @@ class TritonTarget(Target):
         return [x.astype(output.array.dtype) for x, output in zip(results, kernel.outputs)]
 
     def _payload(self, kernel: Kernel, signature: Signature) -> Payload:
-        params = kernel.compiler_params or CompilerParams()
         bytecode = io.BytesIO()
         with new_context():
             build_module(kernel, signature, self).operation.write_bytecode(bytecode)
-        default_stages = 1 if self.is_rocm else 3
         return Payload(
             name=function_name(kernel),
             bytecode=bytecode.getvalue(),
             grid=LaunchGrid.of(kernel.grid).shape,
-            num_warps=params.num_warps or _DEFAULT_WARPS,
-            num_stages=default_stages if params.num_stages is None else params.num_stages,
+            num_warps=tuning.num_warps(kernel),
+            num_stages=tuning.num_stages(kernel, self),
         )
 
 

@@ -19,7 +19,23 @@ from jax import lax
 import minipallas as pl
 from tests.differential.values import edge_values, kind_of
 
-DTYPES = ["float32", "int32", "uint32", "bfloat16", "bool", "int8", "uint8", "int16", "uint16", "float16", "float8_e4m3fn", "float8_e5m2", "int64", "uint64", "float64"]
+DTYPES = [
+    "float32",
+    "int32",
+    "uint32",
+    "bfloat16",
+    "bool",
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
+    "float16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "int64",
+    "uint64",
+    "float64",
+]
 BLOCKS = [
     (8, 128),
     (16, 128),
@@ -114,7 +130,19 @@ ROUNDING = [
     Step("atan2", lax.atan2, "f"),
     *(
         Step(name, lambda x, y, name=name: getattr(lax, name)(jnp.clip(x, -7, 7)), "f")
-        for name in ["exp", "expm1", "log", "log1p", "sqrt", "tanh", "logistic", "sin", "cos", "erf", "asinh"]
+        for name in [
+            "exp",
+            "expm1",
+            "log",
+            "log1p",
+            "sqrt",
+            "tanh",
+            "logistic",
+            "sin",
+            "cos",
+            "erf",
+            "asinh",
+        ]
     ),
 ]
 

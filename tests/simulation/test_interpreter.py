@@ -90,7 +90,24 @@ def test_unary_ops(op, source, result, x, expected):
 
 
 def test_every_float_predicate():
-    names = ["false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"]
+    names = [
+        "false",
+        "oeq",
+        "ogt",
+        "oge",
+        "olt",
+        "ole",
+        "one",
+        "ord",
+        "ueq",
+        "ugt",
+        "uge",
+        "ult",
+        "ule",
+        "une",
+        "uno",
+        "true",
+    ]
     truths = {"eq": "010", "gt": "001", "ge": "011", "lt": "100", "le": "110", "ne": "101"}
     special = {"false": "0000", "ord": "1110", "uno": "0001", "true": "1111"}
     for number, name in enumerate(names):

@@ -61,7 +61,19 @@ def test_compiles(capability, family, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", cells.FAMILIES)
 @pytest.mark.parametrize(
-    "dtype", ["bool", "int8", "int32", "uint32", "int64", "float8_e4m3fn", "bfloat16", "float16", "float32", "float64"]
+    "dtype",
+    [
+        "bool",
+        "int8",
+        "int32",
+        "uint32",
+        "int64",
+        "float8_e4m3fn",
+        "bfloat16",
+        "float16",
+        "float32",
+        "float64",
+    ],
 )
 def test_values_on_a_gpu(family, dtype):
     if jax.default_backend() != "gpu":

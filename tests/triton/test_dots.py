@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+import minipallas as pl
 from minipallas import triton as plt
-from tests.triton.harness import on_values, triton_ir
+from tests.triton.harness import like, on_values, triton_ir
 
 Preset = lax.DotAlgorithmPreset
 
@@ -112,3 +113,15 @@ def test_infinity_survives_the_split_into_bfloat16_pieces(run):
 
 def test_operands_larger_than_shared_memory(run):
     run.check(jnp.dot, whole(32, 1024), whole(1024, 32, seed=1))
+
+
+def test_a_pipeline_that_would_overfill_shared_memory_gets_fewer_stages(run):
+    def kernel(a, b, out):
+        def step(i, total):
+            return total + plt.dot(a[:, pl.ds(i * 256, 256)], b[pl.ds(i * 256, 256), :])
+
+        out[...] = lax.fori_loop(0, 4, step, jnp.zeros(out.shape))
+
+    a, b = whole(128, 1024, dtype="float16"), whole(1024, 128, dtype="float16", seed=1)
+    expected = a.astype(np.float32) @ b.astype(np.float32)
+    np.testing.assert_array_equal(run.call(kernel, like(expected), a, b), expected)

@@ -11,7 +11,7 @@ import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
-from tests.triton.harness import like, lower_for, payload_of
+from tests.triton.harness import like, lower_for, on_values, payload_of
 
 
 def numbering(grid, **options):
@@ -89,6 +89,12 @@ def test_compiler_params_reach_the_call():
     assert payload_of(lower_for("rocm", numbering((2,)))).num_stages == 1
     with pytest.raises(errors.ArgumentError, match="num_warps must be a power of two"):
         plt.CompilerParams(num_warps=3)
+
+
+def test_a_very_large_value_gets_more_warps():
+    x = np.ones((512, 512), np.float32)
+    assert payload_of(lower_for("sm90", on_values(jnp.exp), x)).num_warps == 32
+    assert payload_of(lower_for("sm90", on_values(jnp.exp), x[:64])).num_warps == 4
 
 
 X = np.arange(64, dtype=np.float32).reshape(4, 16)

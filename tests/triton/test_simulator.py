@@ -36,6 +36,11 @@ def races(x, out):
     out[x[pl.program_id(0)].astype(int) // 8] = x[pl.program_id(0)]  # <-
 
 
+def never_releases_a_lock(x, out):
+    out[0] = 1.0
+    jax.lax.while_loop(lambda _: plt.atomic_cas(out.at[0], 0, 1) == 1, lambda _: 0, 0)  # <-
+
+
 @pytest.mark.parametrize(
     ("kernel", "grid", "words"),
     [
@@ -43,6 +48,7 @@ def races(x, out):
         (uses_a_masked_off_element, (), "output 0 depends on a masked-off element"),
         (branches_on_a_masked_off_element, (), "a branch on line .* masked-off"),
         (reads_fresh_memory, (), "never written"),
+        (never_releases_a_lock, (), "waits for a change to output 0"),
         (races, (2,), "race"),
     ],
 )

@@ -55,7 +55,7 @@ def count_leading_zeros(x: Array) -> Array:
     return lax.population_count(~x)
 
 
-@expansion("mulhi", guard=when(lambda op: op.dtype.itemsize < 4))
+@expansion("mulhi", guard=when(lambda op: op.result.dtype.itemsize < 4))
 def multiply_high_in_32_bits(x: Array, y: Array) -> Array:
     wide = jnp.int32 if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.uint32
     return (x.astype(wide) * y.astype(wide) >> bit_width(x.dtype)).astype(x.dtype)

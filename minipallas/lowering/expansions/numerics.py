@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import lax
 from ..ir import Op
 from ..table import TABLE, Guard, expansion, widen
 
-Array = jax.Array
+Array: TypeAlias = jax.Array
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -45,9 +45,9 @@ def like(x: Array, value: Any) -> Array:
 
 def choose(condition: Array, if_true: Any, if_false: Any) -> Array:
     """`lax.select`, where either branch may be a Python number."""
-    if not isinstance(if_true, Array):
+    if not isinstance(if_true, jax.Array):
         if_true = like(if_false, if_true)
-    if not isinstance(if_false, Array):
+    if not isinstance(if_false, jax.Array):
         if_false = like(if_true, if_false)
     return lax.select(condition, if_true, if_false)
 

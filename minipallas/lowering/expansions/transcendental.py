@@ -11,6 +11,7 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
+from ..table import expansion
 from .numerics import (
     Array,
     approximate,
@@ -77,7 +78,9 @@ def log2p1(x: Array) -> Array:
 
 
 @float_function("logistic")
+@expansion("logistic", guard=when(lambda op: op.result.dtype.itemsize == 1))
 def logistic(x: Array) -> Array:
+    """JAX rounds after each step, which in float8 decides the result, so that is not widened."""
     return 1 / (lax.exp(-x) + 1)
 
 

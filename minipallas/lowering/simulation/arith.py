@@ -59,7 +59,7 @@ def _select(op: Op, program: Program) -> Step:
 
 # Integers
 
-for _name, _function, _read in [
+_INTEGER_OPS: list[tuple[str, Function, Function]] = [
     ("addi", np.add, signed),
     ("subi", np.subtract, signed),
     ("muli", np.multiply, signed),
@@ -73,7 +73,8 @@ for _name, _function, _read in [
     ("trunci", unchanged, unsigned),
     ("index_cast", unchanged, signed),
     ("index_castui", unchanged, unsigned),
-]:
+]
+for _name, _function, _read in _INTEGER_OPS:
     HANDLERS[f"arith.{_name}"] = elementwise(_function, _read, wrap)
 
 
@@ -181,7 +182,7 @@ def minimum(x: np.ndarray, y: np.ndarray, numpy_maximum: Function = np.maximum) 
     return -maximum(-x, -y, numpy_maximum)
 
 
-for _name, _function in {
+_FLOAT_OPS: dict[str, Function] = {
     "addf": np.add,
     "subf": np.subtract,
     "mulf": np.multiply,
@@ -194,7 +195,8 @@ for _name, _function in {
     "minnumf": lambda x, y: minimum(x, y, np.fmax),
     "extf": unchanged,
     "convertf": unchanged,
-}.items():
+}
+for _name, _function in _FLOAT_OPS.items():
     HANDLERS[f"arith.{_name}"] = elementwise(_function, widened, rounded)
 
 

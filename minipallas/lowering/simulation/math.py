@@ -18,13 +18,13 @@ def _round_half_away(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
+_CIRCULAR = ("cos", "cosh", "sin", "sinh", "tan", "tanh")
+_EXPONENTIAL = ("exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "sqrt", "cbrt")
+_EXACT = ("ceil", "floor", "trunc", "copysign")
+
 FLOAT_FUNCTIONS: dict[str, Function] = {
-    **{
-        name: getattr(np, name)
-        for name in ["cbrt", "ceil", "copysign", "cos", "cosh", "exp", "exp2", "expm1", "floor", "log", "log10", "log1p", "log2"]
-        + ["sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
-    },
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ["cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh"]},
+    **{name: getattr(np, name) for name in (*_CIRCULAR, *_EXPONENTIAL, *_EXACT)},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in (*_CIRCULAR, "tan2")},
     "absf": np.abs,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "erfc": np.vectorize(math.erfc, otypes=[np.float64]),

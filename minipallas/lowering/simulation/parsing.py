@@ -85,7 +85,7 @@ def parse(module: ir.Module) -> Module:
     for view in module.body.operations:
         reader.slots = {}
         function = reader.op(view.operation)
-        name = function.attributes.get("sym_name")
+        name = function.attributes.get("sym_name", "")
         functions[name], slot_counts[name] = function, len(reader.slots)
     return Module(_attributes(module.operation), functions, slot_counts, reader.locations)
 

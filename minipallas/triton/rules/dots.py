@@ -39,7 +39,7 @@ def _names_an_algorithm(op: Op, target: Any) -> str | None:
 
 def _is_small_or_a_vector(op: Op, target: Any) -> str | None:
     lhs, rhs = (math.prod(b.padded(operand.shape)) for operand in op.operands)
-    batch, m, k, n = _sizes(op)
+    _, m, k, n = _sizes(op)
     products = max(lhs * b.padded_size(n), rhs * b.padded_size(m))
     is_small = m * k * n < _TILE**3 and min(m, k, n) < _TILE
     return only_if((is_small or min(m, k, n) == 1) and products <= MOST_ELEMENTS)
@@ -123,8 +123,10 @@ def _in_two_halves(lhs: Any, rhs: Any, *, precision: Any) -> Any:
     """Operands pass through shared memory on their way to the tensor cores."""
     half = b.padded_size(lhs.shape[-1]) // 2
     first, second = (
-        _matmul(between(lhs, *part, lhs.ndim - 1), between(rhs, *part, rhs.ndim - 2), precision)
-        for part in ((0, half), (half, None))
+        _matmul(
+            between(lhs, low, high, lhs.ndim - 1), between(rhs, low, high, rhs.ndim - 2), precision
+        )
+        for low, high in ((0, half), (half, None))
     )
     return first + second
 
@@ -137,7 +139,7 @@ def _unrolls_too_far(op: Op, target: Any) -> str | None:
 
 @expansion(DOT, guard=_unrolls_too_far)
 def _in_a_loop(lhs: Any, rhs: Any) -> Any:
-    """Without tensor cores every product is an instruction, and too many take minutes to compile."""
+    """Without tensor cores each product is an instruction; too many take minutes to compile."""
     steps = -(-lhs.shape[-1] // _TILE)
     operands = [
         (extend(x, steps * _TILE, axis), axis)
@@ -145,8 +147,8 @@ def _in_a_loop(lhs: Any, rhs: Any) -> Any:
     ]
 
     def add_tile(step: Any, total: Any) -> Any:
-        tiles = (take_every(x, step * _TILE, _TILE, 1, axis) for x, axis in operands)
-        return total + _matmul(*tiles, precision=None)
+        left, right = (take_every(x, step * _TILE, _TILE, 1, axis) for x, axis in operands)
+        return total + _matmul(left, right, precision=None)
 
     zeros = jnp.zeros((*lhs.shape[:-1], rhs.shape[-1]), lhs.dtype)
     return lax.fori_loop(np.int32(0), np.int32(steps), add_tile, zeros)

@@ -201,7 +201,7 @@ def _compare_and_swap(context: Context, op: Op, *operands: Any) -> Value:
     integer = signed_dtype(op.result.dtype)
     expected, new = (b.bitcast(value, integer) for value in access.values)
     if mask is not None:
-        # The instruction has no mask. Idle lanes exchange the first element's 0, if it is one, for 0.
+        # The instruction has no mask, so idle lanes offer the first element a 0 for a 0.
         pointers = arith.select(mask, pointers, b.broadcast(access.ref.pointer, op.result.shape))
         expected, new = (arith.select(mask, x, b.full_like(x, 0)) for x in (expected, new))
     old = tt.atomic_cas(new.type, pointer_as(pointers, integer), expected, new, **_ordering())

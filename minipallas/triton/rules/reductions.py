@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...lowering.expansions.reductions import greatest, least
+from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
 from ...lowering.ir import Op
 from .. import builder as b
 from ..builder import Value
 from ..module import Context
 from .arithmetic import binary
-from .registry import emitter, widen
+from .registry import emitter, expansion, widen
 
 _REDUCTIONS = {
     "reduce_sum": "add",
@@ -50,4 +50,5 @@ def _scan(context: Context, op: Op, x: Value) -> Value:
     return b.scan([x], axis, reverse, _combiner(name, dtype))[0]
 
 
+expansion("reduce_prod", dtypes=FLOAT8_NAMES)(multiply_in_runs)
 widen(*_REDUCTIONS, *_SCANS, "argmax", "argmin")

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from ...core.helpers import strides_from_shape
-from ...lowering.expansions import sorting
 from ...lowering.expansions.movement import positions, resized, take_along
+from ...lowering.expansions.sorting import precedes
 from ...lowering.ir import Op
 from .. import builder as b
 from ..bindings import arith, tt
@@ -87,11 +87,7 @@ def _bitonic_network_as_a_loop(*keys: Any, axis: int) -> Any:
         def exchange(step: Any, keys: Any) -> Any:
             distance = one << stage - step
             partners = [take_along(key, index ^ distance, axis) for key in keys]
-            swaps = (
-                sorting.precedes(partners, keys)
-                ^ (index & distance != 0)
-                ^ (index >> stage & 1 != 0)
-            )
+            swaps = precedes(partners, keys) ^ (index & distance != 0) ^ (index >> stage & 1 != 0)
             return [lax.select(swaps, partner, key) for partner, key in zip(partners, keys)]
 
         return lax.fori_loop(one, stage + 1, exchange, keys)

@@ -29,7 +29,7 @@ def run(
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
     With `used`, only so many are checked and returned, and the others may hold undefined values.
     """
-    program, takes_locks = _load(payload.bytecode)
+    program, takes_turns = _load(payload.bytecode)
     inputs = [
         memory.Buffer.holding(np.asarray(operand), f"input {index}")
         for index, operand in enumerate(operands)
@@ -39,8 +39,8 @@ def run(
         donors.get(index) or memory.Buffer.fresh(result.shape, result.dtype, f"output {index}")
         for index, result in enumerate(results)
     ]
-    # Programs that take locks may share memory in an order that the simulator does not follow.
-    gpu = memory.Gpu([*inputs, *outputs], payload.grid, finds_races=not takes_locks)
+    # Programs that take turns may share memory in an order that the simulator does not follow.
+    gpu = memory.Gpu([*inputs, *outputs], payload.grid, finds_races=not takes_turns)
     pointers = [gpu.pointer_to(index) for index in range(len(gpu.buffers))]
     for z, y, x in itertools.product(*map(range, reversed(payload.grid))):
         gpu.start_program((x, y, z))
@@ -57,5 +57,5 @@ def run(
 def _load(bytecode: bytes) -> tuple[sim.Program, bool]:
     with new_context():
         module = sim.parse(ir.Module.parse(bytecode))
-    ops = (op for function in module.functions.values() for op in sim.walk(function))
-    return sim.Program(module, _HANDLERS, "Triton"), any(map(memory.may_synchronise, ops))
+    takes_turns = any(map(memory.may_synchronise, module.functions.values()))
+    return sim.Program(module, _HANDLERS, "Triton"), takes_turns

@@ -25,7 +25,7 @@ def _lgamma(x: float) -> float:
         return np.inf
 
 
-_FLOAT_FUNCTIONS = {
+_FLOAT_FUNCTIONS: dict[str, arith.Function] = {
     **math.FLOAT_FUNCTIONS,
     "fabs": np.abs,
     "fmod": np.fmod,
@@ -41,7 +41,7 @@ _LIBRARY: dict[str, sim.Handler] = {
     **dict.fromkeys(("clz", "clzll"), math.HANDLERS["math.ctlz"]),
 }
 # The approximate PTX instructions, each modelled by the function that it approximates.
-_INSTRUCTIONS = {
+_INSTRUCTIONS: dict[str, arith.Function] = {
     **{name: _FLOAT_FUNCTIONS[name] for name in ("tanh", "sin", "cos", "sqrt", "rsqrt")},
     "ex2": np.exp2,
     "lg2": np.log2,

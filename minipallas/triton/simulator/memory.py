@@ -7,6 +7,7 @@ Buffers lie so far apart that no offset leads from one into another.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ HANDLERS = sim.HandlerTable()
 
 _ADDRESS_BITS = 48
 _NOBODY, _SEVERAL = 0, -1
+_MOST_POLLS = 20_000
 
 
 class Buffer:
@@ -66,10 +68,25 @@ class Gpu:
         self.finds_races = finds_races and math.prod(grid) > 1
         self.program_id: Sequence[int] = (0, 0, 0)
         self.program_number = _NOBODY
+        self._last_poll: dict[Op, tuple[bytes, int]] = {}
 
     def start_program(self, program_id: Sequence[int]) -> None:
         self.program_id = program_id
         self.program_number += 1
+        self._last_poll.clear()
+
+    def poll(self, op: Op, program: Program, access: _Access) -> None:
+        """Programs run one after another here, so one that waits for a later one would hang."""
+        seen = access.indices.tobytes() + access.buffer.memory.data[access.indices].tobytes()
+        previous, count = self._last_poll.get(op, (b"", 0))
+        self._last_poll[op] = seen, count + 1 if seen == previous else 1
+        if seen == previous and count >= _MOST_POLLS:
+            raise program.undefined(
+                op,
+                f"program {self.program_id} waits for a change to {access.buffer.name} that no "
+                "earlier program made, and a GPU need not run a later one until this one ends",
+                "Release every lock, and let a program wait only for programs that have started.",
+            )
 
     def pointer_to(self, index: int) -> Tensor:
         # The middle of the buffer's range, so that a negative offset is still blamed on it.
@@ -156,6 +173,8 @@ def _load(op: Op, program: Program) -> Step:
     ) -> Tensor:
         gpu = frame.state
         access = _Access(op, program, gpu, pointer, mask)
+        if op.attributes.get("isVolatile"):
+            gpu.poll(op, program, access)
         raw = access.buffer.memory.read(access.indices, op)
         poison = raw.poison
         if access.buffer.writers is not None:
@@ -197,13 +216,13 @@ def _record_writer(
     return sim.poison_where(shared & disputed, Poison.RACE, op)
 
 
-_EXCHANGE = 10
+_ADD, _EXCHANGE = 4, 10
 # By Triton's number for the operation: the function, and how it reads its operands.
 _UPDATES: dict[int, tuple[Callable[..., Any], Callable[..., Any]]] = {
     1: (np.bitwise_and, sim.signed),
     2: (np.bitwise_or, sim.signed),
     3: (np.bitwise_xor, sim.signed),
-    4: (np.add, sim.signed),
+    _ADD: (np.add, sim.signed),
     5: (np.add, np.asarray),
     6: (np.maximum, sim.signed),
     7: (np.minimum, sim.signed),
@@ -213,11 +232,11 @@ _UPDATES: dict[int, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
-def may_synchronise(op: Op) -> bool:
-    """Whether programs could use this op to take turns."""
-    return op.name in ("tt.atomic_cas", "tt.atomic_rmw") and (
-        op.attributes.get("atomic_rmw_op", _EXCHANGE) == _EXCHANGE
-    )
+def may_synchronise(function: Op) -> bool:
+    """Whether programs could take turns: an atomic's result is used, as a lock or a ticket."""
+    ops = list(sim.walk(function))
+    used = {slot for op in ops for slot in op.operands}
+    return any(op.name.startswith("tt.atomic") and op.results[0] in used for op in ops)
 
 
 def _update_atomically(
@@ -234,7 +253,7 @@ def _update_atomically(
         raw = memory.read(indices, op)
         old = Tensor(raw.data.view(dtype), raw.poison)
         previous.write(lanes, old)
-        new = update(old, *(x.rearrange(lambda x, lanes=lanes: x[lanes]) for x in operands))
+        new = update(old, *(x.rearrange(operator.itemgetter(lanes)) for x in operands))
         memory.write(indices, Tensor(sim.unsigned(new.data), new.poison))
     return access.scatter(previous.read(..., op), op.type.shape, _masked_off(op))
 
@@ -250,6 +269,8 @@ def _read_modify_write(op: Op, program: Program) -> Step:
 
     def step(frame: Frame, pointer: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         access = _Access(op, program, frame.state, pointer, mask)
+        if kind in (_ADD, _EXCHANGE):
+            frame.state.poll(op, program, access)
         return _update_atomically(op, access, update, [value])
 
     return step
@@ -265,6 +286,7 @@ def _compare_and_swap(op: Op, program: Program) -> Step:
 
     def step(frame: Frame, pointer: Tensor, expected: Tensor, value: Tensor) -> Tensor:
         access = _Access(op, program, frame.state, pointer, None)
+        frame.state.poll(op, program, access)
         return _update_atomically(op, access, update, [expected, value])
 
     return step

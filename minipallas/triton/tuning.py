@@ -1,0 +1,59 @@
+"""Launch options. They never change a kernel's values, but decide whether it compiles at all."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ..lowering.ir import Kernel, Op, Value
+from .builder import padded
+from .params import MOST_WARPS, CompilerParams
+
+if TYPE_CHECKING:
+    from .target import TritonTarget
+
+_USUAL_WARPS = 4
+# Code grows with the elements that each thread holds, and compile time with their square.
+_MOST_ELEMENTS_PER_WARP = 32 * 256
+_ROWS_OF_A_WARP_GROUP = 64
+
+
+def num_warps(kernel: Kernel) -> int:
+    if given := (kernel.compiler_params or CompilerParams()).num_warps:
+        return given
+    shapes = {x.shape for op in kernel.body.walk() for x in op.results if not x.is_ref}
+    largest = max((math.prod(padded(shape)) for shape in shapes), default=1)
+    return min(max(largest // _MOST_ELEMENTS_PER_WARP, _USUAL_WARPS), MOST_WARPS)
+
+
+def num_stages(kernel: Kernel, target: TritonTarget) -> int:
+    """As many as were asked for, or else the most whose buffers fit in shared memory."""
+    stages = (kernel.compiler_params or CompilerParams()).num_stages
+    if stages is None:
+        stages = 1 if target.is_rocm else 3
+    loops = [op for op in kernel.body.walk() if op.name == "for"]
+    while stages > 1 and any(
+        _staged_bytes(x, stages, target) > target.shared_memory for x in loops
+    ):
+        stages -= 1
+    return stages
+
+
+def _staged_bytes(loop: Op, stages: int, target: TritonTarget) -> float:
+    """The shared memory in which a loop's loads wait for its dots, as XLA reports it."""
+    ops = loop.regions[0].ops
+    loads = {op.result for op in ops if op.name == "load"}
+    copies: dict[Value, float] = {}
+    for dot in (op for op in ops if op.name == "dot_general"):
+        # From Hopper on, large tensor core ops read their operands where they wait.
+        in_place = target.capability >= 90 and dot.result.shape[-2] >= _ROWS_OF_A_WARP_GROUP
+        for load in loads.intersection(map(_source, dot.operands)):
+            extra = {1: 1, 2: 1, 4: 0.5}.get(load.dtype.itemsize, 0) if in_place else 0
+            copies[load] = stages - 1 + extra
+    return sum(count * math.prod(padded(x.shape)) * x.dtype.itemsize for x, count in copies.items())
+
+
+def _source(value: Value) -> Value:
+    while value.producer and value.producer.name in ("transpose", "convert_element_type", "slice"):
+        value = value.producer.operands[0]
+    return value
