@@ -80,6 +80,10 @@ class Explanation:
         order = sorted(lines, key=lambda place: (place.file, place.line) if place else ("", 0))
         return cls(pipeline, {place: lines[place] for place in order})
 
+    @property
+    def ok(self) -> bool:
+        return not self.pipeline.problems
+
     def to_json(self) -> dict[str, Any]:
         lines = [
             {
@@ -157,6 +161,10 @@ class Listing:
             problem = f"is no stage of {launch.name} on {target.label}"
             raise tool_error(stage, problem, f"Its stages are {', '.join(stages)}.")
         return cls(pipeline, name, stages, text)
+
+    @property
+    def ok(self) -> bool:
+        return self.text is not None
 
     def to_json(self) -> dict[str, Any]:
         fields = {"stage": self.stage, "stages": self.stages, "text": self.text}

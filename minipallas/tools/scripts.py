@@ -10,6 +10,7 @@ import inspect
 import re
 import runpy
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ import numpy as np
 
 from ..core.errors import MinipallasError, ToolError
 from ..core.launch import OBSERVERS, Launch, Observer
+from ..core.location import is_user_file
 from ..lowering.overrides import override
-from ..lowering.table import Rule
+from ..lowering.table import DEFAULT_DEPTH_LIMIT, Overlay, Rule
 from ..lowering.target import Target
 from .check import distinct
 from .install import installed
@@ -52,6 +54,7 @@ class Recording(Observer):
         failure: the catalogued error that stopped the script, if one did.
     """
 
+    script: Script
     keeps_inputs: bool = False
     launches: list[Launch] = dataclasses.field(default_factory=list)
     written: list[Launch] = dataclasses.field(default_factory=list)
@@ -107,7 +110,7 @@ def as_program(path: Path, arguments: Sequence[str] = ()) -> Iterator[None]:
 def record(script: Script, keep_inputs: bool = False) -> Recording:
     """Runs the script on the CPU. What it prints goes to standard error."""
     require_python_file(script.path)
-    recording = Recording(keep_inputs)
+    recording = Recording(script, keep_inputs)
     jax.clear_caches()  # A kernel that is compiled already would not be seen.
     OBSERVERS.append(recording)
     wanted = None
@@ -120,15 +123,16 @@ def record(script: Script, keep_inputs: bool = False) -> Recording:
         if isinstance(failure, ToolError):
             raise
         recording.failure = failure
-    except Exception:
+    except Exception as failure:
         if not recording.blanked:  # Otherwise it is the script's protest at blank results.
-            raise
+            raise _failed(script.path, failure) from None
     finally:
         OBSERVERS.remove(recording)
     jax.clear_caches()
     found = recording.launches or recording.written
     recording.launches = distinct(x for x in found if _belongs(x, wanted))
-    recording.inputs = {x: y for x, y in recording.inputs.items() if _belongs(x, wanted)}
+    kept = distinct(x for x in recording.inputs if _belongs(x, wanted))
+    recording.inputs = {launch: recording.inputs[launch] for launch in kept}
     if not recording.launches and recording.failure is None:
         raise tool_error(
             script.path,
@@ -156,6 +160,15 @@ def _run(script: Script, recording: Recording) -> str | None:
         if stop.code and not recording.blanked:
             raise tool_error(script.path, f"exited with {stop.code!r}") from None
     return script.function
+
+
+def _failed(path: Path, failure: Exception) -> ToolError:
+    """Shows the traceback of the user's own exception, from their file on."""
+    frames = failure.__traceback__
+    while frames is not None and not is_user_file(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    traceback.print_exception(type(failure), failure, frames)
+    return tool_error(path, f"raised {type(failure).__name__}, as shown above")
 
 
 def _takes_no_arguments(function: Any) -> bool:
@@ -193,6 +206,20 @@ class RulesFile:
     def rules(self) -> list[Rule]:
         return [entry for entry in self.entries if isinstance(entry, Rule)]
 
+    def replacement(self, target: Target) -> Target:
+        """The file's own target for the same backend, or else `target`."""
+        own = (x for x in self.entries if isinstance(x, Target) and x.name == target.name)
+        return next(own, target)
+
+    def removed_from(self, overlay: Overlay | None) -> Overlay:
+        """What `overlay` would be without this file."""
+        overlay = overlay or Overlay()
+        return Overlay(
+            rules=tuple(rule for rule in overlay.rules if rule not in self.entries),
+            depth_limit=DEFAULT_DEPTH_LIMIT if self.depth_limit else overlay.depth_limit,
+            targets=tuple(target for target in overlay.targets if target not in self.entries),
+        )
+
     def scope(self) -> contextlib.AbstractContextManager[None]:
         if not self.entries:
             return contextlib.nullcontext()
@@ -207,5 +234,10 @@ def _import_once(path: Path) -> Any:
     module = importlib.util.module_from_spec(spec)
     with as_program(path), contextlib.redirect_stdout(sys.stderr):
         sys.modules.setdefault(path.stem, module)
-        exec(loader.source_to_code(path.read_bytes(), loader.path), vars(module))
+        try:
+            exec(loader.source_to_code(path.read_bytes(), loader.path), vars(module))
+        except MinipallasError:
+            raise
+        except Exception as failure:
+            raise _failed(path, failure) from None
     return module

@@ -59,18 +59,24 @@ def default_names(launch: Launch) -> list[str]:
     return ["cpu", *{"mosaic": ["tpu"], "triton": ["triton"], None: ["tpu", "triton"]}[backend]]
 
 
-def device_scope(target: Target) -> contextlib.AbstractContextManager[Any]:
-    """A scope in which `get_tpu_info` and `get_gpu_info` describe `target`."""
+def abstract_device(target: Target) -> Any:
+    """JAX's description of the target's chip; None for the CPU."""
     from ..mosaic import chips
     from ..mosaic.target import MosaicTarget
     from ..triton.target import TritonTarget
 
     if isinstance(target, MosaicTarget):
-        device = chips.abstract_device(target.info.chip_version)
-    elif isinstance(target, TritonTarget):
+        return chips.abstract_device(target.info.chip_version)
+    if isinstance(target, TritonTarget):
         kind = GPU_KINDS.get(target.capability, GPU_KINDS[90])
-        device = jax.sharding.AbstractDevice(kind, num_cores=None, platform=platform_of(target))
-    else:
+        return jax.sharding.AbstractDevice(kind, num_cores=None, platform=platform_of(target))
+    return None
+
+
+def device_scope(target: Target) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which `get_tpu_info` and `get_gpu_info` describe `target`."""
+    device = abstract_device(target)
+    if device is None:
         return contextlib.nullcontext()
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 

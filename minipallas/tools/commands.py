@@ -1,0 +1,179 @@
+"""What each command does with its parsed arguments. Each returns its exit status."""
+
+from __future__ import annotations
+
+import json
+import os
+import runpy
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..core.errors import ToolError
+from ..core.launch import Launch
+from ..core.settings import ENVIRONMENT_VARIABLE
+from ..lowering.target import Target
+from . import migrate as migration
+from .check import Report, Result, check_launch
+from .diff import compare_script
+from .explain import Explanation, Listing
+from .install import install
+from .matrix import LEGEND, matrix_json, matrix_text
+from .scripts import Recording, RulesFile, Script, as_program, record, require_python_file
+from .targets import chosen_targets, default_names, device_scope
+from .text import plural
+from .verify import verify as verify_rules
+
+Command = Callable[[Namespace, RulesFile], int]
+
+
+def _show(options: Namespace, items: Sequence[Any], separator: str = "\n\n") -> None:
+    if options.json:
+        print(json.dumps([item.to_json() for item in items], indent=2))
+    else:
+        print(*items, sep=separator)
+
+
+def _recordings(
+    options: Namespace, rules: RulesFile, keep_inputs: bool = False
+) -> Iterator[tuple[Recording, dict[str, Target]]]:
+    """Each run of the script, with the targets that it stands for.
+
+    A script may size its blocks by `get_tpu_info()`, so each chip but the usual ones gets a run.
+    """
+    script = Script.parse(options.file, options.script_arguments)
+    usual = chosen_targets(["cpu", "tpu", "triton"])
+    labels = {target.label for target in usual.values()}
+    targets = chosen_targets(options.targets) if options.targets else usual
+    plain = {name: target for name, target in targets.items() if target.label in labels}
+    groups = [plain] * bool(plain) + [{n: t} for n, t in targets.items() if n not in plain]
+    for group in groups:
+        scope = device_scope(usual["cpu"] if group is plain else next(iter(group.values())))
+        with rules.scope(), scope:
+            recording = record(script, keep_inputs)
+        yield recording, group
+
+
+def _pairs(
+    options: Namespace, recording: Recording, targets: dict[str, Target], cpu: bool = False
+) -> Iterator[tuple[Launch, str, Target]]:
+    """Each kernel with each target that was asked for, or else that it allows."""
+    for launch in recording.launches:
+        allowed = [name for name in default_names(launch) if cpu or name != "cpu"]
+        for name, target in targets.items():
+            if options.targets or name in allowed:
+                yield launch, name, target
+
+
+def _complete(recording: Recording) -> Recording:
+    """`recording`, unless an error stopped its script before any kernel was lowered."""
+    if recording.failure is not None and not recording.launches:
+        raise recording.failure
+    if recording.failure is not None:
+        print(f"The script stopped early: {recording.failure}", file=sys.stderr)
+    return recording
+
+
+def check(options: Namespace, rules: RulesFile) -> int:
+    timeout = options.timeout if options.compile else None
+    results: list[Result] = []
+    for recording, targets in _recordings(options, rules):
+        results += [
+            check_launch(*pair, timeout) for pair in _pairs(options, recording, targets, cpu=True)
+        ]
+        failure = recording.failure
+        if failure is not None and str(failure) not in map(str, Report(tuple(results)).problems):
+            names = ",".join(targets)
+            results.append(Result("(the script)", failure.location, names, names, (failure,)))
+    report = Report(tuple(results))
+    print(json.dumps(report.to_json(), indent=2) if options.json else report)
+    return int(not report.ok)
+
+
+def matrix(options: Namespace, rules: RulesFile) -> int:
+    targets = chosen_targets(options.targets or ["tpu", "triton"])
+    targets = {name: rules.replacement(target) for name, target in targets.items()}
+    if options.json:
+        print(json.dumps({name: matrix_json(t) for name, t in targets.items()}, indent=2))
+    else:
+        print(*map(matrix_text, targets.values()), LEGEND, sep="\n\n")
+    return 0
+
+
+def run(options: Namespace, rules: RulesFile) -> int:
+    require_python_file(options.script)
+    if options.interpret:
+        os.environ[ENVIRONMENT_VARIABLE] = options.interpret
+    install()
+    with rules.scope(), as_program(options.script, options.arguments):
+        runpy.run_path(str(options.script), run_name="__main__")
+    return 0
+
+
+def migrate(options: Namespace, rules: RulesFile) -> int:
+    writes = not (options.diff or options.check)
+    notes = sys.stderr if options.diff else sys.stdout  # So that the output is a clean patch.
+    changed = gaps = failed = 0
+    for path in dict.fromkeys(migration.python_files(options.paths)):
+        try:
+            result = migration.migrate(path)
+            if result.changes and writes:
+                result.write()
+        except ToolError as error:
+            print(error, file=sys.stderr)
+            failed += 1
+            continue
+        if result.changes and options.diff:
+            sys.stdout.buffer.write(result.diff())
+        elif result.changes:
+            print(f"{path}: {'rewritten' if writes else 'would be rewritten'}", file=notes)
+        for line, name, reason in result.gaps:
+            print(f"{path}:{line}: {name} {reason}", file=notes)
+        changed, gaps = changed + result.changes, gaps + len(result.gaps)
+    summary = [f"{plural(changed, 'file')} {'rewritten' if writes else 'to rewrite'}"]
+    summary += [f"{plural(gaps, 'use')} of what minipallas lacks"] * bool(gaps)
+    summary += [f"{plural(failed, 'file')} left alone"] * bool(failed)
+    print(", ".join(summary), file=notes)
+    return 2 if failed else int(options.check and changed > 0)
+
+
+def _view(options: Namespace, rules: RulesFile, make: Callable[[Launch, Target], Any]) -> int:
+    views = [
+        make(launch, target)
+        for recording, targets in _recordings(options, rules)
+        for launch, _, target in _pairs(options, _complete(recording), targets)
+    ]
+    _show(options, views)
+    return int(not all(view.ok for view in views))
+
+
+def explain(options: Namespace, rules: RulesFile) -> int:
+    return _view(options, rules, Explanation.of)
+
+
+def lower(options: Namespace, rules: RulesFile) -> int:
+    return _view(options, rules, lambda launch, target: Listing.of(launch, target, options.stage))
+
+
+def diff(options: Namespace, rules: RulesFile) -> int:
+    comparisons = []
+    for recording, targets in _recordings(options, rules, keep_inputs=True):
+        recording.launches = list(_complete(recording).inputs) or recording.launches
+        comparisons += compare_script(
+            recording,
+            [(launch, target) for launch, _, target in _pairs(options, recording, targets)],
+            rules,
+            upstream=options.upstream or not options.rules,
+            compile=not options.no_compile,
+            timeout=options.timeout,
+        )
+    _show(options, comparisons)
+    return int(not all(comparison.ok for comparison in comparisons))
+
+
+def verify(options: Namespace, rules: RulesFile) -> int:
+    targets = list(chosen_targets(options.targets).values()) if options.targets else [None]
+    verdicts = [x for target in targets for x in verify_rules(rules, target, options.ulps)]
+    _show(options, verdicts, separator="\n")
+    return int(not all(verdict.ok for verdict in verdicts))
