@@ -157,7 +157,7 @@ class BlockTracer:
             result = fn(*args)
             indices = list(result) if isinstance(result, tuple | list) else [result]
             for index in indices:
-                if not _is_index(index):
+                if not is_index(index):
                     kind = jax.typeof(index).str_short() if _is_number(index) else repr(index)
                     raise fail(f"returns {kind}", "Return integer scalars; divide with //.")
             return indices
@@ -187,9 +187,19 @@ def arity_mismatch(fn: Any, count: int, keywords: Iterable[str] = ()) -> str:
     try:
         inspect.signature(fn, follow_wrapped=False).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as mismatch:
-        return str(mismatch)
+        return _complaint(fn, count, keywords) or str(mismatch)
     except ValueError:  # It has no signature to check.
         pass
+    return ""
+
+
+def _complaint(fn: Any, count: int, keywords: Iterable[str]) -> str:
+    """Python's own words for a call that cannot bind, which say more than those of `inspect`."""
+    if inspect.isfunction(fn) and not hasattr(fn, "__signature__"):
+        try:
+            fn(*range(count), **dict.fromkeys(keywords))
+        except TypeError as complaint:
+            return str(complaint)
     return ""
 
 
@@ -197,7 +207,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
 
 
-def _is_index(value: Any) -> bool:
+def is_index(value: Any) -> bool:
     return (
         _is_number(value)
         and not np.ndim(value)

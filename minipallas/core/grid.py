@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from . import compat
-from .effects import outside_kernel
+from .effects import kernel_primitive, outside_kernel
 from .errors import ArgumentError
 
 
@@ -45,6 +45,18 @@ def tracing_grid(grid: tuple[GridAxis, ...]) -> Iterator[None]:
     sizes = tuple(axis.size for axis in grid if not axis.batched)
     with _grid_sizes(sizes), compat.extend_axis_env(named_axes(grid)):
         yield
+
+
+_enter_grid, _leave_grid = kernel_primitive("enter_grid"), kernel_primitive("leave_grid")
+
+
+@contextlib.contextmanager
+def inner_grid(indices: Sequence[Any], sizes: Sequence[Any]) -> Iterator[None]:
+    """A scope in which `program_id` and `num_programs` give these, in place of the call's."""
+    _enter_grid([*indices, *(jax.numpy.int32(size) for size in sizes)])
+    with _grid_sizes(tuple(size if isinstance(size, int) else None for size in sizes)):
+        yield
+    _leave_grid([])
 
 
 def _axis_primitive(name: str) -> Any:

@@ -70,7 +70,9 @@ def caller() -> Location | None:
     """The innermost line of user code on the Python stack."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if is_user_file(frame.f_code.co_filename):
+        # A dataclass's generated constructor has no file of its own.
+        is_generated = (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "__init__")
+        if is_user_file(frame.f_code.co_filename) and not is_generated:
             return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
     return None

@@ -7,6 +7,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -15,6 +16,7 @@ from ...core.errors import ArgumentError
 from ..ir import ArrayType, Value
 from ..undefined import filler
 from .keys import word_by_word
+from .memory import read_whole
 from .walker import PLAIN, Importer, imports, is_key, trace, type_of
 
 _BROADCASTING = frozenset(
@@ -65,8 +67,21 @@ def _empty(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Valu
     return [importer.full(result.shape, filler(result.dtype), result.dtype)]
 
 
+@imports("enter_grid", "leave_grid")
+def _inner_grid(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    if eqn.primitive.name == "enter_grid":
+        importer.inner_grids.append(operands)
+    else:
+        importer.inner_grids.pop()
+    return []
+
+
 @imports("program_id", "num_programs")
 def _grid_query(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    if importer.inner_grids:
+        values = importer.inner_grids[-1]
+        first = len(values) // 2 if eqn.primitive.name == "num_programs" else 0
+        return [values[first + eqn.params["axis"]]]
     axis = eqn.params["axis"] + sum(axis.batched for axis in importer.grid)
     return [grid_query(importer, eqn.primitive.name, axis)]
 
@@ -106,6 +121,7 @@ def _axis_index(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
 def _jax_debug_print(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     """`jax.debug.print`, with its named and numbered fields turned into plain ones."""
     params = eqn.params
+    operands = [read_whole(importer, x) if x.is_ref else x for x in operands]
     args, kwargs = compat.merge_print_arguments(params["in_tree"], operands, params["static_args"])
     formatter, automatic = string.Formatter(), iter(args)
     fmt, values = "", []
@@ -123,6 +139,15 @@ def _jax_debug_print(importer: Importer, eqn: Any, operands: list[Value]) -> Seq
 
 def _escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
+
+
+@imports("check")
+def _checkify_check(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    for failed, message in compat.checkify_conditions(eqn, operands):
+        params = {"message": message, "enabled": compat.debug_checks.value}
+        holds = importer.apply(lax.bitwise_not, importer.apply(jnp.any, failed))
+        importer.add("debug_check", [holds], (), params, effectful=True)
+    return []
 
 
 @imports("dynamic_slice")

@@ -104,6 +104,8 @@ class Importer(Builder):
     ) -> None:
         super().__init__(location)
         self.grid, self.mesh = grid, mesh
+        # For each open `inner_grid`: its indices, and then its sizes.
+        self.inner_grids: list[list[Value]] = []
         self._depth = 0
         self._follows_source = True
 
