@@ -36,6 +36,13 @@ from .mosaic.chips import (
 from .mosaic.cores import CoreType, TensorCoreMesh, core_barrier, run_on_first_core
 from .mosaic.einshape import einshape
 from .mosaic.params import CompilerParams, GridDimensionSemantics, SideEffectType
+from .mosaic.pipeline import (
+    BufferedRef,
+    BufferType,
+    PipelineStep,
+    emit_pipeline,
+    emit_pipeline_with_allocations,
+)
 from .mosaic.placement import with_memory_space_constraint
 from .mosaic.primitives import (
     annotate,
@@ -68,6 +75,8 @@ __all__ = [
     "SUBCORE_PARALLEL",
     "VMEM",
     "VMEM_SHARED",
+    "BufferType",
+    "BufferedRef",
     "ChipVersion",
     "CompilerParams",
     "CoreType",
@@ -75,6 +84,7 @@ __all__ = [
     "InterpretParams",
     "LoweringException",
     "MemorySpace",
+    "PipelineStep",
     "PrefetchScalarGridSpec",
     "SemaphoreType",
     "SideEffectType",
@@ -87,6 +97,8 @@ __all__ = [
     "core_barrier",
     "dma_semaphore",
     "einshape",
+    "emit_pipeline",
+    "emit_pipeline_with_allocations",
     "force_tpu_interpret_mode",
     "get_barrier_semaphore",
     "get_tpu_info",
@@ -154,6 +166,10 @@ join_bits = Unimplemented("pltpu.join_bits", _USE_SHIFTS)
 pack_fp6 = Unimplemented("pltpu.pack_fp6", _USE_SHIFTS)
 split_bits = Unimplemented("pltpu.split_bits", _USE_SHIFTS)
 unpack_fp6 = Unimplemented("pltpu.unpack_fp6", _USE_SHIFTS)
+core = Unimplemented("pltpu.core", "Take the names from pltpu itself.")
+emit_pipeline_with_async_prefetch = Unimplemented(
+    "pltpu.emit_pipeline_with_async_prefetch", "Use pltpu.emit_pipeline."
+)
 has_memory_space = Unimplemented("pltpu.has_memory_space", "Name the space in the BlockSpec.")
 request_p_state = Unimplemented("pltpu.request_p_state")
 Tiling = Unimplemented("pltpu.Tiling")
@@ -163,6 +179,7 @@ __getattr__ = deprecation.module_getattr(
     {
         "ANY": ("pl.ANY", memory.MemorySpace.ANY),
         "HOST": ("pl.HOST", memory.HOST),
+        "BufferedRefBase": ("pltpu.BufferedRef", BufferedRef),
         "DeviceIdType": ("pl.DeviceIdType", sync.DeviceIdType),
         "TPUCompilerParams": ("pltpu.CompilerParams", CompilerParams),
         "TPUMemorySpace": ("pltpu.MemorySpace", MemorySpace),

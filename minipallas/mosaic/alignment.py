@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
+from ..core.helpers import next_power_of_2
 from ..lowering.ir import Value
+from .capabilities import bits
+from .chips import LANES, SUBLANES
 
 # No tile is larger, and a power of two survives the wrap-around of int32 arithmetic.
 _LARGEST = 4096
 _DEEPEST = 12
+
+
+def dma_tile(shape: Sequence[Any], dtype: Any) -> tuple[int, ...]:
+    """For each axis of an array in HBM, the multiple in which a DMA can always take it."""
+    packing = 32 // min(bits(dtype), 32)
+    if len(shape) < 2:
+        return (LANES * packing,) * len(shape)
+    rows = min(shape[-2], SUBLANES) if isinstance(shape[-2], int) else SUBLANES
+    return (*[1] * (len(shape) - 2), max(next_power_of_2(rows), packing), LANES)
 
 
 def known_multiple(index: int | Value, depth: int = _DEEPEST) -> int:

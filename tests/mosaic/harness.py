@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import faulthandler
 import functools
+import importlib.util
 import os
+import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import topologies
 
 import minipallas as pl
@@ -22,21 +26,18 @@ TOPOLOGIES = {
     "7x": "tpu7x:2x2x1",
 }
 CHIPS = tuple(TOPOLOGIES)
-# Without these, libtpu asks a cloud's metadata server where it is running.
-OFFLINE = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
-    "TPU_LOG_DIR": "disabled",
-}
+COMPILE_SECONDS = 120
+
+
+def require_libtpu():
+    """CI promises that kernels compile, so there a missing compiler is a failure."""
+    if importlib.util.find_spec("libtpu") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("libtpu is not installed")
 
 
 @functools.cache
 def tpu_mesh(chip, size=1):
-    os.environ.update(OFFLINE)
+    require_libtpu()
     devices = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
     return jax.sharding.Mesh(devices[:size], ("x",))
 
@@ -52,7 +53,12 @@ def lower(function, *args, chip="v5e", devices=1):
 def compile_for(function, *args, **where):
     lowered = lower(function, *args, **where)
     assert "tpu_custom_call" in lowered.as_text()
-    return lowered.compile()
+    # libtpu cannot be interrupted, so a compilation that hangs has to end the process.
+    faulthandler.dump_traceback_later(COMPILE_SECONDS, exit=True, file=sys.__stderr__)
+    try:
+        return lowered.compile()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def on_chip(chip):
@@ -67,6 +73,27 @@ def on_chip(chip):
 def lower_without_libtpu(function, *args, chip="v5e"):
     with on_chip(chip):
         return jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",))
+
+
+COMPILED = pytest.param("compiled", marks=pytest.mark.compilers)
+# Checked mode takes seconds to compile, so by default only a few tests use it.
+MODES = ["cpu", "mosaic", COMPILED, pytest.param("checked", marks=pytest.mark.exhaustive)]
+
+
+def check(mode, function, *args, expected, chip="v5e", rounds=False):
+    """Compiles `function`, or runs its kernels in an interpret mode and compares its results."""
+    if mode == "compiled":
+        compile_for(function, *args, chip=chip)
+        return
+    with on_chip(chip), pl.force_interpret(mode):
+        actual = jax.jit(function)(*args)
+    for result, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert_same(result, wanted, rounds)
+
+
+def numbers(*shape, dtype=np.float32, seed=0):
+    """Small whole numbers, whose sums and products are exact."""
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
 
 
 @dataclasses.dataclass
