@@ -9,7 +9,7 @@ import jax
 
 from ...core import compat
 from ...core.effects import PackedView
-from ...core.errors import IndexingError
+from ...core.errors import IndexingError, OutOfScopeError
 from ..indexing import Access
 from ..ir import ArrayType, Value
 from .indexers import Written, as_ref, resolve
@@ -50,22 +50,37 @@ def _jax_access(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
 
 def _unpack(eqn: Any, operands: list[Value]) -> tuple[list[Any], dict[str, Any]]:
     """The arguments and parameters that were given to a `kernel_primitive`."""
-    tree = eqn.params["operand_tree"]
+    if (tree := eqn.params.get("operand_tree")) is None:
+        feature = f"upstream Pallas's own {eqn.primitive.name} primitive"
+        remedy = "Use the function of that name in minipallas."
+        raise OutOfScopeError(feature=feature, remedy=remedy, location=compat.user_location(eqn))
     marked, plain = tree.unflatten(_leaves(eqn, operands)), tree.unflatten(operands)
     arguments = [x if isinstance(x, PackedView) else y for x, y in zip(marked, plain)]
     return arguments, {key: value for key, value in eqn.params.items() if key not in _ENCODING}
 
 
+def _unpack_masked(importer: Importer, eqn: Any, operands: list[Value]) -> tuple[list[Any], Any]:
+    """Also takes upstream's masked load and swap, which code reaches by a private import."""
+    if (tree := eqn.params.get("args_tree")) is None or "masked" not in eqn.primitive.name:
+        return _unpack(eqn, operands)
+    ref, transforms, *_ = tree.unflatten(_leaves(eqn, operands))
+    shape = eqn.outvars[0].aval.shape
+    first, second = (x and importer.broadcast(x, shape) for x in tree.unflatten(operands)[2:])
+    if eqn.primitive.name == "masked_load":
+        second = first and second and importer.convert(second, ref.dtype)
+    return [PackedView(ref, transforms), first, second], {"volatile": eqn.params.get("is_volatile")}
+
+
 @imports("masked_load")
 def _masked_load(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    (view, mask, other), hints = _unpack(eqn, operands)
+    (view, mask, other), hints = _unpack_masked(importer, eqn, operands)
     access = resolve(importer, view.ref, view.transforms, masked=mask is not None)
     return _access(importer, "load", access.replace(mask=mask, other=other), **hints)
 
 
 @imports("masked_swap", "atomic")
 def _masked_write(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    (view, value, mask), hints = _unpack(eqn, operands)
+    (view, value, mask), hints = _unpack_masked(importer, eqn, operands)
     access = resolve(importer, view.ref, view.transforms, masked=mask is not None)
     name = eqn.primitive.name.removeprefix("masked_")
     return _access(importer, name, access.replace(values=(value,), mask=mask), **hints)

@@ -19,7 +19,7 @@ from .keys import word_by_word
 from .memory import read_whole
 from .walker import PLAIN, Importer, imports, is_key, trace, type_of
 
-_BROADCASTING = frozenset(
+BROADCASTING = frozenset(
     """add sub mul div rem max min pow atan2 nextafter and or xor shift_left shift_right_logical
     shift_right_arithmetic eq ne lt le gt ge eq_to lt_to le_to select_n clamp complex mulhi igamma
     igammac igamma_grad_a zeta polygamma regularized_incomplete_beta threefry2x32""".split()
@@ -33,7 +33,7 @@ def plain(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
     if (meaning := compat.lower_high_level(eqn)) is not None:
         return importer.splice(trace(meaning, [x.type for x in operands]), operands)
     types = [type_of(variable.aval) for variable in eqn.outvars]
-    if name in _BROADCASTING:
+    if name in BROADCASTING:
         operands = [importer.broadcast(operand, types[0].shape) for operand in operands]
     params = {key: None if key in _SHARDING_PARAMS else value for key, value in eqn.params.items()}
     if len(types) == 1 and isinstance(types[0], ArrayType) and not eqn.effects:
