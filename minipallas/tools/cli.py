@@ -121,15 +121,37 @@ def _diff(parser: Parser) -> None:
     _timeout(parser)
 
 
-def _verify(parser: Parser) -> None:
-    _targets(parser, "each rule's own, or the CPU")
+def _ulps(parser: Parser) -> None:
     parser.add_argument(
         "--ulps",
         type=float,
         metavar="N",
         help="the error allowed in floats (default: 32, or 2 for dtypes under 32 bits)",
     )
+
+
+def _verify(parser: Parser) -> None:
+    _targets(parser, "each rule's own, or the CPU")
+    _ulps(parser)
     _json(parser)
+
+
+def _stage(parser: Parser) -> None:
+    parser.add_argument("rule", metavar="RULE", help="an op, such as cumsum, or a rule's name")
+    parser.add_argument(
+        "--target", "-t", required=True, metavar="T", help=_TARGETS.removeprefix("cpu, ")
+    )
+    parser.add_argument(
+        "--jax", type=Path, metavar="CHECKOUT", help="JAX's source (default: the installed JAX)"
+    )
+    parser.add_argument(
+        "--output", "-o", type=Path, metavar="PATCH", help="the patch's file (default: print it)"
+    )
+    parser.add_argument(
+        "--no-compile", action="store_true", help="prove it without the vendor's compiler"
+    )
+    _ulps(parser)
+    _timeout(parser)
 
 
 # For each command: what it does, what adds its arguments, and what runs it.
@@ -142,6 +164,7 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None], commands.Command]] = {
     "lower": ("print a kernel's jaxpr, IR or MLIR", _lower, commands.lower),
     "diff": ("compare two lowerings of a script's kernels", _diff, commands.diff),
     "verify": ("try the rules of --rules against plain JAX", _verify, commands.verify),
+    "stage": ("turn an expansion into a proved patch for upstream Pallas", _stage, commands.stage),
 }
 
 

@@ -15,13 +15,22 @@ from ..core.launch import Launch
 from ..core.settings import ENVIRONMENT_VARIABLE
 from ..lowering.target import Target
 from . import migrate as migration
+from . import staging
 from .check import Report, Result, check_launch
 from .diff import compare_script
 from .explain import Explanation, Listing
 from .install import install
 from .matrix import LEGEND, matrix_json, matrix_text
-from .scripts import Recording, RulesFile, Script, as_program, record, require_python_file
-from .targets import chosen_targets, default_names, device_scope
+from .scripts import (
+    Recording,
+    RulesFile,
+    Script,
+    as_program,
+    record,
+    require_python_file,
+    tool_error,
+)
+from .targets import chosen_targets, default_names, device_scope, get_target
 from .text import plural
 from .verify import verify as verify_rules
 
@@ -177,3 +186,21 @@ def verify(options: Namespace, rules: RulesFile) -> int:
     verdicts = [x for target in targets for x in verify_rules(rules, target, options.ulps)]
     _show(options, verdicts, separator="\n")
     return int(not all(verdict.ok for verdict in verdicts))
+
+
+def stage(options: Namespace, rules: RulesFile) -> int:
+    output = options.output
+    if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
+        raise tool_error(output, "is not a file that can be written")
+    patch = staging.stage(
+        options.rule,
+        get_target(options.target),
+        rules,
+        checkout=options.jax,
+        compile=not options.no_compile,
+        ulps=options.ulps,
+        timeout=options.timeout,
+    )
+    print(patch, file=sys.stdout if output else sys.stderr)
+    (output.write_bytes if output else sys.stdout.buffer.write)(patch.diff.encode())
+    return 0

@@ -1,0 +1,157 @@
+"""Small kernels that use the primitive: the proof runs them, and the regression test holds them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...lowering.ir import is_64_bit
+from ...lowering.table import Rule
+from ...lowering.target import Target
+from .. import probes
+from ..probes import Probe
+from ..targets import abstract_device, platform_of
+from .backends import BACKENDS
+from .files import SourceFile
+from .layout import lay_out
+
+SHAPE = (16, 128)
+_USUAL_DTYPES = tuple(map(jnp.dtype, ("float32", "int32", "bfloat16")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`ulps` is the error that the user allows, if they said."""
+
+    op: str
+    probe: Probe
+    dtype: np.dtype
+    ulps: float | None
+
+    def __str__(self) -> str:
+        return f"{self.probe.source} on {self.dtype}"
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether the result depends on the order of additions, and more so at the extremes."""
+        return self.op.startswith(("reduce_sum", "reduce_prod", "cum", "dot"))
+
+    @property
+    def tolerance(self) -> float:
+        """The error allowed, relative to the result or to 1; for a sum, to the largest result."""
+        with jax.enable_x64(is_64_bit(self.dtype)):
+            args = [jax.ShapeDtypeStruct(SHAPE, self.dtype)] * self.probe.arity
+            dtype = jax.tree.leaves(jax.eval_shape(self.probe.fn, *args))[0].dtype
+        if not jnp.issubdtype(dtype, jnp.floating):
+            return 0
+        ulps = (2 if dtype.itemsize < 4 else 32) if self.ulps is None else self.ulps
+        return float(f"{ulps * float(jnp.finfo(dtype).eps):.1e}")
+
+
+def cases_for(rule: Rule, target: Target, ulps: float | None) -> list[Case]:
+    dtypes = (
+        _USUAL_DTYPES if rule.dtypes is None else [x for x in probes.DTYPES if x in rule.dtypes]
+    )
+    cases = []
+    for dtype in filter(target.matrix.holds, dtypes):
+        with jax.enable_x64(is_64_bit(dtype)):
+            uses = (x for x in probes.probes_of(rule.op) if probes.uses(x, rule.op, dtype, SHAPE))
+            cases += [Case(rule.op, probe, dtype, ulps) for probe in uses]
+    return cases
+
+
+_IMPORTS = """\
+import jax
+from jax import lax
+{test_imports}from jax.experimental import pallas as pl
+from jax.experimental.pallas import {face} as backend
+import jax.numpy as jnp
+"""
+_KERNELS = """
+CASES = [{cases}]
+SHAPE = {shape}
+
+def in_a_kernel(fn, *args):
+  def kernel(*refs):
+    results = jax.tree.leaves(fn(*(ref[...] for ref in refs[:len(args)])))
+    for ref, result in zip(refs[len(args):], results):
+      ref[...] = result
+  out_shape = jax.tree.leaves(jax.eval_shape(fn, *args))
+  return pl.pallas_call(kernel, out_shape, compiler_params=backend.CompilerParams())(*args)
+
+def lower(fn, arity, dtype):
+  '''Lowers for {label}, which need not be attached.'''
+  device = jax.sharding.AbstractDevice({device})
+  mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+  x64 = dtype.endswith('64')
+  with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(mesh):
+    args = [jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))] * arity
+    call = jax.jit(lambda *args: in_a_kernel(fn, *args), keep_unused=True)
+    return call.trace(*args).lower(lowering_platforms=({platform!r},))
+"""
+_TESTS = """
+jax.config.parse_flags_with_absl()
+
+class {title}LoweringTest(jtu.JaxTestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter_context(jtu.ignore_warning(category=DeprecationWarning))
+
+  @parameterized.named_parameters(CASES)
+  def test_lowers(self, fn, arity, dtype, tolerance):
+    del tolerance
+    self.assertIn('custom_call', lower(fn, arity, dtype).as_text())
+
+  @parameterized.named_parameters(CASES)
+  @jtu.run_on_devices({platform!r})
+  def test_values(self, fn, arity, dtype, tolerance):
+    with jax.enable_x64(dtype.endswith('64')):
+      args = self.rng().uniform(0, 4, (arity, *SHAPE))
+      args = [jnp.asarray(x).astype(dtype) for x in args]
+      expected = jax.tree.leaves(fn(*args))
+      self.assertAllClose(list(in_a_kernel(fn, *args)), expected, atol=tolerance, rtol=tolerance)
+
+if __name__ == '__main__':
+  absltest.main(testLoader=jtu.JaxTestLoader())
+"""
+
+
+def _kernels(cases: Sequence[Case], target: Target) -> str:
+    rows = [
+        f"('{case.dtype}_{number}', lambda {', '.join('xyz'[: case.probe.arity])}: "
+        f"{case.probe.source}, {case.probe.arity}, '{case.dtype}', {case.tolerance})"
+        for number, case in enumerate(cases)
+    ]
+    device, platform = abstract_device(target), platform_of(target)
+    return _KERNELS.format(
+        shape=SHAPE,
+        cases=", ".join(rows),
+        label=target.label,
+        device=f"{device.device_kind!r}, {device.num_cores}, {platform!r}",
+        platform=platform,
+    )
+
+
+def script(cases: Sequence[Case], target: Target) -> str:
+    """A module with `CASES` and `lower`, which needs nothing but JAX."""
+    imports = _IMPORTS.format(face=BACKENDS[target.name].face, test_imports="")
+    return imports + _kernels(cases, target)
+
+
+def regression_test(stem: str, cases: Sequence[Case], target: Target, licence: str) -> SourceFile:
+    backend = BACKENDS[target.name]
+    imports = _IMPORTS.format(
+        face=backend.face, test_imports="from jax._src import test_util as jtu\n"
+    )
+    tests = _TESTS.format(title=stem.title().replace("_", ""), platform=platform_of(target))
+    file = SourceFile(f"tests/pallas/{backend.face}_{stem}_lowering_test.py")
+    file.append(
+        f'{licence}\n"""Tests the {backend.title} lowering of lax.{stem}_p."""\n\n'
+        f"from absl.testing import absltest\nfrom absl.testing import parameterized\n{imports}"
+    )
+    file.append(lay_out(_kernels(cases, target) + tests))
+    return file

@@ -1,0 +1,160 @@
+"""The steps of staging, and the verdict on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...core.errors import CompilerError, ToolError
+from ...lowering.table import Expand, Rule
+from ...lowering.target import Target
+from .. import compilers
+from ..modules import Module
+from ..scripts import RulesFile, tool_error
+from ..targets import platform_of
+from ..text import plural
+from . import backends, selection
+from .backends import BACKENDS, Backend, Primitive
+from .files import SourceFile
+from .porting import NotPortable, port
+from .proof import Outcome, Workshop, wrong_value
+from .reproducer import Case, cases_for, regression_test
+
+Outcomes = Mapping[Case, Outcome]
+
+
+@dataclasses.dataclass(frozen=True)
+class Patch:
+    """A diff for `git apply`, and what upstream made of each case without it and with it."""
+
+    rule: Rule
+    target: Target
+    diff: str
+    before: Outcomes
+    after: Outcomes
+    compiled: bool
+
+    def __str__(self) -> str:
+        works = "compiles" if self.compiled else "lowers (not compiled)"
+        lines = [f"{self.rule} for {self.rule.op} on {self.target.label}"]
+        for case, after in self.after.items():
+            before = self.before[case]
+            lines += [
+                f"  {case}",
+                f"    before: {f'fails: {before}' if isinstance(before, str) else works}",
+                f"    after:  still fails: {after}"
+                if isinstance(after, str)
+                else f"    after:  {works}, and the simulator gives plain JAX's values",
+            ]
+        fixed = sum(isinstance(self.before[case], str) for case in _working(self.after))
+        verdict = f"fixes {plural(fixed, 'case')}" if fixed else "replaces a rule that works"
+        return "\n".join([*lines, f"The patch {verdict}."])
+
+
+def stage(
+    name: str,
+    target: Target,
+    rules: RulesFile,
+    *,
+    checkout: Path | None = None,
+    compile: bool = True,
+    ulps: float | None = None,
+    timeout: float = compilers.DEFAULT_TIMEOUT,
+) -> Patch:
+    """The patch for the rule called `name`. Unless it is proved, a `ToolError` says why not."""
+    if target.name not in BACKENDS:
+        raise tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
+    backend, root = BACKENDS[target.name], selection.find_checkout(checkout, target)
+    rule, lowering, helper = _port_first(selection.find_rules(name, rules, target), backend, root)
+    attribute = selection.attribute_in_lax(rule)
+    assert attribute is not None and isinstance(rule.action, Expand)
+    if not (cases := cases_for(rule, target, ulps)):
+        raise _unproved(rule, f"minipallas knows no kernel that uses {rule.op} in its dtypes")
+    if compile and (platform_of(target) == "rocm" or not compilers.is_installed(target)):
+        remedy = "Install the compilers, or prove the values alone with --no-compile."
+        raise CompilerError(target=target.label, outcome="is not available", remedy=remedy)
+
+    with tempfile.TemporaryDirectory() as folder:
+        workshop = Workshop(Path(folder).resolve(), target, compile, timeout)
+        workshop.copy_from(root)
+        primitive, before = workshop.run(attribute, cases)
+        dtypes = _dtypes_to_patch(rule, rule in rules.rules, primitive, before)
+        backends.register(lowering, backend, primitive, rule.action, helper, dtypes)
+        workshop.apply(lowering)
+        _, after = workshop.run(attribute, [x for x in cases if not dtypes or x.dtype in dtypes])
+    _judge(rule, before, after)
+
+    stem = attribute.removesuffix("_p")
+    test = regression_test(stem, list(_working(after)), target, lowering.licence)
+    if (root / test.path).exists():
+        raise tool_error(root / test.path, "exists already", "Revert the earlier patch first.")
+    return Patch(rule, target, lowering.diff() + test.diff(), before, after, compile)
+
+
+def _port_first(
+    candidates: Sequence[Rule], backend: Backend, root: Path
+) -> tuple[Rule, SourceFile, str]:
+    """The first rule that can be ported, the file that now holds it, and its name there."""
+    reasons = {}
+    for rule in candidates:
+        try:
+            if reason := selection.why_not_portable(rule):
+                raise NotPortable(reason)
+            assert isinstance(rule.action, Expand)
+            file, name = (
+                SourceFile(backend.path, root),
+                f"_{rule.op.replace('-', '_')}_lowering_helper",
+            )
+            return rule, file, port(rule.action.fn, name, file)
+        except NotPortable as reason:
+            reasons[rule] = reason
+    rule = min(reasons, key=lambda rule: rule.kind != "expand" or rule.guard is not None)
+    raise tool_error(
+        f"the rule {rule}",
+        f"cannot be ported: {reasons[rule]}",
+        "Write it as expand(primitive, fn), from jax, numpy and the standard library alone.",
+    )
+
+
+def _dtypes_to_patch(
+    rule: Rule, is_the_users: bool, primitive: Primitive, before: Outcomes
+) -> list[np.dtype] | None:
+    """None means all. A user's rule replaces upstream's; one of ours only fills its gaps."""
+    if is_the_users or not primitive.has_rule:
+        return None if rule.dtypes is None else sorted(rule.dtypes, key=str)
+    gaps = [case.dtype for case, outcome in before.items() if isinstance(outcome, str)]
+    if not gaps:
+        dtypes = ", ".join(dict.fromkeys(str(case.dtype) for case in before))
+        raise tool_error(rule.op, f"works in this JAX already ({dtypes}), so there is no patch")
+    return list(dict.fromkeys(gaps))
+
+
+def _working(outcomes: Outcomes) -> dict[Case, Module]:
+    return {case: x for case, x in outcomes.items() if isinstance(x, Module)}
+
+
+def _judge(rule: Rule, before: Outcomes, after: Outcomes) -> None:
+    """Something must work, nothing may have broken, and no value may be wrong."""
+    working = _working(after)
+    for case, outcome in after.items():
+        if case not in working and (not working or case in _working(before)):
+            raise _unproved(
+                rule,
+                f"with the patch, {case} fails: {outcome}",
+                "Use only ops that upstream lowers, or stage and apply the missing one first.",
+            )
+    for case, module in working.items():
+        if problem := wrong_value(case, module):
+            raise _unproved(
+                rule,
+                f"with the patch, {case} is wrong in the simulator: {problem}",
+                "Try the rule with `minipallas verify`, or allow an approximation with --ulps.",
+            )
+
+
+def _unproved(rule: Rule, reason: str, remedy: str = "") -> ToolError:
+    return tool_error(f"the rule {rule}", f"cannot be proved: {reason}", remedy)
