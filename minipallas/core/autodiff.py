@@ -22,8 +22,13 @@ def _is_float(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def _tangent(operand: Operand) -> Operand:
-    return dataclasses.replace(operand, name=f"tangent of {operand.name}")
+def _tangents(launch: Launch, operands: Sequence[Operand]) -> list[Operand]:
+    number = 1 + max((n for x in launch.inputs for n in x.derivatives), default=0)
+    return [
+        dataclasses.replace(x, name=f"tangent of {x.name}", derivatives=x.derivatives | {number})
+        for x in operands
+        if _is_float(x.aval)
+    ]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
@@ -39,8 +44,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> 
         jaxpr=jaxpr,
         constants=tuple(constants),
         arguments=tuple(range(num_inputs + num_outputs)),
-        inputs=(*launch.inputs, *(_tangent(launch.inputs[i]) for i in inputs)),
-        outputs=(*launch.outputs, *(_tangent(launch.outputs[i]) for i in outputs)),
+        inputs=(*launch.inputs, *_tangents(launch, launch.inputs)),
+        outputs=(*launch.outputs, *_tangents(launch, launch.outputs)),
         scratch_names=(*launch.scratch_names, *(f"tangent of {name}" for name in names)),
         aliases=launch.aliases
         + tuple(

@@ -20,12 +20,26 @@ Dims = Sequence[int | None]
 def _batch(axis: Any, args: Sequence[Any], dims: Dims, *, launch: Launch) -> tuple[Any, Dims]:
     if all(dim is None for dim in dims):
         return call_p.bind(*args, launch=launch), [None] * len(launch.outputs)
+    if axis.size == 0:
+        avals = map(launch.array_aval, launch.outputs)
+        return [jnp.zeros((0, *x.shape), x.dtype) for x in avals], [0] * len(launch.outputs)
+    # `jacfwd` batches only the tangents, and insists that the primal results stay unbatched.
+    numbers = [frozenset[int]()] * launch.num_dynamic_bounds + [
+        x.derivatives for x in launch.inputs
+    ]
+    batched = [own for own, dim in zip(numbers, dims) if dim is not None]
+    varies = [any(own <= output.derivatives for own in batched) for output in launch.outputs]
+    results = [x if v else x[0] for x, v in zip(_stacked_results(axis, args, dims, launch), varies)]
+    return results, [0 if v else None for v in varies]
+
+
+def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch) -> list[Any]:
     bounds = launch.num_dynamic_bounds
     shapes_the_grid = any(dim is not None for dim in dims[: bounds + launch.num_prefetch])
     rewrites_prefetch = any(position < launch.num_prefetch for position in launch.written_inputs)
     symbolic = not isinstance(axis.size, int)
     if shapes_the_grid or rewrites_prefetch or symbolic or axis.size == 1:
-        return _loop_of_calls(args, dims, launch), [0] * len(launch.outputs)
+        return _loop_of_calls(args, dims, launch)
 
     arrays, array_dims = list(args[bounds:]), list(dims[bounds:])
     # Each member of the batch needs its own copy of whatever the kernel may change.
@@ -43,7 +57,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Dims, *, launch: Launch) -> tup
         outputs=tuple(_with_batch_dim(output, 0) for output in launch.outputs),
         cost_estimate=cost and cost.scaled(axis.size),
     )
-    return call_p.bind(*args[:bounds], *arrays, launch=batched), [0] * len(launch.outputs)
+    return call_p.bind(*args[:bounds], *arrays, launch=batched)
 
 
 def _with_batch_dim(operand: Operand, dim: int | None) -> Operand:

@@ -264,6 +264,16 @@ def key_data(keys: Any) -> Any:
     return keys._base_array
 
 
+def checkify_conditions(eqn: Any, operands: Sequence[Any]) -> list[tuple[Any, str]]:
+    """For a `checkify.check`: each operand that is true on failure, with its message."""
+    error = eqn.params["err_tree"].unflatten(operands)
+    messages = [
+        getattr(tree.unflatten([None] * tree.num_leaves), "fmt_string", "a check failed")
+        for tree in error._metadata.values()
+    ]
+    return list(zip(error._pred.values(), messages))
+
+
 def mosaic_ir_version(ctx: LoweringContext) -> int | None:
     """The Mosaic IR version that the libtpu in use, or an export, needs. None is the newest."""
     from jax._src import tpu_custom_call

@@ -18,6 +18,7 @@ from jax import lax
 from . import compat
 from .effects import KernelEffect
 from .errors import MinipallasError
+from .location import without_caller
 
 _mlir_p = compat.new_primitive(
     "minipallas_mlir", lambda *_, rule, results: (list(results), {KernelEffect()})
@@ -47,7 +48,7 @@ def host_call(
 
     def callback(*arrays: np.ndarray) -> list[np.ndarray]:
         try:
-            returned = fn(*map(_unpack_on_host, arrays, dtypes))
+            returned = without_caller(fn, *map(_unpack_on_host, arrays, dtypes))
         except MinipallasError as error:
             raise _with_ticket(error) from None
         return [_pack_on_host(np.asarray(x, result.dtype)) for x, result in zip(returned, results)]

@@ -28,6 +28,8 @@ class Operand:
         index_map: a jaxpr of the grid indices and the scalar-prefetch refs; None means zeros.
         batch_dims: (dimension of the array, axis of the grid) for each `vmap`, innermost first.
         result_space: the memory space that `out_shape` asked for, if it did.
+        derivatives: a number for each `jvp` that made it a tangent. An output depends only on
+            the inputs whose numbers are among its own.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Operand:
     location: Location | None = None
     batch_dims: tuple[tuple[int, int], ...] = ()
     result_space: str | None = None
+    derivatives: frozenset[int] = frozenset()
 
     @property
     def label(self) -> str:

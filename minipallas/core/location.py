@@ -69,13 +69,18 @@ def is_user_file(file: str) -> bool:
 def caller() -> Location | None:
     """The innermost line of user code on the Python stack."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    while frame is not None and frame.f_code is not without_caller.__code__:
         # A dataclass's generated constructor has no file of its own.
         is_generated = (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "__init__")
         if is_user_file(frame.f_code.co_filename) and not is_generated:
             return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
     return None
+
+
+def without_caller(fn: Callable[..., Any], *args: Any) -> Any:
+    """Calls `fn` while a program runs, when the lines on the stack say nothing of a fault."""
+    return fn(*args)
 
 
 def definition(fn: Callable[..., Any]) -> Location | None:

@@ -91,8 +91,13 @@ def lower_as_mlir(
     *args: Any,
     static_argnames: Sequence[str] = (),
     platforms: Sequence[str] | None = None,
+    dynamic_shapes: bool = False,
     **kwargs: Any,
 ) -> str:
-    """The StableHLO text of `f` for `platforms`, by default the TPU."""
+    """The StableHLO text of `f` for `platforms`, by default the TPU. Shapes must be static."""
+    if dynamic_shapes:
+        raise OutOfScopeError(
+            feature="kernels with symbolic shapes", remedy="Lower the function once for each shape."
+        )
     traced = jax.jit(f, static_argnames=static_argnames).trace(*args, **kwargs)
     return traced.lower(lowering_platforms=tuple(platforms or ["tpu"])).as_text()

@@ -154,6 +154,8 @@ class _Selection:
     def parse(cls, view: View, index: Any) -> _Selection:
         if index is ...:
             return cls(view)
+        if isinstance(index, compat.NDIndexer):
+            index = index.indices
         written = index if isinstance(index, tuple) else (index,)
         terms = _expand_ellipsis(view, written)
         sizes = iter(view.shape)

@@ -149,6 +149,13 @@ class GridSpec:
         named = bool(axes) and all(isinstance(axis, tuple) and len(axis) == 2 for axis in axes)
         self.grid_names = tuple(name for name, _ in axes) if named else None
         self.grid = tuple(size for _, size in axes) if named else axes
+        if not isinstance(in_specs, Sequence | _NoBlockSpec):
+            raise ArgumentError(
+                function="pallas_call",
+                argument="in_specs",
+                problem=f"is a {type(in_specs).__name__}, not a sequence",
+                remedy="Give one entry for each argument: in_specs=[spec].",
+            )
         self.in_specs = tuple(in_specs) if isinstance(in_specs, list) else in_specs
         self.out_specs = tuple(out_specs) if isinstance(out_specs, list) else out_specs
         self.scratch_shapes = scratch_shapes

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import blocks, compat, settings
-from .errors import ArgumentError, KernelSignatureError, NestingError
+from .errors import ArgumentError, KernelSignatureError, NestingError, OutOfScopeError
 from .grid import GridAxis, tracing_grid
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p
 from .location import Location, definition, leaf_names, paths
@@ -160,8 +160,18 @@ def _input_aval(request: Request, array: Any, origin: str) -> Any:
     if is_ref(array):
         remedy = "Pass ref[...], or let the kernel close over the ref."
         raise request.bad_argument(origin, "is a ref, not an array", remedy)
-    aval = jax.typeof(array)
+    aval = _plain(request, jax.typeof(array))
     return _static_aval(request, aval.shape, aval.dtype, origin)
+
+
+def _plain(request: Request, aval: Any) -> Any:
+    if getattr(aval, "is_high", False):
+        raise OutOfScopeError(
+            feature=f"operands of hijax types, such as {type(aval).__name__}",
+            remedy="Pass the arrays that the value consists of, as a pytree.",
+            location=request.location,
+        )
+    return aval
 
 
 def _static_aval(request: Request, shape: Sequence[Any], dtype: Any, origin: str) -> Any:
@@ -172,7 +182,7 @@ def _static_aval(request: Request, shape: Sequence[Any], dtype: Any, origin: str
 
 
 def _output_aval(request: Request, shape: Any, origin: str) -> Any:
-    if hasattr(shape, "get_array_aval"):
+    if hasattr(_plain(request, shape), "get_array_aval"):
         shape = shape.get_array_aval()
     if not (hasattr(shape, "shape") and hasattr(shape, "dtype")):
         raise request.bad_argument(

@@ -146,11 +146,9 @@ class BoundsChecks(Instrumenter):
         if op.name in ACCESS_OPS and (self.options.check_reads or op.name != "load"):
             access = Access.unpack(operands, op.params)
             self._check(access, op.params.get("what", f"the {op.name}"))
-            parent = access.ref
-            while parent is not parent.root and parent.producer is not None:
-                if parent.producer.name == "ref_index":
-                    self._check(Access.of(parent.producer), "the view")
-                parent = parent.producer.operands[0]
+            for view in access.ref.views:
+                if view.name == "ref_index":
+                    self._check(Access.of(view), "the view")
         return self.copy(op, operands)
 
     def _check(self, access: Access, what: str) -> None:

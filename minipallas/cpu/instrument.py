@@ -17,7 +17,7 @@ from ..lowering.importer.indexers import positions
 from ..lowering.importer.kernel import whole_buffer
 from ..lowering.importer.values import grid_query
 from ..lowering.indexing import Access, Index
-from ..lowering.ir import ArrayType, Buffer, Kernel, Op, RefType, Region, Type, Value
+from ..lowering.ir import ArrayType, Buffer, Kernel, RefType, Region, Type, Value
 from ..lowering.rewriter import Rewriter
 from .mailbox import Mailbox
 from .options import ZEROED, Options
@@ -73,14 +73,10 @@ class Instrumenter(Rewriter):
 
     def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
         """The same access to the ref's twin, which starts as zeros; None through a repacking."""
-        views: list[Op] = []
-        ref = access.ref
-        while ref is not access.ref.root and ref.producer is not None:
-            views.append(ref.producer)
-            ref = ref.producer.operands[0]
+        views = access.ref.views
         if any(v.name == "ref_bitcast" and v.result.shape != v.operands[0].shape for v in views):
             return None
-        twin = self._twin_of_root(kind, ref, dtype)
+        twin = self._twin_of_root(kind, access.ref.root, dtype)
         for view in reversed(views):
             if view.name != "ref_bitcast":
                 result = Value(RefType(view.result.shape, dtype, ZEROED))

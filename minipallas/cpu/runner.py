@@ -13,15 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..lowering.ir import Kernel, Region, Value
+from ..lowering.ir import Kernel, Value
+from .chunks import chunk_shape
 from .evaluator import Evaluator
 from .schedule import Schedule
 from .tiles import Tiling
-
-# What the programs that run at once may hold between them.
-CHUNK_BYTES = 8 << 20
-# XLA fuses other ops into their users, so that their results never reach memory.
-_MATERIALISED = ("dot_general", "for", "while", "cond", "sort", "alloc", "reduce_", "arg", "cum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +64,8 @@ class Runner:
         if math.prod(counts) == 1:
             return run_chunk([0] * len(axes))
 
-        def step(number: Any, results: list[Any]) -> list[Any]:
+        def step(loop: Any) -> Any:
+            number, results = loop
             # The last chunk overlaps the one before, and computes those tiles again.
             starts = [
                 0 if count == 1 else jnp.minimum(index * size, sizes[axis] - size)
@@ -76,10 +73,10 @@ class Runner:
             ]
             parts = run_chunk(starts)
             at = dict(zip(axes, starts))
-            return [t.with_chunk(x, part, at) for t, x, part in zip(outputs, results, parts)]
+            return number + 1, [t.with_chunk(*x, at) for t, *x in zip(outputs, results, parts)]
 
         blanks = [lax.empty(tiling.split_shape, tiling.storage.dtype) for tiling in outputs]
-        return lax.fori_loop(np.int32(0), np.int32(math.prod(counts)), step, blanks)
+        return lax.while_loop(lambda x: x[0] < math.prod(counts), step, (np.int32(0), blanks))[1]
 
     def _vectorised(self, tilings: list[Tiling], sizes: list[Any]) -> Callable[..., list[Any]]:
         axes = self.schedule.vectorised
@@ -120,26 +117,3 @@ class Runner:
 def _digits(number: Any, counts: Sequence[int]) -> list[Any]:
     strides = [math.prod(counts[position + 1 :]) for position in range(len(counts))]
     return [lax.rem(lax.div(number, np.int32(s)), np.int32(n)) for s, n in zip(strides, counts)]
-
-
-def _working_bytes(region: Region) -> int:
-    """Roughly the memory that one program needs."""
-    largest = inner = 0
-    for op in region.ops:
-        if op.name.startswith(_MATERIALISED):
-            values = [x for x in op.operands if not x.is_ref] + list(op.results)
-            largest = max(largest, sum(x.size * x.dtype.itemsize for x in values))
-        inner = max([inner, *map(_working_bytes, op.regions)])
-    return largest + inner
-
-
-def chunk_shape(kernel: Kernel, schedule: Schedule, sizes: Sequence[int]) -> list[int]:
-    """How many programs of each vectorised axis run at once. Inner axes are filled first."""
-    scratch = sum(b.ref.size * b.ref.dtype.itemsize for b in kernel.with_role("scratch"))
-    programs = max(CHUNK_BYTES // max(_working_bytes(kernel.body) + scratch, 1), 1)
-    chunk = []
-    for size in reversed(sizes):
-        count = -(-size // min(size, programs))
-        chunk.append(-(-size // count))
-        programs = max(programs // size, 1)
-    return chunk[::-1]

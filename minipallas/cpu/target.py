@@ -21,11 +21,13 @@ from .flatten import Flattener, snapshot_inputs
 from .options import Options, parallel_axes
 from .races import CopyChecks, WriteChecks
 from .remote import RemoteLowering, mailbox_for
+from .rows import without_overhang
 from .runner import Runner
 from .schedule import Schedule, plan
 from .slices import find_slices
 from .sync import SYNC_OPS, SyncLowering
 from .taint import TaintChecks
+from .views import bypass_views
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,11 +45,12 @@ class CpuTarget(Target):
         kernel = pipeline.legalise(kernel)
         mailbox = mailbox_for(kernel)
         for name, lowering in self._instrumenters(kernel, mailbox is not None):
-            kernel = pipeline.apply(
-                name, lambda k, new=lowering: new(k, self.options, mailbox).run(), kernel
-            )  # type: ignore[misc]
+            instrument = functools.partial(_instrument, lowering, self.options, mailbox)
+            kernel = pipeline.apply(name, instrument, kernel)
+        kernel = pipeline.apply("views", bypass_views, kernel)
         kernel = pipeline.apply("slices", find_slices, kernel)
         kernel = pipeline.apply("snapshots", snapshot_inputs, kernel)
+        kernel = pipeline.apply("rows", self._fit_blocks, kernel)
         kernel = pipeline.apply("flatten", self._flatten, kernel)
         return pipeline.legalise(kernel, only_new=True)
 
@@ -64,8 +67,17 @@ class CpuTarget(Target):
         ]
         return [(name, lowering) for name, lowering, wanted in passes if wanted]
 
+    def _plan(self, kernel: Kernel) -> Schedule:
+        return plan(kernel, "checked mode follows the grid" if self.options.checked else "")
+
+    def _fit_blocks(self, kernel: Kernel) -> Kernel:
+        sizes = (pair for b in kernel.buffers for pair in zip(b.array.shape, b.block_shape))
+        if not any(block and length % block for length, block in sizes):
+            return kernel
+        return without_overhang(kernel, self._plan(kernel).vectorised)
+
     def _flatten(self, kernel: Kernel) -> Kernel:
-        schedule = plan(kernel, "checked mode follows the grid" if self.options.checked else "")
+        schedule = self._plan(kernel)
         flat = Flattener(kernel, schedule.layouts, self.options.filler).run()
         return ScheduledKernel(**vars(flat), schedule=schedule)
 
@@ -79,6 +91,10 @@ class CpuTarget(Target):
         if seed is None or size is None or axis not in parallel_axes(kernel):
             return step
         return jnp.asarray(np.random.default_rng([seed, axis]).permutation(size), np.int32)[step]
+
+
+def _instrument(lowering: Any, options: Options, mailbox: Any, kernel: Kernel) -> Kernel:
+    return lowering(kernel, options, mailbox).run()
 
 
 def cpu_target(mode: Mode = "cpu") -> CpuTarget:

@@ -123,12 +123,19 @@ class Value:
         return op.params["value"][()]
 
     @property
+    def views(self) -> list[Op]:
+        """The ops that make this ref of its root, the last first."""
+        views, ref = [], self
+        while ref.producer is not None and ref.producer.name in VIEW_OPS:
+            views.append(ref.producer)
+            ref = ref.producer.operands[0]
+        return views
+
+    @property
     def root(self) -> Value:
         """The buffer or allocation of which this ref is a view."""
-        ref = self
-        while ref.producer is not None and ref.producer.name in VIEW_OPS:
-            ref = ref.producer.operands[0]
-        return ref
+        views = self.views
+        return views[-1].operands[0] if views else self
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)

@@ -35,7 +35,7 @@ class Rewriter(Importer):
 
     def rewrite_region(self, region: Region, args: Sequence[Value] | None = None) -> Region:
         if args is None:
-            args = [self._like(arg) for arg in region.args]
+            args = [self.like(arg) for arg in region.args]
             self.mapping.update(zip(region.args, args))
         origin = self.origin
         with self.region(args) as new:
@@ -56,14 +56,15 @@ class Rewriter(Importer):
         """Appends `op` with new operands and rewritten regions. `changes` replace its fields."""
         if "regions" not in changes:
             changes["regions"] = tuple(map(self.rewrite_region, op.regions))
-        results = changes.pop("results", None) or tuple(map(self._like, op.results))
+        results = changes.pop("results", None) or tuple(map(self.like, op.results))
         new = dataclasses.replace(op, operands=tuple(operands), results=results, **changes)
         for result in results:
             result.producer = new
         self.ops.append(new)
         return results
 
-    def _like(self, value: Value) -> Value:
+    def like(self, value: Value) -> Value:
+        """A new value to stand for a copied result or region argument."""
         type_ = self.rewrite_type(value.type)
         return Value(type_, None, value.bounds if type_ == value.type else None, value.name)
 

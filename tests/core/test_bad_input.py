@@ -1,0 +1,143 @@
+"""Bad input gets a catalogued error that names the argument and the user's line."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from minipallas import triton as plt
+from minipallas.core import errors
+from minipallas.core.settings import NESTING_LIMIT
+from tests.helpers import copy_kernel, f32, i32, lowered_text, ramp
+
+X = ramp(16, 128)
+
+
+def rows(index_map, block=(8, 128)):
+    return {"grid": 2, "in_specs": [pl.BlockSpec(block, index_map)], "out_shape": f32(8, 128)}
+
+
+def indexed(index):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = jnp.sum(x_ref[index(pl.program_id(0))]) + jnp.zeros(o_ref.shape)
+
+    return {"kernel": kernel, "grid": 1}
+
+
+CASES = {
+    "too many specs": ({"in_specs": [None, None]}, pl.ArgumentError, "in_specs is a sequence of 2"),
+    "a bare spec": ({"in_specs": pl.BlockSpec()}, pl.ArgumentError, "in_specs is a BlockSpec"),
+    "a dict of specs": ({"out_specs": {"a": None}}, pl.ArgumentError, "out_specs is a dict"),
+    "block rank": (rows(lambda i: i, (8,)), pl.BlockSpecError, r"x_ref \(args\[0\]\).*rank 1"),
+    "index map arity": (rows(lambda i, j: (i, j)), pl.BlockSpecError, "missing 1 required"),
+    "index map results": (rows(lambda i: i), pl.BlockSpecError, "1 indices for a block of rank 2"),
+    "float block index": (rows(lambda i: (i / 2, 0)), pl.BlockSpecError, "returns .*float"),
+    "element offsets": (rows(lambda i: (i * 8, 0)), pl.OutOfBoundsError, "not element offsets"),
+    "grid too long": (rows(lambda i: (i + 1, 0)), pl.OutOfBoundsError, r"grid point \(1,\)"),
+    "block size": (rows(lambda i: (i, 0), (8.0, 128)), pl.ArgumentError, "block_shape holds 8.0"),
+    "negative grid": ({"grid": (2, -1)}, pl.ArgumentError, r"grid\[1\] is -1"),
+    "float grid": ({"grid": 16 / 8}, pl.ArgumentError, r"grid\[0\] must be an integer"),
+    "alias input": ({"input_output_aliases": {1: 0}}, pl.ArgumentError, "has 1 inputs"),
+    "alias output": ({"input_output_aliases": {0: 3}}, pl.ArgumentError, "has 1 outputs"),
+    "alias type": (
+        {"input_output_aliases": {0: 0}, "out_shape": i32(16, 128)},
+        pl.ArgumentError,
+        r"float32\[16,128\] and the output int32",
+    ),
+    "arity": ({"kernel": lambda x: None}, pl.KernelSignatureError, "but 2 were given"),
+    "returns": ({"kernel": lambda x, o: x[...]}, pl.KernelSignatureError, "must return None"),
+    "interpret": ({"interpret": "tpu"}, pl.ArgumentError, "interpret is 'tpu'"),
+    "out_shape": ({"out_shape": (16, 128)}, pl.ArgumentError, r"out_shape\[0\] is 16"),
+    "scratch": ({"scratch_shapes": [3]}, pl.ArgumentError, r"scratch_shapes\[0\] is 3"),
+    "params": ({"compiler_params": {"a": 1}}, pl.ArgumentError, "compiler_params"),
+    "two grids": ({"grid": 2, "grid_spec": pl.GridSpec(2)}, pl.ArgumentError, "beside grid_spec"),
+    "float index": (indexed(lambda i: i / 2), pl.IndexingError, "this one is float32"),
+    "mask index": (indexed(lambda i: X > i), pl.IndexingError, "this one is bool"),
+    "index rank": (indexed(lambda i: (0, 0, 0)), pl.IndexingError, "the index has 3"),
+    "traced slice": (indexed(lambda i: slice(i, i + 1)), pl.IndexingError, "pl.ds"),
+    "static index": (indexed(lambda i: 16), pl.OutOfBoundsError, "index 16 .* x_ref"),
+    "negative index": (indexed(lambda i: -17), pl.OutOfBoundsError, "index -17"),
+    "static slice": (indexed(lambda i: pl.ds(12, 8)), pl.OutOfBoundsError, "slice of 8 from 12"),
+    "grid axis": (indexed(lambda i: pl.program_id(1)), pl.ArgumentError, "the grid has 1 axes"),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("options", "error", "words"), CASES.values(), ids=CASES)
+def test_bad_input(options, error, words):
+    with pytest.raises(error, match=words) as caught:
+        pl.pallas_call(**{"kernel": copy_kernel, "out_shape": X, **options})(X)
+    assert "tests" in caught.value.location.file
+
+
+def test_kernel_functions_outside_a_kernel():
+    with pytest.raises(pl.ArgumentError, match="outside a kernel"):
+        pl.program_id(0)
+
+
+def test_the_users_own_exceptions_pass_through():
+    class OwnError(Exception):
+        pass
+
+    def fail(*_):
+        raise OwnError
+
+    for options in ({"kernel": fail}, rows(fail)):
+        with pytest.raises(OwnError):
+            pl.pallas_call(**{"kernel": copy_kernel, "out_shape": X, **options})(X)
+
+
+def nested(depth):
+    def kernel(x_ref, o_ref):
+        def descend(level):
+            if level == depth:
+                return x_ref[...]
+            return lax.cond(pl.program_id(0) < 1, lambda: descend(level + 1), lambda: -x_ref[...])
+
+        o_ref[...] = descend(0)
+
+    return pl.pallas_call(kernel, X, grid=2, out_specs=pl.BlockSpec(X.shape, lambda i: (0, 0)))
+
+
+def test_nesting_up_to_the_limit_works():
+    np.testing.assert_array_equal(nested(NESTING_LIMIT)(X), -X)
+    assert "tpu_custom_call" in lowered_text(nested(NESTING_LIMIT), X, platform="tpu")
+
+
+@pytest.mark.parametrize("depth", [NESTING_LIMIT + 1, 100_000])
+def test_deeper_nesting_is_refused(depth):
+    with pytest.raises(pl.NestingError, match=f"more than {NESTING_LIMIT} deep"):
+        nested(depth)(X)
+
+
+def test_symbolic_shapes_are_refused():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 128"), jnp.float32)
+    export = jax.export.export(jax.jit(lambda x: pl.pallas_call(copy_kernel, x)(x)))
+    with pytest.raises(pl.ArgumentError, match="static"):
+        export(rows)
+
+
+@pytest.mark.parametrize(
+    ("params", "platform"), [(plt.CompilerParams(), "tpu"), (pltpu.CompilerParams(), "cuda")]
+)
+def test_another_backends_parameters_are_refused(params, platform):
+    call = pl.pallas_call(copy_kernel, f32(16, 128), compiler_params=params)
+    with pytest.raises(pl.UnsupportedKernelError, match="compiler_params"):
+        lowered_text(call, X, platform=platform)
+
+
+@pytest.mark.parametrize("error", list(errors.catalogue()), ids=lambda error: error.__name__)
+def test_each_catalogued_error_is_public_documented_and_picklable(error):
+    assert getattr(pl, error.__name__) is error
+    assert error.__name__ in pl.__all__
+    assert error.__doc__ and len(error.__bases__) > 1
+    raised = error(**{name: f"<{name}>" for name in error.field_names()}, remedy="Mend it.")
+    restored = pickle.loads(pickle.dumps(raised))
+    assert str(restored) == str(raised)
+    assert str(raised).endswith("Mend it.")
+    assert all(getattr(restored, name) == f"<{name}>" for name in error.field_names())

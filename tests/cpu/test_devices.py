@@ -1,0 +1,88 @@
+"""Remote DMA and barriers, on several CPU devices and compiled for a mesh of TPUs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_array_equal
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from tests.helpers import f32, ramp, require_compilers, tpu_modes
+
+ANY = pl.BlockSpec(memory_space=pl.ANY)
+X = ramp(32, 128)
+
+
+def on_mesh(kernel, mode, out_shape=None, shape=(4,), barrier=True):
+    names = ("x", "y")[: len(shape)]
+    kinds = (jax.sharding.AxisType.Auto,) * len(shape)
+    mesh = jax.make_mesh(shape, names, kinds, devices=jax.devices("cpu")[:4])
+    call = pl.pallas_call(
+        kernel,
+        out_shape or f32(8, 128),
+        in_specs=[ANY],
+        out_specs=ANY,
+        scratch_shapes=[pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.DMA((4,))],
+        compiler_params=pltpu.CompilerParams(collective_id=0 if barrier else None),
+        interpret=mode,
+    )
+    spec = jax.P(names)
+    return jax.jit(jax.shard_map(call, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
+
+
+def all_gather(x_ref, o_ref, sent, received):
+    me = lax.axis_index("x")
+    barrier = pltpu.get_barrier_semaphore()
+    pl.semaphore_signal(barrier, device_id=((me + 3) % 4,))
+    pl.semaphore_wait(barrier)
+    pltpu.async_copy(x_ref, o_ref.at[me], sent).wait()
+
+    @pl.loop(0, 3)
+    def _(step):
+        part = o_ref.at[(me + 4 - step) % 4]
+        right = {"x": (me + 1) % 4}
+        pltpu.async_remote_copy(part, part, sent, received.at[step], right).wait()
+
+
+@pytest.mark.quick
+@tpu_modes
+def test_a_ring_gathers_everything(mode):
+    result = on_mesh(all_gather, mode, f32(4, 8, 128))(X)
+    assert_array_equal(result.reshape(4, 32, 128), np.stack([X] * 4))
+
+
+@tpu_modes
+def test_a_device_id_may_name_one_axis_of_a_mesh(mode):
+    def swap(x_ref, o_ref, sent, received):
+        other = {"y": 1 - lax.axis_index("y")}
+        pltpu.async_remote_copy(x_ref, o_ref, sent, received.at[0], other).wait()
+
+    result = on_mesh(swap, mode, shape=(2, 2), barrier=False)(X)
+    assert_array_equal(result, X.reshape(2, 2, 8, 128)[:, ::-1].reshape(X.shape))
+
+
+@tpu_modes
+@pytest.mark.parametrize("senders", [0, 3], ids=["nobody sends", "one does not"])
+def test_a_wait_that_can_never_end_is_an_error(mode, senders):
+    def kernel(x_ref, o_ref, sent, received):
+        me = lax.axis_index("x")
+        copy = pltpu.make_async_remote_copy(x_ref, o_ref, sent, received.at[0], ((me + 1) % 4,))
+
+        @pl.when(me < jnp.int32(senders))
+        def _():
+            copy.start()
+            copy.wait_send()
+
+        copy.wait_recv()
+
+    with pytest.raises(Exception, match="SemaphoreError"):
+        jax.block_until_ready(on_mesh(kernel, mode, barrier=False)(X))
+
+
+@pytest.mark.compilers
+def test_the_ring_compiles_for_a_tpu_mesh():
+    require_compilers()
+    report = pl.check(on_mesh(all_gather, False, f32(4, 8, 128)), X, targets="tpu", compile=True)
+    assert report.results[0].compiled, report

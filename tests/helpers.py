@@ -1,0 +1,81 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import minipallas as pl
+from minipallas.tools import compilers
+from minipallas.tools.targets import get_target
+
+ROOT = Path(__file__).parent.parent
+every_mode = pytest.mark.parametrize("mode", [True, "checked", "mosaic", "triton"])
+tpu_modes = pytest.mark.parametrize("mode", [True, "checked", "mosaic"])
+
+
+def like(x, dtype=None):
+    return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype)
+
+
+def f32(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def i32(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def ramp(*shape, dtype=np.float32):
+    return np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype)
+
+
+def copy_kernel(x_ref, o_ref):
+    o_ref[...] = x_ref[...]
+
+
+def elementwise(fn, **options):
+    """`fn` as a kernel call on whole arrays."""
+
+    def call(*arrays):
+        def kernel(*refs):
+            refs[-1][...] = fn(*(ref[...] for ref in refs[:-1]))
+
+        return pl.pallas_call(kernel, jax.eval_shape(fn, *arrays), **options)(*arrays)
+
+    return call
+
+
+def lowered_text(fn, *args, platform):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def require_compilers():
+    """Skips without the vendors' compilers, except in CI, where they must be there."""
+    if not all(compilers.is_installed(get_target(name)) for name in ("tpu", "triton")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the compilers are not installed")
+
+
+def python(*arguments, cwd=ROOT, path=ROOT, check=True, **variables):
+    """Runs this Python in a subprocess that is kept on the CPU."""
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(path), **variables}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert not (check and done.returncode), done.stdout + done.stderr
+    return done
+
+
+def run_source(source, **options):
+    return python("-c", textwrap.dedent(source), **options).stdout
