@@ -36,6 +36,9 @@ class MemoryRef:
     def get_ref_aval(self) -> KernelRef:
         return KernelRef(self.inner_aval, self.memory_space)
 
+    def __matmul__(self, mesh: Any) -> MemoryRef:
+        return self
+
 
 class _Space(enum.Enum):
     def __call__(self, shape: Sequence[int], dtype: Any) -> MemoryRef:
@@ -96,8 +99,8 @@ class SemaphoreType(enum.Enum):
     def dtype(self) -> np.dtype:
         return np.dtype(dma_semaphore if self is SemaphoreType.DMA else semaphore)
 
-    def __call__(self, shape: Sequence[int]) -> MemoryRef:
-        return TpuMemorySpace.SEMAPHORE(shape, self.dtype)
+    def __call__(self, shape: int | Sequence[int]) -> MemoryRef:
+        return TpuMemorySpace.SEMAPHORE([shape] if isinstance(shape, int) else shape, self.dtype)
 
     def __matmul__(self, mesh: Any) -> SemaphoreType:
         return self

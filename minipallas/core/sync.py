@@ -86,15 +86,15 @@ def _split_joint_axes(device_id: dict[Any, Any], sizes: dict[Hashable, int]) -> 
     return named
 
 
-def _semaphore(sem: Any, function: str, argument: str = "sem", dma: bool | None = False) -> View:
+def _semaphore(sem: Any, function: str, argument: str = "sem", allows_dma: bool = False) -> View:
     view = as_view(sem, function, argument)
     problem, remedy = "", "Allocate it from pltpu.SemaphoreType, and pick one with sems.at[i]."
     if jax.typeof(view.ref).memory_space is not TpuMemorySpace.SEMAPHORE:
         problem = "is not a semaphore"
     elif view.shape:
         problem = f"must be one semaphore, not an array of shape {view.shape}"
-    elif dma is not None and dma != (view.dtype == dma_semaphore):
-        problem = "must be a DMA semaphore" if dma else "must not be a DMA semaphore"
+    elif view.dtype == dma_semaphore and not allows_dma:
+        problem = "must not be a DMA semaphore"
     if problem:
         raise ArgumentError(function=function, argument=argument, problem=problem, remedy=remedy)
     return view
@@ -127,12 +127,12 @@ def semaphore_wait(sem_or_view: Any, value: Any = 1, *, decrement: bool = True) 
 
 def semaphore_read(sem_or_view: Any) -> Any:
     """A semaphore's count, as an int32."""
-    sem = _semaphore(sem_or_view, "semaphore_read", dma=None)
+    sem = _semaphore(sem_or_view, "semaphore_read", allows_dma=True)
     return _read([sem], [compat.ShapedArray((), np.int32)])[0]
 
 
-def get_barrier_semaphore() -> Any:
-    """The semaphore that all kernels with this call's `collective_id` share."""
+def get_barrier_semaphore(tag: Hashable | None = None) -> Any:
+    """The semaphore that all kernels with this call's `collective_id` share, whatever `tag` is."""
     return _barrier([], [scratch_aval(SemaphoreType.BARRIER, "", "")])[0]
 
 
@@ -188,11 +188,21 @@ class AsyncCopy:
                 problem="has no send semaphore",
                 remedy="Use wait() for a local copy.",
             )
-        self._bind(_dma_wait, [self.src_sem], side="source")
+        self._wait(self.src_sem, "source")
 
     def wait_recv(self) -> None:
         """Waits until the destination on this device holds the data."""
-        self._bind(_dma_wait, [self.dst_sem], side="destination")
+        self._wait(self.dst_sem, "destination")
+
+    def _wait(self, sem: View, side: str) -> None:
+        if sem.dtype != dma_semaphore:
+            raise ArgumentError(
+                function="wait",
+                argument="this copy",
+                problem="signals a regular semaphore, which counts copies and not bytes",
+                remedy="Wait with pl.semaphore_wait(sem), or use pltpu.SemaphoreType.DMA.",
+            )
+        self._bind(_dma_wait, [sem], side=side)
 
     wait_read = wait_send
     wait_write = wait_recv
@@ -210,8 +220,8 @@ def make_async_copy(src_ref: Any, dst_ref: Any, sem: Any, *, src_sem: Any = None
     return AsyncCopy(
         as_view(src_ref, function, "src_ref"),
         as_view(dst_ref, function, "dst_ref"),
-        _semaphore(sem, function, dma=True),
-        None if src_sem is None else _semaphore(src_sem, function, "src_sem", dma=True),
+        _semaphore(sem, function, allows_dma=True),
+        None if src_sem is None else _semaphore(src_sem, function, "src_sem", allows_dma=True),
     )
 
 

@@ -13,6 +13,7 @@ from jax import lax
 
 from ..core import compat
 from ..core.errors import MinipallasError, SemaphoreError
+from ..core.memory import dma_semaphore
 from ..lowering.indexing import Access, Index, Point, Range
 from ..lowering.ir import Kernel, Op, Value
 from ..lowering.ranges import bounds_of
@@ -148,6 +149,7 @@ class SyncLowering(Instrumenter):
         self.wait_for(sem, amount)
         if op.params["decrement"]:
             self.increase(sem, self.apply(lax.neg, amount))
+            self.waited(sem, amount)
 
     def semaphore_read(self, op: Op, sem: Value) -> list[Value]:
         return [self.count(sem)]
@@ -162,6 +164,10 @@ class SyncLowering(Instrumenter):
             if isinstance(size, Value):
                 total = self.apply(lax.mul, total, self.convert(size, INT32))
         return total
+
+    def signal_of(self, ref: Value, sem: Value) -> Value:
+        """What a copy of `ref` adds: its bytes to a DMA semaphore, and 1 to a regular one."""
+        return self.bytes_in(ref) if sem.dtype == dma_semaphore else self.constant(1, INT32)
 
     def window(self, ref: Value, shape: tuple[int, ...]) -> Access:
         """One end of a copy, with the static `shape`, masked where it is really smaller."""
@@ -182,14 +188,14 @@ class SyncLowering(Instrumenter):
         self.store(target, data, what="a DMA")
 
     def dma_start(self, op: Op, src: Value, dst: Value, dst_sem: Value, *rest: Value) -> None:
-        shape, size = copy_shape(op), self.bytes_in(src)
-        source = self.window(src, shape)
+        source = self.window(src, copy_shape(op))
         src_sem = rest[0] if op.params["has_src_sem"] else None
         data = self.load(source, what="a DMA")
-        self.started(source, src_sem or dst_sem, size, writes=False)
+        sent = self.signal_of(src, src_sem or dst_sem)
+        self.started(source, src_sem or dst_sem, sent, writes=False)
         if src_sem is not None:
-            self.increase(src_sem, size)
-        self.transfer(op, data, dst, dst_sem, size)
+            self.increase(src_sem, sent)
+        self.transfer(op, data, dst, dst_sem, self.signal_of(src, dst_sem))
 
     def transfer(self, op: Op, data: Value, dst: Value, sem: Value, size: Value) -> None:
         target = self.window(dst, data.shape)
