@@ -12,8 +12,8 @@ import numpy as np
 
 from ..core import compat
 from ..core.location import Location
+from ..lowering.emission import emit_op
 from ..lowering.ir import Kernel, RefType, Region, Value
-from ..lowering.table import Native
 from .bindings import arith, ir, tpu, vector
 from .capabilities import carrier
 from .chips import TpuInfo
@@ -64,13 +64,10 @@ class Emitter:
         values = self.values
         values.update(zip(region.args, arguments, strict=True))
         for op in region.ops:
-            assert op.rule is not None
-            assert isinstance(op.rule.action, Native)
+            operands = [values[x] for x in op.operands]
             with self.location(op.location):
-                results = op.rule.action.emit(self, op, *[values[x] for x in op.operands])
-            if op.results:
-                many = not isinstance(results, ir.Value | Ref)
-                values.update(zip(op.results, results if many else [results], strict=True))
+                results = emit_op(self, op, operands, "the TPU", self.type_of)
+            values.update(zip(op.results, results, strict=True))
         return [values[result] for result in region.results]
 
     def type(self, shape: Sequence[int], dtype: Any) -> ir.Type:

@@ -67,7 +67,11 @@ def _revisit(kernel: Kernel, output: Buffer) -> tuple[str, str] | None:
 def _revisited_block(kernel: Kernel, output: Buffer) -> tuple[int, ...] | None:
     """A block that certainly comes back, if one does. A dynamic axis is taken to have one step."""
     indices, point, _ = block_indices(kernel, output)
-    if any(index is None for index in indices) or not kernel.grid:
+    if (
+        any(index is None for index in indices)
+        or not kernel.grid
+        or 0 in [a.size for a in kernel.grid]
+    ):
         return None
     # Two steps of an axis that the map ignores show all that more steps would.
     shape = [

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from minipallas import tpu as pltpu
+from minipallas.lowering.expansions.reductions import least
 from tests.differential.values import edge_values, kind_of
 from tests.mosaic.harness import CHIPS, EMULATING, SMEM, Trial
 
@@ -144,6 +145,21 @@ def _scatter(method):
     return apply
 
 
+def _scatter_box(rng, x, y):
+    box = tuple(slice(start := rng.randrange(n), rng.randint(start + 1, n)) for n in x.shape)
+    x = getattr(x.at[box], rng.choice(["set", "max"]))(y[box])
+    return x.at[_start(rng, y, x.shape[0] + 1)].set(y[0], mode=rng.choice(["drop", "clip"]))
+
+
+def _greatest_with_its_position(x, axes):
+    def combine(a, b):
+        first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.select(first, a[0], b[0]), lax.select(first, a[1], b[1])
+
+    positions = lax.broadcasted_iota(np.int32, x.shape, axes[0])
+    return lax.reduce((x, positions), (least(x.dtype), np.int32(999)), combine, axes)
+
+
 def _dot(rng, x, y):
     axis = rng.randrange(x.ndim)
     batch = tuple(a for a in range(x.ndim) if a != axis and (x.shape[a] > 20 or rng.random() < 0.3))
@@ -167,6 +183,7 @@ def _same_width(rng, x, y):
 
 def _another_width(rng, x, y):
     dtype = rng.choice([np.uint8, np.int16, np.int32])
+    x = jnp.where(x == x, x, jnp.zeros_like(x))  # Moving a NaN may change its bits.
     return pltpu.bitcast(jnp.concatenate([x] * 8, -2), dtype)
 
 
@@ -200,6 +217,7 @@ OPS = {
     "rem": Op(lambda rng, x, y: lax.rem(x, _nonzero(y)), "iuf", small=True),
     "reciprocal": Op(lambda rng, x, y: pltpu.reciprocal(x), "f", rounds=True, small=True),
     "select": Op(lambda rng, x, y: jnp.where(x == 1, x, y)),
+    "select_scalars": Op(lambda rng, x, y: jnp.where(x == 1, x.ravel()[0], y.ravel()[0])),
     "clamp": Op(lambda rng, x, y: lax.clamp(y, x, jnp.ones_like(x)), "iuf"),
     "control_flow": Op(_loop),
     "bitcast": Op(_same_width, "iuf"),
@@ -224,6 +242,8 @@ OPS = {
     "scatter": Op(_scatter("set"), least_rank=1),
     "scatter_max": Op(_scatter("max"), "iuf", 1),
     "scatter_add": Op(_scatter("add"), "iu", 1),
+    "scatter_box": Op(_scatter_box, least_rank=1),
+    "reduce": _on_axes(_greatest_with_its_position, "biu"),
     "sum": _on_axes(_exactly(lax.reduce_sum), "iuf", small=True),
     "prod": _on_axes(lax.reduce_prod, "iu"),
     "reduce_max": _on_axes(lax.reduce_max),
@@ -246,6 +266,14 @@ OPS = {
 }
 
 
+# The endings of the dtypes at which plain JAX on a CPU fails, or sorts NaN among the numbers.
+WITHOUT_REFERENCE = {
+    **dict.fromkeys(["abs", "dot", "top_k", "reduce_and", "reduce_or", "reduce_xor"], ("int4",)),
+    **dict.fromkeys(["sort", "argsort"], ("fnuz",)),
+    "packed_bitcast": ("64",),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Cell:
     op: str
@@ -258,11 +286,8 @@ class Cell:
 
     @property
     def exists(self):
-        op, is_wide = OPS[self.op], self.dtype.endswith("64")
-        is_logical = self.op in ("reduce_and", "reduce_or", "reduce_xor")
-        if (self.op == "packed_bitcast" and is_wide) or (
-            is_logical and self.dtype.endswith("int4")
-        ):
+        op = OPS[self.op]
+        if self.dtype.endswith(WITHOUT_REFERENCE.get(self.op, ())):
             return False
         return kind_of(jnp.dtype(self.dtype)) in op.kinds and self.rank >= op.least_rank
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from ..ir import Op
-from ..table import TABLE, Rule, expand, expansion
+from ..table import TABLE, expand, expansion
 from ..target import Target
 from .movement import clip_index, positions, take_along
 from .numerics import Array
@@ -115,13 +115,18 @@ def _overwrite(x: Array, updates: Array, hits: Array) -> Array:
     return lax.select(last >= 0, take_along(updates, jnp.maximum(last, 0), axis), x)
 
 
-def _accumulate(combine: Any, reduce: Any, identity: Callable[[Any], Any]) -> _Merge:
-    def merge(x: Array, updates: Array, hits: Array) -> Array:
-        terms = jnp.where(hits, updates[..., None], np.asarray(identity(x.dtype), x.dtype))
-        total = reduce(terms, axis=x.ndim - 1).astype(x.dtype)
-        return lax.select(hits.any(x.ndim - 1), combine(x, total), x)
+@dataclasses.dataclass(frozen=True)
+class _Accumulation:
+    """A scatter that combines. `reduce` merges the updates to one element beforehand."""
 
-    return merge
+    combine: Callable[[Array, Array], Array]
+    reduce: Callable[..., Array]
+    identity: Callable[[Any], Any]
+
+    def __call__(self, x: Array, updates: Array, hits: Array) -> Array:
+        terms = jnp.where(hits, updates[..., None], np.asarray(self.identity(x.dtype), x.dtype))
+        total = self.reduce(terms, axis=x.ndim - 1).astype(x.dtype)
+        return lax.select(hits.any(x.ndim - 1), self.combine(x, total), x)
 
 
 def _sum(terms: Array, axis: int) -> Array:
@@ -130,6 +135,31 @@ def _sum(terms: Array, axis: int) -> Array:
 
 def _product(terms: Array, axis: int) -> Array:
     return terms.all(axis) if terms.dtype == bool else lax.reduce_prod(terms, (axis,))
+
+
+def _window_sizes(x: Array, updates: Array, numbers: Any) -> list[int]:
+    """The shape of the part of `x` that one index of a scatter updates."""
+    offset_axes, inserted, _map, batch, _batch = numbers
+    extents = iter(updates.shape[axis] for axis in offset_axes)
+    return [1 if axis in (*inserted, *batch) else next(extents) for axis in range(x.ndim)]
+
+
+def _update_one_window(
+    combine: Any, x: Array, indices: Array, updates: Array, *, dimension_numbers: Any, mode: Any
+) -> Array:
+    """A scatter with one index, as `x.at[:8, 2].set(...)` makes, needs no comparison of indices."""
+    sizes = _window_sizes(x, updates, dimension_numbers)
+    starts: list[Any] = [np.int32(0)] * x.ndim
+    fits: Any = True
+    for position, axis in enumerate(dimension_numbers.scatter_dims_to_operand_dims):
+        start = lax.index_in_dim(indices.reshape(-1), position, keepdims=False)
+        starts[axis] = clip_index(start, x.shape[axis] - sizes[axis])
+        fits &= starts[axis].astype(start.dtype) == start
+    window = updates.reshape(sizes)
+    if combine is not None:
+        window = combine(lax.dynamic_slice(x, starts, sizes), window)
+    updated = lax.dynamic_update_slice(x, window, starts)
+    return updated if mode == lax.GatherScatterMode.CLIP else jnp.where(fits, updated, x)
 
 
 def _scatter(
@@ -142,9 +172,7 @@ def _scatter(
     mode: Any,
     **_: Any,
 ) -> Array:
-    offset_axes, inserted, _map, batch, _batch = dimension_numbers
-    extents = iter(updates.shape[axis] for axis in offset_axes)
-    sizes = [1 if axis in (*inserted, *batch) else next(extents) for axis in range(x.ndim)]
+    sizes = _window_sizes(x, updates, dimension_numbers)
     plan = _plan(x.shape, indices, dimension_numbers, sizes)
     index = plan.index
     if mode != lax.GatherScatterMode.CLIP:
@@ -156,19 +184,29 @@ def _scatter(
     return merged.reshape(ordered.shape).transpose(np.argsort(plan.operand_order).tolist())
 
 
-def _has_no_update_function(op: Op, target: Target) -> str | None:
-    return None if op.params.get("update_jaxpr") is None else "it applies a function"
+def _applies_no_function(op: Op, target: Target) -> str | None:
+    is_plain = op.name != "scatter" or op.params.get("update_jaxpr") is None
+    return None if is_plain else "it applies a function"
 
 
-def _accumulating(op: str, *how: Any) -> Rule:
-    return expand(op, functools.partial(_scatter, _accumulate(*how)))
+def _has_one_index(op: Op, target: Target) -> str | None:
+    _, indices, updates = op.operands
+    is_batched = op.params["dimension_numbers"].operand_batching_dims
+    is_single = math.prod(indices.shape[:-1]) == 1 and updates.size and not is_batched
+    return _applies_no_function(op, target) if is_single else ""
 
 
-TABLE.add(
-    expand("scatter", functools.partial(_scatter, _overwrite), guard=_has_no_update_function),
-    _accumulating("scatter-add", jnp.add, _sum, lambda _: 0),
-    _accumulating("scatter-sub", jnp.subtract, _sum, lambda _: 0),
-    _accumulating("scatter-mul", jnp.multiply, _product, lambda _: 1),
-    _accumulating("scatter-min", jnp.minimum, jnp.min, greatest),
-    _accumulating("scatter-max", jnp.maximum, jnp.max, least),
-)
+_MERGES: dict[str, _Merge] = {
+    "scatter": _overwrite,
+    "scatter-add": _Accumulation(jnp.add, _sum, lambda _: 0),
+    "scatter-sub": _Accumulation(jnp.subtract, _sum, lambda _: 0),
+    "scatter-mul": _Accumulation(jnp.multiply, _product, lambda _: 1),
+    "scatter-min": _Accumulation(jnp.minimum, jnp.min, greatest),
+    "scatter-max": _Accumulation(jnp.maximum, jnp.max, least),
+}
+for _op, _merge in _MERGES.items():
+    _in_one_window = functools.partial(_update_one_window, getattr(_merge, "combine", None))
+    TABLE.add(
+        expand(_op, _in_one_window, guard=_has_one_index),
+        expand(_op, functools.partial(_scatter, _merge), guard=_applies_no_function),
+    )

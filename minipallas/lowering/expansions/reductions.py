@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core import compat
 from ..table import TABLE, expand, expansion
 from .movement import between, positions
 from .numerics import Array
@@ -51,17 +53,42 @@ def parity_by_sum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
     return lax.reduce_sum(x.astype(np.int32), tuple(axes)) & 1 != 0
 
 
-def fold_halves(combine: _Combine, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
-    """Reduces with any associative and commutative op, by halving each axis in turn."""
+def fold_halves(combine: Callable[[Any, Any], Any], x: Any, *, axes: Sequence[int]) -> Any:
+    """Reduces with any associative and commutative op, by halving each axis in turn.
+
+    `x` may be a list of arrays of one shape, which `combine` then takes together.
+    """
+
+    def part(x: Any, start: int, stop: int, axis: int) -> Any:
+        return jax.tree.map(lambda array: between(array, start, stop, axis), x)
+
     for axis in axes:
         odd_ones = []
-        while (size := x.shape[axis]) > 1:
+        while (size := jax.tree.leaves(x)[0].shape[axis]) > 1:
             half = size // 2
             if size % 2:
-                odd_ones.append(between(x, size - 1, size, axis))
-            x = combine(between(x, 0, half, axis), between(x, half, 2 * half, axis))
+                odd_ones.append(part(x, size - 1, size, axis))
+            x = combine(part(x, 0, half, axis), part(x, half, 2 * half, axis))
         x = functools.reduce(combine, odd_ones, x)
-    return lax.squeeze(x, axes)
+    return jax.tree.map(lambda array: lax.squeeze(array, axes), x)
+
+
+@expansion("reduce")
+def reduce_by_halves(*operands: Array, jaxpr: Any, dimensions: Sequence[int]) -> list[Array]:
+    """`lax.reduce`, whose operands are its arrays and then their initial values."""
+    arrays, initial = list(operands[: len(operands) // 2]), operands[len(operands) // 2 :]
+
+    def combine(left: list[Array], right: list[Array]) -> list[Array]:
+        function = functools.partial(compat.eval_jaxpr, *compat.open_jaxpr(jaxpr))
+        for _ in range(left[0].ndim):
+            function = jax.vmap(function)  # type: ignore[assignment]
+        return function(*left, *right)
+
+    shape = [size for axis, size in enumerate(arrays[0].shape) if axis not in dimensions]
+    start = [jnp.broadcast_to(value, shape) for value in initial]
+    return (
+        combine(start, fold_halves(combine, arrays, axes=dimensions)) if arrays[0].size else start
+    )
 
 
 _RUN = 32

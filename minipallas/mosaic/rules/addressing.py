@@ -58,7 +58,9 @@ def awkward_axes(access: Access, info: TpuInfo) -> tuple[int, ...]:
     found = []
     for axis, (dim, tile) in enumerate(zip(dims, tile_of(ref, info))):
         is_rows = axis == ref.ndim - 2
-        anywhere = is_rows and (narrow or (bits(ref.dtype) == 32 and dim.size == 1))
+        # libtpu spreads one long row over the sublanes of a register, wherever that row lies.
+        is_long_row = bits(ref.dtype) == 32 and dim.size == 1 and dims[-1].size > LANES
+        anywhere = is_rows and (narrow or is_long_row)
         aligned = isinstance(dim.start, int) or anywhere or known_multiple(dim.start) % tile == 0
         # The elements that a mask turns off may lie outside the ref.
         stays = access.mask is None or _is_inside(dim, ref.shape[axis])

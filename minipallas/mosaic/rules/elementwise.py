@@ -11,14 +11,12 @@ import numpy as np
 from jax import lax
 
 from ...lowering.expansions.numerics import Array, choose, like
-from ...lowering.expansions.reductions import FLOAT8_NAMES
-from ...lowering.expansions.transcendental import logistic
 from ...lowering.importer import ir_op
-from ...lowering.ir import ArrayType, Op
+from ...lowering.ir import ArrayType, Op, Value
 from ...lowering.ranges import bounds_of
 from ...lowering.table import TABLE, expand
 from ..bindings import arith, ir, math, tpu
-from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, by_shape
+from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, bits, by_shape
 from ..emitter import Emitter
 from .registry import BACKEND, emits, expands, when
 
@@ -161,7 +159,17 @@ def _is_two_way(op: Op) -> bool:
     return len(op.operands) == 3 and op.operands[0].dtype == np.bool_
 
 
-@emits("select_n", cell=by_shape, guard=when(_is_two_way))
+def _is_broadcast(value: Value) -> bool:
+    return value.producer is not None and value.producer.name == "broadcast_in_dim"
+
+
+def _can_select(op: Op) -> bool:
+    """Older libtpus give a packed result its cases' layout, which may be too small for its mask."""
+    is_packed = bits(op.result.dtype) < 32
+    return _is_two_way(op) and not (is_packed and all(map(_is_broadcast, op.operands[1:])))
+
+
+@emits("select_n", cell=by_shape, guard=when(_can_select))
 def select(context: Emitter, op: Op, which: ir.Value, no: ir.Value, yes: ir.Value) -> ir.Value:
     return arith.select(which, yes, no)
 
@@ -185,6 +193,4 @@ def _through_signed(function: Callable[[Array, Array], Array], x: Array, y: Arra
 TABLE.add(
     expand("max", functools.partial(_through_signed, lax.max), BACKEND, "uint32"),
     expand("min", functools.partial(_through_signed, lax.min), BACKEND, "uint32"),
-    # JAX rounds after each step of this, which in float8 changes the result altogether.
-    expand("logistic", logistic, BACKEND, FLOAT8_NAMES),
 )

@@ -90,6 +90,8 @@ def reshape(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
 def merge_then_split_rows(x: Array, *, new_sizes: Sequence[int]) -> Array:
     """libtpu can merge rows into one, and split one into rows, but not both in one step."""
     groups = math.gcd(math.prod(x.shape[:-1]), math.prod(new_sizes[:-1]))
+    if new_sizes[-1] == 1:
+        groups = 1  # It cannot pack a column that was put together from several.
     rows = x.reshape(groups, -1, x.shape[-1]).reshape(groups, -1)
     return rows.reshape(groups, -1, new_sizes[-1]).reshape(new_sizes)
 

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...lowering.ir import Op, RefType
+from ...core import errors
+from ...core.memory import dma_semaphore
+from ...lowering.indexing import Access
+from ...lowering.ir import Op, RefType, Value
+from ...lowering.table import TABLE, reject
 from ..bindings import ir, tpu
+from ..capabilities import bits
+from ..chips import LANES
 from ..emitter import Emitter, Ref
+from .addressing import as_range
 from .memory import whole_memref
-from .registry import emits, when
+from .registry import BACKEND, emits, when
 
 
 def _memrefs(context: Emitter, op: Op, operands: Sequence[Any]) -> list[ir.Value]:
@@ -27,7 +34,57 @@ def _is_remote(op: Op) -> bool:
     return op.params["has_device"] or op.params["has_core"]
 
 
+def _misaligned_slice(view: Value, target: Any) -> str | None:
+    """What is certainly wrong with one end of a DMA. libtpu has further rules of its own."""
+    if view.producer is None or view.producer.name != "ref_index":
+        return None
+    access, width = Access.of(view.producer), bits(view.dtype)
+    rules = [
+        # From v6 on, a copy may end within a row of a tile.
+        ("last", LANES, target.info.generation < 6),
+        ("second-to-last", 32 // width, True),
+    ]
+    axes = zip(map(as_range, access.index.dims[::-1]), access.ref.shape[::-1], rules)
+    for dim, extent, (name, multiple, ends_aligned) in axes:
+        start, size = dim.start, dim.size
+        if isinstance(start, int) and isinstance(size, int):
+            if start % multiple or (ends_aligned and size % multiple and start + size != extent):
+                return (
+                    f"it takes {start}:{start + size} of the {name} dimension, and a DMA of "
+                    f"{view.dtype} moves that dimension in multiples of {multiple}"
+                )
+    return None
+
+
+def _misaligned_copy(op: Op, target: Any) -> errors.MinipallasError | None:
+    ends = op.operands[:2]
+    if any(view.space == "smem" for view in ends):
+        return None
+    for view in ends:
+        if problem := _misaligned_slice(view, target):
+            return errors.TilingError(
+                target=target.label,
+                operand=f"the copy of a slice of {view.root.name}",
+                problem=problem,
+                remedy="Copy an aligned slice around it to VMEM, and slice the loaded value.",
+            )
+    return None
+
+
+TABLE.add(
+    reject(
+        "dma_start",
+        target=BACKEND,
+        guard=lambda op, target: None if _misaligned_copy(op, target) else "",
+        error=_misaligned_copy,  # type: ignore[arg-type]
+    )
+)
+
+
 def _why_not_started(op: Op, target: Any) -> str | None:
+    semaphores = op.operands[2 : 3 + op.params["has_src_sem"]]
+    if target.info.generation < 6 and any(sem.dtype != dma_semaphore for sem in semaphores):
+        return "before TPU v6, a copy can signal only a DMA semaphore"
     if op.params["add"]:
         return "a TensorCore's DMA cannot add"
     if op.params["has_src_sem"] and not _is_remote(op):

@@ -1,10 +1,12 @@
-"""The last resort before the shared expansions: a narrow op is done in 32 bits."""
+"""The last resorts before the shared expansions: do nothing, or do a narrow op in 32 bits."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...lowering.indexing import ACCESS_OPS
 from ...lowering.ir import VIEW_OPS, Op
-from ...lowering.table import ANY_OP, TABLE, widen
+from ...lowering.table import ANY_OP, TABLE, native, widen
 from .registry import BACKEND, when
 
 # These depend on the width of their operands, so their own expansions must see it.
@@ -24,4 +26,17 @@ def _computes(op: Op) -> bool:
     return not (op.name in _NEVER_WIDENED or op.effectful or op.regions)
 
 
-TABLE.add(widen(ANY_OP, BACKEND, guard=when(_computes), name="widen_to_32_bits"))
+def _makes_only_empty_arrays(op: Op) -> bool:
+    is_empty = all(0 in result.shape and not result.is_ref for result in op.results)
+    return is_empty and not op.effectful
+
+
+def omit_empty_arrays(context: Any, op: Op, *operands: Any) -> list[None]:
+    """No native rule takes an empty operand, so nothing will ask for these results."""
+    return [None] * len(op.results)
+
+
+TABLE.add(
+    native(ANY_OP, omit_empty_arrays, BACKEND, guard=when(_makes_only_empty_arrays)),
+    widen(ANY_OP, BACKEND, guard=when(_computes), name="widen_to_32_bits"),
+)

@@ -77,8 +77,15 @@ def _check_unchanged(op: sim.Op, source: View, at_start: sim.Tensor) -> None:
         )
 
 
+def _signal_of(semaphore: sim.Type, moved: View) -> int:
+    """A DMA semaphore counts bytes, and a regular one counts copies."""
+    return moved.size_in_bytes if "dma" in semaphore.element else 1
+
+
 @HANDLERS.handles("tpu.enqueue_dma")
 def _start(op: sim.Op, program: sim.Program) -> sim.Step:
+    _, sent_types, _, [received_type], *_ = segments(op, op.operand_types)
+
     def step(frame: sim.Frame, *operands: Any) -> None:
         core = frame.state
         [source], sent, [target], [received], *_ = segments(op, operands)
@@ -93,14 +100,14 @@ def _start(op: sim.Op, program: sim.Program) -> sim.Step:
             if not sent and source.buffer is not target.buffer:
                 _check_unchanged(op, source, value)
             target.write(value)
-            return target.size_in_bytes
+            return _signal_of(received_type, target)
 
         arrival = _semaphore(op, program, peer, received)
         arrival.arrivals.append(land)
         arrival.last_signal = op
-        for view in sent:
+        for view, type_ in zip(sent, sent_types):
             departure = _semaphore(op, program, core, view)
-            departure.count += source.size_in_bytes
+            departure.count += _signal_of(type_, source)
             departure.last_signal = op
 
     return step
