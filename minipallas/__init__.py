@@ -84,6 +84,7 @@ from .core.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore
 from .tools.check import check
 from .tools.install import install, uninstall
 from .tools.install import kept_submodule as _kept_submodule
+from .tools.targets import get_target
 
 __version__ = "0.1.0"
 
@@ -148,6 +149,7 @@ __all__ = [
     "enable_poison_buffers",
     "estimate_cost",
     "force_interpret",
+    "get_target",
     "install",
     "kernel",
     "loop",

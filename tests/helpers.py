@@ -13,7 +13,6 @@ import pytest
 
 import minipallas as pl
 from minipallas.tools import compilers
-from minipallas.tools.targets import get_target
 
 ROOT = Path(__file__).parent.parent
 every_mode = pytest.mark.parametrize("mode", [True, "checked", "mosaic", "triton"])
@@ -58,7 +57,7 @@ def lowered_text(fn, *args, platform):
 
 def require_compilers():
     """Skips without the vendors' compilers, except in CI, where they must be there."""
-    if not all(compilers.is_installed(get_target(name)) for name in ("tpu", "triton")):
+    if not all(compilers.is_installed(pl.get_target(name)) for name in ("tpu", "triton")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the compilers are not installed")
 
 

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..lowering.emission import emit_op
 from ..lowering.indexing import Access, Index, Point, Range, all_written, refs_written
 from ..lowering.ir import Kernel, Op, Region, Value
-from ..lowering.table import Native
 from . import memory
 from .affine import stays_inside
 from .memory import Selection
@@ -66,10 +66,8 @@ class Evaluator:
         values = self._values
         values.update(zip(region.args, args))
         for op in region.ops:
-            assert op.rule is not None and isinstance(op.rule.action, Native)
             operands = [x if x.is_ref else values[x] for x in op.operands]
-            results = op.rule.action.emit(self, op, *operands)
-            results = results if isinstance(results, list | tuple) else [results]
+            results = emit_op(self, op, operands, "the CPU", lambda value: value.type)
             values.update(zip(op.results, results))
         return [values[result] for result in region.results]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..core import errors
 from ..core.errors import MinipallasError
+from .emission import failure_summary
 from .importer import Traced, trace
 from .ir import ArrayType, Kernel, Op, Region, Step, Type, Value, is_64_bit
 from .rewriter import Rewriter, drop_dead_code, drop_dead_ops
@@ -135,8 +136,7 @@ class Legaliser(Rewriter):
             problem.location = op.location
             raise
         except Exception as failure:
-            summary = f"{type(failure).__name__}: {str(failure).partition(chr(10))[0][:300]}"
-            raise self._bad_result(op, rule, f"raised {summary}") from failure
+            raise self._bad_result(op, rule, failure_summary(failure)) from failure
         if tuple(traced.result_types) != expected:
             got, wanted = (
                 ", ".join(map(str, x)) or "nothing" for x in (traced.result_types, expected)

@@ -9,6 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.errors import ArgumentError
+
 DTypes = frozenset[np.dtype]
 
 
@@ -18,7 +20,11 @@ def dtype_set(dtypes: Any) -> DTypes:
         dtypes = dtypes.split()
     elif not isinstance(dtypes, Iterable) or isinstance(dtypes, type):
         dtypes = [dtypes]
-    return frozenset(map(jnp.dtype, dtypes))
+    try:
+        return frozenset(map(jnp.dtype, dtypes))
+    except TypeError as failure:
+        problem = f"holds something that is no dtype ({failure})"
+        raise ArgumentError(function="lowering", argument="dtypes", problem=problem) from None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -142,6 +142,8 @@ def check(
         try:
             with device_scope(target):
                 launches = launches_of(fn, args, kwargs)
+        except ToolError:
+            raise
         except MinipallasError as problem:
             earlier = (x for result in results for x in result.problems if str(x) == str(problem))
             problems = (next(earlier, problem),)

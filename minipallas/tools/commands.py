@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import runpy
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -116,7 +115,7 @@ def run(options: Namespace, rules: RulesFile) -> int:
         os.environ[ENVIRONMENT_VARIABLE] = options.interpret
     install()
     with rules.scope(), as_program(options.script, options.arguments):
-        runpy.run_path(str(options.script), run_name="__main__")
+        run_file(options.script)
     return 0
 
 

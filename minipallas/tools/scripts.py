@@ -107,6 +107,11 @@ def as_program(path: Path, arguments: Sequence[str] = ()) -> Iterator[None]:
         sys.argv, sys.path[:] = saved
 
 
+def run_file(path: Path, name: str = "__main__") -> dict[str, Any]:
+    """By its absolute path, so that its lines are still found if it changes directory."""
+    return runpy.run_path(str(path.absolute()), run_name=name)
+
+
 def record(script: Script, keep_inputs: bool = False) -> Recording:
     """Runs the script on the CPU. What it prints goes to standard error."""
     require_python_file(script.path)
@@ -145,7 +150,7 @@ def record(script: Script, keep_inputs: bool = False) -> Recording:
 def _run(script: Script, recording: Recording) -> str | None:
     """Returns the function to pick kernels by, if the whole script had to run to call it."""
     if script.function is not None:
-        function = runpy.run_path(str(script.path), run_name=script.path.stem).get(script.function)
+        function = run_file(script.path, script.path.stem).get(script.function)
         if not callable(function):
             raise tool_error(script.path, f"has no function called {script.function}")
         if _takes_no_arguments(function):
@@ -155,7 +160,7 @@ def _run(script: Script, recording: Recording) -> str | None:
             function()
             return None
     try:
-        runpy.run_path(str(script.path), run_name="__main__")
+        run_file(script.path)
     except SystemExit as stop:
         if stop.code and not recording.blanked:
             raise tool_error(script.path, f"exited with {stop.code!r}") from None

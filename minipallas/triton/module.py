@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.location import Location
 from ..core.specs import Blocked, Element, Squeezed
+from ..lowering.emission import emit_op
 from ..lowering.ir import Buffer, Kernel, Region, Value
-from ..lowering.table import Native
 from . import builder as b
 from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of
 from .bindings import arith, ir, scf, tt
@@ -72,13 +72,15 @@ class Context:
         values = self._values
         values.update(zip(region.args, args, strict=True))
         for op in region.ops:
-            assert op.rule is not None and isinstance(op.rule.action, Native)
+            operands = [values[x] for x in op.operands]
             with self.location(op.location):
-                results = op.rule.action.emit(self, op, *[values[x] for x in op.operands])
-            if op.results:
-                several = isinstance(results, (list, tuple))
-                values.update(zip(op.results, results if several else [results], strict=True))
+                results = emit_op(self, op, operands, self.target.label, self.type_of)
+            values.update(zip(op.results, results, strict=True))
         return [values[result] for result in region.results]
+
+    def type_of(self, value: Value) -> ir.Type:
+        """The padded type that stands for an array."""
+        return b.value_type(value.dtype, value.shape)
 
     def ref_of(self, value: Value) -> Ref:
         """The ref of a buffer, which may be one that the kernel allocates."""

@@ -1,0 +1,166 @@
+"""`minipallas.check`, and the commands `check` and `matrix`."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from minipallas.tools import compilers
+from tests.helpers import ROOT, copy_kernel, elementwise, f32, require_compilers
+
+SCRIPT = """
+    import sys
+    import jax, jax.numpy as jnp
+    from jax.experimental import pallas as pl
+
+    def good(x_ref, o_ref):
+        o_ref[...] = x_ref[...] + 1
+
+    def bad(x_ref, o_ref):
+        o_ref[...] = jnp.fft.fft(x_ref[...]).real
+
+    def launch(kernel):
+        x = jnp.ones((8, 128))
+        return pl.pallas_call(kernel, x, interpret=True)(x)
+
+    def only_good():
+        launch(good)
+
+    if __name__ == "__main__":
+        print("chatter", sys.argv[1:])
+        for kernel in (good, bad, good):
+            launch(kernel)
+"""
+
+
+@pytest.mark.quick
+def test_every_problem_is_reported_at_once_for_each_target():
+    def kernel(x_ref, o_ref):
+        first = jnp.fft.fft(x_ref[...]).real
+        o_ref[...] = first + jax.lax.igamma(x_ref[...], first).astype(jnp.complex64).imag
+
+    spec = pl.BlockSpec((3, 128), lambda i: (i, 0))
+    call = pl.pallas_call(kernel, f32(9, 128), grid=3, in_specs=[spec], out_specs=spec)
+    report = pl.check(call, f32(9, 128))
+    assert not report and report["cpu"] and not report["triton"]
+    assert {type(problem) for problem in report["tpu"].problems} >= {
+        pl.TilingError,
+        pl.UnsupportedDtypeError,
+    }
+    lines = {problem.location.line for problem in report["triton"].problems}
+    assert lines == {kernel.__code__.co_firstlineno + 1, kernel.__code__.co_firstlineno + 2}
+    assert json.loads(json.dumps(report.to_json()))["ok"] is False
+
+
+def test_kernels_are_found_under_transformations_and_traced_for_each_chip():
+    seen = []
+
+    def fn(x, *, scale):
+        seen.append(pltpu.get_tpu_info().generation)
+        return jax.lax.map(jax.vmap(elementwise(lambda x: x * scale)), x)
+
+    report = pl.check(fn, f32(2, 3, 8, 128), targets="v4,v6e", scale=2)
+    assert [(result.chip, result.ok) for result in report.results] == [
+        ("TPU v4", True),
+        ("TPU v6e", True),
+    ]
+    assert seen == [4, 6]
+
+
+def test_bad_input_is_a_problem_in_the_report():
+    report = pl.check(pl.pallas_call(lambda x_ref: None, f32(8)), f32(8))
+    assert [type(problem) for problem in report.problems] == [pl.KernelSignatureError]
+    with pytest.raises(pl.ToolError, match="calls no kernel"):
+        pl.check(jnp.sin, f32(8))
+    with pytest.raises(pl.ArgumentError, match="names no target"):
+        pl.check(jnp.sin, f32(8), targets="v9")
+
+
+class TestCompiling:
+    @staticmethod
+    def problem(**options):
+        call = pl.pallas_call(copy_kernel, f32(8, 128))
+        (problem,) = pl.check(call, f32(8, 128), targets="tpu", compile=True, **options).problems
+        assert isinstance(problem, pl.CompilerError)
+        return str(problem)
+
+    def test_without_the_compilers(self, monkeypatch):
+        monkeypatch.setattr(compilers, "is_installed", lambda target: False)
+        assert "[compilers]" in self.problem()
+
+    def test_a_hang(self, monkeypatch):
+        monkeypatch.setattr(compilers, "is_installed", lambda target: True)
+        assert "gave no answer in 0.05 s" in self.problem(timeout=0.05)
+
+    def test_a_crash(self, monkeypatch):
+        crash = ["-c", "import os; print('F0101 Check failed: x', flush=True); os.abort()"]
+        run = compilers.run_python
+        monkeypatch.setattr(compilers, "is_installed", lambda target: True)
+        monkeypatch.setattr(compilers, "run_python", lambda _, *rest: run(crash, *rest))
+        assert "crashed (SIGABRT): F0101 Check failed" in self.problem()
+
+    def test_the_subprocess_is_kept_from_cloud_metadata(self, monkeypatch):
+        monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
+        source = "import os; print(os.environ['TPU_SKIP_MDS_QUERY'], os.environ['JAX_PLATFORMS'])"
+        assert compilers.run_python(["-c", source], 60) == (0, "1 cpu\n")
+
+    @pytest.mark.compilers
+    @pytest.mark.parametrize("name", ["add", "matmul", "softmax", "flash_attention"])
+    def test_the_examples_run_and_compile(self, command, name):
+        require_compilers()
+        status, out, _ = command("check", ROOT / "examples" / f"{name}.py", "--compile", "--json")
+        compiled = {result["target"]: result["compiled"] for result in json.loads(out)["results"]}
+        assert (status, compiled) == (0, {"cpu": None, "tpu": True, "triton": True})
+
+
+@pytest.mark.quick
+def test_the_command_finds_the_kernels_of_a_plain_script(command, write):
+    status, out, err = command("check", write("script.py", SCRIPT), "--", "--flag")
+    rows = [line.split() for line in out.split("\n\n")[0].splitlines()[1:]]
+    assert status == 1
+    assert [(row[0], "refused:" in row) for row in rows] == [
+        *[("good", False)] * 3,
+        *[("bad", False), ("bad", True), ("bad", True)],
+    ]
+    assert "script.py:9, in bad" in out
+    assert "chatter ['--flag']" in err and "chatter" not in out
+
+
+@pytest.mark.parametrize("function", ["only_good", "good"])
+def test_a_function_picks_kernels(command, write, function):
+    status, out, _ = command("check", f"{write('script.py', SCRIPT)}:{function}", "--json")
+    assert (status, {result["kernel"] for result in json.loads(out)["results"]}) == (0, {"good"})
+
+
+def test_an_error_that_stops_the_script_is_reported(command, write):
+    script = write("script.py", SCRIPT.replace("good(x_ref, o_ref)", "good(x_ref)"))
+    status, out, _ = command("check", script)
+    assert status == 1 and "KernelSignatureError" in out
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (None, "cannot be read"),
+        ("def f(:", "is not valid Python"),
+        ("x = 1", "no kernel was called"),
+        ("raise KeyError('mine')", "raised KeyError"),
+        ("import sys; sys.exit(3)", "exited with 3"),
+    ],
+)
+def test_a_script_that_cannot_be_checked(command, write, source, words):
+    status, out, err = command("check", write("s.py", source) if source else "missing.py")
+    assert (status, out) == (2, "")
+    assert words in err and "minipallas/tools" not in err
+
+
+def test_matrix(command):
+    status, out, _ = command("matrix", "--json", "-t", "v5e", "-t", "rocm")
+    matrices = json.loads(out)
+    assert status == 0 and not matrices["rocm"]["compiled"]
+    assert "int64" not in matrices["v5e"]["dtypes"]
+    assert set(matrices["v5e"]["native"]) == set(pl.get_target("v5e").matrix.rows)
+    assert "TPU v5e" in command("matrix")[1]

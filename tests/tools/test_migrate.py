@@ -1,0 +1,110 @@
+"""`minipallas migrate`."""
+
+import os
+import subprocess
+
+import pytest
+
+REWRITES = {
+    "from jax.experimental import pallas as pl": "import minipallas as pl",
+    "from jax.experimental import pallas": "import minipallas as pallas",
+    "from jax import pallas as pl  # é": "import minipallas as pl  # é",
+    "import jax.experimental.pallas as pl": "import minipallas as pl",
+    "import os, jax.experimental.pallas.tpu as pltpu": "import os, minipallas.tpu as pltpu",
+    "from jax.experimental.pallas import tpu as a, triton": "from minipallas import tpu as a, triton",
+    "from jax.experimental.pallas.tpu import (\n  VMEM,  # why\n)": (
+        "from minipallas.tpu import (\n  VMEM,  # why\n)"
+    ),
+    "if 1:\n\tfrom jax.experimental import checkify, pallas as pl": (
+        "if 1:\n\timport minipallas as pl\n\tfrom jax.experimental import checkify"
+    ),
+    "é = 'é'; from jax.experimental import pallas as pl, io_callback": (
+        "é = 'é'; import minipallas as pl; from jax.experimental import io_callback"
+    ),
+    "from jax.experimental.pallas import mosaic_gpu, tpu": (
+        "from minipallas import tpu\nfrom jax.experimental.pallas import mosaic_gpu"
+    ),
+    "import jax.experimental.pallas\njax.experimental.pallas.cdiv(jax.x, 2)": (
+        "import jax, minipallas\nminipallas.cdiv(jax.x, 2)"
+    ),
+    "'from jax.experimental import pallas'  # import jax.experimental.pallas": None,
+    "from jax.experimental.pallas.ops.tpu import flash_attention": None,
+    "from .jax.experimental import pallas": None,
+}
+OLD, NEW = "from jax.experimental import pallas as pl", "import minipallas as pl"
+
+
+@pytest.mark.parametrize(("before", "after"), REWRITES.items())
+def test_imports(command, tmp_path, before, after):
+    path = tmp_path / "a.py"
+    path.write_text(before + "\n", encoding="utf-8")
+    for _ in range(2):
+        assert command("migrate", path)[0] == 0
+        assert path.read_text(encoding="utf-8") == (after or before) + "\n"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("template", "encoding"),
+    [
+        ("# é\r\n{}\r\nx = 'ü'\r\n", "utf-8"),
+        ("{}\r\n\nx = 1\r# mixed, with no end", "utf-8-sig"),
+        ("# -*- coding: latin-1 -*-\n# é\x85\x0c\n{}  \n", "latin-1"),
+        ("# coding: shift_jis\ns = '表'; {}\n", "shift_jis"),
+    ],
+)
+def test_every_other_byte_is_kept(command, tmp_path, template, encoding):
+    path = tmp_path / "a.py"
+    path.write_bytes(template.format(OLD).encode(encoding))
+    path.chmod(0o751)
+    (tmp_path / "link.py").symlink_to(path)
+    command("migrate", tmp_path / "link.py")
+    assert path.read_bytes() == template.format(NEW).encode(encoding)
+    assert path.stat().st_mode & 0o777 == 0o751
+    assert sorted(os.listdir(tmp_path)) == ["a.py", "link.py"]
+    assert (tmp_path / "link.py").is_symlink()
+
+
+def test_check_and_diff_write_nothing(command, write, tmp_path):
+    path = tmp_path / write("a.py", OLD)
+    assert command("migrate", "--check", ".")[0] == 1
+    status, patch, _ = command("migrate", "--diff", "a.py")
+    assert (status, path.read_text()) == (0, OLD)
+    subprocess.run(["git", "apply", "-p0"], input=patch, text=True, check=True, timeout=60)
+    assert path.read_text() == NEW
+    assert command("migrate", "--check", ".")[0] == 0
+
+
+def test_each_use_of_a_missing_name_is_listed(command, write):
+    source = (
+        f"{OLD}\nfrom jax.experimental.pallas import tpu_sc\npl.load\npl.nonesuch(pl.select_ref)"
+    )
+    lines = command("migrate", write("a.py", source))[1].splitlines()
+    assert [line.split()[:2] for line in lines[1:-1]] == [
+        ["a.py:2:", "jax.experimental.pallas.tpu_sc"],
+        ["a.py:4:", "jax.experimental.pallas.nonesuch"],
+        ["a.py:4:", "jax.experimental.pallas.select_ref"],
+    ]
+
+
+def test_a_file_that_does_not_parse_is_named_and_left_alone(command, write, tmp_path):
+    write("broken.py", OLD + "\ndef f(:")
+    write("good.py", OLD)
+    (tmp_path / "env").mkdir()
+    write("env/pyvenv.cfg", "")
+    write("env/library.py", OLD)
+    status, _, err = command("migrate", ".", "missing.py")
+    assert status == 2 and "broken.py: does not parse" in err and "missing.py" in err
+    changed = [path.name for path in tmp_path.rglob("*.py") if NEW in path.read_text()]
+    assert changed == ["good.py"]
+
+
+def test_a_failed_write_leaves_the_file_whole(command, write, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    write("a.py", OLD)
+    monkeypatch.setattr(os, "fsync", full)
+    status, _, err = command("migrate", "a.py")
+    assert status == 2 and "No space left" in err
+    assert [path.read_text() for path in tmp_path.iterdir()] == [OLD]

@@ -1,0 +1,145 @@
+"""The commands `explain`, `lower`, `diff` and `verify`."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, require_compilers
+
+SCRIPT = """
+    import jax, jax.numpy as jnp
+    import minipallas as pl
+
+    def kernel(x_ref, o_ref):
+        x = jnp.tanh(x_ref[...])
+        o_ref[...] = jnp.cumsum(x, 1)
+
+    def smooth(x_ref, o_ref):
+        o_ref[...] = jnp.tanh(x_ref[...])
+
+    x = jnp.linspace(-2, 2, 1024).reshape(8, 128)
+    for each in (kernel, smooth):
+        jax.jit(pl.pallas_call(each, x))(x)
+"""
+RULES = """
+    import jax.numpy as jnp
+    from minipallas.lowering import expand
+
+    def tanh_by_exp(x):
+        return 1 - 2 / (jnp.exp(2 * x) + 1)
+
+    rule = expand("tanh", tanh_by_exp, dtypes="float32")
+"""
+
+
+@pytest.fixture
+def files(write):
+    return write("script.py", SCRIPT), "--rules", write("rules.py", RULES)
+
+
+@pytest.mark.quick
+def test_explain_shows_the_rules_of_each_line(command, files):
+    status, out, _ = command("explain", *files, "--target", "tpu")
+    assert status == 0 and "\033" not in out
+    assert "script.py:5  x = jnp.tanh(x_ref[...])" in out
+    assert "tanh float32: expand tanh_by_exp (rules.py:4)" in out
+    first, second = json.loads(command("explain", *files, "-t", "tpu", "--json")[1])[0]["lines"]
+    assert first["native_ops"]["exp"] == 1 and "tanh" not in first["native_ops"]
+    assert [op["action"] for op in second["ops"]] == ["expand", "native"]
+
+
+def test_colour_and_progress_only_on_a_terminal(files):
+    reader, terminal = pty.openpty()
+    words = [sys.executable, "-m", "minipallas", "verify", *files[1:]]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "TERM": "xterm", "NO_COLOR": ""}
+    with subprocess.Popen(words, stdout=terminal, stderr=terminal, env=environment):
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError):  # That is how a terminal ends.
+            while True:
+                shown += os.read(reader, 4096)
+    os.close(reader)
+    assert b"tanh_by_exp [#" in shown and b"\033[32mpass" in shown
+
+
+def test_lower_prints_every_stage(command, files):
+    def listing(stage, target):
+        words = "script.py:smooth", *files[1:], "-t", target, "--stage", stage, "--json"
+        return json.loads(command("lower", *words)[1])[0]
+
+    for stage in listing("jaxpr", "tpu")["stages"]:
+        assert ("tanh" in listing(stage, "tpu")["text"]) == (stage in ("jaxpr", "import", "narrow"))
+    assert "tt.store" in listing("mlir", "triton")["text"]
+    assert "stablehlo.exponential" in listing("mlir", "cpu")["text"]
+    status, _, err = command("lower", "script.py", "--stage", "parse")
+    assert status == 2 and "Its stages are jaxpr, import" in err
+
+
+@pytest.mark.parametrize("target", ["tpu", "triton"])
+def test_diff_with_and_without_rules(command, files, target):
+    words = "script.py:smooth", *files[1:], "-t", target, "--no-compile"
+    status, out, _ = command("diff", *words, "--json")
+    (comparison,) = json.loads(out)
+    before, after = comparison["sides"]
+    assert status == 0 and before["accepted"] and after["accepted"]
+    assert before["ulps_from_cpu"] <= 4 < comparison["ulps"]
+    assert after["op_count"] > before["op_count"]
+    assert "largest error between the simulated values" in command("diff", *words)[1]
+
+
+def test_diff_fails_if_the_rules_lose_a_kernel(command, files, write):
+    rules = write(
+        "no.py", "from minipallas.lowering import reject\nr = reject('tanh', target='tpu')"
+    )
+    status, out, _ = command(
+        "diff", "script.py:smooth", "--rules", rules, "-t", "tpu", "--no-compile"
+    )
+    assert status == 1 and "accepted        refused" in out
+
+
+@pytest.mark.compilers
+def test_diff_with_upstream(command, files):
+    require_compilers()
+    status, out, _ = command("diff", "script.py", "-t", "tpu", "--json")
+    cumulative, smooth = json.loads(out)
+    assert status == 0
+    assert [side["accepted"] for side in cumulative["sides"]] == [False, True]
+    assert "cumsum" in cumulative["sides"][0]["refusal"]
+    assert smooth["ulps"] == 0 and all(side["device_code"] > 0 for side in smooth["sides"])
+
+
+@pytest.mark.parametrize("target", ["cpu", "tpu", "triton"])
+def test_verify_finds_the_smallest_failing_input(command, write, target):
+    rules = """
+        import jax.numpy as jnp
+        from jax import lax
+        from minipallas.lowering import expand
+
+        def negate(x):
+            return ~x + 1
+
+        def careless_max(x, y):
+            return jnp.where(x > y, x, y)
+
+        RULES = [expand("neg", negate, dtypes="int32"), expand("max", careless_max, dtypes="float32")]
+    """
+    status, out, _ = command("verify", "--rules", write("r.py", rules), "-t", target, "--json")
+    good, bad = json.loads(out)
+    assert status == 1 and good["ok"] and good["cases"] > 50
+    assert not bad["ok"] and all(x.startswith("float32[1] ") for x in bad["failure"]["inputs"])
+
+
+def test_verify_does_not_pass_a_rule_that_it_never_reached(command, write):
+    rules = "from minipallas.lowering import expand\nr = expand('no_such_op', abs)"
+    status, out, _ = command("verify", "--rules", write("r.py", rules))
+    assert status == 1 and "unverified" in out
+
+
+@pytest.mark.parametrize("source", ["x = 1", "import nothing_of_the_kind", "def f(:"])
+def test_a_bad_rules_file(command, write, source):
+    status, _, err = command("matrix", "--rules", write("r.py", source))
+    assert status == 2 and "ToolError: r.py" in err
