@@ -20,6 +20,8 @@ from .buffers import join, split
 
 HANDLERS = sim.HandlerTable()
 
+_ORDERED_AND_UNEQUAL = 6
+
 HANDLERS["tpu.reciprocal"] = in_float64(np.reciprocal)
 HANDLERS["tpu.logistic"] = in_float64(lambda x: 1 / (1 + np.exp(-x)))
 HANDLERS["tpu.weird"] = elementwise(lambda x: ~np.isfinite(x), sim.widened, unchanged)
@@ -42,6 +44,14 @@ def _narrowed(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _reduced_poison(value: sim.Tensor, axes: Any) -> np.ndarray | None:
     return None if value.poison is None else np.asarray(value.poison.max(axis=axes))
+
+
+@HANDLERS.handles("arith.cmpf")
+def _compare_floats(op: sim.Op, program: sim.Program) -> sim.Step:
+    """A TPU has one `!=`, which is true of NaN, and upstream spells it as the ordered one."""
+    if op.attributes["predicate"] == _ORDERED_AND_UNEQUAL:
+        return elementwise(np.not_equal, sim.widened, unchanged)(op, program)
+    return sim.STANDARD_HANDLERS[op.name](op, program)
 
 
 @HANDLERS.handles("arith.fptosi", "arith.fptoui")
