@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ def _differentiate_kernel(launch: Launch) -> tuple[Any, list[Any]]:
     edges = (0, len(launch.inputs), first_scratch, len(avals))
     layout = [
         (is_tangent, position)
-        for start, stop in zip(edges, edges[1:])
+        for start, stop in itertools.pairwise(edges)
         for is_tangent in (False, True)
         for position in range(start, stop)
         if not is_tangent or _is_float(avals[position])

@@ -1,4 +1,4 @@
-"""`vmap` of a call: one more grid axis, or a loop of calls where programs differ in more than data."""
+"""`vmap` of a call: one more grid axis, or a loop of calls if the members' grids differ."""
 
 from __future__ import annotations
 

@@ -60,9 +60,9 @@ def match_specs(
 
 
 def _children(node: Any) -> tuple[list[Any], Any]:
-    """The (key, child) pairs of a pytree node and something to compare nodes by; None for a leaf."""
+    """The (key, child) pairs of a pytree node, and what to compare it by; None for a leaf."""
     pairs, tree = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
-    if node is None or jax.tree_util.treedef_is_leaf(tree) and tree.num_leaves:
+    if node is None or (jax.tree_util.treedef_is_leaf(tree) and tree.num_leaves):
         return [], None
     return pairs, len(node) if isinstance(node, tuple | list) else tree
 

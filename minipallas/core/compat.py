@@ -97,6 +97,16 @@ def run_eagerly_through_jit(primitive: Primitive) -> None:
     primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
 
 
+def on_unused_results(primitive: Primitive, rule: Callable[..., dict[str, Any]]) -> None:
+    """When JAX removes dead code, `rule(used, **params)` gives a surviving op's new parameters."""
+
+    def dce_rule(used: list[bool], *rest: Any) -> Any:
+        used_operands, eqn = partial_eval._default_dce_rule(used, *rest)
+        return used_operands, eqn and eqn.replace(params=rule(used, **eqn.params))
+
+    partial_eval.dce_rules[primitive] = dce_rule
+
+
 def allow_effect_everywhere(effect: type) -> None:
     for allowed in (
         effects.lowerable_effects,
@@ -250,7 +260,7 @@ def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[
 
 
 def generator_op(name: str, first: Any, data: Sequence[Any], params: dict[str, Any]) -> Any:
-    """What a primitive of `jax.random` does to the data of keys. `first` types its first operand."""
+    """What a primitive of `jax.random` does to keys' data. `first` types its first operand."""
     implementation = getattr(prng, f"{name}_impl_base")
     if name == "random_seed":
         return implementation(*data, **params)

@@ -30,6 +30,7 @@ class Operand:
         result_space: the memory space that `out_shape` asked for, if it did.
         derivatives: a number for each `jvp` that made it a tangent. An output depends only on
             the inputs whose numbers are among its own.
+        discarded: in checked mode, whether it is an output that the caller never looks at.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Operand:
     batch_dims: tuple[tuple[int, int], ...] = ()
     result_space: str | None = None
     derivatives: frozenset[int] = frozenset()
+    discarded: bool = False
 
     @property
     def label(self) -> str:
@@ -170,6 +172,15 @@ def _abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[Any]]:
     return [launch.array_aval(output) for output in launch.outputs], effects
 
 
+def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch]:
+    """Kernels use spare outputs as scratch, and what is left in those is no fault."""
+    if all(used) or launch.mode in ("device", "cpu", "mosaic", "triton"):
+        return {"launch": launch}
+    outputs = [dataclasses.replace(x, discarded=not u) for x, u in zip(launch.outputs, used)]
+    return {"launch": dataclasses.replace(launch, outputs=tuple(outputs))}
+
+
 # Under the name "pallas_call", lowering it would load upstream Pallas.
 call_p = compat.new_primitive("minipallas_call", _abstract_eval)
 compat.run_eagerly_through_jit(call_p)
+compat.on_unused_results(call_p, _note_discarded)

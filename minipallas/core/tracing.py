@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -206,7 +205,7 @@ def _aliases(request: Request, inputs: list[Any], outputs: list[Any]) -> list[tu
         return request.bad_argument(
             "input_output_aliases",
             f"maps {pair[0]!r} to {pair[1]!r}, but {problem}",
-            "Map the position of an input, counting flattened arguments, to that of an equal output.",
+            "Map an input's position among the flattened arguments to that of an equal output.",
         )
 
     pairs = list(request.aliases.items())

@@ -1,4 +1,4 @@
-"""Finds clashing writes of parallel programs, and uses of memory that a DMA has not finished with."""
+"""Finds clashing writes of parallel programs, and uses of memory that a DMA is still moving."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class WriteChecks(_RaceChecks):
         # A kernel that takes locks orders its plain writes itself.
         locks = any(op.name == "atomic_cas" for op in kernel.body.walk())
         shared = kernel.with_role("input", "output") if self._axes and not locks else ()
-        self._shared = {buffer.ref for buffer in shared if buffer.ref.space != "semaphore"}
+        self._shared = {b.ref for b in shared if b.ref.space != "semaphore" and not b.discarded}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.name == "store" and operands[0].root in self._shared:

@@ -135,7 +135,7 @@ def _long_sizes(value: Value) -> list[int]:
 
 
 def _cut_dimension(buffer: Buffer, axis: int) -> int | None:
-    """The dimension whose block index is the axis's own, if the index map has no other use for it."""
+    """The dimension whose block index is the axis's own, if the index map uses that only so."""
     ops = list(buffer.index_map.walk())
     own = {op.result for op in ops if op.name == "program_id" and op.params["axis"] == axis}
     found = [i for i, index in enumerate(buffer.index_map.results) if index in own]

@@ -162,11 +162,10 @@ class TaintChecks(Instrumenter):
         return self.apply(_in_padding, *starts, *dynamic, index=index, sizes=sizes)
 
     def after_step(self) -> None:
-        aliased = [
-            self.kernel.operands[b.alias] for b in self.kernel.outputs if b.alias is not None
-        ]
+        outputs = [buffer for buffer in self.kernel.outputs if not buffer.discarded]
+        aliased = [self.kernel.operands[b.alias] for b in outputs if b.alias is not None]
         with self.when(self.is_step(last=True)):
-            for buffer in (*self.kernel.outputs, *aliased):
+            for buffer in (*outputs, *aliased):
                 if (twin := self.whole_twin("shadow", buffer)) is not None and twin.size:
                     self._require_defined(self.load(whole(twin)), buffer.label)
 

@@ -220,6 +220,7 @@ class Buffer:
         alias: for an output, the position in `Kernel.operands` of the buffer that it aliases.
         batch_dims: the dimensions of `array` that `vmap` added.
         result_space: for an output, the memory space that `out_shape` asked for, if it did.
+        discarded: in checked mode, whether it is an output that the caller never looks at.
     """
 
     role: Literal["prefetch", "input", "output", "scratch"]
@@ -233,6 +234,7 @@ class Buffer:
     location: Location | None = None
     batch_dims: tuple[int, ...] = ()
     result_space: str | None = None
+    discarded: bool = False
 
     @property
     def label(self) -> str:

@@ -27,6 +27,7 @@ from .scripts import (
     as_program,
     record,
     require_python_file,
+    run_file,
     tool_error,
 )
 from .targets import chosen_targets, default_names, device_scope, get_target

@@ -58,7 +58,7 @@ def is_installed(target: Target) -> bool:
 def run_python(
     arguments: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None
 ) -> tuple[int | None, str]:
-    """Runs this Python offline. Returns its exit status, or None after `timeout`, and its output."""
+    """Runs this Python offline. Returns its exit status (None after `timeout`) and output."""
     paths = os.pathsep.join(path or os.getcwd() for path in sys.path)
     variables = {**os.environ, **OFFLINE_ENVIRONMENT, "PYTHONPATH": paths, **(environment or {})}
     variables.pop("MINIPALLAS_INTERPRET", None)

@@ -120,10 +120,10 @@ def record(script: Script, keep_inputs: bool = False) -> Recording:
     OBSERVERS.append(recording)
     wanted = None
     try:
-        with installed(), as_program(script.path, script.arguments):
-            with contextlib.redirect_stdout(sys.stderr):
-                wanted = _run(script, recording)
-                jax.effects_barrier()
+        quiet = contextlib.redirect_stdout(sys.stderr)
+        with installed(), as_program(script.path, script.arguments), quiet:
+            wanted = _run(script, recording)
+            jax.effects_barrier()
     except MinipallasError as failure:
         if isinstance(failure, ToolError):
             raise

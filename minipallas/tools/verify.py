@@ -78,7 +78,8 @@ class Verdict:
 
 def _array_text(array: np.ndarray) -> str:
     shown = array.astype(np.float64) if array.dtype.kind not in "biuf" else array
-    return f"{array.dtype}{list(array.shape)} {' '.join(np.array2string(shown, separator=', ', threshold=32).split())}"
+    elements = " ".join(np.array2string(shown, separator=", ", threshold=32).split())
+    return f"{array.dtype}{list(array.shape)} {elements}"
 
 
 def verify(rules: RulesFile, target: Target | None, tolerance: float | None) -> list[Verdict]:

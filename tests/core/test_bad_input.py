@@ -57,7 +57,7 @@ CASES = {
     "params": ({"compiler_params": {"a": 1}}, pl.ArgumentError, "compiler_params"),
     "two grids": ({"grid": 2, "grid_spec": pl.GridSpec(2)}, pl.ArgumentError, "beside grid_spec"),
     "float index": (indexed(lambda i: i / 2), pl.IndexingError, "this one is float32"),
-    "mask index": (indexed(lambda i: X > i), pl.IndexingError, "this one is bool"),
+    "mask index": (indexed(lambda i: i < X), pl.IndexingError, "this one is bool"),
     "index rank": (indexed(lambda i: (0, 0, 0)), pl.IndexingError, "the index has 3"),
     "traced slice": (indexed(lambda i: slice(i, i + 1)), pl.IndexingError, "pl.ds"),
     "static index": (indexed(lambda i: 16), pl.OutOfBoundsError, "index 16 .* x_ref"),

@@ -139,6 +139,18 @@ def test_sequential_axes_and_atomics_may_share_elements():
     assert_array_equal(result - X, [1, 2, 2, 2, 1, 0, 0, 0])
 
 
+def test_an_output_that_serves_as_scratch_and_is_discarded_may_be_shared():
+    def kernel(x_ref, o_ref, spare_ref):
+        spare_ref[...] = x_ref[...]
+        o_ref[...] = spare_ref[...]
+
+    options = {"in_specs": [PAIRS], "out_specs": [PAIRS, None], "compiler_params": PARALLEL}
+    call = lambda x: run(kernel, x, out_shape=(X, X[:2]), **options)
+    assert_array_equal(jax.jit(lambda x: call(x)[0])(X), X)
+    with pytest.raises(pl.RaceError, match="spare_ref"):
+        call(X)
+
+
 def test_a_buffer_used_before_its_wait():
     def early_read(x_ref, o_ref, buffer, sem):
         copy = pltpu.async_copy(x_ref.at[:2], buffer, sem)

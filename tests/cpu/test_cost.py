@@ -1,4 +1,4 @@
-"""What XLA is given is linear in the work. These tests read compiled programs; they time nothing."""
+"""What XLA is given is linear in the work. These tests read programs and time nothing."""
 
 import re
 

@@ -11,7 +11,7 @@ REWRITES = {
     "from jax import pallas as pl  # é": "import minipallas as pl  # é",
     "import jax.experimental.pallas as pl": "import minipallas as pl",
     "import os, jax.experimental.pallas.tpu as pltpu": "import os, minipallas.tpu as pltpu",
-    "from jax.experimental.pallas import tpu as a, triton": "from minipallas import tpu as a, triton",
+    "from jax.experimental.pallas import tpu, triton": "from minipallas import tpu, triton",
     "from jax.experimental.pallas.tpu import (\n  VMEM,  # why\n)": (
         "from minipallas.tpu import (\n  VMEM,  # why\n)"
     ),

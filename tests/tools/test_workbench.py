@@ -125,7 +125,7 @@ def test_verify_finds_the_smallest_failing_input(command, write, target):
         def careless_max(x, y):
             return jnp.where(x > y, x, y)
 
-        RULES = [expand("neg", negate, dtypes="int32"), expand("max", careless_max, dtypes="float32")]
+        RULES = [expand("neg", negate, None, "int32"), expand("max", careless_max, None, "float32")]
     """
     status, out, _ = command("verify", "--rules", write("r.py", rules), "-t", target, "--json")
     good, bad = json.loads(out)

@@ -122,6 +122,7 @@ def _buffer(
         location=operand.location,
         batch_dims=tuple(d for d, axis in enumerate(_batch_axes(operand)) if axis is not None),
         result_space=operand.result_space,
+        discarded=operand.discarded,
     )
 
 
