@@ -10,6 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -318,3 +319,14 @@ def _steps(draw, value, dtypes):
     step = draw(st.sampled_from([s for s in choices if kind_of(value.dtype) in s.kinds]))
     control = draw(st.sampled_from([None] * 10 + list(CONTROL_FLOW)))
     return step if control is None or isinstance(step, Both) else under(control, step)
+
+
+def for_generated_kernels(check, examples, **choices):
+    """Calls `check` with the same `examples` cases on every run. `choices` go to `kernels`."""
+    settings = hypothesis.settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.seed(examples)(settings(hypothesis.given(kernels(**choices))(check)))()

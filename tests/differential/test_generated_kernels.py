@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from minipallas.core import errors
-from tests.differential.generator import kernels
+from tests.differential.generator import for_generated_kernels
 from tests.differential.values import assert_same, strictly
 
 # Only a target's own limits may refuse a valid kernel; a fault in a rule or a simulator may not.
@@ -36,10 +36,4 @@ def check(case):
 
 @pytest.mark.parametrize("examples", [25, pytest.param(1500, marks=pytest.mark.exhaustive)])
 def test_generated_kernels(examples):
-    settings = hypothesis.settings(
-        max_examples=examples,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    hypothesis.seed(examples)(settings(hypothesis.given(kernels())(check)))()
+    for_generated_kernels(check, examples)

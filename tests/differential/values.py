@@ -54,5 +54,6 @@ def assert_same(actual, expected, rounds=False, message=""):
         np.testing.assert_array_equal(actual, expected, err_msg=message)
         return
     tolerance = float(jnp.finfo(expected.dtype).eps) * (2 if expected.itemsize < 4 else 32) * rounds
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, err_msg=message)

@@ -1,7 +1,16 @@
 import jax
 import pytest
 
-from tests.triton.harness import Runner
+from tests.helpers import require_compilers
+from tests.triton.harness import Runner, require_gpu
+
+
+@pytest.fixture(autouse=True)
+def _has_what_its_marks_need(request):
+    if request.node.get_closest_marker("compilers"):
+        require_compilers()
+    if request.node.get_closest_marker("gpu"):
+        require_gpu()
 
 
 @pytest.fixture(
@@ -13,8 +22,6 @@ from tests.triton.harness import Runner
 )
 def run(request):
     """Each test that takes this checks the same values in the simulator and on a real GPU."""
-    if request.param == "gpu" and jax.default_backend() != "gpu":
-        pytest.skip("there is no GPU")
     return Runner(request.param)
 
 

@@ -1,28 +1,32 @@
 """Runs functions of whole arrays as Triton kernels, and compiles kernels with no GPU."""
 
 import functools
+import random
 
 import jax
 import numpy as np
-from jax.experimental import topologies
+import pytest
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.triton import capabilities
+from minipallas.tools.compile_worker import offline_devices
+from minipallas.tools.targets import device_scope
 from minipallas.triton.bindings import ir, new_context
 from minipallas.triton.payload import Payload
+from minipallas.triton.target import TARGETS
 from tests.differential.values import assert_same, strictly
-
-DEVICE_KINDS = {
-    "sm80": "NVIDIA A100",
-    "sm90": "NVIDIA H100",
-    "sm100": "NVIDIA B200",
-    "rocm": "gfx942",
-}
+from tests.helpers import like
 
 
-def like(array):
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+def require_gpu():
+    if jax.default_backend() != "gpu":
+        pytest.skip("there is no GPU")
+
+
+def sampled(cases, count):
+    """All the cases, of which a seeded sample runs by default."""
+    chosen = set(random.Random(0).sample(cases, count))
+    return [pytest.param(*c, marks=() if c in chosen else pytest.mark.exhaustive) for c in cases]
 
 
 def on_values(fn, **options):
@@ -50,39 +54,12 @@ def reference(fn, *args):
 
 def targeting(chip):
     """A scope in which kernels are lowered, and so simulated, for `chip`."""
-    platform = "rocm" if chip == "rocm" else "cuda"
-    device = jax.sharding.AbstractDevice(DEVICE_KINDS[chip], num_cores=None, platform=platform)
-    mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
-    return jax.sharding.use_abstract_mesh(mesh)
-
-
-_GPU_CONFIG = """
-platform_name: "CUDA" device_description_str: "{kind}"
-gpu_device_info {{
-  cuda_compute_capability {{ major: {major} {extension} }}
-  core_count: 108 fpus_per_core: 64 clock_rate_ghz: 1.4
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
-  shared_memory_per_core: {shared} l2_cache_size: 41943040
-  device_memory_size: 80000000000 memory_bandwidth: 2000000000000
-}}
-"""
+    return device_scope(TARGETS[chip])
 
 
 @functools.cache
 def _offline_device(chip):
-    capability = int(chip.removeprefix("sm"))
-    config = _GPU_CONFIG.format(
-        kind=DEVICE_KINDS[chip],
-        major=capability // 10,
-        extension="feature_extension: ACCELERATED_FEATURES" * (capability >= 90),
-        shared=capabilities.shared_memory(capability),
-    )
-    return topologies.get_topology_desc(
-        chip, "cuda", target_config=config, topology="1x1x1"
-    ).devices[0]
+    return offline_devices("cuda", TARGETS[chip].capability)[0]
 
 
 def lower_for(chip, fn, *args):

@@ -14,7 +14,8 @@ from minipallas import triton as plt
 from minipallas.core import errors
 from minipallas.triton import capabilities
 from tests.differential.values import assert_same, edge_values
-from tests.triton.harness import compile_for, like, lower_for
+from tests.helpers import like
+from tests.triton.harness import compile_for, lower_for
 
 pytestmark = pytest.mark.usefixtures("x64")
 

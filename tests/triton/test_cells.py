@@ -1,25 +1,19 @@
 """Every op at every dtype gives JAX's value, edge values included, and compiles."""
 
 import itertools
-import random
 
-import jax
 import pytest
 
 from minipallas.lowering.table import Native
 from minipallas.triton import capabilities, module
 from tests.triton import cells
-from tests.triton.harness import Runner, compile_for, lower_for, on_values, targeting
+from tests.triton.harness import Runner, compile_for, lower_for, on_values, sampled, targeting
 
 pytestmark = pytest.mark.usefixtures("x64")
 
 KERNELS = list(itertools.product(cells.FAMILIES, cells.DTYPES))
-
-
-def sampled(cases, count):
-    """All the cases, of which a seeded sample runs by default."""
-    chosen = set(random.Random(0).sample(cases, count))
-    return [pytest.param(*c, marks=() if c in chosen else pytest.mark.exhaustive) for c in cases]
+COMMON_DTYPES = ["bool", "int8", "int32", "uint32", "int64"]
+COMMON_DTYPES += ["float8_e4m3fn", "bfloat16", "float16", "float32", "float64"]
 
 
 def kernel_or_skip(family, dtype):
@@ -60,24 +54,8 @@ def test_compiles(capability, family, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", cells.FAMILIES)
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        "bool",
-        "int8",
-        "int32",
-        "uint32",
-        "int64",
-        "float8_e4m3fn",
-        "bfloat16",
-        "float16",
-        "float32",
-        "float64",
-    ],
-)
+@pytest.mark.parametrize("dtype", COMMON_DTYPES)
 def test_values_on_a_gpu(family, dtype):
-    if jax.default_backend() != "gpu":
-        pytest.skip("there is no GPU")
     check("gpu", family, dtype, "odd")
 
 

@@ -9,7 +9,8 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import triton as plt
-from tests.triton.harness import like, on_values, triton_ir
+from tests.helpers import like
+from tests.triton.harness import on_values, triton_ir
 
 Preset = lax.DotAlgorithmPreset
 

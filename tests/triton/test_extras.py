@@ -11,7 +11,8 @@ import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
-from tests.triton.harness import compile_for, like, lower_for, on_values, targeting, triton_ir
+from tests.helpers import like
+from tests.triton.harness import compile_for, lower_for, on_values, targeting, triton_ir
 
 X = np.linspace(-2, 2, 24, dtype=np.float32)
 
@@ -74,7 +75,7 @@ def test_debug_print(capfd):
         line.removeprefix("pid (0, 0, 0) ").strip() for line in capfd.readouterr().out.splitlines()
     ] == [
         "plain",
-        "idx () first: -2.0",
+        "idx () first: -2.000000",
         "idx (0) a = 1",
         "idx (1) a = 2",
         "idx () and b = 2147483648",

@@ -11,7 +11,8 @@ import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
-from tests.triton.harness import like, lower_for, on_values, payload_of
+from tests.helpers import like
+from tests.triton.harness import lower_for, on_values, payload_of
 
 
 def numbering(grid, **options):

@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 import minipallas as pl
 from minipallas import triton as plt
 from tests.differential.values import edge_values
-from tests.triton.harness import compile_for, like, triton_ir
+from tests.helpers import like
+from tests.triton.harness import compile_for, triton_ir
 
 X = np.arange(7 * 12 * 3, dtype=np.float32).reshape(7, 12, 3)
 ROWS = np.array([[6, 0, -1], [2, 2, 5]], np.int32)
@@ -66,6 +67,7 @@ def test_masks_and_cache_hints(run, dtype):
     assert_array_equal(run.call(kernel, like(expected), x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:pl.swap is an old spelling")
 def test_a_masked_swap_returns_the_new_value_where_it_is_off(run):
     def kernel(_, state, old):
         old[...] = pl.swap(state, None, jnp.full(6, -1), mask=jnp.arange(6) % 2 == 0)

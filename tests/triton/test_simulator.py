@@ -8,7 +8,7 @@ import pytest
 import minipallas as pl
 from minipallas import triton as plt
 from minipallas.core import errors
-from tests.triton.harness import like
+from tests.helpers import like
 
 X = np.arange(8, dtype=np.float32)
 

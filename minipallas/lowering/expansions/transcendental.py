@@ -77,11 +77,13 @@ def log2p1(x: Array) -> Array:
     return lax.log1p(x) * (1 / _LN2)
 
 
-@float_function("logistic")
 @expansion("logistic", guard=when(lambda op: op.result.dtype.itemsize == 1))
 def logistic(x: Array) -> Array:
     """JAX rounds after each step, which in float8 decides the result, so that is not widened."""
     return 1 / (lax.exp(-x) + 1)
+
+
+float_function("logistic")(logistic)  # Afterwards, so that its widening comes second.
 
 
 @float_function("rsqrt")

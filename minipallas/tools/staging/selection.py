@@ -9,6 +9,7 @@ import jax
 from jax import lax
 
 from ...core import compat
+from ...lowering.matrix import dtype_set
 from ...lowering.table import TABLE, Rule
 from ...lowering.target import Target
 from ..scripts import RulesFile, tool_error
@@ -23,7 +24,8 @@ _WHY_NOT = {
 
 def find_rules(name: str, rules: RulesFile, target: Target) -> list[Rule]:
     """The rules of one op that `name` means: a variable of --rules, an op, or a rule's name."""
-    own, built_in = rules.rules, sorted(TABLE, key=lambda rule: rule.target is None)
+    own = rules.rules
+    built_in = sorted(TABLE, key=lambda rule: (_is_for_rare_dtypes(rule), rule.target is None))
     variable = [rule for rule in own if rule is rules.names.get(name)]
     for group in (variable, own, built_in):
         named = [rule for rule in group if rule.op == name]
@@ -39,6 +41,10 @@ def find_rules(name: str, rules: RulesFile, target: Target) -> list[Rule]:
     close = difflib.get_close_matches(name, known)
     remedy = f"Did you mean {' or '.join(close)}?" if close else "`minipallas explain` shows rules."
     raise tool_error(name, "is the name of no op and no rule", remedy)
+
+
+def _is_for_rare_dtypes(rule: Rule) -> bool:
+    return rule.dtypes is not None and rule.dtypes.isdisjoint(dtype_set("bool int32 float32"))
 
 
 def why_not_portable(rule: Rule) -> str | None:

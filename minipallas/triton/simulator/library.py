@@ -117,7 +117,7 @@ def _print(op: Op, program: Program) -> Step:
 
     def readable(value: Tensor, is_signed: int) -> Any:
         if bits.is_float(value.data.dtype):
-            return sim.widened(value.data)
+            return np.char.mod("%f", sim.widened(value.data))
         return sim.signed(value.data) if is_signed else sim.unsigned(value.data)
 
     def step(frame: Frame, *operands: Tensor) -> None:

@@ -1,0 +1,136 @@
+"""Four GPU workloads, each as a kernel for any implementation of Pallas and as plain JAX.
+
+A kernel's first two arguments are the implementation's `pl` and `plt` modules.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _dot(a, b):
+    return jnp.dot(a, b, preferred_element_type=jnp.float32)
+
+
+def matmul(pl, plt, a, b, **options):
+    rows, inner, columns = 128, 64, 128
+    (m, k), n = a.shape, b.shape[1]
+
+    def kernel(a_ref, b_ref, out_ref):
+        def step(i, total):
+            part = pl.ds(i * inner, inner)
+            return total + _dot(a_ref[:, part], b_ref[part, :])
+
+        total = lax.fori_loop(0, k // inner, step, jnp.zeros((rows, columns), jnp.float32))
+        out_ref[...] = total.astype(out_ref.dtype)
+
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((m, n), a.dtype),
+        grid=(m // rows, n // columns),
+        in_specs=[
+            pl.BlockSpec((rows, k), lambda i, j: (i, 0)),
+            pl.BlockSpec((k, columns), lambda i, j: (0, j)),
+        ],
+        out_specs=pl.BlockSpec((rows, columns), lambda i, j: (i, j)),
+        compiler_params=plt.CompilerParams(num_warps=8, num_stages=3),
+        **options,
+    )(a, b)
+
+
+def _row_by_row(fn):
+    """A kernel in which each program applies `fn` to one row, and to whole vectors."""
+
+    def call(pl, plt, x, *vectors, **options):
+        def kernel(*refs):
+            refs[-1][...] = fn(*(ref[...] for ref in refs[:-1]))
+
+        row = pl.BlockSpec((None, x.shape[1]), lambda i: (i, 0))
+        return pl.pallas_call(
+            kernel,
+            jax.ShapeDtypeStruct(x.shape, x.dtype),
+            grid=(x.shape[0],),
+            in_specs=[row, *[pl.BlockSpec()] * len(vectors)],
+            out_specs=row,
+            compiler_params=plt.CompilerParams(num_warps=8),
+            **options,
+        )(x, *vectors)
+
+    return call
+
+
+def plain_softmax(x):
+    weights = jnp.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def plain_layer_norm(x, scale, shift):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5) * scale + shift
+
+
+def attention(pl, plt, q, k, v, **options):
+    """Flash attention over arrays of the shape (heads, length, size)."""
+    queries, keys = 128, 64
+    heads, length, size = q.shape
+
+    def kernel(q_ref, k_ref, v_ref, out_ref):
+        query = q_ref[...]
+
+        def step(i, carry):
+            peak, total, weighted = carry
+            part = pl.ds(i * keys, keys)
+            scores = _dot(query, k_ref[part, :].T) * size**-0.5
+            new_peak = jnp.maximum(peak, scores.max(1))
+            weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+            weighted = weighted * decay[:, None] + _dot(weights.astype(v.dtype), v_ref[part, :])
+            return new_peak, total * decay + weights.sum(1), weighted
+
+        zeros = jnp.zeros(queries, jnp.float32)
+        start = zeros - jnp.inf, zeros, jnp.zeros((queries, size), jnp.float32)
+        _, total, weighted = lax.fori_loop(0, length // keys, step, start)
+        out_ref[...] = (weighted / total[:, None]).astype(out_ref.dtype)
+
+    tile = pl.BlockSpec((None, queries, size), lambda i, head: (head, i, 0))
+    whole = pl.BlockSpec((None, length, size), lambda i, head: (head, 0, 0))
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct(q.shape, q.dtype),
+        grid=(length // queries, heads),
+        in_specs=[tile, whole, whole],
+        out_specs=tile,
+        compiler_params=plt.CompilerParams(num_warps=4, num_stages=2),
+        **options,
+    )(q, k, v)
+
+
+def plain_attention(q, k, v):
+    scores = jnp.einsum("hqd,hkd->hqk", q, k, preferred_element_type=jnp.float32)
+    return plain_softmax(scores * q.shape[-1] ** -0.5).astype(v.dtype) @ v
+
+
+# For each: the kernel, plain JAX, the dtype, and the operands' shapes for a size n.
+WORKLOADS = {
+    "matmul": (matmul, jnp.matmul, "float16", lambda n: [(n, n), (n, n)]),
+    "softmax": (_row_by_row(plain_softmax), plain_softmax, "float32", lambda n: [(4 * n, n)]),
+    "layer norm": (
+        _row_by_row(plain_layer_norm),
+        plain_layer_norm,
+        "float32",
+        lambda n: [(4 * n, n), (n,), (n,)],
+    ),
+    "attention": (attention, plain_attention, "float16", lambda n: [(n // 128, n, 64)] * 3),
+}
+
+
+def operands(name, size):
+    _, _, dtype, shapes = WORKLOADS[name]
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes(size)]
+
+
+def assert_close(actual, expected):
+    """Within what float16 and the order of additions explain."""
+    actual, expected = (np.asarray(x, np.float32) for x in (actual, expected))
+    assert np.abs(actual - expected).max() <= 1e-2 * np.abs(expected).max()

@@ -1,0 +1,41 @@
+"""Times the Triton target on a real GPU, beside upstream's Triton backend and plain XLA."""
+
+import functools
+import importlib
+
+import jax
+import pytest
+
+from benchmarks.gpu_kernels import WORKLOADS, assert_close, operands
+from tests.triton.harness import require_gpu
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+SIZE = 4096
+# A call takes about as long as waiting for one, so each round waits only for the last of several.
+CALLS_PER_ROUND = 20
+PACKAGES = {"minipallas": "minipallas", "upstream": "jax.experimental.pallas"}
+
+
+def implementation(name, side):
+    kernel, plain, _, _ = WORKLOADS[name]
+    if side == "xla":
+        return jax.jit(plain)
+    plt = pytest.importorskip(f"{PACKAGES[side]}.triton")
+    return jax.jit(functools.partial(kernel, importlib.import_module(PACKAGES[side]), plt))
+
+
+@pytest.mark.parametrize("side", [*PACKAGES, "xla"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_speed(benchmark, name, side):
+    require_gpu()
+    fn, args = implementation(name, side), jax.device_put(operands(name, SIZE))
+
+    def several_calls():
+        for _ in range(CALLS_PER_ROUND):
+            result = fn(*args)
+        return result.block_until_ready()
+
+    benchmark.group = f"{name}, {CALLS_PER_ROUND} calls on {jax.devices()[0].device_kind}"
+    result = benchmark.pedantic(several_calls, rounds=30, warmup_rounds=3)
+    assert_close(result, implementation(name, "xla")(*args))
