@@ -17,7 +17,7 @@ _WIDTH_MATTERS = frozenset(
 # These expand into ops that may well be native in the narrow dtype.
 _COMPOSITE = frozenset(
     """pad split stack unstack tile gather square integer_pow clamp sort top_k approx_top_k
-    reduce_and reduce_or reduce_xor argmax argmin multiple_of max_contiguous""".split()
+    reduce_and reduce_or reduce_xor argmax argmin multiple_of max_contiguous logistic""".split()
 )
 _NEVER_WIDENED = _WIDTH_MATTERS | _COMPOSITE | ACCESS_OPS | VIEW_OPS
 
