@@ -29,6 +29,11 @@ def target_for(launch: Launch, platform: str) -> Target:
         from .triton.target import current_target as current_gpu
 
         return current_gpu("rocm" if platform == "rocm" else "cuda")
+    if launch.cooperating_cores > 1:
+        # The CPU target runs a grid in order, and these cores have to run side by side.
+        from .mosaic.target import interpreting_target
+
+        return interpreting_target(launch)
     from .cpu.target import cpu_target
 
     return cpu_target(launch.mode)
@@ -55,7 +60,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
         if any(axis.size == 0 for axis in kernel.grid):
             return _untouched_results(imported, arrays[kernel.num_dynamic_bounds :])
         constants = map(jnp.asarray, kernel.constants)
-        simulate = launch.mode in ("mosaic", "triton")
+        simulate = launch.mode != "device" or platform == "cpu"
         return pipeline.target.launch(kernel, [*arrays, *constants], simulate)
 
     imported = pipeline.stages["import"]

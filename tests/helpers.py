@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import os
+import random
 import subprocess
 import sys
 import textwrap
@@ -53,6 +54,12 @@ def elementwise(fn, **options):
 
 def lowered_text(fn, *args, platform):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def sampled(cases, count):
+    """All the cases, of which a seeded sample runs by default."""
+    chosen = set(random.Random(0).sample(cases, count))
+    return [pytest.param(*c, marks=() if c in chosen else pytest.mark.exhaustive) for c in cases]
 
 
 def require_compilers():

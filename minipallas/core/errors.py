@@ -11,6 +11,8 @@ import string
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from jax.errors import JaxRuntimeError
+
 from .location import Location, caller
 
 _LONGEST_SOURCE_LINE = 160
@@ -203,7 +205,7 @@ class RuleResultError(MinipallasError, TypeError):
 # Faults found while running, by a simulator or in checked mode
 
 
-class UndefinedBehaviorError(MinipallasError, RuntimeError):
+class UndefinedBehaviorError(MinipallasError, JaxRuntimeError):
     """A simulated kernel used a value, or made an access, that the chip leaves undefined."""
 
     template = "undefined behaviour in the {target} simulator: {problem}"
@@ -216,27 +218,27 @@ class SimulatorGapError(MinipallasError, NotImplementedError):
     default_remedy = "Check values with interpret=True, and compile with `minipallas check`."
 
 
-class UninitializedReadError(MinipallasError, RuntimeError):
+class UninitializedReadError(MinipallasError, JaxRuntimeError):
     """A value read from memory that was never written reaches an output."""
 
     template = "{ref} is read before it is written, and the value reaches {output}: {detail}"
     default_remedy = "Write the ref first, or mask the value with jnp.where."
 
 
-class RaceError(MinipallasError, RuntimeError):
+class RaceError(MinipallasError, JaxRuntimeError):
     """Two programs that may run in parallel write one element, or a DMA's buffer is used early."""
 
     template = "race on {ref}: {detail}"
 
 
-class SemaphoreError(MinipallasError, RuntimeError):
+class SemaphoreError(MinipallasError, JaxRuntimeError):
     """A semaphore wait can never end, or a semaphore is not zero when its scope ends."""
 
     template = "the semaphore {semaphore} {problem}"
     default_remedy = "Pair every signal, and every DMA start, with exactly one wait."
 
 
-class FailedCheckError(MinipallasError, RuntimeError):
+class FailedCheckError(MinipallasError, JaxRuntimeError):
     """A `debug_check` or a `multiple_of` promise is false."""
 
     template = "{check} is false: {detail}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import compat
@@ -114,18 +114,28 @@ class Launch:
             return operand.aval
         return operand.aval.update(shape=tuple(shape), sharding=None)
 
-    @functools.cached_property
-    def primitive_names(self) -> frozenset[str]:
-        """The primitives in the kernel, at any depth."""
-        names: set[str] = set()
+    def _equations(self) -> Iterator[Any]:
+        """Those of the kernel, at any depth."""
         pending, seen = [self.jaxpr], set()
         while pending:
             for eqn in pending.pop().eqns:
-                names.add(eqn.primitive.name)
+                yield eqn
                 inner = [j for j in compat.jaxprs_in_params(eqn.params) if id(j) not in seen]
                 seen.update(map(id, inner))
                 pending += inner
-        return frozenset(names)
+
+    @functools.cached_property
+    def primitive_names(self) -> frozenset[str]:
+        return frozenset(eqn.primitive.name for eqn in self._equations())
+
+    @functools.cached_property
+    def cooperating_cores(self) -> int:
+        """The size of a parallel first axis whose programs signal or copy to each other, or 1."""
+        [kind, *_] = getattr(self.compiler_params, "dimension_semantics", None) or [None]
+        own = [axis.size for axis in self.grid if not axis.batched]
+        if not (own and str(getattr(kind, "value", kind)).endswith("parallel")):
+            return 1
+        return (any(eqn.params.get("has_core") for eqn in self._equations()) and own[0]) or 1
 
     @functools.cached_property
     def written_inputs(self) -> frozenset[int]:

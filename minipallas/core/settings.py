@@ -21,7 +21,7 @@ class InterpretParams:
     """Options of checked mode, under the names that upstream's TPU interpreter gives them.
 
     Attributes:
-        detect_races: report clashing writes of parallel programs, and early uses of DMA buffers.
+        detect_races: report clashing writes of different cores, and early uses of DMA buffers.
         on_race: whether a race is an error or a warning.
         out_of_bounds_reads: whether such a read is an error or gives uninitialised values.
         uninitialized_memory: what fresh memory holds. Reading it is an error only with
@@ -29,9 +29,12 @@ class InterpretParams:
         dma_execution_mode: with "on_wait", a DMA's destination holds its data only after the wait.
         random_seed: if set, the order of "parallel" grid axes is shuffled with it.
         grid_point_recorder: called on the host with (token, grid point, core) at every step.
-        num_cores_or_threads: the cores that share the "parallel" axes, as the recorder sees them.
-        skip_floating_point_ops, vector_clock_size, logging_mode,
-        allow_hbm_allocation_in_run_scoped, buffer_bounds: accepted, with no effect.
+        num_cores_or_threads: the cores that share the leading "parallel" axes. Each has its own
+            scratch and SMEM.
+        skip_floating_point_ops: every float that the kernel loads or computes is infinity.
+        allow_hbm_allocation_in_run_scoped: which no TPU allows.
+        buffer_bounds: with "padded", an access may stray into the padding of a buffer's tiles.
+        vector_clock_size, logging_mode: accepted, with no effect.
     """
 
     detect_races: bool = False
@@ -54,6 +57,7 @@ class InterpretParams:
             "out_of_bounds_reads": ("raise", "uninitialized"),
             "uninitialized_memory": ("nan", "zero"),
             "dma_execution_mode": ("eager", "on_wait"),
+            "buffer_bounds": ("logical", "padded"),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
@@ -119,13 +123,13 @@ def force_interpret(mode: bool | str | InterpretParams = True) -> Iterator[None]
 
 
 def force_tpu_interpret_mode(
-    params: InterpretParams | None = InterpretParams(),  # noqa: B008
+    params: InterpretParams | None = InterpretParams(),
 ) -> contextlib.AbstractContextManager[None]:
     """Runs every kernel called in this block in checked mode; None lifts that again."""
     return _forced_mode(params and parse_mode(params, "force_tpu_interpret_mode", "params"))
 
 
-def set_tpu_interpret_mode(params: InterpretParams | None = InterpretParams()) -> None:  # noqa: B008
+def set_tpu_interpret_mode(params: InterpretParams | None = InterpretParams()) -> None:
     """Like `force_tpu_interpret_mode`, for the whole process."""
     _forced_mode.set_global(params and parse_mode(params, "set_tpu_interpret_mode", "params"))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ from ..lowering.ir import Buffer, Op, Value
 from ..lowering.ranges import bounds_of
 from .flatten import validity
 from .instrument import Instrumenter, first_where, index_text, whole
-from .options import parallel_axes
 
 HINT_OPS = frozenset({"multiple_of", "debug_check", "delay", "prng_seed", "prng_random_bits"})
 
@@ -112,17 +110,12 @@ class BoundsChecks(Instrumenter):
                 self._check_block(buffer, dimension, index)
 
     def _record_step(self, recorder: Any) -> None:
-        axes, cores, rank = parallel_axes(self.kernel), self.options.cores, len(self.grid)
         takes_token = len(inspect.signature(recorder).parameters) > 2
 
-        def record(*values: np.ndarray) -> None:
-            point, sizes = tuple(np.int32(x) for x in values[:rank]), values[rank:]
-            shape = [int(sizes[axis]) for axis in axes]
-            position = np.ravel_multi_index([point[axis] for axis in axes], shape) if axes else 0
-            core = np.int32(position // -(-math.prod(shape) // cores))
-            recorder(*[None] * takes_token, point, core)
+        def record(core: np.ndarray, *point: np.ndarray) -> None:
+            recorder(*[None] * takes_token, tuple(map(np.int32, point)), np.int32(core))
 
-        self.host(record, [*self.grid_point(), *self.grid_sizes()])
+        self.host(record, [self.core(), *self.grid_point()])
 
     def _check_block(self, buffer: Buffer, dimension: int, index: Value) -> None:
         size = buffer.array.shape[dimension]
@@ -152,7 +145,7 @@ class BoundsChecks(Instrumenter):
         return self.copy(op, operands)
 
     def _check(self, access: Access, what: str) -> None:
-        valid = validity(self, access.index, access.ref.shape)
+        valid = validity(self, access.index, self.options.reach(access.ref))
         if valid is None or not valid.size:
             return
         wrong = self.apply(lax.bitwise_not, valid)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from ..core.errors import MinipallasError
+from ..core.helpers import cdiv
 from ..lowering.importer.indexers import positions
 from ..lowering.importer.kernel import whole_buffer
 from ..lowering.importer.values import grid_query
@@ -20,7 +23,7 @@ from ..lowering.indexing import Access, Index
 from ..lowering.ir import ArrayType, Buffer, Kernel, RefType, Region, Type, Value
 from ..lowering.rewriter import Rewriter
 from .mailbox import Mailbox
-from .options import ZEROED, Options
+from .options import ZEROED, Options, parallel_axes
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 SCALAR = ArrayType((), INT32)
@@ -135,13 +138,26 @@ class Instrumenter(Rewriter):
             position = self.apply(lax.add, self.apply(lax.mul, position, size), digit)
         return position
 
-    def is_step(self, last: bool) -> Value:
-        """Whether this is the first or the last step. The grid may run in a shuffled order."""
+    def step_number(self) -> Value:
+        """How many steps have run. The grid may run in a shuffled order."""
         self._steps = self._steps or self.state("steps", (), INT32)
+        return self.load(whole(self._steps))
+
+    def is_step(self, last: bool) -> Value:
+        """Whether this is the first or the last step."""
         sizes = self.grid_sizes()
         ends = [self.apply(lax.sub, size, 1) for size in sizes]
-        wanted = self.linear(ends, sizes) if last else 0
-        return self.apply(lax.eq, self.load(whole(self._steps)), wanted)
+        return self.apply(lax.eq, self.step_number(), self.linear(ends, sizes) if last else 0)
+
+    def steps_per_core(self) -> Value:
+        """The cores share out the points of the parallel axes that the grid starts with."""
+        parallel = parallel_axes(self.kernel)
+        shared = next(axis for axis in itertools.count() if axis not in parallel)
+        sizes = [self.constant(1, INT32), *self.grid_sizes()]
+        return self.apply(_steps_per_core, *sizes, shared=1 + shared, cores=self.options.cores)
+
+    def core(self) -> Value:
+        return self.apply(lax.div, self.step_number(), self.steps_per_core())
 
     # The host
 
@@ -187,6 +203,10 @@ class Instrumenter(Rewriter):
         """The position in the ref of the first element of `index` for which `wrong` is true."""
         static, operands = index.flatten()
         return self.call(_first_position, wrong, *operands, index=static)
+
+
+def _steps_per_core(*sizes: Any, shared: int, cores: int) -> Any:
+    return cdiv(math.prod(sizes[:shared]), cores) * math.prod(sizes[shared:])
 
 
 def whole(ref: Value) -> Access:

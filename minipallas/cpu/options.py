@@ -9,17 +9,24 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.helpers import align_to
 from ..core.settings import InterpretParams, Mode
 from ..lowering import undefined
 from ..lowering.ir import Kernel, Value
 
 # The memory space of the state that passes add.
 ZEROED = "zeroed"
+_TILE = (8, 128)
+# The spaces that all of a device's cores share, and reach only by DMA.
+FAR_SPACES = ("any", "hbm", "host")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`checked` turns on the checks that no `InterpretParams` option governs."""
+    """`checked` turns on the checks that no `InterpretParams` option governs.
+
+    With `as_tpu`, a fixed number of `cores` share the grid, and a TPU's limits on memory hold.
+    """
 
     checked: bool = False
     check_reads: bool = False
@@ -30,7 +37,11 @@ class Options:
     fresh_memory: str = "least"
     seed: int | None = None
     recorder: Callable[..., Any] | None = None
+    as_tpu: bool = False
     cores: int = 1
+    allocates_hbm: bool = False
+    pads_buffers: bool = False
+    skips_floats: bool = False
 
     @classmethod
     def of(cls, mode: Mode) -> Options:
@@ -40,14 +51,25 @@ class Options:
         return cls(
             checked=True,
             check_reads=mode.out_of_bounds_reads == "raise",
-            check_races=mode.detect_races,
+            check_races=mode.detect_races and mode.num_cores_or_threads > 1,
             check_copies=mode.detect_races or mode.dma_execution_mode == "on_wait",
             races_only_warn=mode.on_race == "warn",
             fresh_memory="zero" if mode.uninitialized_memory == "zero" else "greatest",
             seed=mode.random_seed,
             recorder=mode.grid_point_recorder,
+            as_tpu=True,
             cores=mode.num_cores_or_threads,
+            allocates_hbm=mode.allow_hbm_allocation_in_run_scoped,
+            pads_buffers=mode.buffer_bounds == "padded",
+            skips_floats=mode.skip_floating_point_ops,
         )
+
+    def reach(self, ref: Value) -> tuple[int, ...]:
+        """How far accesses to a ref may go. With padding, that is to the end of its last tiles."""
+        if not self.pads_buffers or ref is not ref.root or ref.space in ("smem", "semaphore"):
+            return ref.shape
+        tiles = (*[1] * ref.ndim, *_TILE)[len(_TILE) :]
+        return tuple(align_to(size, tile) for size, tile in zip(ref.shape, tiles))
 
     def filler(self, ref: Value) -> Any:
         """What a ref's padding and unwritten memory hold."""

@@ -14,7 +14,7 @@ from ..lowering.indexing import ACCESS_OPS, Access, Gather, Index, Point
 from ..lowering.ir import Kernel, Op, Value
 from .instrument import INT32, INT64, Instrumenter, first_where, index_text
 from .mailbox import Mailbox
-from .options import Options, parallel_axes
+from .options import FAR_SPACES, Options, parallel_axes
 
 # A copy's mark holds its semaphore's number above these bits, and in them the total that must
 # have been waited for on that semaphore before the copy is known to be over.
@@ -66,6 +66,8 @@ class WriteChecks(_RaceChecks):
         locks = any(op.name == "atomic_cas" for op in kernel.body.walk())
         shared = kernel.with_role("input", "output") if self._axes and not locks else ()
         self._shared = {b.ref for b in shared if b.ref.space != "semaphore" and not b.discarded}
+        if options.as_tpu:  # Each core has a copy of an input's block.
+            self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.name == "store" and operands[0].root in self._shared:
@@ -76,6 +78,24 @@ class WriteChecks(_RaceChecks):
         writers = self.twin("writers", access, INT32)
         if writers is None:
             return
+        if self.options.as_tpu:
+            self._check_cores(access, writers)
+        else:
+            self._check_programs(access, writers)
+
+    def _check_cores(self, access: Access, writers: Access) -> None:
+        def error(place: str, name: str, index: str, other: Any) -> MinipallasError:
+            return RaceError(
+                ref=name,
+                detail=f"the program {place} writes {index}, as did core {other - 1} before it",
+                remedy='Give each core its own elements, or make the axis "arbitrary".',
+            )
+
+        writer, previous = self.apply(lax.add, self.core(), 1), self.load(writers)
+        self.report_race(self.apply(_clashes, previous, writer), access, error, previous)
+        self.store(writers, writer)
+
+    def _check_programs(self, access: Access, writers: Access) -> None:
         point, sizes = self.grid_point(), self.grid_sizes()
         number = self.linear(*([each[axis] for axis in self._axes] for each in (point, sizes)))
         writer, previous = self.apply(lax.add, number, 1), self.load(writers)

@@ -257,8 +257,8 @@ TABLE.add(
     *(
         reject(
             op,
-            "it signals another core, but the CPU runs the cores of a chip one after another",
-            "Use a mesh of one core on the CPU.",
+            "it signals another core, but the call has no parallel first axis to number the cores",
+            "Use pl.kernel with a pltpu.TensorCoreMesh.",
             target="cpu",
             guard=_other_core,
         )

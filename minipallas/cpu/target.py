@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,6 +18,7 @@ from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
 from . import rules  # noqa: F401  (it fills the table)
 from .checks import HINT_OPS, BoundsChecks, HintLowering
+from .emulation import CoreSwitching, FloatSkipping, tpu_problems
 from .flatten import Flattener, snapshot_inputs
 from .options import Options, parallel_axes
 from .races import CopyChecks, WriteChecks
@@ -42,6 +44,8 @@ class CpuTarget(Target):
     options: Options = dataclasses.field(default_factory=Options)
 
     def prepare(self, kernel: Kernel, pipeline: Pipeline) -> Kernel:
+        for problem in tpu_problems(kernel, self.options) if self.options.as_tpu else ():
+            pipeline.refuse(problem)
         kernel = pipeline.legalise(kernel)
         mailbox = mailbox_for(kernel)
         for name, lowering in self._instrumenters(kernel, mailbox is not None):
@@ -58,6 +62,8 @@ class CpuTarget(Target):
         names, options = {op.name for op in kernel.body.walk()}, self.options
         synchronises = bool(names & SYNC_OPS) or "get_barrier_semaphore" in names
         passes = [
+            ("floats", FloatSkipping, options.skips_floats),
+            ("cores", CoreSwitching, options.cores > 1),
             ("sync", RemoteLowering if remote else SyncLowering, synchronises),
             ("hints", HintLowering, names & HINT_OPS),
             ("bounds", BoundsChecks, options.checked),
@@ -90,7 +96,11 @@ class CpuTarget(Target):
         size, seed = kernel.grid[axis].size, self.options.seed
         if seed is None or size is None or axis not in parallel_axes(kernel):
             return step
-        return jnp.asarray(np.random.default_rng([seed, axis]).permutation(size), np.int32)[step]
+        # A seed gives the order that it gives in upstream's interpreter.
+        key = jax.random.key(seed)
+        for _ in range(parallel_axes(kernel).index(axis) + 1):
+            key, own = jax.random.split(key)
+        return jax.random.permutation(own, jnp.arange(size, dtype=np.int32))[step]
 
 
 def _instrument(lowering: Any, options: Options, mailbox: Any, kernel: Kernel) -> Kernel:

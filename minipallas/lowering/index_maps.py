@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import MinipallasError, OutOfBoundsError
-from ..core.specs import BlockDim, Element
+from ..core.errors import HazardError, MinipallasError, OutOfBoundsError
+from ..core.specs import BlockDim, Element, RevisitMode
 from .ir import Buffer, Kernel, Op, Region, Value
 from .ranges import bounds_of
 
@@ -127,11 +127,11 @@ def last_block_index(dim: BlockDim, size: int) -> int:
     return (size - 1) // dim.block_size
 
 
-def blocks_outside(kernel: Kernel) -> Iterator[MinipallasError]:
+def blocks_outside(kernel: Kernel, buffers: Sequence[Buffer]) -> Iterator[MinipallasError]:
     """An error for each operand of which some program's block lies wholly outside the array."""
     if any(axis.size == 0 for axis in kernel.grid):
         return
-    for buffer in kernel.buffers:
+    for buffer in buffers:
         if 0 in buffer.array.shape:
             continue
         limits = list(map(last_block_index, buffer.block, buffer.array.shape))
@@ -166,3 +166,40 @@ def _outside(
         remedy=remedy,
         location=buffer.location,
     )
+
+
+def revisit_hazard(kernel: Kernel, output: Buffer, target: str) -> MinipallasError | None:
+    """On a TPU, an output block that the grid has left is gone when it comes back."""
+    if output.pipeline_mode and output.pipeline_mode.revisit is RevisitMode.ANY:
+        return None
+    block = _revisited_block(kernel, output)
+    if block is None:
+        return None
+    return HazardError(
+        target=target,
+        operand=f"the output {output.label}",
+        reason=f"the grid leaves its block {block} and returns to it later, but a block that has "
+        "been written back is never read in again",
+        remedy="Reorder the grid so that the axes which its index_map ignores come last.",
+        location=output.location,
+    )
+
+
+def _revisited_block(kernel: Kernel, output: Buffer) -> tuple[int, ...] | None:
+    """A block that certainly comes back, if one does. A dynamic axis is taken to have one step."""
+    indices, point, _ = block_indices(kernel, output)
+    if (
+        any(index is None for index in indices)
+        or not kernel.grid
+        or 0 in [a.size for a in kernel.grid]
+    ):
+        return None
+    # Two steps of an axis that the map ignores show all that more steps would.
+    shape = [
+        min(axis.size or 1, 2) if along is None else along.size
+        for axis, along in zip(kernel.grid, point)
+    ]
+    steps = np.stack([np.broadcast_to(index, shape).ravel() for index in indices or [0]], axis=1)
+    moves = np.concatenate([[True], (steps[1:] != steps[:-1]).any(axis=1)])
+    blocks, visits = np.unique(steps[moves], axis=0, return_counts=True)
+    return tuple(map(int, blocks[visits.argmax()])) if visits.max() > 1 else None

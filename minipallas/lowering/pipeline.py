@@ -58,7 +58,8 @@ class Pipeline:
 
     def _prepare(self) -> Kernel:
         kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
-        for problem in blocks_outside(kernel):
+        reads_anywhere = getattr(self.launch.mode, "out_of_bounds_reads", "") == "uninitialized"
+        for problem in blocks_outside(kernel, kernel.outputs if reads_anywhere else kernel.buffers):
             self.refuse(problem)
         params = kernel.compiler_params
         if params is not None and self.target.name not in ("cpu", params.backend):

@@ -54,6 +54,8 @@ def call_problems(kernel: Kernel, target: MosaicTarget) -> Iterator[MinipallasEr
 
     for reason, remedy in _parameter_faults(kernel):
         yield problem(reason, remedy)
+    if fault := _core_fault(kernel, target):
+        yield problem(*fault)
     for buffer in kernel.buffers:
         if fault := _buffer_fault(kernel, buffer):
             yield problem(*fault, buffer)
@@ -79,6 +81,20 @@ def _parameter_faults(kernel: Kernel) -> Iterator[tuple[str, str]]:
     if params.collective_id is not None and not allows_id:
         remedy = "Drop collective_id, or set allow_collective_id_without_custom_barrier."
         yield "it has a collective_id but never uses the barrier semaphore", remedy
+
+
+def _core_fault(kernel: Kernel, target: MosaicTarget) -> tuple[str, str] | None:
+    """The cores of a mesh that signal each other must all run at once, or they would hang."""
+    own = [axis for axis in kernel.grid if not axis.batched]
+    cores = (own[0].size or 1) if own and own[0].name is not None else 1
+    if cores == 1 or not any(op.params.get("has_core") for op in kernel.body.walk()):
+        return None
+    if len(own) < len(kernel.grid):
+        return "its cores signal each other, which vmap would mix up", "Use lax.map."
+    if cores > target.info.num_cores:
+        reason = f"its {cores} cores signal each other, and a device has {target.info.num_cores}"
+        return reason, "Leave num_cores out of the TensorCoreMesh."
+    return None
 
 
 def _buffer_fault(kernel: Kernel, buffer: Buffer) -> tuple[str, str] | None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core import errors
+from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
@@ -25,9 +26,10 @@ from .module import build_module
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MosaicTarget(Target):
-    """One TPU, which `info` describes."""
+    """One TPU, which `info` describes. Only a simulated one `allocates_hbm` in a kernel."""
 
     info: TpuInfo
+    allocates_hbm: bool = False
 
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype in INTEGERS_64:
@@ -84,6 +86,13 @@ def target_of(info: TpuInfo) -> MosaicTarget:
 def current_target() -> MosaicTarget:
     """The TPU of the abstract mesh in force, or the one attached, or else a v5e."""
     return target_of(get_tpu_info())
+
+
+def interpreting_target(launch: Launch) -> MosaicTarget:
+    """A TPU to simulate, with as many cores as a call wants."""
+    info = dataclasses.replace(get_tpu_info(), num_cores=launch.cooperating_cores)
+    allowed = getattr(launch.mode, "allow_hbm_allocation_in_run_scoped", True)
+    return dataclasses.replace(target_of(info), allocates_hbm=allowed)
 
 
 TARGETS: dict[str, Target] = {

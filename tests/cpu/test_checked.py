@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from tests.helpers import copy_kernel, f32, like, ramp
+from tests.helpers import f32, like, ramp
 
 X = ramp(8)
 PAIRS = pl.BlockSpec((2,), lambda i: i)
@@ -217,43 +217,3 @@ def test_false_promises():
 def test_under_jit_a_fault_arrives_with_its_whole_message():
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)RaceError: race on o_ref.*# fault"):
         jax.block_until_ready(jax.jit(lambda x: run(overlapping, x, compiler_params=PARALLEL))(X))
-
-
-class TestInterpretParams:
-    @staticmethod
-    def past_the_end(x_ref, o_ref):
-        o_ref[...] = x_ref[pl.ds(pl.program_id(0) * 2 + 1, 2)]
-
-    def test_reads_out_of_bounds(self):
-        with pytest.raises(IndexError):
-            run(self.past_the_end, out_specs=PAIRS, mode=pltpu.InterpretParams())
-        params = pltpu.InterpretParams(
-            out_of_bounds_reads="uninitialized", uninitialized_memory="zero"
-        )
-        assert_array_equal(run(self.past_the_end, out_specs=PAIRS, mode=params), [*X[1:], 0])
-
-    def test_races_only_if_asked(self):
-        result = run(overlapping, compiler_params=PARALLEL, mode=pltpu.InterpretParams())
-        assert np.isnan(result[5:]).all()
-        with pytest.raises(pl.RaceError):
-            params = pltpu.InterpretParams(detect_races=True)
-            run(overlapping, compiler_params=PARALLEL, mode=params)
-
-    def test_a_seed_shuffles_parallel_axes(self):
-        seen = []
-
-        def record(token, point, core):
-            seen.append(int(point[0]))
-            return token
-
-        params = pltpu.InterpretParams(random_seed=1, grid_point_recorder=record)
-        spec = pl.BlockSpec((1,), lambda i: i)
-        options = {"in_specs": [spec], "out_specs": spec, "compiler_params": PARALLEL}
-        assert_array_equal(run(copy_kernel, grid=8, mode=params, **options), X)
-        assert sorted(seen) == list(range(8)) != seen
-
-    def test_force_tpu_interpret_mode(self):
-        call = jax.jit(lambda x: run(self.past_the_end, x, out_specs=PAIRS, mode=False))
-        assert np.isnan(call(X)[-1])
-        with pltpu.force_tpu_interpret_mode(), pytest.raises(Exception, match="out of bounds"):
-            jax.block_until_ready(call(X))

@@ -97,6 +97,7 @@ class _Normaliser:
     def _dim(self, term: Any, axis: int, size: int | None) -> Dim:
         if isinstance(term, compat.Slice):
             return self._range(term, axis, size)
+        term = self._deferred(term)
         if isinstance(term, Written | int):
             number = term.number if isinstance(term, Written) else term
             self._require(size is None or -size <= number < size, f"index {number}", axis, size)
@@ -115,7 +116,7 @@ class _Normaliser:
         if isinstance(length, Value):
             length = self._integer(length)
         extent = (length - 1) * term.stride + 1 if isinstance(length, int) else 1
-        if isinstance(start, Value):
+        if isinstance(start := self._deferred(start), Value):
             return Range(_static_if_inside(self._integer(start), extent, size), length, term.stride)
         if size is not None and extent > 0:
             what = f"the slice of {term.size if isinstance(length, int) else 'some'} from {start}"
@@ -123,6 +124,13 @@ class _Normaliser:
                 start += size
             self._require(start >= 0 and start + extent <= size, what, axis, size)
         return Range(start, length, term.stride)
+
+    def _deferred(self, term: Any) -> Any:
+        """A written index as if it were computed, if bounds are left to run time."""
+        number = term.number if isinstance(term, Written) else term
+        if self.importer.defers_bounds and isinstance(number, int) and number >= 0:
+            return self.importer.constant(number, np.int32)
+        return term
 
     def _integer(self, value: Value) -> Value:
         huge = any(size is not None and size >= 2**31 for size in self.access.ref.shape)

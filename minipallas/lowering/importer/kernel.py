@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...core.launch import Captured, Launch, Operand
+from ...core.settings import InterpretParams
 from ...core.specs import BlockDim, Blocked, Squeezed, squeezed
 from ..indexing import Access, Dim, Index, Point, Range
 from ..ir import ArrayType, Buffer, Kernel, RefType, Value
@@ -23,6 +24,7 @@ _UNBLOCKED_SPACES = ("any", "hbm", "host", "semaphore")
 
 def import_kernel(launch: Launch) -> Kernel:
     importer = Importer(launch.grid, launch.mesh, launch.location)
+    importer.defers_bounds = isinstance(launch.mode, InterpretParams)
     buffers: list[Buffer] = []
     operands = (*launch.inputs, *launch.outputs)
     aliases = {len(launch.inputs) + result: source for source, result in launch.aliases}

@@ -106,6 +106,8 @@ class Importer(Builder):
         self.grid, self.mesh = grid, mesh
         # For each open `inner_grid`: its indices, and then its sizes.
         self.inner_grids: list[list[Value]] = []
+        # Whether an index that is written out of bounds is left for a check at run time.
+        self.defers_bounds = False
         self._depth = 0
         self._follows_source = True
 

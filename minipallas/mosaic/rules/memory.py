@@ -47,14 +47,12 @@ TABLE.add(
     reject("ref_transpose", "a ref cannot be transposed", "Transpose the loaded value.", BACKEND),
 )
 
-ALLOCATABLE = (*VMEM_SPACES, "smem", "semaphore")
+def _why_not_allocated(op: Op, target: Any) -> str | None:
+    spaces = (*VMEM_SPACES, "smem", "semaphore", *("any", "hbm") * target.allocates_hbm)
+    return None if op.result.space in spaces else "it can allocate only VMEM, SMEM and semaphores"
 
 
-@emits(
-    "alloc",
-    cell=None,
-    guard=when(lambda op: op.result.space in ALLOCATABLE, "it can allocate only VMEM and SMEM"),
-)
+@emits("alloc", cell=None, guard=_why_not_allocated)
 def allocate(context: Emitter, op: Op) -> Ref:
     ref = op.result.type
     assert isinstance(ref, RefType)

@@ -40,8 +40,8 @@ def _misaligned_slice(view: Value, target: Any) -> str | None:
         return None
     access, width = Access.of(view.producer), bits(view.dtype)
     rules = [
-        # From v6 on, a copy may end within a row of a tile.
-        ("last", LANES, target.info.generation < 6),
+        # From v6 on, some copies may start and end within a row of a tile.
+        ("last", LANES, True) if target.info.generation < 6 else ("last", 32 // width, False),
         ("second-to-last", 32 // width, True),
     ]
     axes = zip(map(as_range, access.index.dims[::-1]), access.ref.shape[::-1], rules)

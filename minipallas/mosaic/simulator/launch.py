@@ -88,7 +88,9 @@ def _load(payload: str) -> _Kernel:
     bitcasts = [op for op in ops if op.name == "tpu.memref_bitcast"]
     types = [type_ for op in bitcasts for type_ in (op.type, *op.operand_types)]
     finest_unit = min((sim.bit_width(type_.dtype) for type_ in types), default=32)
-    cores = main.attributes["iteration_bounds"][0] if any(map(dma.names_a_core, ops)) else 1
+    is_parallel = "parallel" in "".join(main.attributes.get("dimension_semantics", ())[:1])
+    has_cores = is_parallel and any(map(dma.names_a_core, ops))
+    cores = main.attributes["iteration_bounds"][0] if has_cores else 1
     return _Kernel(sim.Program(module, _HANDLERS, "Mosaic"), main, finest_unit, max(cores, 1))
 
 

@@ -57,7 +57,9 @@ class Core:
     def allocation(self, key: Hashable, name: str, type_: sim.Type) -> View:
         """The buffer for `key`. Like the chip's, it has one place for the whole kernel."""
         if key not in self.views:
-            if type_.dtype is None:
+            if self.index and memory_space(type_) in SHARED_SPACES:
+                view = self.machine.devices[self.device][0].allocation(key, name, type_)
+            elif type_.dtype is None:
                 view = View.allocate(key, name, type_.shape, SEMAPHORE_DTYPE, 64)
             else:
                 view = View.allocate(key, name, type_.shape, type_.dtype, self.machine.finest_unit)
@@ -91,7 +93,7 @@ class Core:
                 )
 
 
-class _Abandoned(Exception):  # noqa: N818
+class _Abandoned(Exception):
     """Unwinds a core after another has failed."""
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ...lowering import simulation as sim
 from .buffers import View
 from .dataflow import segments, write_backs
-from .machine import memory_space
+from .machine import SHARED_SPACES, memory_space
 
 HANDLERS = sim.HandlerTable()
 
@@ -67,7 +67,8 @@ def _allocate(op: sim.Op, program: sim.Program) -> sim.Step:
 
     def step(frame: sim.Frame) -> View:
         view = frame.state.allocation(op.number, name, op.type)
-        view.fill(sim.Poison.UNWRITTEN.code())
+        if memory_space(op.type) not in SHARED_SPACES:  # Another core may be using it already.
+            view.fill(sim.Poison.UNWRITTEN.code())
         return view
 
     return step
