@@ -172,7 +172,7 @@ class AsyncCopy:
             raise ArgumentError(
                 function="async_copy",
                 argument="dst_ref",
-                problem=f"is {dst.dtype}{list(dst.shape)}, and src_ref {src.dtype}{list(src.shape)}",
+                problem=f"is {dst.dtype}{list(dst.shape)}, src_ref {src.dtype}{list(src.shape)}",
                 remedy="Slice the larger one with .at[...], so that shapes and dtypes are equal.",
             )
         sems = [self.dst_sem, self.src_sem]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +13,12 @@ import numpy as np
 from jax import lax
 
 from ..core.errors import FailedCheckError, MinipallasError, OutOfBoundsError
+from ..core.location import Location
 from ..lowering.index_maps import last_block_index
-from ..lowering.indexing import ACCESS_OPS, Access
-from ..lowering.ir import Buffer, Op, Value
+from ..lowering.indexing import ACCESS_OPS, Access, Index
+from ..lowering.ir import Buffer, Kernel, Op, Value
 from ..lowering.ranges import bounds_of
+from .affine import extent_of, start_of, stays_inside
 from .flatten import validity
 from .instrument import Instrumenter, first_where, index_text, whole
 
@@ -99,7 +102,44 @@ class HintLowering(Instrumenter):
         return [bits]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    """An access or a view, as its error describes it."""
+
+    what: str
+    name: str
+    shape: tuple[int, ...]
+    location: Location | None
+
+    def error(self, place: str, *position: Any) -> MinipallasError:
+        return OutOfBoundsError(
+            access=f"{self.what} at {index_text(position)}",
+            ref=self.name,
+            detail=f"its shape is {self.shape}, {place}",
+            remedy="Mask the access, or keep the index in range.",
+            location=self.location,
+        )
+
+    def first_outside(self, index: Index, starts: Iterator[int]) -> tuple[_Site, list[int]] | None:
+        """Takes the values of the dynamic starts of `index`, and finds an element outside."""
+        first = [x if isinstance(x, int) else next(starts) for x in map(start_of, index.dims)]
+        for axis, (dim, size) in enumerate(zip(index.dims, self.shape)):
+            picked = range(first[axis], first[axis] + extent_of(dim), getattr(dim, "stride", 1))
+            for position in (x for x in picked if not 0 <= x < size):
+                return self, [*first[:axis], position, *first[axis + 1 :]]
+        return None
+
+
+def _any_outside(*starts: Any, lasts: tuple[int, ...]) -> tuple[Any, Any]:
+    stacked = jnp.stack([*starts, np.int32(0)])
+    return stacked, jnp.any((stacked < 0) | (stacked > jnp.array([*lasts, 0], stacked.dtype)))
+
+
 class BoundsChecks(Instrumenter):
+    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
+        super().__init__(kernel, options, mailbox)
+        self._windows: list[tuple[_Site, Index]] = []
+
     def before_step(self) -> None:
         if self.options.recorder is not None:
             self._record_step(self.options.recorder)
@@ -135,30 +175,51 @@ class BoundsChecks(Instrumenter):
 
         self.report(self.apply(_outside, index, limit=limit), error, lambda: [index])
 
+    def rewrite_ops(self, ops: Sequence[Op]) -> None:
+        super().rewrite_ops(ops)
+        self._report_windows()
+
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.regions or op.name == "host":
+            self._report_windows()
         if op.name in ACCESS_OPS and (self.options.check_reads or op.name != "load"):
             access = Access.unpack(operands, op.params)
-            self._check(access, op.params.get("what", f"the {op.name}"))
-            for view in access.ref.views:
+            for view in reversed(access.ref.views):
                 if view.name == "ref_index":
                     self._check(Access.of(view), "the view")
+            self._check(access, op.params.get("what", f"the {op.name}"))
         return self.copy(op, operands)
 
     def _check(self, access: Access, what: str) -> None:
-        valid = validity(self, access.index, self.options.reach(access.ref))
-        if valid is None or not valid.size:
+        index, shape = access.index, access.ref.shape
+        if all(map(stays_inside, index.dims, shape)) or {0, None} & {*index.shape}:
             return
-        wrong = self.apply(lax.bitwise_not, valid)
+        site = _Site(what, access.ref.root.name, shape, self.location)
+        if access.mask is None and not index.has_arrays:
+            self._windows.append((site, index))
+            return
+        self._report_windows()
+        wrong = self.apply(lax.bitwise_not, validity(self, index, shape))
         if access.mask is not None:
             wrong = self.apply(lax.bitwise_and, wrong, access.mask)
-        name, shape = access.ref.root.name, access.ref.shape
+        self.report(wrong, site.error, lambda: self.first_position(wrong, index))
 
-        def error(place: str, *position: Any) -> MinipallasError:
-            return OutOfBoundsError(
-                access=f"{what} at {index_text(position)}",
-                ref=name,
-                detail=f"its shape is {shape}, {place}",
-                remedy="Mask the access, or keep the index in range.",
-            )
+    def _report_windows(self) -> None:
+        """One test serves a whole run of plain slices, which keeps XLA's compile time down."""
+        windows, self._windows = self._windows, []
+        if not windows:
+            return
+        dims = [(dim, size) for site, index in windows for dim, size in zip(index.dims, site.shape)]
+        unsure = [(dim, size) for dim, size in dims if not isinstance(start_of(dim), int)]
+        lasts = tuple(size - extent_of(dim) for dim, size in unsure)
+        starts, wrong = self.call(_any_outside, *(start_of(dim) for dim, _ in unsure), lasts=lasts)
+        if any(isinstance(start_of(d), int) and not stays_inside(d, size) for d, size in dims):
+            wrong = self.constant(True, bool)
 
-        self.report(wrong, error, lambda: self.first_position(wrong, access.index))
+        def error(place: str, values: np.ndarray) -> MinipallasError:
+            remaining = map(int, values)
+            found = (site.first_outside(index, remaining) for site, index in windows)
+            site, position = next(pair for pair in found if pair is not None)
+            return site.error(place, *position)
+
+        self.report(wrong, error, lambda: [starts])
