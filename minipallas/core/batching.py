@@ -49,6 +49,10 @@ def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch)
             lax.broadcast(array, [axis.size]) if dim is None else jnp.moveaxis(array, dim, 0)
         )
         array_dims[position] = 0
+    # A DMA cannot pick one position of a tiled dimension, and only the last two are tiled.
+    for position, (operand, dim) in enumerate(zip(launch.inputs, array_dims)):
+        if operand.space in ("any", "hbm") and dim is not None and dim >= arrays[position].ndim - 2:
+            arrays[position], array_dims[position] = jnp.moveaxis(arrays[position], dim, 0), 0
     cost = launch.cost_estimate
     batched = dataclasses.replace(
         launch,
