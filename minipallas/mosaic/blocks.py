@@ -13,7 +13,7 @@ from ..lowering.ir import Buffer, Kernel
 from .alignment import known_multiple
 from .capabilities import bits
 from .chips import LANES, SUBLANES
-from .layouts import UNWINDOWED_SPACES, Layout
+from .layouts import UNWINDOWED_SPACES, Layout, low_padding
 from .params import CompilerParams
 from .shapes import round_up
 
@@ -112,6 +112,10 @@ def _buffer_fault(kernel: Kernel, buffer: Buffer) -> tuple[str, str] | None:
         return f"is in {space.upper()}, where a block must be the whole array", remedy
     if not kernel.grid and not buffer.is_whole:
         return "has a block that is not the whole array, but there is no grid", "Pass grid=(1,)."
+    if buffer.alias is not None and low_padding(buffer) != low_padding(
+        kernel.operands[buffer.alias]
+    ):
+        return "is aliased to an input with other low padding", "Give both the same padding."
     if mode and (mode.buffer_count not in (1, 2) or mode.use_lookahead):
         reason = "asks for more than two buffers, or for lookahead, which only emit_pipeline has"
         return reason, "Use pl.Buffered(1) or pl.Buffered(2)."

@@ -79,7 +79,7 @@ class _Call:
         return mlir_call(self._custom_call, operands, results)
 
     def _custom_call(self, ctx: Any, *operands: ir.Value) -> Sequence[ir.Value]:
-        kernel, effect = self.kernel, params_of(self.kernel).has_side_effects
+        kernel = self.kernel
         if compat.spans_unmapped_devices(ctx):
             raise errors.UnsupportedKernelError(
                 target=f"TPU {self.info.chip_version}",
@@ -88,34 +88,35 @@ class _Call:
                 remedy="Call it inside jax.shard_map, over every axis of the mesh.",
                 location=kernel.location,
             )
-        metadata = dict(kernel.metadata or {})
+        payload = self.payload(list(map(requested_space, operands)), compat.mosaic_ir_version(ctx))
+        # XLA names the instruction, and so its line in a profile, after the inner location.
+        with ir.Location.name("custom_call:", ir.Location.name(symbol_name(kernel))):
+            return compat.custom_call(
+                payloads.CUSTOM_CALL_TARGET_NAME,
+                result_types=[_tensor_type(aval) for aval in ctx.avals_out],
+                operands=operands,
+                backend_config=payload,
+                api_version=1,
+                has_side_effect=kernel.has_side_effects,
+                operand_output_aliases=self.aliases,
+                operand_layouts=[range(aval.ndim)[::-1] for aval in ctx.avals_in],
+                result_layouts=[range(aval.ndim)[::-1] for aval in ctx.avals_out],
+                extra_attributes=self._attributes(),
+            ).results
+
+    def _attributes(self) -> dict[str, Any]:
+        kernel, metadata = self.kernel, dict(self.kernel.metadata or {})
         if self.communicates and kernel.mesh:
-            metadata.setdefault(
-                "mesh_axes", json.dumps(sorted(str(name) for name, _ in kernel.mesh))
-            )
+            axes = sorted(str(name) for name, _ in kernel.mesh)
+            metadata.setdefault("mesh_axes", json.dumps(axes))
         frontend = {"kernel_metadata": json.dumps(metadata, sort_keys=True)} if metadata else {}
-        if effect is SideEffectType.DATAFLOW_SIDE_EFFECTING:
+        if params_of(kernel).has_side_effects is SideEffectType.DATAFLOW_SIDE_EFFECTING:
             frontend["xla_allow_dce_side_effecting_op"] = "true"
-        attributes: dict[str, ir.Attribute] = {
-            "kernel_name": ir.StringAttr.get(symbol_name(kernel))
-        }
+        attributes: dict[str, Any] = {"kernel_name": ir.StringAttr.get(symbol_name(kernel))}
         if frontend:
-            texts = {key: ir.StringAttr.get(text) for key, text in frontend.items()}
-            attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(texts)  # type: ignore[arg-type]
-        return compat.custom_call(
-            payloads.CUSTOM_CALL_TARGET_NAME,
-            result_types=[_tensor_type(aval) for aval in ctx.avals_out],
-            operands=operands,
-            backend_config=self.payload(
-                list(map(requested_space, operands)), compat.mosaic_ir_version(ctx)
-            ),
-            api_version=1,
-            has_side_effect=kernel.has_side_effects,
-            operand_output_aliases=self.aliases,
-            operand_layouts=[range(aval.ndim)[::-1] for aval in ctx.avals_in],
-            result_layouts=[range(aval.ndim)[::-1] for aval in ctx.avals_out],
-            extra_attributes=attributes,
-        ).results
+            texts: Any = {key: ir.StringAttr.get(text) for key, text in frontend.items()}
+            attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(texts)
+        return attributes
 
     def payload(self, spaces: Sequence[str | None], ir_version: int | None) -> str:
         """`spaces` are the memories that were asked for the operands."""

@@ -56,6 +56,7 @@ class Emitter:
         self.values: dict[Value, Any] = {}
         # For a vector that was made by transposing a column, that column.
         self._columns: dict[ir.Value, ir.Value] = {}
+        self._constants: dict[Any, ir.Value] = {}
         self._element = functools.cache(_element_type)
         self.location = functools.cache(_location)
 
@@ -88,8 +89,15 @@ class Emitter:
         return ir.MemRefType.get(sizes, element, memory_space=space)
 
     def constant(self, number: Any, dtype: Any = np.int32, shape: Sequence[int] = ()) -> ir.Value:
-        """A scalar, or a vector of one repeated number."""
-        element, array = self._element(np.dtype(dtype)), np.asarray(number, dtype)
+        """A scalar, or a vector of one repeated number. Each is made once in a block."""
+        array = np.asarray(number, dtype)
+        key = ir.InsertionPoint.current.block, array.dtype, array.tobytes(), tuple(shape)
+        if key not in self._constants:
+            self._constants[key] = self._new_constant(array, shape)
+        return self._constants[key]
+
+    def _new_constant(self, array: np.ndarray, shape: Sequence[int]) -> ir.Value:
+        element = self._element(array.dtype)
         attribute: ir.Attribute
         if isinstance(element, ir.IntegerType):
             width = element.width
@@ -97,7 +105,7 @@ class Emitter:
             attribute = ir.IntegerAttr.get(element, pattern - (pattern >> width - 1 << width))
         else:
             attribute = ir.FloatAttr.get(element, float(array))
-        type_ = self.type(shape, dtype)
+        type_ = self.type(shape, array.dtype)
         if shape:
             attribute = ir.DenseElementsAttr.get_splat(type_, attribute)
         return arith.constant(type_, attribute)

@@ -1,7 +1,8 @@
 """How an operand is presented to libtpu, where that differs from how the kernel sees it.
 
 A TPU tiles the last two dimensions of every array. So an array with too few dimensions gains
-some of size 1, and the dimensions that `vmap` added move out of the last two places.
+some of size 1, and the dimensions that `vmap` added move out of the last two places. libtpu
+cannot start a window before its array, so an array also gains the low padding of its `Element`s.
 """
 
 from __future__ import annotations
@@ -37,6 +38,10 @@ def unit_axes(ref: RefType, info: TpuInfo, rank: int | None = None) -> int:
     return max(2 - rank, 0) if needs_row else 0
 
 
+def low_padding(buffer: Buffer) -> list[int]:
+    return [getattr(dim, "padding", (0, 0))[0] for dim in buffer.block]
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """`axes` has, for each dimension that libtpu sees, the operand's dimension or None."""
@@ -60,7 +65,8 @@ class Layout:
 
     @property
     def array(self) -> jax.ShapeDtypeStruct:
-        shape = self.arrange(self.buffer.array.shape, 1)
+        sizes = [low + size for low, size in zip(low_padding(self.buffer), self.buffer.array.shape)]
+        shape = self.arrange(sizes, 1)
         return jax.ShapeDtypeStruct(shape, carrier(self.buffer.array.dtype))
 
     @property
@@ -84,12 +90,17 @@ class Layout:
             array = array.astype(np.int32)
         elif array.dtype != self.array.dtype:
             array = lax.bitcast_convert_type(array, self.array.dtype)
+        if any(low_padding(self.buffer)):
+            edges = [(low, 0, 0) for low in low_padding(self.buffer)]
+            array = lax.pad(array, np.zeros((), array.dtype), edges)
         return lax.transpose(array, self._order).reshape(self.array.shape)
 
     def from_device(self, array: Any) -> Any:
         own = self.buffer.array
-        array = array.reshape([own.shape[axis] for axis in self._order])
+        array = array.reshape([n for n, axis in zip(array.shape, self.axes) if axis is not None])
         array = lax.transpose(array, np.argsort(self._order).tolist())
+        if any(low_padding(self.buffer)):
+            array = lax.slice(array, low_padding(self.buffer), array.shape)
         if own.dtype == np.bool_:
             return array != 0
         return array if array.dtype == own.dtype else lax.bitcast_convert_type(array, own.dtype)

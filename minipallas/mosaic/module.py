@@ -91,8 +91,8 @@ def _window(context: Emitter, name: str, layout: Layout, prefetch: Sequence[Layo
             func.return_(layout.arrange(indices, context.constant(0)))
     texts = {}
     if counts_elements:
-        low, high = zip(*(getattr(dim, "padding", (0, 0)) for dim in layout.block))
-        texts["window_kind"] = f"#tpu.element_window<{list(low)}, {list(high)}>"
+        high = [getattr(dim, "padding", (0, 0))[1] for dim in layout.block]
+        texts["window_kind"] = f"#tpu.element_window<{[0] * len(high)}, {high}>"
     if buffer.pipeline_mode or (buffer.is_whole and buffer.ref.space != "smem"):
         mode = "synchronous" if buffer_count(buffer) == 1 else "double_buffered"
         texts["pipeline_mode"] = f"#tpu.pipeline_mode<{mode}>"

@@ -47,6 +47,7 @@ TABLE.add(
     reject("ref_transpose", "a ref cannot be transposed", "Transpose the loaded value.", BACKEND),
 )
 
+
 def _why_not_allocated(op: Op, target: Any) -> str | None:
     spaces = (*VMEM_SPACES, "smem", "semaphore", *("any", "hbm") * target.allocates_hbm)
     return None if op.result.space in spaces else "it can allocate only VMEM, SMEM and semaphores"

@@ -1,0 +1,141 @@
+"""What a TPU cannot do is refused before libtpu sees it, with the numbers and a way out."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from tests.helpers import copy_kernel, elementwise, f32, i32
+from tests.mosaic.harness import HBM, SMEM, lower_without_libtpu
+
+
+def refusal(error, function, *args, chip="v5e"):
+    with pytest.raises(error) as caught:
+        lower_without_libtpu(function, *args, chip=chip)
+    assert "tests" in caught.value.location.file
+    assert caught.value.remedy
+    return str(caught.value)
+
+
+def blocked(shape, block, index_map=lambda i: (i, 0), **options):
+    spec = pl.BlockSpec(block, index_map, options.pop("pipeline_mode", None))
+    options = dict(grid=2, in_specs=[spec], out_specs=spec) | options
+    return pl.pallas_call(copy_kernel, f32(*shape), **options), f32(*shape)
+
+
+@pytest.mark.parametrize(
+    "shape, block, nearest",
+    [
+        ((64, 512), (6, 100), "(8, 128)"),
+        ((20, 300), (10, 290), "(8, 300)"),
+        ((4096,), (1500,), "(1024,)"),
+    ],
+)
+def test_the_nearest_legal_block_is_suggested(shape, block, nearest):
+    index_map = lambda i: (i, 0)[: len(shape)]
+    assert f"shape is {nearest}" in refusal(pl.TilingError, *blocked(shape, block, index_map))
+
+
+def test_unaligned_element_offsets():
+    call = blocked((64, 128), (pl.Element(8), pl.Element(128)), lambda i: (3 * i, 0))
+    assert "pl.multiple_of" in refusal(pl.TilingError, *call)
+
+
+def test_double_buffers_count_against_vmem():
+    message = refusal(pl.MemoryLimitError, *blocked((2048, 1024), (1024, 1024)), chip="v4")
+    assert "16 MiB" in message and "2 buffers of 4 MiB" in message
+    single = blocked((2048, 1024), (1024, 1024), pipeline_mode=pl.Buffered(1))
+    lower_without_libtpu(*single, chip="v4")
+
+
+def test_scoped_buffers_count_against_the_limit():
+    def kernel(out):
+        pl.run_scoped(
+            lambda big: pltpu.sync_copy(big.at[:8], out), pltpu.VMEM((4096, 128), np.float32)
+        )
+
+    params = pltpu.CompilerParams(vmem_limit_bytes=1 << 20)
+    call = pl.pallas_call(kernel, f32(8, 128), compiler_params=params)
+    assert "big: 2 MiB" in refusal(pl.MemoryLimitError, call)
+
+
+def test_smem_is_small():
+    call = pl.pallas_call(lambda x, out: None, f32(8, 128), in_specs=[SMEM])
+    assert "of SMEM" in refusal(pl.MemoryLimitError, call, i32(1 << 19))
+
+
+def test_hbm_is_not_loaded_from():
+    call = pl.pallas_call(copy_kernel, f32(8, 128), in_specs=[HBM])
+    assert "x_ref, which is in pl.ANY" in refusal(pl.MemorySpaceError, call, f32(8, 128))
+
+
+def test_a_revisited_output_block():
+    call = blocked((16, 128), (8, 128), lambda i, j: (j, 0), grid=(3, 2))
+    assert "returns to it" in refusal(pl.HazardError, *call)
+
+
+def test_an_aliased_output_that_is_never_written():
+    call = pl.pallas_call(lambda x, out: None, f32(8, 128), input_output_aliases={0: 0})
+    assert "out[...] = x[...]" in refusal(pl.HazardError, call, f32(8, 128))
+
+
+@pytest.mark.parametrize("dtype, remedy", [("int64", "emulate_int64=True"), ("float64", "float32")])
+def test_64_bit_types(dtype, remedy):
+    with jax.enable_x64():
+        message = refusal(
+            pl.UnsupportedDtypeError, elementwise(lambda x: x.astype(dtype)), i32(8, 128)
+        )
+    assert f"TPU v5e has no {dtype} (convert_element_type int32 -> {dtype})" in message
+    assert remedy in message
+
+
+@pytest.mark.parametrize(
+    "dtype, index, words",
+    [("float32", np.s_[:, 8:136], "8:136 of the last"), ("bfloat16", np.s_[3:5], "multiples of 2")],
+)
+def test_a_misaligned_copy(dtype, index, words):
+    x = np.zeros((16, 256), jnp.dtype(dtype))
+    call = pl.pallas_call(
+        lambda x, out: pltpu.sync_copy(x.at[index], out), x[index], in_specs=[HBM]
+    )
+    assert words in refusal(pl.TilingError, call, x)
+
+
+def barrier(out):
+    pl.semaphore_wait(pltpu.get_barrier_semaphore(), 0)
+
+
+def two_cores(out, sem):
+    pltpu.core_barrier(sem, core_axis_name="core")
+
+
+@pytest.mark.parametrize(
+    "words, call",
+    [
+        ("without a collective_id", pl.pallas_call(barrier, f32(8, 128))),
+        (
+            "dimension_semantics has 1",
+            pl.pallas_call(
+                lambda out: None, f32(8, 128), compiler_params=pltpu.CompilerParams(["parallel"])
+            ),
+        ),
+        (
+            "is scratch in HBM",
+            pl.pallas_call(lambda *_: None, f32(8), scratch_shapes=[pltpu.HBM((8,), np.float32)]),
+        ),
+        (
+            "2 cores signal each other, and a device has 1",
+            pl.kernel(
+                two_cores,
+                f32(8),
+                mesh=pltpu.TensorCoreMesh(axis_name="core", num_cores=2),
+                scratch_types=[pltpu.SemaphoreType.REGULAR],
+            ),
+        ),
+    ],
+    ids=["barrier", "semantics", "scratch", "cores"],
+)
+def test_calls_that_a_tpu_cannot_express(words, call):
+    assert words in refusal(pl.UnsupportedKernelError, call)
