@@ -22,6 +22,7 @@ class Builder:
         self.ops: list[Op] = []
         self.location = location
         self.origin: Step | None = None
+        self._constants: dict[Any, Value] = {}  # Those of the current region.
 
     def add(
         self,
@@ -35,7 +36,8 @@ class Builder:
         effectful: bool = False,
     ) -> tuple[Value, ...]:
         """Appends an op as it is given, and returns its results."""
-        effectful = effectful or any(op.effectful for region in regions for op in region.ops)
+        if regions and not effectful:
+            effectful = any(op.effectful for region in regions for op in region.ops)
         results = tuple(map(Value, types))
         op = Op(
             name,
@@ -56,11 +58,15 @@ class Builder:
         return results
 
     def constant(self, value: Any, dtype: Any, weak: bool = False) -> Value:
-        with np.errstate(all="ignore"):
-            array = np.asarray(value).astype(dtype)
-        return self.add(
-            "constant", (), [ArrayType(array.shape, array.dtype, weak)], {"value": array}
-        )[0]
+        array = np.asarray(value)
+        if array.dtype != dtype:
+            with np.errstate(all="ignore"):
+                array = array.astype(dtype)
+        key = array.shape, array.dtype, weak, array.tobytes()
+        if key not in self._constants:
+            type_ = ArrayType(array.shape, array.dtype, weak)
+            self._constants[key] = self.add("constant", (), [type_], {"value": array})[0]
+        return self._constants[key]
 
     def broadcast(
         self, value: Value, shape: Sequence[int], dims: Sequence[int] | None = None
@@ -113,13 +119,13 @@ class Builder:
     @contextlib.contextmanager
     def region(self, args: Sequence[Value] = ()) -> Iterator[Region]:
         """Sends new ops to a new region, whose `results` the caller sets."""
-        outer, location = self.ops, self.location
+        outer = self.ops, self.location, self._constants
         region = Region(tuple(args), [], ())
-        self.ops = region.ops
+        self.ops, self._constants = region.ops, {}
         try:
             yield region
         finally:
-            self.ops, self.location = outer, location
+            self.ops, self.location, self._constants = outer
 
 
 # For integer ops: the operand that changes nothing, and whether it may also be on the left.

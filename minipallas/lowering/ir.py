@@ -28,7 +28,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -182,6 +182,11 @@ class Op:
             return self.results[0].dtype if self.results else None
         return self.operands[0].dtype
 
+    def with_values(self, operands: Sequence[Value], results: tuple[Value, ...]) -> Op:
+        """A copy. Every pass makes one of every op, and `dataclasses.replace` is slow."""
+        fields = self.location, self.primitive, self.effectful, self.origin, self.rule
+        return Op(self.name, tuple(operands), results, self.params, self.regions, *fields)
+
     def describe(self) -> str:
         """The op's name with its dtypes, as errors show it."""
         arrays = [v for v in self.operands if not v.is_ref] or self.operands
@@ -201,10 +206,11 @@ class Region:
 
     def walk(self) -> Iterator[Op]:
         """Every op in program order, each before those in its regions."""
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        pending = self.ops[::-1]
+        while pending:
+            yield (op := pending.pop())
+            if op.regions:
+                pending += [inner for region in op.regions for inner in region.ops][::-1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -46,6 +47,7 @@ class Legaliser(Rewriter):
         self._keep_rules = keep_rules
         self.rules_used: set[Rule | None] = set()
         self._target, self._overlay, self._refuse = target, overlay, refuse
+        self._candidates = functools.cache(lambda op: [*TABLE.candidates(op, target.name, overlay)])
 
     def run(self) -> Kernel:
         return drop_dead_code(super().run())
@@ -67,7 +69,7 @@ class Legaliser(Rewriter):
 
     def _lower(self, op: Op, stack: list[_Frame]) -> None:
         """Appends `op` if it is native, or else pushes what replaces it."""
-        op = dataclasses.replace(op, operands=tuple(self.lookup(op.operands)))
+        op = op.with_values(self.lookup(op.operands), op.results)
         self.location = op.location
         rule = None
         try:
@@ -84,14 +86,13 @@ class Legaliser(Rewriter):
     def _choose(self, op: Op) -> Rule | None:
         """The first rule that applies. None leaves an array constant for the pipeline to hoist."""
         target = self._target
-        missing = next(
-            (x.dtype for x in (*op.results, *op.operands) if not target.matrix.holds(x.dtype)), None
-        )
+        dtypes = [x.type.dtype for x in op.results + op.operands]
+        missing = next(itertools.filterfalse(target.matrix.holds, dtypes), None)
         if missing is None and op.name == "constant" and op.result.ndim and target.name != "cpu":
             return None
         reasons: list[str] = []
         native_dtypes: set[np.dtype] = set()
-        for rule in TABLE.candidates(op.name, target.name, self._overlay):
+        for rule in self._candidates(op.name):
             action = rule.action
             if missing is not None and rule not in self._overlay.rules:
                 break

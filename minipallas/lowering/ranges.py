@@ -120,6 +120,8 @@ def infer_bounds(op: Op) -> Bounds | None:
         return None
     if op.name == "constant":
         value = op.params["value"]
+        if not value.ndim:
+            return int(value), int(value)
         return (int(value.min()), int(value.max())) if value.size else None
     if op.name == "iota":
         found: Bounds | None = 0, max(op.result.shape[op.params["dimension"]] - 1, 0)

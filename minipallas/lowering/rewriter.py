@@ -54,10 +54,12 @@ class Rewriter(Importer):
 
     def copy(self, op: Op, operands: Sequence[Value], **changes: Any) -> tuple[Value, ...]:
         """Appends `op` with new operands and rewritten regions. `changes` replace its fields."""
-        if "regions" not in changes:
+        if op.regions and "regions" not in changes:
             changes["regions"] = tuple(map(self.rewrite_region, op.regions))
         results = changes.pop("results", None) or tuple(map(self.like, op.results))
-        new = dataclasses.replace(op, operands=tuple(operands), results=results, **changes)
+        new = op.with_values(operands, results)
+        for field, value in changes.items():
+            setattr(new, field, value)
         for result in results:
             result.producer = new
         self.ops.append(new)

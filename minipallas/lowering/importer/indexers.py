@@ -156,12 +156,15 @@ def _static_if_inside(value: Value, extent: int, size: int | None) -> Field:
 
 def _offset(importer: Importer, outer: Range, position: Field) -> Field:
     """`outer.start + position * outer.stride`."""
+    scaled = position
     if isinstance(position, int):
-        scaled: Field = position * outer.stride
-    else:
+        scaled = position * outer.stride
+    elif outer.stride != 1:
         scaled = importer.apply(lax.mul, position, outer.stride)
     if isinstance(outer.start, int) and isinstance(scaled, int):
         return outer.start + scaled
+    if 0 in (outer.start, scaled):
+        return outer.start or scaled
     return importer.apply(lax.add, outer.start, scaled)
 
 

@@ -164,11 +164,9 @@ class Importer(Builder):
     def _equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
         handler = _HANDLERS.get(eqn.primitive.name)
         if handler is None:
-            extended = any(
-                not isinstance(atom.aval.dtype, np.dtype) and is_key(atom.aval)
-                for atom in (*eqn.invars, *eqn.outvars)
-            )
-            handler = _HANDLERS[KEYED if extended else PLAIN]
+            avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+            extended = [aval for aval in avals if not isinstance(aval.dtype, np.dtype)]
+            handler = _HANDLERS[KEYED if any(map(is_key, extended)) else PLAIN]
         return handler(self, eqn, operands)
 
     def array(self, array: Any, aval: Any = None) -> Value:
