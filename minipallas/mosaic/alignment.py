@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.helpers import next_power_of_2
@@ -54,7 +54,7 @@ def known_multiple(index: int | Value, depth: int = _DEEPEST) -> int:
     return 1 if multiples[0] % right else multiples[0] // int(right)
 
 
-_COMBINATIONS = {
+_COMBINATIONS: dict[str, Callable[[list[int]], int]] = {
     **dict.fromkeys("add sub neg rem max min or xor clamp select_n".split(), min),
     "convert_element_type": min,
     "and": max,

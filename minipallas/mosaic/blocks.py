@@ -31,7 +31,7 @@ def params_of(kernel: Kernel) -> CompilerParams:
 def dimension_semantics(kernel: Kernel) -> list[str]:
     """One word for each axis of the grid. Those that `vmap` added are parallel."""
     batched = sum(axis.batched for axis in kernel.grid)
-    given = params_of(kernel).dimension_semantics or [None] * (len(kernel.grid) - batched)
+    given: Any = params_of(kernel).dimension_semantics or [None] * (len(kernel.grid) - batched)
     return ["parallel"] * batched + [getattr(kind, "value", kind) or "arbitrary" for kind in given]
 
 

@@ -61,13 +61,15 @@ def capacity_problems(kernel: Kernel, target: MosaicTarget) -> Iterator[errors.M
     """XLA's default allowance of VMEM is not a certain limit: flags can raise it."""
     vmem, asked = target.info.vmem_capacity_bytes, params_of(kernel).vmem_limit_bytes
     shrink = "Use smaller blocks or less scratch; pl.Buffered(1) halves the room for a block."
-    limits = [(_SMEM, "SMEM", target.info.smem_capacity_bytes, "Put the larger arrays in VMEM.")]
+    limits: list[tuple[Sequence[str], str, int, str]] = [
+        (_SMEM, "SMEM", target.info.smem_capacity_bytes, "Put the larger arrays in VMEM.")
+    ]
     if asked is not None and asked < vmem:
         limits.append(
             (_VMEM, "VMEM under vmem_limit_bytes", asked, f"Raise the limit. Or: {shrink}")
         )
     else:
-        limits.append((_VMEM, "VMEM", vmem - 1, shrink))  # type: ignore[arg-type]
+        limits.append((_VMEM, "VMEM", vmem - 1, shrink))
     for spaces, memory, limit, remedy in limits:
         uses = sorted(_uses(kernel, spaces), key=lambda use: -_total([use]))
         if _total(uses) > limit:

@@ -20,9 +20,9 @@ def payload_of(function, args, mesh):
     found = []
 
     def visit(op):
-        if op.name == "stablehlo.custom_call":
-            if op.attributes["call_target_name"].value == "tpu_custom_call":
-                found.append(op.attributes["backend_config"].value)
+        is_call = op.name == "stablehlo.custom_call"
+        if is_call and op.attributes["call_target_name"].value == "tpu_custom_call":
+            found.append(op.attributes["backend_config"].value)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)

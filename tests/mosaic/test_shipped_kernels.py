@@ -1,4 +1,4 @@
-"""The TPU kernels that ship with JAX run unmodified, at several dtypes and under transformations."""
+"""The TPU kernels that ship with JAX run unmodified, in several dtypes and transformations."""
 
 import functools
 import importlib

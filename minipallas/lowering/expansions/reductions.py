@@ -127,17 +127,15 @@ def scan_by_doubling(combine: _Combine, x: Array, *, axis: int, reverse: bool) -
     """An inclusive scan in log2(n) steps, each combining with the element 1, 2, 4... before."""
     size, distance = x.shape[axis], 1
     while distance < size:
-        if reverse:
-            done = between(x, size - distance, size, axis)
-        else:
-            done = between(x, 0, distance, axis)
+        first = size - distance if reverse else 0
+        done = between(x, first, first + distance, axis)
         joined = combine(between(x, 0, size - distance, axis), between(x, distance, size, axis))
         x = lax.concatenate([joined, done] if reverse else [done, joined], axis)
         distance *= 2
     return x
 
 
-for _op, _family, _function in [
+_BY_FAMILY: list[tuple[str, Callable[..., Any], Any]] = [
     ("reduce_prod", fold_halves, lax.mul),
     ("reduce_and", fold_halves, lax.bitwise_and),
     ("reduce_or", fold_halves, lax.bitwise_or),
@@ -149,5 +147,6 @@ for _op, _family, _function in [
     ("cummax", scan_by_doubling, lax.max),
     ("cummin", scan_by_doubling, lax.min),
     ("cumlogsumexp", scan_by_doubling, jnp.logaddexp),
-]:
-    TABLE.add(expand(_op, functools.partial(_family, _function)))  # type: ignore[arg-type]
+]
+for _op, _family, _function in _BY_FAMILY:
+    TABLE.add(expand(_op, functools.partial(_family, _function)))

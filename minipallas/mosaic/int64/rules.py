@@ -30,7 +30,7 @@ def _convert(x: Any, *, new_dtype: Any, **_: Any) -> Any:
     return Wide(x.low, x.high, signed) if isinstance(x, Wide) else words.from_narrow(x, signed)
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def _plain(function: Any) -> Callable[..., Any]:
     return lambda *operands, **_: function(*operands)
 
 

@@ -91,18 +91,13 @@ class _Splitter(Rewriter):
         alias = None if buffer.alias is None else sum(counts[: buffer.alias])
         if not _is_wide(buffer.ref):
             return [dataclasses.replace(self.rewrite_buffer(buffer), alias=alias)]
-        return [
-            _WordBuffer(
-                **vars(self.rewrite_buffer(buffer))
-                | {
-                    "ref": ref,
-                    "array": ArrayType(buffer.array.shape, WORD),
-                    "alias": None if alias is None else alias + number,
-                },
-                whole=buffer.array.dtype,
-            )
-            for number, ref in enumerate(self.mapping[buffer.ref])
-        ]
+        halves: list[Buffer] = []
+        for number, ref in enumerate(self.mapping[buffer.ref]):
+            half = _WordBuffer(**vars(self.rewrite_buffer(buffer)), whole=buffer.array.dtype)
+            array = ArrayType(buffer.array.shape, WORD)
+            own = None if alias is None else alias + number
+            halves.append(dataclasses.replace(half, ref=ref, array=array, alias=own))
+        return halves
 
     def rewrite_region(self, region: Region, args: Sequence[Value] | None = None) -> Region:
         twins = [_twin(arg) for arg in region.args]

@@ -28,6 +28,7 @@ _BUFFER_SPACES = {
     "any": TpuMemorySpace.HBM,
     "hbm": TpuMemorySpace.HBM,
 }
+_STATIC = {"static": True}
 COUNTERS = ("copy_in_slot", "wait_in_slot", "copy_out_slot", "wait_out_slot")
 
 
@@ -51,8 +52,8 @@ def _refuse(argument: str, problem: str, remedy: str = "") -> NoReturn:
     raise ArgumentError(function="BufferedRef", argument=argument, problem=problem, remedy=remedy)
 
 
-def _static(default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata=_STATIC)
 
 
 def _depths(count: Any, kind: BufferType) -> tuple[int, int]:
@@ -97,8 +98,8 @@ class BufferedRef:
             of the four stages.
     """
 
-    spec: BlockSpec = _static()
-    buffer_type: BufferType = _static()
+    spec: BlockSpec = dataclasses.field(metadata=_STATIC)
+    buffer_type: BufferType = dataclasses.field(metadata=_STATIC)
     in_buffer_count: int = _static(0)
     out_buffer_count: int = _static(0)
     use_lookahead: bool = _static(False)

@@ -130,7 +130,7 @@ def _too_many_scalars(op: Op, target: Any) -> errors.MinipallasError:
         access=f"{op.name} an array of shape {access.index.shape} in",
         ref=access.ref.root.name,
         memory_space="SMEM",
-        remedy=f"SMEM holds scalars: take at most {MOST_SCALARS} at once, or put the array in VMEM.",
+        remedy=f"SMEM holds scalars: take at most {MOST_SCALARS} at once, or use VMEM.",
     )
 
 
@@ -212,7 +212,8 @@ def points_as_ranges(*operands: Any, **params: Any) -> Array | None:
     mask = None if access.mask is None else access.mask.reshape(shape)
     if not access.values:
         return _load(access.ref, dims, mask).reshape(access.index.shape)
-    return _store(access.ref, dims, access.values[0].reshape(shape), mask)
+    _store(access.ref, dims, access.values[0].reshape(shape), mask)
+    return None
 
 
 def _cover(access: Access, axis: int) -> tuple[Range, Any]:
@@ -271,7 +272,8 @@ def _access_covering_box(axis: int, *operands: Any, **params: Any) -> Array | No
         chosen = jnp.ones(access.index.shape, bool) if access.mask is None else access.mask
         chosen = _spaced(chosen.astype(np.int32), dim.stride, axis)
         mask &= _shifted(chosen, offset, cover.size, axis) != 0
-    return _store(access.ref, dims, value, mask)
+    _store(access.ref, dims, value, mask)
+    return None
 
 
 def _is_awkward(axis: int, op: Op, target: Any) -> str | None:

@@ -47,12 +47,13 @@ def _misaligned_slice(view: Value, target: Any) -> str | None:
     axes = zip(map(as_range, access.index.dims[::-1]), access.ref.shape[::-1], rules)
     for dim, extent, (name, multiple, ends_aligned) in axes:
         start, size = dim.start, dim.size
-        if isinstance(start, int) and isinstance(size, int):
-            if start % multiple or (ends_aligned and size % multiple and start + size != extent):
-                return (
-                    f"it takes {start}:{start + size} of the {name} dimension, and a DMA of "
-                    f"{view.dtype} moves that dimension in multiples of {multiple}"
-                )
+        if not (isinstance(start, int) and isinstance(size, int)):
+            continue
+        if start % multiple or (ends_aligned and size % multiple and start + size != extent):
+            return (
+                f"it takes {start}:{start + size} of the {name} dimension, and a DMA of "
+                f"{view.dtype} moves that dimension in multiples of {multiple}"
+            )
     return None
 
 

@@ -138,7 +138,7 @@ def _matmul(op: sim.Op, program: sim.Program) -> sim.Step:
             return None
         kept = "".join(a for a in axes if a in out_axes)
         poison = np.einsum(f"{kept}->{''.join(a for a in out_axes if a in kept)}", poison)
-        return np.expand_dims(poison, [i for i, a in enumerate(out_axes) if a not in kept])
+        return np.expand_dims(poison, tuple(i for i, a in enumerate(out_axes) if a not in kept))
 
     def step(frame: sim.Frame, lhs: sim.Tensor, rhs: sim.Tensor, acc: sim.Tensor) -> sim.Tensor:
         # Sums of products of the matrix unit's integers are exact in float64, which is far faster.

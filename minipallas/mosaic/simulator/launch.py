@@ -136,7 +136,8 @@ class _Pipeline:
         types = body.argument_types[len(device.grid) :]
         arrays = [*device.inputs, *device.outputs]
         prefetched = attributes.get("scalar_prefetch", 0)
-        params = [{}] * prefetched + list(attributes.get("window_params", [{}] * len(arrays)))
+        params: list[Mapping[str, Any]] = [{}] * prefetched
+        params += attributes.get("window_params", [{}] * len(arrays))
         self._refs: list[View] = []
         self._inputs: list[Window] = []
         self._outputs: list[Window] = []

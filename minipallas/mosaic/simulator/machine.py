@@ -87,7 +87,7 @@ class Core:
                 problem = f"is {semaphore.count}, not 0, when the kernel ends"
                 if semaphore.arrivals:
                     problem = "has a DMA that the kernel never waits for"
-                location = semaphore.last_signal and semaphore.last_signal.location
+                location = semaphore.last_signal.location if semaphore.last_signal else None
                 raise errors.SemaphoreError(
                     semaphore=semaphore.name, problem=problem, location=location
                 )

@@ -95,7 +95,7 @@ def _accessed(
     if mask is None and op.name.endswith("load") and shape:
         stray = bool(box.fault)
     else:
-        stray = (box.in_padding if mask is None else box.in_padding & mask).any()
+        stray = bool((box.in_padding if mask is None else box.in_padding & mask).any())
     if stray:
         raise program.undefined(op, view.fault or view.describe(starts, sizes), _KEEP_INSIDE)
     return box

@@ -18,7 +18,7 @@ class Window:
         self.array, self.block = array, block
         self.is_prefetched = "synchronous" not in params.get("pipeline_mode", "")
         self._program = program
-        self._index_map = params.get("transform_indices")
+        self._index_map = params.get("transform_indices", "")
         self._is_read_in = "<any>" in params.get("revisit_mode", "")
         self._padding: list[int] | None = None
         if low := re.search(r"element_window<(\[.*?\])", params.get("window_kind", "")):
