@@ -93,7 +93,7 @@ def test_a_subclass_moves_blocks_in_its_own_way(mode):
         pl.run_scoped(
             lambda *allocations: pipeline((cache, table), out, allocations=allocations),
             GatheredPages(pages=2, **fields),
-            pltpu.BufferedRef.output(spec, np.float32),
+            pltpu.BufferedRef.output(spec, cache.dtype),
         )
 
     check(mode, in_hbm(kernel, cache[table], [SMEM, HBM]), table, cache, expected=cache[table] + 1)

@@ -142,7 +142,7 @@ class BufferedRef:
         and `tiling` are not needed.
         """
         inward, outward = _depths(buffer_count, buffer_type)
-        has_shape = isinstance(getattr(dtype_or_type, "shape", None), tuple)
+        has_shape = not isinstance(dtype_or_type, type | str | np.dtype)
         is_whole = has_shape and (is_trivial_windowing or spec.block_shape is None)
         if is_used_in_place(spec, source_memory_space):
             return cls(spec, buffer_type, is_trivial_windowing=is_whole or spec.block_shape is None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -55,6 +55,13 @@ def _kind(dtype: Any) -> int:
     return 1 if jnp.issubdtype(dtype, jnp.signedinteger) else 2
 
 
+def _define(names: Sequence[str], meaning: Any, is_needed: Callable[[Op], bool]) -> None:
+    """Gives integer ops JAX's meaning, where their operands may be ones that MLIR leaves open."""
+    for name in names:
+        function = functools.partial(meaning, name)
+        TABLE.add(expand(name, function, BACKEND, INTEGERS_32, guard=when(is_needed)))
+
+
 def _may_overshift(op: Op) -> bool:
     low, high = bounds_of(op.operands[1])
     return low < 0 or high >= 32
@@ -68,18 +75,7 @@ def _shift_in_range(name: str, x: Array, amount: Array) -> Array:
     return choose(inside, getattr(lax, name)(x, amount & 31), 0)
 
 
-TABLE.add(
-    *(
-        expand(
-            name,
-            functools.partial(_shift_in_range, name),
-            BACKEND,
-            INTEGERS_32,
-            guard=when(_may_overshift),
-        )
-        for name in SHIFTS
-    )
-)
+_define(SHIFTS, _shift_in_range, _may_overshift)
 
 
 def _may_be_undefined(op: Op) -> bool:
@@ -99,18 +95,7 @@ def _divide_as_jax_does(name: str, x: Array, y: Array) -> Array:
     return choose(is_zero, -1, result if negates is None else choose(negates, -x, result))
 
 
-TABLE.add(
-    *(
-        expand(
-            name,
-            functools.partial(_divide_as_jax_does, name),
-            BACKEND,
-            INTEGERS_32,
-            guard=when(_may_be_undefined),
-        )
-        for name in ("div", "rem")
-    )
-)
+_define(("div", "rem"), _divide_as_jax_does, _may_be_undefined)
 
 
 def _has_one_dtype(op: Op) -> bool:
