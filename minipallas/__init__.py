@@ -185,17 +185,20 @@ pallas_export_experimental = _deprecation.Unimplemented(
     "kernels with symbolic shapes", "Export the function once for each shape."
 )
 
-_MOVED = {
-    "max_contiguous": ("plt", "triton"),
-    "reciprocal": ("pltpu", "tpu"),
-    **{
-        f"atomic_{kind}": ("plt", "triton")
-        for kind in ("add", "and", "cas", "max", "min", "or", "xchg", "xor")
-    },
-}
+_ATOMICS = [f"atomic_{kind}" for kind in ("add", "and", "cas", "max", "min", "or", "xchg", "xor")]
+
+
+def _from_face(face: str, name: str) -> _Any:
+    """A function of `tpu` or `triton`, which is imported only when the function is called."""
+    return lambda *args, **kwargs: getattr(__getattr__(face), name)(*args, **kwargs)
+
+
 _removed = _deprecation.module_getattr(
     "pl",
     {
+        **{name: (f"plt.{name}", getattr(_access, name)) for name in _ATOMICS},
+        "max_contiguous": ("plt.max_contiguous", _from_face("triton", "max_contiguous")),
+        "reciprocal": ("pltpu.reciprocal", _from_face("tpu", "reciprocal")),
         "core_map": ("pl.kernel", _meshes.core_map),
         "debug_checks_enabled": ("pl.enable_debug_checks.value", lambda: enable_debug_checks.value),
         "dot": ("jnp.dot or plt.dot", _helpers.legacy_dot),
@@ -209,8 +212,4 @@ _removed = _deprecation.module_getattr(
 def __getattr__(name: str) -> _Any:
     if name in ("tpu", "triton"):
         return _importlib.import_module(f".{name}", __name__)
-    if name in _MOVED:
-        prefix, module = _MOVED[name]
-        _deprecation.warn_removed(f"pl.{name}", f"{prefix}.{name}")
-        return getattr(__getattr__(module), name)
     return _kept_submodule(name) or _removed(name)

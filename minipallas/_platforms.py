@@ -45,7 +45,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
         kernel = pipeline.run()
     except MinipallasError as refusal:
         if not [observer for observer in OBSERVERS if observer.lowering(launch, refusal)]:
-            raise
+            raise refusal.with_traceback(None)  # noqa: B904  (the passes' frames are no help)
         blanks = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
         return blanks(ctx, *values)
     for observer in OBSERVERS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax._src import (
@@ -30,15 +30,15 @@ from jax._src.state import types as state_types
 
 from .location import Location, is_user_file
 
-Primitive = core.Primitive
-Jaxpr = core.Jaxpr
+Primitive: TypeAlias = core.Primitive
+Jaxpr: TypeAlias = core.Jaxpr
 Literal = core.Literal
 ShapedArray = core.ShapedArray
 Tracer = core.Tracer
 Effect = effects.Effect
 Zero = ad.Zero
-LoweringContext = mlir.LoweringRuleContext
-PRNGImpl = prng.PRNGImpl
+LoweringContext: TypeAlias = mlir.LoweringRuleContext
+PRNGImpl: TypeAlias = prng.PRNGImpl
 
 AbstractRef = state_types.AbstractRef
 TransformedRef = state_types.TransformedRef
@@ -147,7 +147,7 @@ def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr
 
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """Splits a jaxpr parameter, which may or may not be closed, into (jaxpr, constants)."""
-    inner = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+    inner = jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
     return inner, getattr(jaxpr, "consts", None) or ()
 
 

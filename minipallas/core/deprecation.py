@@ -20,8 +20,13 @@ def warn_removed(old: str, new: str) -> None:
     warnings.warn(f"{old} is an old spelling; use {new}.", DeprecationWarning, stacklevel=level)
 
 
+# The new spelling of each old one, for the manual.
+NEW_SPELLINGS: dict[str, str] = {}
+
+
 def module_getattr(prefix: str, removed: Mapping[str, tuple[str, Any]]) -> Callable[[str], Any]:
     """A module's `__getattr__`, from a map of old names to (new spelling, value)."""
+    NEW_SPELLINGS.update({f"{prefix}.{name}": new for name, (new, _) in removed.items()})
 
     def lookup(name: str) -> Any:
         if name not in removed:

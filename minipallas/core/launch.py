@@ -116,7 +116,7 @@ class Launch:
 
     def _equations(self) -> Iterator[Any]:
         """Those of the kernel, at any depth."""
-        pending, seen = [self.jaxpr], set()
+        pending, seen = [self.jaxpr], set[int]()
         while pending:
             for eqn in pending.pop().eqns:
                 yield eqn

@@ -45,7 +45,9 @@ class Location:
 
     @property
     def short_file(self) -> str:
-        """The path relative to the working directory if the file is under it."""
+        """The path from the installed packages or the working directory, if it is under one."""
+        if f"site-packages{os.sep}" in self.file:
+            return self.file.rpartition(f"site-packages{os.sep}")[2]
         try:
             return self.file.removeprefix(os.getcwd() + os.sep)
         except OSError:

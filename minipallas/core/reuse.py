@@ -57,7 +57,7 @@ def _without_data(leaf: Any) -> Any:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array else leaf
 
 
-def _key(value: Any, depth: int = 0) -> Hashable:
+def _key(value: Any, depth: int = 0) -> Any:
     """Something hashable that is equal only for values that trace to the same call."""
     if isinstance(value, _PLAIN):
         return type(value), value

@@ -21,6 +21,8 @@ from ..lowering.ranges import bounds_of
 from .affine import extent_of, start_of, stays_inside
 from .flatten import validity
 from .instrument import Instrumenter, first_where, index_text, whole
+from .mailbox import Mailbox
+from .options import Options
 
 HINT_OPS = frozenset({"multiple_of", "debug_check", "delay", "prng_seed", "prng_random_bits"})
 
@@ -199,7 +201,9 @@ class BoundsChecks(Instrumenter):
             self._windows.append((site, index))
             return
         self._report_windows()
-        wrong = self.apply(lax.bitwise_not, validity(self, index, shape))
+        valid = validity(self, index, shape)
+        assert valid is not None
+        wrong = self.apply(lax.bitwise_not, valid)
         if access.mask is not None:
             wrong = self.apply(lax.bitwise_and, wrong, access.mask)
         self.report(wrong, site.error, lambda: self.first_position(wrong, index))

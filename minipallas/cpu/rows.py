@@ -114,9 +114,9 @@ class _Links:
 
     def _access(self, access: Access, results: Sequence[Value]) -> None:
         optional = [x for x in (access.mask, access.other) if x is not None]
-        value, *others = *results, *access.values, *optional
-        self._alike(value, *others)
-        index = access.index
+        values = [*results, *access.values, *optional]
+        self._alike(*values)
+        value, index = values[0], access.index
         pairs = [
             (position, index.result_axis(position))
             for position, dim in enumerate(index.dims)

@@ -27,7 +27,7 @@ from .windows import read_window, write_window
 
 cpu = functools.partial(emitter, target="cpu", cell=None)
 
-_COMBINERS = {
+_COMBINERS: dict[str, Any] = {
     "add": jnp.add,
     "max": jnp.maximum,
     "min": jnp.minimum,

@@ -73,7 +73,7 @@ class Runner:
             ]
             parts = run_chunk(starts)
             at = dict(zip(axes, starts))
-            return number + 1, [t.with_chunk(*x, at) for t, *x in zip(outputs, results, parts)]
+            return number + 1, [t.with_chunk(x, y, at) for t, x, y in zip(outputs, results, parts)]
 
         blanks = [lax.empty(tiling.split_shape, tiling.storage.dtype) for tiling in outputs]
         return lax.while_loop(lambda x: x[0] < math.prod(counts), step, (np.int32(0), blanks))[1]

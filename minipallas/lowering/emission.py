@@ -32,8 +32,9 @@ def emit_op(
 
     try:
         results = _as_sequence(rule.action.emit(context, op, *operands), op)
-        for result in results:
-            if hasattr(maker := getattr(result, "owner", None), "verify"):
+        makers: list[Any] = [getattr(result, "owner", None) for result in results]
+        for maker in makers:
+            if hasattr(maker, "verify"):
                 maker.verify()
     except MinipallasError:
         raise

@@ -39,7 +39,7 @@ class Node:
             "op": self.op,
             "rule": self.rule and self.rule.name,
             "action": self.rule.kind if self.rule else "refused",
-            **place_json(self.rule and self.rule.location),
+            **place_json(self.rule.location if self.rule else None),
             "native_ops": self.native_ops.total(),
             "children": [child.to_json() for child in self.children],
         }

@@ -207,6 +207,8 @@ class _Trial:
 def _simpler(inputs: Sequence[np.ndarray]) -> Iterator[Arrays]:
     """Smaller arrays, and then the same ones with an element made plainer."""
     for axis, size in enumerate(inputs[0].shape):
+        if size == 1 and inputs[0].ndim > 1:
+            yield [x.squeeze(axis) for x in inputs]
         parts = [range(size // 2), range(size // 2, size), range(size - 1), range(1, size)]
         for part in parts if size > 1 else ():
             yield [np.take(x, part, axis) for x in inputs]

@@ -54,10 +54,13 @@ def _cond(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
     from_bool = source and source.name == "convert_element_type" and source.dtype == np.bool_
     if source and from_bool and len(branches) == 2:
         index = source.operands[0]
+    # A branch may guard an index that is written out of bounds, and never be taken.
+    outside, importer.defers_bounds = importer.defers_bounds, True
     regions = [
         _region(importer, (), lambda branch=branch: importer.inline(branch, args))  # type: ignore[misc]
         for branch in branches
     ]
+    importer.defers_bounds = outside
     types = [type_of(variable.aval) for variable in eqn.outvars]
     return importer.add("cond", [index], types, regions=regions)
 

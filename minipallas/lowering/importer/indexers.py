@@ -104,8 +104,8 @@ class _Normaliser:
             return Point(number + size if size and -size <= number < 0 else number)
         source = term.producer
         if size is not None and term.ndim and source is not None and source.name == "constant":
-            for number in bounds_of(term):
-                self._require(-size <= number < size, f"index {number}", axis, size)
+            for end in bounds_of(term):
+                self._require(-size <= end < size, f"index {end}", axis, size)
         value = self._integer(term)
         if size is not None and bounds_of(value)[0] < 0:
             value = self.importer.apply(_wrap_negative, value, size)

@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. Only python3 has to be there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest
+
+# JAX stays on the CPU, and libtpu does not ask a cloud's metadata server where it is.
+export JAX_PLATFORMS ?= cpu
+export TPU_SKIP_MDS_QUERY = 1
+
+.PHONY: demo test exhaustive lint benchmark docs
+
+demo: $(VENV)/base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/dev
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+exhaustive: $(VENV)/dev
+	$(PYTEST) -n auto --dist worksteal -m exhaustive $(ARGS)
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/dev
+	$(PYTEST) benchmarks $(ARGS)
+
+docs: $(VENV)/base
+	$(BIN)/python docs/generate.py
+
+$(VENV)/base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/dev: $(VENV)/base
+	$(BIN)/python -m pip install --quiet --editable ".[compilers,test,lint]"
+	touch $@
