@@ -146,11 +146,11 @@ class RemoteLowering(SyncLowering):
         for number, op in enumerate(self._copies):
             if self._arrival(op) is sem.root:
                 with self.when(self.apply(lax.eq, site, number)):
-                    self._store_payload(op)
+                    self._store_payload(op, sem, amount)
         self.increase(sem, self.convert(amount, INT32))
         return site
 
-    def _store_payload(self, op: Op) -> None:
+    def _store_payload(self, op: Op, sem: Value, amount: Value) -> None:
         mailbox, dst = self.mailbox, op.operands[1]
         indices = _indices(dst)
         types = [ArrayType(copy_shape(op), dst.dtype), *(index.type for index in indices)]
@@ -159,4 +159,6 @@ class RemoteLowering(SyncLowering):
         (ref,), remaining = self.lookup([dst.root]), iter(received)
         for view in _views(dst):
             (ref,) = self.copy(view, [ref, *(next(remaining) for _ in view.operands[1:])])
-        self.deliver(op, self.window(ref, data.shape), data)
+        target = self.window(ref, data.shape)
+        self.deliver(op, target, data)
+        self.started(target, sem, amount, writes=True)

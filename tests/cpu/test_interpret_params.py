@@ -170,3 +170,53 @@ def test_cores_that_wait_for_each_other_fail():
 
     with pytest.raises(pl.SemaphoreError):
         on_cores(body, pltpu.InterpretParams())()
+
+
+def on_devices(kernel, out_shape, scratch_shapes):
+    """`kernel` on four devices, each with one row of an array. It returns its first output."""
+    call = pl.pallas_call(
+        kernel,
+        out_shape,
+        in_specs=[HBM],
+        out_specs=[HBM] * len(out_shape),
+        scratch_shapes=scratch_shapes,
+        interpret=pltpu.InterpretParams(detect_races=True),
+    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("x",))
+    specs = dict(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False)
+    return jax.jit(jax.shard_map(lambda x: call(x[0])[0][None], **specs))
+
+
+def test_a_ring_that_sums_with_a_pipeline_raises_no_alarm():
+    rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
+
+    def add(x_ref, y_ref, o_ref):
+        o_ref[...] = x_ref[...] + y_ref[...]
+
+    def kernel(x_ref, o_ref, received, sent, arrived):
+        pltpu.sync_copy(x_ref, o_ref)
+
+        @pl.loop(0, 3)
+        def _(step):
+            right = (lax.axis_index("x") + 1) % 4
+            pltpu.async_remote_copy(o_ref, received.at[step], sent, arrived.at[step], right).wait()
+            pipeline = pltpu.emit_pipeline(add, grid=(2,), in_specs=[rows] * 2, out_specs=rows)
+            pipeline(x_ref, received.at[step], o_ref)
+
+    x, sems = ramp(4, 16, 128), [pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.DMA(3)]
+    total = on_devices(kernel, [x[0], x[:3]], sems)(x)
+    assert_array_equal(total, [x.sum(0)] * 4)
+
+
+def test_two_devices_write_the_same_place():
+    def kernel(x_ref, o_ref, sent, arrived):
+        me = lax.axis_index("x")
+        pltpu.async_remote_copy(x_ref, o_ref.at[0], sent, arrived, me // 2).wait_send()
+
+        @pl.when(me < 2)
+        def _():
+            pltpu.make_async_copy(o_ref, o_ref, arrived).wait()
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="race on o_ref"):
+        call = on_devices(kernel, [f32(2, 8)], [pltpu.SemaphoreType.DMA] * 2)
+        jax.block_until_ready(call(ramp(4, 8)))
