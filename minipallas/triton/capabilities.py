@@ -31,6 +31,7 @@ LIBRARY_OPS = (
     *("floor", "ceil", "round", "nextafter"),
 )
 MOST_ELEMENTS = 1 << 20
+REGISTERS = 1 << 16  # Of 32 bits each, for all the threads of a program.
 ROCM = 0  # In place of a compute capability.
 # The generations on which the tests hold every cell against XLA's compiler.
 COMPILED = (80, 90, 100)

@@ -85,7 +85,7 @@ class TritonTarget(Target):
             name=function_name(kernel),
             bytecode=bytecode.getvalue(),
             grid=LaunchGrid.of(kernel.grid).shape,
-            num_warps=tuning.num_warps(kernel),
+            num_warps=tuning.num_warps(kernel, self),
             num_stages=tuning.num_stages(kernel, self),
         )
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..lowering.ir import Kernel, Op, Value
 from .builder import padded
 from .params import MOST_WARPS, CompilerParams
+from .rules.registry import padded_bytes
 
 if TYPE_CHECKING:
     from .target import TritonTarget
@@ -15,15 +16,27 @@ if TYPE_CHECKING:
 _USUAL_WARPS = 4
 # Code grows with the elements that each thread holds, and compile time with their square.
 _MOST_ELEMENTS_PER_WARP = 32 * 256
+# More warps would leave each thread too few registers for a tensor core's accumulator.
+_MOST_WARPS_WITH_DOTS = 8
 _ROWS_OF_A_WARP_GROUP = 64
 
 
-def num_warps(kernel: Kernel) -> int:
+def num_warps(kernel: Kernel, target: TritonTarget) -> int:
     if given := (kernel.compiler_params or CompilerParams()).num_warps:
         return given
-    shapes = {x.shape for op in kernel.body.walk() for x in op.results if not x.is_ref}
+    ops = list(kernel.body.walk())
+    shapes = {x.shape for op in ops for x in op.results if not x.is_ref}
     largest = max((math.prod(padded(shape)) for shape in shapes), default=1)
-    return min(max(largest // _MOST_ELEMENTS_PER_WARP, _USUAL_WARPS), MOST_WARPS)
+    most = MOST_WARPS
+    if any(op.name == "dot_general" for op in ops):
+        most = _MOST_WARPS_WITH_DOTS
+    if any(_changes_threads(op) and padded_bytes(op.result) > target.shared_memory for op in ops):
+        most = _USUAL_WARPS  # Each moves 32 KiB through shared memory at a time.
+    return min(max(largest // _MOST_ELEMENTS_PER_WARP, _USUAL_WARPS), most)
+
+
+def _changes_threads(op: Op) -> bool:
+    return op.name == "transpose" or (op.name == "load" and op.params["index"].has_arrays)
 
 
 def num_stages(kernel: Kernel, target: TritonTarget) -> int:
@@ -50,7 +63,7 @@ def _staged_bytes(loop: Op, stages: int, target: TritonTarget) -> float:
         for load in loads.intersection(map(_source, dot.operands)):
             extra = {1: 1, 2: 1, 4: 0.5}.get(load.dtype.itemsize, 0) if in_place else 0
             copies[load] = stages - 1 + extra
-    return sum(count * math.prod(padded(x.shape)) * x.dtype.itemsize for x, count in copies.items())
+    return sum(count * padded_bytes(x) for x, count in copies.items())
 
 
 def _source(value: Value) -> Value:

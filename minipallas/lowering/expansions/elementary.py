@@ -163,8 +163,9 @@ def nextafter(x: Array, y: Array) -> Array:
 def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     """Rounds to nearest even; what the narrower exponent cannot hold becomes infinity or zero."""
     info = jnp.finfo(x.dtype)
-    if info.bits <= 8:  # Their exponents have other biases, and no room for infinity.
-        exponent_bits = exponent_bits if exponent_bits < info.nexp else 8
+    if info.bits <= 8:
+        # XLA works in float16, whose own exponent leaves subnormal numbers alone.
+        exponent_bits = exponent_bits if exponent_bits < jnp.finfo(jnp.float16).nexp else 8
         wide = lax.reduce_precision(x.astype(jnp.float32), exponent_bits, mantissa_bits)
         return wide.astype(x.dtype)
     bits = as_signed(x)

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core import compat
 from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
-from ...lowering.expansions.movement import between, extend, take_every
+from ...lowering.expansions.movement import extend
 from ...lowering.ir import Op
 from .. import builder as b
 from ..bindings import tt
 from ..builder import Value
 from ..capabilities import MOST_ELEMENTS
 from ..module import Context
-from .registry import emitter, expansion, only_if, padded_bytes
+from .registry import emitter, expansion, only_if, padded_bytes, reject_beyond_the_registers
 
 DOT = "dot_general"
 # A dot with fewer products than one tile of a tensor core is not worth padding to a tile.
@@ -60,6 +62,7 @@ def _lacks_dtypes(op: Op, target: Any) -> str | None:
 
 expansion(DOT, guard=_names_an_algorithm)(dots.by_algorithm)
 expansion(DOT, guard=_is_small_or_a_vector)(dots.by_multiplying)
+reject_beyond_the_registers(DOT, remedy="Compute the product in tiles, one for each program.")
 expansion(DOT, guard=_is_not_a_matmul)(dots.as_matmul)
 
 
@@ -113,45 +116,33 @@ def _padded_to_a_tile(lhs: Any, rhs: Any, *, precision: Any) -> Any:
     return product[..., : lhs.shape[-2], : rhs.shape[-1]]
 
 
-def _overfills_shared_memory(op: Op, target: Any) -> str | None:
-    can_halve = _sizes(op)[2] > _least_sizes(op.operands[0].dtype)[1]
-    return only_if(can_halve and sum(map(padded_bytes, op.operands)) > target.shared_memory)
+def _is_too_large(op: Op, target: Any) -> str | None:
+    """Operands pass through shared memory on their way to the tensor cores.
 
-
-@expansion(DOT, guard=_overfills_shared_memory)
-def _in_two_halves(lhs: Any, rhs: Any, *, precision: Any) -> Any:
-    """Operands pass through shared memory on their way to the tensor cores."""
-    half = b.padded_size(lhs.shape[-1]) // 2
-    first, second = (
-        _matmul(
-            between(lhs, low, high, lhs.ndim - 1), between(rhs, low, high, rhs.ndim - 2), precision
-        )
-        for low, high in ((0, half), (half, None))
-    )
-    return first + second
-
-
-def _unrolls_too_far(op: Op, target: Any) -> str | None:
+    Without those, each product is an instruction, and too many take minutes to compile.
+    """
     sizes = b.padded(_sizes(op))
-    has_no_tensor_cores = op.dtype in (b.INT32, b.INT64)
-    return only_if(has_no_tensor_cores and sizes[2] > _TILE and math.prod(sizes) > _MOST_UNROLLED)
+    overfills = sum(map(padded_bytes, op.operands)) > target.shared_memory
+    unrolls = op.dtype in (b.INT32, b.INT64) and math.prod(sizes) > _MOST_UNROLLED
+    return only_if((overfills or unrolls) and sizes[2] > _least_sizes(op.operands[0].dtype)[1])
 
 
-@expansion(DOT, guard=_unrolls_too_far)
-def _in_a_loop(lhs: Any, rhs: Any) -> Any:
-    """Without tensor cores each product is an instruction; too many take minutes to compile."""
-    steps = -(-lhs.shape[-1] // _TILE)
-    operands = [
-        (extend(x, steps * _TILE, axis), axis)
+@expansion(DOT, guard=_is_too_large)
+def _in_a_loop(lhs: Any, rhs: Any, *, precision: Any) -> Any:
+    """Puts the operands in scratch memory, and multiplies one slab of them at a time."""
+    slab = _least_sizes(lhs.dtype)[1]
+    steps = -(-lhs.shape[-1] // slab)
+    left, right = (
+        jax.new_ref(extend(x, steps * slab, axis))
         for x, axis in ((lhs, lhs.ndim - 1), (rhs, rhs.ndim - 2))
-    ]
+    )
 
-    def add_tile(step: Any, total: Any) -> Any:
-        left, right = (take_every(x, step * _TILE, _TILE, 1, axis) for x, axis in operands)
-        return total + _matmul(left, right, precision=None)
+    def add_slab(step: Any, total: Any) -> Any:
+        part = compat.Slice(step * slab, slab)
+        return total + _matmul(left[..., part], right[..., part, :], precision)
 
-    zeros = jnp.zeros((*lhs.shape[:-1], rhs.shape[-1]), lhs.dtype)
-    return lax.fori_loop(np.int32(0), np.int32(steps), add_tile, zeros)
+    zeros = jnp.zeros((*lhs.shape[:-1], rhs.shape[-1]), accumulator_dtype(lhs.dtype))
+    return lax.fori_loop(np.int32(0), np.int32(steps), add_slab, zeros)
 
 
 @emitter(DOT)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -118,6 +119,8 @@ def _load_nibbles(op: Op, access: Access) -> Value:
 def _reads_whole_bytes(index: Index) -> bool:
     last = index.dims[-1]
     if not isinstance(last, Range) or not isinstance(last.start, int) or not last.size:
+        return False
+    if math.prod(index.shape) == 2:  # Joining single elements crashes the compiler.
         return False
     is_last_axis = index.result_axis(len(index.dims) - 1) == len(index.shape) - 1
     return is_last_axis and last.stride == 1 and last.start % 2 == last.size % 2 == 0

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
+from ...core.errors import MemoryLimitError
 from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
 from ...lowering.ir import Op
 from .. import builder as b
 from ..builder import Value
 from ..module import Context
 from .arithmetic import binary
-from .registry import emitter, expansion, widen
+from .registry import emitter, expansion, only_if, padded_bytes, reject, widen
 
 _REDUCTIONS = {
     "reduce_sum": "add",
@@ -20,6 +22,7 @@ _REDUCTIONS = {
     **{f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")},
 }
 _SCANS = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
+_WARP = 32
 
 
 def identity(name: str, dtype: np.dtype) -> Any:
@@ -39,6 +42,27 @@ def _reduce(context: Context, op: Op, x: Value) -> Value:
     for axis in sorted(axes, reverse=True):
         [x] = b.reduce([x], axis, _combiner(name, dtype))
     return x
+
+
+def _lacks_room(op: Op, target: Any) -> str | None:
+    """A long scan across the rows passes every element through shared memory."""
+    shape, axis = op.result.shape, op.params["axis"]
+    is_across_rows = shape[axis] > _WARP and math.prod(shape[axis + 1 :]) > _WARP
+    return only_if(is_across_rows and padded_bytes(op.result) > target.shared_memory)
+
+
+def _no_room(op: Op, target: Any) -> MemoryLimitError:
+    return MemoryLimitError(
+        target=target.label,
+        limit=f"{target.shared_memory >> 10} KiB",
+        memory="shared memory",
+        needed=f"{padded_bytes(op.result) >> 10} KiB",
+        detail=f"{op.name} of {op.result.type} along axis {op.params['axis']}",
+        remedy="Use smaller blocks, or scan along the last axis.",
+    )
+
+
+reject(*_SCANS, guard=_lacks_room, error=_no_room)
 
 
 @emitter(*_SCANS)

@@ -6,9 +6,12 @@ import functools
 import math
 from typing import Any
 
+from ...core.errors import MemoryLimitError, MinipallasError
 from ...lowering import table
-from ...lowering.ir import Value
+from ...lowering.ir import Op, Value
+from ...lowering.legaliser import describe_in_context
 from ..builder import padded
+from ..capabilities import REGISTERS
 
 TARGET = "triton"
 
@@ -29,6 +32,29 @@ def reject(*ops: str, reason: str = "", remedy: str = "", **options: Any) -> Non
 def only_if(condition: Any, reason: str = "") -> str | None:
     """A guard's answer. With no reason, the rule is passed over in silence."""
     return None if condition else reason
+
+
+def reject_beyond_the_registers(*ops: str, remedy: str) -> None:
+    """For ops that would take the compiler minutes if their values had to be spilled."""
+
+    def largest(op: Op) -> Value:
+        values = op.results if op.name == "dot_general" else (*op.operands, *op.results)
+        return max(values, key=lambda value: math.prod(padded(value.shape)))
+
+    def guard(op: Op, target: Any) -> str | None:
+        return only_if(math.prod(padded(largest(op).shape)) > REGISTERS)
+
+    def error(op: Op, target: Any) -> MinipallasError:
+        return MemoryLimitError(
+            target=target.label,
+            limit=f"{REGISTERS} elements",
+            memory="room in its registers",
+            needed=math.prod(padded(largest(op).shape)),
+            detail=f"{largest(op).type} in {describe_in_context(op)}, padded to powers of 2",
+            remedy=remedy,
+        )
+
+    reject(*ops, guard=guard, error=error)
 
 
 def padded_bytes(value: Value) -> int:

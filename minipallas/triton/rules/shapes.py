@@ -10,18 +10,29 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ...core.helpers import strides_from_shape
 from ...lowering.expansions.movement import positions, resized, take_along
+from ...lowering.expansions.numerics import when
 from ...lowering.expansions.sorting import precedes
 from ...lowering.ir import Op
 from .. import builder as b
 from ..bindings import arith, tt
 from ..builder import Value
 from ..module import Context
-from .registry import any_dtype_emitter, emitter, expansion, only_if, padded_bytes, widen
+from .registry import (
+    any_dtype_emitter,
+    emitter,
+    expansion,
+    only_if,
+    padded_bytes,
+    reject_beyond_the_registers,
+    widen,
+)
 
 # Beyond this many halvings, one trip through shared memory is cheaper.
 _MOST_HALVINGS = 2
@@ -76,6 +87,17 @@ def _take_along(context: Context, op: Op, x: Value, indices: Value) -> Value:
 
 
 widen("take_along", dtypes="bool", to=np.int8)
+reject_beyond_the_registers(
+    "take_along", remedy="Use smaller blocks, or index the ref instead of the loaded value."
+)
+
+
+@expansion("take_along")
+def _take_along_through_scratch(x: Any, indices: Any, *, axis: int) -> Any:
+    """What is too large for shared memory goes through global memory."""
+    places = [positions(indices.shape, number) for number in range(x.ndim)]
+    places[axis] = jnp.clip(indices, 0, x.shape[axis] - 1)
+    return jax.new_ref(x)[tuple(places)]
 
 
 @expansion("sort_keys")
@@ -138,6 +160,11 @@ def _reshape_by_gathering(context: Context, op: Op, x: Value) -> Value:
     return b.reshape(_gather(flat, indices, 0), b.padded(new))
 
 
+@expansion("reshape", guard=when(lambda op: op.params.get("dimensions") is None))
+def _reshape_through_scratch(x: Any, *, new_sizes: Sequence[int]) -> Any:
+    return jax.new_ref(x).reshape(new_sizes)[...]
+
+
 def _change_radix(numbers: Value, old: Sequence[int], new: Sequence[int]) -> Value:
     """The flat positions, in an array of shape `new`, of the elements at `numbers` in `old`."""
     if tuple(old) == tuple(new):
@@ -186,9 +213,12 @@ def _slice_by_splitting(context: Context, op: Op, x: Value) -> Value:
 
 
 def _has_equal_parts(op: Op, target: Any) -> str | None:
-    """The parts are of one power of two; only the last may be padded to it."""
+    """The parts are of one power of two; only the last may be padded to it.
+
+    Joining single elements crashes the compiler.
+    """
     *sizes, last = (part.shape[op.params["dimension"]] for part in op.operands)
-    return only_if(last > 0 and set(sizes) <= {b.padded_size(last)})
+    return only_if(last > 0 and set(sizes) <= {b.padded_size(last)} and op.operands[0].size > 1)
 
 
 @any_dtype_emitter("concatenate", guard=_has_equal_parts)
