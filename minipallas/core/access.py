@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -126,27 +126,3 @@ def atomic_cas(ref: Any, cmp: Any, val: Any) -> Any:
     view = as_view(ref, "atomic_cas")
     operands = [view, _stored(cmp, view, "atomic_cas", "cmp"), _stored(val, view, "atomic_cas")]
     return _compare_and_swap(operands, [_aval(view)])[0]
-
-
-def _linear_jvp(primitive: Any) -> Callable[..., Any]:
-    """Loads and swaps are linear: do the same to the tangent ref, with the same index and mask."""
-
-    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        results = primitive.bind(*primals, **params)
-        if isinstance(tangents[0], compat.Zero):
-            return results, [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-        operands = [
-            compat.instantiate_zeros(tangent) if jnp.issubdtype(x.dtype, jnp.inexact) else x
-            for x, tangent in zip(map(_with_dtype, primals), tangents)
-        ]
-        return results, primitive.bind(*operands, **params)
-
-    return rule
-
-
-def _with_dtype(value: Any) -> Any:
-    return value if hasattr(value, "dtype") else jnp.asarray(value)
-
-
-for _bind in (_load, _swap):
-    compat.jvp_rules[_bind.primitive] = _linear_jvp(_bind.primitive)  # type: ignore[attr-defined]

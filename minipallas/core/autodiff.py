@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from . import compat
+from .derivatives import is_float
 from .errors import MinipallasError, TransformationError
 from .grid import tracing_grid
 from .launch import Captured, Launch, Operand, call_p
@@ -19,25 +19,21 @@ from .refs import KernelRef
 _CUSTOM_VJP = "Wrap the call in jax.custom_vjp, and write a kernel for the backward pass."
 
 
-def _is_float(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.inexact)
-
-
 def _tangents(launch: Launch, operands: Sequence[Operand]) -> list[Operand]:
     number = 1 + max((n for x in launch.inputs for n in x.derivatives), default=0)
     return [
         dataclasses.replace(x, name=f"tangent of {x.name}", derivatives=x.derivatives | {number})
         for x in operands
-        if _is_float(x.aval)
+        if is_float(x.aval)
     ]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
     """Every float operand and scratch buffer gets a twin that holds its tangent."""
-    inputs = [i for i, operand in enumerate(launch.inputs) if _is_float(operand.aval)]
-    outputs = [i for i, operand in enumerate(launch.outputs) if _is_float(operand.aval)]
+    inputs = [i for i, operand in enumerate(launch.inputs) if is_float(operand.aval)]
+    outputs = [i for i, operand in enumerate(launch.outputs) if is_float(operand.aval)]
     jaxpr, constants = _differentiate_kernel(launch)
-    names = [name for name, x in zip(launch.scratch_names, launch.scratch_avals) if _is_float(x)]
+    names = [name for name, x in zip(launch.scratch_names, launch.scratch_avals) if is_float(x)]
     num_inputs, num_outputs = len(launch.inputs) + len(inputs), len(launch.outputs) + len(outputs)
     derived = dataclasses.replace(
         launch,
@@ -92,12 +88,13 @@ def _differentiate_kernel(launch: Launch) -> tuple[Any, list[Any]]:
         for start, stop in itertools.pairwise(edges)
         for is_tangent in (False, True)
         for position in range(start, stop)
-        if not is_tangent or _is_float(avals[position])
+        if not is_tangent or is_float(avals[position])
     ]
 
     def differentiated(*refs: Any) -> list[Any]:
-        ordered = [ref for _, ref in sorted(zip(layout, refs), key=lambda pair: pair[0])]
-        return compat.call_with_tangents(kernel, ordered, list(map(_is_float, avals)))
+        found, positions = dict(zip(layout, refs)), range(len(avals))
+        primals, tangents = ([found.get((kind, p)) for p in positions] for kind in (False, True))
+        return compat.call_with_tangents(kernel, primals, tangents)[0]
 
     try:
         with tracing_grid(launch.grid):

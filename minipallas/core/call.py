@@ -41,7 +41,7 @@ class _Jitted:
                 self.may_fail = True
             return results
 
-        call.__name__ = request.name
+        call.__name__ = call.__qualname__ = request.name
         self.fn = compat.inlined_jit(call)
 
 

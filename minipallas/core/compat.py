@@ -152,22 +152,17 @@ def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
 
 
 def call_with_tangents(
-    fn: Callable[..., Any], refs: Sequence[Any], has_tangent: Sequence[bool]
-) -> list[Any]:
-    """Runs the forward derivative of `fn`, which takes refs and returns nothing.
-
-    `refs` holds its arguments, and then a tangent ref for each that has one.
-    """
-    primals, given = refs[: len(has_tangent)], iter(refs[len(has_tangent) :])
+    fn: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Like `jax.jvp` of a flat function, but it takes refs, and a tangent may be None."""
     with core.take_current_trace() as parent:
         jvp_trace = ad.JVPTrace(parent, core.TraceTag())
         args = [
-            ad.JVPTracer(jvp_trace, primal, next(given)) if wanted else primal
-            for primal, wanted in zip(primals, has_tangent)
+            x if t is None else ad.JVPTracer(jvp_trace, x, t) for x, t in zip(primals, tangents)
         ]
         with core.set_current_trace(jvp_trace):
-            fn(*args)
-    return []
+            pairs = [jvp_trace.to_primal_tangent_pair(result) for result in fn(*args)]
+    return [x for x, _ in pairs], [ad.instantiate_zeros(t) for _, t in pairs]
 
 
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
@@ -214,6 +209,10 @@ def has_xla_lowering(primitive: Primitive) -> bool:
     return primitive in mlir._lowerings or primitive in mlir._platform_specific_lowerings["cpu"]
 
 
+def named_axes_used(eqn: Any) -> list[Any]:
+    return [effect.name for effect in eqn.effects if isinstance(effect, core.NamedAxisEffect)]
+
+
 def key_impl(dtype: Any) -> PRNGImpl:
     """The generator behind a PRNG key dtype."""
     return dtype._impl
@@ -253,6 +252,7 @@ def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[
         jax.numpy_rank_promotion("allow"),
         jax.default_matmul_precision(None),
         config.disable_jit(False),
+        config.check_tracer_leaks(False),
         config._check_vma(False),
         extend_axis_env(axes),
     ):

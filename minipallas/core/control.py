@@ -73,8 +73,8 @@ def _scope_abstract_eval(*avals: Any, body: Any, **_: Any) -> tuple[list[Any], s
     return [variable.aval for variable in body.outvars], effects
 
 
-_scope_p = compat.new_primitive("run_scoped", _scope_abstract_eval)
-_scope_p.def_impl(outside_kernel("run_scoped"))
+scope_p = compat.new_primitive("run_scoped", _scope_abstract_eval)
+scope_p.def_impl(outside_kernel("run_scoped"))
 
 
 def run_scoped(
@@ -96,7 +96,7 @@ def run_scoped(
     avals = [scratch_aval(leaf, "run_scoped", "a type") for leaf in leaves]
     body, captured = compat.trace(flat_body, avals)
     names = tuple(leaf_names(f, types, kw_types))
-    return result_trees[0].unflatten(_scope_p.bind(*captured, body=body, names=names))
+    return result_trees[0].unflatten(scope_p.bind(*captured, body=body, names=names))
 
 
 def with_scoped(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 
 from . import compat
 from .errors import ArgumentError
-from .refs import View
+from .refs import View, is_ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class KernelEffect(compat.Effect):
 
 
 compat.allow_effect_everywhere(KernelEffect)
+KERNEL_PRIMITIVES: dict[str, Any] = {}
 
 
 @jax.tree_util.register_dataclass
@@ -50,14 +52,37 @@ def kernel_primitive(
 
     primitive = compat.new_primitive(name, abstract_eval)
     primitive.def_impl(outside_kernel(name))
+    compat.batching_rules[primitive] = functools.partial(_one_at_a_time, primitive)
+    KERNEL_PRIMITIVES[name] = primitive
 
     def bind(operands: Sequence[Any], results: Sequence[Any] = (), **params: Any) -> Sequence[Any]:
         packed = [PackedView(x.ref, x.transforms) if isinstance(x, View) else x for x in operands]
         leaves, tree = jax.tree.flatten(packed)
         return primitive.bind(*leaves, operand_tree=tree, results=tuple(results), **params)
 
-    bind.primitive = primitive  # type: ignore[attr-defined]
     return bind
+
+
+def _one_at_a_time(primitive: Any, axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+    """`vmap` inside a kernel makes a loop of such an op."""
+    if all(dim is None for dim in dims):
+        results = primitive.bind(*args, **params)
+        return results, [None] * len(results)
+    if any(is_ref(x) and dim is not None for x, dim in zip(args, dims)):
+        raise ArgumentError(
+            function="vmap",
+            argument="a ref",
+            problem=f"is mapped over, which {primitive.name} does not allow",
+            remedy="Map over indices, and take ref.at[index].",
+        )
+
+    def member(number: Any) -> Any:
+        row = functools.partial(jax.lax.dynamic_index_in_dim, index=number, keepdims=False)
+        own = [x if dim is None else row(x, axis=dim) for x, dim in zip(args, dims)]
+        return primitive.bind(*own, **params)
+
+    results = jax.lax.map(member, jax.lax.iota("int32", axis.size))
+    return results, [0] * len(results)
 
 
 def outside_kernel(name: str) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from jax import lax
 
 from . import compat
 from .control import run_scoped
-from .effects import kernel_primitive
+from .effects import KERNEL_PRIMITIVES, kernel_primitive
 from .errors import ArgumentError
 from .memory import SemaphoreType, TpuMemorySpace, dma_semaphore, scratch_aval
 from .refs import View, as_view
@@ -27,7 +27,7 @@ _barrier = kernel_primitive("get_barrier_semaphore")
 _dma_start = kernel_primitive("dma_start", sources=1)
 _dma_wait = kernel_primitive("dma_wait", sources=1)
 # It returns a ref of its own, on which effects stay inside the kernel.
-_barrier.primitive.ref_allocating = True  # type: ignore[attr-defined]
+KERNEL_PRIMITIVES["get_barrier_semaphore"].ref_allocating = True
 
 
 class DeviceIdType(enum.Enum):

@@ -122,6 +122,10 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _physical(array: Any) -> Any:
+    """What the call takes for an array: plain data, and all of it on every device."""
+    sharding = jax.typeof(array).sharding
+    if any(sharding.spec):
+        array = jax.sharding.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
     return jax.random.key_data(array) if _is_key(jax.typeof(array).dtype) else array
 
 

@@ -46,6 +46,8 @@ def _bits(x: Any) -> Any:
 def _xla_has_it(op: Op, target: Target) -> str | None:
     if op.primitive is None or any(operand.is_ref for operand in op.operands):
         return ""
+    if op.params.get("ordered") or "Ordered" in type(op.params.get("effect")).__name__:
+        return "a callback in a kernel cannot have ordered=True"
     return None if compat.has_xla_lowering(op.primitive) else "JAX cannot compile it for the CPU"
 
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minipallas as pl
 from minipallas import tpu as pltpu
+from minipallas import triton as plt
 from tests.helpers import (
     copy_kernel,
     elementwise,
@@ -121,6 +122,70 @@ def test_second_derivatives_through_loops_scratch_and_index_arrays():
     close(jax.jacfwd(jax.jacfwd(call))(x), jax.hessian(reference)(x))
 
 
+@tpu_modes
+def test_jvp_through_dma_scopes_and_prints(mode):
+    def kernel(x_ref, o_ref):
+        def square(buffer):
+            pltpu.sync_copy(x_ref, buffer)
+            pl.when(pl.program_id(0) > 0)(lambda: pl.debug_print("{}", buffer[0, 0]))
+            return buffer[...] ** 2
+
+        o_ref[...] = pl.run_scoped(square, pltpu.VMEM((8, 128), jnp.float32))
+
+    x, whole = ramp(8, 128), pl.BlockSpec(memory_space=pl.ANY)
+    call = pl.pallas_call(kernel, x, grid=1, in_specs=[whole], interpret=mode)
+    assert_array_equal(jax.jvp(call, (x,), (x + 1,)), (x * x, 2 * x * (x + 1)))
+
+
+@pytest.mark.parametrize("mode", [True, "triton"])
+def test_jvp_of_an_atomic_sum(mode):
+    def total(x, atomic=plt.atomic_add):
+        def kernel(x_ref, _, o_ref):
+            atomic(o_ref, ..., x_ref[pl.program_id(0)] ** 2)
+
+        call = pl.pallas_call(kernel, f32(8), grid=3, input_output_aliases={1: 0}, interpret=mode)
+        return call(x, jnp.zeros(8))
+
+    x = ramp(3, 8)
+    assert_array_equal(jax.jvp(total, (x,), (x,))[1], 2 * (x * x).sum(0))
+    with pytest.raises(pl.TransformationError, match="atomic_max has no derivative"):
+        jax.jvp(functools.partial(total, atomic=plt.atomic_max), (x,), (x,))
+
+
+@pytest.mark.parametrize("mode", [True, "triton"])
+def test_vmap_of_a_masked_load_inside_a_kernel(mode):
+    def kernel(x_ref, o_ref):
+        row = lambda i: plt.load(x_ref.at[3 - i], mask=jnp.arange(8) <= i, other=0.0)
+        o_ref[...] = jax.vmap(row)(jnp.arange(4))
+
+    x = ramp(4, 8)
+    assert_array_equal(pl.pallas_call(kernel, x, interpret=mode)(x), np.tril(x[::-1]))
+
+
+def test_a_collective_over_a_vmap_is_refused():
+    call = elementwise(lambda x: lax.psum(x, "batch"))
+    with pytest.raises(pl.ArgumentError, match="'batch' is no axis of a shard_map"):
+        jax.vmap(call, axis_name="batch")(ramp(2, 8))
+
+
+@every_mode
+def test_jaxs_strictest_settings(mode):
+    strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
+    call = pl.pallas_call(
+        copy_kernel, f32(16, 128), grid=2, in_specs=[ROWS], out_specs=ROWS, interpret=mode
+    )
+    with strict[0], strict[1], jax.checking_leaks(), jax.enable_checks(True):
+        assert_array_equal(call(operand(None)), operand(None))
+
+
+@pytest.mark.parametrize("mode", [True, "checked"])
+def test_an_explicitly_sharded_argument(mode):
+    x = operand(None)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])):
+        result = jax.jit(blocked(mode))(jax.device_put(x, jax.P("x")), x)
+    close(result, plain(x, x))
+
+
 def test_grad_points_to_custom_vjp():
     with pytest.raises(pl.TransformationError, match="custom_vjp"):
         jax.grad(lambda x: blocked(True)(x, x).sum())(operand(None))
@@ -199,7 +264,8 @@ def test_a_kernel_lowers_to_the_same_bytes_in_every_process(tmp_path):
     source = f"""
         import hashlib, os, sys, jax, numpy as np
         from examples.flash_attention import attention
-        from tests.helpers import lowered_text
+        from minipallas import triton as plt
+from tests.helpers import lowered_text
         x = np.ones((1, 256, 64), np.float32)
         for platform in ("cpu", "tpu", "cuda"):
             text = lowered_text(attention, x, x, x, platform=platform)

@@ -32,6 +32,15 @@ def plain(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
     name = eqn.primitive.name
     if (meaning := compat.lower_high_level(eqn)) is not None:
         return importer.splice(trace(meaning, [x.type for x in operands]), operands)
+    for axis in compat.named_axes_used(eqn):
+        if axis not in dict(importer.mesh):
+            raise ArgumentError(
+                function=name,
+                argument=repr(axis),
+                problem="is no axis of a shard_map",
+                remedy="Combine the programs of a grid, or of a vmap, outside the kernel.",
+                location=importer.location,
+            )
     types = [type_of(variable.aval) for variable in eqn.outvars]
     if name in BROADCASTING:
         operands = [importer.broadcast(operand, types[0].shape) for operand in operands]

@@ -1,0 +1,67 @@
+"""Forward derivatives of the ops in a kernel. Every float ref has a twin that holds its tangent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from . import access, compat, hints, sync  # noqa: F401  (they define the primitives)
+from .control import run_scoped, scope_p
+from .effects import KERNEL_PRIMITIVES
+from .memory import MemoryRef
+
+
+def is_float(value: Any) -> bool:
+    return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
+
+
+def _no_tangents(results: Sequence[Any]) -> list[Any]:
+    return [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
+def _linear(primitive: Any) -> Any:
+    """The same is done to the tangent refs, with the same indices, masks and semaphores."""
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        if params.get("kind", "add") not in ("add", "xchg"):
+            raise NotImplementedError(f"atomic_{params['kind']} has no derivative")
+        results = primitive.bind(*primals, **params)
+        if isinstance(tangents[0], compat.Zero):
+            return results, _no_tangents(results)
+        pairs = zip(primals, tangents)
+        operands = [compat.instantiate_zeros(t) if is_float(x) else x for x, t in pairs]
+        return results, primitive.bind(*operands, **params)
+
+    return rule
+
+
+def _primal_only(primitive: Any) -> Any:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        results = primitive.bind(*primals, **params)
+        return results, _no_tangents(results)
+
+    return rule
+
+
+def _scope(primals: Sequence[Any], tangents: Sequence[Any], *, body: Any, **_: Any) -> Any:
+    types = [MemoryRef(x.aval.inner_aval, x.aval.memory_space) for x in body.invars[len(primals) :]]
+    given = [None if isinstance(tangent, compat.Zero) else tangent for tangent in tangents]
+
+    def differentiated(refs: Sequence[Any], twins: Sequence[Any]) -> Any:
+        def run(*args: Any) -> Any:
+            return compat.eval_jaxpr(body, (), *args)
+
+        return compat.call_with_tangents(run, [*primals, *refs], [*given, *twins])
+
+    return run_scoped(differentiated, types, [x if is_float(x) else None for x in types])
+
+
+for _name in ("masked_load", "masked_swap", "atomic", "dma_start", "dma_wait"):
+    compat.jvp_rules[KERNEL_PRIMITIVES[_name]] = _linear(KERNEL_PRIMITIVES[_name])
+compat.jvp_rules[KERNEL_PRIMITIVES["kernel_print"]] = _primal_only(
+    KERNEL_PRIMITIVES["kernel_print"]
+)
+compat.jvp_rules[scope_p] = _scope
