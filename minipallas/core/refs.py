@@ -50,6 +50,23 @@ class KernelRef(compat.AbstractRef):
     reshape = compat.aval_method(lambda tracer, *shape: View(tracer, ()).reshape(*shape))
 
 
+def _not_loaded(aval: Any, ref: Any, *_: Any) -> Any:
+    raise ArgumentError(
+        function="arithmetic",
+        argument="an operand",
+        problem=f"is {describe(ref)}, not an array",
+        remedy="Load it first: ref[...].",
+    )
+
+
+# A tracer looks its operators up on its type, under these names.
+for _operator in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+    for _name in (f"_{_operator}", f"_r{_operator}"):
+        setattr(KernelRef, _name, _not_loaded)
+for _operator in ("neg", "abs", "invert", "lt", "le", "gt", "ge"):
+    setattr(KernelRef, f"_{_operator}", _not_loaded)
+
+
 class View(compat.TransformedRef):
     """A ref seen through indexers, reshapes and bitcasts."""
 
@@ -184,6 +201,8 @@ class _Selection:
         return jnp.flip(value, self.reversed_axes) if self.reversed_axes else value
 
     def before_write(self, value: Any) -> Any:
+        if isinstance(value, compat.TransformedRef):
+            value = value.ref  # JAX has a clear error for storing a ref, but none for a view.
         if self.reversed_axes:
             value = jnp.flip(value, self.reversed_axes)
         if self.new_axes:

@@ -258,6 +258,7 @@ def _trace_kernel(request: Request, tree: Any, avals: list[KernelRef]) -> tuple[
             )
         return []
 
+    flat_kernel.__wrapped__ = request.kernel  # type: ignore[attr-defined]  # For JAX's errors.
     try:
         return compat.trace(flat_kernel, avals)
     except RecursionError:

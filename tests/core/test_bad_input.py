@@ -51,6 +51,7 @@ CASES = {
     ),
     "arity": ({"kernel": lambda x: None}, pl.KernelSignatureError, "but 2 were given"),
     "returns": ({"kernel": lambda x, o: x[...]}, pl.KernelSignatureError, "must return None"),
+    "not loaded": ({"kernel": lambda x, o: 2 * x}, pl.ArgumentError, r"Load it first"),
     "interpret": ({"interpret": "tpu"}, pl.ArgumentError, "interpret is 'tpu'"),
     "out_shape": ({"out_shape": (16, 128)}, pl.ArgumentError, r"out_shape\[0\] is 16"),
     "scratch": ({"scratch_shapes": [3]}, pl.ArgumentError, r"scratch_shapes\[0\] is 3"),
