@@ -14,6 +14,7 @@ from ..lowering.ir import Kernel, Op, Region, Value
 from ..lowering.ranges import bounds_of
 from .affine import Affine, Axis
 from .storage import Span, Storage, find_storage, padded_extent
+from .unflatten import axis_labels
 
 # Under a branch, vectorised programs all run a loop that only some of them reach.
 _LONGEST_GUARDED_LOOP = 1 << 16
@@ -61,17 +62,17 @@ class Schedule:
     vectorised: tuple[int, ...]
     reasons: dict[int, str]
     layouts: list[Layout]
+    labels: list[str]
+
+    def _axes(self, axes: Sequence[int]) -> str:
+        return f"ax{'is' if len(axes) == 1 else 'es'} {', '.join(self.labels[a] for a in axes)}"
 
     def __str__(self) -> str:
-        parts = [f"vectorised over {_axes(self.vectorised)}"] if self.vectorised else []
+        parts = [f"vectorised over {self._axes(self.vectorised)}"] if self.vectorised else []
         for reason in dict.fromkeys(self.reasons.values()):
             axes = [axis for axis in sorted(self.reasons) if self.reasons[axis] == reason]
-            parts.append(f"sequential over {_axes(axes)}: {reason}")
+            parts.append(f"sequential over {self._axes(axes)}: {reason}")
         return "; ".join(parts) or "a single program"
-
-
-def _axes(axes: Sequence[int]) -> str:
-    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {', '.join(map(str, axes))}"
 
 
 def plan(kernel: Kernel, ordered: str = "") -> Schedule:
@@ -88,7 +89,7 @@ def plan(kernel: Kernel, ordered: str = "") -> Schedule:
         layouts = [_layout(storage, free, sizes) for storage in storages]
         found = _conflict(kernel, layouts, free, axes)
         if not found:
-            return Schedule(tuple(free), reasons, layouts)
+            return Schedule(tuple(free), reasons, layouts, axis_labels(kernel.grid))
         reasons |= found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ from .schedule import Schedule, plan
 from .slices import find_slices
 from .sync import SYNC_OPS, SyncLowering
 from .taint import TaintChecks
+from .unflatten import split_axis
 from .views import bypass_views
 
 
@@ -54,6 +56,7 @@ class CpuTarget(Target):
         kernel = pipeline.apply("views", bypass_views, kernel)
         kernel = pipeline.apply("slices", find_slices, kernel)
         kernel = pipeline.apply("snapshots", snapshot_inputs, kernel)
+        kernel = pipeline.apply("axes", self._split_axes, kernel)
         kernel = pipeline.apply("rows", self._fit_blocks, kernel)
         kernel = pipeline.apply("flatten", self._flatten, kernel)
         return pipeline.legalise(kernel, only_new=True)
@@ -75,6 +78,16 @@ class CpuTarget(Target):
 
     def _plan(self, kernel: Kernel) -> Schedule:
         return plan(kernel, "checked mode follows the grid" if self.options.checked else "")
+
+    def _split_axes(self, kernel: Kernel) -> Kernel:
+        def programs_at_once(each: Kernel) -> int:
+            return math.prod(each.grid[axis].size or 1 for axis in self._plan(each).vectorised)
+
+        for axis in () if self.options.checked else reversed(range(len(kernel.grid))):
+            split = split_axis(kernel, axis)
+            if split is not None and programs_at_once(split) > programs_at_once(kernel):
+                kernel = split
+        return kernel
 
     def _fit_blocks(self, kernel: Kernel) -> Kernel:
         sizes = (pair for b in kernel.buffers for pair in zip(b.array.shape, b.block_shape))

@@ -1,6 +1,7 @@
 """Whatever schedule a kernel gets, its result is that of the sequential grid."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -117,17 +118,23 @@ def check_blocked_kernel(data):
         grid = draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))
         in_map, out_map = (draw(index_maps(grid, counts)) for _ in range(2))
     body, aliased = draw(st.sampled_from(BODIES)), draw(st.booleans())
+    merged = draw(st.integers(1, len(grid)))  # So many axes are one, which the kernel takes apart.
+    launched = [math.prod(grid[:merged]), *grid[merged:]]
+
+    def apart(flat, *rest):
+        digits = [flat // math.prod(grid[axis + 1 : merged]) % grid[axis] for axis in range(merged)]
+        return [*(digits if merged > 1 else [flat]), *rest]
 
     def kernel(*refs):
-        body([pl.program_id(axis) for axis in range(len(grid))], *refs)
+        body(apart(*map(pl.program_id, range(len(launched)))), *refs)
 
     x = np.random.default_rng(0).integers(-99, 99, shape, np.int32)
     call = pl.pallas_call(
         kernel,
         x,
-        grid=grid,
-        in_specs=[pl.BlockSpec(block, in_map)],
-        out_specs=pl.BlockSpec(block, out_map),
+        grid=launched,
+        in_specs=[pl.BlockSpec(block, lambda *ids: in_map(*apart(*ids)))],
+        out_specs=pl.BlockSpec(block, lambda *ids: out_map(*apart(*ids))),
         scratch_shapes=[pltpu.VMEM([length for length in block if length], jnp.int32)],
         input_output_aliases={0: 0} if aliased else {},
     )
@@ -234,6 +241,9 @@ def test_check_says_which_schedule_and_why():
     assert schedule_of(copy_kernel, lambda i, j: (j, i)) == "vectorised over axes 0, 1"
     assert schedule_of(copy_kernel, lambda i, j: (i, 0)) == (
         "vectorised over axis 0; sequential over axis 1: programs may write the same part of o_ref"
+    )
+    assert schedule_of(copy_kernel, lambda i, j: (i % 2 + 2 * (j // 2), j % 2 * 2 + i // 2)) == (
+        "vectorised over axes 0 // 2, 0 % 2, 1 // 2, 1 % 2"
     )
     assert schedule_of(printing) == "sequential over axes 0, 1: it prints"
     assert schedule_of(atomic) == "sequential over axes 0, 1: it uses atomics"
