@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from typing import Any
 
 from jax.interpreters import mlir
@@ -18,13 +19,16 @@ __all__ = ["arith", "ir", "math", "new_context", "scf", "tt"]
 @functools.cache
 def _triton_dialect() -> Any:
     try:
-        return importlib.import_module("jaxlib.triton.dialect")
+        dialect = importlib.import_module("jaxlib.triton.dialect")
     except ImportError as error:
         raise errors.CompilerError(
             target="Triton",
             outcome="is not part of this jaxlib",
             remedy="Install a version of jax that minipallas supports, or pass interpret=True.",
         ) from error
+    # MLIR looks for a module of this name whenever it wraps a pointer, and remembers only success.
+    sys.modules.setdefault("jaxlib.mlir.dialects.tt", dialect)
+    return dialect
 
 
 class _LazyDialect:

@@ -226,6 +226,7 @@ def test_unusual_line_ends(text, tmp_path):
     assert (tmp_path / "host.py").read_bytes() == file.contents.encode()
 
 
+@pytest.mark.exhaustive
 def test_every_shared_expansion_is_ported_or_has_a_reason():
     functions = {x.action.fn for x in TABLE if x.kind == "expand" and x.target is None}
     ported = 0

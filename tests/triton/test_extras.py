@@ -55,6 +55,7 @@ def promising(x, start, out):
     out[...] = x[plt.max_contiguous(first + jnp.arange(8), 8)]
 
 
+@pytest.mark.quick
 def test_promises(run):
     args = X, np.int32(4)
     np.testing.assert_array_equal(run.call(promising, like(X[:8]), *args), X[12:20])
@@ -69,6 +70,7 @@ def printing(x, out):
     out[...] = x[...]
 
 
+@pytest.mark.quick
 def test_debug_print(capfd):
     pl.pallas_call(printing, like(X), interpret="triton")(X)
     assert [

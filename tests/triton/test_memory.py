@@ -125,6 +125,7 @@ def test_packed_loads(run, dtype):
         assert_array_equal(actual, wanted)
 
 
+@pytest.mark.quick
 def test_views_compose(run):
     def kernel(x, out):
         rows = x.at[pl.ds(2, 4), :, 1].reshape(6, 8)
@@ -203,6 +204,7 @@ def test_large_arrays_get_64_bit_offsets():
     compile_for("sm90", *call(2**22))
 
 
+@pytest.mark.quick
 def test_odd_shapes_through_control_flow(run):
     def fn(x):
         total, partial = lax.scan(lambda c, row: (c + row, c * 2), x[0], x, reverse=True)

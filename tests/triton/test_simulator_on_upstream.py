@@ -20,6 +20,7 @@ def lowered(tmp_path_factory, pytestconfig):
     return pickle.loads(path.read_bytes())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", upstream_kernels.CASES)
 def test_upstream_kernel(name, lowered):
     payload, args, expected, aliases = lowered[name]
