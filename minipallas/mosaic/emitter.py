@@ -156,7 +156,8 @@ class Emitter:
         word = self.type(shape, word_of(dtype))
         if word == value.type:
             return value
-        return (arith.extf if word_of(dtype) == np.float32 else arith.extui)(word, value)
+        wide = (arith.extf if word_of(dtype) == np.float32 else arith.extui)(word, value)
+        return wide if shape or dtype == np.bool_ else self.opaque(wide)
 
     def narrow(self, value: ir.Value, shape: Sequence[int], dtype: np.dtype) -> ir.Value:
         """The inverse of `widen`."""
@@ -166,6 +167,11 @@ class Emitter:
         if dtype == np.bool_:
             return arith.cmpi(arith.CmpIPredicate.ne, value, self.constant(0, np.int32, shape))
         return (arith.truncf if word_of(dtype) == np.float32 else arith.trunci)(type_, value)
+
+
+def is_extension(value: ir.Value) -> bool:
+    """Whether an op that widens integers made `value`."""
+    return getattr(value.owner, "name", "") in ("arith.extsi", "arith.extui")
 
 
 def word_of(dtype: np.dtype) -> np.dtype:

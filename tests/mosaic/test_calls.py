@@ -167,6 +167,19 @@ def test_a_kernel_updates_a_ref_in_a_loop(mode):
     check(mode, thrice, X, expected=X + 3)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_branch_guards_an_index_that_is_out_of_bounds(mode):
+    def kernel(rows, x, out):
+        for i in range(4):
+
+            @pl.when(i < rows[0])
+            def _():
+                out[i] = x[rows[i + 1]]
+
+    call = pl.pallas_call(kernel, f32(2, 128), in_specs=[SMEM, pl.BlockSpec()])
+    check(mode, call, np.int32([2, 9, 4]), X, expected=X[[9, 4]])
+
+
 @on_the_tpu
 def test_empty_parts_of_a_concatenation(mode):
     call = elementwise(lambda x: jnp.concatenate([x[:0] + 1, x[3:], x[:3]]))

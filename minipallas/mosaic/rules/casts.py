@@ -25,7 +25,7 @@ from ..capabilities import (
     by_shape,
     carrier,
 )
-from ..emitter import Emitter
+from ..emitter import Emitter, is_extension
 from .registry import BACKEND, emits, expands, when
 
 _CONVERT = "convert_element_type"
@@ -60,7 +60,9 @@ def convert(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     if _is_float(source) != _is_float(result):
         return arith.fptosi(type_, x) if _is_float(source) else arith.sitofp(type_, x)
     if source != np.bool_ and bits(result) < bits(source):
-        if op.result.ndim and getattr(x.owner, "name", "").startswith(("arith.max", "arith.min")):
+        is_extreme = getattr(x.owner, "name", "").startswith(("arith.max", "arith.min"))
+        is_mask = is_extension(x) and op.operands[0].producer.dtype == np.bool_  # type: ignore[union-attr]
+        if op.result.ndim and (is_extreme or is_mask):
             x = context.opaque(x)  # Or MLIR would undo the widening.
         return arith.truncf(type_, x) if _is_float(source) else arith.trunci(type_, x)
     is_signed = jnp.issubdtype(source, jnp.signedinteger)

@@ -30,11 +30,13 @@ def device_id(context: Emitter, op: Op) -> ir.Value:
     return tpu.device_id()
 
 
-# Neither a mask nor a scalar narrower than a word can cross the edge of a region.
+# Masks cannot cross the edge of a region, and neither can narrow values without rows to pack.
 
 
 def _is_widened(value: Value) -> bool:
-    return value.dtype == np.bool_ if value.ndim else bits(value.dtype) < 32
+    if value.dtype == np.bool_:
+        return value.ndim > 0
+    return value.ndim < 2 and bits(value.dtype) < 32
 
 
 def _converted(convert: Any, values: Sequence[ir.Value], like: Sequence[Value]) -> list[ir.Value]:

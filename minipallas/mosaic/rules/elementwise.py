@@ -12,12 +12,13 @@ from jax import lax
 
 from ...lowering.expansions.numerics import Array, choose, like
 from ...lowering.importer import ir_op
-from ...lowering.ir import ArrayType, Op, Value
+from ...lowering.ir import ArrayType, Op
 from ...lowering.ranges import bounds_of
 from ...lowering.table import TABLE, expand
 from ..bindings import arith, ir, math, tpu
 from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, bits, by_shape
-from ..emitter import Emitter
+from ..emitter import Emitter, is_extension
+from .registers import is_packed_mask, is_replicated
 from .registry import BACKEND, emits, expands, when
 
 # The MLIR op for floats, for signed integers, and for unsigned integers and booleans.
@@ -131,11 +132,23 @@ def not_equal(x: Array, y: Array) -> Array:
     return ~(x == y)
 
 
+@expands("ne", dtypes="bool")
+def masks_differ(x: Array, y: Array) -> Array:
+    return x ^ y
+
+
+@expands("eq", dtypes="bool")
+def masks_agree(x: Array, y: Array) -> Array:
+    return ~(x ^ y)
+
+
 @emits(*COMPARISONS, cell=by_shape)
 def compare(context: Emitter, op: Op, x: ir.Value, y: ir.Value) -> ir.Value:
     kind = _kind(op.dtype)
     if kind == 0:
         return arith.cmpf(arith.CmpFPredicate[f"O{op.name.upper()}"], x, y)
+    if op.name in ("eq", "ne") and op.result.ndim and all(map(is_extension, (x, y))):
+        x = context.opaque(x)  # Or MLIR would compare the narrow values.
     prefix = "" if op.name in ("eq", "ne") else "s" if kind == 1 else "u"
     return arith.cmpi(arith.CmpIPredicate[prefix + op.name], x, y)
 
@@ -144,18 +157,18 @@ def _is_two_way(op: Op) -> bool:
     return len(op.operands) == 3 and op.operands[0].dtype == np.bool_
 
 
-def _is_broadcast(value: Value) -> bool:
-    return value.producer is not None and value.producer.name == "broadcast_in_dim"
-
-
 def _can_select(op: Op) -> bool:
-    """Older libtpus give a packed result its cases' layout, which may be too small for its mask."""
     is_packed = bits(op.result.dtype) < 32
-    return _is_two_way(op) and not (is_packed and all(map(_is_broadcast, op.operands[1:])))
+    return _is_two_way(op) and not (is_packed and all(map(is_replicated, op.operands[1:])))
 
 
 @emits("select_n", cell=by_shape, guard=when(_can_select))
 def select(context: Emitter, op: Op, which: ir.Value, no: ir.Value, yes: ir.Value) -> ir.Value:
+    """Unless all is in words, older libtpus squeeze the mask into the layout of replicated cases."""
+    mask, *cases = op.operands
+    if is_packed_mask(mask) and all(map(is_replicated, cases)):
+        words = context.opaque(context.widen(which, mask.shape, mask.dtype))
+        which = context.narrow(words, mask.shape, mask.dtype)
     return arith.select(which, yes, no)
 
 

@@ -1,0 +1,33 @@
+"""Guesses at how libtpu will lay a value out in registers, from the ops that made it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...lowering.ir import Value
+from ..capabilities import COMPARISONS, bits
+
+_DEEPEST = 6
+_SPREADING = ("broadcast_in_dim", "iota", "reduce_sum", "reduce_max", "reduce_min")
+
+
+def is_replicated(value: Value, depth: int = _DEEPEST) -> bool:
+    """Whether one sublane or one lane of each register may stand for all of them."""
+    op = value.producer
+    if op is None or op.name == "load" or op.regions or depth == 0:
+        return False
+    if op.name in _SPREADING:
+        return True
+    return all(not x.ndim or is_replicated(x, depth - 1) for x in op.operands)
+
+
+def is_packed_mask(mask: Value, depth: int = _DEEPEST) -> bool:
+    """Whether a mask may have several bits for each word, as it compares narrow values."""
+    op = mask.producer
+    if op is None or not mask.ndim or depth == 0:
+        return False
+    if op.name in COMPARISONS:
+        return bits(op.dtype) < 32
+    return any(
+        x.dtype == np.bool_ and is_packed_mask(x, depth - 1) for x in op.operands if not x.is_ref
+    )
