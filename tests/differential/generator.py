@@ -21,34 +21,13 @@ import minipallas as pl
 from tests.differential.values import edge_values, kind_of
 
 DTYPES = [
-    "float32",
-    "int32",
-    "uint32",
-    "bfloat16",
-    "bool",
-    "int8",
-    "uint8",
-    "int16",
-    "uint16",
-    "float16",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "int64",
-    "uint64",
-    "float64",
+    *("float32", "int32", "uint32", "bfloat16", "bool", "int8", "uint8", "int16", "uint16"),
+    *("float16", "float8_e4m3fn", "float8_e5m2", "int64", "uint64", "float64"),
 ]
 BLOCKS = [
-    (8, 128),
-    (16, 128),
-    (32, 256),
-    (8, 8),
-    (5, 7),
-    (1, 33),
-    (12, 200),
-    (2, 8, 128),
-    (3, 4, 5),
+    *((8, 128), (16, 128), (32, 256), (8, 8), (5, 7), (1, 33), (12, 200)),
+    *((2, 8, 128), (3, 4, 5), (128,), (19,)),
 ]
-BLOCKS += [(128,), (19,)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,24 +105,14 @@ ELEMENTWISE = [
     Step("bit_counts", lambda x, y: lax.population_count(x) + lax.clz(y), "iu"),
     Step("cube", lambda x, y: x**3, "iu"),
 ]
+_FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "logistic", "sin", "cos", "erf")
+_FUNCTIONS += ("asinh",)
 ROUNDING = [
     Step("divide", lax.div, "f"),
     Step("atan2", lax.atan2, "f"),
     *(
         Step(name, lambda x, y, name=name: getattr(lax, name)(jnp.clip(x, -7, 7)), "f")
-        for name in [
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "sqrt",
-            "tanh",
-            "logistic",
-            "sin",
-            "cos",
-            "erf",
-            "asinh",
-        ]
+        for name in _FUNCTIONS
     ),
 ]
 

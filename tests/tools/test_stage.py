@@ -27,7 +27,7 @@ from minipallas.tools.staging.backends import BACKENDS
 from minipallas.tools.staging.files import SourceFile
 from minipallas.tools.staging.porting import NotPortable, port
 from minipallas.tools.targets import get_target
-from tests.helpers import require_compilers
+from tests.helpers import python, require_compilers
 
 INSTALLED = Path(jax.__file__).parent.parent
 
@@ -93,6 +93,11 @@ def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
     assert "The patch replaces a rule that works" in report
     assert "return _max_native_lowering_rule(ctx, *args)" in diff and "broadcast_to" in diff
     git_apply(diff, checkout)
+    pytest.importorskip("absl", reason="JAX's own tests need absl-py")
+    assert (
+        "OK"
+        in python("tests/pallas/triton_max_lowering_test.py", cwd=checkout, path=checkout).stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
+from minipallas.core import errors
 from minipallas.lowering.table import Native
 from minipallas.triton import capabilities, module
 from tests.triton import cells
@@ -82,3 +84,10 @@ def test_the_cases_reach_every_cell_of_the_matrix(monkeypatch):
         if (row, dtype) not in reached and not row.startswith(("atomic", "debug", "approx"))
     }
     assert not missed
+
+
+@pytest.mark.parametrize("chip", ["sm80", "sm90", "sm100", "rocm"])
+@pytest.mark.parametrize("dtype", ["int2", "uint2", "float4_e2m1fn", "float8_e8m0fnu", "complex64"])
+def test_the_other_dtypes_are_refused(chip, dtype):
+    with pytest.raises(errors.UnsupportedDtypeError, match=f"has no {dtype}"):
+        lower_for(chip, on_values(lambda x: x.astype(dtype)), np.ones(4, np.float32))

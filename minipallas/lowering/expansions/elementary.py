@@ -32,21 +32,8 @@ def multiply_in_another_dtype(x: Array, y: Array, *, out_dtype: Any) -> Array:
 
 
 narrow_types_widen(
-    "one_minus_square",
-    *(
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "rem",
-        "neg",
-        "abs",
-        "max",
-        "min",
-        "floor",
-        "integer_pow",
-        "sign",
-    ),
+    *("add", "sub", "mul", "div", "rem", "neg", "abs", "max", "min"),
+    *("floor", "integer_pow", "sign", "one_minus_square"),
     *("eq", "ne", "lt", "le", "gt", "ge"),
 )
 
