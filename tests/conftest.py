@@ -13,5 +13,7 @@ os.environ.update(
     ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
     TPU_LOG_DIR="disabled",
 )
+if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):  # There is no GPU.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.pop("MINIPALLAS_INTERPRET", None)

@@ -187,7 +187,7 @@ def _belongs(launch: Launch, function: str | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class RulesFile:
-    """The rules and derived targets at the top level of a file, alone or in lists."""
+    """The `RULES` of a file, which may hold targets, or else the rules at its top level."""
 
     entries: tuple[Rule | Target, ...] = ()
     depth_limit: int | None = None
