@@ -21,7 +21,7 @@ def dma_tile(shape: Sequence[Any], dtype: Any) -> tuple[int, ...]:
     packing = 32 // min(bits(dtype), 32)
     if len(shape) < 2:
         return (LANES * packing,) * len(shape)
-    rows = min(shape[-2], SUBLANES) if isinstance(shape[-2], int) else SUBLANES
+    rows = min(shape[-2], SUBLANES)
     return (*[1] * (len(shape) - 2), max(next_power_of_2(rows), packing), LANES)
 
 

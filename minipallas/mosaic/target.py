@@ -22,6 +22,7 @@ from .capacity import capacity_problems
 from .chips import TpuInfo, get_tpu_info, get_tpu_info_for_chip
 from .hazards import hazards
 from .module import build_module
+from .reshaped_refs import has_awkward_views, stage_awkward_views
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +42,8 @@ class MosaicTarget(Target):
         return "Use float32." if dtype == np.float64 else super().dtype_remedy(dtype)
 
     def prepare(self, kernel: Kernel, pipeline: Pipeline) -> Kernel:
+        if has_awkward_views(kernel):
+            kernel = pipeline.apply("views", stage_awkward_views, kernel)
         emulates = params_of(kernel).emulate_int64
         first = self.with_matrix(int64.widened_matrix(self.matrix)) if emulates else self
         known = len(pipeline.problems)

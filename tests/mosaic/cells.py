@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import lax
 
 from minipallas import tpu as pltpu
 from minipallas.lowering.expansions.reductions import least
+from minipallas.mosaic.target import TARGETS
 from tests.differential.values import edge_values, kind_of
 from tests.mosaic.harness import CHIPS, EMULATING, SMEM, Trial
 
@@ -187,6 +189,29 @@ def _another_width(rng, x, y):
     return pltpu.bitcast(jnp.concatenate([x] * 8, -2), dtype)
 
 
+def _packing(rng, x, y):
+    packed = jnp.bfloat16 if kind_of(x.dtype) == "f" else np.int16
+    words = pltpu.pack_elementwise([x, y], packed_dtype=packed)
+    return pltpu.unpack_elementwise(words, index=1, packed_dtype=packed, unpacked_dtype=x.dtype)
+
+
+def _stochastic_round(rng, x, y):
+    bits = _indices(y, 2**16).astype(np.uint32) * 999
+    return pltpu.stochastic_round(x.astype(np.float32) * 1.01, bits, target_dtype=x.dtype)
+
+
+def _mixed_dot(dtype):
+    def apply(rng, x, y):
+        left, right = (
+            jnp.where(v == v, v, jnp.zeros_like(v)).reshape(-1, v.shape[-1]) for v in (x, y)
+        )
+        return lax.dot_general(
+            left.astype(dtype), right, (((1,), (1,)), ((), ())), None, np.float32
+        )
+
+    return Op(apply, "if", 1, small=True)
+
+
 def _loop(rng, x, y):
     def step(i, carry):
         return lax.switch(
@@ -262,10 +287,19 @@ OPS = {
         lambda rng, x, y: lax.scan(lambda c, row: (row, c), y[0], x, reverse=True), least_rank=1
     ),
     "dot": Op(_dot, least_rank=1, small=True),
-    **{f"to_{name}": Op(lambda rng, x, y, name=name: x.astype(name)) for name in DTYPES},
+    **{f"{dtype}_dot": _mixed_dot(dtype) for dtype in ("float32", "bfloat16")},
+    "packing": Op(_packing, "iuf", 1),
+    "stochastic_round": Op(_stochastic_round, "f", 1, small=True),
+    **{
+        f"to_{name}": Op(lambda rng, x, y, name=name: x.astype(name))
+        for name in [*DTYPES, "float4_e2m1fn"]
+    },
 }
 
 
+# These are tried only at the dtypes for which the matrix has them.
+ONLY_NATIVE = ("float32_dot", "bfloat16_dot", "packing", "stochastic_round", "to_float4_e2m1fn")
+GENERAL_OPS = [name for name in OPS if name not in ONLY_NATIVE]
 # The endings of the dtypes at which plain JAX on a CPU fails, or sorts NaN among the numbers.
 WITHOUT_REFERENCE = {
     **dict.fromkeys(["abs", "dot", "top_k", "reduce_and", "reduce_or", "reduce_xor"], ("int4",)),
@@ -294,6 +328,8 @@ class Cell:
     def trial(self):
         op, rng = OPS[self.op], random.Random(str(self))
         shape, seed = rng.choice(SHAPES[self.rank]), rng.randrange(1000)
+        if (self.chip, shape) == ("v5p", (32, 128)) and self.dtype.startswith("float8"):
+            shape = (24, 128)  # libtpu aborts on two bitcasts of one whole tile before a kernel.
         args = [edge_values(jnp.dtype(self.dtype), shape, seed + n, op.small) for n in (0, 1)]
         options = {"compiler_params": EMULATING} if "64" in str(self) else {}
         if not shape and seed % 2:
@@ -307,14 +343,41 @@ class Cell:
 
 @functools.cache
 def all_cells():
-    cells = itertools.starmap(Cell, itertools.product(OPS, DTYPES, SHAPES, CHIPS))
+    cells = itertools.starmap(Cell, itertools.product(GENERAL_OPS, DTYPES, SHAPES, CHIPS))
     return [cell for cell in cells if cell.exists]
 
 
 def sample(count, seed):
     """Cells in which each op comes about equally often."""
-    rng, by_op = random.Random(seed), {name: [] for name in OPS}
+    rng, by_op = random.Random(seed), {name: [] for name in GENERAL_OPS}
     for cell in all_cells():
         by_op[cell.op].append(cell)
-    each = math.ceil(count / len(OPS))
+    each = math.ceil(count / len(by_op))
     return rng.sample([cell for cells in by_op.values() for cell in rng.sample(cells, each)], count)
+
+
+# The op that tries each row of the matrix, where it has another name.
+ROW_OPS = {
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
+    **dict.fromkeys(["pack_elementwise", "unpack_elementwise"], "packing"),
+    "bitcast_convert_type": "bitcast",
+    "broadcast_in_dim": "broadcast",
+    "dot_general": "dot",
+    "dot_general (bfloat16 by)": "bfloat16_dot",
+    "dot_general (float32 by)": "float32_dot",
+    "reduce_sum": "sum",
+    "select_n": "select",
+    "take_along": "take_along_axis",
+}
+
+
+def of_the_matrix(chip):
+    """A cell for each native cell of a chip's matrix. Their ranks take turns."""
+    ranks = itertools.cycle([1, 2, 3, 4])
+    for row, dtypes in TARGETS[chip].matrix.rows.items():
+        name = row.removesuffix(" (scalar)")
+        op = re.sub(r"convert_element_type \(to (\w+)\)", r"to_\1", ROW_OPS.get(name, name))
+        for dtype in sorted(map(str, dtypes)):
+            rank = max(next(ranks), OPS[op].least_rank) if name == row else 0
+            if (cell := Cell(op, dtype, rank, chip)).exists:
+                yield cell

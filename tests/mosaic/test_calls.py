@@ -181,6 +181,23 @@ def test_a_branch_guards_an_index_that_is_out_of_bounds(mode):
 
 
 @on_the_tpu
+@pytest.mark.parametrize(
+    "index, shape",
+    [(np.s_[:], (64, 32)), (np.s_[:, 8:72], (8, 128)), (np.s_[3:5], (256,))],
+    ids=str,
+)
+def test_reshaped_views_that_cut_across_tiles(mode, index, shape):
+    def kernel(x, out):
+        out[...] = x[...]
+        out.at[index].reshape(shape)[1:3] = -x.at[index].reshape(shape)[2:4]
+
+    expected, part = X.copy(), X[index].reshape(shape).copy()
+    part[1:3] = -part[2:4]
+    expected[index] = part.reshape(X[index].shape)
+    check(mode, pl.pallas_call(kernel, X), X, expected=expected)
+
+
+@on_the_tpu
 def test_empty_parts_of_a_concatenation(mode):
     call = elementwise(lambda x: jnp.concatenate([x[:0] + 1, x[3:], x[:3]]))
     check(mode, call, X, expected=np.roll(X, -3, 0))

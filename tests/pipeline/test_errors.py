@@ -46,11 +46,17 @@ def test_bad_arguments(message):
     assert caught.value.location.file.endswith(("test_errors.py", "harness.py"))
 
 
-def test_allocations_that_were_never_made():
-    def kernel(x, out):
-        pipeline = pltpu.emit_pipeline(add_one, grid=(2,), in_specs=rows(), out_specs=rows())
-        pipeline(x, out, allocations=[pltpu.BufferedRef.input(rows(), np.float32)])
+PIPELINE = pltpu.emit_pipeline(add_one, grid=(2,), in_specs=rows(), out_specs=rows())
+UNMADE = [pltpu.BufferedRef.input(rows(), np.float32)]
+BAD_CALLS = {
+    "run_scoped": lambda x, out: PIPELINE(x.at[0], out.at[0], allocations=UNMADE),
+    "batched by vmap": lambda x, out: jax.vmap(PIPELINE)(x, out),
+    "computed in the kernel": lambda x, out: PIPELINE(x.at[0, pl.ds(0, pl.program_id(0))], out),
+}
 
-    x = numbers(16, 128)
-    with pytest.raises(pl.ArgumentError, match="run_scoped"):
-        jax.eval_shape(in_hbm(kernel, x), x)
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_operands(message):
+    x = numbers(2, 16, 128)
+    with pytest.raises(pl.ArgumentError, match=message):
+        jax.eval_shape(in_hbm(BAD_CALLS[message], x, grid=2), x)

@@ -73,6 +73,11 @@ def _describe_buffers(spec: Any, ref: Any, kind: BufferType) -> BufferedRef | No
     if not isinstance(spec, BlockSpec):
         _refuse("a spec", f"is {spec!r}, not a BlockSpec")
     view, mode = as_view(ref, "emit_pipeline", "an operand"), spec.pipeline_mode or Buffered(2)
+    if hasattr(view.ref, "batch_dim"):
+        _refuse("an operand", "is batched by vmap", "Add a grid axis, or batch the enclosing call.")
+    if not all(isinstance(size, int) for size in view.shape):
+        remedy = "Pass the whole ref, and compute the grid and the index map from that size."
+        _refuse("an operand", "has a size that is computed in the kernel", remedy)
     if kind is BufferType.OUTPUT and (mode.use_lookahead or mode.revisit):
         _refuse("an output's pipeline_mode", "can have neither lookahead nor a revisit mode")
     space = jax.typeof(view.ref).memory_space
@@ -80,11 +85,6 @@ def _describe_buffers(spec: Any, ref: Any, kind: BufferType) -> BufferedRef | No
     if not in_hbm and is_used_in_place(spec, space) and windows.overhangs(spec, view.shape):
         # A view would stray outside the array, so buffers stand in for it, with its contents.
         space, kind = MemorySpace.ANY, BufferType.INPUT_OUTPUT if kind.is_output else kind
-    is_whole = windows.is_whole(spec, view.shape)
-    if is_whole and not all(isinstance(size, int) for size in view.shape):
-        _refuse(
-            "a ref of dynamic shape", "cannot be one block", "Give its BlockSpec a block_shape."
-        )
     return BufferedRef.create(
         spec,
         view,
@@ -92,7 +92,7 @@ def _describe_buffers(spec: Any, ref: Any, kind: BufferType) -> BufferedRef | No
         mode.buffer_count,
         use_lookahead=mode.use_lookahead,
         source_memory_space=space,
-        is_trivial_windowing=is_whole,
+        is_trivial_windowing=windows.is_whole(spec, view.shape),
         prefetched_count=mode.prefetched_count,
     )
 
@@ -116,7 +116,7 @@ def _require_refs(buffers: BufferedRef) -> None:
         _refuse("allocations", "only describe buffers", "Make them with pl.run_scoped first.")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Pipeline:
     body: Callable[..., None]
     sizes: Point

@@ -17,7 +17,7 @@ from ...lowering.expansions.movement import value_primitive
 from ...lowering.expansions.numerics import Array
 from ...lowering.table import expansion
 from ..alignment import dma_tile
-from .walk import Point, as_int32, is_known
+from .walk import Point, as_int32
 
 
 def _fault(spec: BlockSpec, problem: str, remedy: str) -> BlockSpecError:
@@ -50,13 +50,13 @@ def is_whole(spec: BlockSpec, shape: Sequence[Any]) -> bool:
     if spec.block_shape is None:
         return True
     pairs = _with_extents(spec, shape)
-    return all(isinstance(dim, Blocked) and is_known(size, dim.block_size) for dim, size in pairs)
+    return all(isinstance(dim, Blocked) and size == dim.block_size for dim, size in pairs)
 
 
 def overhangs(spec: BlockSpec, shape: Sequence[Any]) -> bool:
-    """Whether the last block along some axis is known to be cut short."""
+    """Whether the last block along some axis is cut short."""
     return not is_whole(spec, shape) and any(
-        isinstance(dim, Blocked) and isinstance(size, int) and size % dim.block_size
+        isinstance(dim, Blocked) and size % dim.block_size
         for dim, size in _with_extents(spec, shape)
     )
 
@@ -126,7 +126,7 @@ def copy_index(spec: BlockSpec, indices: Sequence[Any], array: Any) -> tuple[Any
         if isinstance(dim, Squeezed):
             index.append(start)
             continue
-        divides = isinstance(extent, int) and extent % dim.block_size == 0
+        divides = extent % dim.block_size == 0
         if not (isinstance(dim, Blocked) and divides):
             if dim.block_size % tile:
                 problem = f"has {dim}, which may be cut short, in an array with tiles of {tile}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -39,43 +38,64 @@ def _is_widened(value: Value) -> bool:
     return value.ndim < 2 and bits(value.dtype) < 32
 
 
-def _converted(convert: Any, values: Sequence[ir.Value], like: Sequence[Value]) -> list[ir.Value]:
-    pairs = zip(values, like, strict=True)
-    return [convert(x, v.shape, v.dtype) if _is_widened(v) else x for x, v in pairs]
+def _crossing_shape(value: Value) -> tuple[int, ...]:
+    """libtpu aborts when it joins the layouts of widened vectors, unless they are rows."""
+    return (1, *value.shape) if value.ndim == 1 and _is_widened(value) else value.shape
+
+
+def _to_cross(
+    context: Emitter, values: Sequence[ir.Value], like: Sequence[Value]
+) -> list[ir.Value]:
+    def convert(x: ir.Value, value: Value) -> ir.Value:
+        x = context.widen(x, value.shape, value.dtype)
+        return context.reshape(x, _crossing_shape(value)) if value.ndim else x
+
+    return [convert(x, v) if _is_widened(v) else x for x, v in zip(values, like, strict=True)]
+
+
+def _crossed(context: Emitter, values: Sequence[ir.Value], like: Sequence[Value]) -> list[ir.Value]:
+    """The inverse of `_to_cross`."""
+
+    def convert(x: ir.Value, value: Value) -> ir.Value:
+        x = context.reshape(x, value.shape) if value.ndim else x
+        return context.narrow(x, value.shape, value.dtype)
+
+    return [convert(x, v) if _is_widened(v) else x for x, v in zip(values, like, strict=True)]
 
 
 def _types(context: Emitter, values: Sequence[Value]) -> list[ir.Type]:
-    return [context.type(v.shape, word_of(v.dtype) if _is_widened(v) else v.dtype) for v in values]
+    return [
+        context.type(_crossing_shape(v), word_of(v.dtype) if _is_widened(v) else v.dtype)
+        for v in values
+    ]
 
 
 def _body(context: Emitter, region: Region, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
-    results = context.region(region, _converted(context.narrow, arguments, region.args))
-    return _converted(context.widen, results, region.results)
+    results = context.region(region, _crossed(context, arguments, region.args))
+    return _to_cross(context, results, region.results)
 
 
 @emits("for", cell=None, dtypes="int32")
 def for_loop(
     context: Emitter, op: Op, lower: ir.Value, upper: ir.Value, *carry: ir.Value
 ) -> list[ir.Value]:
-    loop = scf.ForOp(
-        lower, upper, context.constant(1), _converted(context.widen, carry, op.results)
-    )
+    loop = scf.ForOp(lower, upper, context.constant(1), _to_cross(context, carry, op.results))
     with ir.InsertionPoint(loop.body):
         scf.yield_(_body(context, op.regions[0], list(loop.body.arguments)))
-    return _converted(context.narrow, list(loop.results), op.results)
+    return _crossed(context, list(loop.results), op.results)
 
 
 @emits("while", cell=None)
 def while_loop(context: Emitter, op: Op, *carry: ir.Value) -> list[ir.Value]:
     types = _types(context, op.results)
-    loop = scf.WhileOp(types, _converted(context.widen, carry, op.results))
+    loop = scf.WhileOp(types, _to_cross(context, carry, op.results))
     before, after = loop.before.blocks.append(*types), loop.after.blocks.append(*types)
     with ir.InsertionPoint(before):
         [continues] = _body(context, op.regions[0], list(before.arguments))
         scf.condition(continues, list(before.arguments))
     with ir.InsertionPoint(after):
         scf.yield_(_body(context, op.regions[1], list(after.arguments)))
-    return _converted(context.narrow, list(loop.results), op.results)
+    return _crossed(context, list(loop.results), op.results)
 
 
 _RETURNS_VALUES = when(lambda op: not any(x.is_ref for x in op.results), "it returns a ref")
@@ -97,7 +117,7 @@ def branch(context: Emitter, op: Op, index: ir.Value) -> list[ir.Value]:
                 scf.yield_(among(*span))
         return list(fork.results)
 
-    return _converted(context.narrow, among(0, len(op.regions)), op.results)
+    return _crossed(context, among(0, len(op.regions)), op.results)
 
 
 @emits("scope", cell=None, guard=_RETURNS_VALUES)
@@ -105,4 +125,4 @@ def scope(context: Emitter, op: Op) -> list[ir.Value]:
     region = tpu.RegionOp(_types(context, op.results))
     with ir.InsertionPoint(region.body):
         tpu.yield_(_body(context, op.regions[0]))
-    return _converted(context.narrow, list(region.results), op.results)
+    return _crossed(context, list(region.results), op.results)
