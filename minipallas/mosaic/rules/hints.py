@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import string
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,8 @@ from ..capabilities import INTEGERS_32, WORDS
 from ..emitter import Emitter
 from .registry import emits, expands, when
 
-# The libtpu of JAX 0.10 fills in placeholders only for signed integers, and takes no type letter.
+# The libtpu of JAX 0.10 needs placeholders for integers, has none for floats, and shows unsigned
+# integers as signed.
 _TYPED_PLACEHOLDERS = jax.__version_info__ >= (0, 11)
 
 
@@ -55,17 +58,24 @@ def _prints_words(op: Op) -> bool:
     return all(x.dtype in WORDS for x in op.operands)
 
 
+def _fit_one_line(values: Sequence[Any]) -> bool:
+    are_floats = {x.dtype == np.float32 for x in values}
+    return not any(x.ndim for x in values) and (_TYPED_PLACEHOLDERS or len(are_floats) < 2)
+
+
 @emits(
     "debug_print",
     cell=None,
-    guard=when(lambda op: _prints_words(op) and not any(x.ndim for x in op.operands)),
+    guard=when(lambda op: _prints_words(op) and _fit_one_line(op.operands)),
 )
 def print_scalars(context: Emitter, op: Op, *values: ir.Value) -> None:
     first, *rest = _texts(op.params["fmt"])
     letters = [{"i": "s"}.get(x.dtype.kind, x.dtype.kind) for x in op.operands]
-    if not rest or not (_TYPED_PLACEHOLDERS or set(letters) == {"s"}):
+    if not values or ("f" in letters and not _TYPED_PLACEHOLDERS):
         tpu.log(values, "{}".join([first, *rest]), formatted=False)
         return
+    if not rest:
+        first, rest = f"{first} ", [*[" "] * (len(values) - 1), ""]
     fields = (f"${letter * _TYPED_PLACEHOLDERS}{i}" for i, letter in enumerate(letters))
     tpu.log(values, first + "".join(map(str.__add__, fields, rest)), formatted=True)
 
@@ -100,7 +110,7 @@ def _print(fmt: str, *values: Array) -> None:
 def print_piece_by_piece(*values: Array, fmt: str) -> None:
     """The chip prints 32-bit scalars together, or one array on its own."""
     words = [_as_word(value) for value in values]
-    if not any(word.ndim for word in words):
+    if _fit_one_line(words):
         return _print(fmt, *words)
     texts = [text.replace("{", "{{").replace("}", "}}") for text in _texts(fmt)]
     texts += [""] * (len(words) + 1 - len(texts))
