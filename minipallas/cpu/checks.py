@@ -193,7 +193,7 @@ class BoundsChecks(Instrumenter):
         return self.copy(op, operands)
 
     def _check(self, access: Access, what: str) -> None:
-        index, shape = access.index, access.ref.shape
+        index, shape = access.index, self.options.reach(access.ref)
         if all(map(stays_inside, index.dims, shape)) or {0, None} & {*index.shape}:
             return
         site = _Site(what, access.ref.root.name, shape, self.location)

@@ -1,5 +1,7 @@
 """`pltpu.InterpretParams` makes the CPU act as a TPU, in the ways that its options choose."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -187,6 +189,7 @@ def on_devices(kernel, out_shape, scratch_shapes):
     return jax.jit(jax.shard_map(lambda x: call(x[0])[0][None], **specs))
 
 
+@pytest.mark.exhaustive
 def test_a_ring_that_sums_with_a_pipeline_raises_no_alarm():
     rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
 
@@ -220,3 +223,5 @@ def test_two_devices_write_the_same_place():
     with pytest.raises(jax.errors.JaxRuntimeError, match="race on o_ref"):
         call = on_devices(kernel, [f32(2, 8)], [pltpu.SemaphoreType.DMA] * 2)
         jax.block_until_ready(call(ramp(4, 8)))
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.effects_barrier()  # Or JAX would report the fault again when Python exits.
