@@ -164,7 +164,7 @@ def _can_select(op: Op) -> bool:
 
 @emits("select_n", cell=by_shape, guard=when(_can_select))
 def select(context: Emitter, op: Op, which: ir.Value, no: ir.Value, yes: ir.Value) -> ir.Value:
-    """Unless all is in words, older libtpus squeeze the mask into the layout of replicated cases."""
+    """Older libtpus would squeeze a packed mask into the layout of replicated cases."""
     mask, *cases = op.operands
     if is_packed_mask(mask) and all(map(is_replicated, cases)):
         words = context.opaque(context.widen(which, mask.shape, mask.dtype))
