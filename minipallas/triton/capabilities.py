@@ -63,7 +63,8 @@ def matrix(capability: int) -> CapabilityMatrix:
     float8 = FLOAT8 if capability >= 89 else frozenset()
     bfloat16 = dtype_set("bfloat16") if capability >= 90 else frozenset()
     groups = {
-        "add sub mul neg max min abs": NUMBERS,
+        "add sub mul neg max min": NUMBERS,
+        "abs": FLOATS | dtype_set("int8 int16 int32 int64"),
         "eq ne lt le gt ge": NUMBERS | BOOL,
         "and or xor not": INTEGERS | BOOL,
         "shift_left shift_right_logical shift_right_arithmetic": INTEGERS,

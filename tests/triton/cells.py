@@ -160,6 +160,8 @@ def has_a_reference(name, dtype):
     """Whether XLA's CPU backend computes the case, and rightly."""
     if name == "fma":
         return dtype in ("float32", "float64")
+    if name in ROUNDED and "float8" in dtype and jax.__version_info__ < (0, 12):
+        return False  # Some fail to compile there, and some never finish.
     if "int4" in dtype:
         return name not in ("mulhi", *DOTS)
     return not (("float8" in dtype and "gamma" in name) or ("fnuz" in dtype and name == "sort"))

@@ -83,7 +83,9 @@ def test_the_cases_reach_every_cell_of_the_matrix(monkeypatch):
         for dtype in dtypes
         if (row, dtype) not in reached and not row.startswith(("atomic", "debug", "approx"))
     }
-    assert not missed
+    # The importer drops a conversion to the same dtype.
+    missed -= {(capabilities.cast_row(dtype), dtype.name) for dtype in capabilities.DTYPES}
+    assert not missed, sorted(missed)
 
 
 @pytest.mark.parametrize("chip", ["sm80", "sm90", "sm100", "rocm"])

@@ -104,9 +104,7 @@ def _negate(context: Context, op: Op, x: Value) -> Value:
 
 @emitter("abs")
 def _absolute(context: Context, op: Op, x: Value) -> Value:
-    if b.is_float(op.dtype):
-        return math.absf(x)
-    return math.absi(x) if b.is_signed(op.dtype) else x
+    return math.absf(x) if b.is_float(op.dtype) else math.absi(x)
 
 
 @emitter("not")
