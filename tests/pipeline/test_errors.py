@@ -60,3 +60,10 @@ def test_bad_operands(message):
     x = numbers(2, 16, 128)
     with pytest.raises(pl.ArgumentError, match=message):
         jax.eval_shape(in_hbm(BAD_CALLS[message], x, grid=2), x)
+
+
+def test_an_output_buffer_ignores_lookahead():
+    """Libraries pass one setting to the buffers of both directions."""
+    spec = pl.BlockSpec((8, 128), lambda i: (i, 0))
+    buffered = pltpu.BufferedRef.create(spec, "float32", pltpu.BufferType.OUTPUT, 2, 1, True)
+    assert not buffered.use_lookahead

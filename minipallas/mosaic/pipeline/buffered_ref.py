@@ -159,7 +159,7 @@ class BufferedRef:
             buffer_type,
             inward,
             outward,
-            use_lookahead=use_lookahead and not is_whole,
+            use_lookahead=use_lookahead and inward > 0 and not is_whole,  # Outputs ignore it.
             is_trivial_windowing=is_whole,
             prefetched_count=min(prefetched_count, 1) if is_whole else prefetched_count,
             window_ref=None if prefetched_count else window,
