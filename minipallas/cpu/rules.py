@@ -57,7 +57,16 @@ def xla_op(context: Evaluator, op: Op, *operands: Any) -> Any:
 
 
 # JAX's own lowering for the CPU is a loop, which is slower and fails under nested vmap.
-TABLE.add(expand("threefry2x32", threefry2x32, target="cpu"))
+# Keys stay in XLA's loop, as XLA can take minutes to compile a chain of unrolled derivations.
+_MOST_KEY_WORDS = 16
+TABLE.add(
+    expand(
+        "threefry2x32",
+        threefry2x32,
+        target="cpu",
+        guard=lambda op, target: None if op.result.size > _MOST_KEY_WORDS else "",
+    )
+)
 
 
 @cpu("constant")
