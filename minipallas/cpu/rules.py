@@ -56,7 +56,7 @@ def xla_op(context: Evaluator, op: Op, *operands: Any) -> Any:
     return op.primitive.bind(*operands, **op.primitive.get_bind_params(op.params))
 
 
-# JAX's own lowering for the CPU is a loop, which is slower and fails under nested vmap.
+# JAX's own lowering for the CPU is a loop, which is slower on arrays of random bits.
 # Keys stay in XLA's loop, as XLA can take minutes to compile a chain of unrolled derivations.
 _MOST_KEY_WORDS = 16
 TABLE.add(

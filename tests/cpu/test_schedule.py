@@ -250,3 +250,17 @@ def test_check_says_which_schedule_and_why():
     assert schedule_of(carrying, scratch_shapes=[like(f32(2, 2))]) == (
         "sequential over axes 0, 1: the scratch total carries values between steps"
     )
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("width", [2, 64])
+def test_vectorised_programs_derive_their_own_keys(width):
+    def bits(key, i, j):
+        return jax.random.bits(jax.random.fold_in(jax.random.fold_in(key, i), j), (width,))
+
+    def kernel(key_ref, o_ref):
+        o_ref[...] = bits(key_ref[...], pl.program_id(0), pl.program_id(1))
+
+    key, spec = jax.random.key(3), pl.BlockSpec((None, None, width), lambda i, j: (i, j, 0))
+    expected = np.array([[bits(key, i, j) for j in range(3)] for i in range(2)])
+    assert_array_equal(pl.pallas_call(kernel, expected, grid=(2, 3), out_specs=spec)(key), expected)
