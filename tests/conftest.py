@@ -1,6 +1,8 @@
-"""What has to be set before JAX is imported."""
+"""What has to be set before JAX is imported, and cleared between tests."""
 
 import os
+
+import pytest
 
 # Left to itself, libtpu asks the cloud's metadata server what machine this is. These are spelt out,
 # not taken from the package, because importing the package imports JAX.
@@ -17,3 +19,12 @@ if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):  # 
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.pop("MINIPALLAS_INTERPRET", None)
+
+
+@pytest.fixture(autouse=True)
+def forget_failed_programs():
+    """JAX reports a device's last failure again at each `effects_barrier`, in any later test."""
+    yield
+    from jax._src import dispatch
+
+    dispatch.runtime_tokens.clear()

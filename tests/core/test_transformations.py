@@ -264,8 +264,7 @@ def test_a_kernel_lowers_to_the_same_bytes_in_every_process(tmp_path):
     source = f"""
         import hashlib, os, sys, jax, numpy as np
         from examples.flash_attention import attention
-        from minipallas import triton as plt
-from tests.helpers import lowered_text
+        from tests.helpers import lowered_text
         x = np.ones((1, 256, 64), np.float32)
         for platform in ("cpu", "tpu", "cuda"):
             text = lowered_text(attention, x, x, x, platform=platform)

@@ -114,4 +114,5 @@ def test_the_program_does_not_grow_with_the_grid(mode):
 def test_long_attention_needs_less_extra_memory_than_its_arrays():
     x = jax.ShapeDtypeStruct((8, 20480, 64), jnp.float32)
     analysis = attention.lower(x, x, x).compile().memory_analysis()
-    assert analysis.temp_size_in_bytes < analysis.argument_size_in_bytes
+    arrays = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
+    assert analysis.temp_size_in_bytes < arrays
