@@ -17,6 +17,7 @@ from jax import lax
 
 from ..lowering.importer.indexers import positions
 from ..lowering.indexing import Gather, Index, Point, Range
+from .affine import extent_of
 from .windows import read_window, write_window
 
 # A sparser slice is gathered, since its window would be mostly gaps.
@@ -39,10 +40,6 @@ class Selection:
     @property
     def ranges(self) -> list[Range]:
         return [Range(dim.index, 1) if isinstance(dim, Point) else dim for dim in self.index.dims]  # type: ignore[misc]
-
-
-def extent(dim: Range) -> int:
-    return (dim.size - 1) * dim.stride + 1 if dim.size else 0
 
 
 def read(array: Any, selection: Selection) -> Any:
@@ -98,7 +95,7 @@ def _clamped(array: Any, selection: Selection) -> tuple[list[Any], list[int], li
     """The window of `array` nearest to the selection: starts, sizes, and how far it had to move."""
     starts, sizes, shifts = [], [], []
     for dim, length, inside in zip(selection.ranges, array.shape, selection.inside):
-        size = min(extent(dim), length)
+        size = min(extent_of(dim), length)
         start = dim.start if inside else _clip(dim.start, 0, length - size)
         starts.append(start)
         sizes.append(size)
@@ -132,7 +129,7 @@ def _read_ranges(array: Any, selection: Selection) -> Any:
     starts, sizes, shifts = _clamped(array, selection)
     ranges = selection.ranges
     window = read_window(array, starts, sizes)
-    window = _shifted(window, shifts, [extent(dim) for dim in ranges], selection.filler)
+    window = _shifted(window, shifts, [extent_of(dim) for dim in ranges], selection.filler)
     return lax.slice(window, [0] * window.ndim, window.shape, [max(d.stride, 1) for d in ranges])
 
 

@@ -30,6 +30,10 @@ def types_of(arrays: Sequence[Any]) -> Types:
     return [(tuple(array.shape), str(array.dtype)) for array in arrays]
 
 
+def types_from_json(pairs: Sequence[Any]) -> Types:
+    return [(tuple(shape), dtype) for shape, dtype in pairs]
+
+
 @dataclasses.dataclass(frozen=True)
 class Module:
     """The text of a module that calls one kernel, with the types of its `main`."""

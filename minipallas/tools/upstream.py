@@ -13,7 +13,7 @@ from typing import Any
 from ..core.launch import Launch
 from ..lowering.target import Target
 from .compilers import run_python, summary
-from .modules import Module, types_of
+from .modules import Module, types_from_json, types_of
 from .scripts import Script, tool_error
 from .targets import abstract_device, operand_types, platform_of
 
@@ -53,17 +53,14 @@ class Upstream:
         here = [x for x in self.calls if x["place"] == place and x["target"] == target.label]
         wanted = types_of(operand_types(launch))
         for call in sorted(here, key=lambda call: call["name"] != launch.name):
-            if "refusal" in call and _types(call["inputs"]) == wanted[: len(call["inputs"])]:
+            inputs = types_from_json(call["inputs"])
+            if "refusal" in call and inputs == wanted[: len(inputs)]:
                 return summary(call["refusal"])
-            if _types(call["inputs"]) == wanted:
-                return Module(call["text"], wanted, _types(call["outputs"]))
+            if inputs == wanted:
+                return Module(call["text"], wanted, types_from_json(call["outputs"]))
         return f"the script did not make this call ({self.stopped or 'it ran to its end'})"
 
 
 def _device(target: Target) -> dict[str, Any]:
     device = abstract_device(target)
     return {"kind": device.device_kind, "cores": device.num_cores, "platform": platform_of(target)}
-
-
-def _types(pairs: Sequence[Any]) -> list[tuple[tuple[int, ...], str]]:
-    return [(tuple(shape), dtype) for shape, dtype in pairs]

@@ -1,7 +1,6 @@
 """Runs functions of whole arrays as Triton kernels, and compiles kernels with no GPU."""
 
 import functools
-import random
 
 import jax
 import numpy as np
@@ -21,12 +20,6 @@ from tests.helpers import like
 def require_gpu():
     if jax.default_backend() != "gpu":
         pytest.skip("there is no GPU")
-
-
-def sampled(cases, count):
-    """All the cases, of which a seeded sample runs by default."""
-    chosen = set(random.Random(0).sample(cases, count))
-    return [pytest.param(*c, marks=() if c in chosen else pytest.mark.exhaustive) for c in cases]
 
 
 def on_values(fn, **options):

@@ -8,8 +8,9 @@ import pytest
 from minipallas.core import errors
 from minipallas.lowering.table import Native
 from minipallas.triton import capabilities, module
+from tests.helpers import sampled
 from tests.triton import cells
-from tests.triton.harness import Runner, compile_for, lower_for, on_values, sampled, targeting
+from tests.triton.harness import Runner, compile_for, lower_for, on_values, targeting
 
 pytestmark = pytest.mark.usefixtures("x64")
 

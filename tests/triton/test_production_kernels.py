@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from minipallas.tools.install import installed
-from tests.triton.harness import sampled
+from tests.helpers import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

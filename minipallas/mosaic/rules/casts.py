@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ...lowering.expansions import casts
-from ...lowering.expansions.numerics import Array, as_signed, choose
+from ...lowering.expansions.numerics import Array, as_signed, choose, is_float
 from ...lowering.ir import Op
 from ...lowering.table import TABLE, expand, reject
 from ..bindings import arith, ir, tpu
@@ -36,10 +36,6 @@ def constant(context: Emitter, op: Op) -> ir.Value:
     return context.constant(op.params["value"], op.result.dtype)
 
 
-def _is_float(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating))
-
-
 def _conversion_cell(op: Op) -> tuple[str, Any]:
     return f"{_CONVERT} (to {op.result.dtype})", op.dtype
 
@@ -57,18 +53,16 @@ def convert(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     source, result, type_ = op.operands[0].dtype, op.result.dtype, context.type_of(op.result)
     if x.type == type_:
         return x
-    if _is_float(source) != _is_float(result):
-        return arith.fptosi(type_, x) if _is_float(source) else arith.sitofp(type_, x)
+    if is_float(source) != is_float(result):
+        return arith.fptosi(type_, x) if is_float(source) else arith.sitofp(type_, x)
     if source != np.bool_ and bits(result) < bits(source):
         is_extreme = getattr(x.owner, "name", "").startswith(("arith.max", "arith.min"))
         is_mask = is_extension(x) and op.operands[0].producer.dtype == np.bool_  # type: ignore[union-attr]
         if op.result.ndim and (is_extreme or is_mask):
             x = context.opaque(x)  # Or MLIR would undo the widening.
-        return arith.truncf(type_, x) if _is_float(source) else arith.trunci(type_, x)
+        return arith.truncf(type_, x) if is_float(source) else arith.trunci(type_, x)
     is_signed = jnp.issubdtype(source, jnp.signedinteger)
-    wide = (arith.extf if _is_float(source) else arith.extsi if is_signed else arith.extui)(
-        type_, x
-    )
+    wide = (arith.extf if is_float(source) else arith.extsi if is_signed else arith.extui)(type_, x)
     # MLIR would move scalar arithmetic ahead of the extension, and there is none below 32 bits.
     is_narrow_scalar = not op.result.ndim and source != np.bool_
     return context.opaque(wide) if is_narrow_scalar else wide
@@ -134,7 +128,7 @@ def _keeps_width(op: Op) -> bool:
 
 def _keeps_mlir_type(op: Op) -> bool:
     dtypes = (op.operands[0].dtype, op.result.dtype)
-    return _keeps_width(op) and not any(_is_float(carrier(dtype)) for dtype in dtypes)
+    return _keeps_width(op) and not any(is_float(carrier(dtype)) for dtype in dtypes)
 
 
 @emits("bitcast_convert_type", cell=None, guard=when(_keeps_mlir_type))

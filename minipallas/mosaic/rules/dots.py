@@ -11,7 +11,7 @@ from jax import lax
 
 from ...lowering.expansions import dots
 from ...lowering.expansions.movement import between
-from ...lowering.expansions.numerics import Array
+from ...lowering.expansions.numerics import Array, is_float
 from ...lowering.ir import Op, is_64_bit
 from ...lowering.table import TABLE, expand
 from ..bindings import ir, tpu
@@ -22,10 +22,6 @@ from .registry import BACKEND, emits, when
 _DOT = "dot_general"
 # This many products of bytes add up to less than 2**24, so float32 sums them exactly.
 _EXACT_TERMS = 256
-
-
-def _is_float(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def _names_an_algorithm(op: Op) -> bool:
@@ -62,7 +58,7 @@ def _cell(op: Op) -> tuple[str, Any]:
 
 def _is_ready(op: Op) -> bool:
     lhs, rhs = (x.dtype for x in op.operands)
-    accumulates = op.result.dtype == (np.float32 if _is_float(lhs) else np.int32)
+    accumulates = op.result.dtype == (np.float32 if is_float(lhs) else np.int32)
     return accumulates and (lhs == rhs or not _wants_full_precision(op))
 
 
@@ -99,12 +95,12 @@ def matmul(context: Emitter, op: Op, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
 
 
 def _is_integer_product(op: Op) -> bool:
-    return not any(_is_float(x.dtype) for x in (*op.operands, op.result))
+    return not any(is_float(x.dtype) for x in (*op.operands, op.result))
 
 
 def _has_native_operands(op: Op, target: Any) -> str | None:
     lhs, rhs = (x.dtype for x in op.operands)
-    same_kind = _is_float(lhs) == _is_float(op.result.dtype)
+    same_kind = is_float(lhs) == is_float(op.result.dtype)
     return None if lhs == rhs and same_kind and target.matrix.supports(_DOT, lhs) else ""
 
 

@@ -21,7 +21,7 @@ from ...lowering.ir import is_64_bit
 from ...lowering.target import Target
 from .. import probes
 from ..compilers import compile_module, run_python, summary
-from ..modules import Module
+from ..modules import Module, types_from_json
 from ..scripts import tool_error
 from ..targets import platform_of
 from . import reproducer
@@ -59,7 +59,7 @@ class Workshop:
             if "refusal" in entry:
                 outcomes[case] = summary(entry["refusal"]).partition(" Please ")[0]
             else:
-                outputs = [(tuple(shape), dtype) for shape, dtype in entry["outputs"]]
+                outputs = types_from_json(entry["outputs"])
                 inputs = [(SHAPE, case.dtype.name)] * case.probe.arity
                 outcomes[case] = Module(entry["text"], inputs, outputs)
         modules = {case: x for case, x in outcomes.items() if isinstance(x, Module)}
