@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import compat
+from .dtypes import is_float
 from .effects import kernel_primitive
 from .errors import ArgumentError
 from .refs import View, as_view
@@ -101,7 +102,7 @@ def _atomic_update(kind: str, meaning: str, integer_only: bool = False) -> Calla
 
     def update(x_ref_or_view: Any, idx: Any, val: Any, *, mask: Any = None) -> Any:
         view = _view(x_ref_or_view, idx, name)
-        if integer_only and jnp.issubdtype(view.dtype, jnp.floating):
+        if integer_only and is_float(view.dtype):
             problem = f"holds {view.dtype}, and bitwise atomics need integers"
             raise ArgumentError(function=name, argument="the ref", problem=problem)
         operands = [view, _stored(val, view, name), _mask(mask, view, name)]

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from . import compat
-from .derivatives import is_float
+from .derivatives import has_tangent
 from .errors import MinipallasError, TransformationError
 from .grid import tracing_grid
 from .launch import Captured, Launch, Operand, call_p
@@ -24,16 +24,16 @@ def _tangents(launch: Launch, operands: Sequence[Operand]) -> list[Operand]:
     return [
         dataclasses.replace(x, name=f"tangent of {x.name}", derivatives=x.derivatives | {number})
         for x in operands
-        if is_float(x.aval)
+        if has_tangent(x.aval)
     ]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
     """Every float operand and scratch buffer gets a twin that holds its tangent."""
-    inputs = [i for i, operand in enumerate(launch.inputs) if is_float(operand.aval)]
-    outputs = [i for i, operand in enumerate(launch.outputs) if is_float(operand.aval)]
+    inputs = [i for i, operand in enumerate(launch.inputs) if has_tangent(operand.aval)]
+    outputs = [i for i, operand in enumerate(launch.outputs) if has_tangent(operand.aval)]
     jaxpr, constants = _differentiate_kernel(launch)
-    names = [name for name, x in zip(launch.scratch_names, launch.scratch_avals) if is_float(x)]
+    names = [name for name, x in zip(launch.scratch_names, launch.scratch_avals) if has_tangent(x)]
     num_inputs, num_outputs = len(launch.inputs) + len(inputs), len(launch.outputs) + len(outputs)
     derived = dataclasses.replace(
         launch,
@@ -88,7 +88,7 @@ def _differentiate_kernel(launch: Launch) -> tuple[Any, list[Any]]:
         for start, stop in itertools.pairwise(edges)
         for is_tangent in (False, True)
         for position in range(start, stop)
-        if not is_tangent or is_float(avals[position])
+        if not is_tangent or has_tangent(avals[position])
     ]
 
     def differentiated(*refs: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from .effects import KERNEL_PRIMITIVES
 from .memory import MemoryRef
 
 
-def is_float(value: Any) -> bool:
+def has_tangent(value: Any) -> bool:
     return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
 
 
@@ -32,7 +32,7 @@ def _linear(primitive: Any) -> Any:
         if isinstance(tangents[0], compat.Zero):
             return results, _no_tangents(results)
         pairs = zip(primals, tangents)
-        operands = [compat.instantiate_zeros(t) if is_float(x) else x for x, t in pairs]
+        operands = [compat.instantiate_zeros(t) if has_tangent(x) else x for x, t in pairs]
         return results, primitive.bind(*operands, **params)
 
     return rule
@@ -56,7 +56,7 @@ def _scope(primals: Sequence[Any], tangents: Sequence[Any], *, body: Any, **_: A
 
         return compat.call_with_tangents(run, [*primals, *refs], [*given, *twins])
 
-    return run_scoped(differentiated, types, [x if is_float(x) else None for x in types])
+    return run_scoped(differentiated, types, [x if has_tangent(x) else None for x in types])
 
 
 for _name in ("masked_load", "masked_swap", "atomic", "dma_start", "dma_wait"):

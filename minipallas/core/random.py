@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import compat
+from .dtypes import is_key
 from .effects import kernel_primitive
 
 _seed = kernel_primitive("prng_seed")
@@ -20,7 +21,7 @@ def prng_seed(*seeds: Any) -> None:
     """Seeds this core's generator with integers, or with the words of a key."""
     words = []
     for seed in map(jnp.asarray, seeds):
-        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        if is_key(seed.dtype):
             seed = jax.random.key_data(seed)
         words += [seed[index].astype(jnp.int32) for index in np.ndindex(seed.shape)]
     _seed(words)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import blocks, compat, settings
+from .dtypes import is_key
 from .errors import ArgumentError, KernelSignatureError, NestingError, OutOfScopeError
 from .grid import GridAxis, tracing_grid
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p
@@ -117,20 +118,16 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
     return out_tree.unflatten(map(_logical, results, avals[len(arrays) :])), launch
 
 
-def _is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
-
-
 def _physical(array: Any) -> Any:
     """What the call takes for an array: plain data, and all of it on every device."""
     sharding = jax.typeof(array).sharding
     if any(sharding.spec):
         array = jax.sharding.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
-    return jax.random.key_data(array) if _is_key(jax.typeof(array).dtype) else array
+    return jax.random.key_data(array) if is_key(jax.typeof(array).dtype) else array
 
 
 def _logical(array: Any, aval: Any) -> Any:
-    if _is_key(aval.dtype):
+    if is_key(aval.dtype):
         return jax.random.wrap_key_data(array, impl=compat.key_impl(aval.dtype))
     return array
 
