@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Hashable, Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from . import compat, hostcall, reuse, settings
+from . import compat, hostcall, settings
 from .errors import ArgumentError
 from .location import caller, kernel_name
 from .memory import reject_foreign
+from .reuse import EagerRunner
 from .specs import CompilerParams, CostEstimate, GridSpec, no_block_spec
 from .tracing import Request, trace_call
 
@@ -20,65 +21,42 @@ from .tracing import Request, trace_call
 _FALLIBLE = frozenset({"semaphore_wait", "dma_wait", "debug_check"})
 
 
-class _ChangedError(Exception):
-    """Something that a kernel closes over has changed since its fingerprint was taken."""
-
-
-class _Jitted:
-    """The jitted form of `request`, which all requests with the fingerprint `key` may share."""
-
-    def __init__(self, request: Request, key: Hashable | None = None) -> None:
-        self.request = request
-        self.may_fail = False
-
-        def call(*args: Any) -> Any:
-            current = self.request
-            if key is not None and reuse.fingerprint(current) != key:
-                raise _ChangedError
-            with jax.named_scope(current.name):
-                results, launch = trace_call(current, args)
-            if launch.mode not in ("device", "cpu") or launch.primitive_names & _FALLIBLE:
-                self.may_fail = True
-            return results
-
-        call.__name__ = call.__qualname__ = request.name
-        self.fn = compat.inlined_jit(call)
-
-
 class _Callable:
     """A jitted call. Run eagerly, it raises the faults that it finds as their own exceptions."""
 
     def __init__(self, request: Request) -> None:
         self.__name__ = request.name
-        self._request = request
-        self._jitted: _Jitted | None = None
+        # The jitted function must not refer to this object: the circle would delay freeing both.
+        self._may_fail = may_fail = threading.Event()
+
+        def call(*args: Any) -> Any:
+            with jax.named_scope(request.name):
+                results, launch = trace_call(request, args)
+            if launch.mode not in ("device", "cpu") or launch.primitive_names & _FALLIBLE:
+                may_fail.set()
+            return results
+
+        call.__name__ = call.__qualname__ = request.name
+        self._jitted = compat.inlined_jit(call)
+        self._eager = EagerRunner(self._jitted)
 
     def __call__(self, *args: Any) -> Any:
-        jitted = self._jitted = self._jitted or self._shared()
-        jitted.request = self._request
         try:
-            results = jitted.fn(*args)
-            if jitted.may_fail and compat.is_top_level():
+            if not compat.is_top_level():
+                return self._jitted(*args)
+            results = self._eager.run(args)
+            if self._may_fail.is_set():
                 jax.block_until_ready(results)
-        except _ChangedError:
-            self._jitted = _Jitted(self._request)
-            return self(*args)
         except (jax.errors.JaxRuntimeError, ValueError):
             with hostcall.original_errors():  # Entered only here, to keep the usual path short.
                 raise
         return results
 
-    def _shared(self) -> _Jitted:
-        # Under a trace, the enclosing jit does the caching.
-        key = reuse.fingerprint(self._request) if compat.is_top_level() else None
-        build = functools.partial(_Jitted, self._request, key)
-        return build() if key is None else reuse.recall(key, build)
-
     def __getattr__(self, name: str) -> Any:
         """`lower`, `trace` and the other methods of a jitted function."""
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(_Jitted(self._request).fn, name)
+        return getattr(self._jitted, name)
 
 
 def pallas_call(

@@ -14,13 +14,16 @@ from jax._src import (
     callback,
     config,
     core,
+    custom_derivatives,
     debugging,
     dispatch,
     dtypes,
     effects,
     linear_util,
+    sharding_impls,
     source_info_util,
     tree_util,
+    util,
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.random import prng
@@ -39,6 +42,15 @@ Effect = effects.Effect
 Zero = ad.Zero
 LoweringContext: TypeAlias = mlir.LoweringRuleContext
 PRNGImpl: TypeAlias = prng.PRNGImpl
+JAXPR_TYPES = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
+# Immutable parts of a jaxpr whose own equality is exact.
+INTERNAL_ATOMS = (
+    core.Primitive,
+    core.ShapedArray,
+    dtypes.ExtendedDType,
+    prng.PRNGImpl,
+    sharding_impls.UnspecifiedValue,
+)
 
 AbstractRef = state_types.AbstractRef
 TransformedRef = state_types.TransformedRef
@@ -60,6 +72,9 @@ jaxprs_in_params = core.jaxprs_in_params
 extend_axis_env = core.extend_axis_env_nd
 current_sharding = core.get_cur_mesh_sharding
 is_top_level = core.trace_state_clean
+jit_settings = config.trace_context
+# Holds its first argument weakly, has `jit_settings` in its key, and obeys `jax.clear_caches`.
+cache_like_jit = util.weakref_lru_cache
 physical_aval = core.physical_aval
 itemsize_bits = dtypes.itemsize_bits
 debug_checks = config.jax_pallas_enable_debug_checks
@@ -91,6 +106,11 @@ def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
 def inlined_jit(fn: Callable[..., Any]) -> Any:
     """`jit(fn)`, which leaves no trace of itself in an enclosing jaxpr."""
     return jax.jit(fn, inline=api.Inline.JAX_EARLY if hasattr(api, "Inline") else True)
+
+
+def hold_weakly_in_caches(parameter_type: type) -> None:
+    """Stops JAX's cache of result types from keeping such parameters of ops alive."""
+    util.weakref_cache_key_types.add(parameter_type)
 
 
 def run_eagerly_through_jit(primitive: Primitive) -> None:
@@ -149,6 +169,44 @@ def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """Splits a jaxpr parameter, which may or may not be closed, into (jaxpr, constants)."""
     inner = jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
     return inner, getattr(jaxpr, "consts", None) or ()
+
+
+def rebuilt_jaxpr(closed: Any, value: Callable[[Any], Any], equation: Callable[[Any], Any]) -> Any:
+    """A jaxpr, closed or not, with these applied to its constants and results, and equations."""
+    jaxpr, constants = open_jaxpr(closed)
+    rebuilt = jaxpr.replace(
+        eqns=list(map(equation, jaxpr.eqns)),
+        outvars=list(map(value, jaxpr.outvars)),
+        debug_info=jaxpr.debug_info,
+    )
+    if jaxpr is closed and not constants:
+        return rebuilt
+    return type(closed)(rebuilt, list(map(value, constants)))
+
+
+def derivative_rules(eqn: Any) -> tuple[str, ...]:
+    """The names of the parameters of `eqn` that only differentiation reads."""
+    if eqn.primitive is custom_derivatives.custom_jvp_call_p:
+        return ("jvp_jaxpr_fun",)
+    if eqn.primitive is custom_derivatives.custom_vjp_call_p:
+        return ("fwd_jaxpr_thunk", "bwd", "out_trees")
+    return ()
+
+
+def blank_rule(rule: Any) -> Any:
+    """A stand-in for one of those parameters, which prints as it does and cannot be called."""
+    if not isinstance(rule, linear_util.WrappedFun):
+        return None
+    return linear_util.wrap_init(_no_rule, debug_info=rule.debug_info)
+
+
+def _no_rule(*args: Any) -> Any:
+    raise AssertionError("a shared program is never differentiated")
+
+
+def is_flat_tree(value: Any) -> bool:
+    """Whether `value` is one of the plain objects in which a newer `scan` keeps its arity."""
+    return type(value).__module__ == "jax._src.flattree"
 
 
 def call_with_tangents(

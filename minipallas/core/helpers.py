@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .dtypes import is_float
 from .errors import ArgumentError
 
 
@@ -74,7 +75,7 @@ def dot(
         precision = "high" if allow_tf32 else "highest"
     dtypes = (a.dtype, b.dtype)
     accumulator: Any = jnp.int32
-    if any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+    if any(map(is_float, dtypes)):
         accumulator = jnp.float64 if np.dtype(np.float64) in dtypes else jnp.float32
     contraction = ((int(not trans_a),), (int(trans_b),))
     return lax.dot_general(a, b, (contraction, ((), ())), precision, accumulator)

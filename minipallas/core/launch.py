@@ -192,5 +192,6 @@ def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch
 
 # Under the name "pallas_call", lowering it would load upstream Pallas.
 call_p = compat.new_primitive("minipallas_call", _abstract_eval)
+compat.hold_weakly_in_caches(Launch)
 compat.run_eagerly_through_jit(call_p)
 compat.on_unused_results(call_p, _note_discarded)

@@ -1,110 +1,104 @@
-"""Lets eager code that rebuilds the same `pallas_call` at every use keep its compiled form."""
+"""Lets eager code that rebuilds a `pallas_call` at every use keep its compiled form.
+
+Each new callable is traced, and then runs the program of an earlier one that traced to the same.
+A program is a jitted function that serves one signature: its arguments' types, and jit's settings.
+"""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
-import enum
-import functools
+import contextvars
 import threading
-import types
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-import numpy as np
 
-from . import compat, settings
-from .location import Location
-from .specs import GridSpec, no_block_spec
-from .tracing import Request
+from . import compat
+from .detach import detach
+from .fingerprint import fingerprint
 
-_CAPACITY = 256
-_PACKAGE = __name__.removesuffix(".core.reuse")
-_PLAIN = (type(None), bool, int, str, enum.Enum, np.dtype, Location, type(no_block_spec))
+CAPACITY = 256
 
-_T = TypeVar("_T")
-_recent: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+Program = Callable[..., Any]
+_programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
 _lock = threading.Lock()
+# The program that has just been looked up for the arguments that it is given.
+_looked_up = contextvars.ContextVar[Program | None]("looked_up", default=None)
 
 
-class _UnknownError(Exception):
-    """A request holds something that may change, or that a cache must not keep alive."""
+class _OtherSignatureError(Exception):
+    """A program was tried without a look-up, and jit has not seen it take such arguments."""
 
 
-def fingerprint(request: Request) -> Hashable | None:
-    """Equal for requests that would trace to the same call now; None if that cannot be told."""
-    try:
-        shapes = jax.tree.map(_without_data, request.out_shape)
-        return _key([dataclasses.replace(request, out_shape=shapes), settings.environment_mode()])
-    except _UnknownError:
+class EagerRunner:
+    """Calls a jitted function for a caller that is under no JAX transformation."""
+
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+        self._has_run = False
+        # Most callables see one signature. For them, jit's own dispatch is the only check.
+        self._only_program: Program | None = None
+
+    def run(self, args: tuple[Any, ...]) -> Any:
+        if (program := self._only_program) is not None:
+            try:
+                return program(*args)
+            except _OtherSignatureError:
+                self._only_program = None
+        program = self._look_up(args) or self._jitted
+        if not self._has_run:
+            self._has_run, self._only_program = True, program
+        token = _looked_up.set(program)
+        try:
+            return program(*args)
+        finally:
+            _looked_up.reset(token)
+
+    def _look_up(self, args: tuple[Any, ...]) -> Program | None:
+        if jax.config.jax_disable_jit:
+            return None
+        leaves, tree = jax.tree.flatten(args)
+        try:
+            avals = list(map(jax.typeof, leaves))
+        except (TypeError, OverflowError):
+            return None  # jit has the better message for an argument that is no array.
+        slot = _slot(self._jitted, tree, *avals)
+        if not slot:
+            slot.append(_shared_program(self._jitted, args))
+        return slot[0]
+
+
+@compat.cache_like_jit
+def _slot(jitted: Any, *signature: Any) -> list[Program | None]:
+    """Where a callable notes its program for one signature, for as long as jit keeps the trace."""
+    return []
+
+
+def _shared_program(jitted: Any, args: tuple[Any, ...]) -> Program | None:
+    traced = jitted.trace(*args)
+    key = fingerprint(traced.jaxpr, jax.tree.structure(args), traced.out_tree)
+    if key is None:
         return None
-
-
-def recall(key: Hashable, build: Callable[[], _T]) -> _T:
-    """`build()`, or what that returned when this key was last seen."""
     with _lock:
-        if key not in _recent:
-            _recent[key] = build()
-            if len(_recent) > _CAPACITY:
-                _recent.popitem(last=False)
-        _recent.move_to_end(key)
-        return _recent[key]
+        program = _programs.get(key)
+    program = program or _new_program(detach(traced.jaxpr), traced.out_tree, jitted.__name__)
+    with _lock:
+        program = _programs.setdefault(key, program)
+        _programs.move_to_end(key)
+        if len(_programs) > CAPACITY:
+            _programs.popitem(last=False)
+    return program
 
 
-def _without_data(leaf: Any) -> Any:
-    is_array = isinstance(leaf, jax.Array | np.ndarray)
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array else leaf
+def _new_program(closed: Any, result_tree: Any, name: str) -> Program:
+    jaxpr, constants = compat.open_jaxpr(closed)
 
+    def evaluate(*args: Any) -> Any:
+        if _looked_up.get() is not program:
+            raise _OtherSignatureError
+        return result_tree.unflatten(compat.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
 
-def _key(value: Any, depth: int = 0) -> Any:
-    """Something hashable that is equal only for values that trace to the same call."""
-    if isinstance(value, _PLAIN):
-        return type(value), value
-    if isinstance(value, float):
-        return value.hex()
-    if isinstance(value, jax.ShapeDtypeStruct | compat.ShapedArray) or _is_library(value):
-        return value
-    if depth > 12:
-        raise _UnknownError
-    if isinstance(value, tuple | list):
-        return type(value), *(_key(item, depth + 1) for item in value)
-    if isinstance(value, dict):
-        return type(value), _key(list(value.items()), depth)
-    if isinstance(value, functools.partial):
-        return _key([value.func, value.args, value.keywords], depth)
-    if isinstance(value, types.FunctionType):
-        return _function_key(value, depth)
-    if isinstance(value, GridSpec) or dataclasses.is_dataclass(type(value)):
-        if not hasattr(value, "__dict__"):
-            raise _UnknownError
-        return type(value), _key(list(vars(value).values()), depth)
-    raise _UnknownError
-
-
-def _is_library(value: Any) -> bool:
-    """Whether `value` is a module, class or top-level function that users do not change."""
-    if isinstance(value, types.ModuleType):
-        module = value.__name__
-    elif callable(value) and "<locals>" not in getattr(value, "__qualname__", "<locals>"):
-        module = getattr(value, "__module__", None) or ""
-    else:
-        return False
-    own = module == _PACKAGE or module.startswith(_PACKAGE + ".")
-    return own or module.partition(".")[0] in ("jax", "numpy", "ml_dtypes", "math", "functools")
-
-
-def _function_key(fn: types.FunctionType, depth: int) -> Hashable:
-    """A function is its code and all that it can see: its closure, defaults and globals."""
-    try:
-        cells = [cell.cell_contents for cell in fn.__closure__ or ()]
-    except ValueError:  # A variable that is not assigned yet.
-        raise _UnknownError from None
-    seen = [fn.__globals__.get(name) for name in _global_names(fn.__code__)]
-    return fn.__code__, _key([cells, seen, fn.__defaults__, fn.__kwdefaults__], depth)
-
-
-@functools.lru_cache(maxsize=_CAPACITY)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    inner = [c for c in code.co_consts if isinstance(c, types.CodeType)]
-    return (*code.co_names, *(name for nested in inner for name in _global_names(nested)))
+    evaluate.__name__ = evaluate.__qualname__ = name
+    program = jax.jit(evaluate)
+    return program

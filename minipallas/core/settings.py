@@ -105,10 +105,10 @@ def parse_mode(value: Any, function: str, argument: str = "interpret") -> Mode:
 
 def forced_mode() -> Mode | None:
     """The mode that replaces every call's own, if there is one."""
-    return _forced_mode.value or environment_mode()
+    return _forced_mode.value or _environment_mode()
 
 
-def environment_mode() -> Mode | None:
+def _environment_mode() -> Mode | None:
     if word := os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower():
         mode = parse_mode(_SWITCH_WORDS.get(word, word), "the environment", ENVIRONMENT_VARIABLE)
         return None if mode == "device" else mode

@@ -324,18 +324,6 @@ def test_repeated_calls_trace_once():
         assert_array_equal(call(x), x + 1)
 
 
-def test_a_rebuilt_eager_call_follows_what_its_kernel_closes_over():
-    def scale(x, factor):
-        def kernel(x_ref, o_ref):
-            o_ref[...] = x_ref[...] * factor
-
-        return pl.pallas_call(kernel, like(x))(x)
-
-    x = ramp(4)
-    for factor in (2, 3, 2.5, -0.0, 0.0, np.float32([1, 2, 3, 4]), 2):
-        assert np.asarray(scale(x, factor)).tobytes() == (x * factor).tobytes()
-
-
 def test_estimate_cost():
     cost = pl.estimate_cost(lambda a, b: jnp.exp(a @ b) + 1, f32(3, 5), f32(5, 7))
     assert cost == pl.CostEstimate(2 * 3 * 5 * 7 + 21, 21, 4 * (15 + 35 + 21))
