@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -35,8 +35,31 @@ class GridAxis:
 _grid_sizes = jax.make_user_context(None)
 
 
-def named_axes(grid: tuple[GridAxis, ...]) -> list[tuple[Hashable, int]]:
-    return [(axis.name, axis.size or 0) for axis in grid if axis.name is not None]
+@dataclasses.dataclass(frozen=True)
+class _DynamicSize:
+    """What JAX is told for the size of a dynamic axis. It needs an int, so any use is an error."""
+
+    name: Hashable
+    position: int
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise ArgumentError(
+            function="axis_size",
+            argument=f"the grid axis {self.name!r}",
+            problem="has a dynamic size, which lax.axis_size and lax.psum cannot give",
+            remedy=f"Use pl.num_programs({self.position}).",
+        )
+
+    __index__ = __int__ = __bool__ = __mul__ = __rmul__ = _refuse
+
+
+def named_axes(grid: tuple[GridAxis, ...]) -> list[tuple[Hashable, Any]]:
+    """The names and sizes for JAX's environment of axes."""
+    return [
+        (axis.name, _DynamicSize(axis.name, position) if axis.size is None else axis.size)
+        for position, axis in enumerate(axis for axis in grid if not axis.batched)
+        if axis.name is not None
+    ]
 
 
 @contextlib.contextmanager

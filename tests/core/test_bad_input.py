@@ -13,7 +13,7 @@ from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
 from minipallas.core.settings import NESTING_LIMIT
-from tests.helpers import copy_kernel, f32, i32, lowered_text, ramp
+from tests.helpers import copy_kernel, every_mode, f32, i32, lowered_text, ramp
 
 X = ramp(16, 128)
 
@@ -114,6 +114,46 @@ def test_nesting_up_to_the_limit_works():
 def test_deeper_nesting_is_refused(depth):
     with pytest.raises(pl.NestingError, match=f"more than {NESTING_LIMIT} deep"):
         nested(depth)(X)
+
+
+def over_a_named_dynamic_axis(value, mode=True):
+    def kernel(o_ref):
+        o_ref[...] = jnp.full((8, 128), value(), jnp.int32)
+
+    def call(count):
+        spec = pl.BlockSpec((8, 128), lambda _, i: (lax.axis_index("i"), 0))
+        grid = ("one", 1), ("i", count)
+        return pl.pallas_call(kernel, i32(24, 128), grid=grid, out_specs=spec, interpret=mode)()
+
+    return jax.jit(call)(3)[::8, 0]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "size",
+    [
+        lambda: lax.axis_size("i"),
+        lambda: lax.axis_size(("one", "i")),
+        lambda: lax.psum(1, "i"),
+        lambda: lax.pmean(2.0, "i"),
+        jax.jit(lambda: lax.axis_size("i")),
+    ],
+)
+def test_the_size_of_a_named_dynamic_axis_is_refused(size):
+    with pytest.raises(
+        pl.ArgumentError, match=r"(?s)'i' has a dynamic size.*num_programs\(1\)"
+    ) as e:
+        over_a_named_dynamic_axis(size)
+    assert e.value.location.file == __file__
+
+
+@pytest.mark.quick
+@every_mode
+def test_the_index_of_a_named_dynamic_axis_works(mode):
+    value = lambda: (
+        jax.jit(lambda: lax.axis_index("i"))() + pl.num_programs(1) * lax.axis_size("one")
+    )
+    np.testing.assert_array_equal(over_a_named_dynamic_axis(value, mode), [3, 4, 5])
 
 
 def test_symbolic_shapes_are_refused():
