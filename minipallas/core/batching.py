@@ -13,6 +13,7 @@ from jax import lax
 from . import compat
 from .grid import GridAxis
 from .launch import Launch, Operand, call_p
+from .limits import check_allocation, check_rank
 
 Dims = Sequence[int | None]
 
@@ -38,13 +39,18 @@ def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch)
     shapes_the_grid = any(dim is not None for dim in dims[: bounds + launch.num_prefetch])
     rewrites_prefetch = any(position < launch.num_prefetch for position in launch.written_inputs)
     symbolic = not isinstance(axis.size, int)
+    if not symbolic:
+        _check_copies(launch, launch.outputs, axis.size)
     if shapes_the_grid or rewrites_prefetch or symbolic or axis.size == 1:
         return _loop_of_calls(args, dims, launch)
 
+    check_rank(len(launch.grid) + 1, "vmap", f"the grid of {launch.name}", launch.location)
     arrays, array_dims = list(args[bounds:]), list(dims[bounds:])
     # Each member of the batch needs its own copy of whatever the kernel may change.
     for position in launch.written_inputs | {source for source, _ in launch.aliases}:
         dim, array = array_dims[position], arrays[position]
+        if dim is None:
+            _check_copies(launch, [launch.inputs[position]], axis.size)
         arrays[position] = (
             lax.broadcast(array, [axis.size]) if dim is None else jnp.moveaxis(array, dim, 0)
         )
@@ -61,7 +67,14 @@ def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch)
         outputs=tuple(_with_batch_dim(output, 0) for output in launch.outputs),
         cost_estimate=cost and cost.scaled(axis.size),
     )
+    for operand in (*batched.inputs, *batched.outputs):
+        check_rank(batched.array_aval(operand).ndim, "vmap", operand.label, launch.location)
     return call_p.bind(*args[:bounds], *arrays, launch=batched)
+
+
+def _check_copies(launch: Launch, operands: Sequence[Operand], count: int) -> None:
+    for operand in operands:
+        check_allocation(launch.array_aval(operand), "vmap", operand.label, launch.location, count)
 
 
 def _with_batch_dim(operand: Operand, dim: int | None) -> Operand:

@@ -14,6 +14,7 @@ from . import compat
 from .errors import ArgumentError, BlockSpecError
 from .grid import GridAxis
 from .launch import Operand
+from .limits import check_allocation
 from .location import Location, definition
 from .memory import MemorySpace, TpuMemorySpace, reject_foreign, space_name
 from .refs import KernelRef, is_ref
@@ -108,6 +109,9 @@ class BlockTracer:
         if space is None:
             space = asked if asked is TpuMemorySpace.SEMAPHORE else MemorySpace.DEFAULT
         shape = tuple(dim.block_size for dim in block if not isinstance(dim, Squeezed))
+        ref = KernelRef(compat.ShapedArray(shape, aval.dtype), space)
+        if shape != aval.shape:
+            check_allocation(ref.inner_aval, "BlockSpec", f"the block of {label}", location)
         physical = compat.physical_aval(aval)
         operand = Operand(
             name=name,
@@ -120,7 +124,7 @@ class BlockTracer:
             location=location,
             result_space=asked and space_name(asked),
         )
-        return operand, KernelRef(compat.ShapedArray(shape, aval.dtype), space)
+        return operand, ref
 
     def _block(
         self, label: str, aval: Any, spec: BlockSpec, location: Location | None

@@ -114,7 +114,7 @@ class Launch:
             return operand.aval
         return operand.aval.update(shape=tuple(shape), sharding=None)
 
-    def _equations(self) -> Iterator[Any]:
+    def equations(self) -> Iterator[Any]:
         """Those of the kernel, at any depth."""
         pending, seen = [self.jaxpr], set[int]()
         while pending:
@@ -126,7 +126,7 @@ class Launch:
 
     @functools.cached_property
     def primitive_names(self) -> frozenset[str]:
-        return frozenset(eqn.primitive.name for eqn in self._equations())
+        return frozenset(eqn.primitive.name for eqn in self.equations())
 
     @functools.cached_property
     def cooperating_cores(self) -> int:
@@ -135,7 +135,7 @@ class Launch:
         own = [axis.size for axis in self.grid if not axis.batched]
         if not (own and str(getattr(kind, "value", kind)).endswith("parallel")):
             return 1
-        return (any(eqn.params.get("has_core") for eqn in self._equations()) and own[0]) or 1
+        return (any(eqn.params.get("has_core") for eqn in self.equations()) and own[0]) or 1
 
     @functools.cached_property
     def written_inputs(self) -> frozenset[int]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from . import compat
 from .errors import ArgumentError, OutOfScopeError
+from .limits import check_allocation
 from .refs import KernelRef
 
 
@@ -149,6 +150,12 @@ def reject_foreign(value: Any) -> None:
 
 def scratch_aval(description: Any, function: str, argument: str) -> KernelRef:
     """A new ref type for one leaf of `scratch_shapes`, or one argument of `run_scoped`."""
+    aval = _described_ref(description, function, argument)
+    check_allocation(aval.inner_aval, function, argument)
+    return aval
+
+
+def _described_ref(description: Any, function: str, argument: str) -> KernelRef:
     reject_foreign(description)
     if hasattr(description, "get_ref_aval"):
         aval = description.get_ref_aval()

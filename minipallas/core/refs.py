@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -278,7 +277,7 @@ def _integer(view: View, term: Any) -> Any:
 def _build_indexer(view: View, terms: list[Any]) -> Any:
     shapes = [np.shape(term) for term in terms if not isinstance(term, compat.Slice)]
     try:
-        shape = functools.reduce(np.broadcast_shapes, shapes, ())
+        shape = jnp.broadcast_shapes(*shapes)
     except ValueError:
         problem = f"index arrays of shapes {shapes} do not broadcast together"
         raise IndexingError(ref=describe(view), problem=problem) from None

@@ -16,6 +16,7 @@ from .dtypes import is_key
 from .errors import ArgumentError, KernelSignatureError, NestingError, OutOfScopeError
 from .grid import GridAxis, tracing_grid
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p
+from .limits import RANK_LIMIT, check_allocation, check_rank
 from .location import Location, definition, leaf_names, paths
 from .memory import TpuMemorySpace, scratch_aval
 from .refs import KernelRef, is_ref
@@ -110,12 +111,26 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         debug=request.debug,
         location=request.location,
     )
+    _check_values(launch)
     values = [*bounds, *map(_physical, [*arrays, *closure.arrays()])]
     for observer in OBSERVERS:
         observer.traced(launch, values)
     results = call_p.bind(*values, launch=launch)
     closure.write_back(results[len(out_shapes) :])
     return out_tree.unflatten(map(_logical, results, avals[len(arrays) :])), launch
+
+
+def _check_values(launch: Launch) -> None:
+    """Holds the values and refs that the kernel makes to the limits."""
+    for eqn in launch.equations():
+        for aval in (atom.aval for atom in (*eqn.invars, *eqn.outvars)):
+            if len(getattr(aval, "shape", ())) > RANK_LIMIT:
+                location = compat.user_location(eqn) or launch.location
+                check_rank(aval.ndim, eqn.primitive.name, "an array", location)
+        for aval in (atom.aval for atom in eqn.outvars):
+            if isinstance(aval, compat.AbstractRef):
+                location = compat.user_location(eqn) or launch.location
+                check_allocation(aval.inner_aval, eqn.primitive.name, "the ref", location)
 
 
 def _physical(array: Any) -> Any:
@@ -133,6 +148,7 @@ def _logical(array: Any, aval: Any) -> Any:
 
 
 def _grid(request: Request) -> tuple[tuple[GridAxis, ...], list[Any]]:
+    check_rank(len(request.spec.grid), "pallas_call", "grid", request.location)
     axes, bounds = [], []
     names = request.spec.grid_names or [None] * len(request.spec.grid)
     for position, (size, name) in enumerate(zip(request.spec.grid, names)):
@@ -178,7 +194,9 @@ def _static_aval(request: Request, shape: Sequence[Any], dtype: Any, origin: str
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
         problem = f"has the shape {tuple(shape)}, but kernels need static, non-negative sizes"
         raise request.bad_argument(origin, problem, "Export the function once for each shape.")
-    return compat.ShapedArray(tuple(map(int, shape)), dtype)
+    aval = compat.ShapedArray(tuple(map(int, shape)), dtype)
+    check_rank(compat.physical_aval(aval).ndim, "pallas_call", origin, request.location)
+    return aval
 
 
 def _output_aval(request: Request, shape: Any, origin: str) -> Any:
@@ -192,6 +210,7 @@ def _output_aval(request: Request, shape: Any, origin: str) -> Any:
         )
     dtype = jax.dtypes.canonicalize_dtype(shape.dtype, allow_extended_dtype=True)
     aval = _static_aval(request, shape.shape, dtype, origin)
+    check_allocation(aval, "pallas_call", origin, request.location)
     if not compat.checks_varying_axes.value:
         return aval
     # Unless the user says otherwise, a result may differ on every device.

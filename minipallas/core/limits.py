@@ -1,0 +1,45 @@
+"""Bounds on ranks and sizes, beyond which NumPy fails or XLA aborts on every target."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from . import compat
+from .errors import ArgumentError, MemoryLimitError
+from .location import Location
+
+RANK_LIMIT = 64
+BYTES_LIMIT = 2**40
+
+
+def check_rank(rank: int, function: str, what: str, location: Location | None = None) -> None:
+    """Refuses a grid or an array with too many axes."""
+    if rank > RANK_LIMIT:
+        raise ArgumentError(
+            function=function,
+            argument=what,
+            problem=f"has {rank} axes, but the limit is {RANK_LIMIT}",
+            remedy="Merge axes, or drop those of size 1. Each vmap adds one.",
+            location=location,
+        )
+
+
+def check_allocation(
+    aval: Any, function: str, what: str, location: Location | None = None, copies: int = 1
+) -> None:
+    """Refuses an array that a call would have to make, if it is too large or has too many axes."""
+    aval = compat.physical_aval(aval)
+    check_rank(aval.ndim, function, what, location)
+    size = copies * math.prod(aval.shape) * compat.itemsize_bits(aval.dtype) // 8
+    if size >= BYTES_LIMIT:
+        times = f"{copies} times " if copies > 1 else ""
+        raise MemoryLimitError(
+            target="every target",
+            limit="less than 1 TiB",
+            memory="room for one array",
+            needed=f"{size // BYTES_LIMIT:,} TiB",
+            detail=f"{function}: {what} is {times}{aval.dtype}{list(aval.shape)}",
+            remedy="Check the shape, or split the work into several calls.",
+            location=location,
+        )
