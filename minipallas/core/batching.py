@@ -37,7 +37,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Dims, *, launch: Launch) -> tup
 def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch) -> list[Any]:
     bounds = launch.num_dynamic_bounds
     shapes_the_grid = any(dim is not None for dim in dims[: bounds + launch.num_prefetch])
-    rewrites_prefetch = any(position < launch.num_prefetch for position in launch.written_inputs)
+    rewrites_prefetch = any(position < launch.num_prefetch for position in launch.changed_inputs)
     symbolic = not isinstance(axis.size, int)
     if not symbolic:
         _check_copies(launch, launch.outputs, axis.size)
@@ -47,7 +47,7 @@ def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch)
     check_rank(len(launch.grid) + 1, "vmap", f"the grid of {launch.name}", launch.location)
     arrays, array_dims = list(args[bounds:]), list(dims[bounds:])
     # Each member of the batch needs its own copy of whatever the kernel may change.
-    for position in launch.written_inputs | {source for source, _ in launch.aliases}:
+    for position in launch.changed_inputs:
         dim, array = array_dims[position], arrays[position]
         if dim is None:
             _check_copies(launch, [launch.inputs[position]], axis.size)

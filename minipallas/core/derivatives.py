@@ -1,4 +1,4 @@
-"""Forward derivatives of the ops in a kernel. Every float ref has a twin that holds its tangent."""
+"""Forward derivatives of the ops in a kernel. A float ref's tangent is in a second ref."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .memory import MemoryRef
 
 
 def has_tangent(value: Any) -> bool:
+    """Whether an array, a ref or the type of either holds real or complex floats."""
     return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
 
 
@@ -26,11 +27,16 @@ def _linear(primitive: Any) -> Any:
     """The same is done to the tangent refs, with the same indices, masks and semaphores."""
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        results = primitive.bind(*primals, **params)
+        if all(isinstance(tangent, compat.Zero) for tangent in tangents):
+            return results, _no_tangents(results)
         if params.get("kind", "add") not in ("add", "xchg"):
             raise NotImplementedError(f"atomic_{params['kind']} has no derivative")
-        results = primitive.bind(*primals, **params)
         if isinstance(tangents[0], compat.Zero):
-            return results, _no_tangents(results)
+            if primitive.name != "masked_load":
+                raise NotImplementedError(f"{primitive.name} uses a ref that has no tangent")
+            # The ref is constant, so only `other`, which follows the mask, varies.
+            return results, [jnp.where(primals[-2], 0, tangents[-1])]
         pairs = zip(primals, tangents)
         operands = [compat.instantiate_zeros(t) if has_tangent(x) else x for x, t in pairs]
         return results, primitive.bind(*operands, **params)

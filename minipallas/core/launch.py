@@ -149,6 +149,11 @@ class Launch:
         return frozenset(i for i, ref in arguments if ref in written and i < len(self.inputs))
 
     @property
+    def changed_inputs(self) -> frozenset[int]:
+        """The positions of the inputs that may change, through their own ref or an output's."""
+        return self.written_inputs | {source for source, _ in self.aliases}
+
+    @property
     def has_side_effects(self) -> bool:
         """Whether the call must run even if nothing uses its results."""
         declared = getattr(self.compiler_params, "has_side_effects", False)

@@ -162,6 +162,113 @@ def test_vmap_of_a_masked_load_inside_a_kernel(mode):
     assert_array_equal(pl.pallas_call(kernel, x, interpret=mode)(x), np.tril(x[::-1]))
 
 
+@pytest.mark.quick
+@every_mode
+@pytest.mark.parametrize("captured", [False, True])
+def test_jvp_is_finite_where_only_a_constant_input_has_no_derivative(mode, captured):
+    def root(x, y):
+        return lax.cond(x[0, 0] > 0, lambda: x * jnp.sqrt(y), lambda: x)
+
+    def call(x, y):
+        if captured:
+            return elementwise(lambda x: root(x, y), interpret=mode)(x)
+        return elementwise(root, interpret=mode)(x, y)
+
+    x, y = ramp(8, 128) + 1, ramp(8, 128)
+    jvp = lambda fn: jax.jit(lambda y: jax.jvp(lambda x: fn(x, y), (x,), (x,)))(y)
+    close(jvp(call), jvp(root))
+
+
+@pytest.mark.parametrize("mode", [True, "triton"])
+def test_jvp_of_what_fills_a_masked_load_of_a_constant(mode):
+    def kernel(x_ref, y_ref, o_ref):
+        @pl.loop(0, 2)
+        def _(i):
+            o_ref[i] = plt.load(y_ref, mask=jnp.arange(8) < 3, other=x_ref[...]) + y_ref[0]
+
+    x = ramp(8) + 1
+    call = lambda v: pl.pallas_call(kernel, f32(2, 8), interpret=mode)(v, x)
+    assert_array_equal(jax.jvp(call, (x,), (x,))[1], [np.where(x > 3, x, 0)] * 2)
+
+
+@pytest.mark.quick
+def test_jvp_of_a_custom_vjp_function_is_refused():
+    double = jax.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
+    x = ramp(8)
+    for fn in (double, lambda x: lax.fori_loop(0, 2, lambda _, c: jax.jit(double)(c), x)):
+        with pytest.raises(pl.TransformationError, match="calls a custom_vjp function"):
+            jax.jvp(elementwise(fn), (x,), (x,))
+    of_a_constant = lambda v: elementwise(lambda v, x: v * double(x))(v, x)
+    assert_array_equal(jax.jvp(of_a_constant, (x,), (x,))[1], 2 * x * x)
+
+
+@pytest.mark.quick
+def test_jvp_through_a_bitcast_ref_is_refused():
+    def read(x_ref, y_ref, o_ref):
+        o_ref[...] = x_ref.bitcast(jnp.int32)[...] * y_ref[...]
+
+    def write(x_ref, y_ref, o_ref):
+        o_ref.bitcast(jnp.int32)[...] = x_ref[...].astype(jnp.int32)
+
+    x = ramp(8, 128)
+    for kernel in (read, write):
+        with pytest.raises(pl.TransformationError, match="bitcast view"):
+            jax.jvp(pl.pallas_call(kernel, x), (x, x), (x, x))
+    of_a_constant = functools.partial(pl.pallas_call(read, x), x)
+    close(jax.jvp(of_a_constant, (x,), (x,))[1], x.view(np.int32) * x)
+
+
+@tpu_modes
+def test_vmap_with_an_aliased_prefetch_argument(mode):
+    def kernel(counts_ref, x_ref, new_counts_ref, o_ref):
+        new_counts_ref[0] = counts_ref[0] + x_ref[0]
+        new_counts_ref[1] = counts_ref[1]
+        o_ref[...] = jnp.full((8, 128), counts_ref[1], jnp.float32)
+
+    smem = pl.BlockSpec(memory_space=pltpu.SMEM)
+    picked = pl.BlockSpec((8, 128), lambda _, counts: (counts[1] - 1, 0))
+    spec = pltpu.PrefetchScalarGridSpec(1, (1,), [smem], [smem, picked])
+    counts, x = np.int32([5, 1]), np.int32([[1], [2], [3]])
+    call = pl.pallas_call(
+        kernel, (counts, f32(8, 128)), grid_spec=spec, input_output_aliases={0: 0}, interpret=mode
+    )
+    new_counts, filled = jax.vmap(call, (None, 0))(counts, x)
+    assert_array_equal(new_counts, [[6, 1], [7, 1], [8, 1]])
+    assert_array_equal(filled, 1)
+
+
+@pytest.mark.parametrize("aliased", [False, True], ids=["written", "aliased"])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda s, x: jax.vmap(f, (None, 0))(s, jnp.stack([x, -x, 2 * x])),
+        lambda f: lambda s, x: jax.vmap(f, (1, None))(jnp.stack([s, -s], 1), x),
+        lambda f: lambda s, x: jax.jvp(lambda x: f(s, x), (x,), (x,)),
+        lambda f: lambda s, x: jax.jvp(lambda s: f(s, x), (s,), (s,)),
+        lambda f: jax.jacfwd(jax.jacfwd(f, 1), 0),
+        lambda f: lambda s, x: jax.jacfwd(jax.vmap(f, (None, 0)), 1)(s, jnp.stack([x, -x])),
+    ],
+    ids=["vmap x", "vmap state", "jvp x", "jvp state", "second derivative", "jacfwd of vmap"],
+)
+def test_an_input_that_carries_state_between_steps(transform, aliased):
+    def kernel(state_ref, x_ref, o_ref, *new_state):
+        value = state_ref[...] * x_ref[pl.program_id(0)]
+        (new_state[0] if aliased else state_ref)[...] = value
+        o_ref[pl.program_id(0)] = value
+
+    def reference(state, x):
+        values = state * jnp.cumprod(x, 0)
+        return (values, values[-1]) if aliased else (values,)
+
+    state, x = jnp.float32([2, 3]), jnp.asarray(ramp(3, 2) + 1)
+    aliases = {0: 1} if aliased else {}
+    call = pl.pallas_call(
+        kernel, jax.eval_shape(reference, state, x), grid=3, input_output_aliases=aliases
+    )
+    jax.tree.map(close, transform(call)(state, x), transform(reference)(state, x))
+
+
 def test_a_collective_over_a_vmap_is_refused():
     call = elementwise(lambda x: lax.psum(x, "batch"))
     with pytest.raises(pl.ArgumentError, match="'batch' is no axis of a shard_map"):
