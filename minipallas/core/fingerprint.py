@@ -53,7 +53,7 @@ def fingerprint(jaxpr: Any, *trees: Any) -> Hashable | None:
 
 class _Writer:
     def __init__(self) -> None:
-        self.tokens: list[Hashable] = []
+        self.tokens: list[Any] = []
         self._jaxprs: dict[int, int] = {}
         self._constant_bytes = 0
         self._in_kernel = False
