@@ -7,7 +7,7 @@ from pathlib import Path
 import minipallas as pl
 from minipallas import tpu, triton
 from minipallas.core import deprecation, errors
-from minipallas.tools import matrix
+from minipallas.tools.workbench import matrix
 
 DOCS = Path(__file__).parent
 FACES = {"pl": pl, "pltpu": tpu, "plt": triton}

@@ -13,8 +13,8 @@ from .core.errors import MinipallasError
 from .core.grid import named_axes
 from .core.launch import OBSERVERS, Launch, call_p
 from .lowering.ir import Kernel, is_64_bit
+from .lowering.ir.printer import kernel_text
 from .lowering.pipeline import Pipeline
-from .lowering.printer import kernel_text
 from .lowering.target import Target
 from .lowering.undefined import filler
 

@@ -25,7 +25,6 @@ from .core.sync import (
     make_async_remote_copy,
     sync_copy,
 )
-from .mosaic import cores, primitives
 from .mosaic.chips import (
     ChipVersion,
     TpuInfo,
@@ -33,18 +32,19 @@ from .mosaic.chips import (
     get_tpu_info_for_chip,
     is_tpu_device,
 )
-from .mosaic.cores import CoreType, TensorCoreMesh, core_barrier, run_on_first_core
-from .mosaic.einshape import einshape
-from .mosaic.params import CompilerParams, GridDimensionSemantics, SideEffectType
-from .mosaic.pipeline import (
+from .mosaic.language import cores, primitives
+from .mosaic.language.cores import CoreType, TensorCoreMesh, core_barrier, run_on_first_core
+from .mosaic.language.einshape import einshape
+from .mosaic.language.params import CompilerParams, GridDimensionSemantics, SideEffectType
+from .mosaic.language.pipeline import (
     BufferedRef,
     BufferType,
     PipelineStep,
     emit_pipeline,
     emit_pipeline_with_allocations,
 )
-from .mosaic.placement import with_memory_space_constraint
-from .mosaic.primitives import (
+from .mosaic.language.placement import with_memory_space_constraint
+from .mosaic.language.primitives import (
     annotate,
     bitcast,
     pack_elementwise,
@@ -55,7 +55,7 @@ from .mosaic.primitives import (
     trace_value,
     unpack_elementwise,
 )
-from .mosaic.random import (
+from .mosaic.language.random import (
     sample_block,
     stateful_bernoulli,
     stateful_bits,

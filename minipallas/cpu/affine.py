@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from ..lowering.importer.values import grid_query
-from ..lowering.indexing import Dim, Gather, Point, Range
 from ..lowering.ir import Bounds, Value
+from ..lowering.ir.indexing import Dim, Gather, Point, Range
 from ..lowering.ranges import bounds_of
 from ..lowering.rewriter import Rewriter
 

@@ -19,10 +19,10 @@ from ..core.helpers import cdiv
 from ..lowering.importer.indexers import positions
 from ..lowering.importer.kernel import whole_buffer
 from ..lowering.importer.values import grid_query
-from ..lowering.indexing import Access, Index
 from ..lowering.ir import ArrayType, Buffer, Kernel, RefType, Region, Type, Value
+from ..lowering.ir.indexing import Access, Index
 from ..lowering.rewriter import Rewriter
-from .mailbox import Mailbox
+from .devices.mailbox import Mailbox
 from .options import ZEROED, Options, parallel_axes
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)

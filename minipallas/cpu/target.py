@@ -15,23 +15,23 @@ import numpy as np
 from ..core.settings import Mode
 from ..lowering.ir import Kernel
 from ..lowering.matrix import CapabilityMatrix
+from ..lowering.passes.axis_splitting import split_axis
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
-from . import rules  # noqa: F401  (it fills the table)
-from .checks import HINT_OPS, BoundsChecks, HintLowering
-from .emulation import CoreSwitching, FloatSkipping, tpu_problems
-from .flatten import Flattener, snapshot_inputs
+from .checked.bounds import HINT_OPS, BoundsChecks, HintLowering
+from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
+from .checked.races import CopyChecks, WriteChecks
+from .checked.taint import TaintChecks
+from .devices.remote import RemoteLowering, mailbox_for
+from .devices.sync import SYNC_OPS, SyncLowering
 from .options import Options, parallel_axes
-from .races import CopyChecks, WriteChecks
-from .remote import RemoteLowering, mailbox_for
-from .rows import without_overhang
-from .runner import Runner
-from .schedule import Schedule, plan
-from .slices import find_slices
-from .sync import SYNC_OPS, SyncLowering
-from .taint import TaintChecks
-from .unflatten import split_axis
-from .views import bypass_views
+from .xla import rules  # noqa: F401  (it fills the table)
+from .xla.runner import Runner
+from .xla.schedule import Schedule, plan
+from .xla.shrinking import without_overhang
+from .xla.slices import find_slices
+from .xla.unblocking import Flattener, snapshot_inputs
+from .xla.views import bypass_views
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

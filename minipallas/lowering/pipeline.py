@@ -11,12 +11,12 @@ from ..core.errors import MinipallasError, UnsupportedKernelError
 from ..core.grid import named_axes
 from ..core.launch import Launch
 from ..core.settings import reserve_stack
-from .constants import hoist_constants
 from .importer import import_kernel
 from .index_maps import blocks_outside
 from .ir import Kernel
 from .legaliser import Legaliser
-from .narrowing import narrow
+from .passes.constants import hoist_constants
+from .passes.narrowing import narrow
 from .rewriter import drop_dead_code
 from .table import Overlay, Rule
 from .target import Target

@@ -13,8 +13,8 @@ from ..lowering.ir import Buffer, Kernel
 from .alignment import known_multiple
 from .capabilities import bits
 from .chips import LANES, SUBLANES
+from .language.params import CompilerParams
 from .layouts import UNWINDOWED_SPACES, Layout, low_padding
-from .params import CompilerParams
 from .shapes import round_up
 
 if TYPE_CHECKING:

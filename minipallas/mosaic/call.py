@@ -18,10 +18,10 @@ from . import payload as payloads
 from .bindings import ir, new_context
 from .blocks import params_of
 from .chips import TpuInfo
+from .language.params import SideEffectType
+from .language.placement import requested_space
 from .layouts import Layout
 from .module import build_module, symbol_name
-from .params import SideEffectType
-from .placement import requested_space
 
 # XLA's numbers for the memories in which it can place an operand or a result.
 _COLORS = {"hbm": 0, "vmem": 1, "semaphore": 2, "smem": 4, "host": 5}

@@ -14,15 +14,16 @@ from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
-from . import call, int64, rules  # noqa: F401  (importing the rules adds them to the table)
+from . import call, rules  # noqa: F401  (importing the rules adds them to the table)
 from .bindings import ir, new_context
 from .blocks import call_problems, params_of
 from .capabilities import COMPILED_CHIPS, FLOAT4, INTEGERS_64, matrix_of
-from .capacity import capacity_problems
 from .chips import TpuInfo, get_tpu_info, get_tpu_info_for_chip
-from .hazards import hazards
 from .module import build_module
-from .reshaped_refs import has_awkward_views, stage_awkward_views
+from .passes import int64  # noqa: F401  (importing the rules adds them to the table)
+from .passes.capacity import capacity_problems
+from .passes.hazards import hazards
+from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,10 +16,7 @@ from ..lowering.target import Target
 from . import migrate as migration
 from . import staging
 from .check import Report, Result, check_launch
-from .diff import compare_script
-from .explain import Explanation, Listing
 from .install import install
-from .matrix import LEGEND, matrix_json, matrix_text
 from .scripts import (
     Recording,
     RulesFile,
@@ -32,7 +29,10 @@ from .scripts import (
 )
 from .targets import chosen_targets, default_names, device_scope, get_target
 from .text import plural
-from .verify import verify as verify_rules
+from .workbench.diff import compare_script
+from .workbench.explain import Explanation, Listing
+from .workbench.matrix import LEGEND, matrix_json, matrix_text
+from .workbench.verify import verify as verify_rules
 
 Command = Callable[[Namespace, RulesFile], int]
 

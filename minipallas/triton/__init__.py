@@ -12,10 +12,15 @@ from ..core.access import (
 )
 from ..core.deprecation import module_getattr as _module_getattr
 from ..core.helpers import dot
-from .gpus import GpuInfo, GpuVersion, get_gpu_info, get_gpu_info_from_version, is_gpu_device
-from .params import CompilerParams
-from .payload import CUSTOM_CALL_TARGET_NAME
-from .primitives import (
+from .language.gpus import (
+    GpuInfo,
+    GpuVersion,
+    get_gpu_info,
+    get_gpu_info_from_version,
+    is_gpu_device,
+)
+from .language.params import CompilerParams
+from .language.primitives import (
     approx_tanh,
     debug_barrier,
     elementwise_inline_asm,
@@ -23,6 +28,7 @@ from .primitives import (
     max_contiguous,
     store,
 )
+from .payload import CUSTOM_CALL_TARGET_NAME
 
 __all__ = [
     "CUSTOM_CALL_TARGET_NAME",

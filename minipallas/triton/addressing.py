@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..core.helpers import strides_from_shape
-from ..lowering.indexing import Gather, Index, Point
 from ..lowering.ir import Bounds
+from ..lowering.ir.indexing import Gather, Index, Point
 from ..lowering.ranges import bounds_of
 from . import builder as b
 from .bindings import arith, tt

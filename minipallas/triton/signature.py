@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from ..lowering.indexing import all_written
 from ..lowering.ir import ArrayType, Buffer, Kernel
+from ..lowering.ir.indexing import all_written
 from .capabilities import NIBBLES
 from .grid import LaunchGrid
 

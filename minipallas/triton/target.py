@@ -16,15 +16,16 @@ from ..core import compat, hostcall
 from ..lowering.ir import Kernel
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
-from . import capabilities, limits, rules, simulator, tuning  # noqa: F401  (rules fills the table)
-from .barriers import insert_barriers
+from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import ir, new_context
-from .gpus import get_gpu_info
 from .grid import LaunchGrid
-from .hazards import find_hazards
+from .language.gpus import get_gpu_info
 from .module import build_module, function_name
+from .passes import limits  # noqa: F401  (rules fills the table)
+from .passes.barriers import insert_barriers
+from .passes.hazards import find_hazards
+from .passes.scratch import hoist_allocations
 from .payload import CUSTOM_CALL_TARGET_NAME, Payload
-from .scratch import hoist_allocations
 from .signature import Signature
 
 

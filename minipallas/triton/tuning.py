@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..lowering.ir import Kernel, Op, Value
 from .builder import padded
-from .params import MOST_WARPS, CompilerParams
+from .language.params import MOST_WARPS, CompilerParams
 from .rules.registry import padded_bytes
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from minipallas.cpu import chunks
+from minipallas.cpu.xla import chunks
 from tests.helpers import copy_kernel, f32, like, ramp
 
 LEAST = -(2**31)

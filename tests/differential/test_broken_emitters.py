@@ -12,8 +12,8 @@ import minipallas as pl
 from minipallas import lowering
 from minipallas import triton as plt
 from minipallas.core import errors
-from minipallas.lowering.indexing import Access
 from minipallas.lowering.ir import ArrayType, Value
+from minipallas.lowering.ir.indexing import Access
 from minipallas.lowering.table import TABLE, Native
 from minipallas.triton.builder import padded
 from tests.differential.values import assert_same, edge_values

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import minipallas as pl
+from minipallas.lowering.ir.printer import kernel_text
 from minipallas.lowering.pipeline import Pipeline
-from minipallas.lowering.printer import kernel_text
 from minipallas.tools.check import launches_of
 from tests.helpers import elementwise, f32, lowered_text
 

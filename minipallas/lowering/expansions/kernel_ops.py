@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from ..importer import access_op
-from ..indexing import Access
 from ..ir import Op
+from ..ir.indexing import Access
 from ..table import expansion
 from ..target import Target
 

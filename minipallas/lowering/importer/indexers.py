@@ -13,8 +13,8 @@ from jax import lax
 from ...core import compat
 from ...core.errors import OutOfBoundsError, OutOfScopeError
 from ...core.refs import PadTransform, array_position
-from ..indexing import Access, Dim, Gather, Index, Point, Range
 from ..ir import RefType, Value
+from ..ir.indexing import Access, Dim, Gather, Index, Point, Range
 from ..ranges import bounds_of
 from .walker import Importer
 

@@ -11,8 +11,8 @@ import numpy as np
 from ...core.launch import Captured, Launch, Operand
 from ...core.settings import InterpretParams
 from ...core.specs import BlockDim, Blocked, Squeezed, squeezed
-from ..indexing import Access, Dim, Index, Point, Range
 from ..ir import ArrayType, Buffer, Kernel, RefType, Value
+from ..ir.indexing import Access, Dim, Index, Point, Range
 from .indexers import as_ref
 from .memory import read_whole
 from .values import grid_query

@@ -10,8 +10,8 @@ import jax
 from ...core import compat
 from ...core.effects import PackedView
 from ...core.errors import IndexingError, OutOfScopeError
-from ..indexing import Access
 from ..ir import ArrayType, Value
+from ..ir.indexing import Access
 from .indexers import Written, as_ref, resolve
 from .walker import Importer, imports, type_of
 

@@ -20,8 +20,8 @@ from ...core.memory import HOST, MemorySpace, TpuMemorySpace, space_name
 from ...core.refs import KernelRef
 from ...core.settings import NESTING_LIMIT
 from ..builder import Builder
-from ..indexing import Access
 from ..ir import ArrayType, RefType, Type, Value, is_64_bit
+from ..ir.indexing import Access
 
 Handler = Callable[["Importer", Any, list[Value]], Sequence[Value]]
 # How to import the primitives that do not become one op of the same name.

@@ -4,7 +4,7 @@ Within an op, rules are tried in the order in which they are imported and writte
 """
 
 # isort: off
-from ..int64 import rules as _int64  # noqa: F401
+from ..passes.int64 import rules as _int64  # noqa: F401
 from . import elementwise, casts, movement, reductions, dots  # noqa: F401
 from . import control, memory, partial_access, sync, hints  # noqa: F401
 from . import widening  # noqa: F401

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...lowering.indexing import Access, Dim, Point, Range
 from ...lowering.ir import Value
+from ...lowering.ir.indexing import Access, Dim, Point, Range
 from ...lowering.ranges import bounds_of
 from ..alignment import known_multiple
 from ..capabilities import bits

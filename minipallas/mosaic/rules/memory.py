@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...core import errors
-from ...lowering.indexing import ACCESS_OPS, Access, Point, Range
 from ...lowering.ir import Op, RefType
+from ...lowering.ir.indexing import ACCESS_OPS, Access, Point, Range
 from ...lowering.table import TABLE, reject
 from ..alignment import known_multiple
 from ..bindings import arith, ir, memref, tpu, vector

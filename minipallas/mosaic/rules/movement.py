@@ -19,7 +19,7 @@ from ..bindings import ir, tpu, vector
 from ..capabilities import CARRIED_AS_BITS, WORDS, bits
 from ..chips import LANES, SUBLANES
 from ..emitter import Emitter
-from ..primitives import roll_within
+from ..language.primitives import roll_within
 from ..shapes import can_reshape, relabels, round_up
 from .registry import BACKEND, emits, expands, when
 

@@ -20,8 +20,8 @@ from ...lowering.expansions.movement import between, extend, resized, within
 from ...lowering.expansions.numerics import Array
 from ...lowering.importer import access_op
 from ...lowering.importer.indexers import positions
-from ...lowering.indexing import Access, Dim, Gather, Index, Point, Range
 from ...lowering.ir import Op
+from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
 from ...lowering.table import TABLE, expand, reject
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES

@@ -7,8 +7,8 @@ from typing import Any
 
 from ...core import errors
 from ...core.memory import dma_semaphore
-from ...lowering.indexing import Access
 from ...lowering.ir import Op, RefType, Value
+from ...lowering.ir.indexing import Access
 from ...lowering.table import TABLE, reject
 from ..bindings import ir, tpu
 from ..capabilities import bits

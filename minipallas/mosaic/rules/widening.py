@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...lowering.indexing import ACCESS_OPS
 from ...lowering.ir import VIEW_OPS, Op
+from ...lowering.ir.indexing import ACCESS_OPS
 from ...lowering.table import ANY_OP, TABLE, native, widen
 from .registry import BACKEND, when
 

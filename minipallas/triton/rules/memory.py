@@ -15,14 +15,14 @@ from ...core import compat, errors
 from ...core.helpers import strides_from_shape
 from ...lowering import table
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.indexing import Access, Index, Point, Range
 from ...lowering.ir import Op
+from ...lowering.ir.indexing import Access, Index, Point, Range
 from .. import builder as b
 from ..addressing import Located, Position, Ref, linear, pointer_as
 from ..bindings import arith, ir, tt
 from ..builder import Value
-from ..limits import GPU_SPACES, SPACE_REMEDY
 from ..module import Context, barrier
+from ..passes.limits import GPU_SPACES, SPACE_REMEDY
 from .arithmetic import compare
 from .registry import TARGET, any_dtype_emitter, emitter, only_if, reject
 

@@ -1,0 +1,1 @@
+"""Checked mode: passes that make a kernel look for its own faults."""

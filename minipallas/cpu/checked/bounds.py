@@ -1,0 +1,229 @@
+"""Checks of indices and promises, and the other ops that need a word with the host or a state."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.errors import FailedCheckError, MinipallasError, OutOfBoundsError
+from ...core.location import Location
+from ...lowering.index_maps import last_block_index
+from ...lowering.ir import Buffer, Kernel, Op, Value
+from ...lowering.ir.indexing import ACCESS_OPS, Access, Index
+from ...lowering.ranges import bounds_of
+from ..affine import extent_of, start_of, stays_inside
+from ..devices.mailbox import Mailbox
+from ..instrument import Instrumenter, first_where, index_text, whole
+from ..options import Options
+from ..xla.unblocking import validity
+
+HINT_OPS = frozenset({"multiple_of", "debug_check", "delay", "prng_seed", "prng_random_bits"})
+
+
+def _breaks_promise(x: Any, *, factor: int) -> Any:
+    """Of a run of consecutive integers, only the first is promised to be a multiple."""
+    wrong = x % factor != 0
+    if not x.ndim:
+        return wrong
+    continues = (x == jnp.roll(x, 1, -1) + 1) & (jnp.arange(x.shape[-1]) > 0)
+    return wrong & ~continues
+
+
+def _key(state: Any) -> Any:
+    return jax.random.wrap_key_data(state, impl="threefry2x32")
+
+
+def _seeded(*words: Any) -> Any:
+    key = _key(jnp.zeros(2, np.uint32))
+    for word in words:
+        key = jax.random.fold_in(key, word.astype(np.uint32))
+    return jax.random.key_data(key)
+
+
+def _draw(state: Any, *, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    following, current = jax.random.split(_key(state))
+    bits = jax.random.bits(current, shape, np.uint32)
+    return jax.random.key_data(following), bits.astype(np.int32)
+
+
+def _outside(index: Any, *, limit: int) -> Any:
+    return (index < 0) | (index > limit)
+
+
+class HintLowering(Instrumenter):
+    _generator: Value | None = None
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name not in HINT_OPS:
+            return self.copy(op, operands)
+        return getattr(self, op.name)(op, *operands) or ()
+
+    def delay(self, op: Op, nanoseconds: Value) -> None:
+        pass
+
+    def multiple_of(self, op: Op, x: Value) -> list[Value]:
+        factor = op.params["values"][-1] if op.params["values"] else 1
+        if self.options.checked and factor > 1 and jnp.issubdtype(x.dtype, jnp.integer):
+            wrong = self.apply(_breaks_promise, x, factor=factor)
+            self.report(
+                wrong,
+                lambda place, value: FailedCheckError(
+                    check=f"multiple_of(..., {factor})",
+                    detail=f"the value is {value} {place}",
+                    remedy="A chip would silently use a wrong address. Drop the hint, or align it.",
+                ),
+                lambda: [self.apply(first_where, wrong, x)],
+            )
+        return [x]
+
+    def debug_check(self, op: Op, condition: Value) -> None:
+        if self.options.checked or op.params["enabled"]:
+            message = op.params["message"]
+            self.report(
+                self.apply(lax.bitwise_not, condition),
+                lambda place: FailedCheckError(check="a debug_check", detail=f"{message}, {place}"),
+            )
+
+    def _state(self) -> Access:
+        self._generator = self._generator or self.state("the generator", (2,), np.uint32)
+        return whole(self._generator)
+
+    def prng_seed(self, op: Op, *words: Value) -> None:
+        self.store(self._state(), self.call(_seeded, *words)[0])
+
+    def prng_random_bits(self, op: Op) -> list[Value]:
+        state, bits = self.call(_draw, self.load(self._state()), shape=op.result.shape)
+        self.store(self._state(), state)
+        return [bits]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    """An access or a view, as its error describes it."""
+
+    what: str
+    name: str
+    shape: tuple[int, ...]
+    location: Location | None
+
+    def error(self, place: str, *position: Any) -> MinipallasError:
+        return OutOfBoundsError(
+            access=f"{self.what} at {index_text(position)}",
+            ref=self.name,
+            detail=f"its shape is {self.shape}, {place}",
+            remedy="Mask the access, or keep the index in range.",
+            location=self.location,
+        )
+
+    def first_outside(self, index: Index, starts: Iterator[int]) -> tuple[_Site, list[int]] | None:
+        """Takes the values of the dynamic starts of `index`, and finds an element outside."""
+        first = [x if isinstance(x, int) else next(starts) for x in map(start_of, index.dims)]
+        for axis, (dim, size) in enumerate(zip(index.dims, self.shape)):
+            picked = range(first[axis], first[axis] + extent_of(dim), getattr(dim, "stride", 1))
+            for position in (x for x in picked if not 0 <= x < size):
+                return self, [*first[:axis], position, *first[axis + 1 :]]
+        return None
+
+
+def _any_outside(*starts: Any, lasts: tuple[int, ...]) -> tuple[Any, Any]:
+    stacked = jnp.stack([*starts, np.int32(0)])
+    return stacked, jnp.any((stacked < 0) | (stacked > jnp.array([*lasts, 0], stacked.dtype)))
+
+
+class BoundsChecks(Instrumenter):
+    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
+        super().__init__(kernel, options, mailbox)
+        self._windows: list[tuple[_Site, Index]] = []
+
+    def before_step(self) -> None:
+        if self.options.recorder is not None:
+            self._record_step(self.options.recorder)
+        for buffer in self.kernel.with_role("output", *["input"] * self.options.check_reads):
+            self.rewrite_ops(buffer.index_map.ops)
+            self.location = buffer.location
+            for dimension, index in enumerate(self.lookup(buffer.index_map.results)):
+                self._check_block(buffer, dimension, index)
+
+    def _record_step(self, recorder: Any) -> None:
+        takes_token = len(inspect.signature(recorder).parameters) > 2
+
+        def record(core: np.ndarray, *point: np.ndarray) -> None:
+            recorder(*[None] * takes_token, tuple(map(np.int32, point)), np.int32(core))
+
+        self.host(record, [self.core(), *self.grid_point()])
+
+    def _check_block(self, buffer: Buffer, dimension: int, index: Value) -> None:
+        size = buffer.array.shape[dimension]
+        if not size:
+            return
+        limit = last_block_index(buffer.block[dimension], size)
+        if bounds_of(index)[0] >= 0 and bounds_of(index)[1] <= limit:
+            return
+
+        def error(place: str, value: Any) -> MinipallasError:
+            return OutOfBoundsError(
+                access=f"the index_map's block index {value} {place}",
+                ref=buffer.label,
+                detail=f"the last index in dimension {dimension} is {limit}",
+                remedy="Keep the index in range, for example with jnp.clip.",
+            )
+
+        self.report(self.apply(_outside, index, limit=limit), error, lambda: [index])
+
+    def rewrite_ops(self, ops: Sequence[Op]) -> None:
+        super().rewrite_ops(ops)
+        self._report_windows()
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.regions or op.name == "host":
+            self._report_windows()
+        if op.name in ACCESS_OPS and (self.options.check_reads or op.name != "load"):
+            access = Access.unpack(operands, op.params)
+            for view in reversed(access.ref.views):
+                if view.name == "ref_index":
+                    self._check(Access.of(view), "the view")
+            self._check(access, op.params.get("what", f"the {op.name}"))
+        return self.copy(op, operands)
+
+    def _check(self, access: Access, what: str) -> None:
+        index, shape = access.index, self.options.reach(access.ref)
+        if all(map(stays_inside, index.dims, shape)) or {0, None} & {*index.shape}:
+            return
+        site = _Site(what, access.ref.root.name, shape, self.location)
+        if access.mask is None and not index.has_arrays:
+            self._windows.append((site, index))
+            return
+        self._report_windows()
+        valid = validity(self, index, shape)
+        assert valid is not None
+        wrong = self.apply(lax.bitwise_not, valid)
+        if access.mask is not None:
+            wrong = self.apply(lax.bitwise_and, wrong, access.mask)
+        self.report(wrong, site.error, lambda: self.first_position(wrong, index))
+
+    def _report_windows(self) -> None:
+        """One test serves a whole run of plain slices, which keeps XLA's compile time down."""
+        windows, self._windows = self._windows, []
+        if not windows:
+            return
+        dims = [(dim, size) for site, index in windows for dim, size in zip(index.dims, site.shape)]
+        unsure = [(dim, size) for dim, size in dims if not isinstance(start_of(dim), int)]
+        lasts = tuple(size - extent_of(dim) for dim, size in unsure)
+        starts, wrong = self.call(_any_outside, *(start_of(dim) for dim, _ in unsure), lasts=lasts)
+        if any(isinstance(start_of(d), int) and not stays_inside(d, size) for d, size in dims):
+            wrong = self.constant(True, bool)
+
+        def error(place: str, values: np.ndarray) -> MinipallasError:
+            remaining = map(int, values)
+            found = (site.first_outside(index, remaining) for site, index in windows)
+            site, position = next(pair for pair in found if pair is not None)
+            return site.error(place, *position)
+
+        self.report(wrong, error, lambda: [starts])

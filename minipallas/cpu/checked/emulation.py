@@ -1,0 +1,78 @@
+"""The ways in which `InterpretParams` makes the CPU act as a TPU does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core import errors
+from ...lowering.index_maps import revisit_hazard
+from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir.indexing import ACCESS_OPS, all_written
+from ..instrument import Instrumenter, whole
+from ..options import FAR_SPACES, Options
+
+_LABEL = "TPU interpret mode"
+
+
+def tpu_problems(kernel: Kernel, options: Options) -> Iterator[errors.MinipallasError]:
+    """What no TPU can do, although the CPU could."""
+    # The space in which a ref lives outside the call is not known here.
+    captured = {buffer.ref for buffer in kernel.buffers if buffer.origin == "closed over"}
+    for op in kernel.body.walk():
+        if op.name in ACCESS_OPS and op.operands[0].root not in captured:
+            if op.operands[0].space in FAR_SPACES:
+                remedy = "Copy it to VMEM with pltpu.sync_copy, or use interpret=True."
+                yield _out_of_reach(op, op.operands[0], remedy)
+        elif op.name == "alloc" and op.result.space in FAR_SPACES and not options.allocates_hbm:
+            remedy = "Make it an output, or pass allow_hbm_allocation_in_run_scoped=True."
+            yield _out_of_reach(op, op.result, remedy)
+    for output in kernel.outputs:
+        if output.ref.space not in FAR_SPACES and (error := revisit_hazard(kernel, output, _LABEL)):
+            yield error
+
+
+def _out_of_reach(op: Op, ref: Value, remedy: str) -> errors.MinipallasError:
+    return errors.MemorySpaceError(
+        target=_LABEL,
+        access={"alloc": "allocate", "load": "load from"}.get(op.name, "store to"),
+        ref=ref.root.name,
+        memory_space="HBM",
+        remedy=remedy,
+        location=op.location,
+    )
+
+
+class FloatSkipping(Instrumenter):
+    """Every float that the kernel loads or computes is infinity, and costs nothing."""
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        is_float = all(not x.is_ref and jnp.issubdtype(x.dtype, jnp.floating) for x in op.results)
+        if op.effectful or not is_float:
+            return self.copy(op, operands)
+        return [self.full(result.shape, np.inf, result.dtype) for result in op.results]
+
+
+class CoreSwitching(Instrumenter):
+    """The cores take their turns one after another, and each starts with memory of its own."""
+
+    def before_step(self) -> None:
+        written = all_written(self.kernel.body)
+        private = [
+            buffer
+            for buffer in self.kernel.with_role("prefetch", "input", "scratch")
+            if buffer.is_whole
+            and buffer.ref in written
+            and buffer.ref.space not in (*FAR_SPACES, "semaphore")
+        ]
+        saved = [whole(self.state(b.ref.name, b.ref.shape, b.ref.dtype)) for b in private]
+        with self.when(self.is_step(last=False)):
+            for buffer, copy in zip(private, saved):
+                self.store(copy, self.load(whole(buffer.ref)))
+        steps_on_core = self.apply(lax.rem, self.step_number(), self.steps_per_core())
+        with self.when(self.apply(lax.eq, steps_on_core, 0)):
+            for buffer, copy in zip(private, saved):
+                self.store(whole(buffer.ref), self.load(copy))

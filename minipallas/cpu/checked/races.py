@@ -1,0 +1,177 @@
+"""Finds clashing writes of parallel programs, and uses of memory that a DMA is still moving."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.errors import MinipallasError, RaceError
+from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir.indexing import ACCESS_OPS, Access, Gather, Index, Point
+from ..devices.mailbox import Mailbox
+from ..instrument import INT32, INT64, Instrumenter, first_where, index_text
+from ..options import FAR_SPACES, Options, parallel_axes
+
+# A copy's mark holds its semaphore's number above these bits, and in them the total that must
+# have been waited for on that semaphore before the copy is known to be over.
+_TOTAL_BITS = 44
+
+
+def _clashes(previous: Any, writer: Any) -> Any:
+    return (previous != 0) & (previous != writer)
+
+
+def _mark(number: Any, total: Any) -> Any:
+    return (number.astype(np.int64) << _TOTAL_BITS) | total
+
+
+def _semaphore_of(mark: Any) -> Any:
+    return (mark >> _TOTAL_BITS).astype(np.int32)
+
+
+def _in_flight(mark: Any, waited: Any) -> Any:
+    return (mark & ((1 << _TOTAL_BITS) - 1)) > waited
+
+
+class _RaceChecks(Instrumenter):
+    def report_race(self, wrong: Value, access: Access, error: Any, *details: Value) -> None:
+        """`error(place, name, index, *details)` gets the details of the first wrong element."""
+        if not wrong.size:
+            return
+        if access.mask is not None:
+            wrong = self.apply(jnp.logical_and, wrong, access.mask)
+        name, count = access.ref.root.name, len(details)
+        self.report(
+            wrong,
+            lambda place, *x: error(place, name, index_text(x[count:]), *x[:count]),
+            lambda: [
+                *(self.apply(first_where, wrong, detail) for detail in details),
+                *self.first_position(wrong, access.index),
+            ],
+            warn=self.options.races_only_warn,
+        )
+
+
+class WriteChecks(_RaceChecks):
+    """Each element remembers which parallel program wrote it last."""
+
+    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
+        super().__init__(kernel, options, mailbox)
+        self._axes = [axis for axis in parallel_axes(kernel) if kernel.grid[axis].size != 1]
+        # A kernel that takes locks orders its plain writes itself.
+        locks = any(op.name == "atomic_cas" for op in kernel.body.walk())
+        shared = kernel.with_role("input", "output") if self._axes and not locks else ()
+        self._shared = {b.ref for b in shared if b.ref.space != "semaphore" and not b.discarded}
+        if options.as_tpu:  # Each core has a copy of an input's block.
+            self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name == "store" and operands[0].root in self._shared:
+            self._check(Access.unpack(operands, op.params))
+        return self.copy(op, operands)
+
+    def _check(self, access: Access) -> None:
+        writers = self.twin("writers", access, INT32)
+        if writers is None:
+            return
+        if self.options.as_tpu:
+            self._check_cores(access, writers)
+        else:
+            self._check_programs(access, writers)
+
+    def _check_cores(self, access: Access, writers: Access) -> None:
+        def error(place: str, name: str, index: str, other: Any) -> MinipallasError:
+            return RaceError(
+                ref=name,
+                detail=f"the program {place} writes {index}, as did core {other - 1} before it",
+                remedy='Give each core its own elements, or make the axis "arbitrary".',
+            )
+
+        writer, previous = self.apply(lax.add, self.core(), 1), self.load(writers)
+        self.report_race(self.apply(_clashes, previous, writer), access, error, previous)
+        self.store(writers, writer)
+
+    def _check_programs(self, access: Access, writers: Access) -> None:
+        point, sizes = self.grid_point(), self.grid_sizes()
+        number = self.linear(*([each[axis] for axis in self._axes] for each in (point, sizes)))
+        writer, previous = self.apply(lax.add, number, 1), self.load(writers)
+        axes = self._axes
+
+        def error(place: str, name: str, index: str, other: Any, *shape: Any) -> MinipallasError:
+            indices = np.unravel_index(int(other) - 1, tuple(map(int, shape)))
+            earlier = " and ".join(f"{i} on axis {axis}" for axis, i in zip(axes, indices))
+            return RaceError(
+                ref=name,
+                detail=f"the program {place} writes {index}, as did the one with index {earlier}",
+                remedy='Give each its own elements, use an atomic, or make the axis "arbitrary".',
+            )
+
+        shape = [self.broadcast(sizes[axis], previous.shape) for axis in axes]
+        self.report_race(self.apply(_clashes, previous, writer), access, error, previous, *shape)
+        self.store(writers, writer)
+
+
+class CopyChecks(_RaceChecks):
+    """Each element remembers the last copy that reads it and the last that writes it."""
+
+    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
+        super().__init__(kernel, options, mailbox)
+        self._first_numbers: dict[Value, int] = {}
+        self._marked: set[tuple[Value, bool]] = set()
+        count = 0
+        for op in kernel.body.walk():
+            if op.name in ("copy_started", "copy_waited"):
+                root = op.operands[0].root
+                if root not in self._first_numbers:
+                    self._first_numbers[root], count = count, count + root.size
+            if op.name == "copy_started":
+                self._marked.add((op.operands[4].root, op.params["writes"]))
+        self._waited = self.state("bytes waited for", (max(count, 1),), INT64)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name in ("copy_started", "copy_waited"):
+            number = self.apply(lax.add, operands[1], self._first_numbers[op.operands[0].root])
+            total = Access(self._waited, Index((Point(number),)))
+            amounts = operands[2:4] if op.name == "copy_started" else operands[2:3]
+            reached = self.load(total)
+            for amount in amounts:
+                reached = self.apply(lax.add, reached, self.convert(amount, INT64))
+            if op.name == "copy_waited":
+                self.store(total, reached)
+            elif marks := self._marks(Access.unpack(operands[4:], op.params), op.params["writes"]):
+                self.store(marks, self.apply(_mark, number, reached))
+            return ()
+        if op.name in ACCESS_OPS:
+            for writes in (True,) if op.name == "load" else (True, False):
+                if (op.operands[0].root, writes) in self._marked:
+                    self._check(op, Access.unpack(operands, op.params), writes)
+        return self.copy(op, operands)
+
+    def _marks(self, access: Access, writes: bool) -> Access | None:
+        return self.twin("incoming copies" if writes else "outgoing copies", access, INT64)
+
+    def _check(self, op: Op, access: Access, writes: bool) -> None:
+        marks = self._marks(access, writes)
+        if marks is None:
+            return
+        mark = self.load(marks)
+        numbers = self.apply(_semaphore_of, mark)
+        index = (
+            Index((Gather(numbers),), numbers.shape) if numbers.ndim else Index((Point(numbers),))
+        )
+        wrong = self.apply(_in_flight, mark, self.load(Access(self._waited, index)))
+        use = "read" if op.name == "load" else "written"
+        direction = "into" if writes else "from"
+
+        def error(place: str, name: str, index: str) -> MinipallasError:
+            return RaceError(
+                ref=name,
+                detail=f"{index} is {use} {place}, before the wait for a DMA {direction} it",
+                remedy="Call the copy's wait() first.",
+            )
+
+        self.report_race(wrong, access, error)

@@ -1,0 +1,90 @@
+"""How undefined elements spread through an op. Where that is unclear, they do not."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...lowering.importer import Importer
+from ...lowering.ir import ArrayType, Op, Value
+
+_INT64 = np.dtype(np.int64)
+# Ops that only move elements, and how many of their operands are data (None: all).
+_MOVES = {
+    **dict.fromkeys(["broadcast_in_dim", "reshape", "transpose", "slice", "rev", "pad", "split"]),
+    **dict.fromkeys(["concatenate", "stack", "unstack", "tile"]),
+    **dict.fromkeys(["dynamic_slice", "gather", "roll"], 1),
+    "dynamic_update_slice": 2,
+}
+# An operand with this value decides the result alone.
+_ABSORBING = {"and": 0, "mul": 0, "or": -1}
+
+
+def _greatest(*shadows: Any) -> Any:
+    return functools.reduce(jnp.maximum, shadows)
+
+
+def _selected(which: Any, which_shadow: Any, *shadows: Any) -> Any:
+    return jnp.maximum(which_shadow, lax.select_n(which, *shadows))
+
+
+def _absorbed(a: Any, b: Any, a_shadow: Any, b_shadow: Any, *, decisive: int) -> Any:
+    value = np.array(decisive).astype(a.dtype)
+    decided = ((a == value) & (a_shadow == 0)) | ((b == value) & (b_shadow == 0))
+    return jnp.where(decided, 0, jnp.maximum(a_shadow, b_shadow))
+
+
+def _reduced(shadow: Any, *, axes: tuple[int, ...]) -> Any:
+    return jnp.max(shadow, axes, initial=0)
+
+
+def _contracted(lhs: Any, rhs: Any, *, numbers: Any, shape: tuple[int, ...]) -> Any:
+    """A product's element is undefined if any of its row or of its column is."""
+    spread, free = [], len(numbers[1][0])
+    for shadow, contracted, batch in zip((lhs, rhs), *numbers):
+        own = [axis for axis in range(shadow.ndim) if axis not in (*contracted, *batch)]
+        ordered = lax.transpose(shadow, [*batch, *own, *contracted])
+        rows = _reduced(ordered, axes=tuple(range(len(batch) + len(own), shadow.ndim)))
+        dims = [*range(len(batch)), *range(free, free + len(own))]
+        spread.append(lax.broadcast_in_dim(rows, shape, dims))
+        free += len(own)
+    return jnp.maximum(*spread)
+
+
+def _if_wholly_undefined(*shadows: Any, shape: tuple[int, ...]) -> Any:
+    return jnp.broadcast_to(_greatest(*(jnp.min(x) for x in shadows if x.size)), shape)
+
+
+def propagate(
+    builder: Importer, op: Op, operands: Sequence[Value], shadow_of: Callable[[Value], Value]
+) -> Sequence[Value]:
+    """The shadows of the results of `op`."""
+    shadows = [shadow_of(operand) for operand in operands]
+    if op.name in _MOVES:
+        count = _MOVES[op.name] or len(operands)
+        types = [ArrayType(result.shape, _INT64) for result in op.results]
+        params = {**op.params, "fill_value": 0} if op.name == "gather" else op.params
+        moved = [*shadows[:count], *operands[count:]]
+        return builder.add(op.name, moved, types, params, primitive=op.primitive)
+    if op.name == "select_n":
+        return builder.call(_selected, operands[0], *shadows)
+    if op.name in _ABSORBING and not jnp.issubdtype(operands[0].dtype, jnp.inexact):
+        return builder.call(_absorbed, *operands, *shadows, decisive=_ABSORBING[op.name])
+    if op.name == "dot_general":
+        numbers = op.params["dimension_numbers"]
+        return builder.call(_contracted, *shadows, numbers=numbers, shape=op.result.shape)
+    if "axes" in op.params and len(operands) == 1:
+        return builder.call(_reduced, *shadows, axes=tuple(op.params["axes"]))
+    if op.name.startswith("cum"):
+        return builder.call(
+            lax.cummax, *shadows, axis=op.params["axis"], reverse=op.params["reverse"]
+        )
+    rearranges = op.name in ("sort", "top_k") or op.name.startswith("scatter")
+    if not rearranges and len({x.shape for x in (*operands, *op.results)}) == 1:
+        return builder.call(_greatest, *shadows) * len(op.results)
+    return [builder.apply(_if_wholly_undefined, *shadows, shape=x.shape) for x in op.results]

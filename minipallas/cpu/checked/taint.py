@@ -1,0 +1,225 @@
+"""Follows values from memory that was never written, to see whether one reaches an output.
+
+A tracked value has a shadow of its shape. An element of that is 0 if the value's is defined, and
+otherwise tells which read it came from. In memory, 0 means untouched and -1 means defined.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.errors import MinipallasError, UninitializedReadError
+from ...core.location import Location
+from ...lowering.importer.indexers import positions
+from ...lowering.index_maps import block_start
+from ...lowering.ir import ArrayType, Buffer, Kernel, Op, Region, Value
+from ...lowering.ir.indexing import ACCESS_OPS, Access, Index, all_written
+from ...lowering.ranges import bounds_of
+from ..devices.mailbox import Mailbox
+from ..instrument import INT64, Instrumenter, index_text, whole
+from ..options import ZEROED, Options
+from ..xla.storage import visible_dims
+from .shadows import propagate
+
+# A read is (step, site, element), subtracted from `_TOP` so that the earliest is the greatest.
+_ELEMENT_BITS, _SITE_BITS, _STEP_BITS = 26, 16, 20
+_TOP = 1 << (_ELEMENT_BITS + _SITE_BITS + _STEP_BITS)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    name: str
+    shape: tuple[int, ...]
+    location: Location | None
+
+
+def _read_code(step: Any, site: Any, *operands: Any, index: Index, shape: tuple[int, ...]) -> Any:
+    element = jnp.zeros(index.shape, np.int64)
+    for position, size in zip(positions(index.fill(iter(operands))), shape):
+        element = element * size + jnp.clip(position, 0, size - 1)
+    code = (jnp.minimum(step, (1 << _STEP_BITS) - 1) << _SITE_BITS) + site
+    return _TOP - (code << _ELEMENT_BITS) - jnp.minimum(element, (1 << _ELEMENT_BITS) - 1)
+
+
+def _in_padding(*operands: Any, index: Index, sizes: tuple[int, ...]) -> Any:
+    """The first operands are the block's start in the array, for each dimension of the ref."""
+    where = positions(index.fill(iter(operands[len(sizes) :])))
+    outside = jnp.full(index.shape, False)
+    for start, position, size in zip(operands, where, sizes):
+        outside |= (start + position < 0) | (start + position >= size)
+    return outside
+
+
+def _loaded(stored: Any, fresh_is_undefined: Any, code: Any) -> Any:
+    return jnp.where((stored == 0) & fresh_is_undefined, code, jnp.maximum(stored, 0))
+
+
+def _stored(shadow: Any) -> Any:
+    return jnp.where(shadow > 0, shadow, -1)
+
+
+def _may_overhang(buffer: Buffer) -> bool:
+    for dim, index, size in zip(buffer.block, buffer.index_map.results, buffer.array.shape):
+        low, high = (block_start(dim, end) for end in bounds_of(index))
+        tiles_evenly = not hasattr(dim, "padding") and size % max(dim.block_size, 1) == 0
+        if not tiles_evenly and (low < 0 or high + dim.block_size > size):
+            return True
+    return False
+
+
+class TaintChecks(Instrumenter):
+    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
+        super().__init__(kernel, options, mailbox)
+        self._shadows: dict[Value, Value] = {}  # By new value. One that is absent is defined.
+        self._sites: list[_Site] = []
+        self._written = all_written(kernel.body)
+
+    def shadow(self, value: Value) -> Value:
+        return self._shadows.get(value) or self.full(value.shape, 0, INT64)
+
+    def before_step(self) -> None:
+        self._step = self.convert(self.linear(self.grid_point(), self.grid_sizes()), INT64)
+        for buffer in self.kernel.buffers:
+            self.rewrite_ops(buffer.index_map.ops)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.regions:
+            return self._control_flow(op, operands)
+        results = self.copy(op, operands)
+        if op.name in ACCESS_OPS:
+            self._access(op, Access.unpack(operands, op.params), results)
+        elif op.name == "alloc" and (twin := self.twin("shadow", whole(results[0]), INT64)):
+            self.store(twin, self.constant(0, INT64))
+        elif op.primitive is not None and any(x in self._shadows for x in operands):
+            self._shadows.update(zip(results, propagate(self, op, operands, self.shadow)))
+        return results
+
+    # Memory
+
+    def _access(self, op: Op, access: Access, results: Sequence[Value]) -> None:
+        if access.ref.root.space in ("semaphore", ZEROED):
+            return
+        is_written = op.operands[0].root in self._written
+        twin = self.twin("shadow", access, INT64) if is_written else None
+        if is_written and twin is None:
+            if op.name != "load":
+                self._mark_repacked(access.ref)
+            return
+        old = None if op.name == "store" else self._read(access, twin)
+        if results and old is not None:
+            self._shadows[results[0]] = old
+        if op.name != "load" and twin is not None:
+            shadow = self.shadow(access.values[-1])
+            if old is not None and op.params.get("kind") != "xchg":
+                shadow = self.apply(lax.max, shadow, old)
+            self.store(twin, self.apply(_stored, shadow))
+
+    def _mark_repacked(self, ref: Value) -> None:
+        """A write through a repacking view counts for all that the view covers."""
+        while (twin := self.twin("shadow", whole(ref), INT64)) is None and ref.producer:
+            ref = ref.producer.operands[0]
+        if twin is not None:
+            self.store(twin, self.constant(-1, INT64))
+
+    def _read(self, access: Access, twin: Access | None) -> Value | None:
+        undefined = self._undefined_if_untouched(access)
+        shadow = None
+        if twin is not None or undefined is not None:
+            shape = access.index.shape
+            site = self.constant(min(len(self._sites), (1 << _SITE_BITS) - 1), INT64)
+            self._sites.append(_Site(access.ref.root.name, access.ref.shape, self.location))
+            index, dynamic = access.index.flatten()
+            code = self.apply(
+                _read_code, self._step, site, *dynamic, index=index, shape=access.ref.shape
+            )
+            stored = self.full(shape, 0, INT64) if twin is None else self.load(twin)
+            shadow = self.apply(_loaded, stored, undefined or self.constant(False, bool), code)
+        if access.other is not None and (shadow or access.other in self._shadows):
+            kept = shadow or self.full(access.index.shape, 0, INT64)
+            shadow = self.apply(lax.select, access.mask, kept, self.shadow(access.other))
+        for operand in access.index.flatten()[1]:
+            if operand in self._shadows and not operand.ndim:
+                address = self.broadcast(self._shadows[operand], access.index.shape)
+                shadow = address if shadow is None else self.apply(lax.max, shadow, address)
+        return shadow
+
+    def _undefined_if_untouched(self, access: Access) -> Value | None:
+        buffer = self._buffers.get(access.ref.root)
+        if buffer is None or (buffer.role in ("output", "scratch") and buffer.alias is None):
+            return self.constant(True, bool)
+        if access.ref is not buffer.ref or not _may_overhang(buffer):
+            return None
+        indices = self.lookup(buffer.index_map.results)
+        starts = [self.apply(_start, indices[d], dim=buffer.block[d]) for d in visible_dims(buffer)]
+        sizes = tuple(buffer.array.shape[d] for d in visible_dims(buffer))
+        index, dynamic = access.index.flatten()
+        return self.apply(_in_padding, *starts, *dynamic, index=index, sizes=sizes)
+
+    def after_step(self) -> None:
+        outputs = [buffer for buffer in self.kernel.outputs if not buffer.discarded]
+        aliased = [self.kernel.operands[b.alias] for b in outputs if b.alias is not None]
+        with self.when(self.is_step(last=True)):
+            for buffer in (*outputs, *aliased):
+                if (twin := self.whole_twin("shadow", buffer)) is not None and twin.size:
+                    self._require_defined(self.load(whole(twin)), buffer.label)
+
+    def _require_defined(self, shadow: Value, output: str) -> None:
+        sites = self._sites
+
+        def error(place: str, code: Any, *sizes: Any) -> MinipallasError:
+            rest, element = divmod(_TOP - int(code), 1 << _ELEMENT_BITS)
+            step, number = divmod(rest, 1 << _SITE_BITS)
+            site, point = sites[number], np.unravel_index(step, tuple(map(int, sizes)))
+            where = index_text(np.unravel_index(element, site.shape))
+            return UninitializedReadError(
+                ref=site.name,
+                output=output,
+                detail=f"{where} at grid point {tuple(map(int, point))}",
+                location=site.location,
+            )
+
+        wrong = self.apply(lax.gt, shadow, 0)
+        self.report(wrong, error, lambda: [self.apply(jnp.max, shadow), *self.grid_sizes()])
+
+    # Control flow carries a shadow beside each value
+
+    def _control_flow(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        count = {"for": 2, "cond": 1}.get(op.name, 0)
+        for operand in operands[:count]:
+            self._require_decided(operand)
+        shadows = [self.shadow(operand) for operand in operands[count:]]
+        is_test = [op.name == "while" and region is op.regions[0] for region in op.regions]
+        regions = [self._region(op, *pair) for pair in zip(op.regions, is_test)]
+        types = [result.type for result in op.results]
+        types += [ArrayType(result.shape, INT64) for result in op.results]
+        results = self.add(op.name, [*operands, *shadows], types, op.params, regions=regions)
+        self._shadows.update(zip(results, results[len(op.results) :]))
+        return results[: len(op.results)]
+
+    def _region(self, op: Op, old: Region, is_test: bool) -> Region:
+        args = [Value(arg.type, bounds=arg.bounds) for arg in old.args]
+        carried = args[1:] if op.name == "for" else args
+        shadows = [Value(ArrayType(arg.shape, INT64)) for arg in carried]
+        self.mapping.update(zip(old.args, args))
+        self._shadows.update(zip(carried, shadows))
+        with self.region([*args, *shadows]) as new:
+            self.rewrite_ops(old.ops)
+            results = self.lookup(old.results)
+            if is_test:
+                self._require_decided(results[0])
+            new.results = (*results, *(() if is_test else map(self.shadow, results)))
+        return new
+
+    def _require_decided(self, condition: Value) -> None:
+        if condition in self._shadows:
+            self._require_defined(self._shadows[condition], "a branch or a loop bound")
+
+
+def _start(index: Any, *, dim: Any) -> Any:
+    return block_start(dim, index)

@@ -1,0 +1,1 @@
+"""DMA and semaphores on the CPU, within a device and between devices."""

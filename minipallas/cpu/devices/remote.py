@@ -1,0 +1,164 @@
+"""Remote copies and signals between CPU devices.
+
+The sender posts a message, and the receiver applies it when it waits for that semaphore. Every
+device runs the same code, so a message need only name the op that sent it and give its indices.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ...core.errors import MinipallasError, OutOfBoundsError, SemaphoreError
+from ...lowering.ir import ArrayType, Kernel, Op, Region, Value
+from ..instrument import INT32, SCALAR
+from ..options import Options
+from .mailbox import Mailbox, Message
+from .sync import SyncLowering, copy_shape, never_ends
+
+
+def _is_remote(op: Op) -> bool:
+    return op.name in ("dma_start", "semaphore_signal") and op.params["has_device"]
+
+
+def mailbox_for(kernel: Kernel) -> Mailbox | None:
+    """A mailbox if the kernel talks to other devices."""
+    devices = math.prod(size for _, size in kernel.mesh)
+    return Mailbox(devices) if devices > 1 and any(map(_is_remote, kernel.body.walk())) else None
+
+
+def _views(ref: Value) -> list[Op]:
+    """The ops that lead from a root to `ref`."""
+    view = ref.producer
+    return [] if view is None or ref is ref.root else [*_views(view.operands[0]), view]
+
+
+def _indices(ref: Value) -> list[Value]:
+    return [operand for view in _views(ref) for operand in view.operands[1:]]
+
+
+class RemoteLowering(SyncLowering):
+    mailbox: Mailbox
+
+    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox) -> None:
+        remote = list(filter(_is_remote, kernel.body.walk()))
+        self._copies = [op for op in remote if op.name == "dma_start"]
+        self._targets = {op.operands[1].root for op in self._copies}
+        super().__init__(kernel, options, mailbox)
+        self._signalled = {self._arrival(op) for op in remote}
+
+    def _arrival(self, op: Op) -> Value:
+        """The semaphores of which `op` signals one on the other device."""
+        return self.lookup([op.operands[2 if op.name == "dma_start" else 0].root])[0]
+
+    def hoists(self, ref: Value) -> bool:
+        return ref.space == "semaphore" or ref in self._targets
+
+    def after_step(self) -> None:
+        super().after_step()
+        mailbox, checked, location = self.mailbox, self.options.checked, self.location
+
+        def leave(device: np.ndarray) -> None:
+            for receiver, (root, _) in mailbox.leave(int(device)):
+                if checked:
+                    problem = f"of device {receiver} is not 0 when the kernel ends"
+                    raise SemaphoreError(semaphore=root.name, problem=problem, location=location)
+
+        with self.when(self.is_step(last=True)):
+            self.host(leave, [self.device()])
+
+    # Sending
+
+    def semaphore_signal(self, op: Op, sem: Value, amount: Value, *rest: Value) -> None:
+        if not op.params["has_device"]:
+            return super().semaphore_signal(op, sem, amount)
+        return self._send(op, sem, amount, -1, [])
+
+    def transfer(self, op: Op, data: Value, dst: Value, sem: Value, size: Value) -> None:
+        if not op.params["has_device"]:
+            return super().transfer(op, data, dst, sem, size)
+        payload = [data, *self.lookup(_indices(op.operands[1]))]
+        return self._send(op, sem, size, self._copies.index(op), payload)
+
+    def _send(self, op: Op, sem: Value, amount: Value, site: int, payload: list[Value]) -> None:
+        (receiver,) = self.lookup([op.operands[-1 - op.params["has_core"]]])
+        mailbox, root = self.mailbox, sem.root
+
+        def outside(place: str, device: Any) -> MinipallasError:
+            detail = f"it has {mailbox.devices} devices, {place}"
+            return OutOfBoundsError(access=f"device {device}", ref="the mesh", detail=detail)
+
+        def send(sender: Any, receiver: Any, position: Any, amount: Any, *arrays: Any) -> None:
+            message = Message(int(amount), site, [np.array(array) for array in arrays])
+            mailbox.send(int(sender), int(receiver), (root, int(position)), message)
+
+        unsigned = self.convert(receiver, np.uint32)
+        self.report(self.apply(lax.ge, unsigned, mailbox.devices), outside, lambda: [receiver])
+        self.host(send, [self.device(), receiver, self.position(sem), amount, *payload])
+
+    # Receiving
+
+    def wait_for(self, sem: Value, amount: Value) -> None:
+        if sem.root not in self._signalled:
+            return super().wait_for(sem, amount)
+        mailbox, root, location = self.mailbox, sem.root, self.location
+
+        def deadlock(device: Any, *details: Any) -> MinipallasError:
+            error = never_ends(root, f"on device {device}", *details)
+            error.location = location
+            return error
+
+        def receive(device: Any, position: Any, count: Any, amount: Any) -> list[int]:
+            failure = functools.partial(deadlock, device, position, count, amount)
+            message = mailbox.receive(int(device), (root, int(position)), failure)
+            return [message.site, message.amount]
+
+        with self.region() as test:
+            test.results = (self.apply(lax.lt, self.count(sem), amount),)
+        with self.region() as body:
+            self._take(sem, receive, [self.count(sem), amount])
+        self.add("while", (), (), regions=[test, body])
+        return None
+
+    def semaphore_read(self, op: Op, sem: Value) -> list[Value]:
+        mailbox, root = self.mailbox, sem.root
+
+        def poll(device: Any, position: Any) -> list[int]:
+            message = mailbox.poll(int(device), (root, int(position)))
+            return [-2, 0] if message is None else [message.site, message.amount]
+
+        if root in self._signalled:
+            with self.region() as test:
+                test.results = (self.apply(lax.ne, self._take(sem, poll, []), -2),)
+            self.add("while", (), (), regions=[test, Region((), [], ())])
+        return [self.count(sem)]
+
+    def _take(self, sem: Value, fetch: Callable[..., list[int]], operands: list[Value]) -> Value:
+        """Applies one message, and returns its site."""
+        site, amount = self.host(
+            fetch, [self.device(), self.position(sem), *operands], [SCALAR] * 2
+        )
+        for number, op in enumerate(self._copies):
+            if self._arrival(op) is sem.root:
+                with self.when(self.apply(lax.eq, site, number)):
+                    self._store_payload(op, sem, amount)
+        self.increase(sem, self.convert(amount, INT32))
+        return site
+
+    def _store_payload(self, op: Op, sem: Value, amount: Value) -> None:
+        mailbox, dst = self.mailbox, op.operands[1]
+        indices = _indices(dst)
+        types = [ArrayType(copy_shape(op), dst.dtype), *(index.type for index in indices)]
+        self.location = op.location
+        data, *received = self.host(lambda d: mailbox.payload(int(d)), [self.device()], types)
+        (ref,), remaining = self.lookup([dst.root]), iter(received)
+        for view in _views(dst):
+            (ref,) = self.copy(view, [ref, *(next(remaining) for _ in view.operands[1:])])
+        target = self.window(ref, data.shape)
+        self.deliver(op, target, data)
+        self.started(target, sem, amount, writes=True)

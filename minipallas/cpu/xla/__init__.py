@@ -1,0 +1,1 @@
+"""Runs a kernel as plain JAX, which XLA compiles."""

@@ -1,0 +1,287 @@
+"""The CPU's entries in the table."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core import compat
+from ...core.hostcall import host_call
+from ...lowering.expansions.integers import threefry2x32
+from ...lowering.importer.indexers import positions
+from ...lowering.ir import VIEW_OPS, Op, Region
+from ...lowering.ir.indexing import Access, Index, Point
+from ...lowering.table import ANY_OP, TABLE, emitter, expand, reject
+from ...lowering.target import Target
+from . import memory
+from .evaluator import Evaluator
+from .memory import Selection
+from .windows import read_window, write_window
+
+cpu = functools.partial(emitter, target="cpu", cell=None)
+
+_COMBINERS: dict[str, Any] = {
+    "add": jnp.add,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "and": jnp.bitwise_and,
+    "or": jnp.bitwise_or,
+    "xor": jnp.bitwise_xor,
+    "xchg": lambda old, new: new,
+    "cas": lambda old, expected, new: jnp.where(_bits(old) == _bits(expected), new, old),
+}
+
+
+def _bits(x: Any) -> Any:
+    return x if x.dtype == np.bool_ else lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+
+
+def _xla_has_it(op: Op, target: Target) -> str | None:
+    if op.primitive is None or any(operand.is_ref for operand in op.operands):
+        return ""
+    if op.params.get("ordered") or "Ordered" in type(op.params.get("effect")).__name__:
+        return "a callback in a kernel cannot have ordered=True"
+    return None if compat.has_xla_lowering(op.primitive) else "JAX cannot compile it for the CPU"
+
+
+@cpu(ANY_OP, guard=_xla_has_it)
+def xla_op(context: Evaluator, op: Op, *operands: Any) -> Any:
+    return op.primitive.bind(*operands, **op.primitive.get_bind_params(op.params))
+
+
+# JAX's own lowering for the CPU is a loop, which is slower on arrays of random bits.
+# Keys stay in XLA's loop, as XLA can take minutes to compile a chain of unrolled derivations.
+_MOST_KEY_WORDS = 16
+TABLE.add(
+    expand(
+        "threefry2x32",
+        threefry2x32,
+        target="cpu",
+        guard=lambda op, target: None if op.result.size > _MOST_KEY_WORDS else "",
+    )
+)
+
+
+@cpu("constant")
+def constant(context: Evaluator, op: Op) -> Any:
+    return jnp.asarray(op.params["value"])
+
+
+@cpu("dynamic_slice")
+def dynamic_slice(context: Evaluator, op: Op, array: Any, *starts: Any) -> Any:
+    return read_window(array, starts, op.result.shape)
+
+
+@cpu("dynamic_update_slice")
+def dynamic_update_slice(context: Evaluator, op: Op, array: Any, update: Any, *starts: Any) -> Any:
+    return write_window(array, update, starts)
+
+
+@cpu("program_id")
+def program_id(context: Evaluator, op: Op) -> Any:
+    return jnp.asarray(context.point[op.params["axis"]])
+
+
+@cpu("num_programs")
+def num_programs(context: Evaluator, op: Op) -> Any:
+    return jnp.asarray(context.sizes[op.params["axis"]], np.int32)
+
+
+@cpu("device_id")
+def device_id(context: Evaluator, op: Op) -> Any:
+    names = tuple(name for name, _ in context.kernel.mesh)
+    return lax.axis_index(names) if names else jnp.int32(0)
+
+
+# Control flow
+
+
+@cpu("for")
+def counted_loop(context: Evaluator, op: Op, lower: Any, upper: Any, *carry: Any) -> Any:
+    def body(counter: Any, state: list[Any]) -> list[Any]:
+        return context.run(op.regions[0], [counter, *state])
+
+    return context.repeat(context.changed_by(op.regions), lower, upper, body, list(carry))
+
+
+@cpu("while")
+def while_loop(context: Evaluator, op: Op, *carry: Any) -> Any:
+    test, body = op.regions
+    refs = context.changed_by(op.regions)
+
+    # The test may write refs, which XLA's may not, so it runs at the end of the body.
+    def step(state: list[Any]) -> tuple[Any, list[Any]]:
+        state = context.run(body, state)
+        return context.run(test, state)[0], state
+
+    first = context.run(test, carry)[0], list(carry)
+    advance = context.threaded(refs, step)
+    state, (_, results) = lax.while_loop(
+        lambda loop: loop[1][0],
+        lambda loop: advance(loop[0], loop[1][1]),
+        (context.capture(refs), first),
+    )
+    context.restore(refs, state)
+    return results
+
+
+@cpu("cond")
+def branch(context: Evaluator, op: Op, index: Any) -> Any:
+    index = index.astype(np.int32)
+    refs = context.changed_by(op.regions)
+    if context.large.isdisjoint(refs):
+        bodies = [context.threaded(refs, functools.partial(context.run, r)) for r in op.regions]
+        state, results = lax.switch(index, bodies, context.capture(refs))
+        context.restore(refs, state)
+        return results
+    # Each branch is a loop of one step or none, since XLA's loops work in place.
+    results = [jnp.zeros(result.shape, result.dtype) for result in op.results]
+    for number, region in enumerate(op.regions):
+        if region.ops or region.results:
+            results = _at_most_once(context, index == number, region, results)
+    return results
+
+
+def _at_most_once(context: Evaluator, taken: Any, region: Region, default: list[Any]) -> Any:
+    refs, count = context.changed_by([region]), taken.astype(np.int32)
+    return context.repeat(refs, np.int32(0), count, lambda *_: context.run(region), default)
+
+
+@cpu("scope")
+def scope(context: Evaluator, op: Op) -> Any:
+    return context.run(op.regions[0])
+
+
+# Memory
+
+
+@cpu("alloc")
+def allocate(context: Evaluator, op: Op) -> Any:
+    ref = op.result
+    context.arrays[ref] = jnp.full(ref.shape, context.filler(ref))
+    return ref
+
+
+@cpu(*VIEW_OPS)
+def view(context: Evaluator, op: Op, *operands: Any) -> Any:
+    """A view costs nothing until it is accessed."""
+    return op.result
+
+
+@cpu("load")
+def load(context: Evaluator, op: Op, *operands: Any) -> Any:
+    access = Access.unpack(operands, op.params)
+    value = context.load(access.ref, context.selection(op, access))
+    return value if access.other is None else lax.select(access.mask, value, access.other)
+
+
+@cpu("store")
+def store(context: Evaluator, op: Op, *operands: Any) -> None:
+    access = Access.unpack(operands, op.params)
+    write = functools.partial(memory.write, value=access.values[0], mask=access.mask)
+    context.update(access.ref, context.selection(op, access), write)
+
+
+@cpu("atomic", "atomic_cas", "addupdate")
+def read_modify_write(context: Evaluator, op: Op, *operands: Any) -> Any:
+    access = Access.unpack(operands, op.params)
+    selection = context.selection(op, access)
+    kind = op.params.get("kind", "cas" if op.name == "atomic_cas" else "add")
+    if not access.index.has_arrays:
+        return _modify(context, access, selection, kind)
+    if kind in ("add", "max", "min") and context.used.isdisjoint(op.results):
+
+        def combine(array: Any, selection: Selection) -> Any:
+            at = memory.scatter(array, selection, access.mask)
+            return getattr(at, kind)(access.values[0], mode="drop")
+
+        return context.update(access.ref, selection, combine)
+    return _modify_one_by_one(context, access, selection, kind)
+
+
+def _modify(context: Evaluator, access: Access, selection: Selection, kind: str) -> Any:
+    old = context.load(access.ref, selection)
+    new = _COMBINERS[kind](old, *access.values)
+    context.update(
+        access.ref, selection, functools.partial(memory.write, value=new, mask=access.mask)
+    )
+    return old
+
+
+def _modify_one_by_one(context: Evaluator, access: Access, selection: Selection, kind: str) -> Any:
+    """An index array may repeat an element, and then each update sees the one before."""
+    lanes = jax.tree.map(jnp.ravel, (positions(access.index), access.values, access.mask))
+    olds = jnp.zeros_like(lanes[1][0])
+
+    def step(lane: Any, olds: Any) -> Any:
+        where, values, mask = jax.tree.map(lambda x: x[lane], lanes)
+        one = Access(access.ref, Index(tuple(map(Point, where))), values, mask)
+        old = _modify(context, one, Selection(one.index, selection.inside, selection.filler), kind)
+        return olds.at[lane].set(old)
+
+    olds = context.repeat([access.ref.root], np.int32(0), np.int32(olds.size), step, olds)
+    return olds.reshape(access.index.shape)
+
+
+# The host
+
+
+@cpu("host")
+def host(context: Evaluator, op: Op, *operands: Any) -> Any:
+    """Calls `fn` on the host, in program order. Only this target's passes make this op."""
+    return _in_order(context, op.params["fn"], operands, op.results)
+
+
+def _in_order(context: Evaluator, fn: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    def ticking(clock: np.ndarray, *arrays: np.ndarray) -> list[Any]:
+        return [clock, *(fn(*arrays) or ())]
+
+    clock = jnp.asarray(context.clock)
+    context.clock, *values = host_call(ticking, [clock, *operands], [clock, *results])
+    return values
+
+
+@cpu("debug_print")
+def debug_print(context: Evaluator, op: Op, *operands: Any) -> Any:
+    fmt = op.params["fmt"]
+
+    def show(*values: np.ndarray) -> None:
+        has_fields = "{" in fmt.replace("{{", "")
+        text = fmt.format(*values) if has_fields else " ".join([fmt.format(), *map(str, values)])
+        sys.stdout.write(text + "\n")
+
+    return _in_order(context, show, operands, ())
+
+
+def _other_core(op: Op, target: Target) -> str | None:
+    return None if op.params["has_core"] and op.operands[-1].constant != 0 else ""
+
+
+TABLE.add(
+    *(
+        reject(
+            op,
+            "it signals another core, but the call has no parallel first axis to number the cores",
+            "Use pl.kernel with a pltpu.TensorCoreMesh.",
+            target="cpu",
+            guard=_other_core,
+        )
+        for op in ("semaphore_signal", "dma_start")
+    )
+)
+
+
+@cpu(
+    *("dma_start", "dma_wait", "semaphore_signal", "semaphore_wait", "semaphore_read", "delay"),
+    *("get_barrier_semaphore", "prng_seed", "prng_random_bits", "debug_check", "multiple_of"),
+)
+def lowered_by_a_pass(context: Evaluator, op: Op, *operands: Any) -> Any:
+    """These need state of their own, so passes turn them into loads, stores and host calls."""
+    raise AssertionError(f"{op.name} was not lowered")

@@ -1,0 +1,209 @@
+"""Shrinks blocks that overhang their arrays, where a kernel treats each of their rows alike.
+
+Padding an array to whole blocks, and cutting the result down again, copies both. But if no op
+mixes the rows of a block or asks where they are, any block size gives the same values, and one
+that divides the array needs no copy.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ...core.specs import Blocked
+from ...lowering.importer.values import grid_query
+from ...lowering.index_maps import axes_used
+from ...lowering.ir import Buffer, Kernel, Op, Value
+from ...lowering.ir.indexing import Access, Index, Range
+from ...lowering.rewriter import Rewriter
+from .storage import visible_dims
+
+Dimension = tuple[Value, int]
+
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add and asin asinh atan atan2 atanh cbrt ceil clamp clz convert_element_type
+    cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p
+    logistic lt max min mul ne neg nextafter not or population_count pow reduce_precision rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    sub tan tanh xor""".split()
+)
+_REDUCTIONS = frozenset(
+    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
+)
+_SHAPE_PARAMS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
+
+
+class _Links:
+    """Which dimensions of which values must have one size, and which sizes may not change."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._neighbours: dict[Dimension, list[Dimension]] = collections.defaultdict(list)
+        self.fixed: set[Dimension] = set()
+        for op in kernel.body.walk():
+            self._add(op)
+
+    def reachable(self, start: Iterable[Dimension]) -> set[Dimension]:
+        found, pending = set(), list(start)
+        while pending:
+            if (dimension := pending.pop()) not in found:
+                found.add(dimension)
+                pending += self._neighbours[dimension]
+        return found
+
+    def _link(self, a: Value, b: Value, pairs: Iterable[tuple[int, int]]) -> None:
+        """Links these dimensions of `a` to those of `b`, and fixes the rest of `a`'s."""
+        linked = {i: j for i, j in pairs if a.shape[i] == b.shape[j]}
+        self.fixed.update((a, i) for i in range(a.ndim) if i not in linked)
+        for i, j in linked.items():
+            self._neighbours[a, i].append((b, j))
+            self._neighbours[b, j].append((a, i))
+
+    def _alike(self, *values: Value) -> None:
+        for value in values[1:]:
+            self._link(value, values[0], ((i, i) for i in range(value.ndim)))
+
+    def _fix(self, *values: Value) -> None:
+        self.fixed.update((value, i) for value in values for i in range(value.ndim))
+
+    def _add(self, op: Op) -> None:
+        params, operands = op.params, op.operands
+        if op.name in _ELEMENTWISE:
+            self._alike(op.result, *operands)
+        elif op.name in _REDUCTIONS:
+            kept = [i for i in range(operands[0].ndim) if i not in params["axes"]]
+            self._link(operands[0], op.result, zip(kept, range(len(kept))))
+        elif op.name == "broadcast_in_dim":
+            moves = list(enumerate(params["broadcast_dimensions"]))
+            self._link(operands[0], op.result, moves)
+        elif op.name == "transpose":
+            self._link(
+                operands[0], op.result, ((i, j) for j, i in enumerate(params["permutation"]))
+            )
+        elif op.name == "reshape" and _long_sizes(operands[0]) == _long_sizes(op.result):
+            pairs = [] if params["dimensions"] else [*zip(*map(_long_dims, (*operands, op.result)))]
+            self._link(op.result, operands[0], ((j, i) for i, j in pairs))
+            self._link(operands[0], op.result, pairs)
+        elif op.name == "iota":
+            self.fixed.add((op.result, params["dimension"]))
+        elif op.name == "dot_general":
+            self._dot(op)
+        elif op.name in ("load", "store") and not params["index"].has_arrays:
+            self._access(Access.of(op), op.results)
+        elif op.name == "for":
+            (body,) = op.regions
+            for carried in zip(op.results, operands[2:], body.args[1:], body.results):
+                self._alike(*carried)
+        elif op.name in ("cond", "scope"):
+            for results in zip(op.results, *(region.results for region in op.regions)):
+                self._alike(*results)
+        else:
+            inner = [x for region in op.regions for x in (*region.args, *region.results)]
+            self._fix(*operands, *op.results, *inner)
+
+    def _dot(self, op: Op) -> None:
+        contracted, batch = op.params["dimension_numbers"]
+        position = len(batch[0])
+        for operand, summed, shared in zip(op.operands, contracted, batch):
+            free = [i for i in range(operand.ndim) if i not in (*summed, *shared)]
+            places = [*range(len(shared)), *range(position, position + len(free))]
+            self._link(operand, op.result, zip([*shared, *free], places))
+            position += len(free)
+
+    def _access(self, access: Access, results: Sequence[Value]) -> None:
+        optional = [x for x in (access.mask, access.other) if x is not None]
+        values = [*results, *access.values, *optional]
+        self._alike(*values)
+        value, index = values[0], access.index
+        pairs = [
+            (position, index.result_axis(position))
+            for position, dim in enumerate(index.dims)
+            if Index((dim,)).is_whole(access.ref.shape[position : position + 1])
+        ]
+        self._link(access.ref, value, pairs)
+        self._link(value, access.ref, ((j, i) for i, j in pairs))
+
+
+def _long_dims(value: Value) -> list[int]:
+    return [i for i, size in enumerate(value.shape) if size != 1]
+
+
+def _long_sizes(value: Value) -> list[int]:
+    return [size for size in value.shape if size != 1]
+
+
+def _cut_dimension(buffer: Buffer, axis: int) -> int | None:
+    """The dimension whose block index is the axis's own, if the index map uses that only so."""
+    ops = list(buffer.index_map.walk())
+    own = {op.result for op in ops if op.name == "program_id" and op.params["axis"] == axis}
+    found = [i for i, index in enumerate(buffer.index_map.results) if index in own]
+    used = any(x in own for op in ops for x in op.operands)
+    used |= any(x in own for op in ops for region in op.regions for x in region.results)
+    plain = len(found) == 1 and not used and isinstance(buffer.block[found[0]], Blocked)
+    return found[0] if plain else None
+
+
+def without_overhang(kernel: Kernel, independent: Sequence[int]) -> Kernel:
+    """`kernel` with smaller blocks along those `independent` axes where that is safe and helps."""
+    for axis in set(independent) - axes_used(kernel.body):
+        moving = [buffer for buffer in kernel.buffers if axis in axes_used(buffer.index_map)]
+        cuts = {b: dim for b in moving if (dim := _cut_dimension(b, axis)) is not None}
+        sizes = {(b.array.shape[dim], b.block_shape[dim]) for b, dim in cuts.items()}
+        if len(cuts) < len(moving) or len(sizes) != 1:
+            continue
+        ((length, block),) = sizes
+        if not length % block or kernel.grid[axis].size != -(-length // block):
+            continue
+        starts = {(b.ref, visible_dims(b).index(dim)) for b, dim in cuts.items()}
+        links = _Links(kernel)
+        rows = dict(linked := links.reachable(starts))
+        shared = {b.ref for b in kernel.buffers if b not in cuts and b.role != "scratch"}
+        if len(rows) == len(linked) and linked.isdisjoint(links.fixed) and shared.isdisjoint(rows):
+            kernel = _Resizer(kernel, axis, rows, length, math.gcd(length, block)).run()
+    return kernel
+
+
+def _with_size(shape: Sequence[Any], position: int, size: Any) -> tuple[Any, ...]:
+    return (*shape[:position], size, *shape[position + 1 :])
+
+
+class _Resizer(Rewriter):
+    """Gives the dimension `rows[value]` of each value a new size."""
+
+    def __init__(self, kernel: Kernel, axis: int, rows: dict[Value, int], length: int, size: int):
+        longer = dataclasses.replace(kernel.grid[axis], size=length // size)
+        super().__init__(kernel.replace(grid=_with_size(kernel.grid, axis, longer)))
+        self._rows, self._size = rows, size
+
+    def like(self, value: Value) -> Value:
+        new = super().like(value)
+        if value in self._rows:
+            shape = _with_size(value.shape, self._rows[value], self._size)
+            new.type = dataclasses.replace(value.type, shape=shape)
+        return new
+
+    def rewrite_buffer(self, buffer: Buffer) -> Buffer:
+        buffer = super().rewrite_buffer(buffer)
+        if buffer.ref not in self._rows:
+            return buffer
+        ref = self.mapping[buffer.ref] = self.like(buffer.ref)
+        dimension = visible_dims(buffer)[self._rows[buffer.ref]]
+        block = _with_size(buffer.block, dimension, Blocked(self._size))
+        shape = ref.shape if buffer.role == "scratch" else buffer.array.shape
+        array = dataclasses.replace(buffer.array, shape=shape)
+        return dataclasses.replace(buffer, ref=ref, block=block, array=array)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        params = dict(op.params)
+        if op.name == "program_id":
+            return [grid_query(self, op.name, params["axis"])]
+        if op.name in _SHAPE_PARAMS:
+            params[_SHAPE_PARAMS[op.name]] = self.like(op.result).shape
+        elif "index" in params and op.operands[0] in self._rows:
+            dims = _with_size(
+                params["index"].dims, self._rows[op.operands[0]], Range(0, self._size)
+            )
+            params["index"] = Index(dims)
+        return self.copy(op, operands, params=params)

@@ -1,0 +1,150 @@
+"""Removes blocks: each access goes straight to its tile of the array, at the block's offset."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...lowering.importer.indexers import as_ref, positions
+from ...lowering.importer.kernel import whole_buffer
+from ...lowering.importer.memory import read_whole
+from ...lowering.ir import VIEW_OPS, Buffer, Kernel, Op, RefType, Value
+from ...lowering.ir.indexing import (
+    ACCESS_OPS,
+    Access,
+    Dim,
+    Gather,
+    Index,
+    Point,
+    Range,
+    all_written,
+)
+from ...lowering.rewriter import Rewriter
+from ..affine import Affine, affine, start_of, stays_inside
+from .schedule import Layout
+from .storage import block_spans, index_of, read_after_write, visible_dims
+
+
+def within(*operands: Any, index: Index, limits: tuple[int | None, ...]) -> Any:
+    """Which elements of `index` are inside the limits that are given."""
+    index = index.fill(iter(operands))
+    valid = jnp.full(index.shape, True)
+    for position, limit in zip(positions(index), limits):
+        if limit is not None:
+            valid &= (position >= 0) & (position < limit)
+    return valid
+
+
+def validity(rewriter: Rewriter, index: Index, shape: Sequence[int]) -> Value | None:
+    """Which elements of `index` are inside `shape`; None if all are known to be."""
+    limits = tuple(None if stays_inside(dim, n) else n for dim, n in zip(index.dims, shape))
+    if all(limit is None for limit in limits):
+        return None
+    static, operands = index.flatten()
+    return rewriter.apply(within, *operands, index=static, limits=limits)
+
+
+def stale_inputs(kernel: Kernel) -> list[Buffer]:
+    """Aliased inputs whose block must keep its contents while the step writes the output."""
+    pairs = [(kernel.operands[b.alias], b) for b in kernel.outputs if b.alias is not None]
+    written = all_written(kernel.body)
+    return [
+        source
+        for source, result in pairs
+        if source.ref.space not in ("any", "hbm", "semaphore")
+        and source.ref not in written
+        and read_after_write(kernel.body, source.ref, result.ref)
+    ]
+
+
+def snapshot_inputs(kernel: Kernel) -> Kernel:
+    """Makes each step copy the blocks of `stale_inputs` before it starts."""
+    stale = stale_inputs(kernel)
+    if not stale:
+        return kernel
+    rewriter = Rewriter(kernel)
+    with rewriter.region() as body:
+        for buffer in stale:
+            (copy,) = rewriter.add("alloc", (), [buffer.ref.type])
+            value = read_whole(rewriter, buffer.ref)
+            operands, params = Access(copy, Index.whole(copy.shape), (value,)).pack()
+            rewriter.add("store", operands, (), params, effectful=True)
+            rewriter.mapping[buffer.ref] = copy
+        rewriter.rewrite_ops(kernel.body.ops)
+    return kernel.replace(body=body)
+
+
+class Flattener(Rewriter):
+    """The result has one whole buffer for each layout, in order."""
+
+    def __init__(self, kernel: Kernel, layouts: Sequence[Layout], filler: Callable[..., Any]):
+        super().__init__(kernel)
+        self._filler = filler
+        self._tiles: list[Buffer] = []
+        self._places: dict[Value, tuple[Buffer, Layout, Value]] = {}
+        for layout in layouts:
+            buffers = layout.storage.buffers
+            tile = RefType(tuple(layout.shape), buffers[0].ref.dtype, buffers[0].ref.space)
+            self._tiles.append(whole_buffer(buffers[-1].role, tile, layout.storage.name, "tile"))
+            self._places |= {b.ref: (b, layout, self._tiles[-1].ref) for b in buffers}
+
+    def run(self) -> Kernel:
+        with self.region() as body:
+            for buffer in self.kernel.buffers:
+                self.rewrite_ops(buffer.index_map.ops)
+            self.rewrite_ops(self.kernel.body.ops)
+        return self.kernel.replace(buffers=tuple(self._tiles), body=body)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        is_access = op.name in ACCESS_OPS
+        if not (is_access or op.name in VIEW_OPS) or op.operands[0] not in self._places:
+            return self.copy(op, operands)
+        buffer, layout, tile = self._places[op.operands[0]]
+        index = self._absolute(buffer, layout, index_of(op))
+        if not is_access:
+            view = as_ref(self, Access(tile, index))
+            return [view] if op.name == "ref_index" else self.copy(op, [view])
+        access = Access.unpack(operands, op.params)
+        # Where the tile is the block, the evaluator keeps accesses inside it.
+        same = buffer.is_whole and not layout.cuts
+        valid = None if same else validity(self, access.index, buffer.ref.shape)
+        return self._access(op, access.replace(ref=tile, index=index), valid)
+
+    def _access(self, op: Op, access: Access, valid: Value | None) -> Sequence[Value]:
+        if valid is not None and op.name == "load":
+            value = self._emit(op, access.replace(mask=None, other=None))[0]
+            outside = self.full(value.shape, self._filler(access.ref), value.dtype)
+            value = self.apply(lax.select, valid, value, outside)
+            if access.other is not None:
+                value = self.apply(lax.select, access.mask, value, access.other)
+            return [value]
+        if valid is not None:
+            mask = valid if access.mask is None else self.apply(lax.bitwise_and, valid, access.mask)
+            access = access.replace(mask=mask)
+        return self._emit(op, access)
+
+    def _emit(self, op: Op, access: Access) -> Sequence[Value]:
+        operands, params = access.pack()
+        return self.copy(op, operands, params={**op.params, **params})
+
+    def _absolute(self, buffer: Buffer, layout: Layout, index: Index) -> Index:
+        """`index`, of the old kernel, as an index of the tile."""
+        own = dict(zip(visible_dims(buffer), index.dims))
+        dims: list[Dim] = []
+        for position, span in enumerate(block_spans(buffer)):
+            offset = span.start - layout.origin[position]
+            dtype = np.int64 if layout.shape[position] >= 2**31 else np.int32
+            dims.append(self._moved(own.get(position, Point(0)), offset, dtype))
+        return dataclasses.replace(index, dims=tuple(dims))
+
+    def _moved(self, dim: Dim, offset: Affine, dtype: Any) -> Dim:
+        if isinstance(dim, Gather):
+            (indices,) = self.lookup([dim.indices])
+            return Gather(self.apply(lax.add, indices, offset.build(self, indices.dtype)))
+        start = (offset + affine(start_of(dim))).build(self, dtype)
+        return Range(start, dim.size, dim.stride) if isinstance(dim, Range) else Point(start)

@@ -1,0 +1,1 @@
+"""What is known about a kernel: its integers, what it touches, and what depends on what."""

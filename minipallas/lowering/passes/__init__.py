@@ -1,0 +1,1 @@
+"""Passes and checks that no one target owns."""

@@ -1,0 +1,139 @@
+"""Removes the 64-bit types that x64 mode gives to counters, indices and literals.
+
+Each 64-bit value gets, where it can, a 32-bit twin. An integer's twin is its low word, which is
+all that an index needs, and is the value itself if its bounds fit. Uses that can do so switch to
+the twin, and dead-code removal does the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..ir import ArrayType, Kernel, Op, Value, is_64_bit
+from ..ranges import bounds_of, fits
+from ..rewriter import Rewriter, drop_dead_code
+
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+_TWIN_DTYPES = {np.dtype(np.int64): _INT32, np.dtype(np.float64): _FLOAT32}
+_MOVES = frozenset(
+    "broadcast_in_dim reshape transpose slice concatenate rev select_n iota multiple_of".split()
+)
+# The low word of the result depends only on the low words of the operands.
+_RING = frozenset("add sub mul neg and or xor not integer_pow reduce_sum cumsum".split())
+# These give the same answer in 32 bits if operands and result fit.
+_EXACT = frozenset(
+    "div rem max min clamp abs sign eq ne lt le gt ge reduce_max reduce_min argmax argmin".split()
+)
+
+
+def narrow(kernel: Kernel, floats: bool) -> Kernel:
+    """With `floats`, arithmetic on Python floats is done in float32, as it is with x64 off."""
+    if not any(is_64_bit(value.dtype) for op in kernel.walk() for value in op.results):
+        return kernel
+    return drop_dead_code(_Narrower(kernel, floats).run())
+
+
+def _is_weak(value: Value) -> bool:
+    return isinstance(value.type, ArrayType) and value.type.weak
+
+
+def _is_small(value: Value) -> bool:
+    low, high = bounds_of(value)
+    return fits((low, 0 if high == math.inf else high), _INT32)
+
+
+class _Narrower(Rewriter):
+    def __init__(self, kernel: Kernel, floats: bool) -> None:
+        super().__init__(kernel)
+        self._dtypes = {a: b for a, b in _TWIN_DTYPES.items() if floats or a.kind == "i"}
+        self._twins: dict[Value, Value] = {}
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        twins = [self._twins.get(x) if x.dtype in self._dtypes else x for x in operands]
+        known = [twin for twin in twins if twin is not None]
+        if op.name == "for" and operands[0].dtype == np.int64:
+            return self._loop(op, operands)
+        if op.name in ("dynamic_slice", "dynamic_update_slice"):
+            return self.copy(op, self._with_narrow_starts(op, operands))
+        if len(known) < len(twins) or len(op.results) != 1 or op.regions or op.effectful:
+            return self.copy(op, operands)
+        if op.result.dtype in self._dtypes:
+            (result,) = self.copy(op, operands)
+            if (twin := self._twin(op, known)) is not None:
+                self._twins[result] = twin
+            return [result]
+        if known != operands and self._can_use_twins(op):
+            if op.name == "convert_element_type":
+                return [self.convert(known[0], op.result.dtype)]
+            return self.copy(op, known)
+        return self.copy(op, operands)
+
+    def _can_use_twins(self, op: Op) -> bool:
+        """Whether an op whose result is not 64-bit gives the same from its operands' twins."""
+        wide = [x for x in op.operands if x.dtype in self._dtypes]
+        if op.name != "convert_element_type":
+            exact = all(_is_small(x) if x.dtype.kind == "i" else _is_weak(x) for x in wide)
+            return op.name in _EXACT and exact
+        if wide[0].dtype.kind == "f":
+            return _is_weak(wide[0]) or op.result.dtype == _FLOAT32
+        truncates = op.result.dtype.kind in "iu" and op.result.dtype.itemsize <= 4
+        return truncates or _is_small(wide[0])
+
+    def _twin(self, op: Op, twins: list[Value]) -> Value | None:
+        dtype = self._dtypes[op.result.dtype]
+        if op.name == "constant":
+            return self.constant(op.params["value"], dtype)
+        if op.name == "convert_element_type":
+            source = op.operands[0]
+            if dtype == _INT32 and source.dtype.kind not in "biu":
+                return None
+            if source.dtype == np.int64 and not _is_small(source):
+                return None
+            return self.convert(twins[0], dtype)
+        if not self._computes_in_32_bits(op):
+            return None
+        params = {
+            key: dtype if key.endswith("dtype") and value == op.result.dtype else value
+            for key, value in op.params.items()
+        }
+        twin = Value(ArrayType(op.result.shape, dtype))
+        twin.bounds = op.result.bounds if _is_small(op.result) else None
+        return self.copy(op, twins, params=params, results=(twin,))[0]
+
+    def _computes_in_32_bits(self, op: Op) -> bool:
+        integers = [x for x in (*op.operands, op.result) if x.dtype == np.int64]
+        if op.name == "select_n" and op.operands[0].dtype == np.int64:
+            return False
+        if op.name in _MOVES:
+            return True
+        if op.result.dtype.kind == "f":
+            return _is_weak(op.result) and all(map(_is_small, integers))
+        if any(x.dtype == np.float64 for x in op.operands):
+            return False
+        return op.name in _RING or (op.name in _EXACT and all(map(_is_small, integers)))
+
+    def _exact_twin(self, value: Value) -> Value | None:
+        return self._twins.get(value) if value.dtype == np.int64 and _is_small(value) else None
+
+    def _with_narrow_starts(self, op: Op, operands: list[Value]) -> list[Value]:
+        first = 1 if op.name == "dynamic_slice" else 2
+        twins = [twin for start in operands[first:] if (twin := self._exact_twin(start))]
+        return [*operands[:first], *twins] if len(twins) == len(operands[first:]) else operands
+
+    def _loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        lower, upper = map(self._exact_twin, operands[:2])
+        if lower is None or upper is None:
+            return self.copy(op, operands)
+        old = op.regions[0]
+        counter = Value(ArrayType((), _INT32), bounds=old.args[0].bounds)
+        carry = [Value(arg.type) for arg in old.args[1:]]
+        with self.region([counter, *carry]) as body:
+            wide = self.convert(counter, np.int64)
+            self._twins[wide] = counter
+            self.mapping.update(zip(old.args, [wide, *carry]))
+            self.rewrite_ops(old.ops)
+            body.results = tuple(self.lookup(old.results))
+        return self.copy(op, [lower, upper, *operands[2:]], regions=(body,))

@@ -1,0 +1,1 @@
+"""What `minipallas.tpu` exports, beyond the shared language."""

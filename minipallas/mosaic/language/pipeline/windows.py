@@ -1,0 +1,160 @@
+"""Which part of an array a `BlockSpec` selects at a point of a pipeline's grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from ....core import compat
+from ....core.blocks import arity_mismatch, is_index
+from ....core.errors import BlockSpecError
+from ....core.hints import multiple_of
+from ....core.location import definition
+from ....core.specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed, block_dim
+from ....lowering.expansions.movement import value_primitive
+from ....lowering.expansions.numerics import Array
+from ....lowering.table import expansion
+from ...alignment import dma_tile
+from .walk import Point, as_int32
+
+
+def _fault(spec: BlockSpec, problem: str, remedy: str) -> BlockSpecError:
+    return BlockSpecError(
+        operand="an operand of emit_pipeline",
+        problem=problem,
+        remedy=remedy,
+        location=spec.index_map and definition(spec.index_map),
+    )
+
+
+def block_dims(spec: BlockSpec) -> list[BlockDim]:
+    if spec.block_shape is None:
+        raise _fault(spec, "has no block_shape", "Give one, or pass the whole array's type.")
+    dims = list(map(block_dim, spec.block_shape))
+    if any(getattr(dim, "padding", (0, 0)) != (0, 0) for dim in dims):
+        raise _fault(spec, "has a padded pl.Element", "Pad the array, or use pallas_call's grid.")
+    if any(not dim.block_size for dim in dims):
+        raise _fault(spec, "has a block size of 0", "Make every block size at least 1.")
+    return dims
+
+
+def window_shape(spec: BlockSpec) -> tuple[int, ...]:
+    """The shape of the ref that the body sees."""
+    return tuple(dim.block_size for dim in block_dims(spec) if not isinstance(dim, Squeezed))
+
+
+def is_whole(spec: BlockSpec, shape: Sequence[Any]) -> bool:
+    """Whether the only block of an array of `shape` is the array."""
+    if spec.block_shape is None:
+        return True
+    pairs = _with_extents(spec, shape)
+    return all(isinstance(dim, Blocked) and size == dim.block_size for dim, size in pairs)
+
+
+def overhangs(spec: BlockSpec, shape: Sequence[Any]) -> bool:
+    """Whether the last block along some axis is cut short."""
+    return not is_whole(spec, shape) and any(
+        isinstance(dim, Blocked) and size % dim.block_size
+        for dim, size in _with_extents(spec, shape)
+    )
+
+
+def _with_extents(spec: BlockSpec, shape: Sequence[Any]) -> list[tuple[BlockDim, Any]]:
+    dims = block_dims(spec)
+    if len(dims) != len(shape):
+        problem = f"has a block shape of rank {len(dims)}, but the ref's shape is {tuple(shape)}"
+        raise _fault(spec, problem, "Give a size for every dimension of the ref.")
+    return list(zip(dims, shape))
+
+
+def block_index(spec: BlockSpec, point: Point) -> list[Any]:
+    """The index map's result: an integer for each dimension, or a `pl.ds` for a BoundedSlice."""
+    if spec.index_map is None:
+        dims = block_dims(spec)
+        return [compat.Slice(0, d.block_size) if isinstance(d, BoundedSlice) else 0 for d in dims]
+    if arity_mismatch(spec.index_map, len(point)):
+        problem = f"has an index_map that cannot take {len(point)} arguments"
+        raise _fault(spec, problem, "It gets an index for each axis of the pipeline's grid.")
+    result = spec.index_map(*point)
+    indices = list(result) if isinstance(result, tuple | list) else [result]
+    return [_normalised(spec, index) for index in indices]
+
+
+def _normalised(spec: BlockSpec, index: Any) -> Any:
+    if isinstance(index, compat.Slice):
+        return compat.Slice(_normalised(spec, index.start), _normalised(spec, index.size))
+    if not is_index(index):
+        problem = f"has an index_map that returns {index!r}"
+        raise _fault(spec, problem, "Return integer scalars; divide with //.")
+    return as_int32(index)
+
+
+def _spans(spec: BlockSpec, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The start and the size of a block in each dimension, whatever the array's end."""
+    dims, spans = block_dims(spec), []
+    if len(indices) != len(dims):
+        problem = f"has an index_map that returns {len(indices)} indices for rank {len(dims)}"
+        raise _fault(spec, problem, "Return one index for each dimension of the ref.")
+    for dim, index in zip(dims, indices):
+        if isinstance(dim, BoundedSlice) != isinstance(index, compat.Slice):
+            problem = f"has an index_map that returns {index!r} for {dim}"
+            raise _fault(spec, problem, "Return a pl.ds for each BoundedSlice, and for no other.")
+        if isinstance(dim, BoundedSlice):
+            spans.append((index.start, index.size))
+        else:
+            start = index * dim.block_size if isinstance(dim, Blocked) else index
+            spans.append((start, dim.block_size))
+    return spans
+
+
+def view_index(spec: BlockSpec, indices: Sequence[Any]) -> tuple[Any, ...]:
+    """The index of a block that the body uses where it lies."""
+    return tuple(
+        start if isinstance(dim, Squeezed) else compat.Slice(start, dim.block_size)
+        for dim, (start, _) in zip(block_dims(spec), _spans(spec, indices))
+    )
+
+
+def copy_index(spec: BlockSpec, indices: Sequence[Any], array: Any) -> tuple[Any, ...]:
+    """The index of what a DMA moves: the block, in whole tiles, as far as the array goes."""
+    index = []
+    tiles = dma_tile(array.shape, array.dtype)
+    axes = zip(_with_extents(spec, array.shape), _spans(spec, indices), tiles)
+    for (dim, extent), (start, size), tile in axes:
+        if isinstance(dim, Squeezed):
+            index.append(start)
+            continue
+        divides = extent % dim.block_size == 0
+        if not (isinstance(dim, Blocked) and divides):
+            if dim.block_size % tile:
+                problem = f"has {dim}, which may be cut short, in an array with tiles of {tile}"
+                raise _fault(spec, problem, f"Make the block size a multiple of {tile}.")
+            size = _copied_size_p.bind(jnp.int32(size), jnp.int32(extent - start), tile=tile)
+        index.append(compat.Slice(start, size))
+    return tuple(index)
+
+
+def _in_tiles(size: Array, tile: int) -> Array:
+    return size + (tile - 1) & -tile
+
+
+def _up_to(size: Array, room: Array) -> Array:
+    """A block that starts past the end keeps its size, so that checks find it out of bounds."""
+    return jnp.where(room > 0, jnp.minimum(size, room), size)
+
+
+@expansion("copied_size")
+def stop_at_the_end(size: Array, room: Array, *, tile: int) -> Array:
+    """How much a copy of `size` elements moves, with `room` left before the array's end."""
+    return _up_to(_in_tiles(size, tile), room)
+
+
+@expansion("copied_size", target="mosaic")
+def finish_the_last_tile(size: Array, room: Array, *, tile: int) -> Array:
+    """A TPU moves only whole tiles, and pads its arrays to make that possible."""
+    return multiple_of(_in_tiles(_up_to(size, room), tile), tile)
+
+
+_copied_size_p = value_primitive("copied_size", stop_at_the_end)

@@ -1,0 +1,1 @@
+"""The checks and passes of the Mosaic target."""

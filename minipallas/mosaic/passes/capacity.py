@@ -1,0 +1,88 @@
+"""Refuses a kernel whose buffers certainly do not fit, which libtpu may take minutes to find."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...core import errors
+from ...lowering.ir import Kernel, Region, Value
+from ..blocks import buffer_count, params_of
+from ..capabilities import bits
+from ..chips import KIB, LANES, MIB
+from ..shapes import round_up
+
+if TYPE_CHECKING:
+    from ..target import MosaicTarget
+
+_VMEM, _SMEM = ("default", "vmem"), ("smem",)
+_LISTED = 4
+
+# What takes room: its name, its bytes, and how many copies of it there are.
+_Use = tuple[str, int, int]
+
+
+def _size_text(size: int) -> str:
+    return f"{size / MIB:.4g} MiB" if size >= MIB else f"{size / KIB:.4g} KiB"
+
+
+def _least_bytes(shape: Sequence[int], dtype: Any, spaces: Sequence[str]) -> int:
+    """In VMEM, the rows of a matrix are padded to whole registers."""
+    if spaces == _VMEM and len(shape) > 1:
+        shape = (*shape[:-1], round_up(shape[-1], LANES))
+    return math.prod(shape) * bits(dtype) // 8
+
+
+def _total(uses: Sequence[_Use]) -> int:
+    return sum(size * copies for _, size, copies in uses)
+
+
+def _scoped(region: Region, spaces: Sequence[str]) -> list[_Use]:
+    """The allocations that are live together at the worst point of a region."""
+    own = [op.result for op in region.ops if op.name == "alloc" and op.result.space in spaces]
+    inner = [_scoped(each, spaces) for op in region.ops for each in op.regions]
+    worst: list[_Use] = max(inner, key=_total, default=[])
+    return [(ref.name, _least_bytes(ref.shape, ref.dtype, spaces), 1) for ref in own] + worst
+
+
+def _uses(kernel: Kernel, spaces: Sequence[str]) -> list[_Use]:
+    used: set[Value] = {x.root for op in kernel.walk() for x in op.operands if x.is_ref}
+    uses = _scoped(kernel.body, spaces)
+    for buffer in kernel.buffers:
+        if buffer.ref.space in spaces and (buffer.role != "scratch" or buffer.ref in used):
+            moves = any(axis.size != 1 for axis in kernel.grid) and buffer_count(buffer) == 2
+            size = _least_bytes(buffer.block_shape, buffer.ref.dtype, spaces)
+            uses.append((buffer.ref.name, size, 2 if moves else 1))
+    return uses
+
+
+def capacity_problems(kernel: Kernel, target: MosaicTarget) -> Iterator[errors.MinipallasError]:
+    """XLA's default allowance of VMEM is not a certain limit: flags can raise it."""
+    vmem, asked = target.info.vmem_capacity_bytes, params_of(kernel).vmem_limit_bytes
+    shrink = "Use smaller blocks or less scratch; pl.Buffered(1) halves the room for a block."
+    limits: list[tuple[Sequence[str], str, int, str]] = [
+        (_SMEM, "SMEM", target.info.smem_capacity_bytes, "Put the larger arrays in VMEM.")
+    ]
+    if asked is not None and asked < vmem:
+        limits.append(
+            (_VMEM, "VMEM under vmem_limit_bytes", asked, f"Raise the limit. Or: {shrink}")
+        )
+    else:
+        limits.append((_VMEM, "VMEM", vmem - 1, shrink))
+    for spaces, memory, limit, remedy in limits:
+        uses = sorted(_uses(kernel, spaces), key=lambda use: -_total([use]))
+        if _total(uses) > limit:
+            listed = [
+                f"{name}: {'2 buffers of ' * (copies - 1)}{_size_text(size)}"
+                for name, size, copies in uses[:_LISTED]
+            ]
+            yield errors.MemoryLimitError(
+                target=target.label,
+                limit=_size_text(limit),
+                memory=memory,
+                needed=_size_text(_total(uses)),
+                detail="; ".join(listed + ["..."] * (len(uses) > _LISTED)),
+                remedy=remedy,
+                location=kernel.location,
+            )

@@ -1,0 +1,70 @@
+"""Loads and stores through the reshaped views that libtpu cannot address.
+
+Each goes to a temporary buffer of the view's shape, whose contents are reshaped as a value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax import lax
+
+from ...lowering.importer.indexers import resolve
+from ...lowering.importer.memory import read_whole
+from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir.indexing import ACCESS_OPS, Access, Range
+from ...lowering.rewriter import Rewriter
+from ..chips import LANES
+
+
+def _is_contiguous(ref: Value) -> bool:
+    """Whether no element of its parent lies between two of a view's."""
+    if ref.producer is None or ref.producer.name != "ref_index":
+        return True
+    access = Access.of(ref.producer)
+    sizes = [dim.size if isinstance(dim, Range) else 1 for dim in access.index.dims]
+    first = next((axis for axis, size in enumerate(sizes) if size != 1), len(sizes))
+    is_dense = all(getattr(dim, "stride", 1) == 1 for dim in access.index.dims)
+    return is_dense and tuple(sizes[first + 1 :]) == access.ref.shape[first + 1 :]
+
+
+def _source_of_awkward_view(op: Op) -> Value | None:
+    """The ref behind the reshaped view that `op` accesses, if libtpu would refuse that view."""
+    view = op.operands[0] if op.name in ACCESS_OPS else None
+    if view is None or view.producer is None or view.producer.name != "ref_reshape":
+        return None
+    [source] = view.producer.operands
+    if view.space not in ("default", "vmem") or None in source.shape:
+        return None
+    if min(source.ndim, view.ndim) < 2 or not _is_contiguous(source):
+        return source
+    before, after = source.shape[-1], view.shape[-1]
+    return source if before != after and (before % LANES or after % LANES) else None
+
+
+def has_awkward_views(kernel: Kernel) -> bool:
+    return any(map(_source_of_awkward_view, kernel.body.walk()))
+
+
+def stage_awkward_views(kernel: Kernel) -> Kernel:
+    return _Stager(kernel).run()
+
+
+class _Stager(Rewriter):
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        source = _source_of_awkward_view(op)
+        if source is None:
+            return self.copy(op, operands)
+        [source] = self.lookup([source])
+        with self.region() as body:
+            [staged] = self.add("alloc", (), [operands[0].type])
+            self._move(source, staged)
+            body.results = self.copy(op, [staged, *operands[1:]])
+            if op.name != "load":
+                self._move(staged, source)
+        return self.add("scope", (), [result.type for result in body.results], regions=[body])
+
+    def _move(self, source: Value, target: Value) -> None:
+        value = self.apply(lax.reshape, read_whole(self, source), new_sizes=target.shape)
+        operands, params = resolve(self, target, ()).replace(values=(value,)).pack()
+        self.add("store", operands, (), params, effectful=True)

@@ -1,0 +1,1 @@
+"""Commands for those who change a lowering: explain, lower, verify, diff and matrix."""

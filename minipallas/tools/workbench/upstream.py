@@ -1,0 +1,66 @@
+"""Has upstream Pallas lower a script's kernels, in a subprocess that never loads minipallas."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core.launch import Launch
+from ...lowering.target import Target
+from ..compilers import run_python, summary
+from ..modules import Module, types_from_json, types_of
+from ..scripts import Script, tool_error
+from ..targets import abstract_device, operand_types, platform_of
+
+WORKER = Path(__file__).with_name("upstream_worker.py")
+
+
+@dataclasses.dataclass(frozen=True)
+class Upstream:
+    """What the worker wrote about each call, and why the script stopped early if it did."""
+
+    calls: list[dict[str, Any]]
+    stopped: str
+
+    @classmethod
+    def run(cls, script: Script, targets: Sequence[Target], timeout: float) -> Upstream:
+        if any(target.name == "cpu" for target in targets):
+            raise tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
+        with tempfile.TemporaryDirectory() as folder:
+            answer = Path(folder, "answer")
+            answer.touch()
+            job = {
+                "path": str(script.path),
+                "function": script.function,
+                "arguments": list(script.arguments),
+                "devices": {target.label: _device(target) for target in targets},
+                "answer": str(answer),
+            }
+            status, output = run_python([str(WORKER), json.dumps(job)], timeout)
+            lines = answer.read_text(encoding="utf-8").splitlines(keepends=True)
+        last_words = summary("".join(output.strip().splitlines()[-1:]))
+        stopped = {0: "", None: f"it gave no answer in {timeout:g} s"}.get(status, last_words)
+        return cls([json.loads(line) for line in lines if line.endswith("\n")], stopped)
+
+    def module(self, launch: Launch, target: Target) -> Module | str:
+        """Upstream's lowering of the call that `launch` came from, or why there is none."""
+        place = launch.location and [os.path.realpath(launch.location.file), launch.location.line]
+        here = [x for x in self.calls if x["place"] == place and x["target"] == target.label]
+        wanted = types_of(operand_types(launch))
+        for call in sorted(here, key=lambda call: call["name"] != launch.name):
+            inputs = types_from_json(call["inputs"])
+            if "refusal" in call and inputs == wanted[: len(inputs)]:
+                return summary(call["refusal"])
+            if inputs == wanted:
+                return Module(call["text"], wanted, types_from_json(call["outputs"]))
+        return f"the script did not make this call ({self.stopped or 'it ran to its end'})"
+
+
+def _device(target: Target) -> dict[str, Any]:
+    device = abstract_device(target)
+    return {"kind": device.device_kind, "cores": device.num_cores, "platform": platform_of(target)}

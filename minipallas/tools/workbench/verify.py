@@ -1,0 +1,221 @@
+"""`verify`: tries rules against plain JAX, and finds the smallest input on which one fails."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...core import errors, hostcall
+from ...core.launch import call_p
+from ...lowering.ir import is_64_bit
+from ...lowering.pipeline import Pipeline
+from ...lowering.table import Rule
+from ...lowering.target import Target
+from .. import probes
+from ..check import launches_of
+from ..probes import Probe
+from ..scripts import RulesFile
+from ..targets import get_target, retarget
+from ..text import paint, plural, progress
+
+_RULE_FAULTS = (errors.RuleCycleError, errors.RuleDepthError, errors.RuleResultError)
+_SEEDS = 4
+_MOST_SIMPLIFIED = 24
+
+Arrays = list[np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    expression: str
+    inputs: Arrays
+    problem: str
+
+    def lines(self) -> list[str]:
+        inputs = [f"{name} = {_array_text(x)}" for name, x in zip("xyz", self.inputs)]
+        return [self.expression, *inputs, *self.problem.splitlines()]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    rule: Rule
+    target: str
+    cases: int
+    failure: Failure | None
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None and (self.cases > 0 or self.rule.kind == "reject")
+
+    def to_json(self) -> dict[str, Any]:
+        failure = self.failure and {
+            "expression": self.failure.expression,
+            "inputs": list(map(_array_text, self.failure.inputs)),
+            "problem": self.failure.problem,
+        }
+        fields = {"rule": self.rule.name, "op": self.rule.op, "target": self.target, "ok": self.ok}
+        return {**fields, "cases": self.cases, "failure": failure}
+
+    def __str__(self) -> str:
+        head = f"{self.rule} for {self.rule.op} on {self.target}"
+        if self.rule.kind == "reject":
+            return f"{paint('skip', 'dim')}  {head}: it computes nothing"
+        if self.ok:
+            return f"{paint('pass', 'green')}  {head}: {plural(self.cases, 'case')}"
+        if self.failure is None:
+            return (
+                f"{paint('FAIL', 'red')}  {head}: no trial reached this rule, so it is unverified"
+            )
+        lines = "".join(f"\n        {line}" for line in self.failure.lines())
+        return f"{paint('FAIL', 'red')}  {head}. The smallest failing input:{lines}"
+
+
+def _array_text(array: np.ndarray) -> str:
+    shown = array.astype(np.float64) if array.dtype.kind not in "biuf" else array
+    elements = " ".join(np.array2string(shown, separator=", ", threshold=32).split())
+    return f"{array.dtype}{list(array.shape)} {elements}"
+
+
+def verify(rules: RulesFile, target: Target | None, tolerance: float | None) -> list[Verdict]:
+    """A rule runs in the simulator of its own backend, or else of `target`, or else on the CPU."""
+    verdicts = []
+    for rule in rules.rules:
+        own = target if target and rule.target in (None, target.name) else None
+        own = own or get_target(rule.target or "cpu")
+        with rules.scope():
+            verdicts.append(_verify_rule(rule, own, tolerance))
+    return verdicts
+
+
+def _verify_rule(rule: Rule, target: Target, tolerance: float | None) -> Verdict:
+    dtypes = [x for x in probes.DTYPES if rule.dtypes is None or x in rule.dtypes]
+    dtypes += [x for x in rule.dtypes or () if x not in dtypes]
+    if rule.dtypes is None:  # The exotic ones are tried only if the rule names them.
+        dtypes = [x for x in dtypes if "float8" not in x.name and "int4" not in x.name]
+    uses = probes.probes_of(rule.op, rule.primitive) if rule.kind != "reject" else []
+    cases = 0
+    for shape, dtype, probe in progress(
+        rule.name, list(itertools.product(probes.SHAPES, dtypes, uses))
+    ):
+        with jax.enable_x64(is_64_bit(dtype)):
+            trial = _Trial(rule, target, probe, tolerance)
+            if not probes.uses(probe, rule.op, dtype, shape):
+                continue
+            for inputs in _inputs(dtype, shape, probe.arity):
+                problem = trial.run(inputs)
+                if problem is None:
+                    break
+                cases += 1
+                if problem:
+                    return Verdict(rule, target.label, cases, trial.smallest(inputs, problem))
+    return Verdict(rule, target.label, cases, None)
+
+
+def _inputs(dtype: np.dtype, shape: tuple[int, ...], arity: int) -> Iterator[Arrays]:
+    if shape == (1,) and arity < 3:  # Every combination of edge values, the simplest first.
+        for values in itertools.product(probes.edge_values(dtype), repeat=arity):
+            yield [np.full(shape, value) for value in values]
+    for edges, seed in itertools.product((False, True), range(_SEEDS)):
+        yield probes.inputs_for(dtype, shape, arity, edges, seed)
+
+
+class _Trial:
+    """One probe, in a kernel and in plain JAX."""
+
+    def __init__(self, rule: Rule, target: Target, probe: Probe, tolerance: float | None) -> None:
+        self._rule, self._target, self._probe, self._tolerance = rule, target, probe, tolerance
+        self._compiled: dict[Any, Callable[..., Any] | None] = {}
+        exact = {"xla_allow_excess_precision": False}
+        self._jit = lambda fn: jax.jit(fn, compiler_options=exact)
+        self._plain = self._jit(lambda *arrays: jax.tree.leaves(probe.fn(*arrays)))
+
+    def _kernel(self, inputs: Arrays) -> Callable[..., Any] | None:
+        """None if the rule has no part in it, or the target refuses it for another reason."""
+        if inputs[0].shape not in self._compiled:
+            (launch,) = launches_of(probes.as_kernel(self._probe.fn), inputs)
+            launch = retarget(launch, self._target, simulate=True)
+            pipeline = Pipeline(launch, self._target, collect=True)
+            usable = pipeline.run() is not None and self._rule in pipeline.rules_used
+            for problem in pipeline.problems:
+                if isinstance(problem, _RULE_FAULTS) and self._rule in pipeline.rules_used:
+                    raise problem
+            call = self._jit(lambda *arrays: call_p.bind(*arrays, launch=launch))
+            self._compiled[inputs[0].shape] = call if usable else None
+        return self._compiled[inputs[0].shape]
+
+    def run(self, inputs: Arrays) -> str | None:
+        """What is wrong, "" if nothing is, or None if this is no test of the rule."""
+        try:
+            expected = list(map(np.asarray, self._plain(*inputs)))
+        except (NotImplementedError, TypeError, ValueError):
+            return None
+        try:
+            kernel = self._kernel(inputs)
+            if kernel is None:
+                return None
+            with hostcall.original_errors():
+                actual = list(map(np.asarray, kernel(*inputs)))
+        except errors.MinipallasError as problem:
+            return f"{type(problem).__name__}: {problem.summary}"
+        for got, wanted in zip(actual, expected):
+            if not self._close(got, wanted, inputs).all():
+                worst = probes.ulps(got, wanted).max()
+                return (
+                    f"plain JAX gives {_array_text(wanted)}\n"
+                    f"the rule gives  {_array_text(got)}\nlargest error: {worst:g} ULPs"
+                )
+        return ""
+
+    def _close(self, actual: np.ndarray, expected: np.ndarray, inputs: Arrays) -> np.ndarray:
+        distance = probes.ulps(actual, expected)
+        if not jnp.issubdtype(expected.dtype, jnp.floating):
+            return distance == 0
+        allowed = (
+            (2 if expected.itemsize < 4 else 32) if self._tolerance is None else self._tolerance
+        )
+        # Near a zero of the function, or after cancellation, ULPs of the result are too strict.
+        scale = 1.0
+        if self._rule.op.startswith(("reduce_", "cum", "dot")):
+            sizes = np.abs(np.concatenate([x.ravel() for x in (expected, *inputs)], dtype=float))
+            scale = sizes[np.isfinite(sizes)].max(initial=1)
+        with np.errstate(all="ignore"):
+            error = np.abs(actual.astype(float) - expected.astype(float))
+            return (distance <= allowed) | (
+                error <= allowed * float(jnp.finfo(expected.dtype).eps) * scale
+            )
+
+    def smallest(self, inputs: Arrays, problem: str) -> Failure:
+        while True:
+            simpler = (
+                (x, found) for x in _simpler(inputs) if self._accepts(x) and (found := self.run(x))
+            )
+            step = next(simpler, None)
+            if step is None:
+                return Failure(self._probe.source, inputs, problem)
+            inputs, problem = step
+
+    def _accepts(self, inputs: Arrays) -> bool:
+        return probes.uses(self._probe, self._rule.op, inputs[0].dtype, inputs[0].shape)
+
+
+def _simpler(inputs: Sequence[np.ndarray]) -> Iterator[Arrays]:
+    """Smaller arrays, and then the same ones with an element made plainer."""
+    for axis, size in enumerate(inputs[0].shape):
+        if size == 1 and inputs[0].ndim > 1:
+            yield [x.squeeze(axis) for x in inputs]
+        parts = [range(size // 2), range(size // 2, size), range(size - 1), range(1, size)]
+        for part in parts if size > 1 else ():
+            yield [np.take(x, part, axis) for x in inputs]
+    plain = probes.edge_values(inputs[0].dtype)[:3]
+    for number, array in enumerate(inputs if inputs[0].size <= _MOST_SIMPLIFIED else ()):
+        for position in np.ndindex(array.shape):
+            for value in itertools.takewhile(lambda x: x != array[position], plain):  # noqa: B023
+                changed = array.copy()
+                changed[position] = value
+                yield [*inputs[:number], changed, *inputs[number + 1 :]]

@@ -1,0 +1,1 @@
+"""What `minipallas.triton` exports, beyond the shared language."""

@@ -1,0 +1,107 @@
+"""Models of GPU, and which one a kernel is being built for."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import re
+from typing import Any
+
+import jax
+
+from ...core.errors import ArgumentError
+
+_MODELS = {
+    "7.5": ["T4"],
+    "8.0": ["A30", "A100"],
+    "8.6": ["A10"],
+    "8.9": ["L4", "L40", "RTX 4090"],
+    "9.0": ["H100", "H200", "GH200"],
+    "10.0": ["B200", "GB200"],
+    "10.3": ["B300", "GB300"],
+    "10.7": ["VR200"],
+    "11.0": ["Thor"],
+    "12.0": ["RTX PRO 4500", "RTX PRO 5000", "RTX PRO 6000"],
+    "12.1": ["GB10"],
+}
+_BRANDS = {"T4": "Tesla", "RTX 4090": "NVIDIA GeForce"}
+
+
+class _Version(enum.Enum):
+    def __str__(self) -> str:
+        return self.value
+
+
+def _device_kind(model: str) -> str:
+    return f"{_BRANDS.get(model, 'NVIDIA')} {model}"
+
+
+GpuVersion: Any = _Version(  # type: ignore[call-arg]
+    "GpuVersion",
+    {
+        model.upper().replace(" ", "_"): _device_kind(model)
+        for models in _MODELS.values()
+        for model in models
+    },
+    module=__name__,
+)
+GpuVersion.__doc__ = "A model of NVIDIA GPU. Its value is how the device's kind begins."
+_ARCHITECTURES = {_device_kind(m): arch for arch, models in _MODELS.items() for m in models}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GpuInfo:
+    """A GPU's architecture.
+
+    Attributes:
+        gpu_version: None for a model that `GpuVersion` does not list.
+        arch_name: such as "9.0" or "gfx942".
+        compute_capability: such as 90; 0 on ROCm.
+    """
+
+    gpu_version: Any
+    arch_name: str
+    compute_capability: int
+
+
+def _info(arch_name: str, version: Any = None) -> GpuInfo:
+    capability = 0 if arch_name.startswith("gfx") else int(arch_name.replace(".", ""))
+    return GpuInfo(gpu_version=version, arch_name=arch_name, compute_capability=capability)
+
+
+def get_gpu_info_from_version(gpu_version: Any) -> GpuInfo:
+    """The architecture of a `GpuVersion`."""
+    if not isinstance(gpu_version, GpuVersion):
+        raise ArgumentError(
+            function="get_gpu_info_from_version",
+            argument="gpu_version",
+            problem=f"is {gpu_version!r}, which is no GpuVersion",
+        )
+    return _info(_ARCHITECTURES[gpu_version.value], gpu_version)
+
+
+def _devices() -> list[Any]:
+    """The device that JAX compiles for, if a mesh names one, and then the default device."""
+    default = jax.config.jax_default_device
+    if default is None or isinstance(default, str):
+        default = jax.local_devices(backend=default)[0]
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    return [default] if abstract is None else [abstract, default]
+
+
+def is_gpu_device() -> bool:
+    """Whether JAX is compiling for a GPU."""
+    return _devices()[0].platform in ("gpu", "cuda", "rocm")
+
+
+def get_gpu_info() -> GpuInfo:
+    """The GPU that JAX is compiling for. Where it names none, an H100."""
+    for device in _devices():
+        for version in GpuVersion:
+            if re.search(rf"\b{version.value}\b", device.device_kind):
+                return get_gpu_info_from_version(version)
+        if device.device_kind.startswith("gfx"):
+            return _info(device.device_kind)
+        if arch_name := getattr(device, "compute_capability", None):
+            return _info(arch_name)
+    return get_gpu_info_from_version(GpuVersion.H100)

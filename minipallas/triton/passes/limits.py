@@ -1,0 +1,98 @@
+"""What no rule can get round: TPU memories, and the sizes of grids and tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ...core import errors
+from ...core.errors import MinipallasError
+from ...lowering.ir import Kernel
+from ...lowering.legaliser import describe_in_context
+from .. import capabilities
+from ..builder import padded
+from ..grid import MOST_ON_X, LaunchGrid
+
+if TYPE_CHECKING:
+    from ..target import TritonTarget
+
+GPU_SPACES = ("default", "any")
+SPACE_REMEDY = (
+    "A GPU has no TPU memories: leave memory_space out, describe scratch with "
+    "jax.ShapeDtypeStruct, and keep an accumulator in the carry of a loop."
+)
+_MOST_SCRATCH_BYTES = 1 << 32
+
+
+def check_call(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError]:
+    def unsupported(reason: str, remedy: str) -> MinipallasError:
+        return errors.UnsupportedKernelError(
+            target=target.label,
+            kernel=kernel.name,
+            reason=reason,
+            remedy=remedy,
+            location=kernel.location,
+        )
+
+    if not target.is_rocm and target.capability < capabilities.OLDEST:
+        yield unsupported("XLA's Triton needs compute capability 8.0", "Use an A100 or later.")
+    if (programs := LaunchGrid.of(kernel.grid).shape[0]) > MOST_ON_X:
+        reason = (
+            f"its grid folds into {programs} programs on one axis, and the limit is {MOST_ON_X}"
+        )
+        yield unsupported(reason, "Use larger blocks, or loop inside the kernel.")
+    for buffer in kernel.buffers:
+        if buffer.ref.space not in GPU_SPACES and buffer.role != "prefetch":
+            yield errors.MemorySpaceError(
+                target=target.label,
+                access="reach",
+                ref=buffer.label,
+                memory_space=f"the TPU memory space {buffer.ref.space.upper()}",
+                remedy=SPACE_REMEDY,
+                location=buffer.location,
+            )
+
+
+def check_dtypes(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError]:
+    """Covers the buffers that no op touches, and so no rule has refused."""
+    touched = {x for op in kernel.walk() for x in op.operands if x.is_ref}
+    for buffer in kernel.buffers:
+        if buffer.ref not in touched and not target.matrix.holds(dtype := buffer.array.dtype):
+            yield errors.UnsupportedDtypeError(
+                target=target.label,
+                dtype=str(dtype),
+                op=buffer.label,
+                remedy=target.dtype_remedy(dtype),
+                location=buffer.location,
+            )
+
+
+def check_sizes(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError]:
+    """Reports the first tensor that is too large, as the later ones usually follow from it."""
+    values = ((op, x) for op in kernel.walk() for x in op.results if not x.is_ref)
+    for op, value in values:
+        if (size := math.prod(padded(value.shape))) > capabilities.MOST_ELEMENTS:
+            rounded = "" if size == value.size else ", with each size rounded up to a power of 2"
+            yield errors.MemoryLimitError(
+                target=target.label,
+                limit=f"{capabilities.MOST_ELEMENTS} elements",
+                memory="room in one tensor",
+                needed=size,
+                detail=f"{value.type} from {describe_in_context(op)}{rounded}",
+                remedy="Split the work into smaller blocks with a grid, or with a loop over pl.ds.",
+                location=op.location,
+            )
+            break
+    programs = math.prod(LaunchGrid.of(kernel.grid).shape)
+    each = sum(x.ref.size * x.ref.dtype.itemsize for x in kernel.with_role("scratch"))
+    if programs * each > _MOST_SCRATCH_BYTES:
+        yield errors.MemoryLimitError(
+            target=target.label,
+            limit=f"{_MOST_SCRATCH_BYTES >> 30} GiB",
+            memory="scratch memory",
+            needed=f"{programs * each / 2**30:.1f} GiB",
+            detail=f"{each} bytes for each of {programs} programs",
+            remedy="Keep intermediate results in values instead of refs.",
+            location=kernel.location,
+        )
