@@ -1,8 +1,22 @@
-"""Inputs that hold the edge values of their dtype, and the comparison of results."""
+"""Inputs that hold the edge values of their dtype, and what a target may answer."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from minipallas.core import errors
+
+# Only a target's own limits may refuse a valid kernel; a fault in a rule or a simulator may not.
+REFUSALS = {
+    True: (),
+    "triton": (errors.MemoryLimitError,),
+    "mosaic": (
+        errors.UnsupportedDtypeError,
+        errors.UnsupportedOpError,
+        errors.TilingError,
+        errors.MemoryLimitError,
+    ),
+}
 
 
 def kind_of(dtype):
