@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLE, ALL, CHUNK = 120, 5000, 250
 MOST_REFUSED = 0.25
 CHECKED_EVERY = 6
+QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def expected_of(case):
@@ -33,8 +34,9 @@ def expected_of(case):
 def compare(case, expected, mode):
     names = {}
     exec(compile(IMPORTS + case.source, f"<program {case.number}>", "exec"), names)
+    call = functools.partial(names["call"], interpret=mode)
     with jax.enable_x64(case.x64):
-        actual = jax.jit(functools.partial(names["call"], interpret=mode))(*names["args"])
+        actual = jax.block_until_ready(jax.jit(call, compiler_options=QUICKLY)(*names["args"]))
     for n, (got, want) in enumerate(zip(actual, expected, strict=True)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         wrong = np.argwhere((np.asarray(got) != want.data) & ~want.undefined)
@@ -44,6 +46,11 @@ def compare(case, expected, mode):
                 f"{len(wrong)} elements of output {n} are wrong; "
                 f"at {at} it holds {np.asarray(got)[at]}, not {want.data[at]}"
             )
+
+
+def summary(error):
+    """A simulator's error arrives inside JAX's, at the end of a traceback."""
+    return f"{type(error).__name__}: {str(error).split('minipallas.core.errors.')[-1][:300]}"
 
 
 def check(numbers):
@@ -59,7 +66,7 @@ def check(numbers):
                 assert error.remedy
                 refused[mode].append(case.number)
             except Exception as error:
-                problem = f"{type(error).__name__}: {str(error)[:300]}"
+                problem = summary(error)
                 failures.append((case, f"program {case.number}, interpret={mode!r}: {problem}"))
         if case.number % 25 == 24:
             jax.clear_caches()

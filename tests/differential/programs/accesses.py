@@ -81,9 +81,12 @@ class Accesses:
         self.emit(f"@pl.when({condition})")
         return self.function("_")
 
-    def bound(self, n):
-        """With x64 a Python number would make the counter an int64."""
-        return f"np.int32({n})" if self.x64 else str(n)
+    @contextlib.contextmanager
+    def loop_body(self, name, counter, carry="_"):
+        with self.function(name, f"{counter}, {carry}"):
+            if self.x64:  # JAX counts through a static range in int64.
+                self.emit(f"{counter} = {counter}.astype(jnp.int32)")
+            yield
 
     # Values
 
@@ -226,9 +229,9 @@ class Accesses:
                     self.emit(f"{name}[...] = {whole}{change}")
         elif form == "fill by a loop":
             step, n = self.fresh("fill"), self.fresh("n")
-            with self.function(step, f"{n}, _"):
+            with self.loop_body(step, n):
                 self.emit(f"{name}[pl.ds({n} * 4, 4), :] = {value}[:4] + {value}[4:] * {n}")
-            self.emit(f"lax.fori_loop({self.bound(0)}, {self.bound(2 * tiles)}, {step}, None)")
+            self.emit(f"lax.fori_loop(0, {2 * tiles}, {step}, None)")
         elif form == "in parts":
             for first in (0, 1):
                 part = f"{value}[{4 * first}:{4 * first + 4}]" if tiles == 1 else value

@@ -1,5 +1,7 @@
 """Random integer arithmetic, as source text. Every expression is an int32, never a constant."""
 
+import re
+
 TOP = 2**31 - 1
 SMALL = [0, 1, -1, 2, 2, 3, 3, -3, 4, 5, 7, -7, 8, 100, 1000]
 LARGE = [1103515245, -1640531535, 1664525, 65537, 2**30, 10**9, TOP, TOP - 1, -TOP, -TOP - 1]
@@ -12,6 +14,12 @@ CONSTANTS_OF = {
     "uint32": [0, 1, 3, 31, 32, 1000, 2654435761, 2**31, 2**32 - 1],
     "int64": [0, -1, 3, 33, 64, 10**9, 2**32 + 1, 6364136223846793005],
 }
+CONSTANT = re.compile(r"-?\d+|np\.\w+\(-?\d+\)")
+
+
+def not_zero(dividend):
+    """JAX has no one value for `x // x` at 0: it is -1, unless XLA folds the quotient to 1."""
+    return f"({dividend} | 64)"
 
 
 class Arithmetic:
@@ -51,6 +59,8 @@ class Arithmetic:
         op = self.rng.choice(["//", "%", "lax.div", "lax.rem"])
         pair = [x, self.operand(depth, typed=op.startswith("lax"))]
         x, y = pair[:: -1 if self.rng.random() < 0.2 else 1]
+        if op in ("//", "lax.div") and not any(map(CONSTANT.fullmatch, pair)):
+            x = not_zero(x)
         return f"{op}({x}, {y})" if op.startswith("lax") else f"({x} {op} {y})"
 
     def bits(self, x, depth):
@@ -78,7 +88,8 @@ class Arithmetic:
         for _ in range(self.rng.randint(0, 2)):
             y = f"np.{dtype}({self.rng.choice(CONSTANTS_OF[dtype])})"
             y = y if self.rng.random() < 0.75 else f"{self.leaf()}.astype(jnp.{dtype})"
-            x = f"({x} {self.rng.choice(['+', '-', '*', '*', '//', '%', '<<', '>>', '>>'])} {y})"
+            op = self.rng.choice(["+", "-", "*", "*", "//", "%", "<<", ">>", ">>"])
+            x = f"({not_zero(x) if op == '//' and not CONSTANT.fullmatch(y) else x} {op} {y})"
         if self.rng.random() < 0.15:
             x = f"({x} < np.{dtype}({self.rng.choice(CONSTANTS_OF[dtype])}))"
         return f"{x}.astype(jnp.int32)"

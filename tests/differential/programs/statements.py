@@ -79,18 +79,18 @@ class Body(Accesses):
         span, unroll = None, ""
         kind = self.one_of("static range", "unrolled range", "computed range", "range from a hash")
         if kind == "computed range":
-            lower = self.rng.choice([self.bound(0), self.bound(-2), f"{self.scalars.below(4)} - 2"])
+            lower = self.rng.choice(["0", "-2", f"{self.scalars.below(4)} - 2"])
             upper = f"{self.scalars.below(7)} - 1"
         elif kind == "range from a hash":
             lower = self.let("s", self.scalars.value(1))
             upper = f"{lower} + {self.index(4)}"  # If this wraps around, the range is empty.
         else:
             span = range(*self.rng.choice(STATIC_RANGES))
-            lower, upper = self.bound(span.start), self.bound(span.stop)
+            lower, upper = span.start, span.stop
             if kind == "unrolled range":
                 unroll = f", unroll={self.rng.choice([2, 3, True])}"
         step, n, total = map(self.fresh, ("step", "n", "total"))
-        with self.function(step, f"{n}, {total}"):
+        with self.loop_body(step, n, total):
             self.emit(f"return {self.iteration(n, total, span)}")
         loop = f"lax.fori_loop({lower}, {upper}, {step}, {self.tile_leaf()}{unroll})"
         self.made(self.let("v", loop), self.scope.tiles)
@@ -172,10 +172,10 @@ class Body(Accesses):
             self.emit(f"{name}[{buffer.slots}] = {self.tile()}")
         else:
             step, n = self.fresh("fill"), self.fresh("n")
-            with self.function(step, f"{n}, _"):
+            with self.loop_body(step, n):
                 slot = self.rng.choice([n, n, f"{slots - 1} - {n}"])
                 self.emit(f"{name}[{slot}] = {self.tile()} + {n}")
-            self.emit(f"lax.fori_loop({self.bound(0)}, {self.bound(slots)}, {step}, None)")
+            self.emit(f"lax.fori_loop(0, {slots}, {step}, None)")
         self.expose(buffer)
         return buffer
 
