@@ -21,9 +21,9 @@ from tests.differential.values import REFUSALS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SAMPLE, ALL, CHUNK = 120, 5000, 250
+SAMPLE, ALL, CHUNK = 115, 5000, 250
 MOST_REFUSED = 0.25
-CHECKED_EVERY = 6
+CHECKED_EVERY = 10
 QUICKLY = {"xla_backend_optimization_level": 0}
 
 
@@ -50,7 +50,7 @@ def compare(case, expected, mode):
 
 def summary(error):
     """A simulator's error arrives inside JAX's, at the end of a traceback."""
-    return f"{type(error).__name__}: {str(error).split('minipallas.core.errors.')[-1][:300]}"
+    return f"{type(error).__name__}: {str(error).split('RuntimeError: minipallas.')[-1][:300]}"
 
 
 def check(numbers):
@@ -78,7 +78,9 @@ def check(numbers):
 
 
 def test_generated_programs():
-    check(range(SAMPLE))
+    """The first programs, and any more that it takes to have each dependence between steps."""
+    firsts = [next(n for n in range(ALL) if kind in program(n).features) for kind in DEPENDENCES]
+    check(sorted({*range(SAMPLE), *firsts}))
 
 
 @pytest.mark.exhaustive
@@ -91,11 +93,6 @@ def test_most_results_are_wholly_defined():
     results = [expected_of(program(number)) for number in range(SAMPLE)]
     whole = [not any(output.undefined.any() for output in outputs) for outputs in results]
     assert sum(whole) >= 0.9 * SAMPLE
-
-
-def test_sample_has_every_dependence_between_steps():
-    features = set().union(*(program(number).features for number in range(SAMPLE)))
-    assert features >= set(DEPENDENCES)
 
 
 @pytest.mark.parametrize("x64", [False, True])

@@ -24,7 +24,7 @@ from minipallas import triton as plt
 """
 # The ways in which a step may depend on an earlier one. A program has at most one, and most have
 # none, because a chip may refuse them.
-DEPENDENT_SHARE = 0.27
+INDEPENDENT_WEIGHT = 40
 DEPENDENCES = [
     "scratch carried through the grid",
     "scratch reset on the inner axis",
@@ -58,7 +58,7 @@ class Builder:
     def __init__(self, rng):
         self.rng, self.features = rng, set()
         self.x64 = rng.random() < 0.12
-        self.dependence = rng.choice(DEPENDENCES) if rng.random() < DEPENDENT_SHARE else ""
+        self.dependence = rng.choice([""] * INDEPENDENT_WEIGHT + DEPENDENCES)
         self.features |= {self.dependence, "x64" * self.x64} - {""}
         self.grid = Grid(rng, self.features, least_rank=int(bool(self.dependence)))
         self.body = Body(rng, self.x64, self.features)
