@@ -1,4 +1,4 @@
-"""Connects the call primitive to the targets. This is the one place that knows all three."""
+"""Connects the call primitive to the backends. This is the one place that lists them."""
 
 from __future__ import annotations
 
@@ -12,31 +12,15 @@ from .core import compat
 from .core.errors import MinipallasError
 from .core.grid import named_axes
 from .core.launch import OBSERVERS, Launch, call_p
+from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
+from .lowering.backends import BACKENDS, target_for
+from .lowering.failures import reporting_failures
 from .lowering.ir import Kernel, is_64_bit
 from .lowering.ir.printer import kernel_text
 from .lowering.pipeline import Pipeline
-from .lowering.target import Target
 from .lowering.undefined import filler
-
-
-def target_for(launch: Launch, platform: str) -> Target:
-    """The target that runs `launch` when JAX compiles for `platform`."""
-    if launch.mode == "mosaic" or (launch.mode == "device" and platform == "tpu"):
-        from .mosaic.target import current_target as current_tpu
-
-        return current_tpu()
-    if launch.mode == "triton" or (launch.mode == "device" and platform != "cpu"):
-        from .triton.target import current_target as current_gpu
-
-        return current_gpu("rocm" if platform == "rocm" else "cuda")
-    if launch.cooperating_cores > 1:
-        # The CPU target runs a grid in order, and these cores have to run side by side.
-        from .mosaic.target import interpreting_target
-
-        return interpreting_target(launch)
-    from .cpu.target import cpu_target
-
-    return cpu_target(launch.mode)
+from .mosaic import backend as _mosaic  # noqa: F401
+from .triton import backend as _triton  # noqa: F401
 
 
 def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[Any]:
@@ -51,23 +35,25 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
     for observer in OBSERVERS:
         observer.lowering(launch, None)
     assert kernel is not None
-    if launch.debug:
-        print(launch.jaxpr, kernel_text(kernel), sep="\n")
-        if pipeline.target.name != "cpu":
-            print(pipeline.target.emit(kernel))
+    target, imported = pipeline.target, pipeline.stages["import"]
 
     def run(*arrays: Any) -> Sequence[Any]:
-        if any(axis.size == 0 for axis in kernel.grid):
-            return _untouched_results(imported, arrays[kernel.num_dynamic_bounds :])
-        constants = map(jnp.asarray, kernel.constants)
+        operands = arrays[kernel.num_dynamic_bounds :]
+        if 0 in kernel.sizes:
+            return _untouched_results(imported, operands)
+        extras = (operands[x] if isinstance(x, int) else jnp.asarray(x) for x in kernel.extras)
         simulate = launch.mode != "device" or platform == "cpu"
-        return pipeline.target.launch(kernel, [*arrays, *constants], simulate)
+        return target.launch(kernel, [*arrays, *extras], simulate)
 
-    imported = pipeline.stages["import"]
     dtypes = {x.dtype for op in (*imported.walk(), *kernel.walk()) for x in op.results}
     dtypes |= {buffer.array.dtype for buffer in imported.buffers}
-    with compat.lowering_scope(any(map(is_64_bit, dtypes)), named_axes(launch.grid)):
-        return compat.lower_fun(run, multiple_results=True)(ctx, *values)
+    with reporting_failures(launch, target.label):
+        if launch.debug:
+            print(launch.jaxpr, kernel_text(kernel), sep="\n")
+            if target.is_chip:
+                print(target.emit(kernel))
+        with compat.lowering_scope(any(map(is_64_bit, dtypes)), named_axes(launch.grid)):
+            return compat.lower_fun(run, multiple_results=True)(ctx, *values)
 
 
 def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
@@ -80,5 +66,5 @@ def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
-for _platform in ("cpu", "tpu", "cuda", "rocm"):
+for _platform in (name for backend in BACKENDS for name in backend.platforms):
     compat.register_lowering(call_p, functools.partial(_lower, platform=_platform), _platform)

@@ -94,7 +94,10 @@ class BlockSpecError(MinipallasError, ValueError, TypeError):
 
 
 class KernelSignatureError(MinipallasError, ValueError, TypeError):
-    """A kernel does not take one ref per input, output and scratch buffer, or returns a value."""
+    """A kernel does not take one ref per input, output and scratch buffer, or returns a value.
+
+    Or it writes only its inputs, which the caller never sees.
+    """
 
     template = "the kernel {kernel} {problem}"
 
@@ -162,7 +165,10 @@ class TilingError(MinipallasError, ValueError):
 
 
 class MemoryLimitError(MinipallasError, ValueError):
-    """Blocks, scratch or a value certainly do not fit in the target's fast memory."""
+    """Blocks, scratch or a value certainly do not fit in the target's fast memory.
+
+    Or an output or a buffer has 1 TiB or more, which no target has room for.
+    """
 
     template = "{target} has {limit} of {memory}, but the kernel needs {needed} ({detail})"
 
@@ -200,6 +206,13 @@ class RuleResultError(MinipallasError, TypeError):
     """A lowering rule failed, or returned other shapes or dtypes than its op has."""
 
     template = "the rule {rule} for {op} on {target} {problem}"
+
+
+class InternalError(MinipallasError, RuntimeError):
+    """A bug in minipallas. The exception behind it is its `__cause__`."""
+
+    template = "minipallas has a bug: lowering {subject} for {target} {problem}"
+    default_remedy = "Please report it with this kernel. Another spelling of the line may avoid it."
 
 
 # Faults found while running, by a simulator or in checked mode

@@ -13,7 +13,7 @@ from .errors import MinipallasError
 from .grid import GridAxis
 from .location import Location
 from .settings import Mode
-from .specs import BlockDim, Buffered, CostEstimate
+from .specs import BlockDim, Buffered, CostEstimate, parallel_axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,9 +131,8 @@ class Launch:
     @functools.cached_property
     def cooperating_cores(self) -> int:
         """The size of a parallel first axis whose programs signal or copy to each other, or 1."""
-        [kind, *_] = getattr(self.compiler_params, "dimension_semantics", None) or [None]
         own = [axis.size for axis in self.grid if not axis.batched]
-        if not (own and str(getattr(kind, "value", kind)).endswith("parallel")):
+        if len(self.grid) - len(own) not in parallel_axes(self.grid, self.compiler_params):
             return 1
         return (any(eqn.params.get("has_core") for eqn in self.equations()) and own[0]) or 1
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from .deprecation import warn_removed
 from .errors import ArgumentError
+from .grid import GridAxis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,3 +209,13 @@ class CompilerParams(Protocol):
     """What `pltpu.CompilerParams` and `plt.CompilerParams` have in common."""
 
     backend: ClassVar[str]  # "mosaic" or "triton"
+
+    def _parallel_axes(self, count: int) -> Sequence[int]:
+        """Those of the `count` axes of the user's grid that these declare parallel."""
+
+
+def parallel_axes(grid: Sequence[GridAxis], params: CompilerParams | None) -> list[int]:
+    """The axes that are declared parallel: those of `vmap`, and those that `params` name."""
+    batched = sum(axis.batched for axis in grid)
+    declared = () if params is None else params._parallel_axes(len(grid) - batched)
+    return [*range(batched), *(batched + axis for axis in declared)]

@@ -18,23 +18,30 @@ from ..core.errors import MinipallasError
 from ..core.helpers import cdiv
 from ..lowering.importer.indexers import positions
 from ..lowering.importer.kernel import whole_buffer
-from ..lowering.importer.values import grid_query
 from ..lowering.ir import ArrayType, Buffer, Kernel, RefType, Region, Type, Value
 from ..lowering.ir.indexing import Access, Index
 from ..lowering.rewriter import Rewriter
 from .devices.mailbox import Mailbox
-from .options import ZEROED, Options, parallel_axes
+from .options import ZEROED, Options
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 SCALAR = ArrayType((), INT32)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class ConnectedKernel(Kernel):
+    """One that talks to other devices."""
+
+    mailbox: Mailbox | None = None
+
+
 class Instrumenter(Rewriter):
     """A subclass may add code around each step, and keep a twin beside any ref."""
 
-    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
+    def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel)
-        self.options, self.mailbox = options, mailbox
+        self.options = options
+        self.mailbox = kernel.mailbox if isinstance(kernel, ConnectedKernel) else None
         self.added: list[Buffer] = []
         self._buffers = {buffer.ref: buffer for buffer in kernel.buffers}
         self._twins: dict[tuple[str, Value], Value] = {}
@@ -72,7 +79,7 @@ class Instrumenter(Rewriter):
     def store(self, access: Access, value: Value, **notes: Any) -> None:
         value = self.broadcast(value, access.index.shape)
         operands, params = access.replace(values=(value,), other=None).pack()
-        self.add("store", operands, (), params | notes, effectful=True)
+        self.add("store", operands, (), params | notes)
 
     def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
         """The same access to the ref's twin, which starts as zeros; None through a repacking."""
@@ -121,15 +128,10 @@ class Instrumenter(Rewriter):
             self.add("cond", [condition], (), regions=[Region((), [], ()), taken])
 
     def grid_point(self) -> list[Value]:
-        return [grid_query(self, "program_id", axis) for axis in range(len(self.grid))]
+        return [self.grid_query("program_id", axis) for axis in range(len(self.grid))]
 
     def grid_sizes(self) -> list[Value]:
-        return [
-            grid_query(self, "num_programs", number)
-            if axis.size is None
-            else self.constant(axis.size, INT32)
-            for number, axis in enumerate(self.grid)
-        ]
+        return [self.grid_query("num_programs", axis) for axis in range(len(self.grid))]
 
     def linear(self, digits: Sequence[Value | int], sizes: Sequence[Value | int]) -> Value:
         """The row-major position of `digits`."""
@@ -151,7 +153,7 @@ class Instrumenter(Rewriter):
 
     def steps_per_core(self) -> Value:
         """The cores share out the points of the parallel axes that the grid starts with."""
-        parallel = parallel_axes(self.kernel)
+        parallel = self.kernel.parallel_axes
         shared = next(axis for axis in itertools.count() if axis not in parallel)
         sizes = [self.constant(1, INT32), *self.grid_sizes()]
         return self.apply(_steps_per_core, *sizes, shared=1 + shared, cores=self.options.cores)
@@ -164,7 +166,7 @@ class Instrumenter(Rewriter):
     def host(
         self, fn: Callable[..., Any], operands: Sequence[Value], types: Sequence[Type] = ()
     ) -> tuple[Value, ...]:
-        return self.add("host", operands, types, {"fn": fn}, effectful=True)
+        return self.add("host", operands, types, {"fn": fn})
 
     def device(self) -> Value:
         return self.add("device_id", (), [SCALAR])[0]

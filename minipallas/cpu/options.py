@@ -12,7 +12,7 @@ import numpy as np
 from ..core.helpers import align_to
 from ..core.settings import InterpretParams, Mode
 from ..lowering import undefined
-from ..lowering.ir import Kernel, Value
+from ..lowering.ir import Value
 
 # The memory space of the state that passes add.
 ZEROED = "zeroed"
@@ -79,14 +79,3 @@ class Options:
         if self.fresh_memory == "greatest" and not jnp.issubdtype(dtype, jnp.inexact):
             return np.array(dtype == np.bool_ or jnp.iinfo(dtype).max, dtype)
         return undefined.filler(dtype)
-
-
-def parallel_axes(kernel: Kernel) -> list[int]:
-    """The grid axes whose programs the kernel's chip may run at the same time."""
-    params = kernel.compiler_params
-    if params is not None and params.backend == "triton":
-        return list(range(len(kernel.grid)))
-    batched = [position for position, axis in enumerate(kernel.grid) if axis.batched]
-    semantics = getattr(params, "dimension_semantics", None) or ()
-    declared = [str(getattr(kind, "value", kind)).endswith("parallel") for kind in semantics]
-    return batched + [len(batched) + axis for axis, parallel in enumerate(declared) if parallel]

@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from ..core.location import Location
-from . import ranges
-from .ir import ArrayType, Op, Region, Step, Type, Value
+from .analysis import integers
+from .analysis.arithmetic import int_type
+from .ir import ArrayType, Op, Region, Step, Trait, Type, Value, names_with
 
 
 class Builder:
@@ -35,9 +36,7 @@ class Builder:
         primitive: Any = None,
         effectful: bool = False,
     ) -> tuple[Value, ...]:
-        """Appends an op as it is given, and returns its results."""
-        if regions and not effectful:
-            effectful = any(op.effectful for region in regions for op in region.ops)
+        """Appends an op and returns its results. `effectful` is for an effect it seldom has."""
         results = tuple(map(Value, types))
         op = Op(
             name,
@@ -50,14 +49,21 @@ class Builder:
             effectful,
             self.origin,
         )
+        op.effectful = effectful or has_effect(op)
         for result in results:
             result.producer = op
-        if len(results) == 1 and not results[0].is_ref:
-            results[0].bounds = ranges.infer_bounds(op)
+        self.infer_facts(op)
         self.ops.append(op)
         return results
 
+    def infer_facts(self, op: Op) -> None:
+        """Keeps the facts of an op that has none to infer, such as `program_id`."""
+        for position, result in enumerate(op.results):
+            result.facts = integers.infer(op, position) or result.facts
+
     def constant(self, value: Any, dtype: Any, weak: bool = False) -> Value:
+        if isinstance(value, int) and jnp.issubdtype(dtype, jnp.integer):
+            value = np.uint64(value % 2**64)
         array = np.asarray(value)
         if array.dtype != dtype:
             with np.errstate(all="ignore"):
@@ -110,10 +116,10 @@ class Builder:
         if name == "convert_element_type" and _converts_exactly(operands[0], result.dtype):
             return self.full(result.shape, operands[0].constant, result.dtype, result.weak)
         (value,) = self.add(name, operands, [result], params, primitive=primitive)
-        foldable = name not in ("broadcast_in_dim", "multiple_of")
-        if foldable and value.bounds and value.bounds[0] == value.bounds[1]:
+        is_known = value.facts and value.facts.bounds[0] == value.facts.bounds[1]
+        if is_known and name != "broadcast_in_dim" and not self.ops[-1].has(Trait.HINT):
             self.ops.pop()
-            return self.full(result.shape, np.array(value.bounds[0], result.dtype), result.dtype)
+            return self.full(result.shape, integers.bounds_of(value)[0], result.dtype)
         return value
 
     @contextlib.contextmanager
@@ -128,6 +134,12 @@ class Builder:
             self.ops, self.location, self._constants = outer
 
 
+def has_effect(op: Op) -> bool:
+    """By its definition, or through the ops in its regions."""
+    return op.has(Trait.EFFECT) or any(x.effectful for region in op.regions for x in region.ops)
+
+
+_REDUCTIONS = frozenset(names_with(Trait.REDUCTION))
 # For integer ops: the operand that changes nothing, and whether it may also be on the left.
 _NEUTRAL = {"add": (0, True), "sub": (0, False), "mul": (1, True), "div": (1, False)}
 
@@ -149,7 +161,7 @@ def _forwarded(
         name in ("convert_element_type", "bitcast_convert_type", "broadcast_in_dim", "slice")
         or (name == "reshape" and params.get("dimensions") is None)
         or (name == "transpose" and list(params["permutation"]) == sorted(params["permutation"]))
-        or (name.startswith("reduce_") and params.get("axes") == ())
+        or (name in _REDUCTIONS and params["axes"] == ())
     )
     return operands[0] if unchanged else None
 
@@ -161,6 +173,6 @@ def _converts_exactly(value: Value, dtype: np.dtype) -> bool:
         return False
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return dtype.kind in "biuf" or abs(int(number)) <= 2**24
-    if jnp.issubdtype(dtype, jnp.integer):
-        return ranges.fits((float(number), float(number)), dtype)
+    if jnp.issubdtype(dtype, jnp.integer) and (type_ := int_type(dtype)):
+        return type_.bounds[0] <= float(number) <= type_.bounds[1]
     return True

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.errors import MinipallasError, RuleResultError
 from ..core.location import is_user_file
+from .failures import blame, failure_summary
 from .ir import ArrayType, Op, Value
 from .table import Native
 
@@ -18,7 +19,11 @@ def emit_op(
     rule = op.rule
     assert rule is not None and isinstance(rule.action, Native)
     if rule.location is None or not is_user_file(rule.location.file):
-        return _as_sequence(rule.action.emit(context, op, *operands), op)
+        try:
+            return _as_sequence(rule.action.emit(context, op, *operands), op)
+        except Exception as failure:
+            blame(failure, op.describe(), op.location)
+            raise
 
     def fault(problem: str) -> MinipallasError:
         return RuleResultError(
@@ -45,14 +50,6 @@ def emit_op(
     if got != wanted:
         raise fault(f"returned {got or 'nothing'} instead of {wanted}")
     return results
-
-
-def failure_summary(failure: Exception) -> str:
-    """What a rule raised, without the IR that MLIR's messages go on to show."""
-    diagnostics = getattr(failure, "error_diagnostics", None)
-    message = diagnostics[0].message if diagnostics else str(failure)
-    first_line = message.partition("\n")[0]
-    return f"raised {type(failure).__name__}: {first_line[:300]}"
 
 
 def _as_sequence(results: Any, op: Op) -> Sequence[Any]:

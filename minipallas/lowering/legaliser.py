@@ -12,11 +12,12 @@ import numpy as np
 
 from ..core import errors
 from ..core.errors import MinipallasError
-from .emission import failure_summary
+from .failures import failure_summary
 from .importer import Traced, trace
 from .ir import ArrayType, Kernel, Op, Region, Step, Type, Value, is_64_bit
+from .ir.definition import FOREIGN
 from .rewriter import Rewriter, drop_dead_code, drop_dead_ops
-from .table import TABLE, Expand, Native, Overlay, Reject, Rule, Widen
+from .table import TABLE, Defer, Expand, Native, Overlay, Reject, Rule, Widen
 from .target import Target
 from .widening import widen_op
 
@@ -75,7 +76,7 @@ class Legaliser(Rewriter):
         try:
             rule = self._choose(op)
             self.rules_used.add(rule)
-            if rule is not None and not isinstance(rule.action, Native):
+            if rule is not None and not isinstance(rule.action, Native | Defer):
                 stack.append(self._replace(op, rule))
                 return
         except MinipallasError as problem:
@@ -88,13 +89,15 @@ class Legaliser(Rewriter):
         target = self._target
         dtypes = [x.type.dtype for x in op.results + op.operands]
         missing = next(itertools.filterfalse(target.matrix.holds, dtypes), None)
-        if missing is None and op.name == "constant" and op.result.ndim and target.name != "cpu":
+        if missing is None and op.name == "constant" and op.result.ndim and target.is_chip:
             return None
         reasons: list[str] = []
         native_dtypes: set[np.dtype] = set()
+        unmet = _unmet_parameter(op) if target.is_chip else None
         for rule in self._candidates(op.name):
             action = rule.action
-            if missing is not None and rule not in self._overlay.rules:
+            if (missing is not None or unmet) and rule not in self._overlay.rules:
+                reasons += filter(None, [unmet])
                 break
             if rule.dtypes is not None and op.dtype not in rule.dtypes:
                 continue
@@ -204,6 +207,18 @@ class Legaliser(Rewriter):
 
 
 _OUTSIDE = "Compute it outside the kernel, or give it a rule with minipallas.lowering.expand."
+
+
+def _unmet_parameter(op: Op) -> str | None:
+    """Why the built-in rules for a chip cannot serve `op`, if it has a parameter they ignore."""
+    definition = op.definition
+    if definition is FOREIGN:
+        return None
+    for name, value in op.params.items():
+        is_read = name in definition.params or name in definition.notes
+        if not is_read and value is not definition.fixed.get(name):
+            return f"it cannot honour {name}={value}"
+    return None
 
 
 def describe_in_context(op: Op) -> str:

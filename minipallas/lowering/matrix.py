@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.errors import ArgumentError
+from .op_names import require_known_op
 
 DTypes = frozenset[np.dtype]
 
@@ -50,11 +51,13 @@ class CapabilityMatrix:
 
     def adding(self, row: str, dtypes: Any) -> CapabilityMatrix:
         """A copy in which `row` is also native in `dtypes`."""
+        require_known_op(row.partition(" ")[0], "adding", "row")
         added = self.rows.get(row, frozenset()) | dtype_set(dtypes)
         return dataclasses.replace(self, rows={**self.rows, row: added}, compiled=False)
 
     def removing(self, op: str, dtypes: Any = None) -> CapabilityMatrix:
         """A copy in which no row of `op` is native in `dtypes`, or in any by default."""
+        require_known_op(op.partition(" ")[0], "removing", "op")
         rows = dict(self.rows)
         for row, native in self.rows.items():
             if op in (row, row.partition(" ")[0]):

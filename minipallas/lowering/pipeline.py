@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,15 +12,20 @@ from ..core import compat
 from ..core.errors import MinipallasError, UnsupportedKernelError
 from ..core.grid import named_axes
 from ..core.launch import Launch
-from ..core.settings import reserve_stack
+from ..core.settings import InterpretParams, reserve_stack
+from .failures import reporting_failures
 from .importer import import_kernel
-from .index_maps import blocks_outside
 from .ir import Kernel
 from .legaliser import Legaliser
+from .op_names import require_known_op
+from .passes.block_checks import blocks_outside
 from .passes.constants import hoist_constants
+from .passes.meaning import lost_writes, uninitialised_sums
 from .passes.narrowing import narrow
+from .passes.simplification import simplify
 from .rewriter import drop_dead_code
-from .table import Overlay, Rule
+from .stages import Check, Legalise, Pass, Stage
+from .table import Native, Overlay, Rule
 from .target import Target
 
 
@@ -30,11 +37,14 @@ class Pipeline:
         stages: the kernel after each pass, by the pass's name.
     """
 
+    # The tests set this, to see each kernel that is recorded.
+    inspect: ClassVar[Callable[[Pipeline, str], None] | None] = None
+
     def __init__(self, launch: Launch, target: Target, collect: bool = False) -> None:
         self.launch = launch
         self.overlay: Overlay = launch.overlay or Overlay()
         replacements = (t for t in self.overlay.targets if t.name == target.name)
-        self.target = next(replacements, target)
+        self.target = next(replacements, target).for_launch(launch)
         self.problems: list[MinipallasError] = []
         self.stages: dict[str, Kernel] = {}
         self.rules_used: set[Rule | None] = set()
@@ -45,36 +55,59 @@ class Pipeline:
         """The kernel in native ops, or None if problems were collected."""
         reserve_stack()
         try:
-            with compat.lowering_scope(False, named_axes(self.launch.grid)):
-                kernel = self._prepare()
+            with (
+                reporting_failures(self.launch, self.target.label),
+                compat.lowering_scope(False, named_axes(self.launch.grid)),
+            ):
+                return self._prepare()
         except MinipallasError as problem:
             self.refuse(problem)
             return None
+
+    def _prepare(self) -> Kernel | None:
+        for rule in self.overlay.rules:
+            if rule.primitive is None:
+                require_known_op(rule.op, rule.kind, "primitive", rule.location)
+        kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
+        kernel = self.run_stages(self._shared_stages(), kernel)
+        if not self.target.takes(kernel.compiler_params):
+            self.refuse(_foreign_params(kernel, self.target))
+            kernel = kernel.replace(compiler_params=None)
+        kernel = self.target.prepare(kernel, self)
         if self.problems:
             return None
         for op in kernel.walk():
-            assert op.rule is not None, f"a pass left {op.name} without a native rule"
+            assert op.rule and isinstance(op.rule.action, Native), f"a pass left {op.name} behind"
         return kernel
 
-    def _prepare(self) -> Kernel:
-        kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
-        reads_anywhere = getattr(self.launch.mode, "out_of_bounds_reads", "") == "uninitialized"
-        for problem in blocks_outside(kernel, kernel.outputs if reads_anywhere else kernel.buffers):
-            self.refuse(problem)
-        params = kernel.compiler_params
-        if params is not None and self.target.name not in ("cpu", params.backend):
-            self.refuse(
-                UnsupportedKernelError(
-                    target=self.target.label,
-                    kernel=kernel.name,
-                    reason=f"its compiler_params are for the {params.backend} backend",
-                    remedy="Pass this backend's CompilerParams, or none.",
-                    location=kernel.location,
-                )
-            )
-            kernel = kernel.replace(compiler_params=None)
+    def _shared_stages(self) -> Iterator[Stage]:
+        mode = self.launch.mode
+        emulates = isinstance(mode, InterpretParams)
+        if isinstance(mode, InterpretParams) and mode.out_of_bounds_reads == "uninitialized":
+            yield Check(lambda kernel, _: blocks_outside(kernel, kernel.outputs))
+        else:
+            yield Check(lambda kernel, _: blocks_outside(kernel, kernel.buffers))
+        if not emulates:  # There, fresh memory holds what the user asked for.
+            yield Check(lambda kernel, _: lost_writes(kernel))
+            yield Check(lambda kernel, _: uninitialised_sums(kernel))
         floats = not self.target.matrix.holds(np.dtype(np.float64))
-        return self.target.prepare(self._record("narrow", narrow(kernel, floats)), self)
+        yield Pass("narrow", functools.partial(narrow, floats=floats))
+        yield Pass("simplify", simplify)
+
+    def run_stages(self, stages: Iterable[Stage], kernel: Kernel) -> Kernel:
+        """Once some op could not be lowered, only checks run."""
+        for stage in stages:
+            if (self._stuck and not isinstance(stage, Check)) or not stage.when(kernel):
+                continue
+            if isinstance(stage, Check):
+                for problem in stage.find(kernel, self.target):
+                    self.refuse(problem)
+            elif isinstance(stage, Pass):
+                new = stage.rewrite(kernel)
+                kernel = self._record(stage.name, new if new is kernel else drop_dead_code(new))
+            else:
+                kernel = self._record("legalise", self._legalise(kernel, stage))
+        return kernel
 
     def refuse(self, problem: MinipallasError) -> None:
         if not self._collect:
@@ -82,34 +115,34 @@ class Pipeline:
         if not any(str(problem) == str(earlier) for earlier in self.problems):
             self.problems.append(problem)
 
-    def legalise(
-        self, kernel: Kernel, target: Target | None = None, only_new: bool = False
-    ) -> Kernel:
-        """Lowers every op through the table, for this pipeline's target unless given another.
-
-        With `only_new`, ops that have a rule keep it, and the rest ignore the user's rules.
-        """
-        if self._stuck:
-            return kernel
-        target = target or self.target
-        known = len(self.problems)
+    def _legalise(self, kernel: Kernel, stage: Legalise) -> Kernel:
+        target, known = stage.target or self.target, len(self.problems)
+        overlay = Overlay() if stage.only_new else self.overlay
         while True:
-            if target.name != "cpu":
+            if target.is_chip:
                 kernel = hoist_constants(kernel)
-            overlay = Overlay() if only_new else self.overlay
-            legaliser = Legaliser(kernel, target, overlay, self.refuse, only_new)
+            legaliser = Legaliser(kernel, target, overlay, self.refuse, stage.only_new)
             kernel = legaliser.run()
             self.rules_used |= legaliser.rules_used
             self._stuck = len(self.problems) > known
             # An expansion may have brought new constants, whose loads need lowering in turn.
             if self._stuck or all(op.rule is not None for op in kernel.body.walk()):
-                return self._record("legalise", kernel)
-
-    def apply(self, name: str, rewrite: Callable[[Kernel], Kernel], kernel: Kernel) -> Kernel:
-        """Runs a pass, unless ops that could not be lowered are in its way."""
-        return kernel if self._stuck else self._record(name, drop_dead_code(rewrite(kernel)))
+                return kernel
 
     def _record(self, name: str, kernel: Kernel) -> Kernel:
         repeats = sum(stage.partition("-")[0] == name for stage in self.stages)
-        self.stages[f"{name}-{repeats + 1}" if repeats else name] = kernel
+        name = f"{name}-{repeats + 1}" if repeats else name
+        self.stages[name] = kernel
+        if Pipeline.inspect is not None:
+            Pipeline.inspect(self, name)
         return kernel
+
+
+def _foreign_params(kernel: Kernel, target: Target) -> MinipallasError:
+    return UnsupportedKernelError(
+        target=target.label,
+        kernel=kernel.name,
+        reason=f"its compiler_params are for the {kernel.compiler_params.backend} backend",
+        remedy="Pass this backend's CompilerParams, or none.",
+        location=kernel.location,
+    )

@@ -6,6 +6,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jax import lax
+
+from .analysis.linear import Axis, Linear, Opaque
+from .builder import has_effect
+from .failures import blame
 from .importer import Importer
 from .ir import Buffer, Kernel, Op, Region, Type, Value
 
@@ -47,7 +52,12 @@ class Rewriter(Importer):
     def rewrite_ops(self, ops: Sequence[Op]) -> None:
         for op in ops:
             self.location, self.origin = op.location, op.origin
-            self.mapping.update(zip(op.results, self.rewrite_op(op, self.lookup(op.operands))))
+            try:
+                results = self.rewrite_op(op, self.lookup(op.operands))
+            except Exception as failure:
+                blame(failure, op.describe(), op.location)
+                raise
+            self.mapping.update(zip(op.results, results))
 
     def lookup(self, values: Sequence[Value]) -> list[Any]:
         return [self.mapping.get(value, value) for value in values]
@@ -60,19 +70,41 @@ class Rewriter(Importer):
         new = op.with_values(operands, results)
         for field, value in changes.items():
             setattr(new, field, value)
+        if new.regions:
+            new.effectful = has_effect(new)
         for result in results:
             result.producer = new
         self.ops.append(new)
         return results
 
+    def compute(self, form: Linear, dtype: Any) -> Value:
+        """Appends the ops of a sum of grid indices and of values that have been rewritten."""
+        total = self.constant(form.constant, dtype)
+        for atom, factor in form.terms.items():
+            if isinstance(atom, Axis):
+                value = self.grid_query("program_id", atom.number)
+            else:
+                assert isinstance(atom, Opaque)
+                (value,) = self.lookup([atom.value])
+            term = self.apply(lax.mul, self.convert(value, dtype), factor)
+            total = self.apply(lax.add, total, term)
+        return total
+
+    def field(self, form: Linear, dtype: Any) -> Value | int:
+        """`compute`, for a field of an index, which is an int where it is static."""
+        return self.compute(form, dtype) if form.terms else form.constant
+
     def like(self, value: Value) -> Value:
         """A new value to stand for a copied result or region argument."""
         type_ = self.rewrite_type(value.type)
-        return Value(type_, None, value.bounds if type_ == value.type else None, value.name)
+        return Value(type_, None, value.facts if type_ == value.type else None, value.name)
 
 
 def drop_dead_ops(region: Region, live: set[Value] | None = None) -> Region:
-    """Removes, in place, the ops whose results are unused. An unused swap becomes a store."""
+    """Removes, in place, the ops whose results are unused. An unused swap becomes a store.
+
+    A region that has no such ops, as every recorded one, is left as it is.
+    """
     live = set() if live is None else live
     live.update(region.results)
     kept = []
@@ -81,7 +113,8 @@ def drop_dead_ops(region: Region, live: set[Value] | None = None) -> Region:
         if not used and not op.effectful:
             continue
         if not used and op.name == "swap":
-            op.name, op.results = "store", ()
+            op = op.with_values(op.operands, ())
+            op.name = "store"
         for inner in op.regions:
             drop_dead_ops(inner, live)
         live.update(op.operands)

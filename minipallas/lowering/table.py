@@ -14,8 +14,11 @@ import numpy as np
 from ..core import compat
 from ..core.errors import ArgumentError, MinipallasError
 from ..core.location import Location, caller, definition
-from .ir import Op
+from .backends import backend_keys
+from .ir import Kernel, Op
+from .ir.ops import DEFINITIONS
 from .matrix import DTypes, dtype_set
+from .op_names import op_name
 from .target import Target
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -27,7 +30,6 @@ Cell = Callable[[Op], tuple[str, Any]]
 
 ANY_OP = "*"
 DEFAULT_DEPTH_LIMIT = 16
-BACKENDS = {"cpu": "cpu", "mosaic": "mosaic", "tpu": "mosaic", "triton": "triton", "gpu": "triton"}
 
 
 def own_row(op: Op) -> tuple[str, Any]:
@@ -88,6 +90,13 @@ class Reject:
     error: Callable[[Op, Target], MinipallasError] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Defer:
+    """Leaves the op as it is, for the target's pass of this name to replace."""
+
+    stage: str
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
     """What to do with an op, on one backend or (`target` None) on all that have nothing better."""
@@ -95,7 +104,7 @@ class Rule:
     name: str
     op: str
     target: str | None
-    action: Native | Expand | Widen | Reject
+    action: Native | Expand | Widen | Reject | Defer
     dtypes: DTypes | None = None
     guard: Guard | None = None
     location: Location | None = None
@@ -113,22 +122,22 @@ class Rule:
 def _rule(
     kind: str, primitive: Any, target: Any, dtypes: Any, action: Any, guard: Any, name: str | None
 ) -> Rule:
-    op = getattr(primitive, "name", primitive)
+    op = op_name(primitive) if hasattr(primitive, "name") else primitive
     if not isinstance(op, str):
         problem = f"is {primitive!r}, neither a primitive nor a primitive's name"
         raise ArgumentError(
             function=kind, argument="primitive", problem=problem, remedy='Use lax.sin_p or "sin".'
         )
-    backend = getattr(target, "name", target)
-    if backend is not None and backend not in BACKENDS:
-        problem = f"is {target!r}, not one of {', '.join(BACKENDS)}"
+    backend, keys = getattr(target, "name", target), backend_keys()
+    if backend is not None and backend not in keys:
+        problem = f"is {target!r}, not one of {', '.join(keys)}"
         raise ArgumentError(function=kind, argument="target", problem=problem)
     fn = getattr(action, "fn", None) or getattr(action, "emit", None)
     own_name = getattr(getattr(fn, "func", fn), "__name__", "<").lstrip("_")
     return Rule(
         name=name or (f"{kind}_{op}" if own_name.startswith("<") else own_name),
         op=op,
-        target=backend and BACKENDS[backend],
+        target=backend and keys[backend],
         action=action,
         dtypes=None if dtypes is None else dtype_set(dtypes),
         guard=guard,
@@ -205,6 +214,20 @@ def reject(
     return _rule("reject", primitive, target, dtypes, Reject(reason, remedy, error), guard, name)
 
 
+def defer(op: str, stage: str, target: str, *, guard: Guard | None = None) -> Rule:
+    """A rule that accepts `op`, and leaves it to the pass called `stage`."""
+    return _rule("defer", op, target, None, Defer(stage), guard, f"to_the_{stage}_pass")
+
+
+def is_deferred(op: Op, stage: str) -> bool:
+    return op.rule is not None and op.rule.action == Defer(stage)
+
+
+def has_ops_for(stage: str) -> Callable[[Kernel], bool]:
+    """Tells whether a kernel holds an op that was left to the pass called `stage`."""
+    return lambda kernel: any(is_deferred(op, stage) for op in kernel.body.walk())
+
+
 @dataclasses.dataclass(frozen=True)
 class Overlay:
     """Rules that go ahead of the table's, with a depth limit and replacements for targets."""
@@ -222,6 +245,7 @@ class Table:
 
     def add(self, *rules: Rule) -> None:
         for rule in rules:
+            assert rule.op in DEFINITIONS or rule.op == ANY_OP, f"{rule.op} has no definition"
             self._rules.setdefault((rule.op, rule.target), []).append(rule)
 
     def candidates(self, op: str, backend: str, overlay: Overlay) -> Iterator[Rule]:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from ..core.launch import Launch
 from .ir import Kernel
 from .matrix import CapabilityMatrix
+from .stages import Legalise, Stage
 
-if TYPE_CHECKING:
-    from .pipeline import Pipeline
+
+class StageRunner(Protocol):
+    def run_stages(self, stages: Iterable[Stage], kernel: Kernel) -> Kernel: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,13 +23,15 @@ class Target:
     """One chip, as a backend sees it. Each backend has a subclass.
 
     Attributes:
-        name: the backend, and the key of its rules: "cpu", "mosaic" or "triton".
+        name: the backend, and the key of its rules.
         label: how errors name the chip, such as "TPU v5e".
+        is_chip: whether a kernel becomes a module for a vendor's compiler, and not plain JAX.
     """
 
     name: str
     label: str
     matrix: CapabilityMatrix
+    is_chip: ClassVar[bool] = True
 
     def with_matrix(self, matrix: CapabilityMatrix) -> Target:
         return dataclasses.replace(self, matrix=matrix)
@@ -35,9 +40,24 @@ class Target:
         """What to do about a value of `dtype`, which the matrix does not hold."""
         return "Convert it to a dtype that `minipallas matrix` lists."
 
-    def prepare(self, kernel: Kernel, pipeline: Pipeline) -> Kernel:
+    def for_launch(self, launch: Launch) -> Target:
+        """The target that `launch` really gets when it is run here, given its interpret mode."""
+        return self
+
+    def takes(self, compiler_params: Any) -> bool:
+        return compiler_params is None or not self.is_chip or compiler_params.backend == self.name
+
+    def stages(self, kernel: Kernel) -> Iterable[Stage]:
+        """The checks and passes that `kernel` goes through, in order."""
+        return [Legalise()]
+
+    def prepare(self, kernel: Kernel, pipeline: StageRunner) -> Kernel:
         """Makes every support decision, and returns a kernel of native ops. Builds no MLIR."""
-        return pipeline.legalise(kernel)
+        return pipeline.run_stages(self.stages(kernel), kernel)
+
+    def schedule(self, kernel: Kernel) -> str | None:
+        """What `check` should say about how the grid of a prepared kernel runs."""
+        return None
 
     def emit(self, kernel: Kernel) -> str:
         """The text of the MLIR module for a prepared kernel."""

@@ -11,14 +11,12 @@ from jax import lax
 
 from ..core import compat
 from .importer import Importer
-from .ir import ArrayType, Op, Value
+from .ir import ArrayType, Op, Trait, Value
 from .table import Widen
 
 # These see the bits above a narrow value, which must be zeros, or copies of its top bit.
 _ZERO_EXTENDED = frozenset({"shift_right_logical", "population_count", "clz"})
 _SIGN_EXTENDED = frozenset({"shift_right_arithmetic"})
-# After the first, the operands of these are indices, which keep their dtype.
-_DATA_OPERANDS = {"dynamic_slice": (0,), "dynamic_update_slice": (0, 1), "gather": (0,)}
 
 
 def _zero_extend(x: Any, *, bits: int) -> Any:
@@ -38,22 +36,17 @@ def widen_op(importer: Importer, op: Op, action: Widen) -> Sequence[Value]:
     bits = compat.itemsize_bits(narrow)
     signed = jnp.issubdtype(narrow, jnp.signedinteger)
 
-    def is_data(position: int, value: Value) -> bool:
-        if op.name == "select_n":
-            return position > 0
-        if op.name.startswith("scatter"):
-            return position != 1
-        return value.dtype == narrow and position in _DATA_OPERANDS.get(op.name, (position,))
-
+    data = range(len(op.operands))[op.definition.data]
     operands = [
-        importer.convert(x, wide) if is_data(i, x) else x for i, x in enumerate(op.operands)
+        importer.convert(x, wide) if position in data and x.dtype == narrow else x
+        for position, x in enumerate(op.operands)
     ]
     if op.name in _ZERO_EXTENDED and signed:
         operands[0] = importer.apply(_zero_extend, operands[0], bits=bits)
     if op.name in _SIGN_EXTENDED and not signed:
         operands[0] = importer.apply(_sign_extend, operands[0], bits=bits)
 
-    keeps_result = op.name in ("eq", "ne", "lt", "le", "gt", "ge", "argmax", "argmin")
+    keeps_result = op.has(Trait.COMPARISON) or "index_dtype" in op.params
     types = [
         ArrayType(x.shape, wide) if x.dtype == narrow and not keeps_result else x.type
         for x in op.results

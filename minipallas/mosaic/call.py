@@ -16,7 +16,7 @@ from ..core.hostcall import host_call, mesh_host_call, mlir_call
 from ..lowering.ir import Kernel
 from . import payload as payloads
 from .bindings import ir, new_context
-from .blocks import params_of
+from .call_params import params_of
 from .chips import TpuInfo
 from .language.params import SideEffectType
 from .language.placement import requested_space

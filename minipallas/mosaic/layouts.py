@@ -22,9 +22,6 @@ from .chips import TpuInfo
 
 _T = TypeVar("_T")
 
-# The kernel sees these whole, and moves their contents itself.
-UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
-
 
 def unit_axes(ref: RefType, info: TpuInfo, rank: int | None = None) -> int:
     """How many axes of size 1 go in front of a buffer with `rank` dimensions."""
@@ -54,7 +51,7 @@ class Layout:
         ref, rank = buffer.ref.type, len(buffer.block)
         assert isinstance(ref, RefType)
         batch = buffer.batch_dims
-        if ref.space in UNWINDOWED_SPACES or all(axis < rank - 2 for axis in batch):
+        if not buffer.is_windowed or all(axis < rank - 2 for axis in batch):
             return cls(buffer, (*[None] * unit_axes(ref, info, rank), *range(rank)))
         own = [axis for axis in range(rank) if axis not in batch]
         return cls(buffer, (*batch, *[None] * (2 - len(own)), *own))

@@ -11,10 +11,10 @@ import numpy as np
 from ..core.specs import Element
 from ..lowering.ir import Kernel, RefType
 from .bindings import arith, func, ir
-from .blocks import buffer_count, dimension_semantics
+from .call_params import buffer_count, dimension_semantics
 from .chips import TpuInfo
 from .emitter import Emitter, Ref
-from .layouts import UNWINDOWED_SPACES, Layout
+from .layouts import Layout
 
 
 def symbol_name(kernel: Kernel) -> str:
@@ -78,7 +78,7 @@ def _call_attributes(kernel: Kernel, prefetch: int, scratch: int) -> dict[str, i
 def _window(context: Emitter, name: str, layout: Layout, prefetch: Sequence[Layout]) -> ir.DictAttr:
     """Emits an operand's index map, and returns the parameters of its pipeline."""
     buffer = layout.buffer
-    if buffer.ref.space in UNWINDOWED_SPACES:
+    if not buffer.is_windowed:
         return ir.DictAttr.get({})
     # Either every index of a window counts elements, or none does.
     counts_elements = any(isinstance(dim, Element) for dim in buffer.block)

@@ -9,30 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from ..core import errors
 from ..core.launch import Launch
 from ..lowering.ir import Kernel
-from ..lowering.pipeline import Pipeline
+from ..lowering.passes.dtype_checks import untouched_dtypes
+from ..lowering.stages import Check, Legalise, Pass, Stage
 from ..lowering.target import Target
 from . import call, rules  # noqa: F401  (importing the rules adds them to the table)
 from .bindings import ir, new_context
-from .blocks import call_problems, params_of
+from .call_params import params_of
 from .capabilities import COMPILED_CHIPS, FLOAT4, INTEGERS_64, matrix_of
 from .chips import TpuInfo, get_tpu_info, get_tpu_info_for_chip
+from .hardware import Tpu
 from .module import build_module
-from .passes import int64  # noqa: F401  (importing the rules adds them to the table)
+from .passes import int64
+from .passes.aliases import join_aliases
+from .passes.blocks import call_problems
 from .passes.capacity import capacity_problems
 from .passes.hazards import hazards
 from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MosaicTarget(Target):
-    """One TPU, which `info` describes. Only a simulated one `allocates_hbm` in a kernel."""
-
-    info: TpuInfo
-    allocates_hbm: bool = False
-
+class MosaicTarget(Tpu):
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype in INTEGERS_64:
             return "Use int32 or uint32, or pass pltpu.CompilerParams(emulate_int64=True)."
@@ -42,36 +40,19 @@ class MosaicTarget(Target):
             return "Use a float8 type, or TPU 7x."
         return "Use float32." if dtype == np.float64 else super().dtype_remedy(dtype)
 
-    def prepare(self, kernel: Kernel, pipeline: Pipeline) -> Kernel:
-        if has_awkward_views(kernel):
-            kernel = pipeline.apply("views", stage_awkward_views, kernel)
+    def stages(self, kernel: Kernel) -> Iterator[Stage]:
         emulates = params_of(kernel).emulate_int64
         first = self.with_matrix(int64.widened_matrix(self.matrix)) if emulates else self
-        known = len(pipeline.problems)
-        lowered = pipeline.legalise(kernel, first)
-        problems = [
-            *(self._missing_dtypes(kernel, first) if len(pipeline.problems) == known else ()),
-            *call_problems(kernel, self),
-            *hazards(kernel, self),
-            *capacity_problems(kernel, self),
-        ]
-        for problem in problems:
-            pipeline.refuse(problem)
+        yield Check(lambda kernel, _: untouched_dtypes(kernel, first))
+        yield Check(call_problems)
+        yield Check(hazards)
+        yield Pass("aliases", join_aliases, when=lambda kernel: kernel.aliases)
+        yield Pass("views", stage_awkward_views, when=has_awkward_views)
+        yield Check(capacity_problems)
+        yield Legalise(first)
         if emulates:
-            lowered = pipeline.legalise(pipeline.apply("int64", int64.split_words, lowered), self)
-        return lowered
-
-    def _missing_dtypes(self, kernel: Kernel, holder: Target) -> Iterator[errors.MinipallasError]:
-        """For the buffers that no op touches."""
-        for buffer in kernel.buffers:
-            if not holder.matrix.holds(buffer.array.dtype):
-                yield errors.UnsupportedDtypeError(
-                    target=self.label,
-                    dtype=str(buffer.array.dtype),
-                    op=buffer.label,
-                    remedy=self.dtype_remedy(buffer.array.dtype),
-                    location=buffer.location,
-                )
+            yield Pass("int64", int64.split_words)
+            yield Legalise()
 
     def emit(self, kernel: Kernel) -> str:
         with new_context(), ir.Location.unknown():

@@ -28,7 +28,8 @@ class Result:
 
     Attributes:
         target: the target's name as it was asked for; `chip` is what errors call it.
-        schedule: on the CPU, which grid axes are vectorised, and why the others are not.
+        schedule: on the CPU, which grid axes are vectorised, and why the others are not. On a GPU,
+            which axes run in order, and why, if any do.
         compiled: whether a compiler built the kernel; None if none was run.
     """
 
@@ -162,7 +163,7 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
     pipeline = Pipeline(launch, target, collect=True)
     kernel = pipeline.run()
     problems, compiled = list(pipeline.problems), None
-    if kernel is not None and timeout is not None and target.name != "cpu":
+    if kernel is not None and timeout is not None and target.is_chip:
         from .compilers import compile_module
         from .modules import Module
 
@@ -174,14 +175,13 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         except MinipallasError as problem:
             problems.append(problem)
         compiled = not problems
-    schedule = getattr(kernel, "schedule", None)
     return Result(
         launch.name,
         launch.location,
         name,
         pipeline.target.label,
         tuple(problems),
-        schedule and str(schedule),
+        None if kernel is None else pipeline.target.schedule(kernel),
         compiled,
     )
 

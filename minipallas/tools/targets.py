@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.errors import ArgumentError
 from ..core.launch import Launch
+from ..lowering.backends import BACKENDS
 from ..lowering.ir import is_64_bit
 from ..lowering.table import Overlay
 from ..lowering.target import Target
@@ -21,13 +22,7 @@ GPU_KINDS = {80: "NVIDIA A100", 90: "NVIDIA H100", 100: "NVIDIA B200", 0: "gfx94
 
 
 def named_targets() -> dict[str, Target]:
-    from ..cpu.target import cpu_target
-    from ..mosaic import target as mosaic
-    from ..triton import target as triton
-
-    tpu, gpu = mosaic.current_target(), triton.current_target("cuda")
-    chips = {**mosaic.TARGETS, "tpu7x": mosaic.TARGETS["7x"], **triton.TARGETS}
-    return {"cpu": cpu_target(), "tpu": tpu, "mosaic": tpu, "triton": gpu, "gpu": gpu, **chips}
+    return {name: target for backend in BACKENDS for name, target in backend.targets().items()}
 
 
 def get_target(name: str | Target) -> Target:

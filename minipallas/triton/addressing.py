@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from ..core.helpers import strides_from_shape
-from ..lowering.ir import Bounds
+from ..lowering.analysis.integers import bounds_of
 from ..lowering.ir.indexing import Gather, Index, Point
-from ..lowering.ranges import bounds_of
 from . import builder as b
 from .bindings import arith, tt
+
+# The least and the greatest, which may be infinite.
+Bounds = tuple[float, float]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -176,7 +176,7 @@ def broadcasting(build: Callable[[Value, Value], Value], x: Value | None, y: Val
     """
     if x is None or y is None:
         return y if x is None else x
-    shape = np.broadcast_shapes(shape_of(x), shape_of(y))
+    shape = jnp.broadcast_shapes(shape_of(x), shape_of(y))
     return build(broadcast(x, shape), broadcast(y, shape))
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from ..core.grid import GridAxis
+from ..lowering.ir import Kernel
 from . import builder as b
 from .bindings import arith, tt
 
@@ -25,12 +25,14 @@ class LaunchGrid:
     folded: tuple[dict[int, int], ...]
 
     @classmethod
-    def of(cls, grid: Sequence[GridAxis]) -> LaunchGrid:
+    def of(cls, kernel: Kernel) -> LaunchGrid:
+        """The kernel's ordered axes are no part of it."""
+        grid = {n: axis for n, axis in enumerate(kernel.grid) if n not in kernel.ordered_axes}
         # Neighbours on x run together and share the cache, so the axes of vmap come last.
-        order = [number for number, axis in enumerate(grid) if not axis.batched]
-        order += reversed([number for number, axis in enumerate(grid) if axis.batched])
+        order = [number for number, axis in grid.items() if not axis.batched]
+        order += reversed([number for number, axis in grid.items() if axis.batched])
         axes = [(number, size) for number in order if (size := grid[number].size) not in (None, 1)]
-        if any(axis.size is None for axis in grid):
+        if any(axis.size is None for axis in grid.values()):
             static = max(math.prod(size for _, size in axes), 1)
             axes.insert(0, (WORKER, -(-_PROGRAMS_FOR_DYNAMIC_AXES // static)))
         alone = [axis for axis in axes[1:] if axis[1] <= MOST_ON_Y_AND_Z][-2:]

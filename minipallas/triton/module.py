@@ -7,7 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.location import Location
 from ..core.specs import Blocked, Element, Squeezed
@@ -18,10 +18,8 @@ from .addressing import Extent, Position, Ref, block_ref, pointer_type, position
 from .bindings import arith, ir, scf, tt
 from .capabilities import NIBBLES
 from .grid import WORKER, LaunchGrid, unravel
+from .hardware import Gpu
 from .signature import Signature
-
-if TYPE_CHECKING:
-    from .target import TritonTarget
 
 _ALIGNMENT = 16  # Bytes; XLA aligns every buffer at least this well.
 
@@ -32,7 +30,7 @@ def function_name(kernel: Kernel) -> str:
     return name if name[:1].isalpha() else f"kernel_{name}"
 
 
-def build_module(kernel: Kernel, signature: Signature, target: TritonTarget) -> ir.Module:
+def build_module(kernel: Kernel, signature: Signature, target: Gpu) -> ir.Module:
     """Needs a context from `bindings.new_context`."""
     context = Context(kernel, signature, target)
     types = [pointer_type(parameter.dtype) for parameter in signature.parameters]
@@ -58,13 +56,13 @@ def barrier() -> None:
 class Context:
     """The first argument of every emitter. `target` and `emit_region` are for them to use."""
 
-    def __init__(self, kernel: Kernel, signature: Signature, target: TritonTarget) -> None:
+    def __init__(self, kernel: Kernel, signature: Signature, target: Gpu) -> None:
         self.kernel, self.target = kernel, target
         self.program_ids: dict[int, b.Value] = {}
         self.dynamic_sizes: dict[int, b.Value] = {}
         self.device_id: b.Value = None
         self.location = functools.cache(_location)
-        self._signature, self._grid = signature, LaunchGrid.of(kernel.grid)
+        self._signature, self._grid = signature, LaunchGrid.of(kernel)
         self._values: dict[Value, Any] = {}
 
     def emit_region(self, region: Region, args: Sequence[Any] = ()) -> list[Any]:
@@ -91,19 +89,37 @@ class Context:
         if self._signature.takes_device:
             self.device_id = tt.load(pointers[len(self._signature.operands) - 1])
         dynamic = [number for number, axis in enumerate(self.kernel.grid) if axis.size is None]
-        if not dynamic:
-            self._emit_program(pointers)
-            return
-        zero = b.constant(0, b.INT32)
         self.dynamic_sizes = {
-            axis: arith.maxsi(tt.load(pointer), zero) for axis, pointer in zip(dynamic, pointers)
+            axis: arith.maxsi(tt.load(pointer), b.constant(0, b.INT32))
+            for axis, pointer in zip(dynamic, pointers)
         }
-        points = functools.reduce(arith.muli, self.dynamic_sizes.values())
+        ordered = list(self.kernel.ordered_axes)
+        shared = {axis: size for axis, size in self.dynamic_sizes.items() if axis not in ordered}
+        if not shared:
+            self._emit_in_order(ordered, pointers)
+            return
+        points = functools.reduce(arith.muli, shared.values())
         loop = scf.ForOp(self.program_ids[WORKER], points, b.constant(self._grid.workers, b.INT32))
         with ir.InsertionPoint(loop.body):
-            self.program_ids |= unravel(loop.induction_variable, self.dynamic_sizes)
-            self._emit_program(pointers)
+            self.program_ids |= unravel(loop.induction_variable, shared)
+            self._emit_in_order(ordered, pointers)
             if self.kernel.with_role("scratch"):
+                barrier()
+            scf.yield_([])
+
+    def _emit_in_order(self, axes: Sequence[int], pointers: Sequence[b.Value]) -> None:
+        if not axes:
+            self._emit_program(pointers)
+            return
+        size = self.kernel.grid[axes[0]].size
+        end = self.dynamic_sizes[axes[0]] if size is None else b.constant(size, b.INT32)
+        loop = scf.ForOp(b.constant(0, b.INT32), end, b.constant(1, b.INT32))
+        # Triton would otherwise issue a step's loads ahead of the barrier.
+        loop.attributes["tt.num_stages"] = ir.IntegerAttr.get(b.element_type(b.INT32), 1)
+        with ir.InsertionPoint(loop.body):
+            self.program_ids[axes[0]] = loop.induction_variable
+            self._emit_in_order(axes[1:], pointers)
+            if len(axes) == 1:
                 barrier()
             scf.yield_([])
 

@@ -35,7 +35,7 @@ class Signature:
     @classmethod
     def of(cls, kernel: Kernel) -> Signature:
         first = kernel.num_dynamic_bounds
-        programs = math.prod(LaunchGrid.of(kernel.grid).shape)
+        programs = math.prod(LaunchGrid.of(kernel).shape)
         scratch, written = kernel.with_role("scratch"), all_written(kernel.body)
         aliases = {x.alias: i for i, x in enumerate(kernel.outputs) if x.alias is not None}
         results = [_writable(x.array) for x in kernel.outputs]

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import io
 import json
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,55 +15,60 @@ from jax import lax
 
 from ..core import compat, hostcall
 from ..lowering.ir import Kernel
-from ..lowering.pipeline import Pipeline
-from ..lowering.target import Target
+from ..lowering.passes.axis_splitting import axes_text
+from ..lowering.passes.dtype_checks import untouched_dtypes
+from ..lowering.stages import Check, Legalise, Pass, Stage
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import ir, new_context
 from .grid import LaunchGrid
+from .hardware import Gpu
 from .language.gpus import get_gpu_info
 from .module import build_module, function_name
-from .passes import limits  # noqa: F401  (rules fills the table)
+from .passes import limits, ordering
 from .passes.barriers import insert_barriers
-from .passes.hazards import find_hazards
-from .passes.scratch import hoist_allocations
+from .passes.scratch import has_allocations, hoist_allocations
 from .payload import CUSTOM_CALL_TARGET_NAME, Payload
 from .signature import Signature
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TritonTarget(Target):
-    """`capability` is CUDA's compute capability, such as 90, or `capabilities.ROCM`."""
-
-    capability: int
-
-    @property
-    def is_rocm(self) -> bool:
-        return self.capability == capabilities.ROCM
-
-    @property
-    def shared_memory(self) -> int:
-        return capabilities.shared_memory(self.capability)
-
+class TritonTarget(Gpu):
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype.kind == "c":
             return "Pass the real and imaginary parts as two arrays."
         return "Convert it outside the kernel to a dtype of at least 8 bits, such as bfloat16."
 
-    def prepare(self, kernel: Kernel, pipeline: Pipeline) -> Kernel:
-        for problem in limits.check_call(kernel, self):
-            pipeline.refuse(problem)
-        kernel = hoist_allocations(pipeline.legalise(kernel))
-        for problem in limits.check_dtypes(kernel, self):
-            pipeline.refuse(problem)
-        for problem in (*limits.check_sizes(kernel, self), *find_hazards(kernel, self)):
-            pipeline.refuse(problem)
-        return pipeline.apply("barriers", insert_barriers, kernel)
+    def stages(self, kernel: Kernel) -> list[Stage]:
+        return [
+            Check(limits.check_call),
+            Legalise(),
+            Check(untouched_dtypes),
+            Check(ordering.accumulators, when=ordering.has_several_steps),
+            Pass("order", ordering.order_axes, when=ordering.has_several_steps),
+            Pass("aliases", ordering.separate_stale_inputs, when=lambda kernel: kernel.aliases),
+            Legalise(only_new=True, when=lambda kernel: not all(op.rule for op in kernel.walk())),
+            Pass("barriers", insert_barriers),
+            Pass("scratch", hoist_allocations, when=has_allocations),
+            Check(limits.check_sizes),
+        ]
+
+    def schedule(self, kernel: Kernel) -> str | None:
+        reasons = kernel.ordered_axes.items()
+        parts = [f"in order over {axes_text(kernel.grid, [axis])}: {why}" for axis, why in reasons]
+        return "; ".join(parts) or None
 
     def emit(self, kernel: Kernel) -> str:
         with new_context():
             return str(build_module(kernel, Signature.of(kernel), self))
 
     def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
+        if schedule := self.schedule(kernel):
+            warnings.warn(
+                f"{self.label} runs the kernel {kernel.name} ({kernel.location}) {schedule}. That "
+                "is slow. If the steps are independent, pass plt.CompilerParams() to say so.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         signature = Signature.of(kernel)
         if signature.takes_device:
             arrays = [*arrays, lax.axis_index(tuple(name for name, _ in kernel.mesh))]
@@ -85,7 +91,7 @@ class TritonTarget(Target):
         return Payload(
             name=function_name(kernel),
             bytecode=bytecode.getvalue(),
-            grid=LaunchGrid.of(kernel.grid).shape,
+            grid=LaunchGrid.of(kernel).shape,
             num_warps=tuning.num_warps(kernel, self),
             num_stages=tuning.num_stages(kernel, self),
         )

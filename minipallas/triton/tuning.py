@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from ..lowering.ir import Kernel, Op, Value
 from .builder import padded
+from .hardware import Gpu
 from .language.params import MOST_WARPS, CompilerParams
 from .rules.registry import padded_bytes
-
-if TYPE_CHECKING:
-    from .target import TritonTarget
 
 _USUAL_WARPS = 4
 # Code grows with the elements that each thread holds, and compile time with their square.
@@ -21,7 +18,7 @@ _MOST_WARPS_WITH_DOTS = 8
 _ROWS_OF_A_WARP_GROUP = 64
 
 
-def num_warps(kernel: Kernel, target: TritonTarget) -> int:
+def num_warps(kernel: Kernel, target: Gpu) -> int:
     if given := (kernel.compiler_params or CompilerParams()).num_warps:
         return given
     ops = list(kernel.body.walk())
@@ -39,7 +36,7 @@ def _changes_threads(op: Op) -> bool:
     return op.name == "transpose" or (op.name == "load" and op.params["index"].has_arrays)
 
 
-def num_stages(kernel: Kernel, target: TritonTarget) -> int:
+def num_stages(kernel: Kernel, target: Gpu) -> int:
     """As many as were asked for, or else the most whose buffers fit in shared memory."""
     stages = (kernel.compiler_params or CompilerParams()).num_stages
     if stages is None:
@@ -52,7 +49,7 @@ def num_stages(kernel: Kernel, target: TritonTarget) -> int:
     return stages
 
 
-def _staged_bytes(loop: Op, stages: int, target: TritonTarget) -> float:
+def _staged_bytes(loop: Op, stages: int, target: Gpu) -> float:
     """The shared memory in which a loop's loads wait for its dots, as XLA reports it."""
     ops = loop.regions[0].ops
     loads = {op.result for op in ops if op.name == "load"}

@@ -1,4 +1,4 @@
-"""Checks of indices and promises, and the other ops that need a word with the host or a state."""
+"""Checks that accesses stay inside their refs, and blocks inside their arrays."""
 
 from __future__ import annotations
 
@@ -7,101 +7,23 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.errors import FailedCheckError, MinipallasError, OutOfBoundsError
+from ...core.errors import MinipallasError, OutOfBoundsError
 from ...core.location import Location
-from ...lowering.index_maps import last_block_index
-from ...lowering.ir import Buffer, Kernel, Op, Value
-from ...lowering.ir.indexing import ACCESS_OPS, Access, Index
-from ...lowering.ranges import bounds_of
-from ..affine import extent_of, start_of, stays_inside
-from ..devices.mailbox import Mailbox
-from ..instrument import Instrumenter, first_where, index_text, whole
+from ...lowering.analysis.index_maps import last_block_index
+from ...lowering.analysis.integers import bounds_of, stays_inside
+from ...lowering.ir import Buffer, Kernel, Op, Trait, Value
+from ...lowering.ir.indexing import Access, Index
+from ..instrument import Instrumenter, index_text
 from ..options import Options
 from ..xla.unblocking import validity
-
-HINT_OPS = frozenset({"multiple_of", "debug_check", "delay", "prng_seed", "prng_random_bits"})
-
-
-def _breaks_promise(x: Any, *, factor: int) -> Any:
-    """Of a run of consecutive integers, only the first is promised to be a multiple."""
-    wrong = x % factor != 0
-    if not x.ndim:
-        return wrong
-    continues = (x == jnp.roll(x, 1, -1) + 1) & (jnp.arange(x.shape[-1]) > 0)
-    return wrong & ~continues
-
-
-def _key(state: Any) -> Any:
-    return jax.random.wrap_key_data(state, impl="threefry2x32")
-
-
-def _seeded(*words: Any) -> Any:
-    key = _key(jnp.zeros(2, np.uint32))
-    for word in words:
-        key = jax.random.fold_in(key, word.astype(np.uint32))
-    return jax.random.key_data(key)
-
-
-def _draw(state: Any, *, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    following, current = jax.random.split(_key(state))
-    bits = jax.random.bits(current, shape, np.uint32)
-    return jax.random.key_data(following), bits.astype(np.int32)
 
 
 def _outside(index: Any, *, limit: int) -> Any:
     return (index < 0) | (index > limit)
-
-
-class HintLowering(Instrumenter):
-    _generator: Value | None = None
-
-    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name not in HINT_OPS:
-            return self.copy(op, operands)
-        return getattr(self, op.name)(op, *operands) or ()
-
-    def delay(self, op: Op, nanoseconds: Value) -> None:
-        pass
-
-    def multiple_of(self, op: Op, x: Value) -> list[Value]:
-        factor = op.params["values"][-1] if op.params["values"] else 1
-        if self.options.checked and factor > 1 and jnp.issubdtype(x.dtype, jnp.integer):
-            wrong = self.apply(_breaks_promise, x, factor=factor)
-            self.report(
-                wrong,
-                lambda place, value: FailedCheckError(
-                    check=f"multiple_of(..., {factor})",
-                    detail=f"the value is {value} {place}",
-                    remedy="A chip would silently use a wrong address. Drop the hint, or align it.",
-                ),
-                lambda: [self.apply(first_where, wrong, x)],
-            )
-        return [x]
-
-    def debug_check(self, op: Op, condition: Value) -> None:
-        if self.options.checked or op.params["enabled"]:
-            message = op.params["message"]
-            self.report(
-                self.apply(lax.bitwise_not, condition),
-                lambda place: FailedCheckError(check="a debug_check", detail=f"{message}, {place}"),
-            )
-
-    def _state(self) -> Access:
-        self._generator = self._generator or self.state("the generator", (2,), np.uint32)
-        return whole(self._generator)
-
-    def prng_seed(self, op: Op, *words: Value) -> None:
-        self.store(self._state(), self.call(_seeded, *words)[0])
-
-    def prng_random_bits(self, op: Op) -> list[Value]:
-        state, bits = self.call(_draw, self.load(self._state()), shape=op.result.shape)
-        self.store(self._state(), state)
-        return [bits]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,9 +46,11 @@ class _Site:
 
     def first_outside(self, index: Index, starts: Iterator[int]) -> tuple[_Site, list[int]] | None:
         """Takes the values of the dynamic starts of `index`, and finds an element outside."""
-        first = [x if isinstance(x, int) else next(starts) for x in map(start_of, index.dims)]
+        first = [
+            x if isinstance(x, int) else next(starts) for x in (dim.start for dim in index.dims)
+        ]
         for axis, (dim, size) in enumerate(zip(index.dims, self.shape)):
-            picked = range(first[axis], first[axis] + extent_of(dim), getattr(dim, "stride", 1))
+            picked = range(first[axis], first[axis] + dim.extent, getattr(dim, "stride", 1))
             for position in (x for x in picked if not 0 <= x < size):
                 return self, [*first[:axis], position, *first[axis + 1 :]]
         return None
@@ -138,8 +62,8 @@ def _any_outside(*starts: Any, lasts: tuple[int, ...]) -> tuple[Any, Any]:
 
 
 class BoundsChecks(Instrumenter):
-    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
-        super().__init__(kernel, options, mailbox)
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        super().__init__(kernel, options)
         self._windows: list[tuple[_Site, Index]] = []
 
     def before_step(self) -> None:
@@ -184,7 +108,7 @@ class BoundsChecks(Instrumenter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.regions or op.name == "host":
             self._report_windows()
-        if op.name in ACCESS_OPS and (self.options.check_reads or op.name != "load"):
+        if op.has(Trait.ACCESS) and (self.options.check_reads or op.name != "load"):
             access = Access.unpack(operands, op.params)
             for view in reversed(access.ref.views):
                 if view.name == "ref_index":
@@ -214,10 +138,10 @@ class BoundsChecks(Instrumenter):
         if not windows:
             return
         dims = [(dim, size) for site, index in windows for dim, size in zip(index.dims, site.shape)]
-        unsure = [(dim, size) for dim, size in dims if not isinstance(start_of(dim), int)]
-        lasts = tuple(size - extent_of(dim) for dim, size in unsure)
-        starts, wrong = self.call(_any_outside, *(start_of(dim) for dim, _ in unsure), lasts=lasts)
-        if any(isinstance(start_of(d), int) and not stays_inside(d, size) for d, size in dims):
+        unsure = [(dim, size) for dim, size in dims if not isinstance(dim.start, int)]
+        lasts = tuple(size - dim.extent for dim, size in unsure)
+        starts, wrong = self.call(_any_outside, *(dim.start for dim, _ in unsure), lasts=lasts)
+        if any(isinstance(d.start, int) and not stays_inside(d, size) for d, size in dims):
             wrong = self.constant(True, bool)
 
         def error(place: str, values: np.ndarray) -> MinipallasError:

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 
 from ...core import errors
-from ...lowering.index_maps import revisit_hazard
-from ...lowering.ir import Kernel, Op, Value
-from ...lowering.ir.indexing import ACCESS_OPS, all_written
+from ...lowering.analysis.footprints import Footprints
+from ...lowering.ir import Kernel, Op, Trait, Value
+from ...lowering.ir.indexing import all_written
+from ...lowering.passes.block_checks import revisit_hazard
 from ..instrument import Instrumenter, whole
 from ..options import FAR_SPACES, Options
 
@@ -23,15 +24,16 @@ def tpu_problems(kernel: Kernel, options: Options) -> Iterator[errors.Minipallas
     # The space in which a ref lives outside the call is not known here.
     captured = {buffer.ref for buffer in kernel.buffers if buffer.origin == "closed over"}
     for op in kernel.body.walk():
-        if op.name in ACCESS_OPS and op.operands[0].root not in captured:
+        if op.has(Trait.ACCESS) and op.operands[0].root not in captured:
             if op.operands[0].space in FAR_SPACES:
                 remedy = "Copy it to VMEM with pltpu.sync_copy, or use interpret=True."
                 yield _out_of_reach(op, op.operands[0], remedy)
         elif op.name == "alloc" and op.result.space in FAR_SPACES and not options.allocates_hbm:
             remedy = "Make it an output, or pass allow_hbm_allocation_in_run_scoped=True."
             yield _out_of_reach(op, op.result, remedy)
+    footprints = Footprints(kernel)
     for output in kernel.outputs:
-        if output.ref.space not in FAR_SPACES and (error := revisit_hazard(kernel, output, _LABEL)):
+        if output.is_windowed and (error := revisit_hazard(footprints, output, _LABEL)):
             yield error
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, RaceError
-from ...lowering.ir import Kernel, Op, Value
-from ...lowering.ir.indexing import ACCESS_OPS, Access, Gather, Index, Point
-from ..devices.mailbox import Mailbox
+from ...lowering.analysis.dependence import takes_locks
+from ...lowering.ir import Kernel, Op, Trait, Value
+from ...lowering.ir.indexing import Access, Gather, Index, Point
 from ..instrument import INT32, INT64, Instrumenter, first_where, index_text
-from ..options import FAR_SPACES, Options, parallel_axes
+from ..options import FAR_SPACES, Options
 
 # A copy's mark holds its semaphore's number above these bits, and in them the total that must
 # have been waited for on that semaphore before the copy is known to be over.
@@ -59,12 +59,12 @@ class _RaceChecks(Instrumenter):
 class WriteChecks(_RaceChecks):
     """Each element remembers which parallel program wrote it last."""
 
-    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
-        super().__init__(kernel, options, mailbox)
-        self._axes = [axis for axis in parallel_axes(kernel) if kernel.grid[axis].size != 1]
-        # A kernel that takes locks orders its plain writes itself.
-        locks = any(op.name == "atomic_cas" for op in kernel.body.walk())
-        shared = kernel.with_role("input", "output") if self._axes and not locks else ()
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        super().__init__(kernel, options)
+        self._axes = [axis for axis in kernel.parallel_axes if kernel.grid[axis].size != 1]
+        shared = (
+            kernel.with_role("input", "output") if self._axes and not takes_locks(kernel) else ()
+        )
         self._shared = {b.ref for b in shared if b.ref.space != "semaphore" and not b.discarded}
         if options.as_tpu:  # Each core has a copy of an input's block.
             self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
@@ -115,11 +115,15 @@ class WriteChecks(_RaceChecks):
         self.store(writers, writer)
 
 
+def has_copies(kernel: Kernel) -> bool:
+    return any(op.name in ("copy_started", "copy_waited") for op in kernel.body.walk())
+
+
 class CopyChecks(_RaceChecks):
     """Each element remembers the last copy that reads it and the last that writes it."""
 
-    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
-        super().__init__(kernel, options, mailbox)
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        super().__init__(kernel, options)
         self._first_numbers: dict[Value, int] = {}
         self._marked: set[tuple[Value, bool]] = set()
         count = 0
@@ -145,7 +149,7 @@ class CopyChecks(_RaceChecks):
             elif marks := self._marks(Access.unpack(operands[4:], op.params), op.params["writes"]):
                 self.store(marks, self.apply(_mark, number, reached))
             return ()
-        if op.name in ACCESS_OPS:
+        if op.has(Trait.ACCESS):
             for writes in (True,) if op.name == "load" else (True, False):
                 if (op.operands[0].root, writes) in self._marked:
                     self._check(op, Access.unpack(operands, op.params), writes)

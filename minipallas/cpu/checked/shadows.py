@@ -11,16 +11,9 @@ import numpy as np
 from jax import lax
 
 from ...lowering.importer import Importer
-from ...lowering.ir import ArrayType, Op, Value
+from ...lowering.ir import ArrayType, Op, Trait, Value
 
 _INT64 = np.dtype(np.int64)
-# Ops that only move elements, and how many of their operands are data (None: all).
-_MOVES = {
-    **dict.fromkeys(["broadcast_in_dim", "reshape", "transpose", "slice", "rev", "pad", "split"]),
-    **dict.fromkeys(["concatenate", "stack", "unstack", "tile"]),
-    **dict.fromkeys(["dynamic_slice", "gather", "roll"], 1),
-    "dynamic_update_slice": 2,
-}
 # An operand with this value decides the result alone.
 _ABSORBING = {"and": 0, "mul": 0, "or": -1}
 
@@ -65,26 +58,24 @@ def propagate(
 ) -> Sequence[Value]:
     """The shadows of the results of `op`."""
     shadows = [shadow_of(operand) for operand in operands]
-    if op.name in _MOVES:
-        count = _MOVES[op.name] or len(operands)
-        types = [ArrayType(result.shape, _INT64) for result in op.results]
-        params = {**op.params, "fill_value": 0} if op.name == "gather" else op.params
-        moved = [*shadows[:count], *operands[count:]]
-        return builder.add(op.name, moved, types, params, primitive=op.primitive)
     if op.name == "select_n":
         return builder.call(_selected, operands[0], *shadows)
+    if op.has(Trait.MOVES):
+        types = [ArrayType(result.shape, _INT64) for result in op.results]
+        params = {**op.params, "fill_value": 0} if "fill_value" in op.params else op.params
+        moved = [*shadows[: len(op.data)], *operands[len(op.data) :]]
+        return builder.add(op.name, moved, types, params, primitive=op.primitive)
     if op.name in _ABSORBING and not jnp.issubdtype(operands[0].dtype, jnp.inexact):
         return builder.call(_absorbed, *operands, *shadows, decisive=_ABSORBING[op.name])
     if op.name == "dot_general":
         numbers = op.params["dimension_numbers"]
         return builder.call(_contracted, *shadows, numbers=numbers, shape=op.result.shape)
-    if "axes" in op.params and len(operands) == 1:
+    if op.has(Trait.REDUCTION):
         return builder.call(_reduced, *shadows, axes=tuple(op.params["axes"]))
-    if op.name.startswith("cum"):
+    if op.has(Trait.SCAN):
         return builder.call(
             lax.cummax, *shadows, axis=op.params["axis"], reverse=op.params["reverse"]
         )
-    rearranges = op.name in ("sort", "top_k") or op.name.startswith("scatter")
-    if not rearranges and len({x.shape for x in (*operands, *op.results)}) == 1:
+    if not op.has(Trait.REORDERS) and len({x.shape for x in (*operands, *op.results)}) == 1:
         return builder.call(_greatest, *shadows) * len(op.results)
     return [builder.apply(_if_wholly_undefined, *shadows, shape=x.shape) for x in op.results]

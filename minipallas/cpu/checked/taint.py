@@ -16,15 +16,13 @@ from jax import lax
 
 from ...core.errors import MinipallasError, UninitializedReadError
 from ...core.location import Location
+from ...lowering.analysis.footprints import block_start
+from ...lowering.analysis.integers import bounds_of
 from ...lowering.importer.indexers import positions
-from ...lowering.index_maps import block_start
-from ...lowering.ir import ArrayType, Buffer, Kernel, Op, Region, Value
-from ...lowering.ir.indexing import ACCESS_OPS, Access, Index, all_written
-from ...lowering.ranges import bounds_of
-from ..devices.mailbox import Mailbox
+from ...lowering.ir import ArrayType, Buffer, Kernel, Op, Region, Trait, Value
+from ...lowering.ir.indexing import Access, Index, all_written
 from ..instrument import INT64, Instrumenter, index_text, whole
 from ..options import ZEROED, Options
-from ..xla.storage import visible_dims
 from .shadows import propagate
 
 # A read is (step, site, element), subtracted from `_TOP` so that the earliest is the greatest.
@@ -74,8 +72,8 @@ def _may_overhang(buffer: Buffer) -> bool:
 
 
 class TaintChecks(Instrumenter):
-    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
-        super().__init__(kernel, options, mailbox)
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        super().__init__(kernel, options)
         self._shadows: dict[Value, Value] = {}  # By new value. One that is absent is defined.
         self._sites: list[_Site] = []
         self._written = all_written(kernel.body)
@@ -92,7 +90,7 @@ class TaintChecks(Instrumenter):
         if op.regions:
             return self._control_flow(op, operands)
         results = self.copy(op, operands)
-        if op.name in ACCESS_OPS:
+        if op.has(Trait.ACCESS):
             self._access(op, Access.unpack(operands, op.params), results)
         elif op.name == "alloc" and (twin := self.twin("shadow", whole(results[0]), INT64)):
             self.store(twin, self.constant(0, INT64))
@@ -156,8 +154,8 @@ class TaintChecks(Instrumenter):
         if access.ref is not buffer.ref or not _may_overhang(buffer):
             return None
         indices = self.lookup(buffer.index_map.results)
-        starts = [self.apply(_start, indices[d], dim=buffer.block[d]) for d in visible_dims(buffer)]
-        sizes = tuple(buffer.array.shape[d] for d in visible_dims(buffer))
+        starts = [self.apply(_start, indices[d], dim=buffer.block[d]) for d in buffer.visible_dims]
+        sizes = tuple(buffer.array.shape[d] for d in buffer.visible_dims)
         index, dynamic = access.index.flatten()
         return self.apply(_in_padding, *starts, *dynamic, index=index, sizes=sizes)
 
@@ -190,7 +188,7 @@ class TaintChecks(Instrumenter):
     # Control flow carries a shadow beside each value
 
     def _control_flow(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        count = {"for": 2, "cond": 1}.get(op.name, 0)
+        count = len(operands) - len(op.data)
         for operand in operands[:count]:
             self._require_decided(operand)
         shadows = [self.shadow(operand) for operand in operands[count:]]
@@ -203,7 +201,7 @@ class TaintChecks(Instrumenter):
         return results[: len(op.results)]
 
     def _region(self, op: Op, old: Region, is_test: bool) -> Region:
-        args = [Value(arg.type, bounds=arg.bounds) for arg in old.args]
+        args = [Value(arg.type, facts=arg.facts) for arg in old.args]
         carried = args[1:] if op.name == "for" else args
         shadows = [Value(ArrayType(arg.shape, INT64)) for arg in carried]
         self.mapping.update(zip(old.args, args))

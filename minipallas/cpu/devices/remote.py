@@ -16,7 +16,7 @@ from jax import lax
 
 from ...core.errors import MinipallasError, OutOfBoundsError, SemaphoreError
 from ...lowering.ir import ArrayType, Kernel, Op, Region, Value
-from ..instrument import INT32, SCALAR
+from ..instrument import INT32, SCALAR, ConnectedKernel
 from ..options import Options
 from .mailbox import Mailbox, Message
 from .sync import SyncLowering, copy_shape, never_ends
@@ -26,10 +26,12 @@ def _is_remote(op: Op) -> bool:
     return op.name in ("dma_start", "semaphore_signal") and op.params["has_device"]
 
 
-def mailbox_for(kernel: Kernel) -> Mailbox | None:
-    """A mailbox if the kernel talks to other devices."""
+def lower_sync(kernel: Kernel, options: Options) -> Kernel:
     devices = math.prod(size for _, size in kernel.mesh)
-    return Mailbox(devices) if devices > 1 and any(map(_is_remote, kernel.body.walk())) else None
+    if devices > 1 and any(map(_is_remote, kernel.body.walk())):
+        connected = ConnectedKernel(**vars(kernel), mailbox=Mailbox(devices))
+        return RemoteLowering(connected, options).run()
+    return SyncLowering(kernel, options).run()
 
 
 def _views(ref: Value) -> list[Op]:
@@ -45,11 +47,11 @@ def _indices(ref: Value) -> list[Value]:
 class RemoteLowering(SyncLowering):
     mailbox: Mailbox
 
-    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox) -> None:
+    def __init__(self, kernel: Kernel, options: Options) -> None:
         remote = list(filter(_is_remote, kernel.body.walk()))
         self._copies = [op for op in remote if op.name == "dma_start"]
         self._targets = {op.operands[1].root for op in self._copies}
-        super().__init__(kernel, options, mailbox)
+        super().__init__(kernel, options)
         self._signalled = {self._arrival(op) for op in remote}
 
     def _arrival(self, op: Op) -> Value:

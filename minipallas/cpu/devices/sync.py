@@ -14,16 +14,12 @@ from jax import lax
 from ...core import compat
 from ...core.errors import MinipallasError, SemaphoreError
 from ...core.memory import dma_semaphore
+from ...lowering.analysis.integers import bounds_of
 from ...lowering.ir import Kernel, Op, Value
 from ...lowering.ir.indexing import Access, Index, Point, Range
-from ...lowering.ranges import bounds_of
+from ...lowering.table import is_deferred
 from ..instrument import INT32, Instrumenter, first_where, whole
 from ..options import Options
-from .mailbox import Mailbox
-
-SYNC_OPS = frozenset(
-    {"dma_start", "dma_wait", "semaphore_signal", "semaphore_wait", "semaphore_read"}
-)
 
 
 def selected(ref: Value) -> Access:
@@ -61,8 +57,8 @@ def _leading(size: Any, *, shape: tuple[int, ...], axis: int) -> Any:
 class SyncLowering(Instrumenter):
     """Semaphores become scratch buffers of the whole call, so that signals can arrive early."""
 
-    def __init__(self, kernel: Kernel, options: Options, mailbox: Mailbox | None) -> None:
-        super().__init__(kernel, options, mailbox)
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        super().__init__(kernel, options)
         self._owned = [b.ref for b in kernel.with_role("scratch") if b.ref.space == "semaphore"]
         self._scopes: list[list[Value]] = []
         barrier = None
@@ -84,7 +80,7 @@ class SyncLowering(Instrumenter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.results and op.result in self.mapping and op.result.is_ref and not op.operands:
             return self.lookup(op.results)
-        if op.name in SYNC_OPS:
+        if is_deferred(op, "sync"):
             return getattr(self, op.name)(op, *operands) or ()
         results = self.copy(op, operands)
         if op.name == "scope":
@@ -214,11 +210,11 @@ class SyncLowering(Instrumenter):
         if self.options.check_copies:
             operands, params = access.pack()
             operands = [sem, self.position(sem), self.count(sem), size, *operands]
-            self.add("copy_started", operands, (), params | {"writes": writes}, effectful=True)
+            self.add("copy_started", operands, (), params | {"writes": writes})
 
     def waited(self, sem: Value, size: Value) -> None:
         if self.options.check_copies:
-            self.add("copy_waited", [sem, self.position(sem), size], (), effectful=True)
+            self.add("copy_waited", [sem, self.position(sem), size], ())
 
 
 def never_ends(root: Value, place: str, position: Any, count: Any, amount: Any) -> MinipallasError:

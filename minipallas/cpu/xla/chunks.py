@@ -7,13 +7,18 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ...lowering.ir import Kernel, Op, Region, Value
+from ...lowering.ir import Kernel, Op, Region, Trait, Value
 from .schedule import Schedule
 
 # What the programs of one chunk may hold between them. It should fit in the processor's cache.
 CHUNK_BYTES = 8 << 20
-# The operands and results of these reach memory. XLA fuses other ops into their users.
-_MATERIALISED = ("dot_general", "for", "while", "cond", "sort", "alloc", "reduce_", "arg", "cum")
+
+
+def _reaches_memory(op: Op) -> bool:
+    """Whether its operands and results do. XLA fuses other ops into their users."""
+    is_along_axes = op.has(Trait.REDUCTION) or op.has(Trait.SCAN)
+    is_control = op.has(Trait.LOOP) or op.name == "cond"
+    return is_along_axes or is_control or op.name in ("dot_general", "sort", "alloc")
 
 
 def _bytes(value: Value) -> int:
@@ -31,7 +36,7 @@ def _working_bytes(region: Region) -> int:
     born = dict.fromkeys(region.args, 0)
     last: dict[Value, int] = {}
     for position, op in enumerate(region.ops):
-        if op.name.startswith(_MATERIALISED):
+        if _reaches_memory(op):
             stored.update([x for x in op.operands if not x.is_ref], op.results)
         born.update(dict.fromkeys(op.results, position))
         last.update(dict.fromkeys([*_used_by(op), *op.results], position))

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...lowering.analysis.integers import stays_inside
 from ...lowering.emission import emit_op
 from ...lowering.ir import Kernel, Op, Region, Value
-from ...lowering.ir.indexing import Access, Index, Point, Range, all_written, refs_written
-from ..affine import stays_inside
+from ...lowering.ir.indexing import Access, Index, Point, Range, all_written, views_written
 from . import memory
 from .memory import Selection
 
@@ -36,7 +36,7 @@ def large_refs(kernel: Kernel) -> set[Value]:
     """The written refs that must never be copied."""
     large = set()
     for op in kernel.body.walk():
-        for ref in refs_written(op):
+        for ref in (view.root for view in views_written(op)):
             written = math.prod(Access.of(op).index.shape)
             if ref.size > max(_SMALL_ARRAY, _SMALL_RATIO * written):
                 large.add(ref)

@@ -17,7 +17,6 @@ from jax import lax
 
 from ...lowering.importer.indexers import positions
 from ...lowering.ir.indexing import Gather, Index, Point, Range
-from ..affine import extent_of
 from .windows import read_window, write_window
 
 # A sparser slice is gathered, since its window would be mostly gaps.
@@ -95,7 +94,7 @@ def _clamped(array: Any, selection: Selection) -> tuple[list[Any], list[int], li
     """The window of `array` nearest to the selection: starts, sizes, and how far it had to move."""
     starts, sizes, shifts = [], [], []
     for dim, length, inside in zip(selection.ranges, array.shape, selection.inside):
-        size = min(extent_of(dim), length)
+        size = min(dim.extent, length)
         start = dim.start if inside else _clip(dim.start, 0, length - size)
         starts.append(start)
         sizes.append(size)
@@ -129,8 +128,8 @@ def _read_ranges(array: Any, selection: Selection) -> Any:
     starts, sizes, shifts = _clamped(array, selection)
     ranges = selection.ranges
     window = read_window(array, starts, sizes)
-    window = _shifted(window, shifts, [extent_of(dim) for dim in ranges], selection.filler)
-    return lax.slice(window, [0] * window.ndim, window.shape, [max(d.stride, 1) for d in ranges])
+    window = _shifted(window, shifts, [dim.extent for dim in ranges], selection.filler)
+    return lax.slice(window, [0] * window.ndim, window.shape, [d.stride for d in ranges])
 
 
 def _write_ranges(array: Any, selection: Selection, value: Any, mask: Any) -> Any:

@@ -16,9 +16,9 @@ from ...core import compat
 from ...core.hostcall import host_call
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import VIEW_OPS, Op, Region
+from ...lowering.ir import Op, Region, Trait, names_with
 from ...lowering.ir.indexing import Access, Index, Point
-from ...lowering.table import ANY_OP, TABLE, emitter, expand, reject
+from ...lowering.table import ANY_OP, TABLE, defer, emitter, expand, reject
 from ...lowering.target import Target
 from . import memory
 from .evaluator import Evaluator
@@ -169,7 +169,7 @@ def allocate(context: Evaluator, op: Op) -> Any:
     return ref
 
 
-@cpu(*VIEW_OPS)
+@cpu(*names_with(Trait.VIEW))
 def view(context: Evaluator, op: Op, *operands: Any) -> Any:
     """A view costs nothing until it is accessed."""
     return op.result
@@ -278,10 +278,9 @@ TABLE.add(
 )
 
 
-@cpu(
-    *("dma_start", "dma_wait", "semaphore_signal", "semaphore_wait", "semaphore_read", "delay"),
-    *("get_barrier_semaphore", "prng_seed", "prng_random_bits", "debug_check", "multiple_of"),
+# These need state of their own, so passes turn them into loads, stores and host calls.
+_HINTS = ("multiple_of", "debug_check", "delay", "prng_seed", "prng_random_bits")
+TABLE.add(
+    *(defer(op, "sync", "cpu") for op in names_with(Trait.SYNC)),
+    *(defer(op, "hints", "cpu") for op in _HINTS),
 )
-def lowered_by_a_pass(context: Evaluator, op: Op, *operands: Any) -> Any:
-    """These need state of their own, so passes turn them into loads, stores and host calls."""
-    raise AssertionError(f"{op.name} was not lowered")

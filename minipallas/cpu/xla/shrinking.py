@@ -14,25 +14,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...core.specs import Blocked
-from ...lowering.importer.values import grid_query
-from ...lowering.index_maps import axes_used
-from ...lowering.ir import Buffer, Kernel, Op, Value
+from ...lowering.analysis.index_maps import axes_used
+from ...lowering.ir import Buffer, Kernel, Op, Trait, Value
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.rewriter import Rewriter
-from .storage import visible_dims
 
 Dimension = tuple[Value, int]
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add and asin asinh atan atan2 atanh cbrt ceil clamp clz convert_element_type
-    cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p
-    logistic lt max min mul ne neg nextafter not or population_count pow reduce_precision rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    sub tan tanh xor""".split()
-)
-_REDUCTIONS = frozenset(
-    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
-)
 _SHAPE_PARAMS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
@@ -70,9 +58,9 @@ class _Links:
 
     def _add(self, op: Op) -> None:
         params, operands = op.params, op.operands
-        if op.name in _ELEMENTWISE:
-            self._alike(op.result, *operands)
-        elif op.name in _REDUCTIONS:
+        if op.has(Trait.ELEMENTWISE):
+            self._alike(*op.results, *operands)
+        elif op.has(Trait.REDUCTION):
             kept = [i for i in range(operands[0].ndim) if i not in params["axes"]]
             self._link(operands[0], op.result, zip(kept, range(len(kept))))
         elif op.name == "broadcast_in_dim":
@@ -156,7 +144,7 @@ def without_overhang(kernel: Kernel, independent: Sequence[int]) -> Kernel:
         ((length, block),) = sizes
         if not length % block or kernel.grid[axis].size != -(-length // block):
             continue
-        starts = {(b.ref, visible_dims(b).index(dim)) for b, dim in cuts.items()}
+        starts = {(b.ref, b.visible_dims.index(dim)) for b, dim in cuts.items()}
         links = _Links(kernel)
         rows = dict(linked := links.reachable(starts))
         shared = {b.ref for b in kernel.buffers if b not in cuts and b.role != "scratch"}
@@ -189,7 +177,7 @@ class _Resizer(Rewriter):
         if buffer.ref not in self._rows:
             return buffer
         ref = self.mapping[buffer.ref] = self.like(buffer.ref)
-        dimension = visible_dims(buffer)[self._rows[buffer.ref]]
+        dimension = buffer.visible_dims[self._rows[buffer.ref]]
         block = _with_size(buffer.block, dimension, Blocked(self._size))
         shape = ref.shape if buffer.role == "scratch" else buffer.array.shape
         array = dataclasses.replace(buffer.array, shape=shape)
@@ -198,7 +186,7 @@ class _Resizer(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         params = dict(op.params)
         if op.name == "program_id":
-            return [grid_query(self, op.name, params["axis"])]
+            return [self.grid_query(op.name, params["axis"])]
         if op.name in _SHAPE_PARAMS:
             params[_SHAPE_PARAMS[op.name]] = self.like(op.result).shape
         elif "index" in params and op.operands[0] in self._rows:

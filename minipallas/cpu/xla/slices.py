@@ -6,20 +6,25 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from ...lowering.ir import ArrayType, Kernel, Op, Value
-from ...lowering.ir.indexing import ACCESS_OPS, Access, Dim, Gather, Index, Point, Range
+from ...lowering.analysis.forms import Forms
+from ...lowering.analysis.linear import Lane
+from ...lowering.ir import ArrayType, Kernel, Op, Trait, Value
+from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
 from ...lowering.rewriter import Rewriter
-from ..affine import Lane, affine
 
 
 def find_slices(kernel: Kernel) -> Kernel:
-    accesses = (Access.of(op) for op in kernel.body.walk() if op.name in ACCESS_OPS)
+    accesses = (Access.of(op) for op in kernel.body.walk() if op.has(Trait.ACCESS))
     return _SliceFinder(kernel).run() if any(a.index.has_arrays for a in accesses) else kernel
 
 
 class _SliceFinder(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._forms = Forms(kernel, shallow=True)
+
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name not in ACCESS_OPS:
+        if not op.has(Trait.ACCESS):
             return self.copy(op, operands)
         access = Access.unpack(operands, op.params)
         index = self._as_slices(access.index) if access.index.has_arrays else None
@@ -44,15 +49,15 @@ class _SliceFinder(Rewriter):
                 dims.append(dim)
                 axes += [index.result_axis(position)] if isinstance(dim, Range) else []
                 continue
-            form = affine(dim.indices)
+            form = self._forms.of(dim.indices)
             lanes = [atom for atom in form.terms if isinstance(atom, Lane)]
-            opaque = any(isinstance(atom, Value) and atom.ndim for atom in form.terms)
+            opaque = any(atom.per_element and atom not in lanes for atom in form.terms)
             if opaque or len(lanes) > 1 or (lanes and form.terms[lanes[0]] < 0):
                 return None
             if not lanes:
-                dims.append(Point(form.build(self, dim.indices.dtype)))
+                dims.append(Point(self.field(form, dim.indices.dtype)))
                 continue
-            start = form.without(lanes[0]).build(self, dim.indices.dtype)
+            start = self.field(form.without(lanes[0]), dim.indices.dtype)
             dims.append(Range(start, index.array_shape[lanes[0].number], form.terms[lanes[0]]))
             axes.append(index.array_position + lanes[0].number)
         long_axes = [axis for axis, size in enumerate(index.shape) if size != 1]

@@ -3,31 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.specs import Element, Squeezed
-from ...lowering.index_maps import block_start
-from ...lowering.ir import VIEW_OPS, Buffer, Kernel, Op, Region, Value
-from ...lowering.ir.indexing import (
-    ACCESS_OPS,
-    Access,
-    Gather,
-    Index,
-    all_written,
-    refs_read,
-    refs_written,
-)
-from ..affine import Affine, affine, extent_of, start_of, stays_inside
-
-
-@dataclasses.dataclass(frozen=True)
-class Span:
-    """`extent` elements of one dimension of an array, from `start`."""
-
-    start: Affine
-    extent: int
+from ...core.specs import Element
+from ...lowering.analysis.footprints import Footprint, Footprints, Span
+from ...lowering.ir import Buffer, Value
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,6 +28,10 @@ class Storage:
     footprints: list[list[Span]] = dataclasses.field(default_factory=list)
 
     @property
+    def memory(self) -> Value:
+        return self.buffers[0].ref
+
+    @property
     def name(self) -> str:
         return self.buffers[-1].ref.name
 
@@ -59,66 +44,31 @@ class Storage:
         return self.buffers[0].array.shape
 
 
-def block_spans(buffer: Buffer) -> list[Span]:
-    indices = map(affine, buffer.index_map.results)
-    return [Span(block_start(dim, i), dim.block_size) for dim, i in zip(buffer.block, indices)]
+def _spans(use: Footprint) -> list[Span]:
+    """Whatever an index says, nothing outside the block is touched."""
+    return [
+        span
+        if not block.start.terms or 0 <= own.bounds[0] <= own.bounds[1] < block.count
+        else block
+        for block, own, span in zip(use.block, use.local, use.spans)
+    ]
 
 
-def visible_dims(buffer: Buffer) -> list[int]:
-    """The dimension of the array behind each dimension of the ref."""
-    return [position for position, dim in enumerate(buffer.block) if not isinstance(dim, Squeezed)]
-
-
-def index_of(op: Op) -> Index:
-    """What an access or a view selects from its ref."""
-    if op.name in ACCESS_OPS or op.name == "ref_index":
-        return Access.of(op).index
-    return Index.whole(op.operands[0].shape)
-
-
-def touches(region: Region) -> Iterator[Op]:
-    return (op for op in region.walk() if op.name in ACCESS_OPS or op.name in VIEW_OPS)
-
-
-def _footprint(buffer: Buffer, index: Index) -> list[Span]:
-    spans = block_spans(buffer)
-    for dim, position in zip(index.dims, visible_dims(buffer)):
-        block = spans[position]
-        if isinstance(dim, Gather):
-            continue
-        # Whatever the index says, nothing outside the block is touched.
-        if stays_inside(dim, block.extent) or not block.start.terms:
-            spans[position] = Span(block.start + affine(start_of(dim)), extent_of(dim))
-    return spans
-
-
-def find_storage(kernel: Kernel) -> list[Storage]:
-    written = all_written(kernel.body)
+def find_storage(footprints: Footprints) -> list[Storage]:
+    kernel, written = footprints.kernel, footprints.written
+    operands, outputs = (
+        {x: i for i, x in enumerate(xs)} for xs in (kernel.operands, kernel.outputs)
+    )
     storages: dict[Value, Storage] = {}
-    operands, outputs = kernel.operands, kernel.outputs
-    for position, buffer in enumerate(operands):
-        storages[buffer.ref] = Storage([buffer], position, None, buffer.ref in written)
-    for position, buffer in enumerate(outputs):
-        storage = Storage([], None, None, False)
-        if buffer.alias is not None:
-            storage = storages[operands[buffer.alias].ref]
-        storage.buffers.append(buffer)
-        storage.result = position
-        storage.written |= buffer.ref in written
-        storages[buffer.ref] = storage
-    for buffer in kernel.with_role("scratch"):
-        storage = Storage([], None, None, buffer.ref in written)
-        if buffer.alias is not None:  # A second window on a twin: see `Instrumenter.whole_twin`.
-            storage = storages[kernel.buffers[buffer.alias].ref]
-        storage.buffers.append(buffer)
-        storages[buffer.ref] = storage
-
-    buffers = {buffer.ref: buffer for buffer in kernel.buffers}
-    for region in (kernel.body, *(buffer.index_map for buffer in kernel.buffers)):
-        for op in touches(region):
-            if (ref := op.operands[0]) in buffers:
-                storages[ref].footprints.append(_footprint(buffers[ref], index_of(op)))
-    return list(dict.fromkeys(storages.values()))
+    for buffer in kernel.buffers:
+        memory = footprints.memory[buffer.ref]
+        if memory not in storages:
+            spans = list(map(_spans, footprints.of(memory)))
+            storages[memory] = Storage([], operands.get(buffer), None, memory in written, spans)
+        storages[memory].buffers.append(buffer)
+        if buffer in outputs:
+            storages[memory].result = outputs[buffer]
+    return list(storages.values())
 
 
 def padded_extent(storage: Storage, dimension: int) -> tuple[int, int]:
@@ -131,16 +81,3 @@ def padded_extent(storage: Storage, dimension: int) -> tuple[int, int]:
         blocks = -(-(before + size + after) // max(dim.block_size, 1))
         low, high = min(low, -before), max(high, max(blocks, 1) * dim.block_size - before)
     return low, high
-
-
-def read_after_write(region: Region, source: Value, result: Value, written: bool = False) -> bool:
-    """Whether a step may read `source` after it has written `result`."""
-    for op in region.ops:
-        if written and source in refs_read(op):
-            return True
-        inner = any(result in all_written(nested) for nested in op.regions)
-        repeats = inner and op.name in ("for", "while")
-        if any(read_after_write(r, source, result, written or repeats) for r in op.regions):
-            return True
-        written = written or inner or result in refs_written(op)
-    return False

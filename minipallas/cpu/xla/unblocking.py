@@ -10,24 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...lowering.analysis.footprints import block_spans
+from ...lowering.analysis.forms import Forms
+from ...lowering.analysis.integers import stays_inside
+from ...lowering.analysis.linear import Linear
 from ...lowering.importer.indexers import as_ref, positions
 from ...lowering.importer.kernel import whole_buffer
-from ...lowering.importer.memory import read_whole
-from ...lowering.ir import VIEW_OPS, Buffer, Kernel, Op, RefType, Value
+from ...lowering.ir import Buffer, Kernel, Op, RefType, Trait, Value
 from ...lowering.ir.indexing import (
-    ACCESS_OPS,
     Access,
     Dim,
     Gather,
     Index,
     Point,
     Range,
-    all_written,
 )
 from ...lowering.rewriter import Rewriter
-from ..affine import Affine, affine, start_of, stays_inside
 from .schedule import Layout
-from .storage import block_spans, index_of, read_after_write, visible_dims
 
 
 def within(*operands: Any, index: Index, limits: tuple[int | None, ...]) -> Any:
@@ -49,42 +48,17 @@ def validity(rewriter: Rewriter, index: Index, shape: Sequence[int]) -> Value | 
     return rewriter.apply(within, *operands, index=static, limits=limits)
 
 
-def stale_inputs(kernel: Kernel) -> list[Buffer]:
-    """Aliased inputs whose block must keep its contents while the step writes the output."""
-    pairs = [(kernel.operands[b.alias], b) for b in kernel.outputs if b.alias is not None]
-    written = all_written(kernel.body)
-    return [
-        source
-        for source, result in pairs
-        if source.ref.space not in ("any", "hbm", "semaphore")
-        and source.ref not in written
-        and read_after_write(kernel.body, source.ref, result.ref)
-    ]
+def _index_of(op: Op) -> Index:
+    """What an access or a view selects from its ref."""
+    return Access.of(op).index if "index" in op.params else Index.whole(op.operands[0].shape)
 
 
-def snapshot_inputs(kernel: Kernel) -> Kernel:
-    """Makes each step copy the blocks of `stale_inputs` before it starts."""
-    stale = stale_inputs(kernel)
-    if not stale:
-        return kernel
-    rewriter = Rewriter(kernel)
-    with rewriter.region() as body:
-        for buffer in stale:
-            (copy,) = rewriter.add("alloc", (), [buffer.ref.type])
-            value = read_whole(rewriter, buffer.ref)
-            operands, params = Access(copy, Index.whole(copy.shape), (value,)).pack()
-            rewriter.add("store", operands, (), params, effectful=True)
-            rewriter.mapping[buffer.ref] = copy
-        rewriter.rewrite_ops(kernel.body.ops)
-    return kernel.replace(body=body)
-
-
-class Flattener(Rewriter):
+class Unblocker(Rewriter):
     """The result has one whole buffer for each layout, in order."""
 
     def __init__(self, kernel: Kernel, layouts: Sequence[Layout], filler: Callable[..., Any]):
         super().__init__(kernel)
-        self._filler = filler
+        self._filler, self._forms = filler, Forms(kernel, shallow=True)
         self._tiles: list[Buffer] = []
         self._places: dict[Value, tuple[Buffer, Layout, Value]] = {}
         for layout in layouts:
@@ -101,11 +75,11 @@ class Flattener(Rewriter):
         return self.kernel.replace(buffers=tuple(self._tiles), body=body)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        is_access = op.name in ACCESS_OPS
-        if not (is_access or op.name in VIEW_OPS) or op.operands[0] not in self._places:
+        is_access = op.has(Trait.ACCESS)
+        if not (is_access or op.has(Trait.VIEW)) or op.operands[0] not in self._places:
             return self.copy(op, operands)
         buffer, layout, tile = self._places[op.operands[0]]
-        index = self._absolute(buffer, layout, index_of(op))
+        index = self._absolute(buffer, layout, _index_of(op))
         if not is_access:
             view = as_ref(self, Access(tile, index))
             return [view] if op.name == "ref_index" else self.copy(op, [view])
@@ -134,17 +108,17 @@ class Flattener(Rewriter):
 
     def _absolute(self, buffer: Buffer, layout: Layout, index: Index) -> Index:
         """`index`, of the old kernel, as an index of the tile."""
-        own = dict(zip(visible_dims(buffer), index.dims))
+        own = dict(zip(buffer.visible_dims, index.dims))
         dims: list[Dim] = []
-        for position, span in enumerate(block_spans(buffer)):
+        for position, span in enumerate(block_spans(self._forms, buffer)):
             offset = span.start - layout.origin[position]
             dtype = np.int64 if layout.shape[position] >= 2**31 else np.int32
             dims.append(self._moved(own.get(position, Point(0)), offset, dtype))
         return dataclasses.replace(index, dims=tuple(dims))
 
-    def _moved(self, dim: Dim, offset: Affine, dtype: Any) -> Dim:
+    def _moved(self, dim: Dim, offset: Linear, dtype: Any) -> Dim:
         if isinstance(dim, Gather):
             (indices,) = self.lookup([dim.indices])
-            return Gather(self.apply(lax.add, indices, offset.build(self, indices.dtype)))
-        start = (offset + affine(start_of(dim))).build(self, dtype)
+            return Gather(self.apply(lax.add, indices, self.compute(offset, indices.dtype)))
+        start = self.field(offset + self._forms.of(dim.start), dtype)
         return Range(start, dim.size, dim.stride) if isinstance(dim, Range) else Point(start)

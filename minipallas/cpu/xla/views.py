@@ -114,7 +114,7 @@ class _Bypass(Rewriter):
                 if ref.size < parent.size:
                     mask, *where = self.call(_word_rows, mask, *where, parts=value.shape[-1])
         operands, params = _at(ref.root, where, values=(value,), mask=mask).pack()
-        self.add("store", operands, (), params, effectful=True)
+        self.add("store", operands, (), params)
 
     def _store_parts(
         self, words: Value, parts: int, where: list[Value], value: Value, mask: Value

@@ -63,8 +63,15 @@ _write_p = _primitive("write_window", _write, lambda x, *_: x, _batch_write)
 
 
 def _same_dtype(starts: Sequence[Any]) -> list[Any]:
-    wide = any(getattr(start, "dtype", None) == np.int64 for start in starts)
-    return [jnp.asarray(start, np.int64 if wide else np.int32) for start in starts]
+    wide = any(np.dtype(getattr(start, "dtype", np.int32)).itemsize == 8 for start in starts)
+    dtype = np.int64 if wide else np.int32
+
+    def signed(start: Any) -> Any:
+        if getattr(start, "dtype", None) in (np.uint32, np.uint64):  # It must not turn negative.
+            start = lax.min(start, np.array(np.iinfo(start.dtype).max // 2, start.dtype))
+        return jnp.asarray(start, dtype)
+
+    return list(map(signed, starts))
 
 
 def read_window(array: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:

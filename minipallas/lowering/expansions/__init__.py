@@ -1,6 +1,6 @@
 """Expansions that every target shares, by op family. Importing a family adds it to the table."""
 
-from . import (  # noqa: F401  # noqa: F401
+from . import (  # noqa: F401
     casts,
     dots,
     elementary,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ..analysis.integers import bounds_of, counter_facts
 from ..ir import ArrayType, Region, Value
-from ..ranges import bounds_of
 from .walker import Importer, imports, type_of
 
 Body = Callable[[Value, Sequence[Value]], Sequence[Value]]
@@ -73,11 +72,7 @@ def _portable_branch(platforms: Sequence[Any]) -> int:
 def counted_loop(
     importer: Importer, lower: Value, upper: Value, carry: Sequence[Value], body: Body
 ) -> Sequence[Value]:
-    counter = Value(ArrayType((), lower.dtype))
-    low, high = bounds_of(lower)[0], bounds_of(upper)[1] - 1
-    if high >= np.iinfo(np.int32).max - 1 and lower.dtype == np.int32:
-        high = math.inf
-    counter.bounds = low, max(low, high)
+    counter = Value(ArrayType((), lower.dtype), facts=counter_facts(lower, upper))
     args = _fresh(carry)
     region = _region(importer, [counter, *args], lambda: body(counter, args))
     return importer.add("for", [lower, upper, *carry], [x.type for x in carry], regions=[region])
@@ -95,7 +90,8 @@ def _unrolled_loop(
         start = importer.apply(lax.add, first, importer.apply(lax.mul, number, unroll))
         return run(start, unroll, carry)
 
-    if unroll == 1 and length > 1:
+    # If the counter might wrap around, the loop counts from 0 and adds `first` in its body.
+    if unroll == 1 and length > 1 and bounds_of(first)[1] + length <= np.iinfo(first.dtype).max:
         return counted_loop(importer, first, importer.apply(lax.add, first, length), carry, body)
     groups = length // unroll if 0 < unroll < length else 0
     if groups:
@@ -125,7 +121,7 @@ def _counts(jaxpr: Any, argument: Any, result: Any) -> bool:
     if eqn is None or eqn.primitive.name != "add":
         return False
     left, right = (_source(jaxpr, atom)[0] for atom in eqn.invars)
-    return left is argument and isinstance(right, compat.Literal) and right.val == 1
+    return left is argument and isinstance(right, compat.Literal) and bool(right.val == 1)
 
 
 def _row(stack: Any, position: Any) -> Any:
@@ -155,8 +151,9 @@ def _scan(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
         if params["reverse"]:
             row = importer.apply(lax.sub, length - 1, row)
         rows = [importer.apply(_row, stack, row) for stack in inputs]
-        args = [*constants, *[counter] * counts, *state[: len(carry)], *rows]
-        results = importer.inline(params["jaxpr"], args)[counts:]
+        index = [counter] if counts else []
+        args = [*constants, *index, *state[: len(carry)], *rows]
+        results = importer.inline(params["jaxpr"], args)[len(index) :]
         updates = zip(state[len(carry) :], results[len(carry) :])
         return [*results[: len(carry)], *(importer.apply(_with_row, *u, row) for u in updates)]
 

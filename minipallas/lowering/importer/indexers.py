@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
-from ...core.errors import OutOfBoundsError, OutOfScopeError
+from ...core.errors import IndexingError, OutOfBoundsError, OutOfScopeError
 from ...core.refs import PadTransform, array_position
+from ..analysis.integers import bounds_of
 from ..ir import RefType, Value
 from ..ir.indexing import Access, Dim, Gather, Index, Point, Range
-from ..ranges import bounds_of
 from .walker import Importer
 
 Field = int | Value
@@ -50,6 +50,13 @@ def as_ref(importer: Importer, access: Access) -> Value:
     """The selected part of a ref, as a ref."""
     if access.index.is_whole(access.ref.shape):
         return access.ref
+    if access.index.repeats:
+        raise IndexingError(
+            ref=access.ref.root.name,
+            problem="a view with a stride of 0 can only be loaded or stored",
+            remedy="Take one position, and broadcast the loaded value.",
+            location=importer.location,
+        )
     operands, params = access.pack()
     view = RefType(access.index.shape, access.ref.dtype, access.ref.space)
     return importer.add("ref_index", operands, [view], params)[0]
@@ -203,6 +210,17 @@ def positions(index: Index) -> list[Any]:
             axes = range(index.array_position, index.array_position + len(index.array_shape))
             found.append(lax.broadcast_in_dim(dim.indices, shape, axes))
     return found
+
+
+def _positions(*operands: Any, index: Index) -> list[Any]:
+    return positions(index.fill(iter(operands)))
+
+
+def as_arrays(importer: Importer, index: Index) -> Index:
+    """The same elements, with an index array for every dimension."""
+    static, operands = index.flatten()
+    arrays = importer.call(_positions, *operands, index=static)
+    return Index(tuple(map(Gather if index.shape else Point, arrays)), index.shape)
 
 
 def _composed_positions(*operands: Any, outer: Index, inner: Index) -> list[Any]:

@@ -13,13 +13,10 @@ from ...core.settings import InterpretParams
 from ...core.specs import BlockDim, Blocked, Squeezed, squeezed
 from ..ir import ArrayType, Buffer, Kernel, RefType, Value
 from ..ir.indexing import Access, Dim, Index, Point, Range
+from ..ir.nodes import UNWINDOWED_SPACES
 from .indexers import as_ref
 from .memory import read_whole
-from .values import grid_query
 from .walker import Importer, type_of
-
-# Operands in these spaces are not pipelined, so a batch of them is passed whole.
-_UNBLOCKED_SPACES = ("any", "hbm", "host", "semaphore")
 
 
 def import_kernel(launch: Launch) -> Kernel:
@@ -104,10 +101,10 @@ def _buffer(
         for size, axis in zip(array.shape, _batch_axes(operand)):
             if axis is None:
                 dim, index = next(own)
-            elif operand.space in _UNBLOCKED_SPACES:
+            elif operand.space in UNWINDOWED_SPACES:
                 dim, index = Blocked(size), importer.constant(0, np.int32)
             else:
-                dim, index = squeezed, grid_query(importer, "program_id", axis)
+                dim, index = squeezed, importer.grid_query("program_id", axis)
             block.append(dim)
             indices.append(importer.convert(index, np.int64 if size >= 2**31 else np.int32))
         index_map.results = tuple(indices)
@@ -132,19 +129,17 @@ def _block_indices(importer: Importer, operand: Operand, prefetch: list[Value]) 
     indices = []
     if operand.index_map is not None:
         axes = [position for position, axis in enumerate(importer.grid) if not axis.batched]
-        point = [grid_query(importer, "program_id", axis) for axis in axes]
+        point = [importer.grid_query("program_id", axis) for axis in axes]
         indices = importer.inline(operand.index_map, [*point, *prefetch])
     return indices + [importer.constant(0, np.int32) for _ in operand.block[len(indices) :]]
 
 
 def _own_batch(importer: Importer, buffer: Buffer, operand: Operand) -> Value:
     """The ref as the kernel's code expects it, without the dimensions that `vmap` added."""
-    if not operand.batch_dims or operand.space not in _UNBLOCKED_SPACES:
+    if not operand.batch_dims or operand.space not in UNWINDOWED_SPACES:
         return buffer.ref
     dims: list[Dim] = [
-        Range(0, dim.block_size)
-        if axis is None
-        else Point(grid_query(importer, "program_id", axis))
+        Range(0, dim.block_size) if axis is None else Point(importer.grid_query("program_id", axis))
         for dim, axis in zip(buffer.block, _batch_axes(operand))
         if not isinstance(dim, Squeezed)
     ]

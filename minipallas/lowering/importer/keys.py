@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core import compat
+from ...core.dtypes import is_key
 from ..ir import Value, is_64_bit
-from .walker import KEYED, Importer, imports, is_key, trace, type_of
+from .walker import KEYED, Importer, imports, trace, type_of
 
 
 def _splice(importer: Importer, eqn: Any, fn: Any, operands: list[Value]) -> list[Value]:
@@ -34,11 +35,13 @@ def _generator_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequen
 @imports(KEYED)
 def word_by_word(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     """An op that moves or compares keys does the same to each of their words."""
-    aval = next(atom.aval for atom in (*eqn.invars, *eqn.outvars) if is_key(atom.aval))
+    aval = next(atom.aval for atom in (*eqn.invars, *eqn.outvars) if is_key(atom.aval.dtype))
     words = type_of(aval).shape[aval.ndim :]
 
     def on_word(data: Sequence[Any], word: tuple[int, ...]) -> list[Any]:
-        args = [x[(..., *word)] if is_key(atom.aval) else x for atom, x in zip(eqn.invars, data)]
+        args = [
+            x[(..., *word)] if is_key(atom.aval.dtype) else x for atom, x in zip(eqn.invars, data)
+        ]
         results = eqn.primitive.bind(*args, **eqn.params)
         return results if eqn.primitive.multiple_results else [results]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from ...core import compat
 from ...core.effects import PackedView
 from ...core.errors import IndexingError, OutOfScopeError
 from ..ir import ArrayType, Value
-from ..ir.indexing import Access
-from .indexers import Written, as_ref, resolve
+from ..ir.indexing import Access, Range
+from .indexers import Written, as_arrays, as_ref, resolve
 from .walker import Importer, imports, type_of
 
 _ENCODING = ("operand_tree", "results")
@@ -32,11 +33,24 @@ def _access(importer: Importer, name: str, access: Access, **hints: Any) -> Sequ
     shape = access.index.shape
     if None in shape:
         raise _dynamic_size_error(importer, access)
+    if access.index.repeats and name == "load" and access.mask is None:
+        return [_load_once(importer, access, hints)]
+    if access.index.repeats:
+        access = access.replace(index=as_arrays(importer, access.index))
     operands, params = access.pack()
     params |= {key: value for key, value in hints.items() if value}
     types = [] if name in ("store", "addupdate") else [ArrayType(shape, access.ref.dtype)]
-    effectful = name != "load" or bool(hints.get("volatile"))
-    return importer.add(name, operands, types, params, effectful=effectful)
+    return importer.add(name, operands, types, params, effectful=bool(hints.get("volatile")))
+
+
+def _load_once(importer: Importer, access: Access, hints: dict[str, Any]) -> Value:
+    """A load with a stride of 0, as one of a single position and a broadcast."""
+    dims = tuple(
+        Range(dim.start, min(dim.size, 1)) if isinstance(dim, Range) and not dim.stride else dim
+        for dim in access.index.dims
+    )
+    once = access.replace(index=dataclasses.replace(access.index, dims=dims))
+    return importer.broadcast(_access(importer, "load", once, **hints)[0], access.index.shape)
 
 
 @imports("get", "swap", "addupdate")
@@ -105,7 +119,7 @@ def kernel_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[V
     ]
     name = {"kernel_print": "debug_print"}.get(eqn.primitive.name, eqn.primitive.name)
     types = [type_of(variable.aval) for variable in eqn.outvars]
-    results = importer.add(name, flat, types, params, effectful=True)
+    results = importer.add(name, flat, types, params)
     for result in results:
         result.name = "the barrier semaphore" if result.is_ref else ""
     return results
@@ -117,7 +131,7 @@ def _allocate(importer: Importer, aval: Any, name: str = "") -> Value:
     return ref
 
 
-def _fill(importer: Importer, ref: Value, value: Value) -> None:
+def write_whole(importer: Importer, ref: Value, value: Value) -> None:
     _access(importer, "store", resolve(importer, ref, ()).replace(values=(value,)))
 
 
@@ -142,7 +156,7 @@ def _run_scoped(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
 def _new_ref(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     ref = _allocate(importer, eqn.outvars[0].aval)
     for value in operands:
-        _fill(importer, ref, value)
+        write_whole(importer, ref, value)
     return [ref]
 
 
@@ -164,7 +178,7 @@ def _run_state(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[
         value = next(given) if initialised else None
         ref = value if value is not None and value.is_ref else _allocate(importer, variable.aval)
         if value is not None and not value.is_ref:
-            _fill(importer, ref, value)
+            write_whole(importer, ref, value)
         refs.append(ref)
         if value is not None:
             results.append((value, ref))

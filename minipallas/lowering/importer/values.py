@@ -12,24 +12,23 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ...core.dtypes import is_key
 from ...core.errors import ArgumentError
-from ..ir import ArrayType, Value
+from ..analysis.integers import between
+from ..ir import ArrayType, Trait, Value, names_with
+from ..op_names import op_name
 from ..undefined import filler
 from .keys import word_by_word
 from .memory import read_whole
-from .walker import PLAIN, Importer, imports, is_key, trace, type_of
+from .walker import PLAIN, Importer, imports, trace, type_of
 
-BROADCASTING = frozenset(
-    """add sub mul div rem max min pow atan2 nextafter and or xor shift_left shift_right_logical
-    shift_right_arithmetic eq ne lt le gt ge eq_to lt_to le_to select_n clamp complex mulhi igamma
-    igammac igamma_grad_a zeta polygamma regularized_incomplete_beta threefry2x32""".split()
-)
+_ELEMENTWISE = frozenset(names_with(Trait.ELEMENTWISE))
 _SHARDING_PARAMS = ("sharding", "out_sharding")
 
 
 @imports(PLAIN)
 def plain(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    name = eqn.primitive.name
+    name = op_name(eqn.primitive)
     if (meaning := compat.lower_high_level(eqn)) is not None:
         return importer.splice(trace(meaning, [x.type for x in operands]), operands)
     for axis in compat.named_axes_used(eqn):
@@ -42,7 +41,7 @@ def plain(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
                 location=importer.location,
             )
     types = [type_of(variable.aval) for variable in eqn.outvars]
-    if name in BROADCASTING:
+    if name in _ELEMENTWISE:
         operands = [importer.broadcast(operand, types[0].shape) for operand in operands]
     params = {key: None if key in _SHARDING_PARAMS else value for key, value in eqn.params.items()}
     if len(types) == 1 and isinstance(types[0], ArrayType) and not eqn.effects:
@@ -63,6 +62,19 @@ def _identity(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[V
 @imports("add_any")
 def _add_any(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     return importer.call(lax.add, *operands)
+
+
+@imports("broadcast_in_dim")
+def _broadcast(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    """Dimensions that are out of order also transpose."""
+    dims = list(eqn.params["broadcast_dimensions"])
+    if is_key(eqn.invars[0].aval.dtype):
+        return word_by_word(importer, eqn, operands)
+    if dims == sorted(dims):
+        return plain(importer, eqn, operands)
+    order = tuple(np.argsort(dims).tolist())
+    ordered = importer.apply(lax.transpose, operands[0], permutation=order)
+    return [importer.broadcast(ordered, eqn.params["shape"], sorted(dims))]
 
 
 @imports("squeeze")
@@ -92,16 +104,7 @@ def _grid_query(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
         first = len(values) // 2 if eqn.primitive.name == "num_programs" else 0
         return [values[first + eqn.params["axis"]]]
     axis = eqn.params["axis"] + sum(axis.batched for axis in importer.grid)
-    return [grid_query(importer, eqn.primitive.name, axis)]
-
-
-def grid_query(importer: Importer, name: str, axis: int) -> Value:
-    size = importer.grid[axis].size
-    if name == "program_id" and size == 1:
-        return importer.constant(0, np.int32)
-    (value,) = importer.add(name, (), [ArrayType((), np.dtype(np.int32))], {"axis": axis})
-    value.bounds = (int(name == "num_programs"), math.inf if size is None else max(size - 1, 0))
-    return value
+    return [importer.grid_query(eqn.primitive.name, axis)]
 
 
 @imports("axis_index")
@@ -110,7 +113,7 @@ def _axis_index(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
     (name,) = names if isinstance(names, tuple) else (names,)
     for position, axis in enumerate(importer.grid):
         if axis.name == name:
-            return [grid_query(importer, "program_id", position)]
+            return [importer.grid_query("program_id", position)]
     sizes = dict(importer.mesh)
     if name not in sizes:
         raise ArgumentError(
@@ -121,7 +124,7 @@ def _axis_index(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
             location=importer.location,
         )
     (device,) = importer.add("device_id", (), [ArrayType((), np.dtype(np.int32))])
-    device.bounds = 0, math.prod(sizes.values()) - 1
+    device.facts = between(0, math.prod(sizes.values()) - 1)
     stride = math.prod(list(sizes.values())[list(sizes).index(name) + 1 :])
     return [importer.apply(lax.rem, importer.apply(lax.div, device, stride), sizes[name])]
 
@@ -143,7 +146,7 @@ def _jax_debug_print(importer: Importer, eqn: Any, operands: list[Value]) -> Seq
                 values.append(value)
             else:
                 fmt += _escaped(format(value, spec or ""))
-    return importer.add("debug_print", values or operands, (), {"fmt": fmt}, effectful=True)
+    return importer.add("debug_print", values or operands, (), {"fmt": fmt})
 
 
 def _escaped(text: str) -> str:
@@ -155,7 +158,7 @@ def _checkify_check(importer: Importer, eqn: Any, operands: list[Value]) -> Sequ
     for failed, message in compat.checkify_conditions(eqn, operands):
         params = {"message": message, "enabled": compat.debug_checks.value}
         holds = importer.apply(lax.bitwise_not, importer.apply(jnp.any, failed))
-        importer.add("debug_check", [holds], (), params, effectful=True)
+        importer.add("debug_check", [holds], (), params)
     return []
 
 
@@ -163,7 +166,7 @@ def _checkify_check(importer: Importer, eqn: Any, operands: list[Value]) -> Sequ
 def _dynamic_slice(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     """A dynamic slice at constant starts, as `x[3]` and unrolled loops give, is a static one."""
     array, *starts = operands
-    if is_key(eqn.invars[0].aval):
+    if is_key(eqn.invars[0].aval.dtype):
         return word_by_word(importer, eqn, operands)
     if any(start.constant is None for start in starts):
         return plain(importer, eqn, operands)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ...core import compat
+from ...core.dtypes import is_key
 from ...core.effects import KernelEffect
 from ...core.errors import NestingError
 from ...core.grid import GridAxis
@@ -19,9 +19,13 @@ from ...core.location import Location
 from ...core.memory import HOST, MemorySpace, TpuMemorySpace, space_name
 from ...core.refs import KernelRef
 from ...core.settings import NESTING_LIMIT
+from ..analysis.integers import DYNAMIC_SIZE_FACTS, grid_index_facts
 from ..builder import Builder
-from ..ir import ArrayType, RefType, Type, Value, is_64_bit
+from ..failures import blame
+from ..ir import ArrayType, RefType, Trait, Type, Value, is_64_bit
 from ..ir.indexing import Access
+from ..ir.ops import DEFINITIONS
+from ..op_names import op_name
 
 Handler = Callable[["Importer", Any, list[Value]], Sequence[Value]]
 # How to import the primitives that do not become one op of the same name.
@@ -38,10 +42,6 @@ def imports(*names: str) -> Callable[[Handler], Handler]:
         return handler
 
     return register
-
-
-def is_key(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
 def type_of(aval: Any) -> Type:
@@ -125,6 +125,15 @@ class Importer(Builder):
         values = [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
         return self.call(fn, *values, **static)[0]
 
+    def grid_query(self, name: str, axis: int) -> Value:
+        """`program_id` or `num_programs`, of an axis that counts those of `vmap`."""
+        size, is_index = self.grid[axis].size, name == "program_id"
+        if size == 1 or (size is not None and not is_index):
+            return self.constant(0 if is_index else size, np.int32)
+        (value,) = self.add(name, (), [ArrayType((), np.dtype(np.int32))], {"axis": axis})
+        value.facts = grid_index_facts(size) if is_index else DYNAMIC_SIZE_FACTS
+        return value
+
     def splice(self, traced: Traced, operands: Sequence[Value]) -> list[Value]:
         """Appends a traced function's ops, all at the current location."""
         with self.nested(follows_source=False, levels=0):
@@ -158,32 +167,38 @@ class Importer(Builder):
         for eqn in jaxpr.eqns:
             if self._follows_source:
                 self.location = compat.user_location(eqn) or outer
-            values.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars)))))
+            try:
+                results = self._equation(eqn, list(map(read, eqn.invars)))
+            except Exception as failure:
+                blame(failure, eqn.primitive.name, self.location)
+                raise
+            values.update(zip(eqn.outvars, results))
         return list(map(read, jaxpr.outvars))
 
     def _equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-        handler = _HANDLERS.get(eqn.primitive.name)
+        handler = _HANDLERS.get(op_name(eqn.primitive))
         if handler is None:
             avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
             extended = [aval for aval in avals if not isinstance(aval.dtype, np.dtype)]
-            handler = _HANDLERS[KEYED if any(map(is_key, extended)) else PLAIN]
+            handler = _HANDLERS[KEYED if any(is_key(aval.dtype) for aval in extended) else PLAIN]
         return handler(self, eqn, operands)
 
     def array(self, array: Any, aval: Any = None) -> Value:
         """A constant. An array of one repeated value becomes a broadcast scalar."""
-        if hasattr(array, "dtype") and is_key(array):
+        if hasattr(array, "dtype") and is_key(array.dtype):
             array, aval = compat.key_data(array), None
         data = np.asarray(array)
         dtype, weak = (data.dtype, False) if aval is None else (aval.dtype, aval.weak_type)
         if data.ndim and not data.size:
             return self.full(data.shape, 0, dtype)
-        if data.ndim and data.tobytes() == data.flat[:1].tobytes() * data.size:
-            return self.full(data.shape, data.flat[0], dtype, weak)
+        if data.ndim and data.tobytes() == data.reshape(-1)[:1].tobytes() * data.size:
+            return self.full(data.shape, data.reshape(-1)[0], dtype, weak)
         return self.constant(data, dtype, weak)
 
 
-def _ir_op_abstract_eval(*_: Any, types: Sequence[Type], effectful: bool, **__: Any) -> Any:
-    return [aval_of(type_) for type_ in types], {KernelEffect()} if effectful else set()
+def _ir_op_abstract_eval(*_: Any, op: str, types: Sequence[Type], **__: Any) -> Any:
+    effects = {KernelEffect()} if Trait.EFFECT in DEFINITIONS[op].traits else set()
+    return [aval_of(type_) for type_ in types], effects
 
 
 _ir_op_p = compat.new_primitive("ir_op", _ir_op_abstract_eval)
@@ -193,13 +208,11 @@ def ir_op(
     name: str,
     operands: Sequence[Any],
     types: Sequence[Type] = (),
-    *,
-    effectful: bool = False,
     **params: Any,
 ) -> list[Any]:
     """In an expansion: emits exactly this op, which may be one that only a target knows."""
     items = tuple(params.items())
-    return _ir_op_p.bind(*operands, op=name, types=tuple(types), effectful=effectful, params=items)
+    return _ir_op_p.bind(*operands, op=name, types=tuple(types), params=items)
 
 
 def access_op(name: str, access: Access, **params: Any) -> Any:
@@ -208,17 +221,11 @@ def access_op(name: str, access: Access, **params: Any) -> Any:
     types = (
         [] if name in ("store", "addupdate") else [ArrayType(access.index.shape, access.ref.dtype)]
     )
-    results = ir_op(name, operands, types, effectful=name != "load", **{**params, **packed})
+    results = ir_op(name, operands, types, **{**params, **packed})
     return results[0] if results else None
 
 
 @imports("ir_op")
 def _import_ir_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     params = eqn.params
-    return importer.add(
-        params["op"],
-        operands,
-        params["types"],
-        dict(params["params"]),
-        effectful=params["effectful"],
-    )
+    return importer.add(params["op"], operands, params["types"], dict(params["params"]))

@@ -1,10 +1,11 @@
 """The small typed IR that lies between a jaxpr and a target."""
 
+from .definition import Trait
 from .nodes import (
-    VIEW_OPS,
     ArrayType,
     Bounds,
     Buffer,
+    Facts,
     Kernel,
     Op,
     RefType,
@@ -14,3 +15,21 @@ from .nodes import (
     Value,
     is_64_bit,
 )
+from .ops import names_with
+
+__all__ = [
+    "ArrayType",
+    "Bounds",
+    "Buffer",
+    "Facts",
+    "Kernel",
+    "Op",
+    "RefType",
+    "Region",
+    "Step",
+    "Trait",
+    "Type",
+    "Value",
+    "is_64_bit",
+    "names_with",
+]

@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from .definition import FOREIGN
 from .nodes import Op, Region, Value
 
 # In these three classes a field is a Python int if it is static. Otherwise it is an operand: an IR
 # value, a tracer or an MLIR value, as the case may be. Negative indices have been wrapped. Static
-# ones are in bounds unless the access is masked.
+# ones are in bounds unless the access is masked. Each selects within `extent` from its `start`.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -18,6 +19,14 @@ class Point:
     """One position; the dimension is dropped."""
 
     index: Any
+
+    @property
+    def start(self) -> Any:
+        return self.index
+
+    @property
+    def extent(self) -> int:
+        return 1
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -28,12 +37,25 @@ class Range:
     size: Any
     stride: int = 1
 
+    @property
+    def extent(self) -> int:
+        """How far it reaches from its start, with the gaps. Its size must be static."""
+        return max((self.size - 1) * self.stride + 1, 0)
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Gather:
     """An integer array of the shape `Index.array_shape`."""
 
     indices: Any
+
+    @property
+    def start(self) -> Any:
+        return self.indices
+
+    @property
+    def extent(self) -> int:
+        return 1
 
 
 Dim = Point | Range | Gather
@@ -63,6 +85,11 @@ class Index:
     @property
     def has_arrays(self) -> bool:
         return any(isinstance(dim, Gather) for dim in self.dims)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it has a stride of 0, which the importer lets into no op."""
+        return any(isinstance(dim, Range) and not dim.stride for dim in self.dims)
 
     def result_axis(self, position: int) -> int:
         """The axis of the result that the `Range` at `position` gives."""
@@ -165,28 +192,27 @@ class Access:
         return dataclasses.replace(self, **changes)
 
 
-_READS = frozenset({"load", "swap", "addupdate", "atomic", "atomic_cas"})
-_WRITES = frozenset({"store", "swap", "addupdate", "atomic", "atomic_cas"})
-ACCESS_OPS = _READS | _WRITES
+def views_read(op: Op) -> list[Value]:
+    """The refs, as `op` is given them, whose data it reads. Its regions do not count."""
+    if op.name == "dma_start" and op.params["add"]:
+        return list(op.operands[:2])
+    return _views(op, op.definition.reads)
 
 
-def refs_read(op: Op) -> list[Value]:
-    """The buffers and allocations whose data `op` itself reads."""
-    if op.name == "dma_start":
-        return [ref.root for ref in op.operands[: 2 if op.params["add"] else 1]]
-    return [op.operands[0].root] if op.name in _READS else []
+def views_written(op: Op) -> list[Value]:
+    return _views(op, op.definition.writes)
 
 
-def refs_written(op: Op) -> list[Value]:
-    """The buffers and allocations whose data `op` itself writes."""
-    if op.name == "dma_start":
-        return [op.operands[1].root]
-    return [op.operands[0].root] if op.name in _WRITES else []
+def _views(op: Op, positions: tuple[int, ...]) -> list[Value]:
+    if op.definition is FOREIGN:
+        return [operand for operand in op.operands if operand.is_ref]
+    return [op.operands[position] for position in positions]
 
 
 def all_read(region: Region) -> set[Value]:
-    return {ref for op in region.walk() for ref in refs_read(op)}
+    """The buffers and allocations whose data is read anywhere in `region`."""
+    return {view.root for op in region.walk() for view in views_read(op)}
 
 
 def all_written(region: Region) -> set[Value]:
-    return {ref for op in region.walk() for ref in refs_written(op)}
+    return {view.root for op in region.walk() for view in views_written(op)}

@@ -1,46 +1,22 @@
-"""The small typed IR that lies between a jaxpr and a target.
-
-Ops keep the names and parameters of JAX's primitives, and their operands are broadcast
-explicitly. A region may use any value defined before it. The importer adds these ops, where
-[x] is an operand that a parameter announces:
-
-    constant()                      value: a NumPy array. Targets other than the CPU see scalars.
-    program_id(), num_programs()    axis, counting the axes that vmap added
-    device_id()                     this device's position in the flattened mesh
-    for(lower, upper, *carry)       region (i, *carry) -> carry; step 1; int32 or int64
-    while(*carry)                   regions (*carry) -> bool and (*carry) -> carry
-    cond(index)                     one region per branch; a bool index picks (false, true), and
-                                    an int32 index is in range
-    scope()                         one region; what it allocates ends with it
-    alloc()                         a new ref, which lives until its region ends
-    load, store, swap, addupdate, atomic (kind), atomic_cas, ref_index: see `indexing.Access`
-    ref_reshape(ref), ref_bitcast(ref), ref_transpose(ref) (permutation), ref_pad(ref)
-    dma_start(src, dst, dst_sem, [src_sem], [device], [core])
-                                    has_src_sem, has_device, has_core, priority, add
-    dma_wait(src, dst, sem, [device], [core])       side: "source" or "destination"
-    semaphore_signal(sem, increment, [device], [core])
-    semaphore_wait(sem, value) (decrement), semaphore_read(sem), get_barrier_semaphore()
-    prng_seed(*words), prng_random_bits(), delay(nanoseconds), multiple_of(x) (values)
-    debug_print(*values) (fmt), debug_check(condition) (message, enabled)
-"""
+"""Types, values, ops, regions and kernels. `ops.py` says what each op is."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ...core.grid import GridAxis
 from ...core.location import Location
-from ...core.specs import BlockDim, Buffered, CostEstimate
+from ...core.specs import BlockDim, Buffered, CostEstimate, Squeezed, parallel_axes
+from .definition import FOREIGN, Definition, Trait
+from .ops import DEFINITIONS
 
-if TYPE_CHECKING:
-    from ..table import Rule
-
-VIEW_OPS = frozenset({"ref_index", "ref_reshape", "ref_bitcast", "ref_transpose", "ref_pad"})
+# The kernel sees arrays in these spaces whole, and moves their contents itself.
+UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
 
 
 def _shape_text(shape: tuple[Any, ...]) -> str:
@@ -75,16 +51,27 @@ class RefType:
 
 
 Type = ArrayType | RefType
-Bounds = tuple[float, float]
+# The least and the greatest.
+Bounds = tuple[int, int]
+
+
+class Facts(NamedTuple):
+    """What holds for every element of an integer or boolean value.
+
+    `alignment` is a power of two that divides it. It trusts `multiple_of`, and `bounds` do not.
+    """
+
+    bounds: Bounds
+    alignment: int = 1
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    """`bounds` are the least and greatest of an integer value, where they are known."""
+    """Ask `analysis.integers` about `facts`."""
 
     type: Type
     producer: Op | None = dataclasses.field(default=None, repr=False)
-    bounds: Bounds | None = None
+    facts: Facts | None = None
     name: str = ""
 
     @property
@@ -126,7 +113,7 @@ class Value:
     def views(self) -> list[Op]:
         """The ops that make this ref of its root, the last first."""
         views, ref = [], self
-        while ref.producer is not None and ref.producer.name in VIEW_OPS:
+        while ref.producer is not None and ref.producer.has(Trait.VIEW):
             views.append(ref.producer)
             ref = ref.producer.operands[0]
         return views
@@ -142,7 +129,7 @@ class Value:
 class Step:
     """One application of a rule that replaced `op`. Its parents are the chain that led there."""
 
-    rule: Rule
+    rule: Any
     op: Op
     parent: Step | None
 
@@ -158,7 +145,13 @@ class Step:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
-    """`origin` is the expansion that made this op, and `rule` the native rule that will emit it."""
+    """Its operands are broadcast explicitly.
+
+    Attributes:
+        effectful: whether it has an effect, by its definition or for a reason of its own.
+        origin: the expansion that made it.
+        rule: the `table.Rule` that will emit it, or that leaves it to a pass.
+    """
 
     name: str
     operands: tuple[Value, ...]
@@ -169,7 +162,19 @@ class Op:
     primitive: Any = None
     effectful: bool = False
     origin: Step | None = None
-    rule: Rule | None = None
+    rule: Any = None
+
+    @property
+    def definition(self) -> Definition:
+        return DEFINITIONS.get(self.name, FOREIGN)
+
+    def has(self, trait: Trait) -> bool:
+        return trait in DEFINITIONS.get(self.name, FOREIGN).traits
+
+    @property
+    def data(self) -> tuple[Value, ...]:
+        """The operands other than indices and conditions."""
+        return self.operands[self.definition.data]
 
     @property
     def result(self) -> Value:
@@ -223,7 +228,7 @@ class Buffer:
         block: one entry for each dimension of `array`. Squeezed ones are not in the ref's shape.
         index_map: has no arguments and returns one integer for each dimension of `array`. It uses
             `program_id` ops, and may load from the prefetch buffers.
-        alias: for an output, the position in `Kernel.operands` of the buffer that it aliases.
+        alias: the position in `Kernel.buffers` of an earlier buffer with the same array.
         batch_dims: the dimensions of `array` that `vmap` added.
         result_space: for an output, the memory space that `out_shape` asked for, if it did.
         discarded: in checked mode, whether it is an output that the caller never looks at.
@@ -252,6 +257,16 @@ class Buffer:
         return tuple(dim.block_size for dim in self.block)
 
     @property
+    def visible_dims(self) -> list[int]:
+        """The dimension of `array` behind each dimension of the ref."""
+        return [i for i, dim in enumerate(self.block) if not isinstance(dim, Squeezed)]
+
+    @property
+    def is_windowed(self) -> bool:
+        """Whether a chip moves its blocks. Otherwise the kernel is given the array itself."""
+        return self.ref.space not in UNWINDOWED_SPACES
+
+    @property
     def is_whole(self) -> bool:
         """Whether every program sees the entire array."""
         unpadded = all(getattr(dim, "padding", (0, 0)) == (0, 0) for dim in self.block)
@@ -265,7 +280,9 @@ class Kernel:
 
     Attributes:
         buffers: prefetch, inputs, outputs and scratch, in that order.
-        constants: the contents of the last inputs, which lowering made from array constants.
+        extras: for each of the last inputs, which lowering added: its contents, or the position
+            of the operand of which it is a copy.
+        ordered_axes: on a GPU, those that each program goes through in order, with the reasons.
         mesh: names and sizes of the axes of the enclosing `shard_map`.
     """
 
@@ -273,7 +290,8 @@ class Kernel:
     grid: tuple[GridAxis, ...]
     buffers: tuple[Buffer, ...]
     body: Region
-    constants: tuple[np.ndarray, ...] = ()
+    extras: tuple[np.ndarray | int, ...] = ()
+    ordered_axes: Mapping[int, str] = dataclasses.field(default_factory=dict)
     mesh: tuple[tuple[Hashable, int], ...] = ()
     compiler_params: Any = None
     cost_estimate: CostEstimate | None = None
@@ -296,11 +314,32 @@ class Kernel:
     def num_dynamic_bounds(self) -> int:
         return sum(axis.size is None for axis in self.grid)
 
+    @property
+    def aliases(self) -> list[tuple[Buffer, Buffer]]:
+        """Each aliased input, with its output."""
+        return [(self.buffers[x.alias], x) for x in self.outputs if x.alias is not None]
+
+    @property
+    def sizes(self) -> list[int | None]:
+        return [axis.size for axis in self.grid]
+
+    @property
+    def parallel_axes(self) -> list[int]:
+        """Those that are declared parallel, whatever the truth."""
+        return parallel_axes(self.grid, self.compiler_params)
+
     def walk(self) -> Iterator[Op]:
         """Every op of the index maps and the body."""
         for buffer in self.buffers:
             yield from buffer.index_map.walk()
         yield from self.body.walk()
+
+    def with_copy_of(self, operand: Buffer, copy: Buffer) -> Kernel:
+        """Adds the input `copy`, whose array holds what that of `operand` does at the start."""
+        return self.replace(
+            buffers=(*self.operands, copy, *self.with_role("output", "scratch")),
+            extras=(*self.extras, self.operands.index(operand)),
+        )
 
     def replace(self, **changes: Any) -> Kernel:
         return dataclasses.replace(self, **changes)

@@ -6,12 +6,10 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from ...core.grid import GridAxis
-from ...cpu.affine import Affine, Axis
-from ..importer.values import grid_query
-from ..index_maps import MOST_POINTS, evaluate
+from ..analysis.arithmetic import int_type
+from ..analysis.forms import Forms
+from ..analysis.linear import Atom, Axis, Digit, Linear
 from ..ir import Kernel, Op, Value
 from ..rewriter import Rewriter, drop_dead_code
 
@@ -37,75 +35,76 @@ def axis_labels(grid: Sequence[GridAxis]) -> list[str]:
     return labels
 
 
+def axes_text(grid: Sequence[GridAxis], axes: Sequence[int]) -> str:
+    labels = axis_labels(grid)
+    return f"{'axis' if len(axes) == 1 else 'axes'} {', '.join(labels[axis] for axis in axes)}"
+
+
 def split_axis(kernel: Kernel, axis: int) -> Kernel | None:
     """The same kernel, in the same order, with several axes for `axis`, if it is divided."""
     size = kernel.grid[axis].size
-    if kernel.grid[axis].batched or size is None or size > MOST_POINTS:
+    if kernel.grid[axis].batched or size is None:
         return None
-    if not any(map(_divides, kernel.walk())):
-        return None
-    point = [
-        np.arange(size, dtype=np.int32) if a == axis else None for a in range(len(kernel.grid))
-    ]
-    tables = {
-        value: table.astype(np.int64)
-        for region in (kernel.body, *(buffer.index_map for buffer in kernel.buffers))
-        for value, table in evaluate(region, point).items()
-        if table.ndim and table.dtype.kind in "iu"
-    }
-    periods = {_period(table) for x, table in tables.items() if x.producer and _divides(x.producer)}
+    forms = Forms(kernel)
+    scalars = (op.result for op in kernel.walk() if op.name in ("div", "rem") and _is_index(op))
+    digits = {x for value in scalars for x in forms.of(value).atoms() if isinstance(x, Digit)}
     strides = [size]
-    for period in sorted(periods | {1}, reverse=True):
+    periods = {_stride(digit.division.quotient, axis) for digit in digits}
+    for period in sorted(periods - {0} | {1}, reverse=True):
         if period < strides[-1] and not strides[-1] % period:
             strides.append(period)
     if len(strides) < 3:
         return None
-    return drop_dead_code(_Splitter(kernel, axis, strides, tables).run())
+    return drop_dead_code(_Lineariser(_Splitter(kernel, axis, strides).run()).run())
 
 
-def _divides(op: Op) -> bool:
-    return op.name in ("div", "rem") and op.result.dtype.kind in "iu"
+def _is_index(op: Op) -> bool:
+    is_scalar = len(op.results) == 1 and not (op.result.is_ref or op.result.ndim)
+    return is_scalar and int_type(op.result.dtype) is not None
 
 
-def _period(table: np.ndarray) -> int:
-    """Where the sequence first changes its step, as `i // n` and `i % n` do at n."""
-    steps = np.diff(table)
-    return int(np.argmax(steps != steps[0])) + 1 if steps.size else 1
+def _stride(atom: Atom, axis: int) -> int:
+    """How many steps of `axis` make an atom grow by one, if it is a digit of that; or else 0."""
+    if not isinstance(atom, Digit):
+        return int(atom == Axis(axis))
+    inner = max((_stride(each, axis) for each in atom.division.dividend.terms), default=0)
+    return inner * atom.division.divisor if atom.is_quotient else inner
 
 
 class _Splitter(Rewriter):
-    """`strides` run from the axis's size down to 1. `tables` hold values along the old axis."""
+    """`strides` run from the axis's size down to 1."""
 
-    def __init__(
-        self, kernel: Kernel, axis: int, strides: list[int], tables: dict[Value, np.ndarray]
-    ) -> None:
-        self._axis, self._strides, self._tables = axis, strides[1:], tables
+    def __init__(self, kernel: Kernel, axis: int, strides: list[int]) -> None:
         own, parts = axis_labels(kernel.grid)[axis], []
         for outer, stride in itertools.pairwise(strides):
-            how = [f"% {outer}"] * (outer < strides[0]) + [f"// {stride}"] * (stride > 1)
-            parts.append(GridAxis(outer // stride, Part(own, " ".join(how))))
-        self._digits = np.indices([part.size or 0 for part in parts]).reshape(len(parts), -1)
+            how = f"% {outer}" if outer < strides[0] else ""
+            if stride > 1:
+                how += f" // {stride}"
+            parts.append(GridAxis(outer // stride, Part(own, how.strip())))
         super().__init__(
             kernel.replace(grid=(*kernel.grid[:axis], *parts, *kernel.grid[axis + 1 :]))
         )
-
-    def _linear(self, table: np.ndarray) -> Affine | None:
-        steps = table[self._strides] - table[0]
-        if (table[0] + steps @ self._digits != table).any():
-            return None
-        terms = {Axis(self._axis + part): int(step) for part, step in enumerate(steps) if step}
-        return Affine(int(table[0]), terms)
+        self._axis = axis
+        self._index = Linear(0, {Axis(axis + i): stride for i, stride in enumerate(strides[1:])})
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        form = None
-        if op.name in ("program_id", "num_programs"):
-            if (axis := op.params["axis"]) != self._axis:
-                added = (len(self._strides) - 1) * (axis > self._axis)
-                return [grid_query(self, op.name, axis + added)]
-            form = self._linear(np.arange(self._digits.shape[1]))
-        elif op.results and not op.regions and op.result in self._tables:
-            form = self._linear(self._tables[op.result])
-        if form is None:
+        if op.name not in ("program_id", "num_programs") or op.params["axis"] < self._axis:
             return self.copy(op, operands)
-        index = form.build(self, op.result.dtype)
-        return [index if isinstance(index, Value) else self.constant(index, op.result.dtype)]
+        if op.params["axis"] == self._axis:
+            return [self.compute(self._index, op.result.dtype)]
+        return [self.grid_query(op.name, op.params["axis"] + len(self._index.terms) - 1)]
+
+
+class _Lineariser(Rewriter):
+    """Computes each scalar that is a sum of grid indices as just that."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._forms = Forms(kernel)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if _is_index(op) and op.result.dtype.kind != "b" and not (op.effectful or op.regions):
+            form = self._forms.of(op.result)
+            if all(isinstance(atom, Axis) for atom in form.terms):
+                return [self.compute(form, op.result.dtype)]
+        return self.copy(op, operands)

@@ -33,7 +33,7 @@ class _Hoister(Rewriter):
         return kernel.replace(
             body=body,
             buffers=(*kernel.operands, *buffers, *kernel.with_role("output", "scratch")),
-            constants=(*kernel.constants, *arrays),
+            extras=(*kernel.extras, *arrays),
         )
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -42,9 +42,9 @@ class _Hoister(Rewriter):
         array = op.params["value"]
         key = op.result.type, array.tobytes()
         if key not in self._inputs:
-            name = f"constant[{len(self.kernel.constants) + len(self._inputs)}]"
+            name = f"constant[{len(self.kernel.extras) + len(self._inputs)}]"
             ref = RefType(array.shape, array.dtype)
             self._inputs[key] = whole_buffer("input", ref, name, "closed over"), array
         value = read_whole(self, self._inputs[key][0].ref)
-        value.bounds = op.result.bounds
+        value.facts = op.result.facts
         return [value]

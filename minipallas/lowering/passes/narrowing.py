@@ -7,33 +7,23 @@ the twin, and dead-code removal does the rest.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir import ArrayType, Kernel, Op, Value, is_64_bit
-from ..ranges import bounds_of, fits
-from ..rewriter import Rewriter, drop_dead_code
+from ..analysis.integers import fits
+from ..ir import ArrayType, Kernel, Op, Trait, Value, is_64_bit
+from ..rewriter import Rewriter
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _TWIN_DTYPES = {np.dtype(np.int64): _INT32, np.dtype(np.float64): _FLOAT32}
-_MOVES = frozenset(
-    "broadcast_in_dim reshape transpose slice concatenate rev select_n iota multiple_of".split()
-)
-# The low word of the result depends only on the low words of the operands.
-_RING = frozenset("add sub mul neg and or xor not integer_pow reduce_sum cumsum".split())
-# These give the same answer in 32 bits if operands and result fit.
-_EXACT = frozenset(
-    "div rem max min clamp abs sign eq ne lt le gt ge reduce_max reduce_min argmax argmin".split()
-)
 
 
 def narrow(kernel: Kernel, floats: bool) -> Kernel:
     """With `floats`, arithmetic on Python floats is done in float32, as it is with x64 off."""
     if not any(is_64_bit(value.dtype) for op in kernel.walk() for value in op.results):
         return kernel
-    return drop_dead_code(_Narrower(kernel, floats).run())
+    return _Narrower(kernel, floats).run()
 
 
 def _is_weak(value: Value) -> bool:
@@ -41,8 +31,7 @@ def _is_weak(value: Value) -> bool:
 
 
 def _is_small(value: Value) -> bool:
-    low, high = bounds_of(value)
-    return fits((low, 0 if high == math.inf else high), _INT32)
+    return fits(value, _INT32)
 
 
 class _Narrower(Rewriter):
@@ -76,7 +65,7 @@ class _Narrower(Rewriter):
         wide = [x for x in op.operands if x.dtype in self._dtypes]
         if op.name != "convert_element_type":
             exact = all(_is_small(x) if x.dtype.kind == "i" else _is_weak(x) for x in wide)
-            return op.name in _EXACT and exact
+            return op.has(Trait.EXACT) and exact
         if wide[0].dtype.kind == "f":
             return _is_weak(wide[0]) or op.result.dtype == _FLOAT32
         truncates = op.result.dtype.kind in "iu" and op.result.dtype.itemsize <= 4
@@ -100,26 +89,28 @@ class _Narrower(Rewriter):
             for key, value in op.params.items()
         }
         twin = Value(ArrayType(op.result.shape, dtype))
-        twin.bounds = op.result.bounds if _is_small(op.result) else None
-        return self.copy(op, twins, params=params, results=(twin,))[0]
+        self.copy(op, twins, params=params, results=(twin,))
+        self.infer_facts(self.ops[-1])
+        if dtype == _INT32 and _is_small(op.result):
+            twin.facts = op.result.facts
+        return twin
 
     def _computes_in_32_bits(self, op: Op) -> bool:
         integers = [x for x in (*op.operands, op.result) if x.dtype == np.int64]
-        if op.name == "select_n" and op.operands[0].dtype == np.int64:
-            return False
-        if op.name in _MOVES:
-            return True
+        indices = [x for x in op.operands if x not in op.data and x.dtype == np.int64]
+        if op.has(Trait.MOVES) or op.has(Trait.HINT) or op.name == "iota":
+            return all(map(_is_small, indices)) and "fill_value" not in op.params
         if op.result.dtype.kind == "f":
             return _is_weak(op.result) and all(map(_is_small, integers))
         if any(x.dtype == np.float64 for x in op.operands):
             return False
-        return op.name in _RING or (op.name in _EXACT and all(map(_is_small, integers)))
+        return op.has(Trait.MODULAR) or (op.has(Trait.EXACT) and all(map(_is_small, integers)))
 
     def _exact_twin(self, value: Value) -> Value | None:
         return self._twins.get(value) if value.dtype == np.int64 and _is_small(value) else None
 
     def _with_narrow_starts(self, op: Op, operands: list[Value]) -> list[Value]:
-        first = 1 if op.name == "dynamic_slice" else 2
+        first = len(op.data)
         twins = [twin for start in operands[first:] if (twin := self._exact_twin(start))]
         return [*operands[:first], *twins] if len(twins) == len(operands[first:]) else operands
 
@@ -128,7 +119,7 @@ class _Narrower(Rewriter):
         if lower is None or upper is None:
             return self.copy(op, operands)
         old = op.regions[0]
-        counter = Value(ArrayType((), _INT32), bounds=old.args[0].bounds)
+        counter = Value(ArrayType((), _INT32), facts=old.args[0].facts)
         carry = [Value(arg.type) for arg in old.args[1:]]
         with self.region([counter, *carry]) as body:
             wide = self.convert(counter, np.int64)

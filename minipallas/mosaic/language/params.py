@@ -106,6 +106,10 @@ class CompilerParams:
         if not isinstance(self.has_side_effects, bool | SideEffectType):
             _refuse("has_side_effects", "a bool or a SideEffectType", self.has_side_effects)
 
+    def _parallel_axes(self, count: int) -> list[int]:
+        kinds = (str(getattr(kind, "value", kind)) for kind in self.dimension_semantics or ())
+        return [axis for axis, kind in zip(range(count), kinds) if kind.endswith("parallel")]
+
     def replace(self, **changes: Any) -> CompilerParams:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)

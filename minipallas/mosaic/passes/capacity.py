@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...core import errors
 from ...lowering.ir import Kernel, Region, Value
-from ..blocks import buffer_count, params_of
+from ..call_params import buffer_count, params_of
 from ..capabilities import bits
 from ..chips import KIB, LANES, MIB
+from ..hardware import Tpu
 from ..shapes import round_up
-
-if TYPE_CHECKING:
-    from ..target import MosaicTarget
 
 _VMEM, _SMEM = ("default", "vmem"), ("smem",)
 _LISTED = 4
@@ -57,7 +55,7 @@ def _uses(kernel: Kernel, spaces: Sequence[str]) -> list[_Use]:
     return uses
 
 
-def capacity_problems(kernel: Kernel, target: MosaicTarget) -> Iterator[errors.MinipallasError]:
+def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.MinipallasError]:
     """XLA's default allowance of VMEM is not a certain limit: flags can raise it."""
     vmem, asked = target.info.vmem_capacity_bytes, params_of(kernel).vmem_limit_bytes
     shrink = "Use smaller blocks or less scratch; pl.Buffered(1) halves the room for a block."

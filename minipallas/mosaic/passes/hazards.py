@@ -1,44 +1,118 @@
-"""Kernels that are right on a sequential grid over plain arrays, and silently wrong on a chip.
+"""Refuses kernels whose blocks a TPU would move in a way that changes the result.
 
-On a TPU an output block starts undefined, is never read in, and is written back whenever its
-index changes.
+`aliases.py` says how blocks move, and mends what can be mended.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from ...core import errors
-from ...lowering.index_maps import revisit_hazard
+from ...core.errors import HazardError, MinipallasError
+from ...lowering.analysis.coverage import is_written_first
+from ...lowering.analysis.footprints import Footprint, Footprints
+from ...lowering.analysis.index_maps import has_overlapping_blocks, resting_axes
+from ...lowering.analysis.overlap import may_come_after
+from ...lowering.analysis.replay import replay
 from ...lowering.ir import Buffer, Kernel
-from ...lowering.ir.indexing import all_written
-from ..layouts import UNWINDOWED_SPACES
-
-if TYPE_CHECKING:
-    from ..target import MosaicTarget
+from ...lowering.passes.block_checks import is_read_in, revisit_hazard
+from ..hardware import Tpu
+from .aliases import may_read_what_was_written, needs_no_old_contents, share_a_window
 
 
-def hazards(kernel: Kernel, target: MosaicTarget) -> Iterator[errors.MinipallasError]:
-    written = all_written(kernel.body)
-    for output in kernel.outputs:
-        if output.ref.space in UNWINDOWED_SPACES:
-            continue
-        if output.ref not in written:
-            if output.alias is not None:
-                yield _never_written(kernel, output, target)
-        elif error := revisit_hazard(kernel, output, target.label):
-            yield error
+def hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasError]:
+    footprints = Footprints(kernel)
+    written = footprints.written
+    partners = {source: output for source, output in kernel.aliases}
+    for buffer in kernel.with_role("input", "output"):
+        if buffer.is_windowed and footprints.memory[buffer.ref] in written and not buffer.is_whole:
+            if buffer.role == "output":
+                problem = _output_hazard(footprints, buffer, target)
+            else:
+                problem = None if buffer in partners else _input_hazard(footprints, buffer, target)
+            if problem is not None:
+                yield problem
+    for source, output in kernel.aliases:
+        is_moved = source.is_windowed or output.is_windowed
+        if is_moved and not share_a_window(footprints, source, output):
+            yield from _alias_hazards(footprints, source, output, target)
 
 
-def _never_written(kernel: Kernel, output: Buffer, target: MosaicTarget) -> errors.MinipallasError:
-    assert output.alias is not None
-    name, source = output.ref.name, kernel.operands[output.alias].ref.name
-    return errors.HazardError(
+def _output_hazard(footprints: Footprints, output: Buffer, target: Tpu) -> MinipallasError | None:
+    if problem := revisit_hazard(footprints, output, target.label):
+        return problem
+    if is_read_in(output) or not has_overlapping_blocks(footprints, output):
+        return None
+    sources = [source for source, other in footprints.kernel.aliases if other is output]
+    shared = [source for source in sources if share_a_window(footprints, source, output)]
+    sees_earlier = any(
+        may_read_what_was_written(footprints, source, output)
+        or any(use.writes for use in footprints.through(source.ref))
+        for source in shared
+    )
+    if not sees_earlier and needs_no_old_contents(footprints, output):
+        return None
+    return _overlap(output, target)
+
+
+def _input_hazard(footprints: Footprints, source: Buffer, target: Tpu) -> MinipallasError | None:
+    axes = resting_axes(footprints, source)
+    reads = [use for use in footprints.through(source.ref) if use.reads]
+    if all(is_written_first(footprints, x) or is_written_first(footprints, x, axes) for x in reads):
+        return None
+    if not may_read_what_was_written(footprints, source, source):
+        return None
+    if has_overlapping_blocks(footprints, source):
+        return _overlap(source, target)
+    return revisit_hazard(footprints, source, target.label)
+
+
+def _overlap(buffer: Buffer, target: Tpu) -> MinipallasError:
+    return HazardError(
+        target=target.label,
+        operand=f"the {buffer.role} {buffer.label}",
+        reason="its blocks overlap, and a block does not hold what was written to the one before",
+        remedy="Use blocks that do not overlap, and carry what they share in scratch.",
+        location=buffer.location,
+    )
+
+
+def _alias_hazards(
+    footprints: Footprints, source: Buffer, output: Buffer, target: Tpu
+) -> Iterator[MinipallasError]:
+    """For an aliased pair that no copy can keep equal, as the refs are different parts of it."""
+    uses = footprints.through(source.ref)
+    writes = [use for use in footprints.through(output.ref) if use.writes]
+    if any(use.writes for use in uses):
+        reason = f"the kernel writes {source.ref.name}, whose block is not the output's"
+    elif may_read_what_was_written(footprints, source, output) and _is_read_later(
+        footprints, writes, uses
+    ):
+        reason = f"{source.ref.name} reads what an earlier step wrote, which may not have arrived"
+    elif not source.is_windowed and _is_read_in_the_step(footprints, writes, uses):
+        reason = f"{source.ref.name} reads what this step wrote, which has not been written back"
+    else:
+        return
+    yield HazardError(
         target=target.label,
         operand=f"the output {output.label}",
-        reason=f"it is aliased to {source} and never written, and the chip writes an output's "
-        "block back without having read it in",
-        remedy=f"Copy it with {name}[...] = {source}[...], or give both memory_space=pl.ANY.",
+        reason=reason,
+        remedy=f"Give {source.ref.name} and {output.ref.name} the same BlockSpec; or give both "
+        "memory_space=pl.ANY, and copy with pltpu.sync_copy; or drop the alias.",
         location=output.location,
     )
+
+
+def _is_read_later(footprints: Footprints, writes: list[Footprint], reads: list[Footprint]) -> bool:
+    """Whether a read is found of what an earlier step wrote. Data may hide one."""
+    played = replay([*writes, *reads], footprints.kernel.sizes)
+    is_write = played.where("writes") & played.placed
+    # The first write of a cell has none before it.
+    first = played.previous(is_write & (played.previous(is_write) < 0))
+    is_read = played.where("reads") & (played.source >= len(writes)) & played.placed
+    return bool((is_read & (first >= 0) & (played.step[first] < played.step)).any())
+
+
+def _is_read_in_the_step(
+    footprints: Footprints, writes: list[Footprint], reads: list[Footprint]
+) -> bool:
+    return any(may_come_after(footprints, write, read) for write in writes for read in reads)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from ...lowering.importer.indexers import resolve
-from ...lowering.importer.memory import read_whole
-from ...lowering.ir import Kernel, Op, Value
-from ...lowering.ir.indexing import ACCESS_OPS, Access, Range
+from ...lowering.importer.memory import read_whole, write_whole
+from ...lowering.ir import Kernel, Op, Trait, Value
+from ...lowering.ir.indexing import Access, Range
 from ...lowering.rewriter import Rewriter
 from ..chips import LANES
 
@@ -30,7 +29,7 @@ def _is_contiguous(ref: Value) -> bool:
 
 def _source_of_awkward_view(op: Op) -> Value | None:
     """The ref behind the reshaped view that `op` accesses, if libtpu would refuse that view."""
-    view = op.operands[0] if op.name in ACCESS_OPS else None
+    view = op.operands[0] if op.has(Trait.ACCESS) else None
     if view is None or view.producer is None or view.producer.name != "ref_reshape":
         return None
     [source] = view.producer.operands
@@ -66,5 +65,4 @@ class _Stager(Rewriter):
 
     def _move(self, source: Value, target: Value) -> None:
         value = self.apply(lax.reshape, read_whole(self, source), new_sizes=target.shape)
-        operands, params = resolve(self, target, ()).replace(values=(value,)).pack()
-        self.add("store", operands, (), params, effectful=True)
+        write_whole(self, target, value)

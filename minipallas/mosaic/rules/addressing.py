@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ...lowering.analysis.integers import known_multiple, stays_inside
 from ...lowering.ir import Value
 from ...lowering.ir.indexing import Access, Dim, Point, Range
-from ...lowering.ranges import bounds_of
-from ..alignment import known_multiple
 from ..capabilities import bits
 from ..chips import LANES, TpuInfo
 
@@ -22,11 +21,6 @@ def as_range(dim: Dim) -> Range:
         return Range(dim.index, 1)
     assert isinstance(dim, Range)
     return dim if dim.size != 1 else Range(dim.start, 1)
-
-
-def extent(dim: Range) -> int:
-    """How far a range reaches, with the gaps that its stride leaves."""
-    return (dim.size - 1) * dim.stride + 1
 
 
 def tile_of(ref: Any, info: TpuInfo) -> tuple[int, ...]:
@@ -45,11 +39,6 @@ def _is_one_register_wide(ref: Value) -> bool:
     )
 
 
-def _is_inside(dim: Range, size: int) -> bool:
-    low, high = (dim.start, dim.start) if isinstance(dim.start, int) else bounds_of(dim.start)
-    return low >= 0 and high + extent(dim) <= size
-
-
 def awkward_axes(access: Access, info: TpuInfo) -> tuple[int, ...]:
     """The axes along which a VMEM access is strided, misaligned or astray beyond the hardware."""
     ref, dims = access.ref, [as_range(dim) for dim in access.index.dims]
@@ -63,7 +52,7 @@ def awkward_axes(access: Access, info: TpuInfo) -> tuple[int, ...]:
         anywhere = is_rows and (narrow or is_long_row)
         aligned = isinstance(dim.start, int) or anywhere or known_multiple(dim.start) % tile == 0
         # The elements that a mask turns off may lie outside the ref.
-        stays = access.mask is None or _is_inside(dim, ref.shape[axis])
+        stays = access.mask is None or stays_inside(dim, ref.shape[axis])
         if not (aligned and stays and (dim.stride == 1 or strides)):
             found.append(axis)
     return tuple(found)

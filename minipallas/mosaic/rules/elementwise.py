@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...lowering.analysis.integers import bounds_of
 from ...lowering.expansions.numerics import Array, choose, like
 from ...lowering.importer import ir_op
 from ...lowering.ir import ArrayType, Op
-from ...lowering.ranges import bounds_of
 from ...lowering.table import TABLE, expand
 from ..bindings import arith, ir, math, tpu
 from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, bits, by_shape

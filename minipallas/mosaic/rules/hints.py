@@ -103,7 +103,7 @@ def _as_word(x: Array) -> Array:
 
 
 def _print(fmt: str, *values: Array) -> None:
-    ir_op("debug_print", values, effectful=True, fmt=fmt)
+    ir_op("debug_print", values, fmt=fmt)
 
 
 @expands("debug_print", guard=when(lambda op: all(x.dtype.itemsize <= 4 for x in op.operands)))
@@ -138,7 +138,7 @@ def mix_seeds(first: Array, second: Array, *others: Array) -> None:
     """The generator takes two words, so the others are hashed into those."""
     for word in others:
         first, second = second * np.int32(0x2C1B3C6D) + word, first ^ (second >> 15)
-    ir_op("prng_seed", [first, second], effectful=True)
+    ir_op("prng_seed", [first, second])
 
 
 @emits("prng_random_bits", cell=None)

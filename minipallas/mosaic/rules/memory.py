@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ...core import errors
-from ...lowering.ir import Op, RefType
-from ...lowering.ir.indexing import ACCESS_OPS, Access, Point, Range
+from ...lowering.analysis.integers import known_multiple
+from ...lowering.ir import Op, RefType, Trait, names_with
+from ...lowering.ir.indexing import Access, Point, Range
 from ...lowering.table import TABLE, reject
-from ..alignment import known_multiple
 from ..bindings import arith, ir, memref, tpu, vector
 from ..capabilities import bits, carrier
 from ..emitter import Emitter, Ref, word_of
@@ -42,7 +42,7 @@ TABLE.add(
     ),
     *(
         reject(name, target=BACKEND, guard=_OUT_OF_REACH, error=_unreachable)
-        for name in sorted(ACCESS_OPS)
+        for name in names_with(Trait.ACCESS)
     ),
     reject("ref_transpose", "a ref cannot be transposed", "Transpose the loaded value.", BACKEND),
 )

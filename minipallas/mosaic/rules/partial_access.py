@@ -26,7 +26,7 @@ from ...lowering.table import TABLE, expand, reject
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES
 from ..shapes import round_up
-from .addressing import as_range, awkward_axes, extent
+from .addressing import as_range, awkward_axes
 from .movement import rotate_padded
 from .registry import BACKEND, expands, when
 
@@ -221,7 +221,7 @@ def _cover(access: Access, axis: int) -> tuple[Range, Any]:
     dim, size, rank = as_range(access.index.dims[axis]), access.ref.shape[axis], access.ref.ndim
     if isinstance(dim.start, int):
         first = min(max(dim.start, 0), size - 1)
-        return Range(first, max(min(dim.start + extent(dim), size) - first, 1)), dim.start - first
+        return Range(first, max(min(dim.start + dim.extent, size) - first, 1)), dim.start - first
     # The coarsest tile of any chip, so that an expansion need not know which this is.
     packing = 32 // bits(access.ref.dtype)
     tile = (
@@ -229,7 +229,7 @@ def _cover(access: Access, axis: int) -> tuple[Range, Any]:
         if rank == 1
         else {rank - 1: LANES, rank - 2: SUBLANES * packing}.get(axis, 1)
     )
-    span = round_up(extent(dim) + tile - 1, tile)
+    span = round_up(dim.extent + tile - 1, tile)
     if span >= size or size % tile:
         return Range(0, size), dim.start
     first = lax.clamp(np.int32(0), dim.start & -tile, np.int32(size - span))
@@ -264,10 +264,10 @@ def _access_covering_box(axis: int, *operands: Any, **params: Any) -> Array | No
         # The mask only tells the other axes that they may stray too.
         loaded = _load(access.ref, dims, None if access.mask is None else jnp.ones(box, bool))
         return lax.slice_in_dim(
-            _shifted(loaded, -offset, extent(dim), axis), 0, None, dim.stride, axis
+            _shifted(loaded, -offset, dim.extent, axis), 0, None, dim.stride, axis
         )
     value = _shifted(_spaced(access.values[0], dim.stride, axis), offset, cover.size, axis)
-    mask = within(value.shape, axis, offset, extent(dim))
+    mask = within(value.shape, axis, offset, dim.extent)
     if access.mask is not None or dim.stride > 1:
         chosen = jnp.ones(access.index.shape, bool) if access.mask is None else access.mask
         chosen = _spaced(chosen.astype(np.int32), dim.stride, axis)

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...lowering.ir import VIEW_OPS, Op
-from ...lowering.ir.indexing import ACCESS_OPS
+from ...lowering.ir import Op, Trait, names_with
 from ...lowering.table import ANY_OP, TABLE, native, widen
 from .registry import BACKEND, when
 
-# These depend on the width of their operands, so their own expansions must see it.
-_WIDTH_MATTERS = frozenset(
-    """convert_element_type bitcast_convert_type packed_bitcast pack_elementwise unpack_elementwise
-    stochastic_round nextafter reduce_precision mulhi dot_general""".split()
-)
 # These expand into ops that may well be native in the narrow dtype.
 _COMPOSITE = frozenset(
     """pad split stack unstack tile gather square integer_pow clamp sort top_k approx_top_k
     reduce_and reduce_or reduce_xor argmax argmin multiple_of max_contiguous logistic""".split()
 )
-_NEVER_WIDENED = _WIDTH_MATTERS | _COMPOSITE | ACCESS_OPS | VIEW_OPS
+_NEVER_WIDENED = _COMPOSITE.union(names_with(Trait.FORMAT_BOUND, Trait.ACCESS, Trait.VIEW))
 
 
 def _computes(op: Op) -> bool:

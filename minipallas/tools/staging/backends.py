@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...lowering.importer.values import BROADCASTING
+from ...lowering.ir import Trait, names_with
+from ...lowering.ir.ops import DEFINITIONS
 from ...lowering.table import Expand
 from .files import SourceFile
 from .layout import lay_out
@@ -90,7 +91,11 @@ def register(
         body.append(f"del {', '.join(unused)}")
 
     operands = "operands"
-    if primitive.name in BROADCASTING:  # A jaxpr leaves these ops to broadcast their operands.
+    # A jaxpr leaves these ops to broadcast their operands.
+    if (
+        primitive.name in names_with(Trait.ELEMENTWISE)
+        and len(DEFINITIONS[primitive.name].operands) > 1
+    ):
         operands = f"({jnp}.broadcast_to(x, ctx.avals_out[0].shape) for x in operands)"
     result = f"{helper}(*{operands}{_keywords(used)})"
     if primitive.multiple_results:

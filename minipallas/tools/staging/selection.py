@@ -18,6 +18,7 @@ from .backends import BACKENDS
 _WHY_NOT = {
     "native": "it is an emitter, written against minipallas's own IR",
     "widen": "it only changes a dtype, and needs upstream to have a rule for the wider one",
+    "defer": "it leaves the op to a pass of minipallas's own",
     "reject": "it refuses the op",
 }
 

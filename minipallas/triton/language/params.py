@@ -33,6 +33,9 @@ class CompilerParams:
         if stages is not None and not (hasattr(stages, "__index__") and stages >= 0):
             _refuse("num_stages", f"must be a whole number, not {stages!r}")
 
+    def _parallel_axes(self, count: int) -> range:
+        return range(count)
+
 
 def _refuse(argument: str, problem: str) -> None:
     raise errors.ArgumentError(function="CompilerParams", argument=argument, problem=problem)

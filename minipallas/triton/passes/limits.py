@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ...core import errors
 from ...core.errors import MinipallasError
@@ -13,9 +12,7 @@ from ...lowering.legaliser import describe_in_context
 from .. import capabilities
 from ..builder import padded
 from ..grid import MOST_ON_X, LaunchGrid
-
-if TYPE_CHECKING:
-    from ..target import TritonTarget
+from ..hardware import Gpu
 
 GPU_SPACES = ("default", "any")
 SPACE_REMEDY = (
@@ -25,7 +22,7 @@ SPACE_REMEDY = (
 _MOST_SCRATCH_BYTES = 1 << 32
 
 
-def check_call(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError]:
+def check_call(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
     def unsupported(reason: str, remedy: str) -> MinipallasError:
         return errors.UnsupportedKernelError(
             target=target.label,
@@ -37,7 +34,7 @@ def check_call(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError
 
     if not target.is_rocm and target.capability < capabilities.OLDEST:
         yield unsupported("XLA's Triton needs compute capability 8.0", "Use an A100 or later.")
-    if (programs := LaunchGrid.of(kernel.grid).shape[0]) > MOST_ON_X:
+    if (programs := LaunchGrid.of(kernel).shape[0]) > MOST_ON_X:
         reason = (
             f"its grid folds into {programs} programs on one axis, and the limit is {MOST_ON_X}"
         )
@@ -54,21 +51,7 @@ def check_call(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError
             )
 
 
-def check_dtypes(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError]:
-    """Covers the buffers that no op touches, and so no rule has refused."""
-    touched = {x for op in kernel.walk() for x in op.operands if x.is_ref}
-    for buffer in kernel.buffers:
-        if buffer.ref not in touched and not target.matrix.holds(dtype := buffer.array.dtype):
-            yield errors.UnsupportedDtypeError(
-                target=target.label,
-                dtype=str(dtype),
-                op=buffer.label,
-                remedy=target.dtype_remedy(dtype),
-                location=buffer.location,
-            )
-
-
-def check_sizes(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasError]:
+def check_sizes(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
     """Reports the first tensor that is too large, as the later ones usually follow from it."""
     values = ((op, x) for op in kernel.walk() for x in op.results if not x.is_ref)
     for op, value in values:
@@ -84,7 +67,7 @@ def check_sizes(kernel: Kernel, target: TritonTarget) -> Iterator[MinipallasErro
                 location=op.location,
             )
             break
-    programs = math.prod(LaunchGrid.of(kernel.grid).shape)
+    programs = math.prod(LaunchGrid.of(kernel).shape)
     each = sum(x.ref.size * x.ref.dtype.itemsize for x in kernel.with_role("scratch"))
     if programs * each > _MOST_SCRATCH_BYTES:
         yield errors.MemoryLimitError(

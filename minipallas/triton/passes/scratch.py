@@ -8,6 +8,10 @@ from ...lowering.importer.kernel import whole_buffer
 from ...lowering.ir import Kernel, Region
 
 
+def has_allocations(kernel: Kernel) -> bool:
+    return any(op.name == "alloc" for op in kernel.body.walk())
+
+
 def hoist_allocations(kernel: Kernel) -> Kernel:
     """Lists every ref that the body allocates as a scratch buffer. The `alloc` ops stay."""
     buffers = [

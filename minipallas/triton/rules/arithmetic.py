@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...lowering.analysis.integers import bounds_of
 from ...lowering.ir import Op
-from ...lowering.ranges import bounds_of
 from .. import builder as b
 from ..bindings import arith, math
 from ..builder import Value

@@ -66,7 +66,7 @@ def _print_values(text: str, values: list[tuple[Value, bool]]) -> None:
 @expansion("debug_print")
 def _print_widened(*values: Any, fmt: str) -> list[Any]:
     wide = [x if x.dtype.itemsize >= 4 else x.astype(accumulator_dtype(x.dtype)) for x in values]
-    return ir_op("debug_print", wide, effectful=True, fmt=fmt)
+    return ir_op("debug_print", wide, fmt=fmt)
 
 
 @any_dtype_emitter("debug_check")

@@ -16,7 +16,7 @@ from ....core.specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed,
 from ....lowering.expansions.movement import value_primitive
 from ....lowering.expansions.numerics import Array
 from ....lowering.table import expansion
-from ...alignment import dma_tile
+from .tiles import dma_tile
 from .walk import Point, as_int32
 
 

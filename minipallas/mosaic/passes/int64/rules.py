@@ -11,7 +11,7 @@ from jax import lax
 
 from ....lowering.ir import Op
 from ....lowering.matrix import CapabilityMatrix
-from ....lowering.table import TABLE, Rule, native, reject
+from ....lowering.table import TABLE, defer, reject
 from ...capabilities import INTEGERS_64
 from . import words
 from .words import Wide
@@ -94,16 +94,11 @@ def _is_splittable(op: Op, target: Any) -> str | None:
     return None
 
 
-def _split_later(*_: Any) -> None:
-    raise AssertionError("the int64 pass replaces this op before anything is emitted")
-
-
-RULES: frozenset[Rule] = frozenset(
-    native(name, _split_later, "mosaic", guard=_is_splittable, name="split_into_words")
-    for name in (*ON_PAIRS, *WORD_BY_WORD, *STRUCTURAL)
-)
 TABLE.add(
-    *RULES,
+    *(
+        defer(op, "int64", "mosaic", guard=_is_splittable)
+        for op in (*ON_PAIRS, *WORD_BY_WORD, *STRUCTURAL)
+    ),
     reject(
         "ref_bitcast",
         "an emulated 64-bit ref is two arrays of words",

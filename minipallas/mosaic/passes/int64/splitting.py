@@ -44,7 +44,7 @@ def _twin(value: Value) -> Any:
     """A new value, or a pair of them, to stand for `value`."""
     if _is_wide(value):
         return _Pair(_word_like(value), _word_like(value))
-    return Value(value.type, None, value.bounds, value.name)
+    return Value(value.type, None, value.facts, value.name)
 
 
 def _on_pairs(*flat: Any, name: str, dtypes: tuple[Any, ...], params: Any) -> Any:

@@ -4,45 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..core import errors
-from ..core.errors import MinipallasError
-from ..core.specs import BoundedSlice, Element, RevisitMode
-from ..lowering.ir import Buffer, Kernel
-from .alignment import known_multiple
-from .capabilities import bits
-from .chips import LANES, SUBLANES
-from .language.params import CompilerParams
-from .layouts import UNWINDOWED_SPACES, Layout, low_padding
-from .shapes import round_up
-
-if TYPE_CHECKING:
-    from .target import MosaicTarget
+from ...core import errors
+from ...core.errors import MinipallasError
+from ...core.specs import BoundedSlice, Element, RevisitMode
+from ...lowering.analysis.integers import known_multiple
+from ...lowering.ir import Buffer, Kernel
+from ...lowering.ir.nodes import UNWINDOWED_SPACES
+from ..call_params import dimension_semantics, params_of
+from ..capabilities import bits
+from ..chips import LANES, SUBLANES
+from ..hardware import Tpu
+from ..layouts import Layout, low_padding
+from ..shapes import round_up
 
 _OPERAND_SPACES = ("default", "vmem", "smem", *UNWINDOWED_SPACES)
 _SCRATCH_SPACES = ("default", "vmem", "smem", "semaphore")
 
 
-def params_of(kernel: Kernel) -> CompilerParams:
-    return kernel.compiler_params or CompilerParams()
-
-
-def dimension_semantics(kernel: Kernel) -> list[str]:
-    """One word for each axis of the grid. Those that `vmap` added are parallel."""
-    batched = sum(axis.batched for axis in kernel.grid)
-    given: Any = params_of(kernel).dimension_semantics or [None] * (len(kernel.grid) - batched)
-    return ["parallel"] * batched + [getattr(kind, "value", kind) or "arbitrary" for kind in given]
-
-
-def buffer_count(buffer: Buffer) -> Any:
-    """A block that never moves needs no second buffer."""
-    if buffer.is_whole or buffer.role in ("prefetch", "scratch"):
-        return 1
-    return buffer.pipeline_mode.buffer_count if buffer.pipeline_mode else 2
-
-
-def call_problems(kernel: Kernel, target: MosaicTarget) -> Iterator[MinipallasError]:
+def call_problems(kernel: Kernel, target: Tpu) -> Iterator[MinipallasError]:
     def problem(reason: str, remedy: str, buffer: Buffer | None = None) -> MinipallasError:
         return errors.UnsupportedKernelError(
             target=target.label,
@@ -83,7 +64,7 @@ def _parameter_faults(kernel: Kernel) -> Iterator[tuple[str, str]]:
         yield "it has a collective_id but never uses the barrier semaphore", remedy
 
 
-def _core_fault(kernel: Kernel, target: MosaicTarget) -> tuple[str, str] | None:
+def _core_fault(kernel: Kernel, target: Tpu) -> tuple[str, str] | None:
     """The cores of a mesh that signal each other must all run at once, or they would hang."""
     own = [axis for axis in kernel.grid if not axis.batched]
     cores = (own[0].size or 1) if own and own[0].name is not None else 1
@@ -152,7 +133,7 @@ def _legal_sizes(layout: Layout) -> tuple[list[int], str]:
     )
 
 
-def _tiling_error(layout: Layout, target: MosaicTarget) -> MinipallasError | None:
+def _tiling_error(layout: Layout, target: Tpu) -> MinipallasError | None:
     buffer = layout.buffer
     if buffer.is_whole or not layout.axes:
         return None

@@ -1,0 +1,303 @@
+"""The part of its array that each access may touch, and when it does."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core.specs import BlockDim, Element
+from ..ir import Bounds, Buffer, Kernel, Op, Region, Trait, Value
+from ..ir.definition import FOREIGN
+from ..ir.indexing import Access, Index, Range, views_read, views_written
+from .assumptions import Assumptions, Condition
+from .forms import Forms
+from .integers import bounds_of
+from .linear import Lane, Linear
+from .variation import Causes, Variation, deciders, memory_of
+
+# For each op around an access: the op, its position, and which of its regions holds the access.
+_Around = tuple[tuple[Op, int, int], ...]
+_UNBOUNDED = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """`count` positions of one dimension, from `start`."""
+
+    start: Linear
+    count: int
+    stride: int = 1
+
+    @property
+    def extent(self) -> int:
+        return (self.count - 1) * self.stride + 1
+
+    @functools.cached_property
+    def bounds(self) -> Bounds:
+        return self.start.bounds[0], self.start.bounds[1] + self.extent - 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop:
+    """The counter and its limits are None for a `while`. `position` is as a footprint's."""
+
+    op: Op
+    position: int
+    counter: Linear | None = None
+    lower: Linear | None = None
+    upper: Linear | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where an op stands in the kernel's control flow.
+
+    Attributes:
+        conditions: all of which hold when it runs. One that is `per_element` is a mask.
+        loops: those around it, the outermost first.
+        deciders: the values on which it depends whether, and how often, it runs.
+    """
+
+    conditions: tuple[Condition, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    deciders: tuple[Value, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Footprint:
+    """One use of a ref by an op. Spans are given for each dimension of the ref's array.
+
+    Attributes:
+        op: None if it stands for a whole block.
+        position: which of a step's accesses it is, in program order.
+        ref, memory: the buffer or allocation, and the one that stands for its array.
+        block: the ref's window on the array, which has `shape`.
+        local: the positions in that block. Any that fall outside it are not touched.
+        exact: whether it touches all of them whenever its conditions hold.
+    """
+
+    op: Op | None
+    position: int
+    reads: bool
+    writes: bool
+    ref: Value
+    memory: Value
+    shape: tuple[int, ...]
+    block: tuple[Span, ...]
+    local: tuple[Span, ...]
+    exact: bool = True
+    place: Place = Place()
+
+    @functools.cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """The positions in the array."""
+        pairs = zip(self.block, self.local)
+        return tuple(Span(block.start + own.start, own.count, own.stride) for block, own in pairs)
+
+    @functools.cached_property
+    def assumptions(self) -> Assumptions | None:
+        """What holds while it runs. None if it never does."""
+        return Assumptions().given(self.place.conditions)
+
+    @property
+    def commutes(self) -> bool:
+        """Whether it is an update that other steps may make at the same time."""
+        return self.op is not None and self.op.has(Trait.UPDATE)
+
+    def replace(self, **changes: object) -> Footprint:
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+
+class Footprints:
+    """Those of one kernel, with the forms and the variation in which they are written."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.forms, self.memory = kernel, Forms(kernel), memory_of(kernel)
+        self.buffers = {buffer.ref: buffer for buffer in kernel.buffers}
+        self._uses: dict[Value, list[tuple[Op, int, Value, _Around]]] = {}
+        self._found: dict[Value, list[Footprint]] = {}
+        self._places: dict[_Around, Place] = {(): Place()}
+        self._count = 0
+        for region in (*(buffer.index_map for buffer in kernel.buffers), kernel.body):
+            self._collect(region, ())
+
+    @functools.cached_property
+    def variation(self) -> Variation:
+        return Variation(self.kernel)
+
+    @property
+    def written(self) -> list[Value]:
+        """The memories that the kernel may write."""
+        return [
+            m
+            for m, uses in self._uses.items()
+            if any(x in views_written(op) for op, _, x, _ in uses)
+        ]
+
+    def of(self, memory: Value) -> list[Footprint]:
+        """The uses of a memory, through any ref, in program order."""
+        if memory not in self._found:
+            found = (self._footprint(*use) for use in self._uses.get(memory, ()))
+            self._found[memory] = [x for x in found if all(span.count for span in x.local)]
+        return self._found[memory]
+
+    def through(self, ref: Value) -> list[Footprint]:
+        return [x for x in self.of(self.memory.get(ref, ref)) if x.ref is ref]
+
+    def whole_block(self, ref: Value) -> Footprint:
+        """A read of all of a ref, after everything else in the step."""
+        buffer = self.buffers.get(ref)
+        block = block_spans(self.forms, buffer) if buffer else _whole(ref.shape)
+        shape = buffer.array.shape if buffer else ref.shape
+        local = _whole([span.count for span in block])
+        memory = self.memory.get(ref, ref)
+        return Footprint(None, self._count, True, False, ref, memory, shape, block, local)
+
+    def causes(self, footprint: Footprint) -> Causes:
+        """What it depends on where a footprint is, and whether it is made."""
+        variation = self.variation
+        forms = [span.start for span in (*footprint.block, *footprint.local)]
+        causes = variation.of(footprint.place.deciders).union(*map(variation.of_form, forms))
+        if footprint.exact or footprint.op is None:
+            return causes
+        values = Access.of(footprint.op).values if footprint.op.has(Trait.ACCESS) else ()
+        return causes | variation.of(x for x in footprint.op.operands if x not in values)
+
+    def _collect(self, region: Region, around: _Around) -> None:
+        for op in region.ops:
+            self._count += 1
+            position = self._count
+            for view in dict.fromkeys([*views_read(op), *views_written(op)]):
+                memory = self.memory.get(view.root, view.root)
+                self._uses.setdefault(memory, []).append((op, position, view, around))
+            for number, inner in enumerate(op.regions):
+                self._collect(inner, (*around, (op, position, number)))
+        self._count += 1
+
+    def _place(self, around: _Around) -> Place:
+        if around not in self._places:
+            outer, (op, position, number) = self._place(around[:-1]), around[-1]
+            conditions, loops = outer.conditions, outer.loops
+            if op.name == "cond":
+                conditions += ((self.forms.of(op.operands[0]), number),)
+            elif op.name == "for":
+                counter, lower, upper = map(
+                    self.forms.of, (op.regions[0].args[0], *op.operands[:2])
+                )
+                conditions += ((self.forms.is_negative(lower - upper), 1),)
+                loops += (Loop(op, position, counter, lower, upper),)
+            elif op.name == "while":
+                loops += (Loop(op, position),)
+            self._places[around] = Place(conditions, loops, outer.deciders + deciders(op))
+        return self._places[around]
+
+    def _footprint(self, op: Op, position: int, view: Value, around: _Around) -> Footprint:
+        place = self._place(around)
+        writes = view in views_written(op)
+        if op.has(Trait.ACCESS):
+            access = Access.of(op)
+        elif view.producer is not None and view.producer.name == "ref_index":
+            access = Access.of(view.producer)
+        else:
+            access = Access(view, Index.whole(view.shape))
+        spans, exact = self._selection(access.index)
+        if access.mask is not None:
+            spans, exact, place = self._masked(access, spans, place, narrows=writes)
+        elif access.index.has_arrays:
+            spans = _lanes_as_counts(spans)
+        for each in access.ref.views:
+            spans, is_kept = self._in_parent(each, spans)
+            exact &= is_kept
+        whole = self.whole_block(view.root)
+        buffer, local = self.buffers.get(view.root), list(whole.local)
+        for dimension, span in zip(buffer.visible_dims if buffer else range(len(local)), spans):
+            local[dimension] = span
+        return whole.replace(
+            op=op,
+            position=position,
+            reads=view in views_read(op),
+            writes=writes,
+            local=tuple(local),
+            exact=exact and op.definition is not FOREIGN,
+            place=place,
+        )
+
+    def _selection(self, index: Index) -> tuple[list[Span], bool]:
+        """The spans of an index, and whether they are exact."""
+        spans = []
+        for dim in index.dims:
+            size, stride = (dim.size, dim.stride) if isinstance(dim, Range) else (1, 1)
+            count = max(bounds_of(size)[1], 0)
+            spans.append(Span(self.forms.of(dim.start), count, stride if count > 1 else 1))
+        return spans, None not in index.shape
+
+    def _masked(
+        self, access: Access, spans: list[Span], place: Place, narrows: bool
+    ) -> tuple[list[Span], bool, Place]:
+        """A mask's lanes are the result's. Those of index arrays match only if they come first."""
+        index, mask = access.index, self.forms.of(access.mask)
+        place = dataclasses.replace(place, deciders=(*place.deciders, access.mask))
+        if mask.per_element and index.has_arrays and index.array_position:
+            return spans, False, place
+        place = dataclasses.replace(place, conditions=(*place.conditions, (mask, 1)))
+        ranges = [i for i, dim in enumerate(index.dims) if isinstance(dim, Range) and dim.size > 1]
+        known = Assumptions().given([(mask, 1)]) if narrows else None
+        for position in ranges if known else ():
+            span = spans[position]
+            first, last = known.of(Lane(index.result_axis(position), (0, span.count - 1)))  # type: ignore[union-attr]
+            spans[position] = Span(span.start + first * span.stride, last - first + 1, span.stride)
+        return spans, not (mask.per_element and ranges), place
+
+    def _in_parent(self, view: Op, spans: list[Span]) -> tuple[list[Span], bool]:
+        """Spans of a view as spans of its parent, and whether they hold no more than before."""
+        parent = view.operands[0]
+        if view.name == "ref_transpose":
+            return [spans[axis] for axis in np.argsort(view.params["permutation"])], True
+        if view.name == "ref_index" and not (index := Access.of(view).index).has_arrays:
+            outer, exact = self._selection(index)
+            inner = iter(spans)
+            pairs = zip(index.dims, outer)
+            return [_within(x, next(inner)) if isinstance(d, Range) else x for d, x in pairs], exact
+        if view.name != "ref_index" and view.result.shape == parent.shape:
+            return spans, True
+        most = [_UNBOUNDED if size is None else size for size in parent.shape]
+        is_all = view.name != "ref_index" and tuple(spans) == _whole(view.result.shape)
+        return list(_whole(most)), is_all and None not in parent.shape
+
+
+def block_spans(forms: Forms, buffer: Buffer) -> tuple[Span, ...]:
+    indices = zip(buffer.block, map(forms.of, buffer.index_map.results), strict=True)
+    return tuple(Span(block_start(dim, index), dim.block_size) for dim, index in indices)
+
+
+def block_start(dim: BlockDim, index: Any) -> Any:
+    """The position in the array of a block's first element. Padding comes before position 0."""
+    return index - dim.padding[0] if isinstance(dim, Element) else index * dim.block_size
+
+
+def _whole(shape: Sequence[int]) -> tuple[Span, ...]:
+    return tuple(Span(Linear(0), size) for size in shape)
+
+
+def _within(outer: Span, inner: Span) -> Span:
+    stride = outer.stride * inner.stride if inner.count > 1 else 1
+    return Span(outer.start + inner.start * outer.stride, inner.count, stride)
+
+
+def _lanes_as_counts(spans: list[Span]) -> list[Span]:
+    """An index array such as `start + arange(n)` is a slice, if no other shares its lane."""
+    uses = [atom for span in spans for atom in span.start.terms if atom.per_element]
+    if not all(isinstance(atom, Lane) for atom in uses):
+        return spans
+
+    def sliced(span: Span) -> Span:
+        lanes = [atom for atom in span.start.terms if atom.per_element]
+        if len(lanes) != 1 or uses.count(lanes[0]) > 1 or span.start.terms[lanes[0]] < 0:
+            return span
+        return Span(span.start.without(*lanes), lanes[0].bounds[1] + 1, span.start.terms[lanes[0]])
+
+    return list(map(sliced, spans))

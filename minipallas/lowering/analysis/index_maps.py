@@ -1,0 +1,110 @@
+"""Where a buffer's block is at each step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.specs import BlockDim, Element
+from ..ir import Buffer, Region
+from .footprints import Footprints
+from .forms import Forms
+from .linear import Atom, Axis, evaluate
+from .overlap import step_distances
+from .replay import MOST_TOUCHES, is_known, replay
+
+
+def axes_used(region: Region) -> set[int]:
+    return {op.params["axis"] for op in region.walk() if op.name == "program_id"}
+
+
+def last_block_index(dim: BlockDim, size: int) -> int:
+    """The greatest index at which a block still touches its array, or the array's padding."""
+    if isinstance(dim, Element):
+        return size + sum(dim.padding) - 1
+    return (size - 1) // dim.block_size
+
+
+class Sample(NamedTuple):
+    """Some steps, in order: all that matter to an index map, or else an even spread of them.
+
+    Attributes:
+        points: the index along each axis.
+        indices: each block index; None where it depends on data or on a dynamic axis.
+    """
+
+    points: list[np.ndarray]
+    indices: list[np.ndarray | None]
+
+
+def sample(forms: Forms, sizes: list[int | None], buffer: Buffer) -> Sample:
+    results = [forms.of(index) for index in buffer.index_map.results]
+    used = {x.number for form in results for x in form.leaves() if isinstance(x, Axis)}
+    # Two steps of an axis that the map ignores show all that more would.
+    counts = [(size or 1) if axis in used else min(size or 1, 2) for axis, size in enumerate(sizes)]
+    while math.prod(counts) > MOST_TOUCHES:
+        longest = max(range(len(counts)), key=lambda axis: (counts[axis], axis not in used))
+        counts[longest] = (counts[longest] + 1) // 2
+    numbers, points = np.arange(math.prod(counts)), list[np.ndarray]()
+    for size, count in zip(sizes[::-1], counts[::-1]):
+        numbers, digit = np.divmod(numbers, count)
+        points.insert(0, digit * ((size or 1) - 1) // max(count - 1, 1))
+    values: dict[Atom, Any] = {Axis(axis): point for axis, point in enumerate(points)}
+    dynamic = {Axis(axis) for axis, size in enumerate(sizes) if size is None}
+    return Sample(
+        points,
+        [
+            np.broadcast_to(evaluate(form, values), numbers.shape).astype(np.int64)
+            if is_known(form, {}) and dynamic.isdisjoint(form.leaves())
+            else None
+            for form in results
+        ],
+    )
+
+
+def revisited_block(footprints: Footprints, buffer: Buffer) -> tuple[int, ...] | None:
+    """A block that the grid certainly leaves and comes back to, if one is found."""
+    sizes = footprints.kernel.sizes
+    if 0 in sizes or not buffer.block or has_a_block_for_each_run(footprints, buffer):
+        return None
+    indices = [x for x in sample(footprints.forms, sizes, buffer).indices if x is not None]
+    if len(indices) < len(buffer.block):
+        return None
+    steps = np.stack(indices, axis=1)
+    moves = np.concatenate([[True], (steps[1:] != steps[:-1]).any(axis=1)])
+    blocks, visits = np.unique(steps[moves], axis=0, return_counts=True)
+    return tuple(map(int, blocks[visits.argmax()])) if visits.max() > 1 else None
+
+
+def has_overlapping_blocks(footprints: Footprints, buffer: Buffer) -> bool:
+    """Whether two different blocks are found that share an element."""
+    if not any(isinstance(dim, Element) for dim in buffer.block) or has_a_block_for_each_run(
+        footprints, buffer
+    ):
+        return False
+    block = footprints.whole_block(buffer.ref)
+    played = replay([block], footprints.kernel.sizes)
+    if not played.placed.any():
+        return False
+    values: dict[Atom, Any] = {Axis(a): played.index(a) for a in range(played.points.shape[1])}
+    starts = (np.broadcast_to(evaluate(x.start, values), played.cell.shape) for x in block.block)
+    return any(played.changes(start, played.placed).any() for start in starts)
+
+
+def resting_axes(footprints: Footprints, buffer: Buffer) -> list[int]:
+    """The last axes of the grid, as far as the block stays where it is along them."""
+    causes = footprints.variation.of([buffer.ref])
+    moving = [cause for cause in causes if isinstance(cause, int)]
+    if len(moving) < len(causes):  # It follows a table that the kernel changes.
+        return []
+    sizes = footprints.kernel.sizes
+    return [axis for axis in range(max(moving, default=-1) + 1, len(sizes)) if sizes[axis] != 1]
+
+
+def has_a_block_for_each_run(footprints: Footprints, buffer: Buffer) -> bool:
+    """Whether steps are proved to share no element unless they differ only in `resting_axes`."""
+    block, resting = footprints.whole_block(buffer.ref), resting_axes(footprints, buffer)
+    distances = step_distances(footprints, block, block) or ()
+    return all(x == (0, 0) or axis in resting for axis, x in enumerate(distances))

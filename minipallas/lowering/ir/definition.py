@@ -1,0 +1,61 @@
+"""What there is to know about an op, whatever the target. `ops.py` has one for each op."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+
+class Trait(enum.StrEnum):
+    # Values
+    ELEMENTWISE = "its operands have the results' shape, and each position is computed alone"
+    COMPARISON = "it compares two operands, and gives a bool"
+    COMMUTATIVE = "its two integer operands can be exchanged"
+    SHIFT = "it shifts its first operand by its second"
+    MOVES = "each element of a result is an element of a data operand"
+    REDUCTION = "it combines the elements of its operand along `axes`"
+    SCAN = "it combines each element with those before it along `axis`"
+    REORDERS = "where an element goes depends on the values"
+    MODULAR = "the low bits of an integer result depend only on the low bits of the operands"
+    EXACT = "it gives the same in any integer type in which its operands and result fit"
+    FORMAT_BOUND = "it means something else in a wider dtype"
+    HINT = "it returns its operand, and promises the compiler something about it"
+    # Refs
+    VIEW = "its result is a part of its first operand, or another way to see it"
+    ACCESS = "it reads or writes its first operand: see `indexing.Access`"
+    UPDATE = "it combines what a ref holds with a value, in one step"
+    ATOMIC = "programs that run together may make this access to one element"
+    SYNC = "it uses semaphores"
+    # Control
+    LOOP = "its regions may run more than once"
+    EFFECT = "it must run even if nothing uses its results"
+    STATEFUL = "it uses something other than refs that outlives a step"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Definition:
+    """
+    Attributes:
+        operands: their names. One in [brackets] may be absent, and a *starred one is any number.
+        params: those that decide the result, and that every rule must therefore honour.
+        notes: parameters that cannot change the result, and that a rule may ignore.
+        fixed: parameters that only XLA honours. Other targets take only the value given here.
+        data: the operands whose elements it works on. The others are indices or conditions.
+        reads, writes: the positions of the refs whose data it reads and writes.
+    """
+
+    name: str
+    operands: tuple[str, ...] = ()
+    traits: frozenset[Trait] = frozenset()
+    params: frozenset[str] = frozenset()
+    notes: frozenset[str] = frozenset()
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    data: slice = dataclasses.field(default_factory=lambda: slice(None))
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+
+
+# That of a user's own primitive, and of one of JAX's that only XLA compiles.
+FOREIGN = Definition("foreign", ("*operands",))

@@ -1,0 +1,106 @@
+"""Refuses kernels that can mean nothing, whatever their data and their target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...core.errors import KernelSignatureError, MinipallasError, UninitializedReadError
+from ..analysis.footprints import Footprint, Footprints
+from ..analysis.overlap import step_distances
+from ..ir import Kernel, Op, Trait, Value
+from ..ir.indexing import Access, views_written
+
+
+def lost_writes(kernel: Kernel) -> Iterator[MinipallasError]:
+    """An error if all that the kernel does is to write inputs that have no alias."""
+    aliased = {source.ref for source, _ in kernel.aliases}
+    seen = aliased | {output.ref for output in kernel.outputs}
+    private = {buffer.ref for buffer in kernel.operands} - aliased
+    first = None
+    for op in kernel.body.walk():
+        written = [view.root for view in views_written(op)]
+        if not seen.isdisjoint(written) or _is_seen_outside(op):
+            return
+        if first is None and not private.isdisjoint(written):
+            first = op, written[0]
+    if first is not None and not kernel.has_side_effects:
+        yield KernelSignatureError(
+            kernel=kernel.name,
+            problem=f"writes its input {first[1].name} and no output, so it has no effect",
+            remedy="Write to an output. To update an input in place, alias it to an output with "
+            "input_output_aliases, or let the kernel close over a jax.new_ref.",
+            location=first[0].location,
+        )
+
+
+def _is_seen_outside(op: Op) -> bool:
+    if op.has(Trait.SYNC):
+        return bool(op.params.get("has_device"))
+    return op.effectful and not op.regions and not op.has(Trait.ACCESS)
+
+
+def uninitialised_sums(kernel: Kernel) -> Iterator[MinipallasError]:
+    """An error for each ref that is summed into where nothing ever gives it a first value."""
+    sums = {op: read for op in kernel.body.walk() if (read := _read_of_sum(op))}
+    if not sums:
+        return
+    footprints, given = Footprints(kernel), {buffer.ref for buffer in kernel.operands}
+    for memory in footprints.written:
+        if memory not in given:
+            yield from _uninitialised(footprints, memory, sums)
+
+
+def _read_of_sum(op: Op) -> Op | None:
+    """If `op` adds to a ref or updates it atomically, the op that reads what it held."""
+    if op.has(Trait.UPDATE):
+        return None if op.params.get("kind") == "xchg" else op
+    if op.name != "store":
+        return None
+    access = Access.of(op)
+    term = access.values[0].producer
+    if term is None or term.name not in ("add", "sub"):
+        return None
+    loads = (x.producer for x in term.operands if x.producer and x.producer.name == "load")
+    return next((x for x in loads if x.operands[0] is access.ref and not x.params["masked"]), None)
+
+
+def _uninitialised(
+    footprints: Footprints, memory: Value, sums: dict[Op, Op]
+) -> Iterator[MinipallasError]:
+    uses = footprints.of(memory)
+    by_op = {use.op: use for use in uses}
+    fresh = [use for use in uses if use.writes and use.op not in sums]
+    for use in uses:
+        read = by_op.get(sums[use.op]) if use.op in sums else None
+        if read is None or not use.assumptions or read.local != use.local:
+            continue
+        if any(step_distances(footprints, read, write) is not None for write in fresh):
+            continue
+        if (output := _output_reached(footprints, use)) is not None:
+            assert use.op is not None
+            yield UninitializedReadError(
+                ref=memory.name,
+                output=output,
+                detail="the kernel accumulates into it, and nothing gives it a first value",
+                remedy="Set it first, for example under pl.when(pl.program_id(axis) == 0), or "
+                "alias it to an input of zeros with input_output_aliases.",
+                location=use.op.location,
+            )
+            return
+
+
+def _output_reached(footprints: Footprints, total: Footprint) -> str | None:
+    """An output that is `total`, or that is written with all of a value computed from it."""
+    outputs = {buffer.ref: buffer for buffer in footprints.kernel.outputs if not buffer.discarded}
+    if total.ref in outputs:
+        return outputs[total.ref].label
+    reads = (use for use in footprints.of(total.memory) if use.reads and use.local == total.local)
+    undefined = {result for use in reads if use.op for result in use.op.results}
+    for op in footprints.kernel.body.walk():
+        if undefined.isdisjoint(op.operands):
+            continue
+        if op.has(Trait.ACCESS) and op.operands[0].root in outputs:
+            return outputs[op.operands[0].root].label
+        if op.has(Trait.ELEMENTWISE) and not op.has(Trait.MOVES):
+            undefined.update(op.results)
+    return None

@@ -1,0 +1,46 @@
+"""What a target declares: the checks and passes that take a kernel to its native ops."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..core.errors import MinipallasError
+from .ir import Kernel
+
+
+def always(kernel: Kernel) -> bool:
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """`find(kernel, target)` gives every reason for which the target refuses the kernel."""
+
+    find: Callable[[Kernel, Any], Iterable[MinipallasError]]
+    when: Callable[[Kernel], Any] = always
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """`rewrite` returns a new kernel, and leaves its argument as it is."""
+
+    name: str
+    rewrite: Callable[[Kernel], Kernel]
+    when: Callable[[Kernel], Any] = always
+
+
+@dataclasses.dataclass(frozen=True)
+class Legalise:
+    """Lowers every op through the table, for the target itself unless another is given.
+
+    With `only_new`, ops that have a rule keep it, and the rest ignore the user's rules.
+    """
+
+    target: Any = None
+    only_new: bool = False
+    when: Callable[[Kernel], Any] = always
+
+
+Stage = Check | Pass | Legalise

@@ -1,0 +1,26 @@
+"""Registers the Mosaic backend."""
+
+from __future__ import annotations
+
+from ..core.launch import Launch
+from ..lowering.backends import Backend, register
+from ..lowering.target import Target
+
+
+def _claim(launch: Launch, platform: str) -> Target | None:
+    is_own = launch.mode == "mosaic" or (launch.mode == "device" and platform == "tpu")
+    is_interpreted = launch.mode != "triton" and (launch.mode != "device" or platform == "cpu")
+    if not (is_own or (is_interpreted and launch.cooperating_cores > 1)):
+        return None
+    from .target import current_target, interpreting_target
+
+    return current_target() if is_own else interpreting_target(launch)
+
+
+def _targets() -> dict[str, Target]:
+    from .target import TARGETS, current_target
+
+    return {"tpu": current_target(), "mosaic": current_target(), **TARGETS, "tpu7x": TARGETS["7x"]}
+
+
+register(Backend(("mosaic", "tpu"), ("tpu",), _claim, _targets))

@@ -1,0 +1,171 @@
+"""Makes an aliased input and its output act as one array, although each has its own buffer.
+
+A TPU fetches an input's block when its index changes, and a step ahead. It never fetches an
+output's block, and writes all of it back when its index changes. The steps between two changes
+are a *visit*. A kernel that fills its output's block in each visit, and reads from the input only
+what no step has written, needs nothing. Any other starts each visit by copying the block in.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...lowering.analysis.coverage import is_filled, is_written_first
+from ...lowering.analysis.footprints import Footprints
+from ...lowering.analysis.index_maps import has_a_block_for_each_run, resting_axes
+from ...lowering.analysis.overlap import may_follow
+from ...lowering.importer.memory import read_whole, write_whole
+from ...lowering.ir import Buffer, Kernel, Op, Value
+from ...lowering.passes.block_checks import is_read_in
+from ...lowering.passes.snapshots import stale_inputs
+from ...lowering.rewriter import Rewriter
+
+# More pairs of accesses than this are not compared.
+_MOST_PAIRS = 4096
+
+
+def share_a_window(footprints: Footprints, source: Buffer, output: Buffer) -> bool:
+    """Whether the two refs are the same part of the array, in the same memory, at every step."""
+    a, b = (footprints.whole_block(buffer.ref).block for buffer in (source, output))
+    spaces = {buffer.ref.space.replace("default", "vmem") for buffer in (source, output)}
+    return a == b and source.block == output.block and len(spaces) == 1
+
+
+def needs_no_old_contents(footprints: Footprints, output: Buffer) -> bool:
+    """Whether each visit is proved to write all of its block, and to read only what it wrote."""
+    axes = resting_axes(footprints, output)
+    reads = (use for use in footprints.through(output.ref) if use.reads)
+    if not all(
+        is_written_first(footprints, read, axes) or is_written_first(footprints, read)
+        for read in reads
+    ):
+        return False
+    return is_filled(footprints, footprints.whole_block(output.ref), axes)
+
+
+def may_read_what_was_written(footprints: Footprints, source: Buffer, output: Buffer) -> bool:
+    """Whether the input may be read where an earlier step wrote the output."""
+    reads = [use for use in footprints.through(source.ref) if use.reads]
+    writes = [use for use in footprints.through(output.ref) if use.writes]
+    if len(reads) * len(writes) > _MOST_PAIRS:
+        return True
+    return any(may_follow(footprints, write, read) for write in writes for read in reads)
+
+
+def join_aliases(kernel: Kernel) -> Kernel:
+    for position in range(len(kernel.aliases)):
+        kernel = _joined(kernel, *kernel.aliases[position])
+    return kernel
+
+
+def _joined(kernel: Kernel, source: Buffer, output: Buffer) -> Kernel:
+    if not output.is_windowed:
+        return kernel
+    footprints = Footprints(kernel)
+    is_fresh = is_read_in(output) or needs_no_old_contents(footprints, output)
+    if not share_a_window(footprints, source, output):
+        return kernel if is_fresh else _with_old_contents(kernel, footprints, source, output)
+    is_written = any(use.writes for use in footprints.through(source.ref))
+    sees_output = is_written or may_read_what_was_written(footprints, source, output)
+    if is_fresh and not sees_output:
+        return kernel
+    joiner = _Joiner(kernel, footprints, output)
+    if sees_output and source in stale_inputs(footprints):
+        return joiner.run_with(source.ref, refreshes=True)
+    if sees_output:
+        joiner.mapping[source.ref] = output.ref
+    return joiner.run_with(source.ref)
+
+
+def _with_old_contents(
+    kernel: Kernel, footprints: Footprints, source: Buffer, output: Buffer
+) -> Kernel:
+    """Gives the kernel an input with the output's window, to copy each block from."""
+    ref = Value(output.ref.type, name=source.ref.name)
+    changes: Any = {"role": "input", "ref": ref, "origin": source.origin, "alias": None}
+    window = dataclasses.replace(output, **changes, pipeline_mode=None, result_space=None)
+    is_unused = not any(x is source.ref for op in kernel.walk() for x in op.operands)
+    if is_unused and source.role == "input":
+        wider = kernel.replace(buffers=tuple(window if x is source else x for x in kernel.buffers))
+    else:
+        wider = kernel.with_copy_of(source, window)
+    return _Joiner(wider, footprints, output).run_with(ref)
+
+
+class _Joiner(Rewriter):
+    def __init__(self, kernel: Kernel, footprints: Footprints, output: Buffer) -> None:
+        super().__init__(kernel)
+        self._footprints, self._output = footprints, output
+
+    def run_with(self, source: Value, refreshes: bool = False) -> Kernel:
+        """With `refreshes`, a visit's later steps start by copying the output to the input."""
+        output, self.location = self._output.ref, self._output.location
+        with self.region() as body:
+            is_first = self._starts_a_visit()
+            with self.region() as first:
+                if not is_read_in(self._output):
+                    write_whole(self, output, read_whole(self, source))
+                elif refreshes:
+                    write_whole(self, source, read_whole(self, output))
+            with self.region() as later:
+                if refreshes:
+                    write_whole(self, source, read_whole(self, output))
+            if is_first.constant:
+                self.ops += first.ops
+            else:
+                self.add("cond", [is_first], (), regions=[later, first])
+            self.rewrite_ops(self.kernel.body.ops)
+        return self.kernel.replace(body=body)
+
+    def _starts_a_visit(self) -> Value:
+        point = [self.grid_query("program_id", axis) for axis in range(len(self.grid))]
+        if has_a_block_for_each_run(self._footprints, self._output):
+            resting = [point[axis] for axis in resting_axes(self._footprints, self._output)]
+            return self.apply(_are_zero, *resting) if resting else self.constant(True, bool)
+        sizes = [self.grid_query("num_programs", axis) for axis in range(len(self.grid))]
+        before = self.call(_previous_point, *point, *sizes)
+        moves = (self.apply(lax.ne, *pair) for pair in zip(*map(self._block_at, (point, before))))
+        return functools.reduce(
+            functools.partial(self.apply, lax.bitwise_or), moves, self.apply(_are_zero, *point)
+        )
+
+    def _block_at(self, point: Sequence[Value]) -> list[Value]:
+        evaluator = _AtPoint(self.kernel, point)
+        evaluator.rewrite_ops(self._output.index_map.ops)
+        self.ops += evaluator.ops
+        return evaluator.lookup(self._output.index_map.results)
+
+
+class _AtPoint(Rewriter):
+    """Copies an index map for another point of the grid."""
+
+    def __init__(self, kernel: Kernel, point: Sequence[Value]) -> None:
+        super().__init__(kernel)
+        self._point = point
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name == "program_id":
+            return [self._point[op.params["axis"]]]
+        return self.copy(op, operands)
+
+
+def _are_zero(*indices: Any) -> Any:
+    return functools.reduce(lax.bitwise_or, indices) == 0
+
+
+def _previous_point(*indices_then_sizes: Any) -> list[Any]:
+    """That of the first step is the last."""
+    rank = len(indices_then_sizes) // 2
+    point, borrows = list(indices_then_sizes[:rank]), np.True_
+    for axis in reversed(range(rank)):
+        index, size = point[axis], indices_then_sizes[rank + axis]
+        point[axis] = jnp.where(borrows, jnp.where(index == 0, size, index) - 1, index)
+        borrows = borrows & (index == 0)
+    return point
