@@ -71,16 +71,6 @@ class Instrumenter(Rewriter):
         self.added.append(whole_buffer("scratch", RefType(shape, np.dtype(dtype), space), name, ""))
         return self.added[-1].ref
 
-    def load(self, access: Access, **notes: Any) -> Value:
-        operands, params = access.pack()
-        result = ArrayType(access.index.shape, access.ref.dtype)
-        return self.add("load", operands, [result], params | notes)[0]
-
-    def store(self, access: Access, value: Value, **notes: Any) -> None:
-        value = self.broadcast(value, access.index.shape)
-        operands, params = access.replace(values=(value,), other=None).pack()
-        self.add("store", operands, (), params | notes)
-
     def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
         """The same access to the ref's twin, which starts as zeros; None through a repacking."""
         views = access.ref.views

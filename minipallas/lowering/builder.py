@@ -14,6 +14,7 @@ from ..core.location import Location
 from .analysis import integers
 from .analysis.arithmetic import int_type
 from .ir import ArrayType, Op, Region, Step, Trait, Type, Value, names_with
+from .ir.indexing import Access
 
 
 class Builder:
@@ -101,6 +102,16 @@ class Builder:
         return self.fold(
             "convert_element_type", [value], result, params, lax.convert_element_type_p
         )
+
+    def load(self, access: Access, **notes: Any) -> Value:
+        operands, params = access.pack()
+        result = ArrayType(access.index.shape, access.ref.dtype)
+        return self.add("load", operands, [result], params | notes)[0]
+
+    def store(self, access: Access, value: Value, **notes: Any) -> None:
+        value = self.broadcast(value, access.index.shape)
+        operands, params = access.replace(values=(value,), other=None).pack()
+        self.add("store", operands, (), params | notes)
 
     def fold(
         self,

@@ -27,6 +27,7 @@ from .passes.blocks import call_problems
 from .passes.capacity import capacity_problems
 from .passes.hazards import hazards
 from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
+from .passes.slots import check_slots_once, has_shared_slots
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class MosaicTarget(Tpu):
         yield Check(hazards)
         yield Pass("aliases", join_aliases, when=lambda kernel: kernel.aliases)
         yield Pass("views", stage_awkward_views, when=has_awkward_views)
+        yield Pass("slots", check_slots_once, when=has_shared_slots)
         yield Check(capacity_problems)
         yield Legalise(first)
         if emulates:

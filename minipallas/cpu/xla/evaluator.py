@@ -20,9 +20,18 @@ from jax import lax
 from ...lowering.analysis.integers import stays_inside
 from ...lowering.emission import emit_op
 from ...lowering.ir import Kernel, Op, Region, Value
-from ...lowering.ir.indexing import Access, Index, Point, Range, all_written, views_written
+from ...lowering.ir.indexing import (
+    Access,
+    Index,
+    Point,
+    Range,
+    all_read,
+    all_written,
+    views_written,
+)
 from . import memory
 from .memory import Selection
+from .windows import own_copy
 
 # Copying an array is harmless if it has at most this many elements, or this many times what is
 # written to it.
@@ -56,11 +65,13 @@ class Evaluator:
         self.kernel, self.filler, self.sizes = kernel, filler, sizes
         self.arrays: dict[Value, Any] = {}
         self.point: list[Any] = [np.int32(0)] * len(kernel.grid)
-        self.clock: Any = np.int32(0)
+        self.clock: Any = lax.optimization_barrier(np.int32(0))
         self.large = large_refs(kernel)
         self.used = {x for op in kernel.body.walk() for x in op.operands}
         self.used |= {x for op in kernel.body.walk() for r in op.regions for x in r.results}
         self._values: dict[Value, Any] = {}
+        # The refs whose contents may be a reshape of another array: see `own_copy`.
+        self._borrowed = all_read(kernel.body) - self.large
 
     def run(self, region: Region, args: Sequence[Any] = ()) -> list[Any]:
         values = self._values
@@ -84,6 +95,7 @@ class Evaluator:
     def restore(self, refs: Sequence[Value], state: State) -> None:
         self.clock = state[0]
         self.arrays.update(zip(refs, state[1]))
+        self._borrowed -= {*refs}
 
     def threaded(self, refs: Sequence[Value], fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` as a pure function, which also takes and returns the state of `refs`."""
@@ -136,9 +148,15 @@ class Evaluator:
 
     def update(self, ref: Value, selection: Selection, change: Callable[..., Any]) -> None:
         """Replaces the contents of `ref` with `change(contents, selection)`."""
+        contents, is_whole = self._contents(ref), selection.index.is_whole(ref.shape)
+        if not is_whole and (ref.root in self._borrowed or ref is not ref.root):
+            contents = own_copy(contents)
+        self._borrowed.discard(ref.root)
+        if is_whole or ref is not ref.root:
+            self._borrowed.add(ref.root)
         if ref.root in self.large and selection.index.dims:
             selection = dataclasses.replace(selection, index=_delayed(selection.index, self.clock))
-        self._replace(ref, change(self._contents(ref), selection))
+        self._replace(ref, change(contents, selection))
 
     def _view_selection(self, view: Op) -> Selection:
         operands = [x if x.is_ref else self._values[x] for x in view.operands]

@@ -23,7 +23,7 @@ from ...lowering.target import Target
 from . import memory
 from .evaluator import Evaluator
 from .memory import Selection
-from .windows import read_window, write_window
+from .windows import own_copy, read_window, write_window
 
 cpu = functools.partial(emitter, target="cpu", cell=None)
 
@@ -81,7 +81,9 @@ def dynamic_slice(context: Evaluator, op: Op, array: Any, *starts: Any) -> Any:
 
 @cpu("dynamic_update_slice")
 def dynamic_update_slice(context: Evaluator, op: Op, array: Any, update: Any, *starts: Any) -> Any:
-    return write_window(array, update, starts)
+    source = op.operands[0].producer
+    is_carried = source is None or source.has(Trait.LOOP) or source.name == op.name
+    return write_window(array if is_carried else own_copy(array), update, starts)
 
 
 @cpu("program_id")

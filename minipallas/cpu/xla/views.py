@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import ArrayType, Kernel, Op, Value
+from ...lowering.ir import Kernel, Op, Value
 from ...lowering.ir.indexing import Access, Gather, Index, Point, Range
 from ...lowering.rewriter import Rewriter
 
@@ -113,8 +113,7 @@ class _Bypass(Rewriter):
                 value = self.apply(lax.bitcast_convert_type, value, new_dtype=parent.dtype)
                 if ref.size < parent.size:
                     mask, *where = self.call(_word_rows, mask, *where, parts=value.shape[-1])
-        operands, params = _at(ref.root, where, values=(value,), mask=mask).pack()
-        self.add("store", operands, (), params)
+        self.store(_at(ref.root, where, mask=mask), value)
 
     def _store_parts(
         self, words: Value, parts: int, where: list[Value], value: Value, mask: Value
@@ -122,7 +121,6 @@ class _Bypass(Rewriter):
         """Several elements may share a word, so each position within a word has its own turn."""
         rows = [*where[:-2], self.apply(lax.div, where[-2], parts), where[-1]]
         for part in range(parts):
-            operands, params = _at(words, rows).pack()
-            (old,) = self.add("load", operands, [ArrayType(value.shape, words.dtype)], params)
+            old = self.load(_at(words, rows))
             own = self.apply(_holds_part, mask, where[-2], part=part, parts=parts)
             self._store(words, rows, self.apply(_with_part, old, value, part=part), own)

@@ -81,6 +81,18 @@ def read_window(array: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
     return _read_p.bind(array, *_same_dtype(starts), sizes=tuple(sizes))
 
 
+def own_copy(array: Any) -> Any:
+    """The same values, in memory that XLA does not take for that of any other array.
+
+    XLA updates the reshape of an array in place even while it computes the update from the array
+    itself, and so reads what it has just overwritten.
+    """
+    if not array.ndim:
+        return array
+    everywhere = lax.broadcasted_iota(np.int32, array.shape, 0) != -1
+    return lax.select(everywhere, array, jnp.zeros_like(array))
+
+
 def write_window(array: Any, update: Any, starts: Sequence[Any]) -> Any:
     if update.shape == array.shape:
         return update

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..analysis.forms import Forms
 from ..analysis.index_maps import last_block_index, revisited_block, sample
 from ..analysis.integers import bounds_of
 from ..ir import Buffer, Kernel
+
+_LONG_AXIS = 256
 
 
 def blocks_outside(kernel: Kernel, buffers: Sequence[Buffer]) -> Iterator[MinipallasError]:
@@ -60,11 +63,20 @@ def is_read_in(output: Buffer) -> bool:
     return bool(output.pipeline_mode and output.pipeline_mode.revisit is RevisitMode.ANY)
 
 
+def _with_long_axes(footprints: Footprints) -> Footprints:
+    """Those of the same kernel, once its dynamic axes have many steps."""
+    kernel = footprints.kernel
+    if not kernel.num_dynamic_bounds:
+        return footprints
+    grid = (dataclasses.replace(axis, size=axis.size or _LONG_AXIS) for axis in kernel.grid)
+    return footprints if 0 in kernel.sizes else Footprints(kernel.replace(grid=tuple(grid)))
+
+
 def revisit_hazard(footprints: Footprints, buffer: Buffer, target: str) -> MinipallasError | None:
     """On a TPU, what was written to a block that the grid has left is gone when it comes back."""
     if buffer.role == "output" and is_read_in(buffer):
         return None
-    block = revisited_block(footprints, buffer)
+    block = revisited_block(_with_long_axes(footprints), buffer)
     if block is None:
         return None
     fate = "a block that has been written back is never read in again"

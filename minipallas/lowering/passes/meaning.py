@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...core.dtypes import is_float
 from ...core.errors import KernelSignatureError, MinipallasError, UninitializedReadError
 from ..analysis.footprints import Footprint, Footprints
 from ..analysis.overlap import step_distances
@@ -41,7 +42,7 @@ def _is_seen_outside(op: Op) -> bool:
 
 def uninitialised_sums(kernel: Kernel) -> Iterator[MinipallasError]:
     """An error for each ref that is summed into where nothing ever gives it a first value."""
-    sums = {op: read for op in kernel.body.walk() if (read := _read_of_sum(op))}
+    sums = _sums(kernel)
     if not sums:
         return
     footprints, given = Footprints(kernel), {buffer.ref for buffer in kernel.operands}
@@ -50,18 +51,29 @@ def uninitialised_sums(kernel: Kernel) -> Iterator[MinipallasError]:
             yield from _uninitialised(footprints, memory, sums)
 
 
-def _read_of_sum(op: Op) -> Op | None:
-    """If `op` adds to a ref or updates it atomically, the op that reads what it held."""
-    if op.has(Trait.UPDATE):
-        return None if op.params.get("kind") == "xchg" else op
-    if op.name != "store":
-        return None
-    access = Access.of(op)
-    term = access.values[0].producer
-    if term is None or term.name not in ("add", "sub"):
-        return None
-    loads = (x.producer for x in term.operands if x.producer and x.producer.name == "load")
-    return next((x for x in loads if x.operands[0] is access.ref and not x.params["masked"]), None)
+def _sums(kernel: Kernel) -> dict[Op, Op]:
+    """Each op that adds to a ref or updates it atomically, with the op that reads what it held."""
+    sums: dict[Op, Op] = {}
+    loads: dict[Value, dict[Value, Op]] = {}  # For a value, its terms that are loads, by ref.
+    for op in kernel.body.walk():
+        if op.has(Trait.UPDATE) and op.params.get("kind") != "xchg":
+            sums[op] = op
+        elif op.name == "load" and not op.params["masked"]:
+            loads[op.result] = {op.operands[0]: op}
+        elif op.name == "store":
+            access = Access.of(op)
+            if read := loads.get(access.values[0], {}).get(access.ref):
+                sums[op] = read
+        elif _passes_on_undefined(op):
+            loads[op.result] = {k: v for x in op.operands for k, v in loads.get(x, {}).items()}
+    return sums
+
+
+def _passes_on_undefined(op: Op) -> bool:
+    """Whether its result is undefined if any operand is. An integer times 0 is not."""
+    if op.name == "mul":
+        return is_float(op.result.dtype)
+    return op.name in ("add", "sub", "convert_element_type")
 
 
 def _uninitialised(
@@ -99,8 +111,8 @@ def _output_reached(footprints: Footprints, total: Footprint) -> str | None:
     for op in footprints.kernel.body.walk():
         if undefined.isdisjoint(op.operands):
             continue
-        if op.has(Trait.ACCESS) and op.operands[0].root in outputs:
+        if op.name == "store" and op.operands[0].root in outputs and not op.params["masked"]:
             return outputs[op.operands[0].root].label
-        if op.has(Trait.ELEMENTWISE) and not op.has(Trait.MOVES):
+        if _passes_on_undefined(op) or (op.name == "div" and is_float(op.result.dtype)):
             undefined.update(op.results)
     return None

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,14 +22,16 @@ from ...lowering.analysis.coverage import is_filled, is_written_first
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.index_maps import has_a_block_for_each_run, resting_axes
 from ...lowering.analysis.overlap import may_follow
-from ...lowering.importer.memory import read_whole, write_whole
+from ...lowering.importer.control import counted_loop
 from ...lowering.ir import Buffer, Kernel, Op, Value
+from ...lowering.ir.indexing import Access, Dim, Index, Point, Range
 from ...lowering.passes.block_checks import is_read_in
 from ...lowering.passes.snapshots import stale_inputs
 from ...lowering.rewriter import Rewriter
 
 # More pairs of accesses than this are not compared.
 _MOST_PAIRS = 4096
+_ELEMENTS_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 32
 
 
 def share_a_window(footprints: Footprints, source: Buffer, output: Buffer) -> bool:
@@ -111,18 +114,37 @@ class _Joiner(Rewriter):
             is_first = self._starts_a_visit()
             with self.region() as first:
                 if not is_read_in(self._output):
-                    write_whole(self, output, read_whole(self, source))
+                    self._copy(source, output)
                 elif refreshes:
-                    write_whole(self, source, read_whole(self, output))
+                    self._copy(output, source)
             with self.region() as later:
                 if refreshes:
-                    write_whole(self, source, read_whole(self, output))
+                    self._copy(output, source)
             if is_first.constant:
                 self.ops += first.ops
             else:
                 self.add("cond", [is_first], (), regions=[later, first])
             self.rewrite_ops(self.kernel.body.ops)
         return self.kernel.replace(body=body)
+
+    def _copy(self, source: Value, target: Value, done: tuple[Dim, ...] = ()) -> None:
+        """Copies a block, in a loop if it would be too much code at once."""
+        rest = source.shape[len(done) :]
+        in_smem = source.space == "smem"
+        rows = 1 if in_smem or len(rest) > 2 else _ROWS_AT_ONCE
+        is_large = in_smem or (len(rest) > 1 and math.prod(rest) > _ELEMENTS_AT_ONCE)
+        if not (rest and is_large) or rest[0] % rows:
+            index = Index((*done, *Index.whole(rest).dims))
+            self.store(Access(target, index), self.load(Access(source, index)))
+            return
+
+        def body(counter: Value, _: Sequence[Value]) -> Sequence[Value]:
+            part = Point(counter) if rows == 1 else Range(self.apply(lax.mul, counter, rows), rows)
+            self._copy(source, target, (*done, part))
+            return ()
+
+        zero, count = (self.constant(n, np.int32) for n in (0, rest[0] // rows))
+        counted_loop(self, zero, count, (), body)
 
     def _starts_a_visit(self) -> Value:
         point = [self.grid_query("program_id", axis) for axis in range(len(self.grid))]

@@ -36,8 +36,10 @@ def _doubts(dependences: Dependences) -> Iterator[tuple[Value, int, Verdict]]:
     has_locks = takes_locks(kernel)
     for memory in dependences.memories:
         is_scratch = dependences.is_scratch(memory)
+        if has_locks and not is_scratch:
+            continue
         for axis, along in enumerate(kernel.grid):
-            if along.batched if is_scratch else has_locks:
+            if along.batched and is_scratch:  # To each member of a batch, scratch starts undefined.
                 continue
             verdict = dependences.through(memory, axis).verdict
             # No declaration can make up for scratch, which programs do not share.
