@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import minipallas as pl
+from minipallas.lowering.pipeline import Pipeline
 from minipallas.tools import compilers
+from minipallas.tools.check import launches_of
 
 ROOT = Path(__file__).parent.parent
 every_mode = pytest.mark.parametrize("mode", [True, "checked", "mosaic", "triton"])
@@ -54,6 +56,13 @@ def elementwise(fn, **options):
 
 def lowered_text(fn, *args, platform):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def stages_of(call, *args, target="tpu"):
+    """The kernel after each pass, by the pass's name."""
+    pipeline = Pipeline(launches_of(call, args)[0], pl.get_target(target))
+    pipeline.run()
+    return pipeline.stages
 
 
 def sampled(cases, count):

@@ -79,8 +79,9 @@ def test_masked_accesses_may_leave_the_array():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
-def test_an_accumulator_that_is_never_initialised(dtype):
+def test_an_accumulator_that_is_initialised_too_late(dtype):
     def kernel(x_ref, o_ref, total):
+        pl.when(pl.program_id(0) == 1)(lambda: total.set(x_ref[...]))
         total[...] += x_ref[...]  # fault
         o_ref[...] = total[...]
 

@@ -233,9 +233,10 @@ def test_check_says_which_schedule_and_why():
         pl.debug_print("here")
 
     def atomic(x_ref, o_ref):
-        plt.atomic_add(o_ref, ..., x_ref[...])
+        plt.atomic_xchg(o_ref, ..., x_ref[...])
 
     def carrying(x_ref, o_ref, total):
+        when(pl.program_id(0) + pl.program_id(1) == 0, lambda: total.set(x_ref[...]))
         o_ref[...] = total[...] = total[...] + x_ref[...]
 
     assert schedule_of(copy_kernel, lambda i, j: (j, i)) == "vectorised over axes 0, 1"

@@ -8,23 +8,15 @@ from jax import lax
 
 import minipallas as pl
 from minipallas.lowering.ir.printer import kernel_text
-from minipallas.lowering.pipeline import Pipeline
-from minipallas.tools.check import launches_of
-from tests.helpers import elementwise, f32, lowered_text
+from tests.helpers import elementwise, f32, lowered_text, stages_of
 
 pytestmark = pytest.mark.quick
 X = f32(8, 128)
 
 
-def stages(call, *args, target="tpu"):
-    pipeline = Pipeline(launches_of(call, args)[0], pl.get_target(target))
-    pipeline.run()
-    return pipeline.stages
-
-
 def names(fn, stage="import"):
     return [
-        op.name for op in stages(elementwise(fn), X)[stage].body.walk() if op.name != "constant"
+        op.name for op in stages_of(elementwise(fn), X)[stage].body.walk() if op.name != "constant"
     ]
 
 
@@ -59,19 +51,19 @@ def test_views_and_negative_indices_become_one_index():
     def kernel(x_ref, o_ref):
         o_ref[...] = x_ref.at[1:].at[:, ::2][-1, 2:]
 
-    text = kernel_text(stages(pl.pallas_call(kernel, f32(6, 128)), f32(4, 16, 128))["import"])
+    text = kernel_text(stages_of(pl.pallas_call(kernel, f32(6, 128)), f32(4, 16, 128))["import"])
     assert "[3, 4:+6*2, 0:+128]" in text and "ref_index" not in text
 
 
 def test_x64_leaves_no_trace_in_a_float32_kernel():
     fn = lambda x: lax.fori_loop(0, 3, lambda i, x: jnp.where(i > 1, x * 0.5, 1.0 + i), x)
     with jax.enable_x64():
-        kernel = stages(elementwise(fn), X)["legalise"]
+        kernel = stages_of(elementwise(fn), X)["legalise"]
     assert {x.dtype.itemsize for op in kernel.walk() for x in op.results} == {1, 4}
 
 
 def test_only_native_ops_remain_and_each_knows_its_origin():
-    kernel = stages(elementwise(lambda x: jnp.cumsum(x, 1)), X)["legalise"]
+    kernel = stages_of(elementwise(lambda x: jnp.cumsum(x, 1)), X)["legalise"]
     assert all(op.rule.kind == "native" for op in kernel.walk())
     origins = {op.origin.chain()[0].op.name for op in kernel.body.walk() if op.origin}
     assert origins == {"cumsum"}

@@ -76,11 +76,6 @@ def test_a_revisited_output_block():
     assert "returns to it" in refusal(pl.HazardError, *call)
 
 
-def test_an_aliased_output_that_is_never_written():
-    call = pl.pallas_call(lambda x, out: None, f32(8, 128), input_output_aliases={0: 0})
-    assert "out[...] = x[...]" in refusal(pl.HazardError, call, f32(8, 128))
-
-
 @pytest.mark.parametrize("dtype, remedy", [("int64", "emulate_int64=True"), ("float64", "float32")])
 def test_64_bit_types(dtype, remedy):
     with jax.enable_x64():

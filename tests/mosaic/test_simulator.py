@@ -8,6 +8,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
+from minipallas.mosaic import target
 from tests.helpers import ramp
 from tests.mosaic.harness import HBM, SMEM
 
@@ -75,7 +76,9 @@ def test_faults(kernel, error):
     assert "# fault" in linecache.getline(place.file, place.line)
 
 
-def test_an_output_block_is_never_read_in():
+def test_an_output_block_is_never_read_in(monkeypatch):
+    monkeypatch.setattr(target, "join_aliases", lambda kernel: kernel)
+
     def accumulate(x, out):
         out[...] += x[...]
 

@@ -29,7 +29,7 @@ def branches_on_a_masked_off_element(x, out):
 
 def reads_fresh_memory(x, out):
     old = out[...]  # <-
-    out[...] = old + x[...]
+    out[...] = jnp.maximum(old, x[...])
 
 
 def races(x, out):
@@ -54,7 +54,9 @@ def never_releases_a_lock(x, out):
 )
 def test_undefined_behaviour(kernel, grid, words):
     with pytest.raises(errors.UndefinedBehaviorError, match=words) as info:
-        pl.pallas_call(kernel, like(X), grid=grid, interpret="triton")(X)
+        pl.pallas_call(
+            kernel, like(X), grid=grid, interpret="triton", compiler_params=plt.CompilerParams()
+        )(X)
     assert info.value.location.text.endswith("# <-")
 
 

@@ -11,6 +11,8 @@ from ..analysis.overlap import step_distances
 from ..ir import Kernel, Op, Trait, Value
 from ..ir.indexing import Access, views_written
 
+_MOST_TERMS = 16
+
 
 def lost_writes(kernel: Kernel) -> Iterator[MinipallasError]:
     """An error if all that the kernel does is to write inputs that have no alias."""
@@ -51,21 +53,22 @@ def uninitialised_sums(kernel: Kernel) -> Iterator[MinipallasError]:
             yield from _uninitialised(footprints, memory, sums)
 
 
-def _sums(kernel: Kernel) -> dict[Op, Op]:
-    """Each op that adds to a ref or updates it atomically, with the op that reads what it held."""
-    sums: dict[Op, Op] = {}
-    loads: dict[Value, dict[Value, Op]] = {}  # For a value, its terms that are loads, by ref.
+def _sums(kernel: Kernel) -> dict[Op, list[Op]]:
+    """Each op that may add to a ref or update it atomically, with the reads that it builds on."""
+    sums: dict[Op, list[Op]] = {}
+    terms: dict[Value, list[Op]] = {}
+    given = {buffer.ref for buffer in kernel.operands}
     for op in kernel.body.walk():
         if op.has(Trait.UPDATE) and op.params.get("kind") != "xchg":
-            sums[op] = op
-        elif op.name == "load" and not op.params["masked"]:
-            loads[op.result] = {op.operands[0]: op}
-        elif op.name == "store":
-            access = Access.of(op)
-            if read := loads.get(access.values[0], {}).get(access.ref):
-                sums[op] = read
+            sums[op] = [op]
+        elif op.name == "load" and not op.params["masked"] and op.operands[0].root not in given:
+            terms[op.result] = [op]
+        elif op.name == "store" and (loads := terms.get(Access.of(op).values[0])):
+            sums[op] = loads
         elif _passes_on_undefined(op):
-            loads[op.result] = {k: v for x in op.operands for k, v in loads.get(x, {}).items()}
+            terms[op.result] = [x for each in op.operands for x in terms.get(each, ())][
+                :_MOST_TERMS
+            ]
     return sums
 
 
@@ -77,16 +80,20 @@ def _passes_on_undefined(op: Op) -> bool:
 
 
 def _uninitialised(
-    footprints: Footprints, memory: Value, sums: dict[Op, Op]
+    footprints: Footprints, memory: Value, sums: dict[Op, list[Op]]
 ) -> Iterator[MinipallasError]:
     uses = footprints.of(memory)
-    by_op = {use.op: use for use in uses}
-    fresh = [use for use in uses if use.writes and use.op not in sums]
-    for use in uses:
-        read = by_op.get(sums[use.op]) if use.op in sums else None
-        if read is None or not use.assumptions or read.local != use.local:
-            continue
-        if any(step_distances(footprints, read, write) is not None for write in fresh):
+    by_op = {use.op: use for use in uses if use.reads}
+
+    def is_sum(write: Footprint) -> bool:
+        reads = map(by_op.get, sums.get(write.op, ()) if write.op else ())
+        return any(read is not None and read.spans == write.spans for read in reads)
+
+    totals = [use for use in uses if use.writes and is_sum(use)]
+    first_values = [use for use in uses if use.writes and not is_sum(use)]
+    for use in totals:
+        meetings = (step_distances(footprints, use, write) for write in first_values)
+        if not use.assumptions or any(each is not None for each in meetings):
             continue
         if (output := _output_reached(footprints, use)) is not None:
             assert use.op is not None

@@ -1,0 +1,216 @@
+"""Every target gives a kernel's one value, or refuses it; and pays only where it has to."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from minipallas import triton as plt
+from tests.helpers import copy_kernel, every_mode, i32, stages_of
+from tests.mosaic import harness as mosaic
+from tests.semantics.memory_cases import CASES, TILE, A, X, aliased, rows
+from tests.triton import harness as triton
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* in order over")
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def assert_right(case, **options):
+    jax.tree.map(assert_array_equal, jax.jit(case.call(**options))(*case.args), case.expected)
+
+
+@pytest.mark.quick
+@every_mode
+@every_case
+def test_value(case, mode):
+    if mode in case.refused:
+        with pytest.raises(pl.HazardError) as caught:
+            case.call(interpret=mode)(*case.args)
+        assert caught.value.location.file.endswith("memory_cases.py") and caught.value.remedy
+    else:
+        assert_right(case, interpret=mode)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [n for n, case in CASES.items() if "triton" not in case.refused])
+def test_value_on_a_gpu(name):
+    triton.require_gpu()
+    assert_right(CASES[name])
+
+
+@pytest.mark.compilers
+@every_case
+def test_compiles(case):
+    if "mosaic" not in case.refused:
+        mosaic.compile_for(case.call(), *case.args)
+    if "triton" not in case.refused:
+        triton.compile_for("sm90", case.call(), *case.args)
+
+
+@every_case
+def test_a_gpu_keeps_in_order_only_what_it_must(case):
+    [result] = pl.check(case.call(), *case.args, targets="triton").results
+    assert result.ok == ("triton" not in case.refused)
+    assert (result.schedule or "").count("in order over") == len(case.ordered)
+
+
+def scatter(**options):
+    def kernel(order, x, o):
+        o[order[pl.program_id(0)]] = x[pl.program_id(0)]
+
+    return pl.pallas_call(kernel, X, grid=32, interpret="triton", **options)
+
+
+def test_an_unknown_dependence_runs_in_order_and_says_so():
+    order = np.arange(32, dtype=np.int32) // 2
+    with pytest.warns(RuntimeWarning, match="axis 0: its steps may depend on each other through o"):
+        assert_array_equal(scatter()(order, X)[:16], X[1::2])
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unknown_dependence_is_trusted_where_the_axis_is_declared_parallel():
+    order = np.arange(32, dtype=np.int32)[::-1]
+    assert_array_equal(scatter(compiler_params=plt.CompilerParams())(order, X), X[::-1])
+
+
+def last_step_writes(x, o):
+    pl.when(pl.program_id(1) == 2)(lambda: o.set(x[...] + 1))
+
+
+def first_step_resets(x, o):
+    pl.when(pl.program_id(1) == 0)(lambda: o.set(x[...]))
+    o[...] += 1
+
+
+def loop_fills(x, o):
+    @pl.loop(0, 8)
+    def _(row):
+        o[row] = x[row] + 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "steps", "targets"),
+    [
+        (copy_kernel, 1, ["tpu", "triton"]),
+        (loop_fills, 1, ["tpu", "triton"]),
+        (last_step_writes, 3, ["tpu", "triton"]),
+        (first_step_resets, 3, ["tpu"]),
+    ],
+)
+def test_a_sound_alias_costs_nothing(kernel, steps, targets):
+    call = pl.pallas_call(kernel, X, **aliased(rows(lambda i, k: i), (4, steps)))
+    for target in targets:
+        stages = stages_of(call, X, target=target)
+        before = list(stages)[list(stages).index("aliases") - 1]
+        assert stages["aliases"] is stages[before] and not stages["aliases"].ordered_axes
+
+
+@pytest.mark.parametrize("size", [4, 300])
+def test_a_partly_written_alias_in_smem(size):
+    def kernel(x, o):
+        o[1] = -1
+
+    x, smem = np.arange(size, dtype=np.int32), pl.BlockSpec(memory_space=pltpu.SMEM)
+    call = pl.pallas_call(kernel, x, **aliased(smem, ()), interpret="mosaic")
+    assert_array_equal(call(x), np.where(x == 1, -1, x))
+
+
+def test_a_block_that_comes_back_on_a_dynamic_grid_is_refused_on_a_tpu():
+    def call(n):
+        spec = rows(lambda i, j: j)
+        return pl.pallas_call(copy_kernel, X, grid=(n, 4), in_specs=[spec], out_specs=spec)(X)
+
+    assert "returns to it" in str(pl.check(call, i32(), targets="tpu").problems[0])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("height", [8, 64])
+@pytest.mark.parametrize("through", ["alias", "scratch", "value"])
+def test_a_store_that_is_computed_from_other_rows_of_its_ref(through, height):
+    """XLA's CPU fusion would overwrite a reshaped array while it reads it."""
+
+    def kernel(n, x, o, scratch):
+        if through == "value":
+            v = x[...].reshape(-1, 64)
+            o[...] = jax.lax.dynamic_update_slice(v, ~v[:4], (n[0] * 2, 0)).reshape(o.shape)
+        elif through == "alias":
+            o[pl.ds(n[0], 2)] = ~o[:2]
+        else:
+            scratch[...] = x[...]
+            scratch[pl.ds(n[0], 2)] = ~scratch[:2]
+            o[...] = scratch[...]
+
+    x = np.arange(height * 128, dtype=np.int32).reshape(height, 128)
+    call = pl.pallas_call(kernel, x, scratch_shapes=[i32(*x.shape)], input_output_aliases={1: 0})
+    expected = np.concatenate([x[:1], ~x[:2], x[3:]])
+    assert_array_equal(jax.jit(lambda n, x: call(n, x[0]))(np.int32([1]), x[None]), expected)
+
+
+# What can mean nothing
+
+
+@every_mode
+def test_a_kernel_that_writes_only_an_input_is_refused(mode):
+    def kernel(x, total, o):
+        total[...] += x[...]
+
+    with pytest.raises(pl.KernelSignatureError, match="writes its input total") as caught:
+        pl.pallas_call(kernel, A, interpret=mode)(A, A)
+    assert caught.value.location.text == "total[...] += x[...]"
+
+
+def sum_into_an_output(x, o, scratch):
+    o[...] += x[...]
+
+
+def sum_through_a_conversion(x, o, scratch):
+    o[...] = (o[...].astype(jnp.float32) + x[...]).astype(jnp.int32)
+
+
+def sum_into_scratch(x, o, scratch):
+    scratch[0] += x[...]
+    o[...] = scratch[0] - 1
+
+
+def sum_into_the_slot_that_is_not_reset(x, o, scratch):
+    scratch[0] = x[...]
+    scratch[1] += scratch[0]
+    o[...] = scratch[1]
+
+
+def atomic_into_an_output(x, o, scratch):
+    plt.atomic_max(o, ..., x[...])
+
+
+@every_mode
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        sum_into_an_output,
+        sum_through_a_conversion,
+        sum_into_scratch,
+        sum_into_the_slot_that_is_not_reset,
+        atomic_into_an_output,
+    ],
+)
+def test_a_sum_into_nothing_is_refused_before_it_runs(kernel, mode):
+    call = pl.pallas_call(kernel, A, scratch_shapes=[i32(2, *TILE)], interpret=mode)
+    with pytest.raises(pl.UninitializedReadError, match="nothing gives it a first value"):
+        jax.jit(call).lower(A)
+
+
+def test_a_sum_that_reaches_no_output_is_accepted():
+    def kernel(x, o, scratch):
+        scratch[...] += x[...]
+        o[...] = jnp.where(x[...] < 0, scratch[...], x[...])
+
+    assert_array_equal(pl.pallas_call(kernel, A, scratch_shapes=[i32(*TILE)])(A), A)
+
+
+def test_a_sum_into_memory_that_was_asked_to_be_zero_is_accepted():
+    mode = pltpu.InterpretParams(uninitialized_memory="zero")
+    call = pl.pallas_call(sum_into_an_output, A, scratch_shapes=[i32(1)], interpret=mode)
+    assert_array_equal(call(A), A)
