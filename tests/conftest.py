@@ -1,6 +1,8 @@
-"""What has to be set before JAX is imported, and cleared between tests."""
+"""What has to be set before JAX is imported, checked in every test, and cleared between tests."""
 
 import os
+import weakref
+from unittest import mock
 
 import pytest
 
@@ -28,3 +30,73 @@ def forget_failed_programs():
     from jax._src import dispatch
 
     dispatch.runtime_tokens.clear()
+
+
+def pytest_configure(config):
+    from minipallas.lowering.pipeline import Pipeline
+
+    config.addinivalue_line("markers", "internal_error: means to cause a pl.InternalError")
+    Pipeline.inspect = inspect_stage
+
+
+# For each pipeline, the name of its latest stage and what that held when it was recorded.
+_latest = weakref.WeakKeyDictionary()
+
+
+def inspect_stage(pipeline, name):
+    """Verifies a pass's kernel, and that the pass left the one it was given as it was.
+
+    A pass can reach a still earlier kernel only through what that shares with the given one.
+    """
+    from minipallas.lowering.ir.verifier import MalformedKernel, verify
+
+    kernel = pipeline.stages[name]
+    given, held = _latest.get(pipeline, (None, None))
+    if given is not None and contents(pipeline.stages[given]) != held:
+        raise MalformedKernel(f"the pass {name} changed the stage {given}")
+    if kernel is not pipeline.stages.get(given):
+        try:
+            verify(kernel, pipeline.target.is_chip)
+        except MalformedKernel as fault:
+            raise MalformedKernel(f"after {name}, {fault}") from None
+        held = contents(kernel)
+    _latest[pipeline] = name, held
+
+
+def contents(kernel):
+    """Every field that can be assigned to. Ops, values and regions compare by identity."""
+    regions = [kernel.body, *(buffer.index_map for buffer in kernel.buffers)]
+    values, found = [buffer.ref for buffer in kernel.buffers], []
+    for region in regions:
+        found.append((region.args, tuple(region.ops), region.results))
+        values += region.args
+        for op in region.ops:
+            params = tuple(op.params), tuple(map(id, op.params.values()))
+            found.append((op.name, op.operands, op.results, params, op.regions))
+            found.append((op.effectful, op.rule))
+            regions += op.regions
+            values += op.results
+    return found, [(value.type, value.producer, value.facts) for value in values]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """An `InternalError` is a bug, also in a test that would take any refusal."""
+    from minipallas import InternalError
+
+    made, initialise = [], InternalError.__init__
+
+    def noting(error, **fields):
+        initialise(error, **fields)
+        made.append(error)
+
+    with mock.patch.object(InternalError, "__init__", noting):
+        try:
+            result = yield
+        except (pytest.skip.Exception, pytest.xfail.Exception):
+            if not made:
+                raise
+            result = None
+    if made and not item.get_closest_marker("internal_error"):
+        raise AssertionError(f"the test caught an InternalError: {made[0]}") from made[0]
+    return result

@@ -40,7 +40,7 @@ def _free_axes(rank: int, contracted: Sequence[int], batch: Sequence[int]) -> li
     return [axis for axis in range(rank) if axis not in (*contracted, *batch)]
 
 
-def _result_type(lhs: Array, rhs: Array, dimension_numbers: Any, preferred: Any) -> Any:
+def result_type(lhs: Array, rhs: Array, dimension_numbers: Any, preferred: Any) -> Any:
     return lax.dot_general_p.abstract_eval(
         lhs.aval,  # type: ignore[attr-defined]
         rhs.aval,  # type: ignore[attr-defined]
@@ -63,7 +63,7 @@ def as_matmul(
 ) -> Array:
     """Merges the axes of any dot into at most one batch axis, M, K and N."""
     (contracted, rhs_contracted), (batch, rhs_batch) = dimension_numbers
-    result = _result_type(lhs, rhs, dimension_numbers, preferred_element_type)
+    result = result_type(lhs, rhs, dimension_numbers, preferred_element_type)
     count, m, k, n = matmul_sizes(lhs.shape, rhs.shape, dimension_numbers)
     stack = (count,) if count > 1 else ()
     lhs = lax.transpose(lhs, (*batch, *_free_axes(lhs.ndim, contracted, batch), *contracted))
@@ -80,7 +80,7 @@ def by_multiplying(
 ) -> Array:
     """Forms every product and sums them: right for vectors, and for matrices that are small."""
     (contracted, rhs_contracted), (batch, rhs_batch) = dimension_numbers
-    result = _result_type(lhs, rhs, dimension_numbers, preferred_element_type)
+    result = result_type(lhs, rhs, dimension_numbers, preferred_element_type)
     accumulator = accumulator_dtype(lhs.dtype, rhs.dtype, result.dtype)
     free = _free_axes(lhs.ndim, contracted, batch)
     rhs_free = _free_axes(rhs.ndim, rhs_contracted, rhs_batch)
@@ -97,7 +97,7 @@ def by_multiplying(
 def in_dtype(dtype: Any, lhs: Array, rhs: Array, **params: Any) -> Array:
     """Converts both operands to `dtype`, accumulates in 32 bits or more, and converts back."""
     dimensions = params["dimension_numbers"]
-    result = _result_type(lhs, rhs, dimensions, params["preferred_element_type"])
+    result = result_type(lhs, rhs, dimensions, params["preferred_element_type"])
     accumulator = accumulator_dtype(dtype, result.dtype)
     lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
     return lax.dot_general(lhs, rhs, dimensions, params["precision"], accumulator).astype(
@@ -109,7 +109,7 @@ def by_algorithm(
     lhs: Array, rhs: Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: Any
 ) -> Array:
     """Spells a `DotAlgorithmPreset` or a `DotAlgorithm` out as conversions and plain dots."""
-    result = _result_type(lhs, rhs, dimension_numbers, preferred_element_type)
+    result = result_type(lhs, rhs, dimension_numbers, preferred_element_type)
 
     def dot(a: Array, b: Array, precision: Any = None) -> Array:
         return lax.dot_general(a, b, dimension_numbers, precision, accumulator_dtype(a.dtype))
@@ -129,7 +129,7 @@ def by_algorithm(
         return _in_bfloat16_pieces(lhs, rhs, passes, dot).astype(result.dtype)
     exact = lhs_dtype == np.float32 and precision != Preset.TF32_TF32_F32
     product = dot(lhs.astype(lhs_dtype), rhs.astype(rhs_dtype), "highest" if exact else None)
-    return product.astype(result.dtype)
+    return product.astype(precision.accumulation_type or product.dtype).astype(result.dtype)
 
 
 def _pieces(x: Array) -> list[Array]:

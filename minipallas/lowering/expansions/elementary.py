@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -22,14 +21,6 @@ from .numerics import (
     shift_right,
     when,
 )
-
-
-@expansion("mul", guard=when(lambda op: any(x.dtype != op.result.dtype for x in op.operands)))
-def multiply_in_another_dtype(x: Array, y: Array, *, out_dtype: Any) -> Array:
-    if bit_width(out_dtype) < bit_width(x.dtype):
-        return (x * y).astype(out_dtype)
-    return x.astype(out_dtype) * y.astype(out_dtype)
-
 
 narrow_types_widen(
     *("add", "sub", "mul", "div", "rem", "neg", "abs", "max", "min"),

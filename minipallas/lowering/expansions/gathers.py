@@ -85,7 +85,12 @@ def _plan(
     return _Plan([*batch, *whole, *indexed], order, len(leading), index, in_bounds)
 
 
-@expansion("gather")
+def _has_a_mode_of_xla(op: Op, target: Target) -> str | None:
+    is_one_hot = op.params["mode"] == lax.GatherScatterMode.ONE_HOT
+    return 'only jnp.take_along_axis has the mode "one_hot"' if is_one_hot else None
+
+
+@expansion("gather", guard=_has_a_mode_of_xla)
 def gather(
     x: Array,
     indices: Array,

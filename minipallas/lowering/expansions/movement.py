@@ -17,9 +17,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
-from ..ir import Op
 from ..table import expansion
-from ..target import Target
 from .numerics import Array, as_signed
 
 
@@ -162,7 +160,7 @@ def pad(x: Array, fill: Array, *, padding_config: Sequence[tuple[int, int, int]]
             [lax.broadcast(fill, resized(x.shape, axis, size))] if size > 0 else []
             for size in (low, high)
         )
-        parts = [*before, *[x] * (x.shape[axis] > 0), *after]
+        parts = [*before, x, *after] if x.shape[axis] else [*before, *after]
         x = lax.concatenate(parts, axis) if parts else x
         x = between(x, max(-low, 0), x.shape[axis] + min(high, 0), axis)
     return x
@@ -215,12 +213,3 @@ def tile(x: Array, *, reps: Sequence[int]) -> Array:
     for axis, count in enumerate(reps):
         x = lax.concatenate([x] * count, axis) if count else between(x, 0, 0, axis)
     return x
-
-
-def _permutes(op: Op, target: Target) -> str | None:
-    return "" if op.params.get("dimensions") is None else None
-
-
-@expansion("reshape", guard=_permutes)
-def transpose_then_reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Any) -> Array:
-    return lax.transpose(x, dimensions).reshape(new_sizes)

@@ -12,6 +12,8 @@ from jax import lax
 from ...core import compat
 from ..analysis.integers import bounds_of, counter_facts
 from ..ir import ArrayType, Region, Value
+from ..ir.indexing import Index, Point
+from .indexers import as_ref, select
 from .walker import Importer, imports, type_of
 
 Body = Callable[[Value, Sequence[Value]], Sequence[Value]]
@@ -128,6 +130,11 @@ def _row(stack: Any, position: Any) -> Any:
     return lax.dynamic_index_in_dim(stack, position, keepdims=False, allow_negative_indices=False)
 
 
+def _row_view(importer: Importer, ref: Value, position: Value) -> Value:
+    rest = Index.whole(ref.shape[1:]).dims
+    return as_ref(importer, select(importer, ref, Index((Point(position), *rest))))
+
+
 def _with_row(stack: Any, row: Any, position: Any) -> Any:
     return lax.dynamic_update_index_in_dim(stack, row, position, 0, allow_negative_indices=False)
 
@@ -150,7 +157,10 @@ def _scan(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
         row = importer.convert(importer.apply(lax.sub, counter, first), np.int32)
         if params["reverse"]:
             row = importer.apply(lax.sub, length - 1, row)
-        rows = [importer.apply(_row, stack, row) for stack in inputs]
+        rows = [
+            _row_view(importer, stack, row) if stack.is_ref else importer.apply(_row, stack, row)
+            for stack in inputs
+        ]
         index = [counter] if counts else []
         args = [*constants, *index, *state[: len(carry)], *rows]
         results = importer.inline(params["jaxpr"], args)[len(index) :]

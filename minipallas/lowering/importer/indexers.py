@@ -46,6 +46,12 @@ def resolve(
     return access
 
 
+def select(importer: Importer, ref: Value, index: Index) -> Access:
+    """The access to `ref[index]`, for an index that is normalised already."""
+    outer = resolve(importer, ref, ())
+    return Access(outer.ref, _compose(importer, outer.index, index))
+
+
 def as_ref(importer: Importer, access: Access) -> Value:
     """The selected part of a ref, as a ref."""
     if access.index.is_whole(access.ref.shape):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core import compat
 from ...core.dtypes import is_key
-from ..ir import Value, is_64_bit
+from ..ir import Trait, Value, is_64_bit, names_with
 from .walker import KEYED, Importer, imports, trace, type_of
 
 
@@ -48,7 +48,7 @@ def word_by_word(importer: Importer, eqn: Any, operands: list[Value]) -> Sequenc
     def on_data(*data: Any) -> list[Any]:
         planes = zip(*(on_word(data, word) for word in np.ndindex(words)))
         stacks = [jnp.stack(plane, axis=-1) for plane in planes]
-        if eqn.primitive.name in ("eq", "ne"):
+        if eqn.primitive.name in names_with(Trait.COMPARISON):
             return [(jnp.all if eqn.primitive.name == "eq" else jnp.any)(stacks[0], axis=-1)]
         return [stack.reshape(*stack.shape[:-1], *words) for stack in stacks]
 

@@ -11,10 +11,10 @@ import jax
 from ...core import compat
 from ...core.effects import PackedView
 from ...core.errors import IndexingError, OutOfScopeError
-from ..ir import ArrayType, Value
+from ..ir import Value
 from ..ir.indexing import Access, Range
 from .indexers import Written, as_arrays, as_ref, resolve
-from .walker import Importer, imports, type_of
+from .walker import Importer, access_results, imports, type_of
 
 _ENCODING = ("operand_tree", "results")
 
@@ -30,8 +30,7 @@ def _leaves(eqn: Any, operands: list[Value]) -> list[Any]:
 
 
 def _access(importer: Importer, name: str, access: Access, **hints: Any) -> Sequence[Value]:
-    shape = access.index.shape
-    if None in shape:
+    if None in access.index.shape:
         raise _dynamic_size_error(importer, access)
     if access.index.repeats and name == "load" and access.mask is None:
         return [_load_once(importer, access, hints)]
@@ -39,7 +38,7 @@ def _access(importer: Importer, name: str, access: Access, **hints: Any) -> Sequ
         access = access.replace(index=as_arrays(importer, access.index))
     operands, params = access.pack()
     params |= {key: value for key, value in hints.items() if value}
-    types = [] if name in ("store", "addupdate") else [ArrayType(shape, access.ref.dtype)]
+    types = access_results(name, access)
     return importer.add(name, operands, types, params, effectful=bool(hints.get("volatile")))
 
 
@@ -62,12 +61,10 @@ def _jax_access(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
     return _access(importer, "load" if name == "get" else name, access)
 
 
-def _unpack(eqn: Any, operands: list[Value]) -> tuple[list[Any], dict[str, Any]]:
+def kernel_arguments(eqn: Any, operands: list[Value]) -> tuple[list[Any], dict[str, Any]]:
     """The arguments and parameters that were given to a `kernel_primitive`."""
     if (tree := eqn.params.get("operand_tree")) is None:
-        feature = f"upstream Pallas's own {eqn.primitive.name} primitive"
-        remedy = "Use the function of that name in minipallas."
-        raise OutOfScopeError(feature=feature, remedy=remedy, location=compat.user_location(eqn))
+        raise _upstream_error(eqn)
     marked, plain = tree.unflatten(_leaves(eqn, operands)), tree.unflatten(operands)
     arguments = [x if isinstance(x, PackedView) else y for x, y in zip(marked, plain)]
     return arguments, {key: value for key, value in eqn.params.items() if key not in _ENCODING}
@@ -76,13 +73,15 @@ def _unpack(eqn: Any, operands: list[Value]) -> tuple[list[Any], dict[str, Any]]
 def _unpack_masked(importer: Importer, eqn: Any, operands: list[Value]) -> tuple[list[Any], Any]:
     """Also takes upstream's masked load and swap, which code reaches by a private import."""
     if (tree := eqn.params.get("args_tree")) is None or "masked" not in eqn.primitive.name:
-        return _unpack(eqn, operands)
+        return kernel_arguments(eqn, operands)
     ref, transforms, *_ = tree.unflatten(_leaves(eqn, operands))
     shape = eqn.outvars[0].aval.shape
     first, second = (x and importer.broadcast(x, shape) for x in tree.unflatten(operands)[2:])
     if eqn.primitive.name == "masked_load":
         second = first and second and importer.convert(second, ref.dtype)
-    return [PackedView(ref, transforms), first, second], {"volatile": eqn.params.get("is_volatile")}
+    hints = {key: eqn.params.get(key) for key in ("cache_modifier", "eviction_policy")}
+    hints["volatile"] = eqn.params.get("is_volatile")
+    return [PackedView(ref, transforms), first, second], hints
 
 
 @imports("masked_load")
@@ -102,24 +101,23 @@ def _masked_write(importer: Importer, eqn: Any, operands: list[Value]) -> Sequen
 
 @imports("atomic_cas")
 def _compare_and_swap(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    (view, *values), _ = _unpack(eqn, operands)
+    (view, *values), _ = kernel_arguments(eqn, operands)
     access = resolve(importer, view.ref, view.transforms)
     return _access(importer, "atomic_cas", access.replace(values=tuple(values)))
 
 
 @imports(
     *("dma_start", "dma_wait", "semaphore_signal", "semaphore_wait", "semaphore_read", "delay"),
-    *("get_barrier_semaphore", "prng_seed", "prng_random_bits", "kernel_print", "debug_check"),
+    *("get_barrier_semaphore", "prng_seed", "prng_random_bits", "debug_check"),
 )
 def kernel_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    arguments, params = _unpack(eqn, operands)
+    arguments, params = kernel_arguments(eqn, operands)
     flat = [
         as_ref(importer, resolve(importer, x.ref, x.transforms)) if isinstance(x, PackedView) else x
         for x in jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, PackedView))
     ]
-    name = {"kernel_print": "debug_print"}.get(eqn.primitive.name, eqn.primitive.name)
     types = [type_of(variable.aval) for variable in eqn.outvars]
-    results = importer.add(name, flat, types, params)
+    results = importer.add(eqn.primitive.name, flat, types, params)
     for result in results:
         result.name = "the barrier semaphore" if result.is_ref else ""
     return results
@@ -141,7 +139,8 @@ def read_whole(importer: Importer, ref: Value) -> Value:
 
 @imports("run_scoped")
 def _run_scoped(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    body = eqn.params["body"]
+    if (body := eqn.params.get("body")) is None:
+        raise _upstream_error(eqn)
     with importer.region() as region, importer.nested():
         names = eqn.params["names"]
         refs = [
@@ -185,6 +184,14 @@ def _run_state(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[
     with importer.nested():
         importer.inline(body, refs)
     return [ref if value.is_ref else read_whole(importer, ref) for value, ref in results]
+
+
+def _upstream_error(eqn: Any) -> Exception:
+    return OutOfScopeError(
+        feature=f"upstream Pallas's own {eqn.primitive.name} primitive",
+        remedy="Use the function of that name in minipallas.",
+        location=compat.user_location(eqn),
+    )
 
 
 def _dynamic_size_error(importer: Importer, access: Access) -> Exception:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,14 +15,14 @@ from ...core.dtypes import is_key
 from ...core.errors import ArgumentError
 from ..analysis.integers import between
 from ..ir import ArrayType, Trait, Value, names_with
+from ..ir.ops import DEFINITIONS, SHARDING_PARAMS
 from ..op_names import op_name
 from ..undefined import filler
 from .keys import word_by_word
-from .memory import read_whole
+from .parameters import normalise
 from .walker import PLAIN, Importer, imports, trace, type_of
 
 _ELEMENTWISE = frozenset(names_with(Trait.ELEMENTWISE))
-_SHARDING_PARAMS = ("sharding", "out_sharding")
 
 
 @imports(PLAIN)
@@ -41,9 +40,12 @@ def plain(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
                 location=importer.location,
             )
     types = [type_of(variable.aval) for variable in eqn.outvars]
+    params = eqn.params
+    if name in DEFINITIONS and types:
+        operands, params = normalise(importer, name, operands, params, types[0])
+    params = {key: None if key in SHARDING_PARAMS else value for key, value in params.items()}
     if name in _ELEMENTWISE:
         operands = [importer.broadcast(operand, types[0].shape) for operand in operands]
-    params = {key: None if key in _SHARDING_PARAMS else value for key, value in eqn.params.items()}
     if len(types) == 1 and isinstance(types[0], ArrayType) and not eqn.effects:
         return [importer.fold(name, operands, types[0], params, eqn.primitive)]
     return importer.add(
@@ -127,30 +129,6 @@ def _axis_index(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
     device.facts = between(0, math.prod(sizes.values()) - 1)
     stride = math.prod(list(sizes.values())[list(sizes).index(name) + 1 :])
     return [importer.apply(lax.rem, importer.apply(lax.div, device, stride), sizes[name])]
-
-
-@imports("debug_print")
-def _jax_debug_print(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    """`jax.debug.print`, with its named and numbered fields turned into plain ones."""
-    params = eqn.params
-    operands = [read_whole(importer, x) if x.is_ref else x for x in operands]
-    args, kwargs = compat.merge_print_arguments(params["in_tree"], operands, params["static_args"])
-    formatter, automatic = string.Formatter(), iter(args)
-    fmt, values = "", []
-    for text, field, spec, _ in formatter.parse(params["fmt"]):
-        fmt += _escaped(text)
-        if field is not None:
-            value = formatter.get_field(field, args, kwargs)[0] if field else next(automatic)
-            if isinstance(value, Value):
-                fmt += f"{{:{spec}}}" if spec else "{}"
-                values.append(value)
-            else:
-                fmt += _escaped(format(value, spec or ""))
-    return importer.add("debug_print", values or operands, (), {"fmt": fmt})
-
-
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
 
 
 @imports("check")

@@ -218,11 +218,14 @@ def ir_op(
 def access_op(name: str, access: Access, **params: Any) -> Any:
     """In an expansion: emits a load, store, swap or atomic, and returns its result, if any."""
     operands, packed = access.pack()
-    types = (
-        [] if name in ("store", "addupdate") else [ArrayType(access.index.shape, access.ref.dtype)]
-    )
-    results = ir_op(name, operands, types, **{**params, **packed})
+    results = ir_op(name, operands, access_results(name, access), **{**params, **packed})
     return results[0] if results else None
+
+
+def access_results(name: str, access: Access) -> list[Type]:
+    if Trait.FETCHES not in DEFINITIONS[name].traits:
+        return []
+    return [ArrayType(access.index.shape, access.ref.dtype)]
 
 
 @imports("ir_op")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 class Trait(enum.StrEnum):
@@ -14,7 +16,11 @@ class Trait(enum.StrEnum):
     COMPARISON = "it compares two operands, and gives a bool"
     COMMUTATIVE = "its two integer operands can be exchanged"
     SHIFT = "it shifts its first operand by its second"
+    BITWISE = "each bit of the result depends only on the same bit of the operands"
+    UNSIGNED = "it takes the bits of its first operand for an unsigned number, whatever the dtype"
     MOVES = "each element of a result is an element of a data operand"
+    WINDOW = "its last operands are the starts of a window, which is moved to fit in the first"
+    SPREADS = "it repeats its elements along the axes that it adds"
     REDUCTION = "it combines the elements of its operand along `axes`"
     SCAN = "it combines each element with those before it along `axis`"
     REORDERS = "where an element goes depends on the values"
@@ -25,6 +31,7 @@ class Trait(enum.StrEnum):
     # Refs
     VIEW = "its result is a part of its first operand, or another way to see it"
     ACCESS = "it reads or writes its first operand: see `indexing.Access`"
+    FETCHES = "its result is what its ref held; any other access has no result"
     UPDATE = "it combines what a ref holds with a value, in one step"
     ATOMIC = "programs that run together may make this access to one element"
     SYNC = "it uses semaphores"
@@ -39,9 +46,10 @@ class Definition:
     """
     Attributes:
         operands: their names. One in [brackets] may be absent, and a *starred one is any number.
-        params: those that decide the result, and that every rule must therefore honour.
-        notes: parameters that cannot change the result, and that a rule may ignore.
-        fixed: parameters that only XLA honours. Other targets take only the value given here.
+        params: those that decide the result. The op has them all, and every rule honours them.
+        notes: parameters that cannot change the result. They may be absent, or ignored.
+        fixed: parameters that no built-in rule reads. The importer brings them to the value given
+            here where it can. Any other value is left to XLA, and refused on a chip.
         data: the operands whose elements it works on. The others are indices or conditions.
         reads, writes: the positions of the refs whose data it reads and writes.
     """
@@ -55,6 +63,12 @@ class Definition:
     data: slice = dataclasses.field(default_factory=lambda: slice(None))
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
+
+    def selectors(self, operands: Sequence[_T]) -> list[_T]:
+        """The operands that are not `data`, even if the same value is data too."""
+        others = list(operands)
+        del others[self.data]
+        return others
 
 
 # That of a user's own primitive, and of one of JAX's that only XLA compiles.

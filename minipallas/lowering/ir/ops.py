@@ -13,7 +13,8 @@ from .definition import Trait as T
 
 DEFINITIONS: dict[str, Definition] = {}
 
-_SHARDING = ("sharding", "out_sharding")
+# Any op may have these. The importer sets them to None.
+SHARDING_PARAMS = ("sharding", "out_sharding")
 _FIRST = slice(1)
 
 
@@ -32,7 +33,7 @@ def _define(
             tuple(operands.split()),
             frozenset(traits),
             frozenset(params.split()),
-            frozenset((*notes.split(), *_SHARDING)),
+            frozenset((*notes.split(), *SHARDING_PARAMS)),
             **rest,
         )
 
@@ -43,10 +44,12 @@ def _elementwise(names: str, operands: str, *traits: T, **rest: Any) -> None:
 
 # Arithmetic
 
-_elementwise("add and or xor", "x y", T.MODULAR, T.COMMUTATIVE)
-_elementwise("mul", "x y", T.MODULAR, T.COMMUTATIVE, params="out_dtype")
+_elementwise("add", "x y", T.MODULAR, T.COMMUTATIVE)
+_elementwise("and or xor", "x y", T.MODULAR, T.COMMUTATIVE, T.BITWISE)
+_elementwise("not", "x", T.MODULAR, T.BITWISE)
+_elementwise("mul", "x y", T.MODULAR, T.COMMUTATIVE, fixed={"out_dtype": None})
 _elementwise("sub", "x y", T.MODULAR)
-_elementwise("neg not square", "x", T.MODULAR)
+_elementwise("neg square", "x", T.MODULAR)
 _elementwise("integer_pow", "x", T.MODULAR, params="y")
 _elementwise("div rem", "x y", T.EXACT, notes="defined")
 _elementwise("max min", "x y", T.EXACT, T.COMMUTATIVE)
@@ -55,8 +58,9 @@ _elementwise("clamp", "low x high", T.EXACT)
 _elementwise("eq ne", "x y", T.EXACT, T.COMPARISON, T.COMMUTATIVE)
 _elementwise("lt le gt ge", "x y", T.EXACT, T.COMPARISON)
 _elementwise("eq_to lt_to le_to", "x y")
-_elementwise("shift_left shift_right_logical shift_right_arithmetic", "x amount", T.SHIFT)
-_elementwise("population_count clz", "x")
+_elementwise("shift_left shift_right_arithmetic", "x amount", T.SHIFT)
+_elementwise("shift_right_logical", "x amount", T.SHIFT, T.UNSIGNED)
+_elementwise("population_count clz", "x", T.UNSIGNED)
 _elementwise("mulhi nextafter", "x y", T.FORMAT_BOUND)
 _elementwise("select_n", "which *cases", T.MOVES, data=slice(1, None))
 _elementwise("threefry2x32", "key0 key1 x0 x1")
@@ -64,18 +68,21 @@ _elementwise("threefry2x32", "key0 key1 x0 x1")
 # Functions of floats
 
 _elementwise(
-    """exp exp2 expm1 exp2m1 log log2 log1p log2p1 logistic sqrt rsqrt cbrt sin cos tan sinh cosh
-    tanh asin acos atan asinh acosh atanh sinpi cospi tanpi asinpi acospi atanpi erf erfc erf_inv
-    lgamma digamma one_minus_square""",
+    "exp exp2 expm1 log log2 log1p logistic sqrt rsqrt cbrt sin cos tan tanh erfc",
     "x",
     fixed={"accuracy": None},
+)
+_elementwise(
+    """exp2m1 log2p1 sinh cosh asin acos atan asinh acosh atanh sinpi cospi tanpi asinpi acospi
+    atanpi erf erf_inv lgamma digamma one_minus_square""",
+    "x",
 )
 _elementwise("floor ceil is_finite approx_tanh real imag bessel_i0e bessel_i1e", "x")
 _elementwise("pow atan2 atan2pi complex igamma igammac igamma_grad_a zeta polygamma", "x y")
 _elementwise("fma fmuladd regularized_incomplete_beta", "a b c")
 _elementwise("round", "x", params="rounding_method")
 _elementwise("reciprocal", "x", notes="approx full_range")
-_define("polynomial", "x *coefficients")
+_define("polynomial", "x *coefficients", notes="unroll")
 
 # Changes of type
 
@@ -89,10 +96,10 @@ _define("stochastic_round", "x bits", T.FORMAT_BOUND, params="target_dtype")
 
 # Shapes. The dimensions of a broadcast are sorted.
 
-_define("iota", "", params="dtype shape dimension")
+_define("iota", "", T.SPREADS, params="dtype shape dimension")
 _define("iota_2x32_shape", "", params="shape")
-_define("broadcast_in_dim", "x", T.MOVES, params="shape broadcast_dimensions")
-_define("reshape", "x", T.MOVES, params="new_sizes dimensions")
+_define("broadcast_in_dim", "x", T.MOVES, T.SPREADS, params="shape broadcast_dimensions")
+_define("reshape", "x", T.MOVES, params="new_sizes", fixed={"dimensions": None})
 _define("transpose", "x", T.MOVES, params="permutation")
 _define("slice", "x", T.MOVES, params="start_indices limit_indices strides")
 _define("rev", "x", T.MOVES, params="dimensions")
@@ -104,8 +111,8 @@ _define("split", "x", T.MOVES, params="sizes axis")
 _define("tile", "x", T.MOVES, params="reps")
 _define("roll", "x [distance]", T.MOVES, params="axis distance stride stride_axis", data=_FIRST)
 _define("take_along", "x indices", T.MOVES, params="axis", data=_FIRST)
-_define("dynamic_slice", "x *starts", T.MOVES, params="slice_sizes", data=_FIRST)
-_define("dynamic_update_slice", "x update *starts", T.MOVES, data=slice(2))
+_define("dynamic_slice", "x *starts", T.MOVES, T.WINDOW, params="slice_sizes", data=_FIRST)
+_define("dynamic_update_slice", "x update *starts", T.MOVES, T.WINDOW, data=slice(2))
 _define(  # An element may also be `fill_value`.
     "gather",
     "x indices",
@@ -114,22 +121,39 @@ _define(  # An element may also be `fill_value`.
     notes="indices_are_sorted unique_indices",
     data=_FIRST,
 )
-_define(
-    "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max",
+_define(  # With an `update_jaxpr`, it applies a function.
+    "scatter",
     "x indices updates",
     T.REORDERS,
     params="dimension_numbers mode update_jaxpr update_consts",
     notes="indices_are_sorted unique_indices",
     data=slice(0, None, 2),
 )
+_define(  # The name says what `update_jaxpr` does.
+    "scatter-add scatter-sub scatter-mul scatter-min scatter-max",
+    "x indices updates",
+    T.REORDERS,
+    params="dimension_numbers mode",
+    notes="indices_are_sorted unique_indices update_jaxpr update_consts",
+    data=slice(0, None, 2),
+)
 
 # Ops along axes
 
-_define("reduce_sum", "x", T.REDUCTION, T.MODULAR, params="axes")
+_ANY_ORDER = {"reduction_order": None}
+
+_define("reduce_sum", "x", T.REDUCTION, T.MODULAR, params="axes", fixed=_ANY_ORDER)
 _define("reduce_prod reduce_and reduce_or reduce_xor", "x", T.REDUCTION, params="axes")
-_define("reduce_max reduce_min", "x", T.REDUCTION, T.EXACT, params="axes")
+_define("reduce_max", "x", T.REDUCTION, T.EXACT, params="axes", fixed=_ANY_ORDER)
+_define("reduce_min", "x", T.REDUCTION, T.EXACT, params="axes")
 _define("argmax argmin", "x", T.REDUCTION, T.EXACT, params="axes index_dtype")
-_define("reduce", "*arrays_then_initials", params="dimensions jaxpr", notes="computation")
+_define(
+    "reduce",
+    "*arrays_then_initials",
+    T.FORMAT_BOUND,
+    params="dimensions jaxpr",
+    notes="computation",
+)
 _define("cumsum", "x", T.SCAN, T.MODULAR, params="axis reverse")
 _define("cumprod cummax cummin cumlogsumexp", "x", T.SCAN, params="axis reverse")
 _define("sort", "*arrays", T.REORDERS, params="dimension num_keys", notes="is_stable")
@@ -148,6 +172,7 @@ _define(
     "lhs rhs",
     T.FORMAT_BOUND,
     params="dimension_numbers precision preferred_element_type",
+    fixed=_ANY_ORDER,
 )
 
 # Kernels
@@ -155,7 +180,7 @@ _define(
 _define("constant", "", params="value")  # A NumPy array. Chips see only scalars.
 _define("program_id num_programs", "", params="axis")  # The axes that vmap added count.
 _define("device_id", "")  # This device's position in the flattened mesh.
-_define("multiple_of max_contiguous", "x", T.HINT, params="values")
+_define("multiple_of max_contiguous", "x", T.HINT, notes="values")
 _define("copied_size", "size room", params="tile")  # Of a pipeline's block at an array's end.
 _define("elementwise_inline_asm", "*args", params="asm constraints pack results")
 
@@ -175,6 +200,7 @@ _INDEX = "index masked has_other"
 _CACHING = "eviction_policy cache_modifier volatile what"
 _READ: Any = {"reads": (0,)}
 _WRITE: Any = {"writes": (0,)}
+_UPDATE = (T.EFFECT, T.UPDATE)
 
 
 def _access(names: str, values: str, *traits: T, params: str = "", **rest: Any) -> None:
@@ -183,12 +209,12 @@ def _access(names: str, values: str, *traits: T, params: str = "", **rest: Any) 
 
 
 _define("alloc", "")  # A new ref, which lives until its region ends.
-_access("load", "", **_READ)
+_access("load", "", T.FETCHES, **_READ)
 _access("store", "value", T.EFFECT, **_WRITE)
-_access("swap", "value", T.EFFECT, **_READ, **_WRITE)
-_access("addupdate", "value", T.EFFECT, T.UPDATE, **_READ, **_WRITE)
-_access("atomic", "value", T.EFFECT, T.UPDATE, T.ATOMIC, params="kind", **_READ, **_WRITE)
-_access("atomic_cas", "expected new", T.EFFECT, T.UPDATE, T.ATOMIC, **_READ, **_WRITE)
+_access("swap", "value", T.EFFECT, T.FETCHES, **_READ, **_WRITE)
+_access("addupdate", "value", *_UPDATE, **_READ, **_WRITE)
+_access("atomic", "value", *_UPDATE, T.ATOMIC, T.FETCHES, params="kind", **_READ, **_WRITE)
+_access("atomic_cas", "expected new", *_UPDATE, T.ATOMIC, T.FETCHES, **_READ, **_WRITE)
 _define("ref_index", "ref *index", T.VIEW, params=_INDEX)
 _define("ref_reshape ref_bitcast ref_pad", "ref", T.VIEW)
 _define("ref_transpose", "ref", T.VIEW, params="permutation")
@@ -220,6 +246,7 @@ _define("prng_seed", "*words", T.EFFECT, T.STATEFUL)
 _define("prng_random_bits", "", T.EFFECT, T.STATEFUL)
 _define("delay", "nanoseconds", T.EFFECT)
 _define("debug_barrier", "", T.EFFECT)
+# Each field of `fmt` is the next value. If it has none, the values follow it.
 _define("debug_print", "*values", T.EFFECT, params="fmt")
 _define("debug_check", "condition", T.EFFECT, params="message enabled")
 _define("trace_value", "value", T.EFFECT, params="label")

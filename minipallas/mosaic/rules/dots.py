@@ -129,7 +129,8 @@ def _multiply_bytes(
             for j, right in enumerate(columns[: 4 - i]):
                 product = lax.dot_general(left, right, dimension_numbers, None, np.float32)
                 terms.append(product.astype(np.int32) << 8 * (i + j))
-    return functools.reduce(lax.add, terms).astype(preferred_element_type or lhs.dtype)
+    result = dots.result_type(lhs, rhs, dimension_numbers, preferred_element_type)
+    return functools.reduce(lax.add, terms).astype(result.dtype)
 
 
 def _fits_bfloat16(op: Op) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...lowering.expansions.numerics import Array
 from ...lowering.importer import ir_op
+from ...lowering.importer.prints import escaped
 from ...lowering.ir import Op, RefType
 from ..bindings import arith, cf, ir, memref, tpu, vector
 from ..capabilities import INTEGERS_32, WORDS
@@ -112,7 +113,7 @@ def print_piece_by_piece(*values: Array, fmt: str) -> None:
     words = [_as_word(value) for value in values]
     if _fit_one_line(words):
         return _print(fmt, *words)
-    texts = [text.replace("{", "{{").replace("}", "}}") for text in _texts(fmt)]
+    texts = [escaped(text) for text in _texts(fmt)]
     texts += [""] * (len(words) + 1 - len(texts))
     for text, word in zip(texts, words):
         _print(text + "{}", word)

@@ -63,17 +63,13 @@ def broadcast(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     return x if x.type == type_ else vector.broadcast(type_, x)
 
 
-def _reshapes(op: Op) -> bool:
-    return op.params.get("dimensions") is None
-
-
 def _only_relabels(op: Op) -> bool:
-    return _reshapes(op) and relabels(op.operands[0].shape, op.result.shape)
+    return relabels(op.operands[0].shape, op.result.shape)
 
 
 def _reshapes_in_one_step(op: Op) -> bool:
     before, after = op.operands[0].shape, op.result.shape
-    return _reshapes(op) and (not (before and after) or can_reshape(before, after, bits(op.dtype)))
+    return not (before and after) or can_reshape(before, after, bits(op.dtype))
 
 
 @emits("reshape", cell=_from_or_to_scalar, guard=when(_reshapes_in_one_step))
@@ -86,7 +82,7 @@ def reshape(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     return context.reshape(x, op.result.shape)
 
 
-@expands("reshape", dtypes=WORDS, guard=when(lambda op: _reshapes(op) and op.result.size))
+@expands("reshape", dtypes=WORDS, guard=when(lambda op: op.result.size))
 def merge_then_split_rows(x: Array, *, new_sizes: Sequence[int]) -> Array:
     """libtpu can merge rows into one, and split one into rows, but not both in one step."""
     groups = math.gcd(math.prod(x.shape[:-1]), math.prod(new_sizes[:-1]))

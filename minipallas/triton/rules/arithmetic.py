@@ -48,11 +48,7 @@ def compare(name: str, dtype: np.dtype, x: Value, y: Value) -> Value:
     return b.compare(predicate, x, y)
 
 
-def _one_dtype(op: Op, target: object) -> str | None:
-    return only_if(all(operand.dtype == op.result.dtype for operand in op.operands))
-
-
-@emitter("add", "sub", "mul", "max", "min", "and", "or", "xor", guard=_one_dtype)
+@emitter("add", "sub", "mul", "max", "min", "and", "or", "xor")
 @emitter("div", dtypes="float32 float64")
 def _binary(context: Context, op: Op, x: Value, y: Value) -> Value:
     return binary(op.name, op.result.dtype, x, y)

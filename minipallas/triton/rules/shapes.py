@@ -17,7 +17,6 @@ from jax import lax
 
 from ...core.helpers import strides_from_shape
 from ...lowering.expansions.movement import positions, resized, take_along
-from ...lowering.expansions.numerics import when
 from ...lowering.expansions.sorting import precedes
 from ...lowering.ir import Op
 from .. import builder as b
@@ -133,8 +132,7 @@ def _runs(shape: Sequence[int]) -> list[int]:
 
 def _keeps_padding(op: Op, target: Any) -> str | None:
     """Whether every real element has the same place in both padded tensors."""
-    same = _runs(op.operands[0].shape) == _runs(op.result.shape)
-    return only_if(same and op.params.get("dimensions") is None)
+    return only_if(_runs(op.operands[0].shape) == _runs(op.result.shape))
 
 
 @any_dtype_emitter("reshape", guard=_keeps_padding)
@@ -145,11 +143,7 @@ def _reshape(context: Context, op: Op, x: Value) -> Value:
 widen("reshape", dtypes="bool", to=np.int8)
 
 
-def _can_be_gathered(op: Op, target: Any) -> str | None:
-    return _fits_shared_memory(op, target) if op.params.get("dimensions") is None else ""
-
-
-@any_dtype_emitter("reshape", guard=_can_be_gathered)
+@any_dtype_emitter("reshape", guard=_fits_shared_memory)
 def _reshape_by_gathering(context: Context, op: Op, x: Value) -> Value:
     old, new = op.operands[0].shape, op.result.shape
     if not op.result.size:
@@ -160,7 +154,7 @@ def _reshape_by_gathering(context: Context, op: Op, x: Value) -> Value:
     return b.reshape(_gather(flat, indices, 0), b.padded(new))
 
 
-@expansion("reshape", guard=when(lambda op: op.params.get("dimensions") is None))
+@expansion("reshape")
 def _reshape_through_scratch(x: Any, *, new_sizes: Sequence[int]) -> Any:
     return jax.new_ref(x).reshape(new_sizes)[...]
 

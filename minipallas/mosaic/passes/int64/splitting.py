@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import string
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....lowering.importer.prints import escaped
 from ....lowering.ir import ArrayType, Buffer, Kernel, Op, Region, Value
 from ....lowering.rewriter import Rewriter
 from ...capabilities import INTEGERS_64
@@ -150,10 +152,14 @@ class _Splitter(Rewriter):
     def _print(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         """A 64-bit number is shown as its two words."""
         pairs = iter(isinstance(operand, _Pair) for operand in operands)
-        first, *rest = op.params["fmt"].split("{}")
-        fmt = first + "".join(
-            ("({} + 2**32 * {})" if next(pairs) else "{}") + text for text in rest
-        )
+        parts = list(string.Formatter().parse(op.params["fmt"]))
+        if all(field is None for _, field, _, _ in parts):
+            parts += [(" ", "", "", None) for _ in operands]
+        fmt = ""
+        for text, field, _, _ in parts:
+            fmt += escaped(text)
+            if field is not None:
+                fmt += "({} + 2**32 * {})" if next(pairs) else "{}"
         return self.copy(op, _flat(operands), params={**op.params, "fmt": fmt})
 
 
