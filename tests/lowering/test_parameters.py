@@ -1,6 +1,7 @@
 """Odd values of every parameter: each target gives plain JAX's result, or a listed refusal."""
 
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -215,3 +216,64 @@ def test_a_parameter_is_honoured_or_refused(source, tolerance, mode):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
         found, wanted = (np.asarray(array, np.float64) for array in (found, wanted))
         np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=10 * tolerance)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "lax.select_n(*[jnp.int64(2**32 + 1) * (n > 0) + (n == 0)] * 3)",
+        "lax.mul(x * 2.0**30, y, out_dtype=jnp.int64)",
+        "lax.pad(big * jnp.int64(2**20), jnp.int64(-(2**40)), ((1, -1, 1), (0, 2, 0))) >> 17",
+        "jnp.stack(jnp.split(jnp.tile(big * jnp.int64(2**20), (2, 1)), 2)) >> 17",
+        "(big * jnp.int64(2**20)).at[i].get(mode='fill', fill_value=2**40 + 2**17) >> 17",
+    ],
+)
+def test_parameters_and_indices_of_64_bit_ops(source, mode):
+    fn = eval(f"lambda {', '.join(NAMES)}: ({source}).astype(i32)", SCOPE)
+    params = pltpu.CompilerParams(emulate_int64=True) if mode == "mosaic" else None
+    with jax.enable_x64():
+        (found,) = as_kernel(fn, interpret=mode, compiler_params=params)(*NAMES.values())
+        np.testing.assert_array_equal(found, jax.jit(fn)(*NAMES.values()))
+
+
+def printing(show, mode, dtype=np.int32, **options):
+    def fn(n):
+        show(n[0, 0], n[0, 1])
+        return n
+
+    jax.block_until_ready(as_kernel(fn, interpret=mode, **options)(np.array([[71, 93]], dtype)))
+    jax.effects_barrier()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("function", [pl.debug_print, jax.debug.print])
+def test_numbered_fields_of_a_print(function, mode, capfd):
+    printing(lambda a, b: function("<{1} {0} {1}>", a, b), mode)
+    assert re.findall("71|93", capfd.readouterr().out) == ["93", "71", "93"]
+
+
+@pytest.mark.parametrize("fmt", ["{{}} {:d} {}", "no fields"])
+def test_a_print_of_an_emulated_integer(fmt, capfd):
+    def show(a, b):
+        pl.debug_print(fmt, a.astype(np.int32), b)
+
+    with jax.enable_x64():
+        printing(show, "mosaic", np.int64, compiler_params=pltpu.CompilerParams(emulate_int64=True))
+    assert re.search(r"71 \(93 \+ 2\*\*32 \* 0\)", capfd.readouterr().out)
+
+
+@pytest.mark.parametrize("fmt", ["{name}", "{2}", "{0[0]}"])
+def test_a_field_that_is_no_value(fmt):
+    with pytest.raises(pl.ArgumentError, match="none of its values"):
+        printing(lambda a, b: pl.debug_print(fmt, a, b), True)
+
+
+def test_upstreams_run_scoped_is_refused():
+    upstream = pytest.importorskip("jax.experimental.pallas")
+
+    def fn(x):
+        return upstream.run_scoped(lambda ref: x, upstream.ANY((8, 128), np.float32))
+
+    with pytest.raises(pl.OutOfScopeError, match="run_scoped"):
+        as_kernel(fn)(NAMES["x"])
