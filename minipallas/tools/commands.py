@@ -56,8 +56,8 @@ def _recordings(
     labels = {target.label for target in usual.values()}
     targets = chosen_targets(options.targets) if options.targets else usual
     plain = {name: target for name, target in targets.items() if target.label in labels}
-    groups = [plain] * bool(plain) + [{n: t} for n, t in targets.items() if n not in plain]
-    for group in groups:
+    groups = [plain, *({n: t} for n, t in targets.items() if n not in plain)]
+    for group in filter(None, groups):
         scope = device_scope(usual["cpu"] if group is plain else next(iter(group.values())))
         with rules.scope(), scope:
             recording = record(script, keep_inputs)
@@ -141,8 +141,10 @@ def migrate(options: Namespace, rules: RulesFile) -> int:
             print(f"{path}:{line}: {name} {reason}", file=notes)
         changed, gaps = changed + result.changes, gaps + len(result.gaps)
     summary = [f"{plural(changed, 'file')} {'rewritten' if writes else 'to rewrite'}"]
-    summary += [f"{plural(gaps, 'use')} of what minipallas lacks"] * bool(gaps)
-    summary += [f"{plural(failed, 'file')} left alone"] * bool(failed)
+    if gaps:
+        summary.append(f"{plural(gaps, 'use')} of what minipallas lacks")
+    if failed:
+        summary.append(f"{plural(failed, 'file')} left alone")
     print(", ".join(summary), file=notes)
     return 2 if failed else int(options.check and changed > 0)
 

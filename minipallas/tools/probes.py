@@ -14,6 +14,8 @@ from jax import lax
 
 from ..core import compat
 from ..core.call import pallas_call
+from ..core.dtypes import is_float
+from ..lowering.op_names import op_name
 
 DTYPES = tuple(
     map(
@@ -97,7 +99,9 @@ def probes_of(op: str, primitive: Any = None) -> list[Probe]:
         return [Probe.of(source) for source in _SOURCES[op]]
     operands = ["x", "x, y", "x, y, z"]
     if primitive is not None and getattr(lax, f"{op}_p", None) is not primitive:
-        return [Probe(f"{op}({x})", primitive.bind, n) for n, x in enumerate(operands, 1)]
+        return [
+            Probe(f"{primitive.name}({x})", primitive.bind, n) for n, x in enumerate(operands, 1)
+        ]
     return [Probe.of(f"lax.{op}({x})") for x in operands] if hasattr(lax, op) else []
 
 
@@ -107,14 +111,14 @@ def uses(probe: Probe, op: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool
         traced = jax.make_jaxpr(probe.fn)(*[jax.ShapeDtypeStruct(shape, dtype)] * probe.arity)
     except Exception:  # However JAX or a user's primitive chooses to refuse.
         return False
-    return op in set(_primitive_names(compat.open_jaxpr(traced)[0]))
+    return op in set(_op_names(compat.open_jaxpr(traced)[0]))
 
 
-def _primitive_names(jaxpr: Any) -> Iterator[str]:
+def _op_names(jaxpr: Any) -> Iterator[str]:
     for eqn in jaxpr.eqns:
-        yield eqn.primitive.name
+        yield op_name(eqn.primitive)
         for inner in compat.jaxprs_in_params(eqn.params):
-            yield from _primitive_names(inner)
+            yield from _op_names(inner)
 
 
 def as_kernel(fn: Callable[..., Any], **options: Any) -> Callable[..., list[Any]]:
@@ -158,7 +162,7 @@ def inputs_for(
 
 def ulps(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """For each element, how many values of the dtype lie between the two. NaN equals NaN."""
-    if not jnp.issubdtype(expected.dtype, jnp.floating):
+    if not is_float(expected.dtype):
         return np.asarray(np.abs(actual.astype(object) - expected.astype(object)), np.float64)
 
     def rank(x: np.ndarray) -> np.ndarray:

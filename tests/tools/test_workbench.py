@@ -71,12 +71,59 @@ def test_lower_prints_every_stage(command, files):
         words = "script.py:smooth", *files[1:], "-t", target, "--stage", stage, "--json"
         return json.loads(command("lower", *words)[1])[0]
 
-    for stage in listing("jaxpr", "tpu")["stages"]:
-        assert ("tanh" in listing(stage, "tpu")["text"]) == (stage in ("jaxpr", "import", "narrow"))
+    stages = listing("jaxpr", "tpu")["stages"]
+    for stage in stages:
+        is_early = stages.index(stage) < stages.index("legalise")
+        assert ("tanh" in listing(stage, "tpu")["text"]) == is_early
+    for target, own in [
+        ("tpu", ""),
+        ("triton", "barriers"),
+        ("cpu", "views slices snapshots axes rows flatten legalise-2"),
+    ]:
+        wanted = f"jaxpr import narrow simplify legalise ir mlir {own}".split()
+        assert set(listing("jaxpr", target)["stages"]).issuperset(wanted)
+    assert listing("legalize", "tpu")["stage"] == "legalise"
     assert "tt.store" in listing("mlir", "triton")["text"]
     assert "stablehlo.exponential" in listing("mlir", "cpu")["text"]
     status, _, err = command("lower", "script.py", "--stage", "parse")
     assert status == 2 and "Its stages are jaxpr, import" in err
+
+
+@pytest.mark.parametrize("rule", ['expand("tahn", abs)', 'reject("tahn")'])
+def test_verify_reports_a_mistyped_op(command, write, rule):
+    other = "expand('square', lambda x: x * x, dtypes='int32')"
+    source = f"from minipallas.lowering import *\nRULES = [{rule}, {other}]"
+    status, out, _ = command("verify", "--rules", write("typo.py", source))
+    mistyped, sound = out.splitlines()
+    assert status == 1 and "'tahn', which is the name of no op" in mistyped
+    assert "Did you mean" in mistyped and sound.startswith("pass")
+
+
+def test_a_primitive_that_takes_a_name_of_jaxs(command, write):
+    source = """
+        import jax, jax.numpy as jnp
+        import minipallas as pl
+        from jax.interpreters import mlir
+        from minipallas.lowering import expand
+
+        own = type(jax.lax.sin_p)("sin")
+        own.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(own, mlir.lower_fun(lambda x: x + x, multiple_results=False))
+        rule = expand(own, lambda x: x * {factor}, dtypes="float32")
+
+        def kernel(x_ref, o_ref):
+            o_ref[...] = own.bind(x_ref[...])
+
+        if __name__ == "__main__":
+            x = jnp.ones((8, 128))
+            pl.pallas_call(kernel, x)(x)
+    """
+    right, wrong = (write(f"times{n}.py", source.format(factor=n)) for n in (2, 3))
+    assert command("verify", "--rules", right)[0] == 0
+    status, out, _ = command("verify", "--rules", wrong)
+    assert status == 1 and "sin(x)" in out and "plain JAX gives" in out
+    (line,) = json.loads(command("explain", right, "-t", "cpu", "--json")[1])[0]["lines"]
+    assert line["native_ops"]["sin (not JAX's)"] == 1 and "sin" not in line["native_ops"]
 
 
 @pytest.mark.parametrize("target", ["tpu", "triton"])
@@ -134,7 +181,7 @@ def test_verify_finds_the_smallest_failing_input(command, write, target):
 
 
 def test_verify_does_not_pass_a_rule_that_it_never_reached(command, write):
-    rules = "from minipallas.lowering import expand\nr = expand('no_such_op', abs)"
+    rules = "from minipallas.lowering import expand\nr = expand('fft', abs)"
     status, out, _ = command("verify", "--rules", write("r.py", rules))
     assert status == 1 and "unverified" in out
 

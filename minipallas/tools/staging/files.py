@@ -68,7 +68,8 @@ class SourceFile:
         old = "/dev/null" if self.original is None else f"a/{self.path}"
         before, after = (re.findall(r".*\n|.+", x or "") for x in (self.original, self.contents))
         lines = [f"diff --git a/{self.path} b/{self.path}\n"]
-        lines += ["new file mode 100644\n"] * (self.original is None)
+        if self.original is None:
+            lines.append("new file mode 100644\n")
         for line in difflib.unified_diff(before, after, old, f"b/{self.path}"):
             lines.append(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
         return "".join(lines)

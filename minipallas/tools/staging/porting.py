@@ -122,7 +122,7 @@ class _Porter:
 
     def _public_name(self, value: Any) -> str | None:
         own = str(getattr(value, "__module__", "")).lstrip("_")
-        for module in (*_PUBLIC_MODULES, *[own] * is_standard(own)):
+        for module in (*_PUBLIC_MODULES, own) if is_standard(own) else _PUBLIC_MODULES:
             members = vars(importlib.import_module(module))
             for name in (getattr(value, "__name__", ""), *members):
                 if members.get(name) is value and not name.startswith("_"):

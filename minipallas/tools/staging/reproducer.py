@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...core.dtypes import is_float
 from ...lowering.ir import is_64_bit
 from ...lowering.table import Rule
 from ...lowering.target import Target
@@ -46,7 +47,7 @@ class Case:
         with jax.enable_x64(is_64_bit(self.dtype)):
             args = [jax.ShapeDtypeStruct(SHAPE, self.dtype)] * self.probe.arity
             dtype = jax.tree.leaves(jax.eval_shape(self.probe.fn, *args))[0].dtype
-        if not jnp.issubdtype(dtype, jnp.floating):
+        if not is_float(dtype):
             return 0
         ulps = (2 if dtype.itemsize < 4 else 32) if self.ulps is None else self.ulps
         return float(f"{ulps * float(jnp.finfo(dtype).eps):.1e}")

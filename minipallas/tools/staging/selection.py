@@ -29,9 +29,10 @@ def find_rules(name: str, rules: RulesFile, target: Target) -> list[Rule]:
     built_in = sorted(TABLE, key=lambda rule: (_is_for_rare_dtypes(rule), rule.target is None))
     variable = [rule for rule in own if rule is rules.names.get(name)]
     for group in (variable, own, built_in):
-        named = [rule for rule in group if rule.op == name]
+        named = [rule for rule in group if name in (rule.op, _primitive_name(rule))]
         named = named or [rule for rule in group if group is variable or rule.name == name]
         usable = [rule for rule in named if rule.target in (None, target.name)]
+        usable = [rule for rule in usable if rule.op == name] or usable
         if len(ops := sorted({rule.op for rule in usable})) > 1:
             raise tool_error(name, f"is a rule for {', '.join(ops)}", "Name one of those ops.")
         if usable:
@@ -42,6 +43,11 @@ def find_rules(name: str, rules: RulesFile, target: Target) -> list[Rule]:
     close = difflib.get_close_matches(name, known)
     remedy = f"Did you mean {' or '.join(close)}?" if close else "`minipallas explain` shows rules."
     raise tool_error(name, "is the name of no op and no rule", remedy)
+
+
+def _primitive_name(rule: Rule) -> str:
+    """It differs from the op's where a user's primitive has taken the name of one of JAX's."""
+    return rule.op if rule.primitive is None else rule.primitive.name
 
 
 def _is_for_rare_dtypes(rule: Rule) -> bool:

@@ -24,6 +24,7 @@ from ..text import paint, plural
 class Node:
     """An op, the rule that lowered it, and the ops that the rule made of it."""
 
+    name: str
     op: str
     rule: Rule | None
     children: list[Node] = dataclasses.field(default_factory=list)
@@ -31,7 +32,7 @@ class Node:
     @property
     def native_ops(self) -> collections.Counter[str]:
         if not self.children:
-            return collections.Counter([self.op.partition(" ")[0]] if self.rule else [])
+            return collections.Counter([self.name] if self.rule else [])
         return sum((child.native_ops for child in self.children), collections.Counter())
 
     def to_json(self) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class Explanation:
         lines: dict[Location | None, Node] = {}
         nodes: dict[Step, Node] = {}
         for op in (op for kernel in shown for op in kernel.body.walk()):
-            _add(op, lines.setdefault(op.location, Node("", None)), nodes)
+            _add(op, lines.setdefault(op.location, Node("", "", None)), nodes)
         order = sorted(lines, key=lambda place: (place.file, place.line) if place else ("", 0))
         return cls(pipeline, {place: lines[place] for place in order})
 
@@ -110,10 +111,10 @@ class Explanation:
 def _add(op: Op, parent: Node, nodes: dict[Step, Node]) -> None:
     for step in op.origin.chain() if op.origin else ():
         if step not in nodes:
-            nodes[step] = Node(step.op.describe(), step.rule)
+            nodes[step] = Node(step.op.name, step.op.describe(), step.rule)
             parent.children.append(nodes[step])
         parent = nodes[step]
-    parent.children.append(Node(op.describe(), op.rule))
+    parent.children.append(Node(op.name, op.describe(), op.rule))
 
 
 def _heading(pipeline: Pipeline) -> str:

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core import errors, hostcall
+from ...core.dtypes import is_float
 from ...core.launch import call_p
-from ...lowering.ir import is_64_bit
+from ...lowering.ir import Trait, is_64_bit, names_with
+from ...lowering.op_names import require_known_op
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import Rule
 from ...lowering.target import Target
@@ -25,6 +27,7 @@ from ..targets import get_target, retarget
 from ..text import paint, plural, progress
 
 _RULE_FAULTS = (errors.RuleCycleError, errors.RuleDepthError, errors.RuleResultError)
+_SUMMING = (*names_with(Trait.REDUCTION, Trait.SCAN), "dot_general")
 _SEEDS = 4
 _MOST_SIMPLIFIED = 24
 
@@ -64,6 +67,8 @@ class Verdict:
 
     def __str__(self) -> str:
         head = f"{self.rule} for {self.rule.op} on {self.target}"
+        if self.failure is not None and not self.cases:
+            return f"{paint('FAIL', 'red')}  {head} is unverified: {self.failure.problem}"
         if self.rule.kind == "reject":
             return f"{paint('skip', 'dim')}  {head}: it computes nothing"
         if self.ok:
@@ -84,13 +89,30 @@ def _array_text(array: np.ndarray) -> str:
 
 def verify(rules: RulesFile, target: Target | None, tolerance: float | None) -> list[Verdict]:
     """A rule runs in the simulator of its own backend, or else of `target`, or else on the CPU."""
+    mistyped = {rule: failure for rule in rules.rules if (failure := _unknown_op(rule))}
+    # With one of those in force, no kernel would be lowered at all.
+    usable = dataclasses.replace(
+        rules, entries=tuple(x for x in rules.entries if x not in mistyped)
+    )
     verdicts = []
     for rule in rules.rules:
         own = target if target and rule.target in (None, target.name) else None
         own = own or get_target(rule.target or "cpu")
-        with rules.scope():
+        if rule in mistyped:
+            verdicts.append(Verdict(rule, own.label, 0, mistyped[rule]))
+            continue
+        with usable.scope():
             verdicts.append(_verify_rule(rule, own, tolerance))
     return verdicts
+
+
+def _unknown_op(rule: Rule) -> Failure | None:
+    try:
+        if rule.primitive is None:
+            require_known_op(rule.op, rule.kind, "primitive", rule.location)
+    except errors.ArgumentError as problem:
+        return Failure(rule.op, [], f"{problem.summary}. {problem.remedy}")
+    return None
 
 
 def _verify_rule(rule: Rule, target: Target, tolerance: float | None) -> Verdict:
@@ -174,14 +196,14 @@ class _Trial:
 
     def _close(self, actual: np.ndarray, expected: np.ndarray, inputs: Arrays) -> np.ndarray:
         distance = probes.ulps(actual, expected)
-        if not jnp.issubdtype(expected.dtype, jnp.floating):
+        if not is_float(expected.dtype):
             return distance == 0
         allowed = (
             (2 if expected.itemsize < 4 else 32) if self._tolerance is None else self._tolerance
         )
         # Near a zero of the function, or after cancellation, ULPs of the result are too strict.
         scale = 1.0
-        if self._rule.op.startswith(("reduce_", "cum", "dot")):
+        if self._rule.op in _SUMMING:
             sizes = np.abs(np.concatenate([x.ravel() for x in (expected, *inputs)], dtype=float))
             scale = sizes[np.isfinite(sizes)].max(initial=1)
         with np.errstate(all="ignore"):
