@@ -1,14 +1,22 @@
 """The rules that keep the package in shape, and what it needs around it."""
 
 import ast
+import graphlib
+import inspect
+import re
 import shutil
+import textwrap
 
 import pytest
 
+from minipallas.lowering.table import TABLE, Native
+from minipallas.tools.targets import named_targets
 from tests.helpers import ROOT, python, run_source
 
 PACKAGE = ROOT / "minipallas"
 LEVELS = {"core": 0, "lowering": 1, "cpu": 2, "mosaic": 2, "triton": 2, "tools": 3}
+# Inside `lowering`, none of these imports a later one, even by way of another file.
+LOWERING_ORDER = ["ir", "analysis", "builder", "importer", "rewriter", "passes"]
 SMOKE_TEST = """
     import numpy as np
     from {parent}minipallas import tpu, triton
@@ -44,6 +52,70 @@ def test_imports_point_one_way():
             assert LEVELS[other] < LEVELS[own], f"{file} imports {name}"
 
 
+def import_graph():
+    """For each module, the modules whose names it uses, in any function and under any condition."""
+    graph = {module_name(path.relative_to(PACKAGE)): set() for path in PACKAGE.rglob("*.py")}
+    for file, name in imports():
+        if name.startswith("<own>"):
+            graph[module_name(file)].add(name if name in graph else name.rpartition(".")[0])
+    return graph
+
+
+def module_name(file):
+    return ".".join(["<own>", *file.with_suffix("").parts]).removesuffix(".__init__")
+
+
+def test_imports_form_no_circle():
+    graph = import_graph()
+    assert "<own>.core.compat" in graph["<own>.core.call"]
+    assert "<own>.mosaic.target" in graph["<own>.mosaic.backend"]  # That is inside a function.
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_lowering_is_in_layers():
+    def layer(module):
+        _, package, part, *_ = [*module.split("."), "", ""]
+        is_listed = package == "lowering" and part in LOWERING_ORDER
+        return LOWERING_ORDER.index(part) if is_listed else -1
+
+    graph, reached = import_graph(), {}
+    for module in graphlib.TopologicalSorter(graph).static_order():
+        reached[module] = graph[module].union(*(reached[other] for other in graph[module]))
+        if layer(module) >= 0:
+            assert not [x for x in reached[module] if layer(x) > layer(module)], module
+
+
+def words_of_code(path):
+    """Those of its names and strings. Comments and docstrings may give examples."""
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if not (isinstance(node, ast.Constant) and node in prose):
+            for text in (value for _, value in ast.iter_fields(node) if isinstance(value, str)):
+                text = text.replace("TpuMemorySpace", "")  # A type of the language, from `core`.
+                yield from map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", text))
+
+
+def test_lowering_names_no_backend():
+    backends = {"cpu", "mosaic", "tpu", "triton", "gpu", "cuda", "rocm"}
+    named = {
+        str(path.relative_to(PACKAGE)): found
+        for path in (PACKAGE / "lowering").rglob("*.py")
+        if (found := backends.intersection(words_of_code(path)))
+    }
+    assert not named
+
+
+def test_no_native_rule_only_raises():
+    """A refusal is a `reject` rule, which `check` can see without emitting anything."""
+    named_targets()  # This loads every backend's rules.
+    emitters = {rule.action.emit for rule in TABLE if isinstance(rule.action, Native)}
+    assert len(emitters) > 100
+    for emit in emitters:
+        (function,) = ast.parse(textwrap.dedent(inspect.getsource(emit))).body
+        assert not any(isinstance(x, ast.Raise) for x in function.body), function.name
+
+
 def test_one_file_touches_jaxs_private_modules():
     assert {str(file) for file, name in imports() if name.startswith("jax._src")} == {
         "core/compat.py"
@@ -57,7 +129,9 @@ def test_running_and_lowering_load_no_upstream_pallas():
         SMOKE_TEST.format(parent="")
         + """
     import sys, jax
-    from tests.helpers import lowered_text
+    from minipallas.lowering.table import TABLE, Native
+from minipallas.tools.targets import named_targets
+from tests.helpers import lowered_text
     for platform in ("cpu", "tpu", "cuda", "rocm"):
         lowered_text(jax.vmap(pl.pallas_call(kernel, x)), x[None], platform=platform)
     print([name for name in sys.modules if name.startswith("jax") and "pallas" in name])
