@@ -14,10 +14,6 @@ from .importer import Importer
 from .ir import ArrayType, Op, Trait, Value
 from .table import Widen
 
-# These see the bits above a narrow value, which must be zeros, or copies of its top bit.
-_ZERO_EXTENDED = frozenset({"shift_right_logical", "population_count", "clz"})
-_SIGN_EXTENDED = frozenset({"shift_right_arithmetic"})
-
 
 def _zero_extend(x: Any, *, bits: int) -> Any:
     return x & ((1 << bits) - 1)
@@ -41,9 +37,10 @@ def widen_op(importer: Importer, op: Op, action: Widen) -> Sequence[Value]:
         importer.convert(x, wide) if position in data and x.dtype == narrow else x
         for position, x in enumerate(op.operands)
     ]
-    if op.name in _ZERO_EXTENDED and signed:
+    # Some ops see the bits above a narrow value, which must be zeros, or copies of its top bit.
+    if op.has(Trait.UNSIGNED) and signed:
         operands[0] = importer.apply(_zero_extend, operands[0], bits=bits)
-    if op.name in _SIGN_EXTENDED and not signed:
+    if op.name == "shift_right_arithmetic" and not signed:
         operands[0] = importer.apply(_sign_extend, operands[0], bits=bits)
 
     keeps_result = op.has(Trait.COMPARISON) or "index_dtype" in op.params

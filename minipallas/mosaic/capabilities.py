@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import compat
-from ..lowering.ir import Op
+from ..lowering.ir import Op, Trait, names_with
 from ..lowering.matrix import CapabilityMatrix, DTypes, dtype_set
 from .chips import ChipVersion, TpuInfo
 
@@ -36,8 +36,8 @@ EXPONENT_ONLY = dtype_set("float8_e8m0fnu")
 CARRIED_AS_BITS = SOFTWARE_FLOATS | EXPONENT_ONLY
 
 COMPILED_CHIPS = tuple(map(ChipVersion, ("v4", "v5e", "v5p", "v6e", "7x")))
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
+COMPARISONS = names_with(Trait.COMPARISON)
+SHIFTS = names_with(Trait.SHIFT)
 FLOAT_FUNCTIONS = "exp exp2 log log1p sqrt rsqrt tanh sin cos tan erf floor ceil round".split()
 
 
@@ -82,7 +82,7 @@ def _elementwise_rows(generation: int) -> dict[str, DTypes]:
     add("atan2", FLOAT32)
     add("pow", FLOAT32, frozenset())
     add("reciprocal", FLOAT32, frozenset())
-    add("and or xor not", BOOL | INTEGERS_32 | halves)
+    add(names_with(Trait.BITWISE), BOOL | INTEGERS_32 | halves)
     add((*SHIFTS, "clz"), INTEGERS_32)
     add("population_count", INTEGERS_32, frozenset())
     return rows

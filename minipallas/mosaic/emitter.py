@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import compat
+from ..core.dtypes import is_float
 from ..core.location import Location
 from ..lowering.emission import emit_op
 from ..lowering.ir import Kernel, RefType, Region, Value
@@ -21,7 +22,7 @@ from .shapes import can_reshape
 
 _SPACES = {"default": "vmem", "semaphore": "semaphore_mem"}
 # For each width, two types between which a bitcast is free.
-_TWINS = {"i32": "f32", "f32": "i32", "i16": "bf16", "bf16": "i16"}
+_FREE_BITCASTS = {"i32": "f32", "f32": "i32", "i16": "bf16", "bf16": "i16"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +118,8 @@ class Emitter:
         """
         type_: Any = value.type
         if isinstance(type_, ir.VectorType):
-            twin = ir.Type.parse(_TWINS[str(type_.element_type)])
-            return tpu.bitcast(type_, tpu.bitcast(ir.VectorType.get(type_.shape, twin), value))
+            other = ir.Type.parse(_FREE_BITCASTS[str(type_.element_type)])
+            return tpu.bitcast(type_, tpu.bitcast(ir.VectorType.get(type_.shape, other), value))
         region = tpu.RegionOp([type_])
         with ir.InsertionPoint(region.body):
             tpu.yield_([value])
@@ -175,7 +176,7 @@ def is_extension(value: ir.Value) -> bool:
 
 
 def word_of(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32 if jnp.issubdtype(carrier(dtype), jnp.floating) else np.int32)
+    return np.dtype(np.float32 if is_float(carrier(dtype)) else np.int32)
 
 
 def _element_type(dtype: np.dtype) -> ir.Type:

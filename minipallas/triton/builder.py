@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
+from ..core.dtypes import is_float
 from .bindings import arith, ir, tt
 from .capabilities import OPAQUE_FLOAT8
 
@@ -31,10 +32,6 @@ def padded_size(size: int) -> int:
 
 def padded(shape: Shape) -> tuple[int, ...]:
     return tuple(map(padded_size, shape))
-
-
-def is_float(dtype: Any) -> bool:
-    return dtype.kind == "f" or jnp.issubdtype(dtype, jnp.floating)
 
 
 def is_signed(dtype: Any) -> bool:

@@ -6,6 +6,7 @@ import functools
 
 import numpy as np
 
+from ..lowering.ir import Trait, names_with
 from ..lowering.matrix import CapabilityMatrix, DTypes, dtype_set
 
 BOOL = dtype_set("bool")
@@ -58,6 +59,10 @@ def _casts(float8: DTypes) -> dict[str, DTypes]:
     return rows
 
 
+def _ops(trait: Trait) -> str:
+    return " ".join(names_with(trait))
+
+
 @functools.cache
 def matrix(capability: int) -> CapabilityMatrix:
     float8 = FLOAT8 if capability >= 89 else frozenset()
@@ -65,9 +70,9 @@ def matrix(capability: int) -> CapabilityMatrix:
     groups = {
         "add sub mul neg max min": NUMBERS,
         "abs": FLOATS | dtype_set("int8 int16 int32 int64"),
-        "eq ne lt le gt ge": NUMBERS | BOOL,
-        "and or xor not": INTEGERS | BOOL,
-        "shift_left shift_right_logical shift_right_arithmetic": INTEGERS,
+        _ops(Trait.COMPARISON): NUMBERS | BOOL,
+        _ops(Trait.BITWISE): INTEGERS | BOOL,
+        _ops(Trait.SHIFT): INTEGERS,
         "div rem": INTEGERS | FULL_FLOATS,
         "population_count clz": WORDS if capability != ROCM else frozenset(),
         " ".join((*LIBRARY_OPS, "fma")): FULL_FLOATS,

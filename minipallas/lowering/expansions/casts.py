@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ..ir import Op
 from ..table import expansion
 from .numerics import (
@@ -17,7 +18,6 @@ from .numerics import (
     as_signed,
     bit_width,
     choose,
-    is_float,
     like,
     shift_right,
     signed_dtype,
@@ -48,7 +48,7 @@ def _has_a_narrow_float_but_no_float32(op: Op) -> bool:
 
 @expansion(CONVERT, guard=when(_has_a_narrow_float_but_no_float32))
 def through_float32(x: Array, *, new_dtype: Any) -> Array:
-    if x.dtype == np.float64 and jnp.issubdtype(new_dtype, jnp.floating):
+    if x.dtype == np.float64 and is_float(new_dtype):
         return _round_to_odd(x).astype(new_dtype)
     return x.astype(np.float32).astype(new_dtype)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from .numerics import Array, choose
 
 Preset = lax.DotAlgorithmPreset
@@ -53,7 +54,7 @@ def result_type(lhs: Array, rhs: Array, dimension_numbers: Any, preferred: Any) 
 
 def accumulator_dtype(*dtypes: Any) -> np.dtype:
     """The type, of at least 32 bits, in which a dot with these operands and result is summed."""
-    floats = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    floats = [np.dtype(dtype) for dtype in dtypes if is_float(dtype)]
     wide = any(np.dtype(dtype).itemsize == 8 for dtype in floats or dtypes)
     return np.dtype(f"{'float' if floats else 'int'}{64 if wide else 32}")
 

@@ -7,6 +7,8 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
+from ...core.dtypes import is_float
+from ..ir import Trait, names_with
 from ..table import expansion
 from .numerics import (
     Array,
@@ -25,7 +27,7 @@ from .numerics import (
 narrow_types_widen(
     *("add", "sub", "mul", "div", "rem", "neg", "abs", "max", "min"),
     *("floor", "integer_pow", "sign", "one_minus_square"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
+    *names_with(Trait.COMPARISON),
 )
 
 
@@ -161,7 +163,7 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
 
 def total_order_key(x: Array) -> Array:
     """Integers that sort as -NaN < -inf < -0 < +0 < inf < NaN. Other dtypes are their own key."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not is_float(x.dtype):
         return x
     bits = as_signed(x)
     return choose(bits < 0, bits ^ int(jnp.iinfo(bits.dtype).max), bits)

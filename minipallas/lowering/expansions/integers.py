@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import lax
 
+from ..ir import Trait, names_with
 from ..table import expansion
 from .numerics import (
     Array,
@@ -17,10 +18,7 @@ from .numerics import (
     when,
 )
 
-narrow_types_widen(
-    *("and", "or", "xor", "not", "population_count", "clz"),
-    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
-)
+narrow_types_widen(*names_with(Trait.BITWISE, Trait.SHIFT, Trait.UNSIGNED))
 
 
 @expansion("neg", guard=is_of_integers)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..importer import access_op
-from ..ir import Op
+from ..ir import Op, Trait, names_with
 from ..ir.indexing import Access
 from ..table import expansion
 from ..target import Target
@@ -38,7 +38,7 @@ def load_add_store(*operands: Any, **params: Any) -> None:
     access_op("store", access.replace(values=(_read(access) + access.values[0],)))
 
 
-@expansion("multiple_of", "max_contiguous")
+@expansion(*names_with(Trait.HINT))
 def ignore_hint(x: Any) -> Any:
     return x
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ...core.dtypes import is_float
 from ..table import expansion
 from .numerics import Array, as_signed
 
@@ -91,7 +92,7 @@ def clip_index(index: Array, greatest: int) -> Array:
 @expansion("take_along")
 def take_along_by_comparison(x: Array, indices: Array, *, axis: int) -> Array:
     """Sums the one element that matches. Floats go as their bits, so NaN and -0.0 survive."""
-    if jnp.issubdtype(x.dtype, jnp.floating):
+    if is_float(x.dtype):
         return lax.bitcast_convert_type(take_along(as_signed(x), indices, axis), x.dtype)
     if x.dtype.itemsize < 4:
         return take_along(x.astype(np.int32), indices, axis).astype(x.dtype)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ..ir import Op
 from ..table import TABLE, Guard, expansion, widen
 
@@ -19,7 +20,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def bit_width(dtype: Any) -> int:
-    return jnp.finfo(dtype).bits if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).bits
+    return jnp.finfo(dtype).bits if is_float(dtype) else jnp.iinfo(dtype).bits
 
 
 def signed_dtype(dtype: Any) -> np.dtype:
@@ -113,10 +114,6 @@ def float_function(op: str, guard: Guard | None = None) -> Callable[[_F], _F]:
 def when(condition: Callable[[Op], Any]) -> Guard:
     """A guard that passes over its rule, giving no reason, unless `condition` holds."""
     return lambda op, target: None if condition(op) else ""
-
-
-def is_float(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 is_of_integers = when(lambda op: jnp.issubdtype(op.dtype, jnp.integer))

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ...core.dtypes import is_float
 from ..table import TABLE, expand, expansion
 from .movement import between, positions
 from .numerics import Array
@@ -117,7 +118,7 @@ def first_extreme(reduce: Any, x: Array, *, axes: Sequence[int], index_dtype: An
     if x.dtype == np.bool_:
         x = x.astype(np.int32)
     is_extreme = x == reduce(x, axis, keepdims=True)
-    if jnp.issubdtype(x.dtype, jnp.floating):
+    if is_float(x.dtype):
         is_extreme |= x != x
     candidates = jnp.where(is_extreme, positions(x.shape, axis), np.int32(x.shape[axis]))
     return candidates.min(axis).astype(index_dtype)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ..importer import ir_op
 from ..ir import ArrayType
 from ..table import expansion
@@ -24,14 +25,14 @@ _MOST_PICKED = 32
 def _integer_key(x: Array) -> Array:
     """Integers of at least 32 bits, in the total order of `x`."""
     if x.dtype.itemsize < 4:
-        x = x.astype(np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else np.int32)
+        x = x.astype(np.float32 if is_float(x.dtype) else np.int32)
     return total_order_key(x)
 
 
 def _sort_key(x: Array) -> Array:
     """JAX sorts the two zeros as equal, and every NaN last."""
     key = _integer_key(x)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not is_float(x.dtype):
         return key
     return jnp.where(x != x, greatest(key.dtype), jnp.where(key == -1, 0, key))
 
@@ -79,9 +80,7 @@ def _stable_order(keys: Sequence[Array], axis: int) -> Array:
 def sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
     """Always stable."""
     keys = [_sort_key(x) for x in operands[:num_keys]]
-    if num_keys == len(operands) and not any(
-        jnp.issubdtype(x.dtype, jnp.floating) for x in operands
-    ):
+    if num_keys == len(operands) and not any(is_float(x.dtype) for x in operands):
         return [key.astype(x.dtype) for key, x in zip(_bitonic_sort(keys, dimension), operands)]
     order = _stable_order(keys, dimension)
     return [take_along(x, order, dimension) for x in operands]

@@ -11,6 +11,7 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
+from ...core.dtypes import is_float
 from ..table import expansion
 from .numerics import (
     Array,
@@ -18,7 +19,6 @@ from .numerics import (
     choose,
     float_function,
     has_sign_bit,
-    is_float,
     like,
     narrow_types_widen,
     negate_where,

@@ -1,8 +1,8 @@
 """Removes the 64-bit types that x64 mode gives to counters, indices and literals.
 
-Each 64-bit value gets, where it can, a 32-bit twin. An integer's twin is its low word, which is
+Each 64-bit value gets, where it can, a 32-bit proxy. An integer's proxy is its low word, which is
 all that an index needs, and is the value itself if its bounds fit. Uses that can do so switch to
-the twin, and dead-code removal does the rest.
+the proxy, and dead-code removal does the rest.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ..ir import ArrayType, Kernel, Op, Trait, Value, is_64_bit
 from ..rewriter import Rewriter
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
-_TWIN_DTYPES = {np.dtype(np.int64): _INT32, np.dtype(np.float64): _FLOAT32}
+_PROXY_DTYPES = {np.dtype(np.int64): _INT32, np.dtype(np.float64): _FLOAT32}
 
 
 def narrow(kernel: Kernel, floats: bool) -> Kernel:
@@ -37,31 +37,31 @@ def _is_small(value: Value) -> bool:
 class _Narrower(Rewriter):
     def __init__(self, kernel: Kernel, floats: bool) -> None:
         super().__init__(kernel)
-        self._dtypes = {a: b for a, b in _TWIN_DTYPES.items() if floats or a.kind == "i"}
-        self._twins: dict[Value, Value] = {}
+        self._dtypes = {a: b for a, b in _PROXY_DTYPES.items() if floats or a.kind == "i"}
+        self._proxies: dict[Value, Value] = {}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        twins = [self._twins.get(x) if x.dtype in self._dtypes else x for x in operands]
-        known = [twin for twin in twins if twin is not None]
+        proxies = [self._proxies.get(x) if x.dtype in self._dtypes else x for x in operands]
+        known = [proxy for proxy in proxies if proxy is not None]
         if op.name == "for" and operands[0].dtype == np.int64:
             return self._loop(op, operands)
-        if op.name in ("dynamic_slice", "dynamic_update_slice"):
+        if op.has(Trait.WINDOW):
             return self.copy(op, self._with_narrow_starts(op, operands))
-        if len(known) < len(twins) or len(op.results) != 1 or op.regions or op.effectful:
+        if len(known) < len(proxies) or len(op.results) != 1 or op.regions or op.effectful:
             return self.copy(op, operands)
         if op.result.dtype in self._dtypes:
             (result,) = self.copy(op, operands)
-            if (twin := self._twin(op, known)) is not None:
-                self._twins[result] = twin
+            if (proxy := self._proxy(op, known)) is not None:
+                self._proxies[result] = proxy
             return [result]
-        if known != operands and self._can_use_twins(op):
+        if known != operands and self._can_use_proxies(op):
             if op.name == "convert_element_type":
                 return [self.convert(known[0], op.result.dtype)]
             return self.copy(op, known)
         return self.copy(op, operands)
 
-    def _can_use_twins(self, op: Op) -> bool:
-        """Whether an op whose result is not 64-bit gives the same from its operands' twins."""
+    def _can_use_proxies(self, op: Op) -> bool:
+        """Whether an op whose result is not 64-bit gives the same from its operands' proxies."""
         wide = [x for x in op.operands if x.dtype in self._dtypes]
         if op.name != "convert_element_type":
             exact = all(_is_small(x) if x.dtype.kind == "i" else _is_weak(x) for x in wide)
@@ -71,7 +71,7 @@ class _Narrower(Rewriter):
         truncates = op.result.dtype.kind in "iu" and op.result.dtype.itemsize <= 4
         return truncates or _is_small(wide[0])
 
-    def _twin(self, op: Op, twins: list[Value]) -> Value | None:
+    def _proxy(self, op: Op, proxies: list[Value]) -> Value | None:
         dtype = self._dtypes[op.result.dtype]
         if op.name == "constant":
             return self.constant(op.params["value"], dtype)
@@ -81,41 +81,45 @@ class _Narrower(Rewriter):
                 return None
             if source.dtype == np.int64 and not _is_small(source):
                 return None
-            return self.convert(twins[0], dtype)
+            return self.convert(proxies[0], dtype)
         if not self._computes_in_32_bits(op):
             return None
         params = {
-            key: dtype if key.endswith("dtype") and value == op.result.dtype else value
+            key: dtype
+            if key.endswith(("dtype", "element_type")) and value == op.result.dtype
+            else value
             for key, value in op.params.items()
         }
-        twin = Value(ArrayType(op.result.shape, dtype))
-        self.copy(op, twins, params=params, results=(twin,))
+        proxy = Value(ArrayType(op.result.shape, dtype))
+        self.copy(op, proxies, params=params, results=(proxy,))
         self.infer_facts(self.ops[-1])
         if dtype == _INT32 and _is_small(op.result):
-            twin.facts = op.result.facts
-        return twin
+            proxy.facts = op.result.facts
+        return proxy
 
     def _computes_in_32_bits(self, op: Op) -> bool:
         integers = [x for x in (*op.operands, op.result) if x.dtype == np.int64]
-        indices = [x for x in op.operands if x not in op.data and x.dtype == np.int64]
+        indices = [x for x in op.definition.selectors(op.operands) if x.dtype == np.int64]
         if op.has(Trait.MOVES) or op.has(Trait.HINT) or op.name == "iota":
             return all(map(_is_small, indices)) and "fill_value" not in op.params
+        if op.name == "reduce":  # Its function is traced for 64 bits.
+            return False
         if op.result.dtype.kind == "f":
             return _is_weak(op.result) and all(map(_is_small, integers))
         if any(x.dtype == np.float64 for x in op.operands):
             return False
         return op.has(Trait.MODULAR) or (op.has(Trait.EXACT) and all(map(_is_small, integers)))
 
-    def _exact_twin(self, value: Value) -> Value | None:
-        return self._twins.get(value) if value.dtype == np.int64 and _is_small(value) else None
+    def _exact_proxy(self, value: Value) -> Value | None:
+        return self._proxies.get(value) if value.dtype == np.int64 and _is_small(value) else None
 
     def _with_narrow_starts(self, op: Op, operands: list[Value]) -> list[Value]:
         first = len(op.data)
-        twins = [twin for start in operands[first:] if (twin := self._exact_twin(start))]
-        return [*operands[:first], *twins] if len(twins) == len(operands[first:]) else operands
+        proxies = [proxy for start in operands[first:] if (proxy := self._exact_proxy(start))]
+        return [*operands[:first], *proxies] if len(proxies) == len(operands[first:]) else operands
 
     def _loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        lower, upper = map(self._exact_twin, operands[:2])
+        lower, upper = map(self._exact_proxy, operands[:2])
         if lower is None or upper is None:
             return self.copy(op, operands)
         old = op.regions[0]
@@ -123,7 +127,7 @@ class _Narrower(Rewriter):
         carry = [Value(arg.type) for arg in old.args[1:]]
         with self.region([counter, *carry]) as body:
             wide = self.convert(counter, np.int64)
-            self._twins[wide] = counter
+            self._proxies[wide] = counter
             self.mapping.update(zip(old.args, [wide, *carry]))
             self.rewrite_ops(old.ops)
             body.results = tuple(self.lookup(old.results))

@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ...core import compat
+from ...core.dtypes import is_float
 from ...core.effects import kernel_primitive
 from ...core.errors import ArgumentError
 from ...core.memory import as_dtype, space_name
@@ -138,7 +139,7 @@ _reciprocal_p = _tpu_primitive("reciprocal", reciprocal_meaning)
 
 def reciprocal(x: Array, *, approx: bool = False, full_range: bool = True) -> Array:
     """1 / x. A TPU is faster with `approx`, or if x and the result are finite and not 0."""
-    if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+    if not is_float(jnp.result_type(x)):
         _refuse("reciprocal", "x", f"must be a float, not {jnp.result_type(x)}")
     return _reciprocal_p.bind(x, approx=approx, full_range=full_range)
 
@@ -180,7 +181,7 @@ def unpack_meaning(
     bits, width = as_signed(x), bit_width(packed_dtype)
     spare = bit_width(x.dtype) - width
     highest = bits << spare - index * width
-    if jnp.issubdtype(packed_dtype, jnp.floating):
+    if is_float(packed_dtype):
         return lax.bitcast_convert_type(highest & -(2**spare), unpacked_dtype)
     return lax.bitcast_convert_type(highest >> spare, unpacked_dtype)
 

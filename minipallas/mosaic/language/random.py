@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ...core.dtypes import is_key
 from ...core.errors import ArgumentError
 from ...core.grid import program_id
 from ...core.helpers import cdiv
@@ -67,9 +68,8 @@ _STATEFUL = _generator(_next_bits, "pallas_tpu_stateful", "pl_stateful")
 
 def to_pallas_key(key: jax.Array) -> jax.Array:
     """Turns JAX keys into keys with which `jax.random`, in a kernel, uses the TPU's generator."""
-    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     draw: Any = functools.partial(jax.random.bits, shape=_KEY_SHAPE, dtype=np.uint32)
-    for _ in range(key.ndim if is_typed else key.ndim - 1):
+    for _ in range(key.ndim if is_key(key.dtype) else key.ndim - 1):
         draw = jax.vmap(draw)
     return jax.random.wrap_key_data(draw(key), impl=_KEYED)
 

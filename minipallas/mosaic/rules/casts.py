@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ...lowering.expansions import casts
-from ...lowering.expansions.numerics import Array, as_signed, choose, is_float
+from ...lowering.expansions.numerics import Array, as_signed, choose
 from ...lowering.ir import Op
 from ...lowering.table import TABLE, expand, reject
 from ..bindings import arith, ir, tpu

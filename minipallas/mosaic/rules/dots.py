@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ...lowering.expansions import dots
 from ...lowering.expansions.movement import between
-from ...lowering.expansions.numerics import Array, is_float
+from ...lowering.expansions.numerics import Array
 from ...lowering.ir import Op, is_64_bit
 from ...lowering.table import TABLE, expand
 from ..bindings import ir, tpu

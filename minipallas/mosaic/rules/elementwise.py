@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.expansions.numerics import Array, choose, like
 from ...lowering.importer import ir_op
-from ...lowering.ir import ArrayType, Op
+from ...lowering.ir import ArrayType, Op, Trait
 from ...lowering.table import TABLE, expand
 from ..bindings import arith, ir, math, tpu
 from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, bits, by_shape
@@ -51,7 +52,7 @@ _FOR_ANY_KIND: dict[str, Any] = {
 
 
 def _kind(dtype: Any) -> int:
-    if jnp.issubdtype(dtype, jnp.floating):
+    if is_float(dtype):
         return 0
     return 1 if jnp.issubdtype(dtype, jnp.signedinteger) else 2
 
@@ -147,9 +148,10 @@ def compare(context: Emitter, op: Op, x: ir.Value, y: ir.Value) -> ir.Value:
     kind = _kind(op.dtype)
     if kind == 0:
         return arith.cmpf(arith.CmpFPredicate[f"O{op.name.upper()}"], x, y)
-    if op.name in ("eq", "ne") and op.result.ndim and all(map(is_extension, (x, y))):
+    is_equality = op.has(Trait.COMMUTATIVE)
+    if is_equality and op.result.ndim and all(map(is_extension, (x, y))):
         x = context.opaque(x)  # Or MLIR would compare the narrow values.
-    prefix = "" if op.name in ("eq", "ne") else "s" if kind == 1 else "u"
+    prefix = "" if is_equality else "s" if kind == 1 else "u"
     return arith.cmpi(arith.CmpIPredicate[prefix + op.name], x, y)
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ...core.dtypes import is_float
 from ...lowering.expansions.numerics import Array
 from ...lowering.importer import ir_op
 from ...lowering.importer.prints import escaped
@@ -51,7 +51,8 @@ def _texts(fmt: str) -> list[str]:
     texts = [""]
     for text, field, _, _ in string.Formatter().parse(fmt):
         texts[-1] += text
-        texts += [""] * (field is not None)
+        if field is not None:
+            texts.append("")
     return texts
 
 
@@ -77,7 +78,7 @@ def print_scalars(context: Emitter, op: Op, *values: ir.Value) -> None:
         return
     if not rest:
         first, rest = f"{first} ", [*[" "] * (len(values) - 1), ""]
-    fields = (f"${letter * _TYPED_PLACEHOLDERS}{i}" for i, letter in enumerate(letters))
+    fields = (f"${x}{i}" if _TYPED_PLACEHOLDERS else f"${i}" for i, x in enumerate(letters))
     tpu.log(values, first + "".join(map(str.__add__, fields, rest)), formatted=True)
 
 
@@ -100,7 +101,7 @@ def print_array(context: Emitter, op: Op, value: ir.Value) -> None:
 def _as_word(x: Array) -> Array:
     if x.dtype in WORDS:
         return x
-    return x.astype(np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else np.int32)
+    return x.astype(np.float32 if is_float(x.dtype) else np.int32)
 
 
 def _print(fmt: str, *values: Array) -> None:

@@ -38,7 +38,7 @@ _OUT_OF_REACH = when(lambda op: op.operands[0].space not in (*VMEM_SPACES, "smem
 TABLE.add(
     *(
         reject(name, "it has no atomics", "Programs run in order: use ref[i] += x.", BACKEND)
-        for name in ("atomic", "atomic_cas")
+        for name in names_with(Trait.ATOMIC)
     ),
     *(
         reject(name, target=BACKEND, guard=_OUT_OF_REACH, error=_unreachable)
@@ -49,7 +49,9 @@ TABLE.add(
 
 
 def _why_not_allocated(op: Op, target: Any) -> str | None:
-    spaces = (*VMEM_SPACES, "smem", "semaphore", *("any", "hbm") * target.allocates_hbm)
+    spaces = [*VMEM_SPACES, "smem", "semaphore"]
+    if target.allocates_hbm:
+        spaces += ["any", "hbm"]
     return None if op.result.space in spaces else "it can allocate only VMEM, SMEM and semaphores"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ...core.dtypes import is_float
 from ...lowering.expansions import movement
 from ...lowering.expansions.movement import between, extend, positions, resized, take_along
 from ...lowering.expansions.numerics import Array, as_signed
@@ -286,7 +287,7 @@ def _pick(which: Array, cases: Sequence[Array]) -> Array:
 
 def _move_bits(primitive: Any, *operands: Array, **params: Any) -> Array:
     """An integer widens far more cheaply than a float that is converted in software."""
-    dtype = next(x.dtype for x in operands if jnp.issubdtype(x.dtype, jnp.floating))
+    dtype = next(x.dtype for x in operands if is_float(x.dtype))
     words = [as_signed(x) if x.dtype == dtype else x for x in operands]
     return lax.bitcast_convert_type(primitive.bind(*words, **params), dtype)
 

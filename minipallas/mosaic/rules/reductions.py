@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ...lowering.expansions.numerics import Array
 from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
 from ...lowering.ir import Op
@@ -31,7 +32,7 @@ _REDUCTIONS: dict[str, tuple[Any, Any, str, str]] = {
 def reduce(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     _, identity, on_floats, on_integers = _REDUCTIONS[op.name]
     dtype = op.result.dtype
-    kind = vector.CombiningKind[on_floats if jnp.issubdtype(dtype, jnp.floating) else on_integers]
+    kind = vector.CombiningKind[on_floats if is_float(dtype) else on_integers]
     shape, axes = op.result.shape, sorted(map(int, op.params["axes"]))
     result = vector.multi_reduction(kind, x, context.constant(identity(dtype), dtype, shape), axes)
     rank = op.operands[0].ndim

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...lowering.ir import Value
-from ..capabilities import COMPARISONS, bits
+from ...lowering.ir import Trait, Value
+from ..capabilities import bits
 
 _DEEPEST = 6
-_SPREADING = ("broadcast_in_dim", "iota", "reduce_sum", "reduce_max", "reduce_min")
 
 
 def is_replicated(value: Value, depth: int = _DEEPEST) -> bool:
@@ -16,7 +15,7 @@ def is_replicated(value: Value, depth: int = _DEEPEST) -> bool:
     op = value.producer
     if op is None or op.name == "load" or op.regions or depth == 0:
         return False
-    if op.name in _SPREADING:
+    if op.has(Trait.SPREADS) or op.has(Trait.REDUCTION):
         return True
     return all(not x.ndim or is_replicated(x, depth - 1) for x in op.operands)
 
@@ -26,7 +25,7 @@ def is_packed_mask(mask: Value, depth: int = _DEEPEST) -> bool:
     op = mask.producer
     if op is None or not mask.ndim or depth == 0:
         return False
-    if op.name in COMPARISONS:
+    if op.has(Trait.COMPARISON):
         return bits(op.dtype) < 32
     return any(
         x.dtype == np.bool_ and is_packed_mask(x, depth - 1) for x in op.operands if not x.is_ref

@@ -11,9 +11,11 @@ from .registry import BACKEND, when
 # These expand into ops that may well be native in the narrow dtype.
 _COMPOSITE = frozenset(
     """pad split stack unstack tile gather square integer_pow clamp sort top_k approx_top_k
-    reduce_and reduce_or reduce_xor argmax argmin multiple_of max_contiguous logistic""".split()
+    reduce_and reduce_or reduce_xor argmax argmin logistic""".split()
 )
-_NEVER_WIDENED = _COMPOSITE.union(names_with(Trait.FORMAT_BOUND, Trait.ACCESS, Trait.VIEW))
+_NEVER_WIDENED = _COMPOSITE.union(
+    names_with(Trait.FORMAT_BOUND, Trait.HINT, Trait.ACCESS, Trait.VIEW)
+)
 
 
 def _computes(op: Op) -> bool:

@@ -13,6 +13,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from ...core.errors import SimulatorGapError
+from ...core.limits import RANK_LIMIT
 from ...lowering import simulation as sim
 from ..chips import LANES, SUBLANES
 
@@ -20,8 +22,19 @@ from ..chips import LANES, SUBLANES
 PADDING = -1
 
 
+def _require_a_spare_axis(shape: Sequence[int]) -> None:
+    """The pieces of each element take one of the axes that NumPy allows."""
+    if len(shape) >= RANK_LIMIT:
+        raise SimulatorGapError(
+            target="Mosaic",
+            op=f"an array with {len(shape)} axes",
+            remedy="Merge axes, or drop those of size 1.",
+        )
+
+
 def split_bits(data: np.ndarray, unit: int) -> np.ndarray:
     """Cuts each element into unsigned pieces of `unit` bits, along a new last axis."""
+    _require_a_spare_axis(data.shape)
     bits, width = sim.unsigned(data)[..., None], sim.bit_width(data.dtype)
     if width == unit:
         return bits
@@ -58,7 +71,7 @@ def join(pieces: sim.Tensor, dtype: np.dtype) -> sim.Tensor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Buffer:
-    """One allocation. The buffer with the same `key` on another core is its remote twin."""
+    """One allocation. The buffer with the same `key` on another core is its counterpart."""
 
     key: Hashable
     name: str
@@ -79,6 +92,7 @@ class View:
     def allocate(
         cls, key: Hashable, name: str, shape: Sequence[int], dtype: np.dtype, finest_unit: int
     ) -> View:
+        _require_a_spare_axis(shape)
         width = sim.bit_width(dtype)
         unit = min(width, finest_unit)
         size = math.prod(shape) * (width // unit)
@@ -123,6 +137,7 @@ class View:
         return dataclasses.replace(self, addresses=self.addresses[index])
 
     def reshape(self, shape: Sequence[int]) -> View:
+        _require_a_spare_axis(shape)
         pieces = self.addresses.shape[-1]
         return dataclasses.replace(self, addresses=self.addresses.reshape(*shape, pieces))
 

@@ -90,7 +90,10 @@ def _start(op: sim.Op, program: sim.Program) -> sim.Step:
         core = frame.state
         [source], sent, [target], [received], *_ = segments(op, operands)
         peer = _peer(op, program, core, operands)
-        source, target = _in_bounds(op, program, source), _in_bounds(op, program, peer.twin(target))
+        source, target = (
+            _in_bounds(op, program, source),
+            _in_bounds(op, program, peer.counterpart(target)),
+        )
         if source.shape != target.shape:
             raise program.undefined(op, f"a DMA copies shape {source.shape} to {target.shape}")
         value = source.read()

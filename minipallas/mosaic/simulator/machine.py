@@ -67,7 +67,7 @@ class Core:
             self.machine.types[key] = type_
         return self.views[key]
 
-    def twin(self, view: View) -> View:
+    def counterpart(self, view: View) -> View:
         """The same elements as a view from another core, in this core's memory."""
         key = view.buffer.key
         own = self.views.get(key) or self.allocation(key, view.buffer.name, self.machine.types[key])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core import access, compat
+from ...core.dtypes import is_float
 from ...core.effects import kernel_primitive
 from ...core.errors import ArgumentError
 from ...core.hints import hint_primitive
@@ -87,7 +88,7 @@ def _exact_tanh(x: Any) -> Any:
 
 def approx_tanh(x: Any) -> Any:
     """The GPU's one-instruction tanh, good to about 11 bits. Other targets compute the true one."""
-    if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+    if not is_float(jnp.result_type(x)):
         problem = f"must be a float, not {jnp.result_type(x)}"
         raise ArgumentError(function="approx_tanh", argument="x", problem=problem)
     return _approx_tanh_p.bind(x)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...core.dtypes import is_float
 from ...lowering.analysis.integers import bounds_of
-from ...lowering.ir import Op
+from ...lowering.ir import Op, Trait, names_with
 from .. import builder as b
 from ..bindings import arith, math
 from ..builder import Value
@@ -34,7 +35,7 @@ PREDICATES = {
 
 
 def _column(dtype: np.dtype) -> int:
-    return 2 if b.is_float(dtype) else 0 if b.is_signed(dtype) else 1
+    return 2 if is_float(dtype) else 0 if b.is_signed(dtype) else 1
 
 
 def binary(name: str, dtype: np.dtype, x: Value, y: Value) -> Value:
@@ -43,7 +44,7 @@ def binary(name: str, dtype: np.dtype, x: Value, y: Value) -> Value:
 
 def compare(name: str, dtype: np.dtype, x: Value, y: Value) -> Value:
     predicate = PREDICATES[name][_column(dtype)]
-    if b.is_float(dtype):
+    if is_float(dtype):
         return arith.cmpf(arith.CmpFPredicate[predicate], x, y)
     return b.compare(predicate, x, y)
 
@@ -77,7 +78,7 @@ def _divide_integers(context: Context, op: Op, x: Value, y: Value) -> Value:
     return arith.select(by_zero, b.full_like(x, -1) if op.name == "div" else x, result)
 
 
-@emitter("shift_left", "shift_right_logical", "shift_right_arithmetic")
+@emitter(*names_with(Trait.SHIFT))
 def _shift(context: Context, op: Op, x: Value, amount: Value) -> Value:
     """In JAX, a shift by the width or more, or by a negative amount, shifts every bit out."""
     width = 8 * op.result.dtype.itemsize
@@ -95,12 +96,12 @@ def _shift(context: Context, op: Op, x: Value, amount: Value) -> Value:
 
 @emitter("neg")
 def _negate(context: Context, op: Op, x: Value) -> Value:
-    return arith.negf(x) if b.is_float(op.dtype) else arith.subi(b.full_like(x, 0), x)
+    return arith.negf(x) if is_float(op.dtype) else arith.subi(b.full_like(x, 0), x)
 
 
 @emitter("abs")
 def _absolute(context: Context, op: Op, x: Value) -> Value:
-    return math.absf(x) if b.is_float(op.dtype) else math.absi(x)
+    return math.absf(x) if is_float(op.dtype) else math.absi(x)
 
 
 @emitter("not")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...core import compat
+from ...core.dtypes import is_float
 from ...lowering.expansions import casts
 from ...lowering.expansions.casts import CONVERT
 from ...lowering.ir import Op
@@ -29,9 +30,9 @@ def _cell(op: Op) -> tuple[str, Any]:
 @emitter(CONVERT, cell=_cell)
 def _convert(context: Context, op: Op, x: Value) -> Value:
     source, target = op.operands[0].dtype, op.result.dtype
-    if b.is_float(source):
-        return (_float_to_float if b.is_float(target) else _float_to_integer)(x, source, target)
-    if b.is_float(target):
+    if is_float(source):
+        return (_float_to_float if is_float(target) else _float_to_integer)(x, source, target)
+    if is_float(target):
         return (arith.sitofp if b.is_signed(source) else arith.uitofp)(b.with_dtype(x, target), x)
     resized = b.resize_integer(x, target, b.is_signed(source))
     return b.low_nibble(resized, target) if target in NIBBLES else resized

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ...core.dtypes import is_float
 from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
 from ...lowering.expansions.movement import extend
@@ -75,7 +76,7 @@ def _in_a_common_dtype(lhs: Any, rhs: Any, **params: Any) -> Any:
         accumulator.name, ()
     )
     exact = (dtype for dtype in candidates if _holds(dtype, lhs.dtype) and _holds(dtype, rhs.dtype))
-    if not (b.is_float(lhs.dtype) and b.is_float(rhs.dtype)):
+    if not (is_float(lhs.dtype) and is_float(rhs.dtype)):
         params["precision"] = lax.Precision.HIGHEST
     return dots.in_dtype(next(exact, accumulator), lhs, rhs, **params)
 

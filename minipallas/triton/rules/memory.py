@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ...core import compat, errors
+from ...core.dtypes import is_float
 from ...core.helpers import strides_from_shape
 from ...lowering import table
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.ir import Op
+from ...lowering.ir import Op, Trait, names_with
 from ...lowering.ir.indexing import Access, Index, Point, Range
 from .. import builder as b
 from ..addressing import Located, Position, Ref, linear, pointer_as
@@ -175,7 +176,7 @@ def _update(name: str, pointers: Value, value: Value, mask: Value | None) -> Val
 def _atomic(context: Context, op: Op, *operands: Any) -> Value:
     access, pointers, mask = _address(op, operands)
     [value], kind, dtype = access.values, _kind(op), op.operands[0].dtype
-    if not b.is_float(dtype):
+    if not is_float(dtype):
         unsigned = "U" if kind in ("max", "min") and not b.is_signed(dtype) else ""
         return _update(unsigned + kind.upper(), pointers, value, mask)
     if kind == "add":
@@ -308,8 +309,7 @@ def _allocate(context: Context, op: Op) -> Ref:
 
 
 reject(
-    *("dma_start", "dma_wait", "get_barrier_semaphore"),
-    *("semaphore_signal", "semaphore_wait", "semaphore_read"),
+    *names_with(Trait.SYNC),
     reason="DMA and semaphores exist only on a TPU",
     remedy="Copy with dst_ref[...] = src_ref[...]; Triton overlaps the loads in a loop by itself.",
 )

@@ -154,7 +154,7 @@ class _Pipeline:
                 args = tree.unflatten(buffers and next(remaining) for buffers, _ in pairs)
                 if body_prologue:
                     body_prologue()
-                position = [PipelineStep(point, number)] * self.passes_step
+                position = [PipelineStep(point, number)] if self.passes_step else []
                 self._call_body(*position, *args, *(scratches or ()))
 
             when(walk.length > 0)(lambda: schedule.run(step, walk, operands, self.overlaps))

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax import lax
 
-from ....lowering.ir import Op
+from ....lowering.ir import Op, Trait, names_with
 from ....lowering.matrix import CapabilityMatrix
 from ....lowering.table import TABLE, defer, reject
 from ...capabilities import INTEGERS_64
@@ -69,10 +69,9 @@ ON_PAIRS: dict[str, Callable[..., Any]] = {
 }
 # These treat all bits alike, so the same op is done to each word.
 WORD_BY_WORD = frozenset(
-    """and or xor not select_n broadcast_in_dim reshape transpose slice concatenate rev take_along
-    roll dynamic_slice dynamic_update_slice load store alloc ref_index ref_reshape ref_pad
-    dma_start dma_wait""".split()
-)
+    {*names_with(Trait.BITWISE, Trait.MOVES, Trait.VIEW), "load", "store", "alloc"}
+    | {"dma_start", "dma_wait"}
+) - {"gather", "ref_bitcast", "ref_transpose"}  # A fill is not split; the others are refused.
 # The pass has a way of its own for each of these.
 STRUCTURAL = frozenset({"constant", "for", "while", "cond", "scope", "debug_print"})
 
@@ -84,13 +83,11 @@ def has_wide_values(op: Op) -> bool:
 def _is_splittable(op: Op, target: Any) -> str | None:
     if not has_wide_values(op):
         return ""
-    if op.name == "bitcast_convert_type" or op.name == "mul":
+    if op.name == "bitcast_convert_type":
         return None if {x.dtype for x in (*op.operands, op.result)} <= INTEGERS_64 else ""
-    if op.name == "select_n":
-        return None if op.operands[0].dtype not in INTEGERS_64 else ""
-    if op.name.startswith("dynamic_"):
-        starts = op.operands[1 if op.name == "dynamic_slice" else 2 :]
-        return "" if any(start.dtype in INTEGERS_64 for start in starts) else None
+    if op.has(Trait.MOVES):
+        selectors = op.definition.selectors(op.operands)
+        return "" if any(x.dtype in INTEGERS_64 for x in selectors) else None
     return None
 
 

@@ -42,7 +42,7 @@ def _word_like(value: Value) -> Value:
     return Value(dataclasses.replace(value.type, dtype=WORD), name=value.name)
 
 
-def _twin(value: Value) -> Any:
+def _stand_in(value: Value) -> Any:
     """A new value, or a pair of them, to stand for `value`."""
     if _is_wide(value):
         return _Pair(_word_like(value), _word_like(value))
@@ -84,7 +84,7 @@ class _Splitter(Rewriter):
         kernel = self.kernel
         for buffer in kernel.buffers:
             if _is_wide(buffer.ref):
-                self.mapping[buffer.ref] = _twin(buffer.ref)
+                self.mapping[buffer.ref] = _stand_in(buffer.ref)
         counts = [1 + _is_wide(buffer.ref) for buffer in kernel.operands]
         buffers = [half for buffer in kernel.buffers for half in self._halves(buffer, counts)]
         return kernel.replace(buffers=tuple(buffers), body=self.rewrite_region(kernel.body))
@@ -102,9 +102,9 @@ class _Splitter(Rewriter):
         return halves
 
     def rewrite_region(self, region: Region, args: Sequence[Value] | None = None) -> Region:
-        twins = [_twin(arg) for arg in region.args]
-        self.mapping.update(zip(region.args, twins))
-        new = super().rewrite_region(region, _flat(twins))
+        stand_ins = [_stand_in(arg) for arg in region.args]
+        self.mapping.update(zip(region.args, stand_ins))
+        new = super().rewrite_region(region, _flat(stand_ins))
         new.results = tuple(_flat(new.results))
         return new
 
@@ -135,14 +135,14 @@ class _Splitter(Rewriter):
         return self.copy(op, chosen, results=tuple(map(_word_like, op.results)))
 
     def _copy_flat(self, op: Op, operands: list[Any], **changes: Any) -> list[Any]:
-        twins = [_twin(result) for result in op.results]
-        self.copy(op, _flat(operands), results=tuple(_flat(twins)), **changes)
-        return twins
+        stand_ins = [_stand_in(result) for result in op.results]
+        self.copy(op, _flat(operands), results=tuple(_flat(stand_ins)), **changes)
+        return stand_ins
 
     def _count_in_int32(self, op: Op, operands: list[Any]) -> list[Any]:
         old = op.regions[0]
         bounds = [self.apply(_saturated, *bound) for bound in operands[:2]]
-        counter, carry = Value(bounds[0].type), [_twin(arg) for arg in old.args[1:]]
+        counter, carry = Value(bounds[0].type), [_stand_in(arg) for arg in old.args[1:]]
         with self.region([counter, *_flat(carry)]) as body:
             self.mapping.update(zip(old.args, [_Pair(*self.call(_widen, counter)), *carry]))
             self.rewrite_ops(old.ops)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ....core.dtypes import is_float
 from ....lowering.expansions.integers import multiply_high
 from ....lowering.expansions.numerics import Array, as_signed, choose, like
 
@@ -153,7 +154,7 @@ def leading_zeros(x: Wide) -> Wide:
 
 def from_narrow(x: Array, signed: bool) -> Wide:
     """Converts any dtype of at most 32 bits."""
-    if jnp.issubdtype(x.dtype, jnp.floating):
+    if is_float(x.dtype):
         return _from_float(x.astype(np.float32), signed)
     if jnp.issubdtype(x.dtype, jnp.signedinteger):
         return Wide(x.astype(WORD), (x.astype(np.int32) >> 31).astype(WORD), signed)
@@ -175,9 +176,7 @@ def _from_float(x: Array, signed: bool) -> Wide:
 def to_narrow(x: Wide, dtype: np.dtype) -> Array:
     if dtype == np.bool_:
         return (x.low | x.high) != 0
-    return (
-        _to_float(x).astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else x.low.astype(dtype)
-    )
+    return _to_float(x).astype(dtype) if is_float(dtype) else x.low.astype(dtype)
 
 
 def _to_float(x: Wide) -> Array:
