@@ -56,7 +56,8 @@ def inspect_stage(pipeline, name):
         raise MalformedKernel(f"the pass {name} changed the stage {given}")
     if kernel is not pipeline.stages.get(given):
         try:
-            verify(kernel, pipeline.target.is_chip)
+            # From "views" on, the CPU's passes work for its own emitters, which assume less.
+            verify(kernel, strict=pipeline.target.is_chip or "views" not in pipeline.stages)
         except MalformedKernel as fault:
             raise MalformedKernel(f"after {name}, {fault}") from None
         held = contents(kernel)

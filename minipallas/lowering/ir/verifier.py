@@ -33,9 +33,13 @@ class _Fault(Exception):
     """What is wrong, before it is known where."""
 
 
-def verify(kernel: Kernel, for_chip: bool = True) -> None:
-    """Raises `MalformedKernel` at the first fault. Only for a chip must indices be composed."""
-    _Verifier(kernel, for_chip).run()
+def verify(kernel: Kernel, strict: bool = True) -> None:
+    """Raises `MalformedKernel` at the first fault.
+
+    A target whose emitters can do without may give up what is checked only if `strict`: buffers are
+    in the order of their roles, no access is to a ref_index, and static indices are in bounds.
+    """
+    _Verifier(kernel, strict).run()
 
 
 def _require(condition: Any, problem: str) -> None:
@@ -60,8 +64,8 @@ def _types(values: Iterable[Value]) -> list[Type]:
 
 
 class _Verifier:
-    def __init__(self, kernel: Kernel, for_chip: bool) -> None:
-        self._kernel, self._for_chip = kernel, for_chip
+    def __init__(self, kernel: Kernel, strict: bool) -> None:
+        self._kernel, self._strict = kernel, strict
         self._defined: set[Value] = set()
         self._in_scope: set[Value] = set()
 
@@ -69,7 +73,8 @@ class _Verifier:
         kernel, where = self._kernel, "the kernel"
         try:
             roles = [buffer.role for buffer in kernel.buffers]
-            _same("buffers", roles, sorted(roles, key=_ROLES.index))
+            if self._strict:
+                _same("buffers", roles, sorted(roles, key=_ROLES.index))
             self._define([buffer.ref for buffer in kernel.with_role("prefetch")], None)
             # A target may list the refs that the body allocates among the scratch buffers.
             listed = [x for x in kernel.with_role("scratch") if x.ref.producer is not None]
@@ -125,11 +130,10 @@ class _Verifier:
         _same("effectful", op.effectful, expected)
         if op.name in ("program_id", "num_programs"):
             _require(0 <= op.params["axis"] < len(self._kernel.grid), "the grid has no such axis")
-        if self._for_chip and (op.has(Trait.ACCESS) or op.name == "ref_index"):
-            source = op.operands[0].producer
-            _require(source is None or source.name != "ref_index", "its ref is a ref_index")
         for check in _CHECKS.get(op.name, ()):
             check(op)
+        if self._strict and (op.has(Trait.ACCESS) or op.name == "ref_index"):
+            _check_strictly(op)
 
 
 def _check_value(value: Value) -> None:
@@ -471,20 +475,18 @@ def _indexed(op: Op) -> tuple[tuple[Any, ...], list[Value]]:
         _same("the shape of an index", value.shape, shape)
 
     sizes = []
-    for dim, length in zip(index.dims, ref.shape):
+    for dim in index.dims:
         if isinstance(dim, Gather):
             _require(dim.indices is None, "an index array is no operand")
             take(index.array_shape)
             continue
-        start, size, stride = (dim.index, 1, 1) if isinstance(dim, Point) else _fields(dim)
+        start, size, stride = _fields(dim)
         for field in (start, size):
             if field is None:
                 take(())
             else:
                 _require(type(field) is int, "a static index is no Python int")
         _require(stride > 0, "a stride is not positive")
-        if None not in (start, size, length) and size and not op.params["masked"]:
-            _require(0 <= start <= length - 1 - (size - 1) * stride, "an index is out of bounds")
         if isinstance(dim, Range):
             sizes.append(size)
     has_arrays = any(isinstance(dim, Gather) for dim in index.dims)
@@ -494,8 +496,19 @@ def _indexed(op: Op) -> tuple[tuple[Any, ...], list[Value]]:
     return tuple(sizes), rest
 
 
-def _fields(dim: Range) -> tuple[Any, Any, int]:
-    return dim.start, dim.size, dim.stride
+def _fields(dim: Point | Range) -> tuple[Any, Any, int]:
+    return (dim.index, 1, 1) if isinstance(dim, Point) else (dim.start, dim.size, dim.stride)
+
+
+def _check_strictly(op: Op) -> None:
+    ref = op.operands[0]
+    _require(not ref.producer or ref.producer.name != "ref_index", "its ref is a ref_index")
+    for dim, length in zip(op.params["index"].dims, ref.shape):
+        if isinstance(dim, Gather) or op.params["masked"]:
+            continue
+        start, size, stride = _fields(dim)
+        if None not in (start, size, length) and size:
+            _require(0 <= start < length - (size - 1) * stride, "an index is out of bounds")
 
 
 @_checks(Trait.ACCESS)
