@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from ...core.dtypes import is_float
+from ..ir import Trait, names_with
 from ..table import expansion
 from .numerics import (
     Array,
@@ -23,18 +24,10 @@ from .numerics import (
     when,
 )
 
-
-@expansion("mul", guard=when(lambda op: any(x.dtype != op.result.dtype for x in op.operands)))
-def multiply_in_another_dtype(x: Array, y: Array, *, out_dtype: Any) -> Array:
-    if bit_width(out_dtype) < bit_width(x.dtype):
-        return (x * y).astype(out_dtype)
-    return x.astype(out_dtype) * y.astype(out_dtype)
-
-
 narrow_types_widen(
     *("add", "sub", "mul", "div", "rem", "neg", "abs", "max", "min"),
     *("floor", "integer_pow", "sign", "one_minus_square"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
+    *names_with(Trait.COMPARISON),
 )
 
 
@@ -170,7 +163,7 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
 
 def total_order_key(x: Array) -> Array:
     """Integers that sort as -NaN < -inf < -0 < +0 < inf < NaN. Other dtypes are their own key."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not is_float(x.dtype):
         return x
     bits = as_signed(x)
     return choose(bits < 0, bits ^ int(jnp.iinfo(bits.dtype).max), bits)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.dtypes import is_float
 from ...lowering.expansions import dots
 from ...lowering.expansions.movement import between
-from ...lowering.expansions.numerics import Array, is_float
+from ...lowering.expansions.numerics import Array
 from ...lowering.ir import Op, is_64_bit
 from ...lowering.table import TABLE, expand
 from ..bindings import ir, tpu
@@ -129,7 +130,8 @@ def _multiply_bytes(
             for j, right in enumerate(columns[: 4 - i]):
                 product = lax.dot_general(left, right, dimension_numbers, None, np.float32)
                 terms.append(product.astype(np.int32) << 8 * (i + j))
-    return functools.reduce(lax.add, terms).astype(preferred_element_type or lhs.dtype)
+    result = dots.result_type(lhs, rhs, dimension_numbers, preferred_element_type)
+    return functools.reduce(lax.add, terms).astype(result.dtype)
 
 
 def _fits_bfloat16(op: Op) -> bool:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ...core.dtypes import is_float
 from ...lowering.expansions.numerics import Array
 from ...lowering.importer import ir_op
+from ...lowering.importer.prints import escaped
 from ...lowering.ir import Op, RefType
 from ..bindings import arith, cf, ir, memref, tpu, vector
 from ..capabilities import INTEGERS_32, WORDS
@@ -50,7 +51,8 @@ def _texts(fmt: str) -> list[str]:
     texts = [""]
     for text, field, _, _ in string.Formatter().parse(fmt):
         texts[-1] += text
-        texts += [""] * (field is not None)
+        if field is not None:
+            texts.append("")
     return texts
 
 
@@ -76,7 +78,7 @@ def print_scalars(context: Emitter, op: Op, *values: ir.Value) -> None:
         return
     if not rest:
         first, rest = f"{first} ", [*[" "] * (len(values) - 1), ""]
-    fields = (f"${letter * _TYPED_PLACEHOLDERS}{i}" for i, letter in enumerate(letters))
+    fields = (f"${x}{i}" if _TYPED_PLACEHOLDERS else f"${i}" for i, x in enumerate(letters))
     tpu.log(values, first + "".join(map(str.__add__, fields, rest)), formatted=True)
 
 
@@ -99,7 +101,7 @@ def print_array(context: Emitter, op: Op, value: ir.Value) -> None:
 def _as_word(x: Array) -> Array:
     if x.dtype in WORDS:
         return x
-    return x.astype(np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else np.int32)
+    return x.astype(np.float32 if is_float(x.dtype) else np.int32)
 
 
 def _print(fmt: str, *values: Array) -> None:
@@ -112,7 +114,7 @@ def print_piece_by_piece(*values: Array, fmt: str) -> None:
     words = [_as_word(value) for value in values]
     if _fit_one_line(words):
         return _print(fmt, *words)
-    texts = [text.replace("{", "{{").replace("}", "}}") for text in _texts(fmt)]
+    texts = [escaped(text) for text in _texts(fmt)]
     texts += [""] * (len(words) + 1 - len(texts))
     for text, word in zip(texts, words):
         _print(text + "{}", word)

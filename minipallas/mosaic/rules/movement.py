@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ...core.dtypes import is_float
 from ...lowering.expansions import movement
 from ...lowering.expansions.movement import between, extend, positions, resized, take_along
 from ...lowering.expansions.numerics import Array, as_signed
@@ -63,17 +64,13 @@ def broadcast(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     return x if x.type == type_ else vector.broadcast(type_, x)
 
 
-def _reshapes(op: Op) -> bool:
-    return op.params.get("dimensions") is None
-
-
 def _only_relabels(op: Op) -> bool:
-    return _reshapes(op) and relabels(op.operands[0].shape, op.result.shape)
+    return relabels(op.operands[0].shape, op.result.shape)
 
 
 def _reshapes_in_one_step(op: Op) -> bool:
     before, after = op.operands[0].shape, op.result.shape
-    return _reshapes(op) and (not (before and after) or can_reshape(before, after, bits(op.dtype)))
+    return not (before and after) or can_reshape(before, after, bits(op.dtype))
 
 
 @emits("reshape", cell=_from_or_to_scalar, guard=when(_reshapes_in_one_step))
@@ -86,7 +83,7 @@ def reshape(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     return context.reshape(x, op.result.shape)
 
 
-@expands("reshape", dtypes=WORDS, guard=when(lambda op: _reshapes(op) and op.result.size))
+@expands("reshape", dtypes=WORDS, guard=when(lambda op: op.result.size))
 def merge_then_split_rows(x: Array, *, new_sizes: Sequence[int]) -> Array:
     """libtpu can merge rows into one, and split one into rows, but not both in one step."""
     groups = math.gcd(math.prod(x.shape[:-1]), math.prod(new_sizes[:-1]))
@@ -290,7 +287,7 @@ def _pick(which: Array, cases: Sequence[Array]) -> Array:
 
 def _move_bits(primitive: Any, *operands: Array, **params: Any) -> Array:
     """An integer widens far more cheaply than a float that is converted in software."""
-    dtype = next(x.dtype for x in operands if jnp.issubdtype(x.dtype, jnp.floating))
+    dtype = next(x.dtype for x in operands if is_float(x.dtype))
     words = [as_signed(x) if x.dtype == dtype else x for x in operands]
     return lax.bitcast_convert_type(primitive.bind(*words, **params), dtype)
 
