@@ -107,6 +107,8 @@ def compute(name: str, operands: Sequence[Any], result: IntType) -> Any:
         exact = _SHIFTS[name](result, x, _minimum(result.unsigned(amount), result.bits))
     else:
         exact = _FUNCTIONS[name](*operands)
-    if isinstance(exact, np.ndarray):
-        return result.wrap(exact.astype(object if result.bits > 32 else np.int64))
-    return result.wrap(int(exact))
+    if not isinstance(exact, np.ndarray):
+        return result.wrap(int(exact))
+    if result.bits > 32:
+        return result.wrap(exact.astype(object))
+    return result.wrap(exact).astype(np.int64)

@@ -142,7 +142,7 @@ class Footprints:
         """The uses of a memory, through any ref, in program order."""
         if memory not in self._found:
             found = (self._footprint(*use) for use in self._uses.get(memory, ()))
-            self._found[memory] = [x for x in found if all(span.count for span in x.local)]
+            self._found[memory] = [x for x in found if x and all(span.count for span in x.local)]
         return self._found[memory]
 
     def through(self, ref: Value) -> list[Footprint]:
@@ -195,7 +195,7 @@ class Footprints:
             self._places[around] = Place(conditions, loops, outer.deciders + deciders(op))
         return self._places[around]
 
-    def _footprint(self, op: Op, position: int, view: Value, around: _Around) -> Footprint:
+    def _footprint(self, op: Op, position: int, view: Value, around: _Around) -> Footprint | None:
         place = self._place(around)
         writes = view in views_written(op)
         if op.has(Trait.ACCESS):
@@ -209,6 +209,8 @@ class Footprints:
             spans, exact, place = self._masked(access, spans, place, narrows=writes)
         elif access.index.has_arrays:
             spans = _lanes_as_counts(spans)
+        if not all(span.count for span in spans):
+            return None
         for each in access.ref.views:
             spans, is_kept = self._in_parent(each, spans)
             exact &= is_kept
@@ -228,6 +230,8 @@ class Footprints:
 
     def _selection(self, index: Index) -> tuple[list[Span], bool]:
         """The spans of an index, and whether they are exact."""
+        if 0 in index.array_shape:
+            return [Span(Linear(0), 0)] * len(index.dims), True
         spans = []
         for dim in index.dims:
             size, stride = (dim.size, dim.stride) if isinstance(dim, Range) else (1, 1)

@@ -78,7 +78,7 @@ class Forms:
         """The values from whose forms that of `value` follows. None if it is opaque."""
         op = value.producer
         low, high = bounds_of(value)
-        if op is None or low == high:
+        if op is None or low == high or not value.size:
             return None
         if op.name in ("cond", "scope"):
             position = op.results.index(value)

@@ -135,8 +135,7 @@ class _Simplifier(Rewriter):
             return ()
         if mask is not None and not mask and op.name == "load" and access.other is not None:
             return [access.other]
-        dims = zip(access.index.dims, access.ref.shape)
-        if mask and all(isinstance(x.start, Value) or stays_inside(x, size) for x, size in dims):
+        if mask and _fits_where_static(access):
             access = access.replace(mask=None, other=None)
         operands, params = access.pack()
         is_shareable = op.name == "load" and not op.result.ndim and int_type(op.result.dtype)
@@ -165,6 +164,14 @@ class _Simplifier(Rewriter):
             counter.facts = counter_facts(*operands[:2])
             regions = [self.rewrite_region(op.regions[0], [counter, *carry], is_loop=True)]
         return self._rebuild(op, operands, regions=tuple(regions))
+
+
+def _fits_where_static(access: Access) -> bool:
+    """An access needs this to do without a mask."""
+    return all(
+        isinstance(dim.start, Value) or (size is not None and stays_inside(dim, size))
+        for dim, size in zip(access.index.dims, access.ref.shape)
+    )
 
 
 def _is_pure(op: Op) -> bool:
