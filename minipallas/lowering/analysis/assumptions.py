@@ -14,15 +14,21 @@ Condition = tuple[Linear, int]
 
 
 class Assumptions:
-    """Narrower bounds for some atoms. An instance does not change."""
+    """Narrower bounds for some atoms. An instance does not change.
+
+    Attributes:
+        sums: bounds on sums of several atoms, where those of the atoms alone say less.
+    """
 
     def __init__(self, known: dict[Atom, Bounds] | None = None) -> None:
+        self.sums: dict[Linear, Bounds] = {}
         self._known = known or {}
         self._found: dict[Atom, Bounds] = {}
 
     def given(self, conditions: Iterable[Condition]) -> Assumptions | None:
         """These and more, or None if they are proved to contradict each other."""
         narrowed = Assumptions(dict(self._known))
+        narrowed.sums = dict(self.sums)
         holds = all(narrowed._narrow(form, (value, value)) for form, value in conditions)
         return narrowed if holds else None
 
@@ -72,9 +78,14 @@ class Assumptions:
                 return False
             if after != before:
                 self._known[atom] = after
-                self._found.clear()
+                self._found = {x: b for x, b in self._found.items() if x.depth <= atom.depth}
+                self._found[atom] = after
                 if not all(self._narrow(*each) for each in self._consequences(atom, after)):
                     return False
+        if len(form.terms) > 1 and self.bounds(form) != (low, high):
+            key, ends = form - form.constant, (low - form.constant, high - form.constant)
+            self.sums[key] = ends = intervals.intersection(self.sums.get(key, ends), ends)
+            return ends[0] <= ends[1]
         return True
 
     def _consequences(self, atom: Atom, bounds: Bounds) -> list[tuple[Linear, Bounds]]:
@@ -87,16 +98,15 @@ class Assumptions:
         x = atom.args[0]
         low, high = self.bounds(x)
         if atom.name == "sign":
-            return [
-                (x, (low if bounds[0] < 0 else bounds[0], high if bounds[1] > 0 else bounds[1]))
-            ]
+            least, greatest = bounds
+            return [(x, (low if least < 0 else least, high if greatest > 0 else greatest))]
         if atom.type != BOOL:
             return []
         is_true = bool(bounds[0])
         if atom.name == "lt":
             return [(x, (low, -1) if is_true else (0, high))]
         if atom.name == "eq":
-            return [(x, (0, 0) if is_true else (low + (low == 0), high - (high == 0)))]
+            return [(x, (0, 0) if is_true else (low or 1, high or -1))]
         if atom.name == ("and" if is_true else "or"):
             return [(arg, bounds) for arg in atom.args]
         return []

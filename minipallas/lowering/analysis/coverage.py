@@ -7,18 +7,21 @@ one another. With no such axes, a run is one step.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..ir import Bounds
 from .assumptions import Assumptions, Condition
 from .footprints import Footprint, Footprints, Loop, Span
-from .linear import Linear
+from .linear import Atom, Linear
 
 # Limits on the search. Past them, nothing is proved.
 _MOST_PIECES, _MOST_CASES, _MOST_NESTED_CASES = 512, 8, 4
 
 
 class _Side(NamedTuple):
+    """Every `stride`th position from `first`, up to `last`."""
+
     first: Linear
     last: Linear
     stride: int = 1
@@ -34,12 +37,16 @@ class _Write:
     box: _Box
     conditions: tuple[Condition, ...]
 
+    @property
+    def forms(self) -> list[Linear]:
+        ends = [end for side in self.box for end in (side.first, side.last)]
+        return ends + [form for form, _ in self.conditions]
+
 
 def is_written_first(footprints: Footprints, read: Footprint, axes: Sequence[int] = ()) -> bool:
     """Whether `read` sees only what was written earlier in its own run along `axes`."""
     at_start = [(Linear.of(footprints.forms.axis(axis)), 0) for axis in axes]
-    writes = [x for x in footprints.through(read.ref) if x.writes]
-    earlier = [x for x in writes if x.position < read.position]
+    earlier = [x for x in footprints.first_writes(read.ref) if x.position < read.position]
     proof = _Proof(footprints, read, earlier, read.place.loops)
     if not proof.covers(_box(read.local), [*read.place.conditions, *at_start]):
         return False
@@ -49,9 +56,10 @@ def is_written_first(footprints: Footprints, read: Footprint, axes: Sequence[int
 def is_filled(footprints: Footprints, block: Footprint, axes: Sequence[int]) -> bool:
     """Whether the first or the last step of each run along `axes` writes all of `block`."""
     atoms = [footprints.forms.axis(axis) for axis in axes]
-    ends = [[(Linear.of(atom), atom.bounds[end]) for atom in atoms] for end in (0, 1)]
-    is_static = all(footprints.kernel.grid[axis].size is not None for axis in axes)
-    return any(_is_written_at(footprints, block, axes, end) for end in ends[: 1 + is_static])
+    ends = [[(Linear.of(atom), 0) for atom in atoms]]
+    if atoms and all(footprints.kernel.grid[axis].size is not None for axis in axes):
+        ends.append([(Linear.of(atom), atom.bounds[1]) for atom in atoms])
+    return any(_is_written_at(footprints, block, axes, end) for end in ends)
 
 
 def _is_written_at(
@@ -68,7 +76,7 @@ def _is_written_at(
         for side in _box(read.local)
     )
     conditions = [(form, value) for form, value in read.place.conditions if is_steady(form)]
-    writes = [x for x in footprints.through(read.ref) if x.writes]
+    writes = footprints.first_writes(read.ref)
     return _Proof(footprints, read, writes, ()).covers(box, conditions + step)
 
 
@@ -80,8 +88,31 @@ def _hull(side: _Side, known: Assumptions) -> _Side:
     return _Side(Linear(known.bounds(side.first)[0]), Linear(known.bounds(side.last)[1]))
 
 
+def _extents(box: _Box, known: Assumptions) -> list[Bounds]:
+    return [(known.bounds(side.first)[0], known.bounds(side.last)[1]) for side in box]
+
+
+def _may_overlap(a: Sequence[Bounds], b: Sequence[Bounds]) -> bool:
+    return all(x[0] <= y[1] and y[0] <= x[1] for x, y in zip(a, b))
+
+
+def _interleaved_parts(box: _Box, others: Sequence[_Box]) -> list[_Box] | None:
+    """`box`, taken apart along one side into as many parts as the stride of one of `others`."""
+    for other in others:
+        for position, (own, its) in enumerate(zip(box, other)):
+            if own.stride == 1 < its.stride <= _MOST_CASES:
+                count = min(its.stride, (own.last - own.first).bounds[1] + 1)
+                sides = (_Side(own.first + n, own.last, its.stride) for n in range(count))
+                return [_with_side(box, position, side) for side in sides]
+    return None
+
+
+def _with_side(box: _Box, position: int, side: _Side) -> _Box:
+    return (*box[:position], side, *box[position + 1 :])
+
+
 class _Proof:
-    """Holds boxes of `read`'s ref against `writes`. Both are in the same round of `loops`."""
+    """Holds boxes of `read`'s ref against `writes`. It is in one round of each of `loops`."""
 
     def __init__(
         self,
@@ -92,53 +123,72 @@ class _Proof:
     ) -> None:
         self._footprints, self._loops = footprints, loops
         self._sizes = [span.count for span in read.block]
-        self._writes = [write for write in map(self._certain, writes) if write is not None]
+        near = (x for x in writes if _may_overlap(x.local_bounds, read.local_bounds))
+        self._writes = [certain for write in near for certain in self._certain(write)]
 
     def covers(self, box: _Box, conditions: Sequence[Condition]) -> bool:
         return self._in_every_case(box, Assumptions().given(conditions), _MOST_NESTED_CASES)
 
-    def _certain(self, write: Footprint) -> _Write | None:
-        conditions = write.place.conditions
-        forms = [*(span.start for span in write.local), *(form for form, _ in conditions)]
-        if not write.exact or any(form.per_element for form in forms):
-            return None
-        box: _Box | None = _box(write.local)
-        for loop in reversed(write.place.loops):
-            if box is not None and loop not in self._loops:
-                is_regular = not any(self._changes(form, loop) for form, _ in conditions)
-                box = self._swept(box, loop) if is_regular else None
-        return None if box is None else _Write(box, conditions)
+    # What a write has certainly written
 
-    def _changes(self, form: Linear, loop: Loop) -> bool:
-        return loop.op in self._footprints.variation.of_form(form)
+    def _certain(self, write: Footprint) -> Iterator[_Write]:
+        one_round = _Write(_box(write.local), write.place.conditions)
+        if any(form.per_element for form in one_round.forms):
+            return
+        finished = [loop for loop in write.place.loops if loop not in self._loops]
+        every_round: _Write | None = one_round
+        for loop in reversed(finished):
+            every_round = every_round and self._swept(every_round, loop)
+        if every_round:
+            yield every_round
+        running = [loop for loop in self._loops if loop not in write.place.loops]
+        if finished and (matching := self._in_matching_round(one_round, finished, running)):
+            yield matching
 
-    def _swept(self, box: _Box, loop: Loop) -> _Box | None:
+    def _changes(self, forms: Sequence[Linear], loop: Loop) -> bool:
+        return any(loop.op in self._footprints.variation.of_form(form) for form in forms)
+
+    def _swept(self, write: _Write, loop: Loop) -> _Write | None:
         """All that the rounds of a loop write, if each round's box adjoins the one before."""
-        if loop.counter is None or loop.lower is None or loop.upper is None:
+        if loop.counter is None or self._changes([form for form, _ in write.conditions], loop):
             return None
-        moving = [i for i, side in enumerate(box) if any(self._changes(x, loop) for x in side[:2])]  # type: ignore[arg-type]
+        moving = [i for i, x in enumerate(write.box) if self._changes([x.first, x.last], loop)]
         if not moving:
-            return box
-        (first, last, stride), counter = box[moving[0]], loop.counter
-        step = first.terms.get(next(iter(counter.terms), None), 0)  # type: ignore[arg-type]
+            return write
+        (first, last, stride), (counter, lower, upper) = write.box[moving[0]], loop.counter
+        if len(moving) > 1 or stride != 1 or counter.atom is None:
+            return None
+        step = first.terms.get(counter.atom, 0)
         first, last = first - counter * step, last - counter * step
-        if (
-            len(moving) > 1
-            or stride != 1
-            or self._changes(first, loop)
-            or self._changes(last, loop)
-        ):
+        if self._changes([first, last], loop) or (last - first).bounds[0] + 1 < abs(step):
             return None
-        if (last - first).bounds[0] + 1 < abs(step):
+        low, high = (lower, upper - 1) if step > 0 else (upper - 1, lower)
+        side = _Side(first + low * step, last + high * step)
+        return _Write(_with_side(write.box, moving[0], side), write.conditions)
+
+    def _in_matching_round(
+        self, write: _Write, finished: Sequence[Loop], running: Sequence[Loop]
+    ) -> _Write | None:
+        """What it wrote when its counters were as the read's are, if their limits are the same."""
+        counters: dict[Atom, Linear] = {}
+
+        def renamed(form: Linear) -> Linear:
+            return self._footprints.forms.substituted(form, counters)
+
+        if len(finished) > len(running):
             return None
-        low, high = (loop.lower, loop.upper - 1)[:: 1 if step > 0 else -1]
-        return (
-            *box[: moving[0]],
-            _Side(first + low * step, last + high * step),
-            *box[moving[0] + 1 :],
-        )
+        for old, new in ((a.counter, b.counter) for a, b in zip(finished, running)):
+            if not (old and new) or (renamed(old.lower), renamed(old.upper)) != new[1:]:
+                return None
+            counters |= dict.fromkeys(old.value.terms, new.value)
+        box = tuple(_Side(renamed(x.first), renamed(x.last), x.stride) for x in write.box)
+        matching = _Write(box, tuple((renamed(form), value) for form, value in write.conditions))
+        return None if any(self._changes(matching.forms, x) for x in finished) else matching
+
+    # Whether those boxes hold another
 
     def _in_every_case(self, box: _Box, known: Assumptions | None, depth: int) -> bool:
+        """Splits on the conditions of the writes, up to `depth` times."""
         if known is None:
             return True
         made = [x.box for x in self._writes if all(map(known.imply, x.conditions))]
@@ -157,50 +207,47 @@ class _Proof:
 
     def _is_within(self, box: _Box, boxes: list[_Box], known: Assumptions) -> bool:
         """Takes boxes away from `box`, each from the first corner of what is left."""
-        pieces = [box]
+        pieces, placed = [box], [(x, _extents(x, known)) for x in reversed(boxes)]
         for _ in range(_MOST_PIECES):
             if not pieces:
                 return True
-            piece, best = pieces.pop(), None
-            for other in reversed(boxes):
-                rest = self._without(piece, other, known)
-                if rest is not None and (best is None or len(rest) < len(best)):
-                    best = rest
-                    if not best:
-                        break
-            if best is None:
+            piece = pieces.pop()
+            corner = [known.bounds(side.first) for side in piece]
+            near = [other for other, extents in placed if _may_overlap(extents, corner)]
+            rests = [x for other in near if (x := self._without(piece, other, known)) is not None]
+            rest = min(rests, key=len) if rests else _interleaved_parts(piece, near)
+            if rest is None:
                 return False
-            pieces += best
+            pieces += rest
         return False
 
     def _without(self, box: _Box, other: _Box, known: Assumptions) -> list[_Box] | None:
         """Boxes that hold the rest of `box`, if `other` holds its first corner."""
-        rest, sides = [], list(box)
+        rest = []
         for position, (own, its, size) in enumerate(zip(box, other, self._sizes)):
             gap = own.first - its.first
-            if its.stride > 1:
-                steps = [gap.constant, *gap.terms.values(), own.stride * (own.first != own.last)]
-                if any(step % its.stride for step in steps):
-                    return None
-            # Nothing outside the ref is touched.
-            if not (self._is_natural(gap, known) or self._is_natural(its.first * -1, known)):
+            steps = [gap.constant, *gap.terms.values(), 0 if own.first == own.last else own.stride]
+            if any(step % its.stride for step in steps):
                 return None
-            if any(self._is_natural(its.last - end, known) for end in (own.last, Linear(size - 1))):
+            # Nothing outside the ref is touched, so a box that reaches an edge has no limit there.
+            if not (self._is_natural(gap, known) or self._is_natural(-its.first, known)):
+                return None
+            reach = its.last + (its.stride - 1)
+            if any(self._is_natural(reach - end, known) for end in (own.last, size - 1)):
                 continue
             if its.stride > 1 or not self._is_natural(its.last - own.first, known):
                 return None
-            rest.append((*sides[:position], _Side(its.last + 1, own.last), *sides[position + 1 :]))
-            sides[position] = _Side(own.first, its.last, own.stride)
+            rest.append(_with_side(box, position, _Side(its.last + 1, own.last)))
+            box = _with_side(box, position, _Side(own.first, its.last, own.stride))
         return rest
 
     def _is_natural(self, form: Linear, known: Assumptions) -> bool:
         """Whether `form` is never negative. A counter is at worst one of its loop's limits."""
-        for loop in reversed(self._loops):
+        for counter in (loop.counter for loop in reversed(self._loops)):
             if known.bounds(form)[0] >= 0:
                 return True
-            if loop.counter and loop.lower and loop.upper:
-                for atom in loop.counter.terms:
-                    factor = form.terms.get(atom, 0)
-                    worst = loop.lower if factor > 0 else loop.upper - 1
-                    form = form.without(atom) + worst * factor
+            if counter and (atom := counter.value.atom):
+                factor = form.terms.get(atom, 0)
+                worst = counter.lower if factor > 0 else counter.upper - 1
+                form = form.without(atom) + worst * factor
         return known.bounds(form)[0] >= 0

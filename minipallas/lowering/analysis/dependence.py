@@ -24,7 +24,7 @@ from ..ir import Kernel, Op, Trait, Value
 from ..ir.definition import FOREIGN
 from ..ir.indexing import Access
 from .coverage import is_written_first
-from .footprints import Footprint, Footprints, Place, Span
+from .footprints import Footprint, Footprints, Place, Span, without_repeats
 from .linear import Linear
 from .overlap import step_distances
 from .replay import Replay, is_known, known_counters, replay
@@ -36,7 +36,7 @@ _MOST_COMPARED = 48
 
 class Verdict(enum.Enum):
     INDEPENDENT = "no two steps that differ along the axis depend on each other"
-    CARRIED = "two do, if the data lets their accesses run"
+    CARRIED = "two clash in memory, if the data lets their accesses run"
     UNKNOWN = "neither was proved"
 
 
@@ -120,6 +120,7 @@ class Dependences:
         if self.is_scratch(memory):
             return self._unproved_reads([x for x in uses if x.reads], axes)
         doubts = dict.fromkeys(axes, uses[0]) if uses else {}
+        # Each of these is a proof of its own. The coarser ones have fewer pairs to compare.
         for merged in (self._as_blocks, _as_hulls, list):
             if doubts and len(group := merged(uses)) <= _MOST_COMPARED:
                 found = self._unproved_pairs(group)
@@ -127,6 +128,7 @@ class Dependences:
         return doubts
 
     def _as_blocks(self, uses: Sequence[Footprint]) -> list[Footprint]:
+        """One footprint for each kind of access to each ref, which always takes all its block."""
         kinds = {(x.ref, x.writes, x.commutes): x for x in uses}
         whole = self.footprints.whole_block
         return [x.replace(local=whole(x.ref).local, place=Place()) for x in kinds.values()]
@@ -141,15 +143,17 @@ class Dependences:
         return doubts
 
     def _unproved_reads(self, reads: Sequence[Footprint], axes: list[int]) -> dict[int, Footprint]:
+        """The fewest last axes such that each read sees only writes of its own run along them."""
         doubts: dict[int, Footprint] = {}
-        for read in reads:
-            while len(doubts) < len(axes) and not is_written_first(
-                self.footprints, read, list(doubts)
-            ):
-                doubts[axes[-1 - len(doubts)]] = read
+        for read in without_repeats(reads):
+            for axis in reversed(axes[: len(axes) - len(doubts)]):
+                if is_written_first(self.footprints, read, list(doubts)):
+                    break
+                doubts[axis] = read
         return doubts
 
     def _only_repeats(self, memory: Value, axis: int) -> bool:
+        """Whether nothing is read, and each index of `axis` makes the very same writes."""
         uses = self.footprints.of(memory)
         if any(use.reads for use in uses):
             return False
@@ -173,6 +177,7 @@ class Dependences:
         return iter(groups.values())
 
     def _without_unknowns(self, use: Footprint, axis: int) -> tuple[Hashable, Footprint] | None:
+        """What is unknown about `use`, and the rest. None if the former may change along `axis`."""
         variation, counters = self.footprints.variation, known_counters(use.place.loops)
         unknown: list[Linear] = []
 
@@ -225,9 +230,8 @@ def _as_hulls(uses: Sequence[Footprint]) -> list[Footprint]:
 
     def hull(*spans: Span) -> Span:
         start = min((span.start for span in spans), key=lambda form: form.constant)
-        return Span(
-            start, max(span.start.constant + span.extent for span in spans) - start.constant
-        )
+        end = max(span.start.constant + span.extent for span in spans)
+        return Span(start, end - start.constant)
 
     return [
         group[0].replace(local=tuple(map(hull, *(use.local for use in group))))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from .variation import Causes, Variation, deciders, memory_of
 
 # For each op around an access: the op, its position, and which of its regions holds the access.
 _Around = tuple[tuple[Op, int, int], ...]
+# Stands for the size of a dimension that is dynamic.
 _UNBOUNDED = 2**31
 
 
@@ -41,15 +42,21 @@ class Span:
         return self.start.bounds[0], self.start.bounds[1] + self.extent - 1
 
 
+class Counter(NamedTuple):
+    """The counter of a `for`. Its `value` is one atom, or a constant if there is just one round."""
+
+    value: Linear
+    lower: Linear
+    upper: Linear
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """The counter and its limits are None for a `while`. `position` is as a footprint's."""
+    """A `while` has no counter. `position` is as a footprint's."""
 
     op: Op
     position: int
-    counter: Linear | None = None
-    lower: Linear | None = None
-    upper: Linear | None = None
+    counter: Counter | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +106,10 @@ class Footprint:
         return tuple(Span(block.start + own.start, own.count, own.stride) for block, own in pairs)
 
     @functools.cached_property
+    def local_bounds(self) -> tuple[Bounds, ...]:
+        return tuple(span.bounds for span in self.local)
+
+    @functools.cached_property
     def assumptions(self) -> Assumptions | None:
         """What holds while it runs. None if it never does."""
         return Assumptions().given(self.place.conditions)
@@ -108,8 +119,17 @@ class Footprint:
         """Whether it is an update that other steps may make at the same time."""
         return self.op is not None and self.op.has(Trait.UPDATE)
 
-    def replace(self, **changes: object) -> Footprint:
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+    def replace(self, **changes: Any) -> Footprint:
+        return dataclasses.replace(self, **changes)
+
+
+class _Use(NamedTuple):
+    """All that is noted of a footprint until it is asked for."""
+
+    op: Op
+    position: int
+    view: Value
+    around: _Around
 
 
 class Footprints:
@@ -118,7 +138,8 @@ class Footprints:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.forms, self.memory = kernel, Forms(kernel), memory_of(kernel)
         self.buffers = {buffer.ref: buffer for buffer in kernel.buffers}
-        self._uses: dict[Value, list[tuple[Op, int, Value, _Around]]] = {}
+        self._uses: dict[Value, list[_Use]] = {}
+        self._first_writes: dict[Value, list[Footprint]] = {}
         self._found: dict[Value, list[Footprint]] = {}
         self._places: dict[_Around, Place] = {(): Place()}
         self._count = 0
@@ -133,9 +154,9 @@ class Footprints:
     def written(self) -> list[Value]:
         """The memories that the kernel may write."""
         return [
-            m
-            for m, uses in self._uses.items()
-            if any(x in views_written(op) for op, _, x, _ in uses)
+            memory
+            for memory, uses in self._uses.items()
+            if any(use.view in views_written(use.op) for use in uses)
         ]
 
     def of(self, memory: Value) -> list[Footprint]:
@@ -147,6 +168,13 @@ class Footprints:
 
     def through(self, ref: Value) -> list[Footprint]:
         return [x for x in self.of(self.memory.get(ref, ref)) if x.ref is ref]
+
+    def first_writes(self, ref: Value) -> list[Footprint]:
+        """The exact writes through `ref`, less those that only repeat an earlier one."""
+        if ref not in self._first_writes:
+            writes = [x for x in self.through(ref) if x.writes and x.exact]
+            self._first_writes[ref] = without_repeats(writes)
+        return self._first_writes[ref]
 
     def whole_block(self, ref: Value) -> Footprint:
         """A read of all of a ref, after everything else in the step."""
@@ -173,7 +201,7 @@ class Footprints:
             position = self._count
             for view in dict.fromkeys([*views_read(op), *views_written(op)]):
                 memory = self.memory.get(view.root, view.root)
-                self._uses.setdefault(memory, []).append((op, position, view, around))
+                self._uses.setdefault(memory, []).append(_Use(op, position, view, around))
             for number, inner in enumerate(op.regions):
                 self._collect(inner, (*around, (op, position, number)))
         self._count += 1
@@ -185,19 +213,17 @@ class Footprints:
             if op.name == "cond":
                 conditions += ((self.forms.of(op.operands[0]), number),)
             elif op.name == "for":
-                counter, lower, upper = map(
-                    self.forms.of, (op.regions[0].args[0], *op.operands[:2])
-                )
-                conditions += ((self.forms.is_negative(lower - upper), 1),)
-                loops += (Loop(op, position, counter, lower, upper),)
+                counter = Counter(*map(self.forms.of, (op.regions[0].args[0], *op.operands[:2])))
+                conditions += ((self.forms.compare("lt", counter.lower, counter.upper), 1),)
+                loops += (Loop(op, position, counter),)
             elif op.name == "while":
                 loops += (Loop(op, position),)
             self._places[around] = Place(conditions, loops, outer.deciders + deciders(op))
         return self._places[around]
 
     def _footprint(self, op: Op, position: int, view: Value, around: _Around) -> Footprint | None:
+        """None if the op selects no element."""
         place = self._place(around)
-        writes = view in views_written(op)
         if op.has(Trait.ACCESS):
             access = Access.of(op)
         elif view.producer is not None and view.producer.name == "ref_index":
@@ -206,7 +232,7 @@ class Footprints:
             access = Access(view, Index.whole(view.shape))
         spans, exact = self._selection(access.index)
         if access.mask is not None:
-            spans, exact, place = self._masked(access, spans, place, narrows=writes)
+            spans, exact, place = self._masked(access, spans, place)
         elif access.index.has_arrays:
             spans = _lanes_as_counts(spans)
         if not all(span.count for span in spans):
@@ -222,7 +248,7 @@ class Footprints:
             op=op,
             position=position,
             reads=view in views_read(op),
-            writes=writes,
+            writes=view in views_written(op),
             local=tuple(local),
             exact=exact and op.definition is not FOREIGN,
             place=place,
@@ -240,19 +266,22 @@ class Footprints:
         return spans, None not in index.shape
 
     def _masked(
-        self, access: Access, spans: list[Span], place: Place, narrows: bool
+        self, access: Access, spans: list[Span], place: Place
     ) -> tuple[list[Span], bool, Place]:
-        """A mask's lanes are the result's. Those of index arrays match only if they come first."""
+        """The spans less what the mask cuts off, whether they are exact, and the masked place.
+
+        A mask's lanes are the result's. Those of index arrays match only if they come first.
+        """
         index, mask = access.index, self.forms.of(access.mask)
         place = dataclasses.replace(place, deciders=(*place.deciders, access.mask))
         if mask.per_element and index.has_arrays and index.array_position:
             return spans, False, place
         place = dataclasses.replace(place, conditions=(*place.conditions, (mask, 1)))
         ranges = [i for i, dim in enumerate(index.dims) if isinstance(dim, Range) and dim.size > 1]
-        known = Assumptions().given([(mask, 1)]) if narrows else None
-        for position in ranges if known else ():
+        known = Assumptions().given([(mask, 1)]) or Assumptions()
+        for position in ranges:
             span = spans[position]
-            first, last = known.of(Lane(index.result_axis(position), (0, span.count - 1)))  # type: ignore[union-attr]
+            first, last = known.of(Lane(index.result_axis(position), (0, span.count - 1)))
             spans[position] = Span(span.start + first * span.stride, last - first + 1, span.stride)
         return spans, not (mask.per_element and ranges), place
 
@@ -271,6 +300,14 @@ class Footprints:
         most = [_UNBOUNDED if size is None else size for size in parent.shape]
         is_all = view.name != "ref_index" and tuple(spans) == _whole(view.result.shape)
         return list(_whole(most)), is_all and None not in parent.shape
+
+
+def without_repeats(footprints: Sequence[Footprint]) -> list[Footprint]:
+    """The first of each group that has the same positions in a block, conditions and loops."""
+    first: dict[Hashable, Footprint] = {}
+    for each in footprints:
+        first.setdefault((each.local, each.place.conditions, each.place.loops), each)
+    return list(first.values())
 
 
 def block_spans(forms: Forms, buffer: Buffer) -> tuple[Span, ...]:

@@ -57,7 +57,7 @@ def sample(forms: Forms, sizes: list[int | None], buffer: Buffer) -> Sample:
         points,
         [
             np.broadcast_to(evaluate(form, values), numbers.shape).astype(np.int64)
-            if is_known(form, {}) and dynamic.isdisjoint(form.leaves())
+            if is_known(form, ()) and dynamic.isdisjoint(form.leaves())
             else None
             for form in results
         ],
@@ -80,9 +80,8 @@ def revisited_block(footprints: Footprints, buffer: Buffer) -> tuple[int, ...] |
 
 def has_overlapping_blocks(footprints: Footprints, buffer: Buffer) -> bool:
     """Whether two different blocks are found that share an element."""
-    if not any(isinstance(dim, Element) for dim in buffer.block) or has_a_block_for_each_run(
-        footprints, buffer
-    ):
+    has_windows = any(isinstance(dim, Element) for dim in buffer.block)
+    if not has_windows or has_a_block_for_each_run(footprints, buffer):
         return False
     block = footprints.whole_block(buffer.ref)
     played = replay([block], footprints.kernel.sizes)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..ir import Bounds, Value
 from .arithmetic import IntType, compute
+from .intervals import scaled
 
 
 class Atom:
@@ -53,6 +54,8 @@ class Opaque(Atom):
 
 
 class Derived(Atom):
+    """A function of other forms."""
+
     def __init__(self, args: tuple[Linear, ...], bounds: Bounds) -> None:
         atoms = [atom for arg in args for atom in arg.terms]
         self.args, self.bounds = args, bounds
@@ -122,8 +125,17 @@ class Linear:
         terms = {atom: c * factor for atom, c in self.terms.items() if factor}
         return Linear(self.constant * factor, terms)
 
+    def __neg__(self) -> Linear:
+        return self * -1
+
     def __sub__(self, other: Linear | int) -> Linear:
-        return self + other * -1
+        return self + -other
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that it is, if it is nothing more."""
+        is_single = not self.constant and list(self.terms.values()) == [1]
+        return next(iter(self.terms)) if is_single else None
 
     def without(self, *atoms: Atom) -> Linear:
         return Linear(self.constant, {a: c for a, c in self.terms.items() if a not in atoms})
@@ -132,8 +144,8 @@ class Linear:
     def bounds(self) -> Bounds:
         low = high = self.constant
         for atom, factor in self.terms.items():
-            low += factor * atom.bounds[factor < 0]
-            high += factor * atom.bounds[factor > 0]
+            least, greatest = scaled(atom.bounds, factor)
+            low, high = low + least, high + greatest
         return low, high
 
     @property
@@ -168,6 +180,7 @@ def evaluate(form: Linear, values: dict[Atom, Any]) -> Any:
 
 
 def _exact(x: Any, unbounded: bool) -> Any:
+    """An array as one of Python ints if it must be `unbounded`, and otherwise of int64s."""
     return x.astype(object if unbounded else np.int64) if isinstance(x, np.ndarray) else x
 
 

@@ -14,7 +14,7 @@ from ..ir import Bounds, Op
 from . import intervals
 from .assumptions import Assumptions
 from .footprints import Footprint, Footprints, Span
-from .linear import Atom, Digit
+from .linear import Atom, Derived, Digit, Linear
 from .variation import Causes
 
 _MOST_ROUNDS = 8
@@ -54,11 +54,18 @@ def may_meet(footprints: Footprints, a: Footprint, b: Footprint, loop: Op | None
     for each in (a, b):
         around = [x.op for x in each.place.loops]
         moving.update(around[around.index(loop) :] if loop else ())
+    steady = [
+        (form, value)
+        for form, value in (*a.place.conditions, *b.place.conditions)
+        if not form.per_element and moving.isdisjoint(footprints.variation.of_form(form))
+    ]
+    if Assumptions().given(steady) is None:
+        return False
     system = _System(footprints, a, b, moving.isdisjoint)
-    for counter in (x.counter for x in a.place.loops if x.op is loop and x.counter is not None):
-        if not counter.terms:
+    for counter in (x.counter for x in a.place.loops if x.op is loop and x.counter):
+        if (atom := counter.value.atom) is None:
             return False
-        system.learn(next(iter(counter.terms)), (1, counter.bounds[1] - counter.bounds[0]))
+        system.learn(atom, (1, atom.bounds[1] - atom.bounds[0]))
     return system.may_hold()
 
 
@@ -99,7 +106,27 @@ class _System:
         pairs = dict.fromkeys([*zip(a.spans, b.spans), *zip(a.block, b.block)])
         atoms = dict.fromkeys(x for pair in pairs for span in pair for x in span.start.atoms())
         divisions = dict.fromkeys(atom.division for atom in atoms if isinstance(atom, Digit))
-        self._equations = [*pairs, *((Span(x.identity, 1),) * 2 for x in divisions)]
+        # The two spans of each pair share a position.
+        self._equations: list[tuple[Span, ...]] = [
+            *pairs,
+            *((Span(x.identity, 1),) * 2 for x in divisions),
+        ]
+        first, second = (assumptions.sums for assumptions in self._at)
+        for total in filter(second.__contains__, first):
+            self._name_sum(total, intervals.union(first[total], second[total]))
+
+    def _name_sum(self, total: Linear, bounds: Bounds) -> None:
+        """Makes one unknown of a sum that a mask keeps within `bounds`, such as a tile's column."""
+        zero = Linear(0, {Derived((total,), bounds): 1}) - total
+        atom, unit = next(iter(total.terms.items()))
+        named = []
+        for a, b in self._equations:
+            times = a.start.terms.get(atom, 0) // unit
+            starts = [span.start + zero * times for span in (a, b)]
+            if times and all(total.terms.keys().isdisjoint(start.terms) for start in starts):
+                named.append(tuple(Span(x, y.count, y.stride) for x, y in zip(starts, (a, b))))
+        if named:
+            self._equations += [*named, (Span(zero, 1), Span(zero, 1))]
 
     def distance(self, atom: Atom) -> Bounds:
         if atom not in self._distances:
@@ -152,16 +179,13 @@ class _System:
         for count, term in enumerate(terms, 1):
             unit = math.gcd(unit, term.factor)
             wanted = intervals.scaled(_sum(terms[count:], constant), -1)
-            low, high = intervals.unscaled(
-                intervals.intersection(_sum(terms[:count]), wanted), unit
-            )
+            possible = intervals.intersection(_sum(terms[:count]), wanted)
+            low, high = intervals.unscaled(possible, unit)
             if low > high:
                 return False
             if low == high and count < len(terms):
-                larger, smaller = terms[:count], terms[count:]
-                return self._solve(larger, -low * unit) and self._solve(
-                    smaller, constant + low * unit
-                )
+                larger, smaller, total = terms[:count], terms[count:], low * unit
+                return self._solve(larger, -total) and self._solve(smaller, constant + total)
         for position, term in enumerate(terms):
             if term.atom is not None:
                 rest = _sum(terms[:position] + terms[position + 1 :], constant)

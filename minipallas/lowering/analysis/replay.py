@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
-from .footprints import Footprint, Loop
+from .footprints import Counter, Footprint, Loop
 from .linear import Atom, Axis, Lane, Linear, evaluate
 
 MOST_TOUCHES = 1 << 18
 _LONGEST_LOOP = 1 << 12
+# Each atom takes an array. With more than this many, fewer steps are played.
+_USUAL_ATOMS = 16
 # The steps that a dynamic axis is taken to have.
 _DYNAMIC_STEPS = 3
 
@@ -66,20 +68,19 @@ class Replay:
         return among & (before >= 0) & (labels[before] != labels)
 
 
-def known_counters(loops: Sequence[Loop]) -> dict[Atom, Loop]:
+def known_counters(loops: Sequence[Loop]) -> dict[Atom, Counter]:
     """The counters of these nested loops that a replay can follow."""
-    counters: dict[Atom, Loop] = {}
-    for loop in loops:
-        if loop.counter and loop.lower and loop.upper:
-            low, high = loop.counter.bounds
-            if high - low < _LONGEST_LOOP and all(
-                is_known(x, counters) for x in (loop.lower, loop.upper)
-            ):
-                counters |= dict.fromkeys(loop.counter.terms, loop)
-    return counters
+    known: dict[Atom, Counter] = {}
+    for counter in (loop.counter for loop in loops if loop.counter):
+        low, high = counter.value.bounds
+        has_limits = is_known(counter.lower, known) and is_known(counter.upper, known)
+        if has_limits and high - low < _LONGEST_LOOP:
+            known |= dict.fromkeys(counter.value.terms, counter)
+    return known
 
 
-def is_known(form: Linear, counters: dict[Atom, Loop]) -> bool:
+def is_known(form: Linear, counters: Container[Atom]) -> bool:
+    """Whether `form` follows from grid indices, lanes and `counters` alone."""
     return all(isinstance(leaf, Axis | Lane) or leaf in counters for leaf in form.leaves())
 
 
@@ -96,7 +97,7 @@ def replay(footprints: Sequence[Footprint], sizes: Sequence[range | int | None])
     ]
     players = [_Player(footprint, used) for footprint in footprints]
     steps = math.prod(map(len, ranges))
-    count = min(steps, MOST_TOUCHES // max(sum(player.size for player in players), 1))
+    count = min(steps, MOST_TOUCHES // max(sum(player.cost for player in players), 1))
     while count and players:
         points = _first_points(ranges, count)
         if (touches := _touches(players, points)) is not None:
@@ -104,19 +105,19 @@ def replay(footprints: Sequence[Footprint], sizes: Sequence[range | int | None])
         count //= 4
     nothing, never = np.zeros(0, np.int64), np.zeros(0, bool)
     points = np.zeros((0, len(axes)), np.int64)
-    return Replay(
-        footprints, not (steps and players), points, nothing, nothing, nothing, never, never
-    )
+    is_empty = not (steps and players)
+    return Replay(footprints, is_empty, points, nothing, nothing, nothing, never, never)
 
 
 def _leaves(footprints: Sequence[Footprint]) -> set[Atom]:
+    """All that the footprints' positions and conditions are computed from."""
     forms = [span.start for x in footprints for span in (*x.block, *x.local)]
     forms += [form for x in footprints for form, _ in x.place.conditions]
     loops = dict.fromkeys(loop for x in footprints for loop in x.place.loops)
     used = {leaf for form in forms for leaf in form.leaves()}
-    for loop in sorted(loops, key=lambda loop: -loop.position):
-        if loop.counter and loop.lower and loop.upper and not used.isdisjoint(loop.counter.terms):
-            used.update(loop.lower.leaves(), loop.upper.leaves())
+    for counter in (loop.counter for loop in sorted(loops, key=lambda loop: -loop.position)):
+        if counter and not used.isdisjoint(counter.value.terms):
+            used.update(counter.lower.leaves(), counter.upper.leaves())
     return used
 
 
@@ -134,7 +135,7 @@ class _Player:
     def __init__(self, footprint: Footprint, used: set[Atom]) -> None:
         self.footprint = footprint
         counters = known_counters(footprint.place.loops)
-        self._counters = {atom: loop for atom, loop in counters.items() if atom in used}
+        self._counters = {atom: each for atom, each in counters.items() if atom in used}
         conditions = footprint.place.conditions
         self._conditions = [x for x in conditions if is_known(x[0], self._counters)]
         starts = [span.start for span in (*footprint.block, *footprint.local)]
@@ -142,20 +143,14 @@ class _Player:
         counts = all(loop.counter is not None for loop in footprint.place.loops)
         decided = len(self._conditions) == len(conditions)
         self.certain = self.placed and footprint.exact and counts and decided
-        forms = [
-            *(x for x in starts if is_known(x, self._counters)),
-            *(x for x, _ in self._conditions),
-        ]
-        lanes = [leaf for form in forms for leaf in form.leaves() if isinstance(leaf, Lane)]
+        forms = [x for x in starts if is_known(x, self._counters)]
+        forms += [form for form, _ in self._conditions]
+        atoms = dict.fromkeys(atom for form in forms for atom in form.atoms())
+        varied = [*self._counters, *(atom for atom in atoms if isinstance(atom, Lane))]
+        self._ranges: dict[Any, range] = {x: range(x.bounds[0], x.bounds[1] + 1) for x in varied}
         # A strided span is a box for each of its positions. Its key is its dimension.
-        self._ranges: dict[Any, range] = {
-            **{
-                atom: range(atom.bounds[0], atom.bounds[1] + 1)
-                for atom in (*self._counters, *lanes)
-            },
-            **{i: range(x.count) for i, x in enumerate(footprint.local) if x.stride > 1},
-        }
-        self.size = math.prod(map(len, self._ranges.values()))
+        self._ranges |= {i: range(x.count) for i, x in enumerate(footprint.local) if x.stride > 1}
+        self.cost = math.prod(map(len, self._ranges.values())) * (1 + len(atoms) // _USUAL_ATOMS)
 
     def play(self, points: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         """The time of each box, as digits that start with its step; and its two corners."""
@@ -168,13 +163,11 @@ class _Player:
             runs &= np.asarray(evaluate(form, values) == value, bool)
         time: list[Any] = [step]
         for loop in footprint.place.loops:
-            own = next((values[x] for x, other in self._counters.items() if other is loop), None)
-            if own is not None and loop.lower and loop.upper:
-                inside = (evaluate(loop.lower, values) <= own) & (
-                    own < evaluate(loop.upper, values)
-                )
-                runs &= np.asarray(inside, bool)
-            time += [loop.position, 0 if own is None else own]
+            counter, number = loop.counter, 0
+            if counter and counter.value.atom in self._counters:
+                number, lower, upper = (evaluate(form, values) for form in counter)
+                runs &= np.asarray((lower <= number) & (number < upper), bool)
+            time += [loop.position, number]
         low, high = np.zeros((2, len(footprint.shape), step.size), np.int64)
         for dimension in range(len(footprint.shape)):
             low[dimension], high[dimension] = self._edges(dimension, values)
@@ -183,6 +176,7 @@ class _Player:
         return digits, low[:, runs], high[:, runs]
 
     def _edges(self, dimension: int, values: dict[Any, Any]) -> tuple[Any, Any]:
+        """From where and up to where each box lies in the array, along one dimension."""
         block, own = self.footprint.block[dimension], self.footprint.local[dimension]
         size = self.footprint.shape[dimension]
         limit = size + block.count + own.extent

@@ -97,15 +97,19 @@ class _Simplifier(Rewriter):
                 keys.append((form, op.result.type))
         if op.name == "select_n" and (which := operands[0].constant) is not None:
             return [operands[1 + min(max(int(which), 0), len(operands) - 2)]]
-        for scope in self._scopes:
-            for found in filter(None, map(scope.known.get, keys)):
-                if all(map(self._can_replace, op.results, found)):
-                    return found
+        if found := self._find(op, keys):
+            return found
         depth = self._depth_for(op, operands)
         with self._inside(depth):
             results = self._rebuild(op, operands)
         self._scopes[depth].known.update(dict.fromkeys(keys, results))
         return results
+
+    def _find(self, op: Op, keys: Sequence[Hashable]) -> Sequence[Value] | None:
+        """Values in scope that can stand for the results of `op`."""
+        candidates = (scope.known.get(key) for scope in self._scopes for key in keys)
+        usable = (x for x in candidates if x and all(map(self._can_replace, op.results, x)))
+        return next(usable, None)
 
     def _can_replace(self, old: Value, new: Value) -> bool:
         return new.type == old.type and known_multiple(new) >= known_multiple(old)
@@ -138,10 +142,11 @@ class _Simplifier(Rewriter):
         if mask and _fits_where_static(access):
             access = access.replace(mask=None, other=None)
         operands, params = access.pack()
-        is_shareable = op.name == "load" and not op.result.ndim and int_type(op.result.dtype)
-        key = (self._forms.of(op.result), op.result.type) if is_shareable else None
-        for scope in self._scopes if key and self._promised.isdisjoint(op.results) else ():
-            if found := scope.known.get(key):
+        key = None
+        if op.name == "load" and not op.result.ndim and int_type(op.result.dtype):
+            # Two loads have the same form only if nothing writes their ref.
+            key = self._forms.of(op.result), op.result.type
+            if self._promised.isdisjoint(op.results) and (found := self._find(op, [key])):
                 return found
         results = self._rebuild(op, operands, params={**op.params, **params})
         if key:

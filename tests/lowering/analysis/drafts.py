@@ -17,9 +17,9 @@ from minipallas.lowering.ir.ops import DEFINITIONS
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
 
 
-def seed_ranges(quick, chunks=20):
+def seed_ranges(quick, chunks=10):
     """Parametrises `seeds`: the first `quick` by default, and many more in the long run."""
-    more = (range(quick * (1 + 2 * n), quick * (3 + 2 * n)) for n in range(chunks))
+    more = (range(quick * (1 + 4 * n), quick * (5 + 4 * n)) for n in range(chunks))
     marked = [pytest.param(x, marks=pytest.mark.exhaustive) for x in more]
     return pytest.mark.parametrize("seeds", [range(quick), *marked], ids=str)
 

@@ -225,7 +225,7 @@ class _Accesses(Draft):
         self.statements(self.random.randint(1, 4), 0)
 
     def statements(self, count, depth):
-        kinds = [self.some_access] * 10 + [self.copy]
+        kinds = [self.some_access] * 10 + [self.copy, self.two_loops, self.masked_tile]
         if depth < 3:
             nested = (self.some_branch, self.some_branch, self.some_loop, self.some_loop)
             kinds += [functools.partial(x, depth + 1) for x in nested]
@@ -281,6 +281,42 @@ class _Accesses(Draft):
         self.data.append((self.ops, total))
         if not self.is_plain and self.chance(0.5):
             self.pool.append(self.op("and", total, 1))
+
+    def two_loops(self):
+        """One writes, and the next reads at much the same places."""
+        ref, upper = self.pick(*self.refs), self.op("clamp", 0, self.term(), 3)
+        seed, known = self.random.random(), len(self.conditions)
+
+        def body(name, k):
+            self.open.append(self.ops)
+            self.pool.append(self.op("add", k, 1) if self.chance(0.1) else k)
+            outer, self.random = self.random, random.Random(seed)
+            index = self.index(ref.shape, arrays=False)
+            mask = self.broadcast(self.condition(), index.shape) if self.chance(0.3) else None
+            values = [self.broadcast(k, index.shape)] if name == "store" else []
+            self.access(name, ref, index, values, mask if outer.random() < 0.9 else None)
+            self.random = outer
+            self.open.pop()
+            del self.conditions[known:]
+
+        for name in ("store", "load"):
+            lower = self.constant(int(self.chance(0.15)), INT32)
+            self.loop(lower, upper, [], functools.partial(body, name))
+
+    def masked_tile(self):
+        """A tile of a flattened array, whose mask keeps it to its rows, or nearly."""
+        ref, shape = self.pick(*self.refs), (2, 2)
+        if ref.ndim != 1:
+            return
+        rows, columns = (
+            self.op("add", self.op("mul", self.term(), 2), self.iota(shape, axis))
+            for axis in (0, 1)
+        )
+        width = self.pick(2, 3, 5)
+        positions = self.op("add", self.op("mul", rows, width), columns)
+        mask = self.op("lt", columns, width + self.chance(0.3))
+        mask = self.op("and", mask, self.op("lt", positions, ref.size))
+        self.access("swap", ref, Index((Gather(positions),), shape), [positions], mask)
 
     def copy(self):
         refs = [self.pick(*self.refs) for _ in range(2)]

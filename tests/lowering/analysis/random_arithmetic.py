@@ -44,7 +44,7 @@ class _Arithmetic(Draft):
     def statements(self, count, depth):
         kinds = [self.arithmetic] * 10 + [self.logic] * 4 + [self.movement] * 4
         kinds += [self.conversion, self.conversion, self.source, self.source, self.promise]
-        kinds += [self.store, self.store, self.repetition]
+        kinds += [self.store, self.store, self.repetition, self.modulo]
         if depth < 2:
             kinds += [functools.partial(x, depth + 1) for x in (self.some_branch, self.some_loop)]
         for _ in range(count):
@@ -83,6 +83,15 @@ class _Arithmetic(Draft):
         if self.chance(0.7):
             return [self.op(self.pick(*COMPARISONS), x, other)]
         return [self.op("select_n", self.operand(BOOL, x.shape, 0.1), x, other)]
+
+    def modulo(self):
+        """Python's `%`, or something much like it."""
+        x = self.recent(lambda x: x.dtype != BOOL)
+        n = interesting(self.random, x.dtype)
+        rem = self.op("rem", x, n)
+        test = self.op(self.pick("lt", "lt", "le"), self.pick(rem, rem, x), 0)
+        test = self.op("and", test, self.op("ne", rem, 0)) if self.chance(0.5) else test
+        return [self.op("select_n", test, rem, self.op("add", rem, self.pick(n, n, 1)))]
 
     def repetition(self):
         op = self.recent().producer

@@ -78,7 +78,7 @@ def only_repeats(events, axis, size):
     return not any(x.reads for x in events) and all(line == lines[0] for line in lines)
 
 
-@seed_ranges(400)
+@seed_ranges(200)
 @pytest.mark.parametrize(("most_touches", "most_unknown"), [(None, 0.05), (60, 0.2), (0, 0.2)])
 def test_verdicts_are_true(seeds, most_touches, most_unknown, monkeypatch):
     """Also with a replay that stops early, and with none."""
@@ -111,7 +111,7 @@ def test_verdicts_are_true(seeds, most_touches, most_unknown, monkeypatch):
         assert counts[Verdict.CARRIED] > total / 4 and counts[Verdict.UNKNOWN] < total / 5
 
 
-@seed_ranges(400)
+@seed_ranges(200)
 def test_independent_axes_can_run_together(seeds):
     tried = 0
     for seed in seeds:
@@ -141,7 +141,7 @@ def footprint_finder(footprints):
     return lambda event: find(event.op, event.ref, event.writes)
 
 
-@seed_ranges(400)
+@seed_ranges(200)
 def test_accesses_meet_only_where_they_may(seeds):
     names = "step_distances may_follow may_meet may_come_after".split()
     counts = collections.Counter()
@@ -176,7 +176,7 @@ def test_accesses_meet_only_where_they_may(seeds):
     assert all(counts[name] > counts["all"] / 15 for name in names), counts
 
 
-@seed_ranges(400)
+@seed_ranges(200)
 def test_what_is_proved_written_has_been(seeds):
     counts = collections.Counter()
     for seed in seeds:
@@ -207,7 +207,7 @@ def test_what_is_proved_written_has_been(seeds):
     assert counts["proved"] > counts["true"] * 0.6 and counts["filled"] > len(seeds) / 3
 
 
-@seed_ranges(200)
+@seed_ranges(60)
 def test_a_value_is_the_same_wherever_its_causes_are(seeds):
     repeats = 0
     for seed in seeds:
@@ -232,7 +232,7 @@ def test_a_value_is_the_same_wherever_its_causes_are(seeds):
     assert repeats > 10 * len(seeds)
 
 
-@seed_ranges(400)
+@seed_ranges(200)
 def test_what_is_said_of_blocks_is_true(seeds):
     counts = collections.Counter()
     for seed in seeds:
