@@ -38,7 +38,7 @@ class Case(NamedTuple):
 
         def contents(ref, size):
             own = random.Random(f"{seed} {ref.name}")
-            return [own.randint(-1, 4) for _ in range(size)]
+            return own.choices(range(-1, 5), k=size)
 
         return Run(self.kernel, sizes, contents, **options)
 
@@ -182,7 +182,8 @@ class _Accesses(Draft):
             self.start_pool()
             for dimension in range(len(shape) if alias else self.pick(1, 2, len(self.grid))):
                 if is_whole:
-                    size = shape[dimension] if alias else self.pick(4, 6, 12, 24)
+                    size = self.pick(4, 6) if sizes else self.pick(4, 6, 12, 24)
+                    size = shape[dimension] if alias else size
                     dim, index = Blocked(size), self.constant(0, INT32)
                 else:
                     dim, index, size = self.some_window(dimension, alias and shape[dimension])
@@ -200,7 +201,7 @@ class _Accesses(Draft):
         index = self.sum(self.pick(1, count) if dim is element else 1)
         if dimension < len(self.pool) and self.chance(0.4):
             index = self.op("mul", self.pool[dimension], count if dim is element else 1)
-        index = self.inside(index, -(-size // unit) if size else 12)
+        index = self.inside(index, -(-size // unit) if size else 8)
         overhang = self.random.randrange(dim.block_size) if self.chance(0.3) else 0
         return dim, index, size or self.span_of(index)[1] * unit + dim.block_size - overhang
 

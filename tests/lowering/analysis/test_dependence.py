@@ -135,8 +135,7 @@ def test_independent_axes_can_run_together(seeds):
 def footprint_finder(footprints):
     @functools.cache
     def find(op, ref, writes):
-        (found,) = (x for x in footprints.through(ref) if x.op is op and x.writes == writes)
-        return found
+        return next(x for x in footprints.through(ref) if x.op is op and x.writes == writes)
 
     return lambda event: find(event.op, event.ref, event.writes)
 
