@@ -129,9 +129,7 @@ def test_running_and_lowering_load_no_upstream_pallas():
         SMOKE_TEST.format(parent="")
         + """
     import sys, jax
-    from minipallas.lowering.table import TABLE, Native
-from minipallas.tools.targets import named_targets
-from tests.helpers import lowered_text
+    from tests.helpers import lowered_text
     for platform in ("cpu", "tpu", "cuda", "rocm"):
         lowered_text(jax.vmap(pl.pallas_call(kernel, x)), x[None], platform=platform)
     print([name for name in sys.modules if name.startswith("jax") and "pallas" in name])

@@ -172,6 +172,7 @@ def test_another_backends_parameters_are_refused(params, platform):
         lowered_text(call, X, platform=platform)
 
 
+@pytest.mark.internal_error
 @pytest.mark.parametrize("error", list(errors.catalogue()), ids=lambda error: error.__name__)
 def test_each_catalogued_error_is_public_documented_and_picklable(error):
     assert getattr(pl, error.__name__) is error
