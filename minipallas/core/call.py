@@ -91,6 +91,7 @@ def pallas_call(
         debug: print the kernel's IR when it is lowered.
         interpret: True runs it through XLA, as on a CPU. "checked" does so and looks for faults.
             "mosaic" and "triton" lower it for the chip and simulate the result.
+            "ptx" also compiles it for a GPU, and runs that code on the CPU, looking for races.
         name: the kernel's name in profiles and errors.
         compiler_params: a `pltpu.CompilerParams` or a `plt.CompilerParams`.
         cost_estimate: for XLA's scheduler.

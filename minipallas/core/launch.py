@@ -12,7 +12,7 @@ from .effects import KernelEffect
 from .errors import MinipallasError
 from .grid import GridAxis
 from .location import Location
-from .settings import Mode
+from .settings import SIMULATORS, Mode
 from .specs import BlockDim, Buffered, CostEstimate, parallel_axes
 
 
@@ -188,7 +188,7 @@ def _abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[Any]]:
 
 def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch]:
     """Kernels use spare outputs as scratch, and what is left in those is no fault."""
-    if all(used) or launch.mode in ("device", "cpu", "mosaic", "triton"):
+    if all(used) or launch.mode in ("device", "cpu", *SIMULATORS):
         return {"launch": launch}
     outputs = [dataclasses.replace(x, discarded=not u) for x, u in zip(launch.outputs, used)]
     return {"launch": dataclasses.replace(launch, outputs=tuple(outputs))}

@@ -74,8 +74,10 @@ class InterpretParams:
 
 
 # "device" is whichever platform JAX compiles for.
-Mode = Literal["device", "cpu", "checked", "mosaic", "triton"] | InterpretParams
-_MODE_NAMES: tuple[Mode, ...] = ("cpu", "checked", "mosaic", "triton")
+Mode = Literal["device", "cpu", "checked", "mosaic", "triton", "ptx"] | InterpretParams
+GPU_SIMULATORS: tuple[Mode, ...] = ("triton", "ptx")
+SIMULATORS: tuple[Mode, ...] = ("mosaic", *GPU_SIMULATORS)
+_MODE_NAMES: tuple[Mode, ...] = ("cpu", "checked", *SIMULATORS)
 _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
 # What the environment variable and the command line take.
 MODE_WORDS = (*_SWITCH_WORDS, *map(str, _MODE_NAMES))
@@ -99,7 +101,7 @@ def parse_mode(value: Any, function: str, argument: str = "interpret") -> Mode:
         function=function,
         argument=argument,
         problem=f"is {value!r}, which is no interpret mode",
-        remedy='Use False, True, "checked", "mosaic", "triton" or pltpu.InterpretParams().',
+        remedy='Use False, True, "checked", "mosaic", "triton", "ptx" or pltpu.InterpretParams().',
     )
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from ..core.launch import Launch
+from ..core.settings import SIMULATORS
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
 
 
 def _claim(launch: Launch, platform: str) -> Target | None:
-    if launch.mode in ("mosaic", "triton") or (launch.mode == "device" and platform != "cpu"):
+    if launch.mode in SIMULATORS or (launch.mode == "device" and platform != "cpu"):
         return None
     if launch.cooperating_cores > 1:  # A grid runs in order here, and these run side by side.
         return None

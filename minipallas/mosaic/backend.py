@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from ..core.launch import Launch
+from ..core.settings import GPU_SIMULATORS
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
 
 
 def _claim(launch: Launch, platform: str) -> Target | None:
     is_own = launch.mode == "mosaic" or (launch.mode == "device" and platform == "tpu")
-    is_interpreted = launch.mode != "triton" and (launch.mode != "device" or platform == "cpu")
+    is_on_the_cpu = launch.mode != "device" or platform == "cpu"
+    is_interpreted = is_on_the_cpu and launch.mode not in GPU_SIMULATORS
     if not (is_own or (is_interpreted and launch.cooperating_cores > 1)):
         return None
     from .target import current_target, interpreting_target

@@ -14,8 +14,8 @@ import jax
 from .. import __version__
 from ..core.errors import MinipallasError
 from ..core.settings import MODE_WORDS
+from ..core.subprocesses import DEFAULT_TIMEOUT, OFFLINE_ENVIRONMENT
 from . import commands
-from .compilers import DEFAULT_TIMEOUT, OFFLINE_ENVIRONMENT
 from .scripts import RulesFile
 
 Parser = argparse.ArgumentParser
@@ -117,6 +117,11 @@ def _diff(parser: Parser) -> None:
     )
     parser.add_argument(
         "--no-compile", action="store_true", help="do not count TPU bundles or PTX instructions"
+    )
+    parser.add_argument(
+        "--interpret",
+        choices=["ptx"],
+        help="get a GPU's values from the compiled PTX, not from the Triton IR",
     )
     _timeout(parser)
 

@@ -16,9 +16,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from ..triton.capabilities import shared_memory
+from ..triton.offline import COMPILER_OPTIONS, offline_gpu
 from .compilers import Job
-from .targets import GPU_KINDS
 
 _TOPOLOGIES = {
     "v4": "v4:2x2x1",
@@ -35,33 +34,7 @@ def offline_devices(platform: str, chip: Any) -> list[Any]:
         return list(topologies.get_topology_desc(_TOPOLOGIES[chip], "tpu").devices)
     if platform == "cpu":
         return jax.devices("cpu")
-    limits = {
-        "core_count": 108,
-        "fpus_per_core": 64,
-        "clock_rate_ghz": 1.4,
-        "threads_per_warp": 32,
-        "threads_per_block_limit": 1024,
-        "threads_per_core_limit": 2048,
-        "block_dim_limit_x": 2**31 - 1,
-        "block_dim_limit_y": 65535,
-        "block_dim_limit_z": 65535,
-        "registers_per_core_limit": 65536,
-        "registers_per_block_limit": 65536,
-        "shared_memory_per_block": 48 << 10,
-        "shared_memory_per_block_optin": shared_memory(chip),
-        "shared_memory_per_core": shared_memory(chip),
-        "l2_cache_size": 40 << 20,
-        "device_memory_size": 80 << 30,
-        "memory_bandwidth": 2 << 40,
-    }
-    extension = "feature_extension: ACCELERATED_FEATURES" if chip >= 90 else ""
-    config = (
-        f'platform_name: "CUDA" device_description_str: "{GPU_KINDS.get(chip, "NVIDIA")}" '
-        f"gpu_device_info {{ cuda_compute_capability {{ major: {chip // 10} minor: {chip % 10} "
-        f"{extension} }} {' '.join(f'{name}: {value}' for name, value in limits.items())} }}"
-    )
-    topology = topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x1")
-    return list(topology.devices)
+    return [offline_gpu(chip)]
 
 
 def compile_job(job: Job) -> None:
@@ -76,9 +49,9 @@ def compile_job(job: Job) -> None:
         fn = jax.shard_map(fn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     options: dict[str, Any] = {}
     if job.platform == "cuda":
-        options = {"xla_gpu_autotune_level": 0}
+        options = dict(COMPILER_OPTIONS)
         if job.dump:
-            options |= {"xla_dump_to": job.dump, "xla_dump_emitter_re": ".*"}
+            options |= {"xla_dump_to": job.dump, "xla_dump_emitter_re": "ptx"}
     with jax.enable_x64(job.module.needs_x64):
         args = [x.update(sharding=sharding) for x in job.module.arguments]
         jax.jit(fn, out_shardings=sharding).lower(*args).compile(options)

@@ -17,9 +17,6 @@ from ..lowering.ir import is_64_bit
 from ..lowering.table import Overlay
 from ..lowering.target import Target
 
-# A GPU of each compute capability, as JAX names it. 0 is ROCm.
-GPU_KINDS = {80: "NVIDIA A100", 90: "NVIDIA H100", 100: "NVIDIA B200", 0: "gfx942"}
-
 
 def named_targets() -> dict[str, Target]:
     return {name: target for backend in BACKENDS for name, target in backend.targets().items()}
@@ -58,12 +55,13 @@ def abstract_device(target: Target) -> Any:
     """JAX's description of the target's chip; None for the CPU."""
     from ..mosaic import chips
     from ..mosaic.target import MosaicTarget
+    from ..triton.capabilities import KINDS
     from ..triton.target import TritonTarget
 
     if isinstance(target, MosaicTarget):
         return chips.abstract_device(target.info.chip_version)
     if isinstance(target, TritonTarget):
-        kind = GPU_KINDS.get(target.capability, GPU_KINDS[90])
+        kind = KINDS.get(target.capability, KINDS[90])
         return jax.sharding.AbstractDevice(kind, num_cores=None, platform=platform_of(target))
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..core.launch import Launch
+from ..core.settings import GPU_SIMULATORS
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
 
@@ -10,7 +11,9 @@ _PLATFORMS = ("cuda", "rocm")
 
 
 def _claim(launch: Launch, platform: str) -> Target | None:
-    if launch.mode != "triton" and not (launch.mode == "device" and platform in _PLATFORMS):
+    if launch.mode not in GPU_SIMULATORS and not (
+        launch.mode == "device" and platform in _PLATFORMS
+    ):
         return None
     from .target import current_target
 

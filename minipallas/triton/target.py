@@ -5,21 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
-import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
 
-from ..core import compat, hostcall
+from ..core import hostcall
+from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
 from ..lowering.passes.dtype_checks import untouched_dtypes
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
-from .bindings import ir, new_context
+from .bindings import new_context
 from .grid import LaunchGrid
 from .hardware import Gpu
 from .language.gpus import get_gpu_info
@@ -27,12 +27,19 @@ from .module import build_module, function_name
 from .passes import limits, ordering
 from .passes.barriers import insert_barriers
 from .passes.scratch import has_allocations, hoist_allocations
-from .payload import CUSTOM_CALL_TARGET_NAME, Payload
+from .payload import CustomCall, Payload
 from .signature import Signature
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TritonTarget(Gpu):
+    """With `runs_ptx`, a simulated kernel is compiled first."""
+
+    runs_ptx: bool = False
+
+    def for_launch(self, launch: Launch) -> TritonTarget:
+        return dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
+
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype.kind == "c":
             return "Pass the real and imaginary parts as two arrays."
@@ -75,14 +82,30 @@ class TritonTarget(Gpu):
         operands = [
             x.astype(wanted.dtype) for x, wanted in zip(arrays, signature.operands, strict=True)
         ]
-        payload, used = self._payload(kernel, signature), len(kernel.outputs)
+        call = CustomCall(
+            self._payload(kernel, signature),
+            signature.operands,
+            signature.results,
+            tuple(signature.aliases.items()),
+            kernel.has_side_effects,
+            kernel.metadata,
+        )
         if simulate:
-            run = functools.partial(_simulate, payload, signature, used)
-            results = hostcall.host_call(run, operands, signature.results[:used])
+            run = self._simulator(kernel, signature, call)
+            results = hostcall.host_call(run, operands, signature.results[: len(kernel.outputs)])
         else:
-            rule = functools.partial(_custom_call, payload, signature, kernel)
-            results = hostcall.mlir_call(rule, operands, signature.results)
+            results = call.bind(operands)
         return [x.astype(output.array.dtype) for x, output in zip(results, kernel.outputs)]
+
+    def _simulator(
+        self, kernel: Kernel, signature: Signature, call: CustomCall
+    ) -> Callable[..., list[np.ndarray]]:
+        if self.runs_ptx:
+            from .ptx.call import Legend, runner
+
+            return runner(call, self.capability, self.label, Legend.of(kernel, signature))
+        used = len(kernel.outputs)
+        return lambda *x: simulator.run(call.payload, x, call.results, signature.aliases, used)
 
     def _payload(self, kernel: Kernel, signature: Signature) -> Payload:
         bytecode = io.BytesIO()
@@ -114,32 +137,3 @@ def current_target(platform: str = "cuda") -> TritonTarget:
     return for_capability(
         capabilities.ROCM if platform == "rocm" else get_gpu_info().compute_capability
     )
-
-
-def _simulate(payload: Payload, signature: Signature, used: int, *operands: Any) -> list[Any]:
-    return simulator.run(payload, operands, signature.results, signature.aliases, used)
-
-
-def _custom_call(
-    payload: Payload, signature: Signature, kernel: Kernel, ctx: Any, *operands: Any
-) -> Sequence[Any]:
-    def row_major(arrays: Sequence[Any]) -> list[list[int]]:
-        return [list(reversed(range(len(array.shape)))) for array in arrays]
-
-    config = payload.backend_config()
-    if kernel.metadata is not None:
-        config["serialized_metadata"] = ir.StringAttr.get(json.dumps(dict(kernel.metadata)))
-    return compat.custom_call(
-        CUSTOM_CALL_TARGET_NAME,
-        result_types=[
-            ir.RankedTensorType.get(x.shape, compat.dtype_to_ir_type(x.dtype))
-            for x in signature.results
-        ],
-        operands=operands,
-        backend_config=config,
-        api_version=4,
-        has_side_effect=kernel.has_side_effects,
-        operand_layouts=row_major(signature.operands),
-        result_layouts=row_major(signature.results),
-        operand_output_aliases=signature.aliases,
-    ).results

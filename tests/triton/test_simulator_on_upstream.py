@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from minipallas.lowering.ir import ArrayType
 from minipallas.triton import simulator
+from minipallas.triton.payload import CustomCall
+from minipallas.triton.ptx.call import runner
 from tests.triton import upstream_kernels
 
 
@@ -27,6 +30,20 @@ def test_upstream_kernel(name, lowered):
     for actual, wanted in zip(
         simulator.run(payload, args, expected, aliases), expected, strict=True
     ):
+        if jnp.issubdtype(wanted.dtype, jnp.floating) and wanted.itemsize >= 4:
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, strict=True)
+        else:
+            np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", upstream_kernels.CASES)
+def test_upstream_kernel_as_ptx(name, capability, lowered):
+    payload, args, expected, aliases = lowered[name]
+    types = (tuple(ArrayType(x.shape, x.dtype) for x in arrays) for arrays in (args, expected))
+    call = CustomCall(payload, *types, tuple(aliases.items()))
+    for actual, wanted in zip(runner(call, capability, "a GPU")(*args), expected, strict=True):
         if jnp.issubdtype(wanted.dtype, jnp.floating) and wanted.itemsize >= 4:
             np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, strict=True)
         else:

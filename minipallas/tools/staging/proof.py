@@ -17,10 +17,11 @@ import jax
 import numpy as np
 
 from ...core.errors import CompilerError, MinipallasError
+from ...core.subprocesses import summary
 from ...lowering.ir import is_64_bit
 from ...lowering.target import Target
 from .. import probes
-from ..compilers import compile_module, run_python, summary
+from ..compilers import compile_module, run_python
 from ..modules import Module, types_from_json
 from ..scripts import tool_error
 from ..targets import platform_of

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...core.errors import CompilerError, ToolError
+from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.table import Expand, Rule
 from ...lowering.target import Target
 from .. import compilers
@@ -63,7 +64,7 @@ def stage(
     checkout: Path | None = None,
     compile: bool = True,
     ulps: float | None = None,
-    timeout: float = compilers.DEFAULT_TIMEOUT,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Patch:
     """The patch for the rule called `name`. Unless it is proved, a `ToolError` says why not."""
     if target.name not in BACKENDS:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.launch import Launch
+from ...core.subprocesses import summary
 from ...lowering.target import Target
-from ..compilers import run_python, summary
+from ..compilers import run_python
 from ..modules import Module, types_from_json, types_of
 from ..scripts import Script, tool_error
 from ..targets import abstract_device, operand_types, platform_of

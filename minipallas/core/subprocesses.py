@@ -1,0 +1,99 @@
+"""Pythons of our own, in which a vendor's compiler may crash or hang; and the errors for that."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from .errors import CompilerError
+from .location import Location
+
+DEFAULT_TIMEOUT = 120.0
+# Without these, libtpu asks a cloud metadata server what machine it is on.
+OFFLINE_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "TPU_LOG_DIR": "disabled",
+}
+_COMPILERS = {"tpu": ["libtpu"], "cuda": ["jax_cuda13_plugin", "jax_cuda12_plugin"]}
+_REPORT = "minipallas should have refused this kernel itself. Simplify it, and report the case."
+_LONGEST_COMPLAINT = 300
+
+
+def has_compiler(platform: str) -> bool:
+    return platform == "cpu" or any(map(importlib.util.find_spec, _COMPILERS.get(platform, ())))
+
+
+def start_python(
+    arguments: Sequence[str],
+    log: IO[bytes],
+    environment: Mapping[str, str] | None = None,
+    descriptors: Sequence[int] = (),
+) -> subprocess.Popen[bytes]:
+    """Starts this Python offline, with its output in `log`."""
+    paths = os.pathsep.join(path or os.getcwd() for path in sys.path)
+    variables = {**os.environ, **OFFLINE_ENVIRONMENT, "PYTHONPATH": paths, **(environment or {})}
+    variables.pop("MINIPALLAS_INTERPRET", None)
+    return subprocess.Popen(
+        [sys.executable, "-P", *arguments],
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """With whatever it started, such as ptxas."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def summary(message: str) -> str:
+    """The first line of a compiler's message, without any IR."""
+    line = next((line for line in message.splitlines() if line.strip()), "no reason given")
+    line = re.split(r"%\w+ = |\bloc\(", line)[0].strip()
+    return line if len(line) <= _LONGEST_COMPLAINT else line[:_LONGEST_COMPLAINT] + "..."
+
+
+class Failures:
+    """The ways in which the compiler for one target can fail at one kernel."""
+
+    def __init__(self, target: str, location: Location | None) -> None:
+        self._target, self._location = target, location
+
+    def other(self, outcome: str, remedy: str) -> CompilerError:
+        return CompilerError(
+            target=self._target, outcome=outcome, remedy=remedy, location=self._location
+        )
+
+    def missing(self) -> CompilerError:
+        remedy = 'Install the compilers: pip install ".[compilers]" in a checkout of minipallas.'
+        return self.other("is not installed", remedy)
+
+    def silent(self, timeout: float, remedy: str) -> CompilerError:
+        return self.other(f"gave no answer in {timeout:g} s", remedy)
+
+    def crashed(self, status: int, output: str) -> CompilerError:
+        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        fatal = re.search(r"(?m)^(F\d{4} .*|.*(Check failed|LLVM ERROR|Error:).*)$", output)
+        return self.other(f"crashed ({how}): {summary(fatal[0] if fatal else '')}", _REPORT)
+
+    def refused(self, complaint: str) -> CompilerError:
+        too_big = re.search(r"RESOURCE_EXHAUSTED|out of memory", complaint, re.IGNORECASE)
+        remedy = "Use smaller blocks or fewer stages." if too_big else _REPORT
+        return self.other(f"refused the kernel: {summary(complaint)}", remedy)

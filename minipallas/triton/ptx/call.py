@@ -1,0 +1,114 @@
+"""A custom call as a function of NumPy arrays, which runs its compiled code."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ...core import compat
+from ...core.errors import MinipallasError
+from ...core.location import Location, without_caller
+from ...core.subprocesses import Failures
+from ...lowering.ir import ArrayType, Kernel, Trait
+from ...lowering.ir.indexing import views_written
+from ...lowering.undefined import filler
+from ..payload import CustomCall
+from ..signature import Signature
+from . import launch
+from .compiler import compile_call
+from .memory import Kind, Memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Legend:
+    """What messages say in place of addresses, since XLA strips all locations from the PTX.
+
+    Attributes:
+        names: by the number of the parameter.
+        lines: for each parameter, the user's lines that access it in each way.
+    """
+
+    location: Location | None = None
+    names: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    lines: Sequence[tuple[int, Kind, Location | None]] = ()
+
+    @classmethod
+    def of(cls, kernel: Kernel, signature: Signature) -> Legend:
+        numbers = {buffer.ref: number for buffer, number in signature.positions.items()}
+        lines = []
+        for op in kernel.body.walk():
+            if op.has(Trait.ACCESS) and (number := numbers.get(op.operands[0].root)) is not None:
+                kind = Kind.WRITE if any(True for _ in views_written(op)) else Kind.READ
+                lines.append((number, Kind.ATOMIC if op.has(Trait.UPDATE) else kind, op.location))
+        return cls(kernel.location, {n: ref.name for ref, n in numbers.items()}, lines)
+
+    def memory(self, numbers: Sequence[int], array: np.ndarray, writable: bool) -> Memory:
+        """The memory that the parameters with these numbers point to."""
+        names = [self.names[number] for number in numbers if number in self.names]
+        lines = {}
+        for kind in Kind:
+            found = {at for n, way, at in self.lines if n in numbers and way is kind}
+            if len(found) == 1 and (only := found.pop()):
+                lines[kind] = only
+        name = " and ".join(names) or f"parameter {numbers[-1]}"
+        return Memory(name, _packed(array), writable, array.itemsize, lines)
+
+
+def runner(
+    call: CustomCall, capability: int, label: str, legend: Legend = Legend()
+) -> Callable[..., list[np.ndarray]]:
+    """Compiles and decodes at once, so that those errors come before anything runs."""
+    compiled = compile_call(call, capability, Failures(label, legend.location))
+    with _blaming(legend.location):
+        without_caller(launch.load, compiled.ptx, compiled.dimensions.threads)
+    first = len(call.operands)
+
+    def run(*operands: np.ndarray) -> list[np.ndarray]:
+        memories: dict[int, Memory] = {}
+        aliases = dict(call.aliases)
+        for number, operand in enumerate(operands):
+            numbers = [number, first + aliases[number]] if number in aliases else [number]
+            memory = legend.memory(numbers, np.asarray(operand), number in aliases)
+            memories |= dict.fromkeys(numbers, memory)
+        for number, result in enumerate(call.results, first):
+            if number not in memories:
+                blank = np.full(result.shape, filler(result.dtype), result.dtype)
+                memories[number] = legend.memory([number], blank, True)
+        parameters = [memories[number] for number in sorted(memories)]
+        with _blaming(legend.location):
+            launch.run(compiled.ptx, compiled.dimensions, parameters)
+        return [_unpacked(x.data, result) for x, result in zip(parameters[first:], call.results)]
+
+    return run
+
+
+@contextlib.contextmanager
+def _blaming(kernel: Location | None) -> Iterator[None]:
+    try:
+        yield
+    except MinipallasError as fault:
+        fault.location = fault.location or kernel
+        raise
+
+
+def _is_packed(dtype: np.dtype) -> bool:
+    return dtype != np.bool_ and compat.itemsize_bits(dtype) == 4
+
+
+def _packed(array: np.ndarray) -> np.ndarray:
+    """A copy of its bytes, as XLA lays them out: two 4-bit elements in each, the first low."""
+    data = array.flatten().view(np.uint8)
+    if not _is_packed(array.dtype):
+        return data
+    pairs = np.pad(data & 15, (0, data.size % 2)).reshape(-1, 2)
+    return pairs[:, 0] | pairs[:, 1] << 4
+
+
+def _unpacked(data: np.ndarray, result: ArrayType) -> np.ndarray:
+    if _is_packed(result.dtype):
+        data = np.stack([data & 15, data >> 4], 1).ravel()[: math.prod(result.shape)]
+    return data.view(result.dtype).reshape(result.shape)
