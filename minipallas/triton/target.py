@@ -88,7 +88,7 @@ class TritonTarget(Gpu):
             signature.results,
             tuple(signature.aliases.items()),
             kernel.has_side_effects,
-            kernel.metadata,
+            None if kernel.metadata is None else tuple(dict(kernel.metadata).items()),
         )
         if simulate:
             run = self._simulator(kernel, signature, call)

@@ -8,9 +8,9 @@ import pytest
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.tools.compile_worker import offline_devices
 from minipallas.tools.targets import device_scope
 from minipallas.triton.bindings import ir, new_context
+from minipallas.triton.offline import COMPILER_OPTIONS, offline_gpu
 from minipallas.triton.payload import Payload
 from minipallas.triton.target import TARGETS
 from tests.differential.values import assert_same, strictly
@@ -50,11 +50,6 @@ def targeting(chip):
     return device_scope(TARGETS[chip])
 
 
-@functools.cache
-def _offline_device(chip):
-    return offline_devices("cuda", TARGETS[chip].capability)[0]
-
-
 def lower_for(chip, fn, *args):
     with targeting(chip):
         return (
@@ -66,12 +61,14 @@ def lower_for(chip, fn, *args):
 
 def compile_for(chip, fn, *args):
     one_device = getattr(jax.sharding, "make_single_device_sharding", None)
-    sharding = (one_device or jax.sharding.SingleDeviceSharding)(_offline_device(chip))
+    sharding = (one_device or jax.sharding.SingleDeviceSharding)(
+        offline_gpu(TARGETS[chip].capability)
+    )
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args]
     with targeting(chip):
         lowered = jax.jit(fn, out_shardings=sharding).lower(*specs)
     assert plt.CUSTOM_CALL_TARGET_NAME in lowered.as_text()
-    lowered.compile({"xla_gpu_autotune_level": 0})
+    lowered.compile(COMPILER_OPTIONS)
 
 
 def payload_of(lowered):
@@ -96,18 +93,15 @@ def triton_ir(fn, *args, chip="sm90"):
 
 
 class Runner:
-    """Runs kernels on a GPU, in the simulator, or in the simulator once XLA has compiled them."""
+    """Runs kernels on a GPU, in the simulator, or as the PTX that XLA compiles them to."""
 
     def __init__(self, mode):
         self.mode = mode
 
     def __call__(self, build, *args):
         """`build(interpret=...)` returns a function of `args`."""
-        if self.mode == "gpu":
-            return jax.jit(build(interpret=False))(*args)
-        if self.mode == "compiled":
-            compile_for("sm90", build(interpret=False), *args)
-        return jax.jit(build(interpret="triton"))(*args)
+        interpret = {"gpu": False, "simulated": "triton", "compiled": "ptx"}[self.mode]
+        return jax.jit(build(interpret=interpret))(*args)
 
     def call(self, kernel, out_shape, *args, **options):
         return self(functools.partial(pl.pallas_call, kernel, out_shape, **options), *args)

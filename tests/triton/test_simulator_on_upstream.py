@@ -1,4 +1,4 @@
-"""The simulator gives the right values for IR that upstream Pallas emitted."""
+"""The simulator, and the PTX interpreter, give the right values for IR that upstream emitted."""
 
 import pickle
 import subprocess
@@ -23,28 +23,29 @@ def lowered(tmp_path_factory, pytestconfig):
     return pickle.loads(path.read_bytes())
 
 
+def assert_values(results, expected, tolerance=1e-5):
+    for actual, wanted in zip(results, expected, strict=True):
+        if jnp.issubdtype(wanted.dtype, jnp.floating) and wanted.itemsize >= 4:
+            np.testing.assert_allclose(actual, wanted, tolerance, tolerance, strict=True)
+        else:
+            np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("name", upstream_kernels.CASES)
 def test_upstream_kernel(name, lowered):
     payload, args, expected, aliases = lowered[name]
-    for actual, wanted in zip(
-        simulator.run(payload, args, expected, aliases), expected, strict=True
-    ):
-        if jnp.issubdtype(wanted.dtype, jnp.floating) and wanted.itemsize >= 4:
-            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, strict=True)
-        else:
-            np.testing.assert_array_equal(actual, wanted, strict=True)
+    assert_values(simulator.run(payload, args, expected, aliases), expected)
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.quick)])
 @pytest.mark.parametrize("name", upstream_kernels.CASES)
 def test_upstream_kernel_as_ptx(name, capability, lowered):
+    if (name, capability) == ("float8", 80):
+        pytest.skip("the compiler aborts, as this GPU has no float8")
     payload, args, expected, aliases = lowered[name]
     types = (tuple(ArrayType(x.shape, x.dtype) for x in arrays) for arrays in (args, expected))
-    call = CustomCall(payload, *types, tuple(aliases.items()))
-    for actual, wanted in zip(runner(call, capability, "a GPU")(*args), expected, strict=True):
-        if jnp.issubdtype(wanted.dtype, jnp.floating) and wanted.itemsize >= 4:
-            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, strict=True)
-        else:
-            np.testing.assert_array_equal(actual, wanted, strict=True)
+    run = runner(CustomCall(payload, *types, tuple(aliases.items())), capability, "a GPU")
+    is_tf32 = name in ("transposed_dot", "tiled_matmul")
+    assert_values(run(*args), expected, 2e-2 if is_tf32 else 1e-5)

@@ -75,6 +75,7 @@ class Instruction:
         self._lookup = lookup
 
     def decode(self) -> tuple[Step, Company]:
+        company: Company
         decoder, company = DECODERS.get(self.opcode, (None, "none"))
         if any(TYPES[x].is_float for x in self._modifiers[-1:] if x in TYPES):
             decoder = FLOAT_DECODERS.get(self.opcode, decoder)
@@ -123,6 +124,10 @@ class Instruction:
             raise self.gap(f"with {operand} for a number")
         return bits
 
+    def is_predicate(self, operand: str) -> bool:
+        symbol = self._lookup(operand.removeprefix("!"))
+        return isinstance(symbol, Register) and symbol.dtype == np.bool_
+
     def source(self, operand: str, type_: Type) -> Reader:
         dtype, raw = type_.dtype, type_.raw
         if operand.startswith("!"):
@@ -138,6 +143,8 @@ class Instruction:
             slot = symbol.slot
             if symbol.dtype == raw:
                 return lambda block: block.registers[slot].view(dtype)
+            if self.is_predicate(operand) or type_ is PRED:
+                raise self.gap(f"with {operand} as {type_.name}")
             return lambda block: block.registers[slot].astype(raw).view(dtype)
         if special := _special_register(operand):
             return lambda block: np.full(block.size, special(block), raw).view(dtype)

@@ -39,10 +39,12 @@ class Code:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Attributes:
-    registers: what each holds at the start.
-    parameters: the offset of each in a thread's local memory.
-    constants: the module's own arrays, by window.
+    """A kernel that is ready to run.
+
+    Attributes:
+        registers: what each holds at the start.
+        parameters: the offset of each in a thread's local memory.
+        constants: the module's own arrays, by window.
     """
 
     code: list[Code]
@@ -132,7 +134,9 @@ class _Linker:
         self._calling.pop()
 
     def _scope(self, scope: Scope, outer: _Names) -> None:
-        labels = {x.name: (Place(),) for x in scope.items if isinstance(x, Label)}
+        labels: dict[str, tuple[Place, ...]] = {
+            x.name: (Place(),) for x in scope.items if isinstance(x, Label)
+        }
         names = _Names(outer.symbols.new_child(), outer.labels.new_child(labels), outer.exit)
         for before, item in zip([None, *scope.items], scope.items):
             if isinstance(item, Variable):
@@ -185,10 +189,8 @@ class _Linker:
         if guard is not None:
             self._code.append(Code(statement, lambda block: ~guard(block), targets=(after,)))
         formal = [x.name for x in (*function.results, *function.parameters)]
-        actual = [self._lookup(names, x) for x in passed]
-        if None in actual or len(actual) != len(formal):
+        actual = [found for x in passed if (found := self._lookup(names, x)) is not None]
+        if len(actual) != len(formal):
             raise instruction.gap()
-        self._inline(
-            function, {x: symbol for x, symbol in zip(formal, actual) if symbol is not None}
-        )
+        self._inline(function, dict(zip(formal, actual)))
         after.index = len(self._code)

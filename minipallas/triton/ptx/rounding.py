@@ -7,6 +7,7 @@ last bit is set. A second rounding then gives what a single one would.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import numpy as np
 
 from .types import F64, Type
 
-TO_INTEGER = {
+TO_INTEGER: dict[str, Callable[..., np.ndarray]] = {
     "rn": np.rint,
     "rz": np.trunc,
     "rm": np.floor,

@@ -52,7 +52,11 @@ def _convert_address(op: Instruction) -> Step:
 @decodes("selp")
 def _select(op: Instruction) -> Step:
     type_ = op.take_type()
-    return op.computing(lambda a, b, first: np.where(first, a, b), type_, type_, type_, PRED)
+
+    def select(a: np.ndarray, b: np.ndarray, first: np.ndarray) -> np.ndarray:
+        return np.where(first, a, b)
+
+    return op.computing(select, type_, type_, type_, PRED)
 
 
 def _comparison(op: Instruction, type_: Type) -> Reader:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..block import Block, undefined
 from ..decoding import SPACES, Instruction, Step, decodes
 from ..memory import Access, Kind
 from ..syntax import members
-from ..types import F32, U32, U64, Type
+from ..types import F32, PRED, U32, U64, Type
 
 _CACHE_HINTS = r"nc|ca|cg|cs|lu|cv|wb|wt|weak|L[12]::\w+"
 _SCOPES = r"cta|gpu|sys|cluster"
@@ -90,7 +91,7 @@ def _cache_policy(op: Instruction) -> Step:
     return lambda block: write(block, np.zeros(block.size, np.uint64))
 
 
-_UPDATES: dict[str, Callable[..., np.ndarray]] = {
+_UPDATES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.fmin,
     "max": np.fmax,
@@ -156,16 +157,19 @@ def _in_turns(
 
 @decodes("cp.async")
 def _start_copy(op: Instruction) -> Step:
-    """A fourth operand says how many bytes to read. The rest are filled with zeros."""
+    """A fourth operand says how many bytes to read, or whether to read none. The rest are 0."""
     hints = op.take_like(_CACHE_HINTS)
     target = op.address(op.operands[0], op.need("shared", "shared::cta"))
     source, size = op.address(op.operands[1], op.need("global")), op.number(op.operands[2])
     counts = op.operands[3 : -1 if "L2::cache_hint" in hints else None]
-    count = op.source(counts[0] if counts else str(size), U32)
+    is_switch = bool(counts) and op.is_predicate(counts[0])
+    count = op.source(counts[0] if counts else str(size), PRED if is_switch else U32)
 
     def step(block: Block) -> None:
         threads = block.active
         addresses, wanted = source(block)[threads], count(block)[threads]
+        if is_switch:
+            wanted = np.where(wanted, 0, size)
         rows = np.zeros((threads.size, size), np.uint8)
         pieces = [(np.flatnonzero(wanted == size), 0, size)]
         if (is_partial := (wanted > 0) & (wanted < size)).any():
