@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.errors import ToolError
 from ..core.launch import Launch
-from ..core.settings import ENVIRONMENT_VARIABLE
+from ..core.settings import ENVIRONMENT_VARIABLE, forced_mode
 from ..lowering.target import Target
 from . import migrate as migration
 from . import staging
@@ -178,6 +178,7 @@ def diff(options: Namespace, rules: RulesFile) -> int:
             upstream=options.upstream or not options.rules,
             compile=not options.no_compile,
             timeout=options.timeout,
+            ptx="ptx" in (options.interpret, forced_mode()),
         )
     _show(options, comparisons)
     return int(not all(comparison.ok for comparison in comparisons))

@@ -15,6 +15,7 @@ from jaxlib.mlir.dialects import func
 
 from ..core import compat, hostcall
 from ..core.launch import Launch, call_p
+from ..lowering.ir import ArrayType
 from ..lowering.target import Target
 from .probes import DTYPES
 from .targets import needs_x64, operand_types, platform_of, retarget
@@ -63,8 +64,11 @@ class Module:
     def needs_x64(self) -> bool:
         return needs_x64(_structs([*self.inputs, *self.outputs])) or "64>" in self.text
 
-    def call(self, *arrays: Any, simulate: bool = False) -> list[Any]:
-        """Calls the module in a jitted function. With `simulate`, its kernel runs on the CPU."""
+    def call(self, *arrays: Any, simulate: bool = False, ptx_of: Target | None = None) -> list[Any]:
+        """Calls the module in a jitted function. With `simulate`, its kernel runs on the CPU.
+
+        That is in a simulator, or as the PTX that it compiles to for the GPU `ptx_of`.
+        """
 
         def emit(ctx: Any, *operands: Any) -> Sequence[Any]:
             outer = ctx.module_context
@@ -73,15 +77,17 @@ class Module:
                 outer.module, "kernel_module", inner, dst_symtab=outer.symbol_table
             )
             for custom_call in list(_kernel_calls(outer.module)) if simulate else ():
-                _simulate_in_place(ctx, custom_call)
+                _simulate_in_place(ctx, custom_call, ptx_of)
             results = outer.symbol_table[name].type.results
             return func.CallOp(results, name, list(operands)).results
 
         return hostcall.mlir_call(emit, arrays, _structs(self.outputs))
 
-    def simulate(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def simulate(
+        self, arrays: Sequence[np.ndarray], ptx_of: Target | None = None
+    ) -> list[np.ndarray]:
         with jax.enable_x64(self.needs_x64), hostcall.original_errors():
-            results = jax.jit(functools.partial(self.call, simulate=True))(*arrays)
+            results = jax.jit(functools.partial(self.call, simulate=True, ptx_of=ptx_of))(*arrays)
             return [np.asarray(result) for result in results]
 
     def kernel_ops(self) -> list[str]:
@@ -127,11 +133,13 @@ def _payload(op: Any) -> Any:
     return Payload.from_backend_config(ir.DictAttr(op.attributes[key]))
 
 
-def _simulate_in_place(ctx: Any, op: Any) -> None:
+def _simulate_in_place(ctx: Any, op: Any, ptx_of: Any) -> None:
     from jaxlib.mlir.dialects import stablehlo
 
     from ..mosaic import simulator as mosaic
     from ..triton import simulator as triton
+    from ..triton.payload import CustomCall
+    from ..triton.ptx.call import runner
 
     dtypes = {str(compat.dtype_to_ir_type(dtype)): dtype for dtype in DTYPES}
 
@@ -145,14 +153,21 @@ def _simulate_in_place(ctx: Any, op: Any) -> None:
         alias.operand_index: (alias.output_tuple_indices or [0])[0]
         for alias in map(stablehlo.OutputOperandAlias, declared)
     }
+    operands = list(map(aval, op.operands))
     simulator: Any = mosaic if isinstance(payload, str) else triton
 
-    def simulated(*arrays: Any) -> list[Any]:
-        return hostcall.host_call(
-            lambda *values: simulator.run(payload, values, results, aliases), arrays, results
-        )
+    def run(*values: np.ndarray) -> list[np.ndarray]:
+        return simulator.run(payload, values, results, aliases)
 
-    own = ctx.replace(avals_in=list(map(aval, op.operands)), avals_out=results, primitive=None)
+    if ptx_of is not None:
+        types = (tuple(ArrayType(x.shape, x.dtype) for x in xs) for xs in (operands, results))
+        call = CustomCall(payload, next(types), next(types), tuple(aliases.items()))
+        run = runner(call, ptx_of.capability, ptx_of.label)  # type: ignore[assignment]
+
+    def simulated(*arrays: Any) -> list[Any]:
+        return hostcall.host_call(run, arrays, results)
+
+    own = ctx.replace(avals_in=operands, avals_out=results, primitive=None)
     with ir.InsertionPoint(op):
         for old, new in zip(op.results, compat.lower_fun(simulated)(own, *op.operands)):
             old.replace_all_uses_with(new)

@@ -55,13 +55,13 @@ def abstract_device(target: Target) -> Any:
     """JAX's description of the target's chip; None for the CPU."""
     from ..mosaic import chips
     from ..mosaic.target import MosaicTarget
-    from ..triton.capabilities import KINDS
+    from ..triton.language.gpus import kind_with
     from ..triton.target import TritonTarget
 
     if isinstance(target, MosaicTarget):
         return chips.abstract_device(target.info.chip_version)
     if isinstance(target, TritonTarget):
-        kind = KINDS.get(target.capability, KINDS[90])
+        kind = kind_with(target.capability)
         return jax.sharding.AbstractDevice(kind, num_cores=None, platform=platform_of(target))
     return None
 

@@ -37,8 +37,6 @@ ROCM = 0  # In place of a compute capability.
 # The generations on which the tests hold every cell against XLA's compiler.
 COMPILED = (80, 90, 100)
 OLDEST = 80
-# A GPU of each, as JAX names it.
-KINDS = {80: "NVIDIA A100", 90: "NVIDIA H100", 100: "NVIDIA B200", ROCM: "gfx942"}
 
 
 def shared_memory(capability: int) -> int:

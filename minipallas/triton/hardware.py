@@ -19,5 +19,10 @@ class Gpu(Target):
         return self.capability == capabilities.ROCM
 
     @property
+    def warp_size(self) -> int:
+        """Some of AMD's GPUs have 32 threads in a warp, but 64 is safe for all."""
+        return 64 if self.is_rocm else 32
+
+    @property
     def shared_memory(self) -> int:
         return capabilities.shared_memory(self.capability)

@@ -20,6 +20,7 @@ from .capabilities import NIBBLES
 from .grid import WORKER, LaunchGrid, unravel
 from .hardware import Gpu
 from .signature import Signature
+from .visibility import barrier, expose, keep_in_order
 
 _ALIGNMENT = 16  # Bytes; XLA aligns every buffer at least this well.
 
@@ -46,11 +47,6 @@ def build_module(kernel: Kernel, signature: Signature, target: Gpu) -> ir.Module
             context.emit_kernel(list(entry.arguments))
             tt.return_([])
     return module
-
-
-def barrier() -> None:
-    """Makes each thread's earlier accesses visible to the other threads of its program."""
-    ir.Operation.create("gpu.barrier")
 
 
 class Context:
@@ -85,6 +81,8 @@ class Context:
         return self._values[value]
 
     def emit_kernel(self, pointers: Sequence[b.Value]) -> None:
+        for position in self._signature.shared:
+            expose(pointers[position], self.target)
         self.program_ids = self._grid.program_ids()
         if self._signature.takes_device:
             self.device_id = tt.load(pointers[len(self._signature.operands) - 1])
@@ -100,6 +98,8 @@ class Context:
             return
         points = functools.reduce(arith.muli, shared.values())
         loop = scf.ForOp(self.program_ids[WORKER], points, b.constant(self._grid.workers, b.INT32))
+        if self._signature.shared:
+            keep_in_order(loop)
         with ir.InsertionPoint(loop.body):
             self.program_ids |= unravel(loop.induction_variable, shared)
             self._emit_in_order(ordered, pointers)
@@ -114,8 +114,7 @@ class Context:
         size = self.kernel.grid[axes[0]].size
         end = self.dynamic_sizes[axes[0]] if size is None else b.constant(size, b.INT32)
         loop = scf.ForOp(b.constant(0, b.INT32), end, b.constant(1, b.INT32))
-        # Triton would otherwise issue a step's loads ahead of the barrier.
-        loop.attributes["tt.num_stages"] = ir.IntegerAttr.get(b.element_type(b.INT32), 1)
+        keep_in_order(loop)
         with ir.InsertionPoint(loop.body):
             self.program_ids[axes[0]] = loop.induction_variable
             self._emit_in_order(axes[1:], pointers)

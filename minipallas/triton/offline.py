@@ -7,7 +7,8 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from .capabilities import KINDS, shared_memory
+from .capabilities import shared_memory
+from .language.gpus import kind_with
 
 COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0}  # Tuning would need the GPU.
 
@@ -36,7 +37,7 @@ def offline_gpu(capability: int) -> Any:
     extension = "feature_extension: ACCELERATED_FEATURES" if capability >= 90 else ""
     major, minor = divmod(capability, 10)
     config = (
-        f'platform_name: "CUDA" device_description_str: "{KINDS.get(capability, "NVIDIA")}" '
+        f'platform_name: "CUDA" device_description_str: "{kind_with(capability)}" '
         f"gpu_device_info {{ cuda_compute_capability {{ major: {major} minor: {minor} "
         f"{extension} }} {' '.join(f'{name}: {value}' for name, value in limits.items())} }}"
     )

@@ -11,6 +11,7 @@ from ..lowering.ir import ArrayType, Buffer, Kernel
 from ..lowering.ir.indexing import all_written
 from .capabilities import NIBBLES
 from .grid import LaunchGrid
+from .visibility import shares_between_threads
 
 _INT32_SCALAR = ArrayType((), np.dtype(np.int32))
 
@@ -24,6 +25,8 @@ class Signature:
     Attributes:
         aliases: from operand numbers to result numbers.
         positions: the parameter of each buffer.
+        shared: the parameters through which threads see each other's writes. An aliased pair is
+            then reached through only one.
     """
 
     operands: tuple[ArrayType, ...]
@@ -31,6 +34,7 @@ class Signature:
     aliases: dict[int, int]
     positions: dict[Buffer, int]
     takes_device: bool
+    shared: tuple[int, ...]
 
     @classmethod
     def of(cls, kernel: Kernel) -> Signature:
@@ -53,7 +57,14 @@ class Signature:
         positions = {x: i for i, x in enumerate(kernel.operands, first)}
         positions |= {x: i for i, x in enumerate((*kernel.outputs, *scratch), len(operands))}
         aliases = {first + operand: result for operand, result in aliases.items()}
-        return cls(tuple(operands), tuple(results), aliases, positions, takes_device)
+        shared: set[int] = set()
+        if shares_between_threads(kernel):
+            same = {operand: len(operands) + result for operand, result in aliases.items()}
+            positions = {x: same.get(position, position) for x, position in positions.items()}
+            shared = {position for x, position in positions.items() if x.ref in written}
+        return cls(
+            tuple(operands), tuple(results), aliases, positions, takes_device, tuple(sorted(shared))
+        )
 
     @property
     def parameters(self) -> tuple[ArrayType, ...]:

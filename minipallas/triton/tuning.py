@@ -9,8 +9,10 @@ from .builder import padded
 from .hardware import Gpu
 from .language.params import MOST_WARPS, CompilerParams
 from .rules.registry import padded_bytes
+from .visibility import has_barrier
 
 _USUAL_WARPS = 4
+_MOST_THREADS = 1024
 # Code grows with the elements that each thread holds, and compile time with their square.
 _MOST_ELEMENTS_PER_WARP = 32 * 256
 # More warps would leave each thread too few registers for a tensor core's accumulator.
@@ -19,8 +21,11 @@ _ROWS_OF_A_WARP_GROUP = 64
 
 
 def num_warps(kernel: Kernel, target: Gpu) -> int:
-    if given := (kernel.compiler_params or CompilerParams()).num_warps:
-        return given
+    given = (kernel.compiler_params or CompilerParams()).num_warps
+    return min(given or _suitable_warps(kernel, target), _MOST_THREADS // target.warp_size)
+
+
+def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
     ops = list(kernel.body.walk())
     shapes = {x.shape for op in ops for x in op.results if not x.is_ref}
     largest = max((math.prod(padded(shape)) for shape in shapes), default=1)
@@ -41,7 +46,7 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     stages = (kernel.compiler_params or CompilerParams()).num_stages
     if stages is None:
         stages = 1 if target.is_rocm else 3
-    loops = [op for op in kernel.body.walk() if op.name == "for"]
+    loops = [x for x in kernel.body.walk() if x.name == "for" and not has_barrier(x.regions[0])]
     while stages > 1 and any(
         _staged_bytes(x, stages, target) > target.shared_memory for x in loops
     ):

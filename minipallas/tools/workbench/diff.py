@@ -135,6 +135,7 @@ def compare_script(
     upstream: bool,
     compile: bool,
     timeout: float,
+    ptx: bool = False,
 ) -> list[Comparison]:
     """Compares each recorded launch with its lowering by upstream, or else without `rules`."""
     targets = list({target.label: target for _, target in pairs}.values())
@@ -143,7 +144,8 @@ def compare_script(
     comparisons = []
     for launch, target in pairs:
         plain = dataclasses.replace(launch, overlay=rules.removed_from(launch.overlay))
-        trial = _Trial(plain, target, recording.inputs.get(launch), timeout if compile else None)
+        inputs, as_ptx = recording.inputs.get(launch), ptx or launch.mode == "ptx"
+        trial = _Trial(plain, target, inputs, timeout if compile else None, as_ptx)
         if theirs is None:
             before = trial.side("built-in rules", _lowered(plain, target))
         else:
@@ -165,8 +167,14 @@ class _Trial:
     """Measures lowerings of one launch. With a `timeout`, it also compiles them."""
 
     def __init__(
-        self, launch: Launch, target: Target, inputs: Arrays | None, timeout: float | None
+        self,
+        launch: Launch,
+        target: Target,
+        inputs: Arrays | None,
+        timeout: float | None,
+        ptx: bool,
     ) -> None:
+        self._ptx_of = target if ptx and platform_of(target) == "cuda" else None
         self._launch, self._target, self._timeout = launch, target, timeout
         # A kernel that talks to other devices cannot run alone.
         self._inputs = None if launch.mesh else inputs
@@ -197,7 +205,7 @@ class _Trial:
                 return side
         if self._inputs is not None:
             try:
-                side.values = module.simulate(self._inputs)
+                side.values = module.simulate(self._inputs, self._ptx_of)
             except MinipallasError as fault:
                 side.fault = f"{type(fault).__name__}: {fault.summary}"
         side.ulps = largest_error(side.values, self._reference)

@@ -13,7 +13,7 @@ from ...core.errors import ArgumentError
 
 _MODELS = {
     "7.5": ["T4"],
-    "8.0": ["A30", "A100"],
+    "8.0": ["A100", "A30"],
     "8.6": ["A10"],
     "8.9": ["L4", "L40", "RTX 4090"],
     "9.0": ["H100", "H200", "GH200"],
@@ -24,6 +24,16 @@ _MODELS = {
     "12.0": ["RTX PRO 4500", "RTX PRO 5000", "RTX PRO 6000"],
     "12.1": ["GB10"],
 }
+# Models that `GpuVersion` does not list, as patterns.
+_OTHER_MODELS = {
+    "7.0": "V100",
+    "8.0": "A800",
+    "8.6": r"A2|A10G|A16|A40|RTX 30\d0|RTX A\d{3,4}",
+    "8.9": r"L20|L40S|RTX 40\d0|RTX \d{4} Ada",
+    "9.0": "H20|H800",
+    "12.0": r"RTX 50\d0",
+}
+_PLATFORMS = ("gpu", "cuda", "rocm")
 _BRANDS = {"T4": "Tesla", "RTX 4090": "NVIDIA GeForce"}
 
 
@@ -91,17 +101,38 @@ def _devices() -> list[Any]:
 
 def is_gpu_device() -> bool:
     """Whether JAX is compiling for a GPU."""
-    return _devices()[0].platform in ("gpu", "cuda", "rocm")
+    return _devices()[0].platform in _PLATFORMS
 
 
 def get_gpu_info() -> GpuInfo:
     """The GPU that JAX is compiling for. Where it names none, an H100."""
-    for device in _devices():
+    devices = _devices()
+    for device in devices:
+        kind = device.device_kind
         for version in GpuVersion:
-            if re.search(rf"\b{version.value}\b", device.device_kind):
+            if re.search(rf"\b{version.value}\b", kind):
                 return get_gpu_info_from_version(version)
-        if device.device_kind.startswith("gfx"):
-            return _info(device.device_kind)
-        if arch_name := getattr(device, "compute_capability", None):
-            return _info(arch_name)
+        if kind.startswith("gfx"):
+            return _info(kind)
+        # Only a real device says what it can do.
+        for real in (x for x in devices if x.device_kind == kind):
+            if arch_name := getattr(real, "compute_capability", None):
+                return _info(arch_name)
+        for arch_name, models in _OTHER_MODELS.items():
+            if re.search(rf"\b({models})\b", kind):
+                return _info(arch_name)
+        if kind and device.platform in _PLATFORMS:
+            raise ArgumentError(
+                function="get_gpu_info",
+                argument="the device",
+                problem=f"is of the kind {kind!r}, whose architecture minipallas does not know",
+                remedy="In the AbstractDevice, name a GPU of the same generation, such as "
+                '"NVIDIA A100", "NVIDIA L4", "NVIDIA H100" or "gfx942".',
+            )
     return get_gpu_info_from_version(GpuVersion.H100)
+
+
+def kind_with(capability: int) -> str:
+    """How JAX names some GPU of a compute capability, which is 0 for ROCm."""
+    models = _MODELS.get(f"{capability // 10}.{capability % 10}")
+    return _device_kind(models[0]) if models else "" if capability else "gfx942"

@@ -16,7 +16,7 @@ class CompilerParams:
 
     Attributes:
         num_warps: how many warps run each program; a power of two up to 32. The default is 4, or
-            more for a kernel with very large values.
+            more for a kernel with very large values. ROCm gets at most 16.
         num_stages: at most how many iterations of a loop have their loads in flight at once. The
             default is 3 on CUDA and 1 on ROCm.
     """

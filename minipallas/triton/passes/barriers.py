@@ -1,13 +1,15 @@
 """Orders a program's accesses to the same memory.
 
 Triton spreads a tensor over threads as it likes, so the thread that reads an element need not be
-the one that wrote it. Without a barrier between the two, the read may see the old value.
+the one that wrote it. Without a barrier between the two, the read may see the old value. Likewise,
+one thread takes or releases a lock for all, so barriers keep the others' accesses inside it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...lowering.analysis.dependence import takes_locks
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.overlap import may_meet
 from ...lowering.ir import Kernel, Op, Region, Trait, Value
@@ -29,6 +31,9 @@ class _Plan:
     def __init__(self, kernel: Kernel) -> None:
         self._footprints = footprints = Footprints(kernel)
         self._tracked = {x.op: x for memory in footprints.written for x in footprints.of(memory)}
+        self._signals = _signals(kernel)
+        self._private = {x.ref for x in kernel.with_role("scratch")}
+        self._private |= {op.result for op in kernel.body.walk() if op.name == "alloc"}
         self.before: set[Op] = set()
         self.after: set[Region] = set()
         self._order(kernel.body, [])
@@ -51,24 +56,45 @@ class _Plan:
         return pending
 
     def _order_loop(self, loop: Op, before: list[Op]) -> list[Op]:
+        inside = [op for region in loop.regions for op in region.walk() if op in self._tracked]
+        # A barrier ahead of the loop runs once, and leaves the loop free to be pipelined.
+        if self._any_clash(before, inside):
+            self.before.add(loop)
+            before = []
         pending = before
         for region in loop.regions:
             pending = self._order(region, pending)
-        inside = [op for region in loop.regions for op in region.walk() if op in self._tracked]
         # What one round leaves pending may stay so for any number of later ones.
         carried = [op for op in pending if op in inside]
-        too_many = len(carried) * len(inside) > _MOST_PENDING**2
-        if too_many or any(self._clash(x, y, loop) for x in carried for y in inside):
+        if self._any_clash(carried, inside, loop):
             self.after.add(loop.regions[-1])
         # A loop may end at its test, before its body has run at all.
         return list(dict.fromkeys([*before, *inside]))
 
+    def _any_clash(self, earlier: list[Op], later: list[Op], loop: Op | None = None) -> bool:
+        if len(earlier) * len(later) > _MOST_PENDING**2:
+            return True
+        return any(self._clash(x, y, loop) for x in earlier for y in later)
+
     def _clash(self, first: Op, second: Op, loop: Op | None = None) -> bool:
         """Whether two accesses need ordering; with `loop`, when in different rounds of it."""
         a, b = self._tracked[first], self._tracked[second]
+        is_public = self._private.isdisjoint((a.memory, b.memory))
+        if is_public and (first in self._signals) != (second in self._signals):
+            return True
         if a.memory is not b.memory or not (a.writes or b.writes) or _commute(first, second):
             return False
         return may_meet(self._footprints, a, b, loop)
+
+
+def _signals(kernel: Kernel) -> set[Op]:
+    """The accesses by which programs may order their others, if any program can listen."""
+    ops = list(kernel.body.walk())
+    used = {x for op in ops for x in op.operands}
+    used |= {x for op in ops for region in op.regions for x in region.results}
+    signals = {op for op in ops if op.has(Trait.UPDATE) or op.params.get("volatile")}
+    listens = takes_locks(kernel) or any(not used.isdisjoint(op.results) for op in signals)
+    return signals if listens else set()
 
 
 def _commute(first: Op, second: Op) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -28,12 +28,12 @@ class Legend:
     """What messages say in place of addresses, since XLA strips all locations from the PTX.
 
     Attributes:
-        names: by the number of the parameter.
+        names: for each parameter, those of the refs that it stands for.
         lines: for each parameter, the user's lines that access it in each way.
     """
 
     location: Location | None = None
-    names: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    names: Sequence[tuple[int, str]] = ()
     lines: Sequence[tuple[int, Kind, Location | None]] = ()
 
     @classmethod
@@ -44,11 +44,11 @@ class Legend:
             if op.has(Trait.ACCESS) and (number := numbers.get(op.operands[0].root)) is not None:
                 kind = Kind.WRITE if any(True for _ in views_written(op)) else Kind.READ
                 lines.append((number, Kind.ATOMIC if op.has(Trait.UPDATE) else kind, op.location))
-        return cls(kernel.location, {n: ref.name for ref, n in numbers.items()}, lines)
+        return cls(kernel.location, [(n, ref.name) for ref, n in numbers.items()], lines)
 
     def memory(self, numbers: Sequence[int], array: np.ndarray, writable: bool) -> Memory:
         """The memory that the parameters with these numbers point to."""
-        names = [self.names[number] for number in numbers if number in self.names]
+        names = [name for number, name in self.names if number in numbers]
         lines = {}
         for kind in Kind:
             found = {at for n, way, at in self.lines if n in numbers and way is kind}

@@ -10,6 +10,7 @@ from .. import builder as b
 from ..bindings import ir, scf
 from ..builder import Value
 from ..module import Context
+from ..visibility import has_barrier, keep_in_order
 from .registry import any_dtype_emitter
 
 
@@ -35,6 +36,8 @@ def _device_id(context: Context, op: Op) -> Value:
 @any_dtype_emitter("for")
 def _for(context: Context, op: Op, lower: Value, upper: Value, *carry: Value) -> list[Value]:
     loop = scf.ForOp(lower, upper, b.full_like(lower, 1), carry)
+    if has_barrier(op.regions[0]):
+        keep_in_order(loop)
     with ir.InsertionPoint(loop.body):
         scf.yield_(context.emit_region(op.regions[0], list(loop.body.arguments)))
     return list(loop.results)

@@ -22,8 +22,9 @@ from .. import builder as b
 from ..addressing import Located, Position, Ref, linear, pointer_as
 from ..bindings import arith, ir, tt
 from ..builder import Value
-from ..module import Context, barrier
+from ..module import Context
 from ..passes.limits import GPU_SPACES, SPACE_REMEDY
+from ..visibility import barrier
 from .arithmetic import compare
 from .registry import TARGET, any_dtype_emitter, emitter, only_if, reject
 

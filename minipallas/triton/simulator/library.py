@@ -66,6 +66,8 @@ def _call_library(op: Op, program: Program) -> Step:
 @HANDLERS.handles("tt.elementwise_inline_asm")
 def _inline_assembly(op: Op, program: Program) -> Step:
     text = op.attributes["asm_string"].strip()
+    if not text and op.type.dtype is None:  # It only hides a pointer's uses from the compiler.
+        return lambda frame, pointer: pointer
     match = re.fullmatch(r"(\w+)\.approx(\.ftz)?\.b?f\d\d(x2)?\s+\$0,\s*\$1;", text)
     if not match or match[1] not in _INSTRUCTIONS:
         raise program.gap(op, f"with the assembly {text[:80]!r}")

@@ -1,0 +1,41 @@
+"""Makes one thread's accesses visible to another, whatever the compiler would do to them.
+
+A barrier alone is not enough. Triton's pipeliner issues a loop's loads rounds ahead, past any
+barrier. And XLA promises LLVM that nothing else reaches what a parameter points to, so that LLVM
+moves and deletes accesses across barriers, and across accesses through an alias.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..lowering.ir import Kernel, Region
+from . import builder as b
+from .bindings import ir, tt
+from .hardware import Gpu
+
+
+def barrier() -> None:
+    """Makes each thread's earlier accesses visible to the other threads of its program."""
+    ir.Operation.create("gpu.barrier")
+
+
+def has_barrier(region: Region) -> bool:
+    return any(op.name in ("debug_barrier", "swap") for op in region.walk())
+
+
+def shares_between_threads(kernel: Kernel) -> bool:
+    """Whether a thread may touch what another has. If not, the compiler can do no harm."""
+    reuses_scratch = kernel.num_dynamic_bounds and kernel.with_role("scratch")
+    return bool(kernel.ordered_axes or reuses_scratch) or has_barrier(kernel.body)
+
+
+def keep_in_order(loop: Any) -> None:
+    """Stops the pipelining of an `scf.for`."""
+    loop.attributes["tt.num_stages"] = ir.IntegerAttr.get(b.element_type(b.INT32), 1)
+
+
+def expose(pointer: b.Value, target: Gpu) -> None:
+    """Hands a pointer to assembly of no instructions. From then on, any barrier may use it."""
+    constraints = "=v,v" if target.is_rocm else "=l,l"
+    tt.ElementwiseInlineAsmOp([pointer.type], "", constraints, False, 1, [pointer])
