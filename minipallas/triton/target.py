@@ -25,6 +25,7 @@ from .hardware import Gpu
 from .language.gpus import get_gpu_info
 from .module import build_module, function_name
 from .passes import limits, ordering
+from .passes.aliases import separate_stale_inputs
 from .passes.barriers import insert_barriers
 from .passes.scratch import has_allocations, hoist_allocations
 from .payload import CustomCall, Payload
@@ -52,7 +53,7 @@ class TritonTarget(Gpu):
             Check(untouched_dtypes),
             Check(ordering.accumulators, when=ordering.has_several_steps),
             Pass("order", ordering.order_axes, when=ordering.has_several_steps),
-            Pass("aliases", ordering.separate_stale_inputs, when=lambda kernel: kernel.aliases),
+            Pass("aliases", separate_stale_inputs, when=lambda kernel: kernel.aliases),
             Legalise(only_new=True, when=lambda kernel: not all(op.rule for op in kernel.walk())),
             Pass("barriers", insert_barriers),
             Pass("scratch", hoist_allocations, when=has_allocations),

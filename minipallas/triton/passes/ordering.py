@@ -5,16 +5,13 @@ An accumulator across steps is refused, since a loop in the kernel does the same
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 
 from ...core.errors import HazardError, MinipallasError
 from ...lowering.analysis.dependence import Dependences, Verdict, takes_locks
-from ...lowering.analysis.footprints import Footprint, Footprints
-from ...lowering.ir import Buffer, Kernel, Trait, Value
+from ...lowering.analysis.footprints import Footprint
+from ...lowering.ir import Kernel, Trait, Value
 from ...lowering.passes.axis_splitting import axis_labels
-from ...lowering.passes.snapshots import snapshot, stale_inputs
-from ...lowering.rewriter import Rewriter
 from ..hardware import Gpu
 
 _REMEDY = (
@@ -91,23 +88,3 @@ def order_axes(kernel: Kernel) -> Kernel:
         verb = "depend" if verdict is Verdict.CARRIED else "may depend"
         reasons.setdefault(axis, f"its steps {verb} on each other through {name}")
     return kernel.replace(ordered_axes=dict(sorted(reasons.items()))) if reasons else kernel
-
-
-def separate_stale_inputs(kernel: Kernel) -> Kernel:
-    """Makes a step read an aliased input as it was, although the output is the same memory."""
-    stale = stale_inputs(Footprints(kernel))
-    if stale and kernel.ordered_axes:
-        return snapshot(kernel, stale)
-    # No step sees what another wrote, so each block is as it was when the call began.
-    for source in stale:
-        copy = dataclasses.replace(
-            source, role="input", ref=Value(source.ref.type, name=source.ref.name)
-        )
-        kernel = _redirected(kernel.with_copy_of(source, copy), source, copy)
-    return kernel
-
-
-def _redirected(kernel: Kernel, source: Buffer, copy: Buffer) -> Kernel:
-    rewriter = Rewriter(kernel)
-    rewriter.mapping[source.ref] = copy.ref
-    return kernel.replace(body=rewriter.rewrite_region(kernel.body))
