@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -95,9 +96,30 @@ custom_call = mlir.custom_call
 dtype_to_ir_type = mlir.dtype_to_ir_type
 
 
+# The primitives that are known to be this package's or JAX's.
+_built_in: set[Primitive] = set()
+_PACKAGES = ("jax.", __name__.removesuffix("core.compat"))
+
+
+@functools.cache
+def is_built_in(primitive: Primitive) -> bool:
+    """Whether it is not a user's. JAX keeps no list of its own, but each is in some module."""
+    if primitive not in _built_in:
+        modules = [x for name, x in sys.modules.copy().items() if x and name.startswith(_PACKAGES)]
+        members = (x for module in modules for x in list(vars(module).values()))
+        _built_in.update(x for x in members if Primitive in type(x).__mro__)
+    return primitive in _built_in
+
+
+def own_primitive(name: str) -> Primitive:
+    """A primitive of this package, as yet with no rules."""
+    _built_in.add(primitive := Primitive(name))
+    return primitive
+
+
 def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
     """A primitive with a list of results, whose `abstract_eval` returns (avals, effects)."""
-    primitive = Primitive(name)
+    primitive = own_primitive(name)
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(abstract_eval)
     return primitive

@@ -83,7 +83,7 @@ def inner_grid(indices: Sequence[Any], sizes: Sequence[Any]) -> Iterator[None]:
 
 
 def _axis_primitive(name: str) -> Any:
-    primitive = compat.Primitive(name)
+    primitive = compat.own_primitive(name)
     primitive.def_abstract_eval(lambda axis: compat.ShapedArray((), np.int32))
     return primitive
 

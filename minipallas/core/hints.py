@@ -42,7 +42,7 @@ def delay(nanos: Any) -> None:
 
 def hint_primitive(name: str) -> Any:
     """A primitive that returns its operand, with a promise about it in the parameter `values`."""
-    primitive = compat.Primitive(name)
+    primitive = compat.own_primitive(name)
     primitive.def_abstract_eval(lambda x, values: x)
     primitive.def_impl(lambda x, values: x)
     compat.register_lowering(primitive, lambda ctx, x, values: [x])

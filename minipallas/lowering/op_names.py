@@ -6,8 +6,6 @@ import difflib
 import gc
 from typing import Any
 
-from jax import lax
-
 from ..core import compat
 from ..core.errors import ArgumentError
 from ..core.location import Location
@@ -17,9 +15,9 @@ _primitive_names: set[str] = set()
 
 
 def op_name(primitive: Any) -> str:
-    """A primitive's name, unless it is a user's that has taken the name of one of JAX's."""
+    """A primitive's name, unless it is a user's that has taken the name of a defined op."""
     name = primitive.name
-    is_impostor = name in DEFINITIONS and getattr(lax, f"{name}_p", primitive) is not primitive
+    is_impostor = name in DEFINITIONS and not compat.is_built_in(primitive)
     return f"{name} (not JAX's)" if is_impostor else name
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import mlir
 
 import minipallas as pl
 from minipallas import lowering
@@ -12,7 +13,7 @@ from minipallas.core import compat
 from minipallas.lowering.importer import memory
 from minipallas.lowering.passes import simplification
 from minipallas.triton import builder
-from tests.helpers import copy_kernel, elementwise, every_mode, ramp
+from tests.helpers import copy_kernel, elementwise, every_mode, ramp, run_source
 
 X = ramp(8, 128)
 
@@ -91,3 +92,26 @@ def test_check_follows_the_interpret_mode_of_the_call():
     with pytest.raises(pl.MemorySpaceError) as caught:
         call(X)
     assert pl.check(call, X, targets="cpu").problems[0].summary == caught.value.summary
+
+
+@pytest.mark.parametrize("name", ["add", "copy", "for", "jit", "load", "pjit", "roll", "squeeze"])
+def test_a_users_primitive_may_have_any_name(name):
+    triple = own_primitive(name)
+    mlir.register_lowering(triple, mlir.lower_fun(lambda x: x * 3, multiple_results=False))
+    np.testing.assert_array_equal(elementwise(triple.bind, interpret=True)(X), X * 3)
+    with pytest.raises(pl.UnsupportedOpError, match="no rule"):
+        elementwise(triple.bind, interpret="triton")(X)
+    with lowering.override(lowering.expand(triple, lambda x: x * 3)):
+        np.testing.assert_array_equal(elementwise(triple.bind, interpret="mosaic")(X), X * 3)
+
+
+def test_no_primitive_of_jaxs_or_ours_is_taken_for_a_users():
+    source = """
+        import gc, minipallas.tpu, minipallas.triton
+        from minipallas.core.compat import Primitive, is_built_in
+        from minipallas.tools.targets import named_targets
+        named_targets()
+        found = [x for x in gc.get_objects() if issubclass(type(x), Primitive)]
+        print(len(found) > 300, [x for x in found if not is_built_in(x)])
+    """
+    assert run_source(source) == "True []\n"

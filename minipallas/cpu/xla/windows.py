@@ -49,7 +49,7 @@ def _batch_write(axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
 
 
 def _primitive(name: str, meaning: Any, abstract_eval: Any, batch: Any) -> Any:
-    primitive = compat.Primitive(name)
+    primitive = compat.own_primitive(name)
     primitive.def_abstract_eval(abstract_eval)
     compat.register_lowering(primitive, compat.lower_fun(meaning, multiple_results=False))
     compat.batching_rules[primitive] = batch

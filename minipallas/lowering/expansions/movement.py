@@ -34,7 +34,7 @@ def value_primitive(name: str, meaning: Callable[..., Array]) -> Any:
         function = functools.partial(meaning, **params)
         return jax.vmap(function, tuple(dims), axis_size=axis_data.size)(*args), 0
 
-    primitive = compat.Primitive(name)
+    primitive = compat.own_primitive(name)
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(meaning)
     compat.batching_rules[primitive] = batch

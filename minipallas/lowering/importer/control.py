@@ -107,7 +107,7 @@ def _source(jaxpr: Any, atom: Any) -> tuple[Any, Any]:
     """Looks through changes of weak type, and returns the atom with the equation that made it."""
     for eqn in reversed(jaxpr.eqns):
         if any(atom is variable for variable in eqn.outvars):
-            if eqn.primitive.name != "convert_element_type":
+            if eqn.primitive is not lax.convert_element_type_p:
                 return atom, eqn
             if eqn.invars[0].aval.dtype != atom.aval.dtype:
                 return atom, eqn
@@ -120,7 +120,7 @@ def _counts(jaxpr: Any, argument: Any, result: Any) -> bool:
     if argument.aval.shape or argument.aval.dtype not in (np.int32, np.int64):
         return False
     eqn = _source(jaxpr, result)[1]
-    if eqn is None or eqn.primitive.name != "add":
+    if eqn is None or eqn.primitive is not lax.add_p:
         return False
     left, right = (_source(jaxpr, atom)[0] for atom in eqn.invars)
     return left is argument and isinstance(right, compat.Literal) and bool(right.val == 1)
@@ -218,7 +218,7 @@ def _as_counted_loop(
     """Imports `while i < limit: ...; i += 1` as a `for`. Returns None for any other loop."""
     test, body = (compat.open_jaxpr(params[key])[0] for key in ("cond_jaxpr", "body_jaxpr"))
     comparison = _source(test, test.outvars[0])[1]
-    if comparison is None or comparison.primitive.name != "lt" or test.effects:
+    if comparison is None or comparison.primitive is not lax.lt_p or test.effects:
         return None
     left, right = (_source(test, atom)[0] for atom in comparison.invars)
     tested, arguments = test.invars[len(test_constants) :], body.invars[len(constants) :]

@@ -25,7 +25,6 @@ from ..failures import blame
 from ..ir import ArrayType, RefType, Trait, Type, Value, is_64_bit
 from ..ir.indexing import Access
 from ..ir.ops import DEFINITIONS
-from ..op_names import op_name
 
 Handler = Callable[["Importer", Any, list[Value]], Sequence[Value]]
 # How to import the primitives that do not become one op of the same name.
@@ -176,7 +175,7 @@ class Importer(Builder):
         return list(map(read, jaxpr.outvars))
 
     def _equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-        handler = _HANDLERS.get(op_name(eqn.primitive))
+        handler = _HANDLERS.get(eqn.primitive.name) if compat.is_built_in(eqn.primitive) else None
         if handler is None:
             avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
             extended = [aval for aval in avals if not isinstance(aval.dtype, np.dtype)]
