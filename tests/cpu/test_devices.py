@@ -15,7 +15,7 @@ ANY = pl.BlockSpec(memory_space=pl.ANY)
 X = ramp(32, 128)
 
 
-def on_mesh(kernel, mode, out_shape=None, shape=(4,), barrier=True):
+def on_mesh(kernel, mode, out_shape=None, shape=(4,), barrier=True, out_spec=ANY):
     names = ("x", "y")[: len(shape)]
     kinds = (jax.sharding.AxisType.Auto,) * len(shape)
     mesh = jax.make_mesh(shape, names, kinds, devices=jax.devices("cpu")[:4])
@@ -23,7 +23,7 @@ def on_mesh(kernel, mode, out_shape=None, shape=(4,), barrier=True):
         kernel,
         out_shape or f32(8, 128),
         in_specs=[ANY],
-        out_specs=ANY,
+        out_specs=out_spec,
         scratch_shapes=[pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.DMA((4,))],
         compiler_params=pltpu.CompilerParams(collective_id=0 if barrier else None),
         interpret=mode,
@@ -51,6 +51,27 @@ def all_gather(x_ref, o_ref, sent, received):
 def test_a_ring_gathers_everything(mode):
     result = on_mesh(all_gather, mode, f32(4, 8, 128))(X)
     assert_array_equal(result.reshape(4, 32, 128), np.stack([X] * 4))
+
+
+@tpu_modes
+def test_a_sum_may_start_from_a_slot_that_the_sender_chose(mode):
+    def kernel(x_ref, o_ref, sent, received):
+        def add_left_neighbour(slots, own):
+            me = lax.axis_index("x")
+            barrier = pltpu.get_barrier_semaphore()
+            pl.semaphore_signal(barrier, device_id=((me + 3) % 4,))
+            pl.semaphore_wait(barrier)
+            right = ((me + 1) % 4,)
+            pltpu.async_remote_copy(x_ref, slots.at[me % 2], sent, received.at[0], right).wait()
+            pltpu.sync_copy(x_ref, own)
+            slots[1 - me % 2] += own[...]
+            o_ref[...] = slots[1 - me % 2]
+
+        types = pltpu.VMEM((2, 8, 128), jnp.float32), pltpu.VMEM((8, 128), jnp.float32)
+        pl.run_scoped(add_left_neighbour, *types)
+
+    result = on_mesh(kernel, mode, out_spec=pl.BlockSpec())(X)
+    assert_array_equal(result, X + np.roll(X, 8, axis=0))
 
 
 @tpu_modes

@@ -16,7 +16,7 @@ from ..ir.indexing import Access, Index, Range, views_read, views_written
 from .assumptions import Assumptions, Condition
 from .forms import Forms
 from .integers import bounds_of
-from .linear import Lane, Linear
+from .linear import Axis, Lane, Linear
 from .variation import Causes, Variation, deciders, memory_of
 
 # For each op around an access: the op, its position, and which of its regions holds the access.
@@ -244,7 +244,7 @@ class Footprints:
         buffer, local = self.buffers.get(view.root), list(whole.local)
         for dimension, span in zip(buffer.visible_dims if buffer else range(len(local)), spans):
             local[dimension] = span
-        return whole.replace(
+        footprint = whole.replace(
             op=op,
             position=position,
             reads=view in views_read(op),
@@ -253,6 +253,12 @@ class Footprints:
             exact=exact and op.definition is not FOREIGN,
             place=place,
         )
+        is_remote = footprint.writes and (op.params.get("has_device") or op.params.get("has_core"))
+        if is_remote and not _is_alike_on_every_device(footprint):
+            # What arrives here is placed by the sender's indices, and under its conditions.
+            anywhere = dataclasses.replace(place, conditions=())
+            return footprint.replace(local=whole.local, exact=False, place=anywhere)
+        return footprint
 
     def _selection(self, index: Index) -> tuple[list[Span], bool]:
         """The spans of an index, and whether they are exact."""
@@ -318,6 +324,16 @@ def block_spans(forms: Forms, buffer: Buffer) -> tuple[Span, ...]:
 def block_start(dim: BlockDim, index: Any) -> Any:
     """The position in the array of a block's first element. Padding comes before position 0."""
     return index - dim.padding[0] if isinstance(dim, Element) else index * dim.block_size
+
+
+def _is_alike_on_every_device(footprint: Footprint) -> bool:
+    """Whether it follows from grid indices and loop counters alone."""
+    place = footprint.place
+    counters = [loop.counter for loop in place.loops if loop.counter]
+    forms = [span.start for span in footprint.local] + [form for form, _ in place.conditions]
+    forms += [limit for counter in counters for limit in (counter.lower, counter.upper)]
+    shared = {counter.value.atom for counter in counters}
+    return all(isinstance(x, Axis) or x in shared for form in forms for x in form.leaves())
 
 
 def _whole(shape: Sequence[int]) -> tuple[Span, ...]:
