@@ -126,6 +126,26 @@ def test_a_block_that_comes_back_on_a_dynamic_grid_is_refused_on_a_tpu():
     assert "returns to it" in str(pl.check(call, i32(), targets="tpu").problems[0])
 
 
+@pytest.mark.parametrize(
+    ("index_map", "comes_back"),
+    [
+        (lambda i, j, table: (j, table[0]), True),
+        (lambda i, j, table: (j, table[j]), True),
+        (lambda i, j, table: (j + table[0], 0), True),
+        (lambda i, j, table: (j, table[i]), False),
+        (lambda i, j, table: (table[j], 0), False),
+    ],
+)
+def test_a_block_that_comes_back_whatever_the_data_is_refused_on_a_tpu(index_map, comes_back):
+    def kernel(table, o):
+        o[...] = jnp.full(TILE, pl.program_id(0))
+
+    spec = pltpu.PrefetchScalarGridSpec(1, (2, 2), out_specs=pl.BlockSpec(TILE, index_map))
+    call = pl.pallas_call(kernel, i32(32, 256), grid_spec=spec)
+    problems = pl.check(call, i32(2), targets="tpu").problems
+    assert [type(x) for x in problems] == ([pl.HazardError] if comes_back else [])
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("height", [8, 64])
 @pytest.mark.parametrize("through", ["alias", "scratch", "value"])

@@ -64,18 +64,33 @@ def sample(forms: Forms, sizes: list[int | None], buffer: Buffer) -> Sample:
     )
 
 
-def revisited_block(footprints: Footprints, buffer: Buffer) -> tuple[int, ...] | None:
-    """A block that the grid certainly leaves and comes back to, if one is found."""
+def revisited_block(footprints: Footprints, buffer: Buffer) -> tuple[int | None, ...] | None:
+    """A block that the grid certainly leaves and comes back to, if one is found.
+
+    It does so whatever the data. An index that depends on the data is given as None.
+    """
     sizes = footprints.kernel.sizes
     if 0 in sizes or not buffer.block or has_a_block_for_each_run(footprints, buffer):
         return None
-    indices = [x for x in sample(footprints.forms, sizes, buffer).indices if x is not None]
-    if len(indices) < len(buffer.block):
+    points, indices = sample(footprints.forms, sizes, buffer)
+    known = [index for index in indices if index is not None]
+    unknown = [value for value, index in zip(buffer.index_map.results, indices) if index is None]
+    causes = footprints.variation.of(unknown)
+    axes = [cause for cause in causes if isinstance(cause, int)]
+    block = footprints.whole_block(buffer.ref)
+    distances = step_distances(footprints, block, block) or ()
+    # Two steps that differ in any of these have different blocks.
+    differences = known + [points[axis] for axis, x in enumerate(distances) if x == (0, 0)]
+    if len(axes) < len(causes) or not differences:
         return None
-    steps = np.stack(indices, axis=1)
-    moves = np.concatenate([[True], (steps[1:] != steps[:-1]).any(axis=1)])
-    blocks, visits = np.unique(steps[moves], axis=0, return_counts=True)
-    return tuple(map(int, blocks[visits.argmax()])) if visits.max() > 1 else None
+    visits = np.cumsum(np.diff(differences, prepend=0).any(axis=0))
+    # Two steps that agree in all of these have the same block.
+    identities = np.stack(known + [points[axis] for axis in axes] or differences, axis=1)
+    _, first, which = np.unique(identities, axis=0, return_index=True, return_inverse=True)
+    returns = visits != visits[first][which.ravel()]
+    if not returns.any():
+        return None
+    return tuple(None if index is None else int(index[returns.argmax()]) for index in indices)
 
 
 def has_overlapping_blocks(footprints: Footprints, buffer: Buffer) -> bool:

@@ -82,10 +82,11 @@ def revisit_hazard(footprints: Footprints, buffer: Buffer, target: str) -> Minip
     fate = "a block that has been written back is never read in again"
     if buffer.role != "output":
         fate = "what the kernel wrote to an input's block is dropped when the block moves"
+    shown = str(block).replace("None", "?")
     return HazardError(
         target=target,
         operand=f"the {buffer.role} {buffer.label}",
-        reason=f"the grid leaves its block {block} and returns to it later, but {fate}",
+        reason=f"the grid leaves its block {shown} and returns to it later, but {fate}",
         remedy="Reorder the grid so that the axes which its index_map ignores come last.",
         location=buffer.location,
     )

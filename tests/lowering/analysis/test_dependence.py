@@ -252,7 +252,10 @@ def test_what_is_said_of_blocks_is_true(seeds):
             visits = collections.Counter(x for x, _ in itertools.groupby(x[1][0] for x in steps))
             revisited = index_maps.revisited_block(footprints, buffer)
             found = index_maps.has_overlapping_blocks(footprints, buffer)
-            assert revisited is None or visits[revisited] > 1, Blame(seed)
+            if revisited is not None:
+                again = (block for block, count in visits.items() if count > 1)
+                matches = (all(x in (None, y) for x, y in zip(revisited, each)) for each in again)
+                assert any(matches), Blame(seed)
             assert overlaps or not found, Blame(seed)
             if case.is_plain and is_static:
                 assert (revisited is not None) == (visits.total() > len(visits)), Blame(seed)
