@@ -29,10 +29,22 @@ def _tangents(launch: Launch, operands: Iterable[Operand]) -> list[Operand]:
 
 def _constant_inputs(launch: Launch, tangents: Sequence[Any]) -> set[int]:
     """The inputs that need no tangent ref. A ref of zeros would give NaN beside an infinity."""
-    if "dma_start" in launch.primitive_names:
-        return set()  # A copy needs a source for the tangent of its destination.
     zero = {i for i, tangent in enumerate(tangents) if isinstance(tangent, compat.Zero)}
-    return zero - launch.changed_inputs
+    constant = zero - launch.changed_inputs
+    if "dma_start" not in launch.primitive_names:
+        return constant
+    return {position for position in constant if not _is_copied(launch, position)}
+
+
+def _is_copied(launch: Launch, position: int) -> bool:
+    """Whether a DMA reads this input's floats, and so needs a source for their tangent too."""
+    if not has_tangent(launch.inputs[position].aval):
+        return False
+    try:
+        _differentiate_kernel(launch, {position})
+    except TransformationError:  # If that has another cause, the real derivative meets it again.
+        return True
+    return False
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:

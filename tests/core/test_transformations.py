@@ -179,6 +179,19 @@ def test_jvp_is_finite_where_only_a_constant_input_has_no_derivative(mode, captu
     close(jvp(call), jvp(root))
 
 
+@tpu_modes
+def test_jvp_is_finite_for_a_constant_input_that_no_dma_reads(mode):
+    def kernel(x_ref, copied_ref, zero_ref, o_ref):
+        pl.when(pl.program_id(0) == 0)(lambda: pltpu.sync_copy(copied_ref, o_ref))
+        o_ref[...] += x_ref[...] * 2 + jnp.sqrt(zero_ref[...])
+
+    x = ramp(8, 128)
+    call = pl.pallas_call(kernel, x, grid=2, interpret=mode)
+    value, tangent = jax.jvp(lambda y: call(y, x, x * 0), (x,), (x,))
+    assert_array_equal(value, x * 5)
+    assert_array_equal(tangent, x * 4)
+
+
 @pytest.mark.parametrize("mode", [True, "triton"])
 def test_jvp_of_what_fills_a_masked_load_of_a_constant(mode):
     def kernel(x_ref, y_ref, o_ref):
