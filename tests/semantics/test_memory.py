@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from tests.helpers import copy_kernel, every_mode, i32, stages_of
+from tests.helpers import copy_kernel, every_mode, i32, stages_of, tpu_modes
 from tests.mosaic import harness as mosaic
 from tests.semantics.memory_cases import CASES, TILE, A, X, aliased, rows
 from tests.triton import harness as triton
@@ -201,6 +201,12 @@ def sum_into_the_slot_that_is_not_reset(x, o, scratch):
     o[...] = scratch[1]
 
 
+def sum_into_scratch_after_resetting_the_output(x, o, scratch):
+    o[...] = x[...]
+    scratch[0] += x[...]
+    o[...] = scratch[0]
+
+
 def atomic_into_an_output(x, o, scratch):
     plt.atomic_max(o, ..., x[...])
 
@@ -213,6 +219,7 @@ def atomic_into_an_output(x, o, scratch):
         sum_through_a_conversion,
         sum_into_scratch,
         sum_into_the_slot_that_is_not_reset,
+        sum_into_scratch_after_resetting_the_output,
         atomic_into_an_output,
     ],
 )
@@ -222,12 +229,22 @@ def test_a_sum_into_nothing_is_refused_before_it_runs(kernel, mode):
         jax.jit(call).lower(A)
 
 
-def test_a_sum_that_reaches_no_output_is_accepted():
-    def kernel(x, o, scratch):
-        scratch[...] += x[...]
-        o[...] = jnp.where(x[...] < 0, scratch[...], x[...])
+def sum_that_is_not_selected(x, o, scratch):
+    scratch[...] += x[...]
+    o[...] = jnp.where(x[...] < 0, scratch[...], x[...])
 
-    assert_array_equal(pl.pallas_call(kernel, A, scratch_shapes=[i32(*TILE)])(A), A)
+
+def sum_that_is_overwritten(x, o, scratch):
+    scratch[...] += x[...]
+    o[...] = scratch[...]
+    pl.when(pl.program_id(0) == 1)(lambda: o.set(x[...]))
+
+
+@tpu_modes
+@pytest.mark.parametrize("kernel", [sum_that_is_not_selected, sum_that_is_overwritten])
+def test_a_sum_that_reaches_no_result_is_accepted(kernel, mode):
+    call = pl.pallas_call(kernel, A, grid=2, scratch_shapes=[i32(*TILE)], interpret=mode)
+    assert_array_equal(call(A), A)
 
 
 def test_a_sum_into_memory_that_was_asked_to_be_zero_is_accepted():

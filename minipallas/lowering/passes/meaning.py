@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...core.dtypes import is_float
 from ...core.errors import KernelSignatureError, MinipallasError, UninitializedReadError
 from ..analysis.footprints import Footprint, Footprints
-from ..analysis.overlap import step_distances
+from ..analysis.overlap import may_come_after, may_follow, step_distances
 from ..ir import Kernel, Op, Trait, Value
 from ..ir.indexing import Access, views_written
 
@@ -91,11 +91,14 @@ def _uninitialised(
 
     totals = [use for use in uses if use.writes and is_sum(use)]
     first_values = [use for use in uses if use.writes and not is_sum(use)]
-    for use in totals:
+
+    def is_unset(use: Footprint) -> bool:
         meetings = (step_distances(footprints, use, write) for write in first_values)
-        if not use.assumptions or any(each is not None for each in meetings):
-            continue
-        if (output := _output_reached(footprints, use)) is not None:
+        return use.assumptions is not None and all(each is None for each in meetings)
+
+    for use in filter(is_unset, totals):
+        reads = [x for x in uses if x.reads and x.local == use.local and is_unset(x)]
+        if (output := _output_reached(footprints, use, reads)) is not None:
             assert use.op is not None
             yield UninitializedReadError(
                 ref=memory.name,
@@ -108,18 +111,28 @@ def _uninitialised(
             return
 
 
-def _output_reached(footprints: Footprints, total: Footprint) -> str | None:
-    """An output that is `total`, or that is written with all of a value computed from it."""
+def _output_reached(footprints: Footprints, total: Footprint, reads: list[Footprint]) -> str | None:
+    """An output that is `total`, or that is left with all of a value computed from its `reads`."""
     outputs = {buffer.ref: buffer for buffer in footprints.kernel.outputs if not buffer.discarded}
     if total.ref in outputs:
         return outputs[total.ref].label
-    reads = (use for use in footprints.of(total.memory) if use.reads and use.local == total.local)
     undefined = {result for use in reads if use.op for result in use.op.results}
+    stores: set[Op] = set()
     for op in footprints.kernel.body.walk():
         if undefined.isdisjoint(op.operands):
             continue
-        if op.name == "store" and op.operands[0].root in outputs and not op.params["masked"]:
-            return outputs[op.operands[0].root].label
-        if _passes_on_undefined(op) or (op.name == "div" and is_float(op.result.dtype)):
+        if op.name == "store" and not op.params["masked"]:
+            stores.add(op)
+        elif _passes_on_undefined(op) or (op.name == "div" and is_float(op.result.dtype)):
             undefined.update(op.results)
+    for ref, output in outputs.items():
+        writes = [use for use in footprints.of(footprints.memory[ref]) if use.writes]
+        others = [use for use in writes if use.op not in stores]
+        for store in (use for use in writes if use.op in stores and use.assumptions):
+            if not any(_may_overwrite(footprints, store, other) for other in others):
+                return output.label
     return None
+
+
+def _may_overwrite(footprints: Footprints, first: Footprint, second: Footprint) -> bool:
+    return may_come_after(footprints, first, second) or may_follow(footprints, first, second)
