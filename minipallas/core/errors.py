@@ -167,7 +167,7 @@ class TilingError(MinipallasError, ValueError):
 class MemoryLimitError(MinipallasError, ValueError):
     """Blocks, scratch or a value certainly do not fit in the target's fast memory.
 
-    Or an output or a buffer has 1 TiB or more, which no target has room for.
+    Or an output, a buffer or a value has 1 TiB or more, which no target has room for.
     """
 
     template = "{target} has {limit} of {memory}, but the kernel needs {needed} ({detail})"

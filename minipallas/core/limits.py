@@ -11,6 +11,8 @@ from .location import Location
 
 RANK_LIMIT = 64
 BYTES_LIMIT = 2**40
+# The bytes of a complex128, or of the longest PRNG key.
+_WIDEST_ELEMENT = 16
 
 
 def check_rank(rank: int, function: str, what: str, location: Location | None = None) -> None:
@@ -23,6 +25,11 @@ def check_rank(rank: int, function: str, what: str, location: Location | None = 
             remedy="Merge axes, or drop those of size 1. Each vmap adds one.",
             location=location,
         )
+
+
+def is_large(aval: Any) -> bool:
+    """Whether it has enough elements to need `check_allocation`, which is slower."""
+    return math.prod(getattr(aval, "shape", ())) >= BYTES_LIMIT // _WIDEST_ELEMENT
 
 
 def check_allocation(

@@ -16,7 +16,7 @@ from .dtypes import is_key
 from .errors import ArgumentError, KernelSignatureError, NestingError, OutOfScopeError
 from .grid import GridAxis, tracing_grid
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p
-from .limits import RANK_LIMIT, check_allocation, check_rank
+from .limits import RANK_LIMIT, check_allocation, check_rank, is_large
 from .location import Location, definition, leaf_names, paths
 from .memory import TpuMemorySpace, scratch_aval
 from .refs import KernelRef, is_ref
@@ -123,14 +123,16 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
 def _check_values(launch: Launch) -> None:
     """Holds the values and refs that the kernel makes to the limits."""
     for eqn in launch.equations():
-        for aval in (atom.aval for atom in (*eqn.invars, *eqn.outvars)):
-            if len(getattr(aval, "shape", ())) > RANK_LIMIT:
+        for atom in (*eqn.invars, *eqn.outvars):
+            if len(getattr(atom.aval, "shape", ())) > RANK_LIMIT:
                 location = compat.user_location(eqn) or launch.location
-                check_rank(aval.ndim, eqn.primitive.name, "an array", location)
+                check_rank(atom.aval.ndim, eqn.primitive.name, "an array", location)
         for aval in (atom.aval for atom in eqn.outvars):
-            if isinstance(aval, compat.AbstractRef):
+            is_ref = isinstance(aval, compat.AbstractRef)
+            if is_ref or is_large(aval):
                 location = compat.user_location(eqn) or launch.location
-                check_allocation(aval.inner_aval, eqn.primitive.name, "the ref", location)
+                array, what = (aval.inner_aval, "the ref") if is_ref else (aval, "an array")
+                check_allocation(array, eqn.primitive.name, what, location)
 
 
 def _physical(array: Any) -> Any:

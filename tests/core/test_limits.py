@@ -50,6 +50,7 @@ TOO_LARGE = {
     "semaphores": call(scratch_shapes=[pltpu.SemaphoreType.DMA(HUGE.shape)]),
     "run_scoped": call(lambda *_: pl.run_scoped(idle, pltpu.VMEM.like(HUGE))),
     "new ref": call(lambda *_: idle(pl.empty_ref_like(HUGE))),
+    "value": call(lambda *_: idle(jnp.zeros(HUGE.shape))),
     "block": call(in_specs=[pl.BlockSpec(HUGE.shape)]),
     "batch of outputs": mapped(call(out_shape=f32(2**10, 2**10)), 2**18),
     "batch of private copies": mapped(written_input, 2**18),
