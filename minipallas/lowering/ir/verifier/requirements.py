@@ -1,0 +1,80 @@
+"""What the checks are written with, and which of them apply to each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..definition import Trait
+from ..nodes import ArrayType, Op, Type, Value
+from ..ops import DEFINITIONS, names_with
+
+BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
+FLAG, WORD = ArrayType((), BOOL), ArrayType((), INT32)
+COUNTERS = (WORD, ArrayType((), INT64))
+
+
+class Fault(Exception):
+    """What is wrong, before it is known where."""
+
+
+def require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise Fault(problem)
+
+
+def require_same(what: str, found: Any, wanted: Any) -> None:
+    if found != wanted:
+        raise Fault(f"{what}: {as_text(found)} instead of {as_text(wanted)}")
+
+
+def as_text(thing: Any) -> str:
+    return f"({', '.join(map(str, thing))})" if isinstance(thing, list | tuple) else str(thing)
+
+
+def types_of(values: Iterable[Value]) -> list[Type]:
+    return [value.type for value in values]
+
+
+def is_integer(value: Value) -> bool:
+    is_integer = value.dtype.kind in "iu" or jnp.issubdtype(value.dtype, jnp.integer)
+    return is_integer and not value.is_ref
+
+
+_Check = Callable[[Op], None]
+CHECKS: dict[str, list[_Check]] = {}
+
+
+def checks(*ops: str | Trait) -> Callable[[_Check], _Check]:
+    def register(check: _Check) -> _Check:
+        for op in ops:
+            for name in names_with(op) if isinstance(op, Trait) else op.split():
+                assert name in DEFINITIONS, f"{name} is no op"
+                CHECKS.setdefault(name, []).append(check)
+        return check
+
+    return register
+
+
+def require_result(op: Op, shape: Iterable[int], dtype: Any = None) -> None:
+    """It has one result, by default of its first operand's dtype."""
+    dtype = op.operands[0].dtype if dtype is None else np.dtype(dtype)
+    require_same("results", types_of(op.results), [ArrayType(tuple(shape), dtype)])
+
+
+def require_axes(axes: Sequence[int], rank: int) -> None:
+    if len(set(axes)) != len(axes) or not all(0 <= axis < rank for axis in axes):
+        raise Fault(f"{as_text(axes)} are not distinct axes of an array of rank {rank}")
+
+
+def without(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
+    require_axes(axes, len(shape))
+    return [size for axis, size in enumerate(shape) if axis not in axes]
+
+
+def permuted(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    require(not without(shape, order), "its permutation leaves an axis out")
+    return tuple(shape[axis] for axis in order)
