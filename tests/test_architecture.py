@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 
+from minipallas.lowering.ir.ops import DEFINITIONS
 from minipallas.lowering.table import TABLE, Native
 from minipallas.tools.targets import named_targets
 from tests.helpers import ROOT, python, run_source
@@ -106,6 +107,18 @@ def test_lowering_names_no_backend():
     assert not named
 
 
+def test_an_ops_name_is_compared_only_with_names_that_exist():
+    names = set()
+    for path in (x for x in PACKAGE.rglob("*.py") if "simulat" not in x.parent.name):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Compare) and ast.unparse(node.left) == "op.name":
+                other = node.comparators[0]
+                parts = getattr(other, "elts", [other])
+                names.update(x.value for x in parts if isinstance(x, ast.Constant))
+    assert len(names) > 20
+    assert not [x for x in names - DEFINITIONS.keys() if "." not in x]  # MLIR's have a dot.
+
+
 def test_no_native_rule_only_raises():
     """A refusal is a `reject` rule, which `check` can see without emitting anything."""
     named_targets()  # This loads every backend's rules.
@@ -129,9 +142,7 @@ def test_running_and_lowering_load_no_upstream_pallas():
         SMOKE_TEST.format(parent="")
         + """
     import sys, jax
-    from minipallas.lowering.table import TABLE, Native
-from minipallas.tools.targets import named_targets
-from tests.helpers import lowered_text
+    from tests.helpers import lowered_text
     for platform in ("cpu", "tpu", "cuda", "rocm"):
         lowered_text(jax.vmap(pl.pallas_call(kernel, x)), x[None], platform=platform)
     print([name for name in sys.modules if name.startswith("jax") and "pallas" in name])

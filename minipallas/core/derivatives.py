@@ -56,11 +56,11 @@ def _scope(primals: Sequence[Any], tangents: Sequence[Any], *, body: Any, **_: A
     types = [MemoryRef(x.aval.inner_aval, x.aval.memory_space) for x in body.invars[len(primals) :]]
     given = [None if isinstance(tangent, compat.Zero) else tangent for tangent in tangents]
 
-    def differentiated(refs: Sequence[Any], twins: Sequence[Any]) -> Any:
+    def differentiated(refs: Sequence[Any], tangent_refs: Sequence[Any]) -> Any:
         def run(*args: Any) -> Any:
             return compat.eval_jaxpr(body, (), *args)
 
-        return compat.call_with_tangents(run, [*primals, *refs], [*given, *twins])
+        return compat.call_with_tangents(run, [*primals, *refs], [*given, *tangent_refs])
 
     return run_scoped(differentiated, types, [x if has_tangent(x) else None for x in types])
 

@@ -263,10 +263,7 @@ def _chain_text(chain: list[Step]) -> str:
             x for x in dict.fromkeys(lines[half:-half]) if x not in lines[:half] + lines[-half:]
         ]
         left_out = len(lines) - _SHOWN_STEPS - len(middle)
-        lines = [
-            *lines[:half],
-            *middle,
-            *[f"  ({left_out} repeats)"] * bool(left_out),
-            *lines[-half:],
-        ]
+        if left_out:
+            middle.append(f"  ({left_out} repeats)")
+        lines = [*lines[:half], *middle, *lines[-half:]]
     return "\n".join(lines)

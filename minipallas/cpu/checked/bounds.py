@@ -69,17 +69,18 @@ class BoundsChecks(Instrumenter):
     def before_step(self) -> None:
         if self.options.recorder is not None:
             self._record_step(self.options.recorder)
-        for buffer in self.kernel.with_role("output", *["input"] * self.options.check_reads):
+        roles = ("input", "output") if self.options.check_reads else ("output",)
+        for buffer in self.kernel.with_role(*roles):
             self.rewrite_ops(buffer.index_map.ops)
             self.location = buffer.location
             for dimension, index in enumerate(self.lookup(buffer.index_map.results)):
                 self._check_block(buffer, dimension, index)
 
     def _record_step(self, recorder: Any) -> None:
-        takes_token = len(inspect.signature(recorder).parameters) > 2
+        token = [None] if len(inspect.signature(recorder).parameters) > 2 else []
 
         def record(core: np.ndarray, *point: np.ndarray) -> None:
-            recorder(*[None] * takes_token, tuple(map(np.int32, point)), np.int32(core))
+            recorder(*token, tuple(map(np.int32, point)), np.int32(core))
 
         self.host(record, [self.core(), *self.grid_point()])
 

@@ -116,7 +116,7 @@ class WriteChecks(_RaceChecks):
 
 
 def has_copies(kernel: Kernel) -> bool:
-    return any(op.name in ("copy_started", "copy_waited") for op in kernel.body.walk())
+    return any(op.has(Trait.COPY_MARK) for op in kernel.body.walk())
 
 
 class CopyChecks(_RaceChecks):
@@ -128,7 +128,7 @@ class CopyChecks(_RaceChecks):
         self._marked: set[tuple[Value, bool]] = set()
         count = 0
         for op in kernel.body.walk():
-            if op.name in ("copy_started", "copy_waited"):
+            if op.has(Trait.COPY_MARK):
                 root = op.operands[0].root
                 if root not in self._first_numbers:
                     self._first_numbers[root], count = count, count + root.size
@@ -137,7 +137,7 @@ class CopyChecks(_RaceChecks):
         self._waited = self.state("bytes waited for", (max(count, 1),), INT64)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name in ("copy_started", "copy_waited"):
+        if op.has(Trait.COPY_MARK):
             number = self.apply(lax.add, operands[1], self._first_numbers[op.operands[0].root])
             total = Access(self._waited, Index((Point(number),)))
             amounts = operands[2:4] if op.name == "copy_started" else operands[2:3]

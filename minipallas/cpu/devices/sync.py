@@ -74,7 +74,8 @@ class SyncLowering(Instrumenter):
 
     def _hoist(self, ref: Value) -> Value:
         hoisted = self.state(ref.name, ref.shape, ref.dtype, ref.space)
-        self._owned += [hoisted] * (ref.space == "semaphore")
+        if ref.space == "semaphore":
+            self._owned.append(hoisted)
         return hoisted
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:

@@ -84,7 +84,7 @@ class _Links:
             (body,) = op.regions
             for carried in zip(op.results, operands[2:], body.args[1:], body.results):
                 self._alike(*carried)
-        elif op.name in ("cond", "scope"):
+        elif op.has(Trait.PICKS_REGION):
             for results in zip(op.results, *(region.results for region in op.regions)):
                 self._alike(*results)
         else:

@@ -57,13 +57,13 @@ class Forms(Algebra):
         low, high = bounds_of(value)
         if op is None or low == high or not value.size:
             return None
-        if op.name in ("cond", "scope"):
+        if op.has(Trait.PICKS_REGION):
             position = op.results.index(value)
             inner = [*op.operands, *(region.results[position] for region in op.regions)]
             return None if self._shallow else inner
         if op.name == "load":
             return op.operands[1:] if self._reads_a_constant(op) else None
-        if op.name in ("program_id", "num_programs", "device_id", "iota") or is_arithmetic(op):
+        if op.has(Trait.GRID) or op.name in ("device_id", "iota") or is_arithmetic(op):
             return op.operands
         passes_on = op.name in ("convert_element_type", *_KEEPS_LANES) or op.has(Trait.HINT)
         return op.operands if passes_on and int_type(op.operands[0].dtype) else None

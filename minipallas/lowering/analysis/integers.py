@@ -79,7 +79,7 @@ def infer(op: Op, position: int = 0) -> Facts | None:
         value = op.params["value"]
         ends = (value.min(), value.max()) if value.ndim else (value, value)
         return between(*map(int, ends))
-    if op.name in ("cond", "scope"):
+    if op.has(Trait.PICKS_REGION):
         return _any_of([region.results[position] for region in op.regions])
     if op.name in OPS:
         return _of_arithmetic(op, type_)
@@ -119,11 +119,11 @@ def _of_conversion(source: Value, type_: IntType) -> Facts | None:
 def _bounds_from_shape(op: Op, type_: IntType) -> Bounds | None:
     if op.name == "iota":
         return 0, op.result.shape[op.params["dimension"]] - 1
-    if op.name in ("population_count", "clz"):
+    if op.has(Trait.COUNTS_BITS):
         return 0, type_.bits
     if not op.has(Trait.REDUCTION) or not op.operands[0].size:
         return None
-    if op.name in ("argmax", "argmin"):
+    if op.has(Trait.LOCATES):
         return 0, op.operands[0].shape[op.params["axes"][0]]
     return bounds_of(op.operands[0]) if op.has(Trait.EXACT) else None
 

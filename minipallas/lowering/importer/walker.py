@@ -145,7 +145,7 @@ class Importer(Builder):
         self._depth += levels
         self._follows_source &= follows_source
         try:
-            if self._depth > NESTING_LIMIT + _LIBRARY_DEPTH * (not self._follows_source):
+            if self._depth > NESTING_LIMIT + (0 if self._follows_source else _LIBRARY_DEPTH):
                 raise NestingError(limit=NESTING_LIMIT, location=self.location)
             yield
         finally:

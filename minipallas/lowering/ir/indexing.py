@@ -94,7 +94,7 @@ class Index:
     def result_axis(self, position: int) -> int:
         """The axis of the result that the `Range` at `position` gives."""
         axis = sum(isinstance(dim, Range) for dim in self.dims[:position])
-        return axis + len(self.array_shape) * (axis >= self.array_position)
+        return axis + len(self.array_shape) if axis >= self.array_position else axis
 
     def is_whole(self, shape: Sequence[int]) -> bool:
         """Whether this selects all of a ref of `shape`, unchanged."""

@@ -60,7 +60,7 @@ _elementwise("lt le gt ge", "x y", T.EXACT, T.COMPARISON)
 _elementwise("eq_to lt_to le_to", "x y")
 _elementwise("shift_left shift_right_arithmetic", "x amount", T.SHIFT)
 _elementwise("shift_right_logical", "x amount", T.SHIFT, T.UNSIGNED)
-_elementwise("population_count clz", "x", T.UNSIGNED)
+_elementwise("population_count clz", "x", T.UNSIGNED, T.COUNTS_BITS)
 _elementwise("mulhi nextafter", "x y", T.FORMAT_BOUND)
 _elementwise("select_n", "which *cases", T.MOVES, data=slice(1, None))
 _elementwise("threefry2x32", "key0 key1 x0 x1")
@@ -146,7 +146,7 @@ _define("reduce_sum", "x", T.REDUCTION, T.MODULAR, params="axes", fixed=_ANY_ORD
 _define("reduce_prod reduce_and reduce_or reduce_xor", "x", T.REDUCTION, params="axes")
 _define("reduce_max", "x", T.REDUCTION, T.EXACT, params="axes", fixed=_ANY_ORDER)
 _define("reduce_min", "x", T.REDUCTION, T.EXACT, params="axes")
-_define("argmax argmin", "x", T.REDUCTION, T.EXACT, params="axes index_dtype")
+_define("argmax argmin", "x", T.REDUCTION, T.LOCATES, T.EXACT, params="axes index_dtype")
 _define(
     "reduce",
     "*arrays_then_initials",
@@ -178,7 +178,7 @@ _define(
 # Kernels
 
 _define("constant", "", params="value")  # A NumPy array. Chips see only scalars.
-_define("program_id num_programs", "", params="axis")  # The axes that vmap added count.
+_define("program_id num_programs", "", T.GRID, params="axis")  # The axes that vmap added count.
 _define("device_id", "")  # This device's position in the flattened mesh.
 _define("multiple_of max_contiguous", "x", T.HINT, notes="values")
 _define("copied_size", "size room", params="tile")  # Of a pipeline's block at an array's end.
@@ -191,8 +191,8 @@ _define("for", "lower upper *carry", T.LOOP, data=slice(2, None))
 # The regions are (*carry) -> bool and (*carry) -> carry.
 _define("while", "*carry", T.LOOP)
 # One region for each branch. A bool picks (false, true), and an int32 is in range.
-_define("cond", "index", data=slice(0))
-_define("scope", "")  # One region. What it allocates ends with it.
+_define("cond", "index", T.PICKS_REGION, data=slice(0))
+_define("scope", "", T.PICKS_REGION)  # One region. What it allocates ends with it.
 
 # Memory. The strides of an index are positive.
 
@@ -254,5 +254,11 @@ _define("trace_value", "value", T.EFFECT, params="label")
 # Only the CPU's passes make these.
 
 _define("host", "*operands", T.EFFECT, T.STATEFUL, params="fn")
-_define("copy_started", "sem position count size ref *index", T.EFFECT, params=f"{_INDEX} writes")
-_define("copy_waited", "sem position size", T.EFFECT)
+_define(
+    "copy_started",
+    "sem position count size ref *index",
+    T.EFFECT,
+    T.COPY_MARK,
+    params=f"{_INDEX} writes",
+)
+_define("copy_waited", "sem position size", T.EFFECT, T.COPY_MARK)

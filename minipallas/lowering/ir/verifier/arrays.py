@@ -90,7 +90,7 @@ def _constant(op: Op) -> None:
         require(low <= int(value.min()) and int(value.max()) <= high, "it is out of its bounds")
 
 
-@checks("program_id num_programs device_id")
+@checks(Trait.GRID, "device_id")
 def _position(op: Op) -> None:
     require_result(op, (), INT32)
 

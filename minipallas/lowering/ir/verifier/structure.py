@@ -106,7 +106,7 @@ class _Verifier:
         inside = any(inner.effectful for region in op.regions for inner in region.ops)
         expected = inside or op.has(Trait.EFFECT) or bool(op.params.get("volatile"))
         require_same("effectful", op.effectful, expected)
-        if op.name in ("program_id", "num_programs"):
+        if op.has(Trait.GRID):
             require(0 <= op.params["axis"] < len(self._kernel.grid), "the grid has no such axis")
         for check in CHECKS.get(op.name, ()):
             check(op)
@@ -155,4 +155,4 @@ def _check_signature(op: Op) -> None:
         raise Fault(f"it lacks the parameter {min(missing)}")
     if unknown := op.params.keys() - {*definition.params, *definition.notes, *definition.fixed}:
         raise Fault(f"it has the unknown parameter {min(unknown)}")
-    require(not op.regions or op.name in ("for", "while", "cond", "scope"), "it has regions")
+    require(not op.regions or op.has(Trait.LOOP) or op.has(Trait.PICKS_REGION), "it has regions")
