@@ -126,6 +126,16 @@ def test_a_block_that_comes_back_on_a_dynamic_grid_is_refused_on_a_tpu():
     assert "returns to it" in str(pl.check(call, i32(), targets="tpu").problems[0])
 
 
+@tpu_modes
+def test_a_dynamic_axis_is_no_longer_than_its_array_allows(mode):
+    def call(n):
+        spec = rows(lambda i, j: 2 * i + j)
+        options = {"grid": (2, n), "in_specs": [spec], "out_specs": spec, "interpret": mode}
+        return pl.pallas_call(copy_kernel, X, **options)(X)
+
+    assert_array_equal(jax.jit(call)(2), X)
+
+
 @pytest.mark.parametrize(
     ("index_map", "comes_back"),
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -63,20 +64,28 @@ def is_read_in(output: Buffer) -> bool:
     return bool(output.pipeline_mode and output.pipeline_mode.revisit is RevisitMode.ANY)
 
 
-def _with_long_axes(footprints: Footprints) -> Footprints:
-    """Those of the same kernel, once its dynamic axes have many steps."""
+def _with_long_axes(footprints: Footprints, buffer: Buffer) -> Footprints:
+    """Those of the same kernel, once its dynamic axes are as long as `buffer` has blocks for."""
     kernel = footprints.kernel
-    if not kernel.num_dynamic_bounds:
+    if not kernel.num_dynamic_bounds or 0 in kernel.sizes:
         return footprints
-    grid = (dataclasses.replace(axis, size=axis.size or _LONG_AXIS) for axis in kernel.grid)
-    return footprints if 0 in kernel.sizes else Footprints(kernel.replace(grid=tuple(grid)))
+
+    def with_length(length: int) -> Kernel:
+        grid = (dataclasses.replace(axis, size=axis.size or length) for axis in kernel.grid)
+        return kernel.replace(grid=tuple(grid))
+
+    def is_too_long(length: int) -> bool:
+        return any(blocks_outside(with_length(length), [buffer]))
+
+    longest = bisect.bisect_left(range(1, _LONG_AXIS + 1), True, key=is_too_long)
+    return Footprints(with_length(max(longest, 1)))
 
 
 def revisit_hazard(footprints: Footprints, buffer: Buffer, target: str) -> MinipallasError | None:
     """On a TPU, what was written to a block that the grid has left is gone when it comes back."""
     if buffer.role == "output" and is_read_in(buffer):
         return None
-    block = revisited_block(_with_long_axes(footprints), buffer)
+    block = revisited_block(_with_long_axes(footprints, buffer), buffer)
     if block is None:
         return None
     fate = "a block that has been written back is never read in again"
