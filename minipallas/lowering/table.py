@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core import compat
 from ..core.errors import ArgumentError, MinipallasError
-from ..core.location import Location, caller, definition
+from ..core.location import Location, caller, definition, is_user_file
 from .backends import backend_keys
 from .ir import Kernel, Op
 from .ir.ops import DEFINITIONS
@@ -142,8 +142,15 @@ def _rule(
         dtypes=None if dtypes is None else dtype_set(dtypes),
         guard=guard,
         primitive=None if isinstance(primitive, str) else primitive,
-        location=(fn and definition(fn)) or _call_site(),
+        location=_location(fn),
     )
+
+
+def _location(fn: Any) -> Location | None:
+    """Where a rule's function is defined, unless a user has made a rule of a library's."""
+    defined, made = fn and definition(fn), _call_site()
+    is_borrowed = defined and made and is_user_file(made.file) and not is_user_file(defined.file)
+    return made if is_borrowed or not defined else defined
 
 
 def _call_site() -> Location | None:

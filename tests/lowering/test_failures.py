@@ -31,6 +31,13 @@ def test_a_mistyped_name_in_a_matrix_is_refused(change):
         getattr(pl.get_target("v5e").matrix, change)("epx (scalar)", "float32")
 
 
+def test_a_mistyped_rule_of_a_jax_function_is_blamed_on_the_users_line():
+    rule = lowering.expand("sinn", jnp.sin)
+    with lowering.override(rule), pytest.raises(pl.ArgumentError, match="mean 'sin'") as caught:
+        elementwise(jnp.sin)(X)
+    assert caught.value.location.file == __file__
+
+
 def own_primitive(name):
     primitive = compat.Primitive(name)
     primitive.def_abstract_eval(lambda x: x)
