@@ -70,6 +70,15 @@ def tracing_grid(grid: tuple[GridAxis, ...]) -> Iterator[None]:
         yield
 
 
+def is_axis_name(name: Hashable) -> bool:
+    """Whether the grid, or anything around the kernel, has an axis called `name`."""
+    try:
+        jax.lax.axis_size(name)
+    except NameError:
+        return False
+    return True
+
+
 _enter_grid, _leave_grid = kernel_primitive("enter_grid"), kernel_primitive("leave_grid")
 
 

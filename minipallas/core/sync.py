@@ -17,6 +17,7 @@ from . import compat
 from .control import run_scoped
 from .effects import KERNEL_PRIMITIVES, kernel_primitive
 from .errors import ArgumentError
+from .grid import is_axis_name
 from .memory import SemaphoreType, TpuMemorySpace, dma_semaphore, scratch_aval
 from .refs import View, as_view
 
@@ -53,7 +54,15 @@ def _destination(function: str, device_id: Any, kind: DeviceIdType | None) -> tu
     core = None
     if isinstance(device_id, dict):
         named = _split_joint_axes(device_id, sizes)
-        core = next((index for name, index in named.items() if name not in sizes), None)
+        others = [name for name in named if name not in sizes]
+        if len(others) > 1 or any(isinstance(x, tuple) or not is_axis_name(x) for x in others):
+            raise ArgumentError(
+                function=function,
+                argument="device_id",
+                problem=f"names {others}, but the mesh has the axes {list(sizes)}",
+                remedy="Use the names of shard_map's axes, and at most the one axis of the cores.",
+            )
+        core = named[others[0]] if others else None
         if core is not None and not sizes.keys() & named.keys():
             return None, core
         coordinates = [named[name] if name in named else lax.axis_index(name) for name in sizes]
@@ -76,7 +85,9 @@ def _split_joint_axes(device_id: dict[Any, Any], sizes: dict[Hashable, int]) -> 
     """Turns `{("x", "y"): i}` into an index for each of the axes."""
     named = {}
     for key, index in device_id.items():
-        if isinstance(key, tuple) and all(name in sizes for name in key):
+        if isinstance(key, tuple) and len(key) == 1:
+            named[key[0]] = index
+        elif isinstance(key, tuple) and all(name in sizes for name in key):
             indices = jnp.asarray(index, jnp.int32)
             for position, name in enumerate(key):
                 stride = math.prod(sizes[inner] for inner in key[position + 1 :])
