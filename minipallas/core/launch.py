@@ -160,7 +160,11 @@ class Launch:
             return True
         if self.primitive_names & {"kernel_print", "debug_print", "debug_callback"}:
             return True
-        return bool(self.mesh and self.primitive_names & {"dma_start", "semaphore_signal"})
+        return bool(self.mesh) and self._addresses_a_device
+
+    @functools.cached_property
+    def _addresses_a_device(self) -> bool:
+        return any(eqn.params.get("has_device") for eqn in self.equations())
 
     def __repr__(self) -> str:
         grid = tuple(axis.size for axis in self.grid)
