@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from . import compat, hostcall, settings
 from .errors import ArgumentError
 from .location import caller, kernel_name
 from .memory import reject_foreign
+from .placement import asked_spaces
 from .reuse import EagerRunner
 from .specs import CompilerParams, CostEstimate, GridSpec, no_block_spec
 from .tracing import Request, trace_call
@@ -25,7 +27,8 @@ class _Callable:
     """A jitted call. Run eagerly, it raises the faults that it finds as their own exceptions."""
 
     def __init__(self, request: Request) -> None:
-        self.__name__ = request.name
+        self.__name__, self._request = request.name, request
+        self._placed: dict[Any, _Callable] = {}
         # The jitted function must not refer to this object: the circle would delay freeing both.
         self._may_fail = may_fail = threading.Event()
 
@@ -43,7 +46,7 @@ class _Callable:
     def __call__(self, *args: Any) -> Any:
         try:
             if not compat.is_top_level():
-                return self._jitted(*args)
+                return self._for_spaces(asked_spaces(args))._jitted(*args)
             results = self._eager.run(args)
             if self._may_fail.is_set():
                 jax.block_until_ready(results)
@@ -51,6 +54,12 @@ class _Callable:
             with hostcall.original_errors():  # Entered only here, to keep the usual path short.
                 raise
         return results
+
+    def _for_spaces(self, spaces: tuple[tuple[int, str], ...]) -> _Callable:
+        """A jit hides its caller's tracers, so each placement of the arguments has its own."""
+        if spaces and spaces not in self._placed:
+            self._placed[spaces] = _Callable(dataclasses.replace(self._request, spaces=spaces))
+        return self._placed.get(spaces, self)
 
     def __getattr__(self, name: str) -> Any:
         """`lower`, `trace` and the other methods of a jitted function."""

@@ -27,7 +27,7 @@ class Operand:
         block: the block's dimensions in that array.
         index_map: a jaxpr of the grid indices and the scalar-prefetch refs; None means zeros.
         batch_dims: (dimension of the array, axis of the grid) for each `vmap`, innermost first.
-        result_space: the memory space that `out_shape` asked for, if it did.
+        result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         derivatives: a number for each `jvp` that made it a tangent. An output depends only on
             the inputs whose numbers are among its own.
         discarded: in checked mode, whether it is an output that the caller never looks at.

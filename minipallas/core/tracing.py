@@ -26,7 +26,7 @@ from .sync import mesh_axes
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The arguments of `pallas_call`."""
+    """The arguments of `pallas_call`, and the `spaces` that were asked for the call's own."""
 
     kernel: Callable[..., None]
     out_shape: Any
@@ -39,6 +39,7 @@ class Request:
     metadata: Mapping[str, str] | None
     debug: bool
     location: Location | None
+    spaces: tuple[tuple[int, str], ...] = ()
 
     def bad_argument(self, argument: str, problem: str, remedy: str = "") -> ArgumentError:
         return ArgumentError(
@@ -89,6 +90,8 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         jaxpr, constants = _trace_kernel(request, kernel_tree, ref_avals)
 
     operands = [operand for operand, _ in described]
+    for position, space in request.spaces:
+        operands[position] = dataclasses.replace(operands[position], result_space=space)
     closure = _Closure(constants, len(arrays), len(out_shapes))
     num_inputs = len(arrays) + len(closure.inputs)
     launch = Launch(

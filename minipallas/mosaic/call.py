@@ -19,7 +19,6 @@ from .bindings import ir, new_context
 from .call_params import params_of
 from .chips import TpuInfo
 from .language.params import SideEffectType
-from .language.placement import requested_space
 from .layouts import Layout
 from .module import build_module, symbol_name
 
@@ -64,7 +63,7 @@ class _Call:
     def simulate(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         from . import simulator
 
-        payload, aliases = self.payload([], None), self.aliases
+        payload, aliases = self.payload(None), self.aliases
         knows_its_place = any(op.name == "device_id" for op in self.kernel.walk())
         if self.communicates or knows_its_place:
             on_mesh = functools.partial(
@@ -88,7 +87,7 @@ class _Call:
                 remedy="Call it inside jax.shard_map, over every axis of the mesh.",
                 location=kernel.location,
             )
-        payload = self.payload(list(map(requested_space, operands)), compat.mosaic_ir_version(ctx))
+        payload = self.payload(compat.mosaic_ir_version(ctx))
         # XLA names the instruction, and so its line in a profile, after the inner location.
         with ir.Location.name("custom_call:", ir.Location.name(symbol_name(kernel))):
             return compat.custom_call(
@@ -118,9 +117,8 @@ class _Call:
             attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(texts)
         return attributes
 
-    def payload(self, spaces: Sequence[str | None], ir_version: int | None) -> str:
-        """`spaces` are the memories that were asked for the operands."""
-        call_config = {**self._call_config(), **self._colors(dict(enumerate(spaces)))}
+    def payload(self, ir_version: int | None) -> str:
+        call_config = {**self._call_config(), **self._colors()}
         with new_context(), ir.Location.unknown():
             module = build_module(self.kernel, self.info)
             module.operation.verify()
@@ -147,8 +145,10 @@ class _Call:
         count = self.kernel.num_dynamic_bounds + len(self.inputs)
         return None if given is None else [*map(bool, given), *[False] * count][:count]
 
-    def _colors(self, operand_spaces: dict[int, str | None]) -> dict[str, Any]:
+    def _colors(self) -> dict[str, Any]:
         """Where XLA must put operands and results. An aliased pair shares its place."""
+        operands = enumerate(self.kernel.operands, self.kernel.num_dynamic_bounds)
+        operand_spaces = {number: buffer.result_space for number, buffer in operands}
         result_spaces = {
             number: "semaphore" if out.ref.space == "semaphore" else out.result_space
             for number, out in enumerate(self.kernel.outputs)

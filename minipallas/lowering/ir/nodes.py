@@ -230,7 +230,7 @@ class Buffer:
             `program_id` ops, and may load from the prefetch buffers.
         alias: the position in `Kernel.buffers` of an earlier buffer with the same array.
         batch_dims: the dimensions of `array` that `vmap` added.
-        result_space: for an output, the memory space that `out_shape` asked for, if it did.
+        result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         discarded: in checked mode, whether it is an output that the caller never looks at.
     """
 

@@ -93,7 +93,8 @@ def _with_old_contents(
     """Gives the kernel an input with the output's window, to copy each block from."""
     ref = Value(output.ref.type, name=source.ref.name)
     changes: Any = {"role": "input", "ref": ref, "origin": source.origin, "alias": None}
-    window = dataclasses.replace(output, **changes, pipeline_mode=None, result_space=None)
+    changes |= {"pipeline_mode": None, "result_space": source.result_space}
+    window = dataclasses.replace(output, **changes)
     is_unused = not any(x is source.ref for op in kernel.walk() for x in op.operands)
     if is_unused and source.role == "input":
         wider = kernel.replace(buffers=tuple(window if x is source else x for x in kernel.buffers))
