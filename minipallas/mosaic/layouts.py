@@ -15,7 +15,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from ..core.specs import BlockDim, Squeezed, squeezed
+from ..core.specs import BlockDim, Element, Squeezed, squeezed
+from ..lowering.analysis.index_maps import last_block_index
+from ..lowering.analysis.integers import bounds_of, known_multiple
 from ..lowering.ir import Buffer, RefType
 from .capabilities import bits, carrier
 from .chips import TpuInfo
@@ -37,6 +39,18 @@ def unit_axes(ref: RefType, info: TpuInfo, rank: int | None = None) -> int:
 
 def low_padding(buffer: Buffer) -> list[int]:
     return [getattr(dim, "padding", (0, 0))[0] for dim in buffer.block]
+
+
+def high_padding(buffer: Buffer) -> list[int]:
+    """How far a window may reach past the end of each dimension, or more if the user said so."""
+    paddings = []
+    for dim, index, size in zip(buffer.block, buffer.index_map.results, buffer.array.shape):
+        low, high = getattr(dim, "padding", (0, 0))
+        last = min(bounds_of(index)[1], last_block_index(dim, size))
+        last -= last % known_multiple(index)
+        start = min(last - low, size - 1) if isinstance(dim, Element) else last * dim.block_size
+        paddings.append(max(high, start + dim.block_size - size))
+    return paddings
 
 
 @dataclasses.dataclass(frozen=True)

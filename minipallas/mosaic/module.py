@@ -14,7 +14,7 @@ from .bindings import arith, func, ir
 from .call_params import buffer_count, dimension_semantics
 from .chips import TpuInfo
 from .emitter import Emitter, Ref
-from .layouts import Layout
+from .layouts import Layout, high_padding
 
 
 def symbol_name(kernel: Kernel) -> str:
@@ -91,7 +91,8 @@ def _window(context: Emitter, name: str, layout: Layout, prefetch: Sequence[Layo
             func.return_(layout.arrange(indices, context.constant(0)))
     texts = {}
     if counts_elements:
-        high = [getattr(dim, "padding", (0, 0))[1] for dim in layout.block]
+        # libtpu cuts such a window off at the array's end only where it is told of padding.
+        high = layout.arrange(high_padding(buffer), 0)
         texts["window_kind"] = f"#tpu.element_window<{[0] * len(high)}, {high}>"
     if buffer.pipeline_mode or (buffer.is_whole and buffer.ref.space != "smem"):
         mode = "synchronous" if buffer_count(buffer) == 1 else "double_buffered"
