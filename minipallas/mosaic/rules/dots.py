@@ -15,7 +15,7 @@ from ...lowering.expansions.movement import between
 from ...lowering.expansions.numerics import Array
 from ...lowering.ir import Op, is_64_bit
 from ...lowering.table import TABLE, expand
-from ..bindings import ir, tpu
+from ..bindings import ir, new_context, tpu
 from ..capabilities import BFLOAT16, bits
 from ..emitter import Emitter
 from .registry import BACKEND, emits, when
@@ -33,6 +33,23 @@ def _wants_full_precision(op: Op) -> bool:
     """Whether float32 operands may not be rounded to bfloat16 on their way in."""
     asked = any(each != lax.Precision.DEFAULT for each in op.params["precision"] or ())
     return asked and any(x.dtype == np.float32 for x in op.operands)
+
+
+@functools.cache
+def _has_three_passes() -> bool:
+    """The Mosaic of JAX 0.10 lacks them."""
+    try:
+        ir.Attribute.parse("#tpu.contract_precision<bf16x3>", new_context())
+    except ir.MLIRError:
+        return False
+    return True
+
+
+def _precision(op: Op) -> ir.Attribute | None:
+    if not _wants_full_precision(op):
+        return None
+    is_high = lax.Precision.HIGHEST not in op.params["precision"] and _has_three_passes()
+    return ir.Attribute.parse(f"#tpu.contract_precision<{'bf16x3' if is_high else 'fp32'}>")
 
 
 def _is_matmul(op: Op) -> bool:
@@ -82,7 +99,6 @@ def matmul(context: Emitter, op: Op, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
         n for side, axes in ((0, batch[0] + free[0]), (1, free[1])) for a in axes for n in (side, a)
     ]
     numbers = ", ".join(str([*map(int, axes)]) for axes in (*contracted, *free, order, *batch))
-    precision = "#tpu.contract_precision<fp32>" if _wants_full_precision(op) else None
     fuse = getattr(context.kernel.compiler_params, "fuse_transposed_lhs_in_matmul", False)
     return tpu.matmul(
         context.type_of(op.result),
@@ -91,7 +107,7 @@ def matmul(context: Emitter, op: Op, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
         context.constant(0, op.result.dtype, op.result.shape),
         transpose_lhs_hint=fuse and contracted[0] == [op.result.ndim - 2],
         dimension_numbers=ir.Attribute.parse(f"#tpu.dot_dimension_numbers<{numbers}>"),
-        precision=precision and ir.Attribute.parse(precision),
+        precision=_precision(op),
     )
 
 
