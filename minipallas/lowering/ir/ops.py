@@ -181,7 +181,8 @@ _define("constant", "", params="value")  # A NumPy array. Chips see only scalars
 _define("program_id num_programs", "", params="axis")  # The axes that vmap added count.
 _define("device_id", "")  # This device's position in the flattened mesh.
 _define("multiple_of max_contiguous", "x", T.HINT, notes="values")
-_define("copied_size", "size room", params="tile")  # Of a pipeline's block at an array's end.
+_define("copied_size", "size room", params="tile granule")  # Of a pipeline's block.
+_define("is_ragged", "size", params="granule")  # Whether a pipeline's store moves more than `size`.
 _define("elementwise_inline_asm", "*args", params="asm constraints pack results")
 
 # Control flow. A region may use any value that is defined before it.
