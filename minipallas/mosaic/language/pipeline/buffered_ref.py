@@ -18,7 +18,7 @@ from ....core.memory import MemorySpace, SemaphoreType, TpuMemorySpace, space_na
 from ....core.refs import as_view
 from ....core.specs import BlockSpec
 from ....core.sync import AsyncCopy, make_async_copy
-from . import windows
+from . import neighbours, windows
 from .walk import Point
 
 _BUFFER_SPACES = {
@@ -272,7 +272,8 @@ class BufferedRef:
 
     def get_dma_slice(self, src_ty: Any, grid_indices: Point) -> tuple[Any, ...]:
         """The index of the block at a grid point, in an array with the type `src_ty`."""
-        return windows.copy_index(self.spec, self.compute_index(*grid_indices), src_ty)
+        indices = self.compute_index(*grid_indices)
+        return windows.copy_index(self.spec, indices, src_ty, self.is_output)
 
     def _ends(self, ref: Any, point: Point, slot: Any) -> tuple[Any, Any]:
         """A block in its array, and the part of a buffer that holds it."""
@@ -300,7 +301,13 @@ class BufferedRef:
 
     def copy_out(self, dst_ref: Any, grid_indices: Point) -> None:
         """Starts to write back the buffer `current_copy_out_slot`."""
-        self._outward(dst_ref, grid_indices, self.current_copy_out_slot).start()
+        slot = self.current_copy_out_slot
+        if not self.is_trivial_windowing:
+            array = as_view(dst_ref, "emit_pipeline", "an operand")
+            for tail in windows.tails(self.spec, self.compute_index(*grid_indices), array):
+                index = self.get_dma_slice(array, grid_indices)
+                neighbours.take_in(array, index, self._buffer(slot), tail)
+        self._outward(dst_ref, grid_indices, slot).start()
 
     def wait_out(self, dst_ref: Any, grid_indices: Point) -> None:
         """Waits until the buffer `current_wait_out_slot` has been written back."""

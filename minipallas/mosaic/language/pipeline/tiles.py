@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....core.helpers import next_power_of_2
+from ....core.refs import View
 from ...capabilities import bits
 from ...chips import LANES, SUBLANES
 
@@ -17,3 +18,19 @@ def dma_tile(shape: Sequence[Any], dtype: Any) -> tuple[int, ...]:
         return (LANES * packing,) * len(shape)
     rows = min(shape[-2], SUBLANES)
     return (*[1] * (len(shape) - 2), max(next_power_of_2(rows), packing), LANES)
+
+
+def moves_single_rows(array: Any) -> bool:
+    """Whether a DMA can take any run of rows: of words, in an array one register wide."""
+    if not isinstance(array, View):
+        return False
+    both = (array, array.ref)
+    return all(len(x.shape) > 1 and bits(x.dtype) == 32 and x.shape[-1] <= LANES for x in both)
+
+
+def ends_in_padding(array: Any, axis: int) -> bool:
+    """Whether only the padding of a tile follows the end of an axis, which counts from the last."""
+    if not isinstance(array, View):
+        return True
+    whole, tile = array.ref.shape, dma_tile(array.shape, array.dtype)[axis]
+    return array.shape[axis] % tile == 0 or array.shape[axis] == whole[axis:][0]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -13,10 +13,12 @@ from ....core.errors import BlockSpecError
 from ....core.hints import multiple_of
 from ....core.location import definition
 from ....core.specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed, block_dim
+from ....lowering.analysis.integers import known_multiple
 from ....lowering.expansions.movement import value_primitive
 from ....lowering.expansions.numerics import Array
+from ....lowering.ir import Op
 from ....lowering.table import expansion
-from .tiles import dma_tile
+from .tiles import dma_tile, ends_in_padding, moves_single_rows
 from .walk import Point, as_int32
 
 
@@ -117,27 +119,77 @@ def view_index(spec: BlockSpec, indices: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def copy_index(spec: BlockSpec, indices: Sequence[Any], array: Any) -> tuple[Any, ...]:
-    """The index of what a DMA moves: the block, in whole tiles, as far as the array goes."""
+def copy_index(
+    spec: BlockSpec, indices: Sequence[Any], array: Any, stores: bool
+) -> tuple[Any, ...]:
+    """The index of what a DMA moves: the block, as far as the array goes.
+
+    A load is rounded up to whole tiles. So is a store, where a TPU can move no less.
+    """
     index = []
-    tiles = dma_tile(array.shape, array.dtype)
-    axes = zip(_with_extents(spec, array.shape), _spans(spec, indices), tiles)
-    for (dim, extent), (start, size), tile in axes:
+    for axis, dim, start, size, tile in _axes(spec, indices, array):
         if isinstance(dim, Squeezed):
             index.append(start)
             continue
-        divides = extent % dim.block_size == 0
-        if not (isinstance(dim, Blocked) and divides):
+        if not (isinstance(dim, Blocked) and array.shape[axis] % dim.block_size == 0):
             if dim.block_size % tile:
                 problem = f"has {dim}, which may be cut short, in an array with tiles of {tile}"
                 raise _fault(spec, problem, f"Make the block size a multiple of {tile}.")
-            size = _copied_size_p.bind(jnp.int32(size), jnp.int32(extent - start), tile=tile)
+            size = _copied_size_p.bind(
+                jnp.int32(size),
+                jnp.int32(array.shape[axis] - start),
+                tile=1 if stores else tile,
+                granule=_granule(dim, array, axis, tile),
+            )
         index.append(compat.Slice(start, size))
     return tuple(index)
 
 
+class Tail(NamedTuple):
+    """A store's last tile along an axis. If it `spills`, only `own` elements are the block's."""
+
+    axis: int
+    tile: int
+    own: Any
+    spills: Any
+
+
+def tails(spec: BlockSpec, indices: Sequence[Any], array: Any) -> Iterator[Tail]:
+    """Those with which a TPU's store may reach what follows the block in its array."""
+    for axis, dim, start, size, tile in _axes(spec, indices, array):
+        if isinstance(dim, Squeezed) or _granule(dim, array, axis, tile) == 1:
+            continue
+        is_padded, room = ends_in_padding(array, axis), array.shape[axis] - start
+        if is_padded and (not isinstance(dim, BoundedSlice) or _is_static_multiple(size, tile)):
+            continue
+        if isinstance(dim, Blocked) and array.shape[axis] % dim.block_size == 0:
+            continue
+        size = jnp.int32(size) if is_padded else _up_to(jnp.int32(size), jnp.int32(room))
+        spills = _is_ragged_p.bind(size, granule=tile)
+        yield Tail(axis, tile, size & tile - 1, spills & (size < room) if is_padded else spills)
+
+
+def _is_static_multiple(size: Any, tile: int) -> bool:
+    return isinstance(size, int) and size % tile == 0
+
+
+def _axes(
+    spec: BlockSpec, indices: Sequence[Any], array: Any
+) -> Iterator[tuple[int, BlockDim, Any, Any, int]]:
+    """Each axis, counted from the last, with the block's kind, start and size, and the tile."""
+    dims, tiles = _with_extents(spec, array.shape), dma_tile(array.shape, array.dtype)
+    for axis, ((dim, _), span) in enumerate(zip(dims, _spans(spec, indices)), -len(dims)):
+        yield axis, dim, *span, tiles[axis]
+
+
+def _granule(dim: BlockDim, array: Any, axis: int, tile: int) -> int:
+    """The multiple in which a TPU is to move an axis."""
+    stays_in_its_tiles = isinstance(dim, Blocked) and ends_in_padding(array, axis)
+    return 1 if axis == -2 and moves_single_rows(array) and not stays_in_its_tiles else tile
+
+
 def _in_tiles(size: Array, tile: int) -> Array:
-    return size + (tile - 1) & -tile
+    return size if tile == 1 else size + (tile - 1) & -tile
 
 
 def _up_to(size: Array, room: Array) -> Array:
@@ -146,15 +198,33 @@ def _up_to(size: Array, room: Array) -> Array:
 
 
 @expansion("copied_size")
-def stop_at_the_end(size: Array, room: Array, *, tile: int) -> Array:
+def stop_at_the_end(size: Array, room: Array, *, tile: int, granule: int) -> Array:
     """How much a copy of `size` elements moves, with `room` left before the array's end."""
     return _up_to(_in_tiles(size, tile), room)
 
 
 @expansion("copied_size", target="mosaic")
-def finish_the_last_tile(size: Array, room: Array, *, tile: int) -> Array:
-    """A TPU moves only whole tiles, and pads its arrays to make that possible."""
-    return multiple_of(_in_tiles(_up_to(size, room), tile), tile)
+def finish_the_last_tile(size: Array, room: Array, *, tile: int, granule: int) -> Array:
+    """A TPU moves only whole granules, and pads its arrays to make that possible."""
+    if granule == 1:
+        return stop_at_the_end(size, room, tile=tile, granule=granule)
+    return multiple_of(_in_tiles(_up_to(size, room), granule), granule)
+
+
+@expansion("is_ragged")
+def never_ragged(size: Array, *, granule: int) -> Array:
+    """Whether a store of `size` elements moves more than that."""
+    return jnp.bool_(False)
+
+
+def _may_be_ragged(op: Op, target: Any) -> str | None:
+    return None if known_multiple(op.operands[0]) % op.params["granule"] else ""
+
+
+@expansion("is_ragged", target="mosaic", guard=_may_be_ragged)
+def ends_inside_a_tile(size: Array, *, granule: int) -> Array:
+    return size & granule - 1 != 0
 
 
 _copied_size_p = value_primitive("copied_size", stop_at_the_end)
+_is_ragged_p = value_primitive("is_ragged", never_ragged)
