@@ -60,18 +60,21 @@ class _Call:
             for op in self.kernel.body.walk()
         )
 
+    @property
+    def uses_the_mesh(self) -> bool:
+        return self.communicates or any(op.name == "device_id" for op in self.kernel.walk())
+
     def simulate(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         from . import simulator
 
         payload, aliases = self.payload(None), self.aliases
-        knows_its_place = any(op.name == "device_id" for op in self.kernel.walk())
-        if self.communicates or knows_its_place:
+        if self.uses_the_mesh:
             on_mesh = functools.partial(
-                simulator.run_on_mesh, payload, results=results, aliases=aliases
+                simulator.run_on_mesh, payload, results=results, aliases=aliases, chip=self.info
             )
             return mesh_host_call(on_mesh, operands, results, self.kernel.mesh)
         return host_call(
-            lambda *xs: simulator.run(payload, xs, results, aliases), operands, results
+            lambda *xs: simulator.run(payload, xs, results, aliases, self.info), operands, results
         )
 
     def on_device(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -105,7 +108,7 @@ class _Call:
 
     def _attributes(self) -> dict[str, Any]:
         kernel, metadata = self.kernel, dict(self.kernel.metadata or {})
-        if self.communicates and kernel.mesh:
+        if self.uses_the_mesh and kernel.mesh:
             axes = sorted(str(name) for name, _ in kernel.mesh)
             metadata.setdefault("mesh_axes", json.dumps(axes))
         frontend = {"kernel_metadata": json.dumps(metadata, sort_keys=True)} if metadata else {}

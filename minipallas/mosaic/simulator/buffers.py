@@ -69,24 +69,49 @@ def join(pieces: sim.Tensor, dtype: np.dtype) -> sim.Tensor:
     return sim.Tensor(join_bits(pieces.data, dtype), poison)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+class Packed(sim.Tensor):
+    """Words that were bitcast from `narrow` elements, of which each has a poison of its own."""
+
+    __slots__ = ("narrow",)
+
+    def __init__(self, words: sim.Tensor, narrow: sim.Tensor):
+        super().__init__(words.data, words.poison)
+        self.narrow = narrow
+
+
+@dataclasses.dataclass(eq=False)
 class Buffer:
-    """One allocation. The buffer with the same `key` on another core is its counterpart."""
+    """One allocation. The buffer with the same `key` on another core is its counterpart.
+
+    Attributes:
+        incoming: for each address, how many DMAs are on their way to it.
+        may_be_callers: whether it may be the very array that the caller still holds.
+        is_changed: whether it has been written since this was last cleared.
+    """
 
     key: Hashable
     name: str
     unit: int
     memory: sim.Memory
+    incoming: np.ndarray | None = None
+    may_be_callers: bool = False
+    is_changed: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
-    """A memref. `fault` says why it cannot be accessed: making such a slice is harmless."""
+    """A memref.
+
+    Attributes:
+        fault: why it cannot be accessed. Making such a slice is harmless.
+        tiles: for a part of a buffer, the addresses up to the end of its last tiles.
+    """
 
     buffer: Buffer
     addresses: np.ndarray
     dtype: np.dtype
     fault: str = ""
+    tiles: np.ndarray | None = None
 
     @classmethod
     def allocate(
@@ -124,13 +149,25 @@ class View:
         return join(pieces, self.dtype)
 
     def write(self, value: sim.Tensor) -> None:
-        memory = self.buffer.memory
+        memory, self.buffer.is_changed = self.buffer.memory, True
         memory.write(self.addresses, split(value, self.buffer.unit))
         memory.poison[PADDING] = sim.Poison.PADDING.code()
 
     def fill(self, poison: np.int32) -> None:
         """Makes every element undefined. It shows as NaN or the least integer."""
         self.write(sim.Tensor(sim.placeholder(self.dtype), np.asarray(poison)))
+
+    def expect(self, change: int) -> None:
+        """Counts a DMA to these elements as started, with 1, or as landed, with -1."""
+        buffer = self.buffer
+        if buffer.incoming is None:
+            buffer.incoming = np.zeros(buffer.memory.data.shape, np.int32)
+        buffer.incoming[self.addresses] += change
+        buffer.incoming[PADDING] = 0
+
+    @property
+    def is_expected(self) -> bool:
+        return self.buffer.incoming is not None and self.buffer.incoming[self.addresses].any()
 
     def at(self, index: np.ndarray) -> View:
         """The elements that a mask selects, as a flat view."""
@@ -139,11 +176,16 @@ class View:
     def reshape(self, shape: Sequence[int]) -> View:
         _require_a_spare_axis(shape)
         pieces = self.addresses.shape[-1]
-        return dataclasses.replace(self, addresses=self.addresses.reshape(*shape, pieces))
+        tiles = None
+        if self.tiles is not None and tuple(shape[-2:]) == self.shape[-2:]:
+            tiles = self.tiles.reshape(*shape[:-2], *self.tiles.shape[-3:])
+        addresses = self.addresses.reshape(*shape, pieces)
+        return dataclasses.replace(self, addresses=addresses, tiles=tiles)
 
     def bitcast(self, dtype: np.dtype) -> View:
         count = sim.bit_width(dtype) // self.buffer.unit
-        return dataclasses.replace(self, addresses=regroup_rows(self.addresses, count), dtype=dtype)
+        addresses = regroup_rows(self.addresses, count)
+        return dataclasses.replace(self, addresses=addresses, dtype=dtype, tiles=None)
 
     def window(
         self, starts: Sequence[int], sizes: Sequence[int], strides: Sequence[int] = ()
@@ -170,6 +212,17 @@ class View:
             if 0 not in sizes and not _is_inside(starts[axis], sizes[axis], steps[axis], extent):
                 return dataclasses.replace(window, fault=self.describe(starts, sizes))
         return window
+
+    def part(self, starts: Sequence[int], sizes: Sequence[int]) -> View:
+        """A `slice` as a memref. Past this view's end it has whatever follows in the buffer."""
+        part = self.slice(starts, sizes)
+        if part.fault or 0 in sizes:
+            return dataclasses.replace(part, tiles=None)
+        whole = self if self.tiles is None else dataclasses.replace(self, addresses=self.tiles)
+        wanted = zip(part._tiled_shape(), whole.shape, starts, sizes)
+        reach = [max(min(tiled, extent - start), size) for tiled, extent, start, size in wanted]
+        tiles = whole.window(starts, reach).addresses
+        return dataclasses.replace(part, addresses=tiles[tuple(map(slice, sizes))], tiles=tiles)
 
     def describe(self, starts: Sequence[int], sizes: Sequence[int]) -> str:
         return (

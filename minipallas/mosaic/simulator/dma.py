@@ -17,6 +17,7 @@ from ...lowering import simulation as sim
 from .buffers import View
 from .dataflow import segments
 from .machine import Core, Semaphore
+from .memory import check_writable
 
 HANDLERS = sim.HandlerTable()
 
@@ -96,18 +97,22 @@ def _start(op: sim.Op, program: sim.Program) -> sim.Step:
         )
         if source.shape != target.shape:
             raise program.undefined(op, f"a DMA copies shape {source.shape} to {target.shape}")
+        check_writable(op, program, target)
         value = source.read()
+        target.expect(1)
         target.buffer.memory.poison[target.addresses] = sim.Poison.IN_FLIGHT.code(op)
 
         def land() -> int:
             if not sent and source.buffer is not target.buffer:
                 _check_unchanged(op, source, value)
+            target.expect(-1)
             target.write(value)
             return _signal_of(received_type, target)
 
         arrival = _semaphore(op, program, peer, received)
-        arrival.arrivals.append(land)
-        arrival.last_signal = op
+        if _signal_of(received_type, target):  # A copy of no bytes leaves nothing to wait for.
+            arrival.arrivals.append(land)
+            arrival.last_signal = op
         for view, type_ in zip(sent, sent_types):
             departure = _semaphore(op, program, core, view)
             departure.count += _signal_of(type_, source)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +15,11 @@ import numpy as np
 from ...lowering import simulation as sim
 from .. import payload as payloads
 from ..bindings import ir, new_context
+from ..chips import TpuInfo
 from . import arithmetic, dma, memory, vectors
 from .buffers import View
 from .machine import SHARED_SPACES, Core, Machine, memory_space
+from .placement import Placement
 from .windows import Window
 
 _HANDLERS = {
@@ -25,6 +29,10 @@ _HANDLERS = {
     **memory.HANDLERS,
     **vectors.HANDLERS,
 }
+# The chip knows whether a block moves this many steps before it does.
+_STEPS_AHEAD = 2
+
+_Point = tuple[int, ...]
 
 
 def run(
@@ -32,12 +40,14 @@ def run(
     operands: Sequence[Any],
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
+    chip: TpuInfo | None = None,
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
+    Without a `chip`, there is one core with any amount of VMEM.
     """
-    return run_on_mesh(payload, [operands], results, aliases)[0]
+    return run_on_mesh(payload, [operands], results, aliases, chip)[0]
 
 
 def run_on_mesh(
@@ -45,12 +55,25 @@ def run_on_mesh(
     operands: Sequence[Sequence[Any]],
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
+    chip: TpuInfo | None = None,
 ) -> list[list[np.ndarray]]:
     """`run` for devices that may talk to each other, listed in order of logical device id."""
     kernel = _load(payload)
-    machine = Machine(len(operands), kernel.cores, kernel.finest_unit)
+    cores = kernel.cores
+    if chip is not None:
+        kernel.placement.check_room(kernel.main, chip)
+        if chip.is_megacore and cores == 1 and kernel.can_be_halved:
+            cores = 2
+    if cores > 1 and kernel.placement.uses_vmem:
+        problem = "an array is placed in VMEM, and each of the kernel's cores has its own"
+        raise kernel.program.undefined(kernel.main, problem, "Leave the array in HBM.")
+    machine = Machine(len(operands), cores, kernel.finest_unit)
     devices = [_Device(kernel, arrays, results, dict(aliases or {})) for arrays in operands]
     pipelines = {core: _Pipeline(kernel, devices[core.device], core) for core in machine.cores}
+    for first, *others in machine.devices:
+        for other in others[:1]:
+            for one, two in zip(pipelines[first].outputs, pipelines[other].outputs):
+                one.rival, two.rival = two, one
     machine.run(lambda core: pipelines[core].run())
     for core in machine.cores:
         core.check_semaphores()
@@ -73,6 +96,9 @@ class _Kernel:
     finest_unit: int
     # More than one if the first grid axis numbers cores that signal each other.
     cores: int
+    placement: Placement
+    # Whether two cores would share out its steps. The cores of several devices are not modelled.
+    can_be_halved: bool
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -88,10 +114,18 @@ def _load(payload: str) -> _Kernel:
     bitcasts = [op for op in ops if op.name == "tpu.memref_bitcast"]
     types = [type_ for op in bitcasts for type_ in (op.type, *op.operand_types)]
     finest_unit = min((sim.bit_width(type_.dtype) for type_ in types), default=32)
-    is_parallel = "parallel" in "".join(main.attributes.get("dimension_semantics", ())[:1])
-    has_cores = is_parallel and any(map(dma.names_a_core, ops))
+    parallel = _parallel_axes(main)
+    has_cores = 0 in parallel and any(map(dma.names_a_core, ops))
     cores = main.attributes["iteration_bounds"][0] if has_cores else 1
-    return _Kernel(sim.Program(module, _HANDLERS, "Mosaic"), main, finest_unit, max(cores, 1))
+    is_local = not json.loads(payload)["custom_call_config"].get("has_communication")
+    can_be_halved = is_local and any(main.attributes["iteration_bounds"][a] != 1 for a in parallel)
+    program = sim.Program(module, _HANDLERS, "Mosaic")
+    return _Kernel(program, main, finest_unit, max(cores, 1), Placement.of(payload), can_be_halved)
+
+
+def _parallel_axes(main: sim.Op) -> list[int]:
+    kinds = main.attributes.get("dimension_semantics", ())
+    return [axis for axis, kind in enumerate(kinds) if "parallel" in kind]
 
 
 class _Device:
@@ -115,6 +149,12 @@ class _Device:
             self.inputs.append(_allocate(f"input {index}", array, kernel))
             self.inputs[-1].write(sim.Tensor(array))
         donors = {result: self.inputs[operand - skipped] for operand, result in aliases.items()}
+        # The inputs that XLA takes for read-only, each with whether it must stay in HBM.
+        self.lent = {
+            index: index + skipped in kernel.placement.in_hbm
+            for index in range(len(self.inputs))
+            if index + skipped not in aliases
+        }
         self.outputs = [
             donors.get(index) or _allocate(f"output {index}", result, kernel)
             for index, result in enumerate(results)
@@ -140,43 +180,99 @@ class _Pipeline:
         params += attributes.get("window_params", [{}] * len(arrays))
         self._refs: list[View] = []
         self._inputs: list[Window] = []
-        self._outputs: list[Window] = []
+        self.outputs: list[Window] = []
         for index, (array, type_) in enumerate(zip(arrays, types, strict=False)):
             if type_.dtype is None:
                 raise kernel.program.gap(kernel.main, "with a semaphore as an operand or a result")
-            if memory_space(type_) in SHARED_SPACES or index < prefetched:
+            if index < prefetched:
+                self._refs.append(core.allocation(("table", index), f"input {index}", type_))
+                self._refs[-1].write(dataclasses.replace(array, dtype=type_.dtype).read())
+                continue
+            if memory_space(type_) in SHARED_SPACES:
+                array.buffer.may_be_callers |= index in device.lent
                 core.views[array.buffer.key] = array
                 self._refs.append(dataclasses.replace(array, dtype=type_.dtype))
                 continue
             is_input = index < len(device.inputs)
             name = f"input {index}" if is_input else f"output {index - len(device.inputs)}"
             self._refs.append(core.allocation(("block", index), f"the block of {name}", type_))
+            if memory_space(type_) == "vmem":  # Where XLA has put the array, the block is no copy.
+                self._refs[-1].buffer.may_be_callers = not device.lent.get(index, True)
             window = Window(kernel.program, array, self._refs[-1], params[index])
-            (self._inputs if is_input else self._outputs).append(window)
+            (self._inputs if is_input else self.outputs).append(window)
         for index, type_ in enumerate(types[len(arrays) :]):
             self._refs.append(core.allocation(("scratch", index), f"scratch {index}", type_))
         self._scalars = self._refs[:prefetched]
 
     def run(self) -> None:
         core, main = self._core, self._kernel.main.attributes["sym_name"]
-        for point in self._points():
-            indices = [sim.Tensor(np.int32(index)) for index in point]
+        tables = [table.read() for table in self._scalars]
+        for point, *following in _with_following(self._points(), _STEPS_AHEAD):
+            indices = _tensors(point)
             arguments = [*indices, *self._scalars]
             # A double-buffered input arrives before the last step's outputs have left.
             for window in self._inputs:
                 if window.is_prefetched:
                     window.fetch(window.locate(arguments, core))
-            for window in self._outputs:
+            for window in self.outputs:
                 window.move_output(window.locate(arguments, core))
             for window in self._inputs:
                 if not window.is_prefetched:
                     window.fetch(window.locate(arguments, core))
             self._kernel.program.call(main, [*indices, *self._refs], core)
-        for window in self._outputs:
+            if any(table.buffer.is_changed for table in self._scalars):
+                self._check_choices(tables, point, following)
+                tables = [table.read() for table in self._scalars]
+        for window in self.outputs:
             window.move_output(None)
 
-    def _points(self) -> Iterator[tuple[int, ...]]:
-        axes: list[Sequence[int]] = [range(size) for size in self._core.grid]
+    def _check_choices(
+        self, before: Sequence[sim.Tensor], point: _Point, following: Sequence[_Point]
+    ) -> None:
+        """Fails if a step has changed the index of a block that is already chosen."""
+        old = []
+        for table, contents in zip(self._scalars, before):
+            table.buffer.is_changed = False
+            old.append(View.allocate(None, table.buffer.name, table.shape, table.dtype, 32))
+            old[-1].write(contents)
+        inputs = itertools.product(self._inputs, following)
+        for window, at in (*inputs, *itertools.product(self.outputs, [point, *following])):
+            then, now = (
+                window.index([*_tensors(at), *x], self._core) for x in (old, self._scalars)
+            )
+            if then != now:
+                problem = (
+                    f"step {point} changes the block index of {window.array.buffer.name} for step "
+                    f"{at} from {then} to {now}, after the chip has chosen that block"
+                )
+                raise window.fault(problem, "Move such blocks with pltpu.sync_copy.")
+
+    def _points(self) -> Iterator[_Point]:
+        """Two cores halve the first parallel axis of even size, or else all of them together."""
+        core, grid = self._core, self._core.grid
+        axes: list[Sequence[int]] = [range(size) for size in grid]
         if self._kernel.cores > 1:
-            axes[0] = [self._core.index]
-        return itertools.product(*axes)
+            axes[0] = [core.index]
+        if self._kernel.cores > 1 or len(core.machine.devices[0]) == 1:
+            return itertools.product(*axes)
+        parallel = _parallel_axes(self._kernel.main)
+        halved = [axis for axis in parallel if grid[axis] % 2 == 0][:1] or parallel
+        sizes = [grid[axis] for axis in halved]
+        half = -(-math.prod(sizes) // 2)
+
+        def is_own(point: _Point) -> bool:
+            return np.ravel_multi_index([point[a] for a in halved], sizes) // half == core.index
+
+        return filter(is_own, itertools.product(*axes))
+
+
+def _tensors(point: _Point) -> list[sim.Tensor]:
+    return [sim.Tensor(np.int32(index)) for index in point]
+
+
+def _with_following(points: Iterator[_Point], count: int) -> Iterator[list[_Point]]:
+    """Each point, and as many as there are of the `count` after it."""
+    window = list(itertools.islice(points, count + 1))
+    while window:
+        yield window
+        window = [*window[1:], *itertools.islice(points, 1)]

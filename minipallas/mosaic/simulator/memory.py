@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core import errors
 from ...lowering import simulation as sim
-from .buffers import View
+from .buffers import Packed, View
 from .dataflow import segments, write_backs
 from .machine import SHARED_SPACES, memory_space
 
@@ -29,7 +30,7 @@ def _slice(op: sim.Op, program: sim.Program) -> sim.Step:
         sizes = [size if size >= 0 else next(remaining) for size in op.type.shape]
         if min(sizes, default=0) < 0:
             raise program.undefined(op, f"a slice has the shape {tuple(sizes)}")
-        return view.slice(_integers(op, program, starts), sizes)
+        return view.part(_integers(op, program, starts), sizes)
 
     return step
 
@@ -123,6 +124,24 @@ def _load(op: sim.Op, program: sim.Program) -> sim.Step:
     return step
 
 
+def check_writable(op: sim.Op, program: sim.Program, view: View) -> None:
+    if view.buffer.may_be_callers and view.addresses.size:
+        problem = f"{view.buffer.name} has no alias, so a write to it may change the caller's array"
+        raise program.undefined(op, problem, "Alias it to an output.")
+
+
+def _write(op: sim.Op, program: sim.Program, box: View, value: sim.Tensor) -> None:
+    check_writable(op, program, box)
+    if box.is_expected:
+        raise errors.RaceError(
+            ref=box.buffer.name,
+            detail="a store writes elements that a DMA is still filling",
+            remedy="Wait for the copy first.",
+            location=op.location,
+        )
+    box.write(value)
+
+
 @HANDLERS.handles("vector.store", "tpu.vector_store", "tpu.strided_store", "memref.store")
 def _store(op: sim.Op, program: sim.Program) -> sim.Step:
     _check_reachable(op, program, op.operand_types[1])
@@ -132,14 +151,17 @@ def _store(op: sim.Op, program: sim.Program) -> sim.Step:
 
     def step(frame: sim.Frame, value: sim.Tensor, view: View, *rest: sim.Tensor) -> None:
         if len(rest) == rank:
-            _accessed(op, program, view, rest, shape).write(value)
+            _write(op, program, _accessed(op, program, view, rest, shape), value)
             return
         # Where the mask is undefined, so is what the element holds afterwards.
         mask = rest[rank]
         box = _accessed(op, program, view, rest[:rank], shape, mask.data & (mask.codes == 0))
+        if isinstance(value, Packed) and box.buffer.unit <= sim.bit_width(value.narrow.data.dtype):
+            count, value = value.narrow.data.size // value.data.size, value.narrow
+            box, mask = box.bitcast(value.data.dtype), mask.rearrange(lambda x: x.repeat(count, -2))
         stored = mask.data | (mask.codes != 0)
         value = sim.Tensor(value.data, sim.merge_poison(mask.poison, value.poison))
-        box.at(stored).write(value.rearrange(lambda array: array[stored]))
+        _write(op, program, box.at(stored), value.rearrange(lambda array: array[stored]))
 
     return step
 

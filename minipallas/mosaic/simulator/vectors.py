@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...lowering import simulation as sim
-from .buffers import join, regroup_rows, split
+from .buffers import Packed, join, regroup_rows, split
 
 HANDLERS = sim.HandlerTable()
 
@@ -112,6 +112,7 @@ def _bitcast(op: sim.Op, program: sim.Program) -> sim.Step:
     count = sim.bit_width(dtype) // unit
 
     def step(frame: sim.Frame, value: sim.Tensor) -> sim.Tensor:
-        return join(split(value, unit).rearrange(lambda array: regroup_rows(array, count)), dtype)
+        words = join(split(value, unit).rearrange(lambda array: regroup_rows(array, count)), dtype)
+        return Packed(words, value) if count > 1 else words
 
     return step

@@ -7,34 +7,50 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from ...core.errors import RaceError
 from ...lowering import simulation as sim
-from .buffers import View
+from .buffers import PADDING, View
 
 
 class Window:
     """One operand's block. It moves only when its index changes, and an output is not read in."""
 
     def __init__(self, program: sim.Program, array: View, block: View, params: Mapping[str, Any]):
+        # With two cores: the other's window on this output, and which addresses this wrote.
+        self.rival: Window | None = None
+        self.written: np.ndarray | None = None
         self.array, self.block = array, block
         self.is_prefetched = "synchronous" not in params.get("pipeline_mode", "")
         self._program = program
         self._index_map = params.get("transform_indices", "")
         self._is_read_in = "<any>" in params.get("revisit_mode", "")
         self._padding: list[int] | None = None
-        if low := re.search(r"element_window<(\[.*?\])", params.get("window_kind", "")):
-            self._padding = json.loads(low[1])
+        if padding := re.search(r"element_window<(.*)>", params.get("window_kind", "")):
+            self._padding, self._high_padding = json.loads(f"[{padding[1]}]")
         self._starts: tuple[int, ...] | None = None
 
-    def locate(self, arguments: Sequence[Any], core: Any) -> tuple[int, ...]:
-        """Where the block starts in its array, for these grid indices and prefetched scalars."""
+    def index(self, arguments: Sequence[Any], core: Any) -> list[int]:
+        """What the index map returns for these grid indices and prefetched scalars."""
         program = self._program
         if self._index_map not in program.module.functions:
-            return (0,) * len(self.block.shape)
+            return []
         function = program.module.functions[self._index_map]
-        indices = [
+        return [
             program.integer(index, function, f"the block index of {self.array.buffer.name}")
             for index in program.call(self._index_map, arguments, core)
         ]
+
+    def fault(self, problem: str, remedy: str) -> Exception:
+        """An error at the index map."""
+        function = self._program.module.functions[self._index_map]
+        return self._program.undefined(function, problem, remedy)
+
+    def locate(self, arguments: Sequence[Any], core: Any) -> tuple[int, ...]:
+        """Where the block starts in its array, for these grid indices and prefetched scalars."""
+        if not (indices := self.index(arguments, core)):
+            return (0,) * len(self.block.shape)
         if self._padding is None:
             starts = tuple(i * size for i, size in zip(indices, self.block.shape, strict=True))
         else:
@@ -42,7 +58,12 @@ class Window:
         extents = zip(indices, starts, self.array.shape, strict=True)
         if any(index < 0 or start >= max(extent, 1) for index, start, extent in extents):
             problem = self.array.describe(starts, self.block.shape)
-            raise program.undefined(function, problem, "Keep the index_map inside the array.")
+            raise self.fault(problem, "Keep the index_map inside the array.")
+        if self._padding is not None:
+            ends = zip(starts, self.block.shape, self.array.shape, self._high_padding)
+            if any(start + size > extent + high for start, size, extent, high in ends):
+                problem = self.array.describe(starts, self.block.shape)
+                raise self.fault(problem, "Give the pl.Element high padding.")
         return starts
 
     def fetch(self, starts: tuple[int, ...]) -> None:
@@ -58,9 +79,31 @@ class Window:
         if starts == self._starts:
             return
         if self._starts is not None:
-            self.array.window(self._starts, self.block.shape).write(self.block.read())
+            self._write_back(self.array.window(self._starts, self.block.shape))
         if self._is_read_in and starts is not None:
             self.fetch(starts)
         else:
             self._starts = starts
             self.block.fill(sim.Poison.UNWRITTEN.code())
+
+    def _write_back(self, place: View) -> None:
+        value = self.block.read()
+        if self.rival is not None:
+            if self.rival.written is not None:
+                self._check_agrees(place, value, self.rival.written[place.addresses].any(-1))
+            if self.written is None:
+                self.written = np.zeros(place.buffer.memory.data.shape, bool)
+            self.written[place.addresses] = True
+            self.written[PADDING] = False
+        place.write(value)
+
+    def _check_agrees(self, place: View, value: sim.Tensor, shared: np.ndarray) -> None:
+        old = place.read()
+        if (shared & (sim.unsigned(old.data) != sim.unsigned(value.data))).any():
+            function = self._program.module.functions.get(self._index_map)
+            raise RaceError(
+                ref=self.array.buffer.name,
+                detail="two cores each write back the whole of one block, with different contents",
+                remedy='Make the axis along which they share it "arbitrary".',
+                location=function.location if function else None,
+            )
