@@ -24,10 +24,14 @@ from .module import build_module
 from .passes import int64
 from .passes.aliases import join_aliases
 from .passes.blocks import call_problems
-from .passes.capacity import capacity_problems
+from .passes.capacity import ask_for_all_vmem, capacity_problems, outgrows_allowance
+from .passes.copies_in_flight import copies_in_flight
+from .passes.cores import runs_on_two_cores, separate_cores, shared_block_hazards
 from .passes.hazards import hazards
 from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
 from .passes.slots import check_slots_once, has_shared_slots
+from .passes.tables import changes_a_table, table_hazards
+from .passes.written_inputs import protect_written_inputs, without_spares, written_inputs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,11 +46,16 @@ class MosaicTarget(Tpu):
         return "Use float32." if dtype == np.float64 else super().dtype_remedy(dtype)
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
-        emulates = params_of(kernel).emulate_int64
-        first = self.with_matrix(int64.widened_matrix(self.matrix)) if emulates else self
+        emulates, info = params_of(kernel).emulate_int64, self.info
+        matrix = int64.widened_matrix(self.matrix) if emulates else self.matrix
+        first = dataclasses.replace(self, matrix=matrix, in_flight=copies_in_flight(kernel))
+        on_two_cores = functools.partial(runs_on_two_cores, info=info)
         yield Check(lambda kernel, _: untouched_dtypes(kernel, first))
         yield Check(call_problems)
         yield Check(hazards)
+        yield Check(table_hazards, when=changes_a_table)
+        yield Check(shared_block_hazards, when=on_two_cores)
+        yield Pass("cores", functools.partial(separate_cores, info=info), when=on_two_cores)
         yield Pass("aliases", join_aliases, when=lambda kernel: kernel.aliases)
         yield Pass("views", stage_awkward_views, when=has_awkward_views)
         yield Pass("slots", check_slots_once, when=has_shared_slots)
@@ -55,6 +64,12 @@ class MosaicTarget(Tpu):
         if emulates:
             yield Pass("int64", int64.split_words)
             yield Legalise()
+        yield Pass(
+            "vmem",
+            functools.partial(ask_for_all_vmem, info=info),
+            when=functools.partial(outgrows_allowance, info=info),
+        )
+        yield Pass("inputs", protect_written_inputs, when=written_inputs)
 
     def emit(self, kernel: Kernel) -> str:
         with new_context(), ir.Location.unknown():
@@ -62,7 +77,7 @@ class MosaicTarget(Tpu):
 
     def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
         results = call.launch(kernel, self.info, int64.split_arrays(kernel, arrays), simulate)
-        return int64.join_results(kernel, results)
+        return int64.join_results(kernel, without_spares(kernel, results))
 
 
 @functools.cache

@@ -41,9 +41,14 @@ def share_a_window(footprints: Footprints, source: Buffer, output: Buffer) -> bo
     return a == b and source.block == output.block and len(spaces) == 1
 
 
-def needs_no_old_contents(footprints: Footprints, output: Buffer) -> bool:
-    """Whether each visit is proved to write all of its block, and to read only what it wrote."""
-    axes = resting_axes(footprints, output)
+def needs_no_old_contents(
+    footprints: Footprints, output: Buffer, axes: Sequence[int] | None = None
+) -> bool:
+    """Whether each visit is proved to write all of its block, and to read only what it wrote.
+
+    With `axes`, a visit lasts only for a run along those.
+    """
+    axes = resting_axes(footprints, output) if axes is None else axes
     reads = (use for use in footprints.through(output.ref) if use.reads)
     if not all(
         is_written_first(footprints, read, axes) or is_written_first(footprints, read)

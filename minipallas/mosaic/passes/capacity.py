@@ -1,4 +1,4 @@
-"""Refuses a kernel whose buffers certainly do not fit, which libtpu may take minutes to find."""
+"""Finds room for a kernel's buffers, or refuses them, which libtpu may take minutes to do."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...core import errors
 from ...lowering.ir import Kernel, Region, Value
 from ..call_params import buffer_count, params_of
 from ..capabilities import bits
-from ..chips import KIB, LANES, MIB
+from ..chips import KIB, LANES, MIB, TpuInfo
 from ..hardware import Tpu
 from ..shapes import round_up
 
@@ -21,7 +21,7 @@ _LISTED = 4
 _Use = tuple[str, int, int]
 
 
-def _size_text(size: int) -> str:
+def size_text(size: int) -> str:
     return f"{size / MIB:.4g} MiB" if size >= MIB else f"{size / KIB:.4g} KiB"
 
 
@@ -55,8 +55,19 @@ def _uses(kernel: Kernel, spaces: Sequence[str]) -> list[_Use]:
     return uses
 
 
+def outgrows_allowance(kernel: Kernel, info: TpuInfo) -> bool:
+    """Whether the buffers fill the VMEM that XLA gives a kernel which asks for none."""
+    allowance = (16 if info.generation < 6 else 32) * MIB
+    return params_of(kernel).vmem_limit_bytes is None and _total(_uses(kernel, _VMEM)) >= allowance
+
+
+def ask_for_all_vmem(kernel: Kernel, info: TpuInfo) -> Kernel:
+    """Any less might be short of what spills, or of what the user's flags already allow."""
+    params = params_of(kernel).replace(vmem_limit_bytes=info.vmem_capacity_bytes)
+    return kernel.replace(compiler_params=params)
+
+
 def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.MinipallasError]:
-    """XLA's default allowance of VMEM is not a certain limit: flags can raise it."""
     vmem, asked = target.info.vmem_capacity_bytes, params_of(kernel).vmem_limit_bytes
     shrink = "Use smaller blocks or less scratch; pl.Buffered(1) halves the room for a block."
     limits: list[tuple[Sequence[str], str, int, str]] = [
@@ -64,7 +75,7 @@ def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.Minipallas
     ]
     if asked is not None and asked < vmem:
         limits.append(
-            (_VMEM, "VMEM under vmem_limit_bytes", asked, f"Raise the limit. Or: {shrink}")
+            (_VMEM, "VMEM under vmem_limit_bytes", asked, f"Raise vmem_limit_bytes. Or: {shrink}")
         )
     else:
         limits.append((_VMEM, "VMEM", vmem - 1, shrink))
@@ -72,14 +83,14 @@ def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.Minipallas
         uses = sorted(_uses(kernel, spaces), key=lambda use: -_total([use]))
         if _total(uses) > limit:
             listed = [
-                f"{name}: {'2 buffers of ' * (copies - 1)}{_size_text(size)}"
+                f"{name}: {'2 buffers of ' * (copies - 1)}{size_text(size)}"
                 for name, size, copies in uses[:_LISTED]
             ]
             yield errors.MemoryLimitError(
                 target=target.label,
-                limit=_size_text(limit),
+                limit=size_text(limit),
                 memory=memory,
-                needed=_size_text(_total(uses)),
+                needed=size_text(_total(uses)),
                 detail="; ".join(listed + ["..."] * (len(uses) > _LISTED)),
                 remedy=remedy,
                 location=kernel.location,

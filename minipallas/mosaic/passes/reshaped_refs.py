@@ -7,13 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 from jax import lax
 
+from ...lowering.importer.indexers import resolve
 from ...lowering.importer.memory import read_whole, write_whole
-from ...lowering.ir import Kernel, Op, Trait, Value
+from ...lowering.ir import Kernel, Op, RefType, Trait, Value
 from ...lowering.ir.indexing import Access, Range
 from ...lowering.rewriter import Rewriter
 from ..chips import LANES
+from ..hardware import buffer_key
+from .copies_in_flight import copies_in_flight
 
 
 def _is_contiguous(ref: Value) -> bool:
@@ -50,6 +54,10 @@ def stage_awkward_views(kernel: Kernel) -> Kernel:
 
 
 class _Stager(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._in_flight = copies_in_flight(kernel)
+
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         source = _source_of_awkward_view(op)
         if source is None:
@@ -60,9 +68,21 @@ class _Stager(Rewriter):
             self._move(source, staged)
             body.results = self.copy(op, [staged, *operands[1:]])
             if op.name != "load":
-                self._move(staged, source)
+                is_filling = buffer_key(source) in self._in_flight
+                self._move(staged, source, self._written(op, operands) if is_filling else None)
         return self.add("scope", (), [result.type for result in body.results], regions=[body])
 
-    def _move(self, source: Value, target: Value) -> None:
-        value = self.apply(lax.reshape, read_whole(self, source), new_sizes=target.shape)
-        write_whole(self, target, value)
+    def _move(self, source: Value, target: Value, flags: Value | None = None) -> None:
+        def reshaped(ref: Value) -> Value:
+            return self.apply(lax.reshape, read_whole(self, ref), new_sizes=target.shape)
+
+        mask = flags and self.apply(lax.ne, reshaped(flags), 0)
+        self.store(resolve(self, target, ()).replace(mask=mask), reshaped(source))
+
+    def _written(self, op: Op, operands: list[Value]) -> Value:
+        """A buffer of the view's shape, which is 1 where `op` writes and 0 elsewhere."""
+        access = Access.unpack(operands, op.params)
+        [flags] = self.add("alloc", (), [RefType(access.ref.shape, np.dtype(np.int32), "vmem")])
+        write_whole(self, flags, self.full(flags.shape, 0, np.int32))
+        self.store(access.replace(ref=flags), self.constant(1, np.int32))
+        return flags

@@ -181,19 +181,34 @@ def load_then_gather(*operands: Any, **params: Any) -> Array:
     return _load(access.ref, box).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-def _scatter_into_box(method: str, *operands: Any, **params: Any) -> None:
+def _scatter_into_box(method: str, spares: bool, *operands: Any, **params: Any) -> None:
+    """With `spares`, the rest of the box is not written back."""
     access = Access.unpack(operands, params)
     box, index = _in_value(access)
     if access.mask is not None:
         index = (jnp.where(access.mask, index[0], np.int32(-1)), *index[1:])
-    update = getattr(_load(access.ref, box).at[index], method)
-    _store(access.ref, box, update(access.values[0], mode="drop", wrap_negative_indices=False))
+    old = _load(access.ref, box)
+    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+    mask = jnp.zeros(old.shape, np.int32).at[index].set(1, **options) != 0 if spares else None
+    _store(access.ref, box, getattr(old.at[index], method)(access.values[0], **options), mask)
 
 
-_HAS_ARRAYS = _has(lambda access: access.index.has_arrays)
+def _is_scatter(spares: bool, op: Op, target: Any) -> str | None:
+    access = Access.of(op)
+    return None if access.index.has_arrays and spares == target.may_be_filling(access.ref) else ""
+
+
 TABLE.add(
-    expand("store", functools.partial(_scatter_into_box, "set"), BACKEND, guard=_HAS_ARRAYS),
-    expand("addupdate", functools.partial(_scatter_into_box, "add"), BACKEND, guard=_HAS_ARRAYS),
+    *(
+        expand(
+            op,
+            functools.partial(_scatter_into_box, method, spares),
+            BACKEND,
+            guard=functools.partial(_is_scatter, spares),
+        )
+        for op, method in (("store", "set"), ("addupdate", "add"))
+        for spares in (False, True)
+    )
 )
 
 
