@@ -19,6 +19,7 @@ from ..core.errors import CompilerError
 from ..core.location import Location
 from ..lowering.target import Target
 from .modules import Module
+from .out_of_memory import out_of_memory
 from .targets import platform_of
 
 DEFAULT_TIMEOUT = 120.0
@@ -92,7 +93,7 @@ def compile_module(
     count: bool = False,
     location: Location | None = None,
 ) -> int | None:
-    """Raises a `CompilerError` unless the module compiles.
+    """Raises a `CompilerError` or a `MemoryLimitError` unless the module compiles.
 
     With `count`, returns the kernel's number of TPU bundles or PTX instructions.
     """
@@ -124,6 +125,8 @@ def compile_module(
             how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise failure(f"crashed ({how}): {_crash_line(output)}", _REPORT)
         if complaint := answer.read_text(encoding="utf-8"):
+            if shortage := out_of_memory(complaint, target, location):
+                raise shortage
             too_big = re.search(r"RESOURCE_EXHAUSTED|out of memory", complaint, re.IGNORECASE)
             remedy = "Use smaller blocks or fewer stages." if too_big else _REPORT
             raise failure(f"refused the kernel: {summary(complaint)}", remedy)
