@@ -4,6 +4,7 @@ Each case takes the `pl` and `pltpu` modules, so this file imports neither.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +13,33 @@ from jax import lax
 
 CASES = {}
 MESH_CASES = {}
+# Upstream lowers these too, but to a call that a chip would get wrong.
+MENDED_CASES = {}
 DEVICES = 4
 BF16 = jnp.bfloat16
 
 
 @dataclasses.dataclass
 class Case:
-    """For a mesh, `args` and `expected` have a leading axis of devices."""
+    """For a mesh, `args` and `expected` have a leading axis of devices.
+
+    `place` is applied to each operand, and `out_type` to the result's shape and dtype.
+    """
 
     kernel: object
     args: tuple
     expected: np.ndarray
     options: dict = dataclasses.field(default_factory=dict)
     dynamic_grid: tuple = ()
+    place: object = None
+    out_type: object = jax.ShapeDtypeStruct
 
     def call(self, pl, on_mesh=False, **options):
-        shape = jax.ShapeDtypeStruct(self.expected.shape[on_mesh:], self.expected.dtype)
+        shape = self.out_type(self.expected.shape[on_mesh:], self.expected.dtype)
 
         def run(*args):
             bounds, operands = args[: len(self.dynamic_grid)], args[len(self.dynamic_grid) :]
+            operands = map(self.place, operands) if self.place else operands
             grid = {"grid": bounds} if bounds else {}
             return pl.pallas_call(self.kernel, shape, **self.options, **grid, **options)(*operands)
 
@@ -65,6 +74,11 @@ def case(build):
 
 def mesh_case(build):
     MESH_CASES[build.__name__] = build
+    return build
+
+
+def mended_case(build):
+    MENDED_CASES[build.__name__] = build
     return build
 
 
@@ -450,6 +464,102 @@ def inner_pipeline(pl, pltpu):
     return Case(kernel, (X,), X, dict(in_specs=[hbm], out_specs=hbm))
 
 
+def _by_dma(pl, pltpu, **options):
+    """A kernel that copies X within HBM, and its options."""
+    hbm = pl.BlockSpec(memory_space=pl.ANY)
+    return lambda x, out: pltpu.sync_copy(x, out), dict(in_specs=[hbm], out_specs=hbm, **options)
+
+
+@case
+def operand_held_in_hbm(pl, pltpu):
+    kernel, options = _by_dma(pl, pltpu)
+    place = functools.partial(pltpu.with_memory_space_constraint, memory_space=pltpu.HBM)
+    return Case(kernel, (X,), X, options, place=place)
+
+
+@case
+def aliased_operand_held_in_vmem(pl, pltpu):
+    def kernel(x, out):
+        out[...] = -x[...]
+
+    place = functools.partial(pltpu.with_memory_space_constraint, memory_space=pltpu.VMEM)
+    return Case(kernel, (X,), -X, dict(input_output_aliases={0: 0}), place=place)
+
+
+@case
+def result_held_in_hbm(pl, pltpu):
+    kernel, options = _by_dma(pl, pltpu)
+    return Case(kernel, (X,), X, options, out_type=pltpu.HBM)
+
+
+@case
+def compiler_parameters(pl, pltpu):
+    params = pltpu.CompilerParams(
+        allow_input_fusion=[True],
+        vmem_limit_bytes=1 << 20,
+        has_side_effects=True,
+        flags={"XLA_TPU_FORCE_LP_LLO_SCHEDULER": True},
+        internal_scratch_in_bytes=1 << 16,
+        disable_bounds_checks=True,
+        skip_device_barrier=True,
+    )
+    return Case(copy, (X,), X, dict(compiler_params=params, name="named", metadata={"k": "v"}))
+
+
+@case
+def droppable_side_effects(pl, pltpu):
+    params = pltpu.CompilerParams(has_side_effects=pltpu.SideEffectType.DATAFLOW_SIDE_EFFECTING)
+    return Case(copy, (X,), X, dict(compiler_params=params))
+
+
+@case
+def dot_precisions(pl, pltpu):
+    high = "high" if jax.__version_info__ >= (0, 11) else "highest"
+    x = whole(128, 128, bound=2)
+    return of_values(lambda x: jnp.dot(jnp.dot(x, x, precision=high), x, precision="highest"), x)
+
+
+@mended_case
+def overhanging_element_windows(pl, pltpu):
+    x = whole(20, 128)
+    spec = pl.BlockSpec((pl.Element(8), pl.Element(128)), lambda i: (8 * i, 0))
+    return Case(copy, (x,), x, dict(grid=(3,), in_specs=[spec], out_specs=spec))
+
+
+@mended_case
+def written_input_in_hbm(pl, pltpu):
+    def kernel(x, out):
+        pltpu.sync_copy(x.at[:8], x.at[8:])
+        pltpu.sync_copy(x, out)
+
+    return Case(kernel, (X,), np.tile(X[:8], (2, 1)), _by_dma(pl, pltpu)[1])
+
+
+@mended_case
+def written_input_in_vmem(pl, pltpu):
+    def kernel(x, out):
+        x[...] += 1
+        out[...] = x[...]
+
+    return Case(kernel, (X,), X + 1)
+
+
+@mesh_case
+def local_copy_on_each_device(pl, pltpu):
+    kernel, options = _by_dma(pl, pltpu)
+    x = floats(DEVICES, 8, 128)
+    return Case(kernel, (x,), x, options)
+
+
+@mesh_case
+def own_position(pl, pltpu):
+    def kernel(x, out):
+        out[...] = x[...] + lax.axis_index("x")
+
+    x = whole(DEVICES, 8, 128, dtype=np.int32)
+    return Case(kernel, (x,), x + np.arange(DEVICES, dtype=np.int32)[:, None, None])
+
+
 @mesh_case
 def shift_after_a_barrier(pl, pltpu):
     def kernel(x, out, sent, received):
@@ -487,3 +597,6 @@ def ring_all_gather(pl, pltpu):
         grid=(DEVICES - 1,), in_specs=[hbm], out_specs=hbm, scratch_shapes=[dma, dma, dma((3,))]
     )
     return Case(kernel, (x,), np.stack([x] * DEVICES), options)
+
+
+ALL_CASES = {**CASES, **MENDED_CASES, **MESH_CASES}
