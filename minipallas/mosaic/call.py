@@ -24,6 +24,7 @@ from .module import build_module, symbol_name
 
 # XLA's numbers for the memories in which it can place an operand or a result.
 _COLORS = {"hbm": 0, "vmem": 1, "semaphore": 2, "smem": 4, "host": 5}
+_OPERAND_SPACES = ("hbm", "vmem")
 _SWITCHES = ("disable_bounds_checks", "disable_semaphore_checks", "skip_device_barrier")
 _FLAG_FIELDS = {bool: "boolean_value", int: "integer_value", float: "double_value"}
 
@@ -151,7 +152,9 @@ class _Call:
     def _colors(self) -> dict[str, Any]:
         """Where XLA must put operands and results. An aliased pair shares its place."""
         operands = enumerate(self.kernel.operands, self.kernel.num_dynamic_bounds)
-        operand_spaces = {number: buffer.result_space for number, buffer in operands}
+        operand_spaces: dict[int, str | None] = {
+            n: x.result_space for n, x in operands if x.result_space in _OPERAND_SPACES
+        }
         result_spaces = {
             number: "semaphore" if out.ref.space == "semaphore" else out.result_space
             for number, out in enumerate(self.kernel.outputs)
@@ -164,7 +167,7 @@ class _Call:
             "input_memory_space_colors": [
                 {"operand_index": number, "color": _COLORS[space]}
                 for number, space in operand_spaces.items()
-                if space in ("hbm", "vmem")
+                if space in _OPERAND_SPACES
             ],
             "output_memory_space_colors": [
                 {"color": _COLORS[space], **({"shape_index": [number]} if is_tuple else {})}

@@ -440,7 +440,7 @@ class TestConstraints:
         assert "colors" in str(placed) and "colors" not in str(config_of(lambda x: call(x), X))
 
     @pytest.mark.compilers
-    @pytest.mark.parametrize("space", [pltpu.HBM, pltpu.VMEM], ids=str)
+    @pytest.mark.parametrize("space", [pltpu.HBM, pltpu.VMEM, pltpu.SMEM], ids=str)
     @pytest.mark.parametrize("aliases", [{}, {1: 0}], ids=str)
     def test_they_compile(self, space, aliases):
         check("compiled", self.constrained(space, input_output_aliases=aliases), X, expected=None)
@@ -470,6 +470,18 @@ class TestVmem:
     @pytest.mark.parametrize("chip, mebibytes", [("v5e", 17), ("v5p", 60), ("v6e", 33), ("7x", 33)])
     def test_buffers_beyond_the_allowance_compile(self, chip, mebibytes):
         check("compiled", self.with_scratch(mebibytes), X, expected=X, chip=chip)
+
+    @pytest.mark.compilers
+    def test_room_is_left_for_an_array_placed_there(self):
+        call = self.with_scratch(17)
+        placed = lambda x: call(pltpu.with_memory_space_constraint(x + 1, pltpu.VMEM))
+        check("compiled", placed, X, expected=None)
+
+    def test_an_array_too_large_to_be_placed_there(self):
+        call = pl.pallas_call(lambda x, out: None, X, in_specs=[HBM])
+        with pytest.raises(pl.MemoryLimitError, match="x: 256 MiB"):
+            placed = lambda x: call(pltpu.with_memory_space_constraint(x, pltpu.VMEM))
+            lower_without_libtpu(placed, f32(1 << 19, 128))
 
     def test_buffers_within_it_ask_for_nothing(self):
         assert "scoped_memory_configs" not in config_of(self.with_scratch(31), X, chip="v6e")

@@ -55,32 +55,51 @@ def _uses(kernel: Kernel, spaces: Sequence[str]) -> list[_Use]:
     return uses
 
 
+def _placed(kernel: Kernel) -> list[_Use]:
+    """The whole arrays that were asked to be in VMEM."""
+    arrays = {
+        kernel.buffers[x.alias] if x.alias is not None else x
+        for x in kernel.buffers
+        if x.result_space == "vmem"
+    }
+    ordered = (x for x in kernel.buffers if x in arrays)
+    return [(x.ref.name, _least_bytes(x.array.shape, x.array.dtype, _VMEM), 1) for x in ordered]
+
+
+def _allowance(info: TpuInfo) -> int:
+    return (16 if info.generation < 6 else 32) * MIB
+
+
 def outgrows_allowance(kernel: Kernel, info: TpuInfo) -> bool:
     """Whether the buffers fill the VMEM that XLA gives a kernel which asks for none."""
-    allowance = (16 if info.generation < 6 else 32) * MIB
-    return params_of(kernel).vmem_limit_bytes is None and _total(_uses(kernel, _VMEM)) >= allowance
+    is_open = params_of(kernel).vmem_limit_bytes is None
+    return is_open and _total(_uses(kernel, _VMEM)) >= _allowance(info)
 
 
 def ask_for_all_vmem(kernel: Kernel, info: TpuInfo) -> Kernel:
     """Any less might be short of what spills, or of what the user's flags already allow."""
-    params = params_of(kernel).replace(vmem_limit_bytes=info.vmem_capacity_bytes)
-    return kernel.replace(compiler_params=params)
+    placed = _placed(kernel)
+    # XLA keeps those arrays outside the limit, and may pad them.
+    limit = max(info.vmem_capacity_bytes - _total(placed) - len(placed) * MIB, _allowance(info))
+    return kernel.replace(compiler_params=params_of(kernel).replace(vmem_limit_bytes=limit))
 
 
 def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.MinipallasError]:
     vmem, asked = target.info.vmem_capacity_bytes, params_of(kernel).vmem_limit_bytes
     shrink = "Use smaller blocks or less scratch; pl.Buffered(1) halves the room for a block."
-    limits: list[tuple[Sequence[str], str, int, str]] = [
-        (_SMEM, "SMEM", target.info.smem_capacity_bytes, "Put the larger arrays in VMEM.")
+    smem, blocks = target.info.smem_capacity_bytes, _uses(kernel, _VMEM)
+    limits: list[tuple[list[_Use], str, int, str]] = [
+        (_uses(kernel, _SMEM), "SMEM", smem, "Put the larger arrays in VMEM."),
+        (_placed(kernel), "VMEM", vmem - 1, "Do not ask for these whole arrays to be in VMEM."),
     ]
     if asked is not None and asked < vmem:
         limits.append(
-            (_VMEM, "VMEM under vmem_limit_bytes", asked, f"Raise vmem_limit_bytes. Or: {shrink}")
+            (blocks, "VMEM under vmem_limit_bytes", asked, f"Raise vmem_limit_bytes. Or: {shrink}")
         )
     else:
-        limits.append((_VMEM, "VMEM", vmem - 1, shrink))
-    for spaces, memory, limit, remedy in limits:
-        uses = sorted(_uses(kernel, spaces), key=lambda use: -_total([use]))
+        limits.append((blocks, "VMEM", vmem - 1, shrink))
+    for found, memory, limit, remedy in limits:
+        uses = sorted(found, key=lambda use: -_total([use]))
         if _total(uses) > limit:
             listed = [
                 f"{name}: {'2 buffers of ' * (copies - 1)}{size_text(size)}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -12,7 +13,7 @@ from ....core.access import store
 from ....core.control import run_scoped, when
 from ....core.hints import multiple_of
 from ....core.memory import TpuMemorySpace
-from ....core.refs import View, as_view
+from ....core.refs import View
 from ....core.sync import sync_copy
 from .windows import Tail
 
@@ -25,15 +26,21 @@ def take_in(array: View, index: tuple[Any, ...], buffer: View, tail: Tail) -> No
     def replaced(parts: Any, position: int, part: Any) -> tuple[Any, ...]:
         return (*parts[:position], part, *parts[position:][1:])
 
-    def merge(strip: Any) -> None:
+    def merge(strip: Any, *staging: Any) -> None:
         offset = multiple_of(np.int32(0) + moved[axis].size - tail.tile, tail.tile)
         last, filled = compat.Slice(offset, tail.tile), [compat.Slice(0, x.size) for x in moved]
-        part = as_view(strip).at[replaced(filled, axis, slice(None))]
-        in_array = compat.Slice(moved[axis].start + offset, tail.tile)
-        sync_copy(array.at[replaced(index, tail.axis, in_array)], part)
-        own = buffer[replaced([slice(None)] * len(moved), axis, last)]
+        in_strip, in_buffer = (replaced(filled, axis, part) for part in (slice(None), last))
+        in_array = replaced(index, tail.axis, compat.Slice(moved[axis].start + offset, tail.tile))
+        sync_copy(array.at[in_array], strip.at[in_strip])
+        if staging:
+            sync_copy(buffer.at[in_buffer], staging[0].at[in_strip])
+            own = staging[0][...]
+        else:
+            own = buffer[replaced([slice(None)] * len(moved), axis, last)]
         store(strip, ..., own, mask=lax.broadcasted_iota(np.int32, own.shape, axis) < tail.own)
-        sync_copy(part, buffer.at[replaced(filled, axis, last)])
+        sync_copy(strip.at[in_strip], buffer.at[in_buffer])
 
-    shape = replaced(buffer.shape, axis, tail.tile)
-    when(tail.spills)(lambda: run_scoped(merge, TpuMemorySpace.VMEM(shape, buffer.dtype)))
+    strips = [TpuMemorySpace.VMEM(replaced(buffer.shape, axis, tail.tile), buffer.dtype)]
+    if jax.typeof(buffer.ref).memory_space is TpuMemorySpace.SMEM:  # No vector loads from there.
+        strips *= 2
+    when(tail.spills)(lambda: run_scoped(merge, *strips))
