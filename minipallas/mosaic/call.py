@@ -19,12 +19,12 @@ from .bindings import ir, new_context
 from .call_params import params_of
 from .chips import TpuInfo
 from .language.params import SideEffectType
-from .language.placement import requested_space
 from .layouts import Layout
 from .module import build_module, symbol_name
 
 # XLA's numbers for the memories in which it can place an operand or a result.
 _COLORS = {"hbm": 0, "vmem": 1, "semaphore": 2, "smem": 4, "host": 5}
+_OPERAND_SPACES = ("hbm", "vmem")
 _SWITCHES = ("disable_bounds_checks", "disable_semaphore_checks", "skip_device_barrier")
 _FLAG_FIELDS = {bool: "boolean_value", int: "integer_value", float: "double_value"}
 
@@ -61,18 +61,21 @@ class _Call:
             for op in self.kernel.body.walk()
         )
 
+    @property
+    def uses_the_mesh(self) -> bool:
+        return self.communicates or any(op.name == "device_id" for op in self.kernel.walk())
+
     def simulate(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         from . import simulator
 
-        payload, aliases = self.payload([], None), self.aliases
-        knows_its_place = any(op.name == "device_id" for op in self.kernel.walk())
-        if self.communicates or knows_its_place:
+        payload, aliases = self.payload(None), self.aliases
+        if self.uses_the_mesh:
             on_mesh = functools.partial(
-                simulator.run_on_mesh, payload, results=results, aliases=aliases
+                simulator.run_on_mesh, payload, results=results, aliases=aliases, chip=self.info
             )
             return mesh_host_call(on_mesh, operands, results, self.kernel.mesh)
         return host_call(
-            lambda *xs: simulator.run(payload, xs, results, aliases), operands, results
+            lambda *xs: simulator.run(payload, xs, results, aliases, self.info), operands, results
         )
 
     def on_device(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -88,7 +91,7 @@ class _Call:
                 remedy="Call it inside jax.shard_map, over every axis of the mesh.",
                 location=kernel.location,
             )
-        payload = self.payload(list(map(requested_space, operands)), compat.mosaic_ir_version(ctx))
+        payload = self.payload(compat.mosaic_ir_version(ctx))
         # XLA names the instruction, and so its line in a profile, after the inner location.
         with ir.Location.name("custom_call:", ir.Location.name(symbol_name(kernel))):
             return compat.custom_call(
@@ -106,7 +109,7 @@ class _Call:
 
     def _attributes(self) -> dict[str, Any]:
         kernel, metadata = self.kernel, dict(self.kernel.metadata or {})
-        if self.communicates and kernel.mesh:
+        if self.uses_the_mesh and kernel.mesh:
             axes = sorted(str(name) for name, _ in kernel.mesh)
             metadata.setdefault("mesh_axes", json.dumps(axes))
         frontend = {"kernel_metadata": json.dumps(metadata, sort_keys=True)} if metadata else {}
@@ -118,9 +121,8 @@ class _Call:
             attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(texts)
         return attributes
 
-    def payload(self, spaces: Sequence[str | None], ir_version: int | None) -> str:
-        """`spaces` are the memories that were asked for the operands."""
-        call_config = {**self._call_config(), **self._colors(dict(enumerate(spaces)))}
+    def payload(self, ir_version: int | None) -> str:
+        call_config = {**self._call_config(), **self._colors()}
         with new_context(), ir.Location.unknown():
             module = build_module(self.kernel, self.info)
             module.operation.verify()
@@ -147,8 +149,12 @@ class _Call:
         count = self.kernel.num_dynamic_bounds + len(self.inputs)
         return None if given is None else [*map(bool, given), *[False] * count][:count]
 
-    def _colors(self, operand_spaces: dict[int, str | None]) -> dict[str, Any]:
+    def _colors(self) -> dict[str, Any]:
         """Where XLA must put operands and results. An aliased pair shares its place."""
+        operands = enumerate(self.kernel.operands, self.kernel.num_dynamic_bounds)
+        operand_spaces: dict[int, str | None] = {
+            n: x.result_space for n, x in operands if x.result_space in _OPERAND_SPACES
+        }
         result_spaces = {
             number: "semaphore" if out.ref.space == "semaphore" else out.result_space
             for number, out in enumerate(self.kernel.outputs)
@@ -161,7 +167,7 @@ class _Call:
             "input_memory_space_colors": [
                 {"operand_index": number, "color": _COLORS[space]}
                 for number, space in operand_spaces.items()
-                if space in ("hbm", "vmem")
+                if space in _OPERAND_SPACES
             ],
             "output_memory_space_colors": [
                 {"color": _COLORS[space], **({"shape_index": [number]} if is_tuple else {})}

@@ -15,6 +15,7 @@ from ..core.location import Location
 from ..core.subprocesses import DEFAULT_TIMEOUT, Failures, has_compiler, start_python, stop
 from ..lowering.target import Target
 from .modules import Module
+from .out_of_memory import out_of_memory
 from .targets import platform_of
 
 
@@ -58,7 +59,7 @@ def compile_module(
     count: bool = False,
     location: Location | None = None,
 ) -> int | None:
-    """Raises a `CompilerError` unless the module compiles.
+    """Raises a `CompilerError` or a `MemoryLimitError` unless the module compiles.
 
     With `count`, returns the kernel's number of TPU bundles or PTX instructions.
     """
@@ -83,7 +84,7 @@ def compile_module(
         if not answer.exists():
             raise failures.crashed(status, output)
         if complaint := answer.read_text(encoding="utf-8"):
-            raise failures.refused(complaint)
+            raise out_of_memory(complaint, target, location) or failures.refused(complaint)
         return _device_code(Path(folder), platform) if count else None
 
 

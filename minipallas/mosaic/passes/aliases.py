@@ -41,9 +41,14 @@ def share_a_window(footprints: Footprints, source: Buffer, output: Buffer) -> bo
     return a == b and source.block == output.block and len(spaces) == 1
 
 
-def needs_no_old_contents(footprints: Footprints, output: Buffer) -> bool:
-    """Whether each visit is proved to write all of its block, and to read only what it wrote."""
-    axes = resting_axes(footprints, output)
+def needs_no_old_contents(
+    footprints: Footprints, output: Buffer, axes: Sequence[int] | None = None
+) -> bool:
+    """Whether each visit is proved to write all of its block, and to read only what it wrote.
+
+    With `axes`, a visit lasts only for a run along those.
+    """
+    axes = resting_axes(footprints, output) if axes is None else axes
     reads = (use for use in footprints.through(output.ref) if use.reads)
     if not all(
         is_written_first(footprints, read, axes) or is_written_first(footprints, read)
@@ -93,7 +98,8 @@ def _with_old_contents(
     """Gives the kernel an input with the output's window, to copy each block from."""
     ref = Value(output.ref.type, name=source.ref.name)
     changes: Any = {"role": "input", "ref": ref, "origin": source.origin, "alias": None}
-    window = dataclasses.replace(output, **changes, pipeline_mode=None, result_space=None)
+    changes |= {"pipeline_mode": None, "result_space": source.result_space}
+    window = dataclasses.replace(output, **changes)
     is_unused = not any(x is source.ref for op in kernel.walk() for x in op.operands)
     if is_unused and source.role == "input":
         wider = kernel.replace(buffers=tuple(window if x is source else x for x in kernel.buffers))
