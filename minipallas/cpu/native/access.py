@@ -1,0 +1,151 @@
+"""Loads and stores of one vector. Outside a window's limits, they touch none of its memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from ...lowering.analysis.linear import Linear
+from .assembly import Code, Reg, integer, type_text
+from .elements import from_memory, memory_kind, to_memory
+from .positions import Lanes, Position, Positions
+from .windows import Window
+
+# Room for the widest vector. An access that is wholly outside goes there instead.
+SPARE_BYTES = 512
+_NOWHERE = Reg("@nowhere", "ptr")
+NOWHERE_DEFINITION = f'@nowhere = internal constant [{SPARE_BYTES} x i8] c"' + (
+    "\\FF" * SPARE_BYTES + '"'
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """`pointer` is to one element, or to a row of `width`; or it is a vector of pointers."""
+
+    pointer: Reg
+    width: int
+    mask: Reg | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Accessor:
+    """`bin` points to `SPARE_BYTES` that nothing reads."""
+
+    positions: Positions
+    bin: Reg
+
+    @property
+    def code(self) -> Code:
+        return self.positions.code
+
+    def read(self, window: Window, position: Position, lanes: Lanes) -> Reg:
+        """A scalar if all lanes read the same element. One that does not exist has all bits set."""
+        code, element = self.code, window.view(self.positions, (), position)
+        kind, size = _piece(window)
+        pieces = [
+            self._load(self._place(element, offset, size, lanes, [], _NOWHERE), kind, size)
+            for offset in element.offsets
+        ]
+        value = pieces[0]
+        for number, piece in enumerate(pieces[1:], 1):
+            value, piece = (code.cast("zext", x, _bits(window)) for x in (value, piece))
+            value = code.binary("or", value, code.binary("shl", piece, 8 * size * number))
+        value = code.cast("bitcast", value, memory_kind(window.dtype))
+        return from_memory(code, value, window.dtype)
+
+    def write(
+        self, window: Window, position: Position, lanes: Lanes, value: Reg, mask: Reg | None = None
+    ) -> None:
+        code, element = self.code, window.view(self.positions, (), position)
+        kind, size = _piece(window)
+        value, masks = to_memory(code, value, window.dtype), [mask] if mask else []
+        for number, offset in enumerate(element.offsets):
+            piece = value
+            if len(element.offsets) > 1:
+                bits = code.cast("bitcast", value, _bits(window))
+                piece = code.cast("trunc", code.binary("lshr", bits, 8 * size * number), kind)
+            place = self._place(element, offset, size, lanes, masks, self.bin, value.width > 1)
+            self._store(place, code.splat(piece, place.width), size)
+
+    def pointer(self, base: Reg, offset: Linear) -> Reg:
+        return functools.reduce(self.code.advance, self.positions.terms(offset), base)
+
+    def _place(
+        self,
+        element: Window,
+        offset: Linear,
+        size: int,
+        lanes: Lanes,
+        masks: list[Reg],
+        spare: Reg,
+        by_lane: bool = False,
+    ) -> _Place:
+        tests = [*masks, *(self.positions.is_below(*limit) for limit in element.limits)]
+        by_lane = by_lane or offset.per_element or any(test.width > 1 for test in tests)
+        if by_lane and lanes.in_use:
+            tests.append(lanes.in_use)
+        start, base = offset.without(lanes), element.memory.base
+        if by_lane and (start.per_element or offset.terms.get(lanes) != size):
+            pointers = self.code.splat(self.pointer(base, offset), lanes.width)
+            mask = self.code.splat(self._all_of(tests) or integer(1, "i1"), lanes.width)
+            return _Place(pointers, lanes.width, mask)
+        pointer = self.pointer(base, start)
+        if is_inside := self._all_of([test for test in tests if test.width == 1]):
+            pointer = self.code.select(is_inside, pointer, spare)
+        mask_of_lanes = self._all_of([test for test in tests if test.width > 1])
+        return _Place(pointer, lanes.width if by_lane else 1, mask_of_lanes)
+
+    def _all_of(self, tests: list[Reg]) -> Reg | None:
+        both = functools.partial(self.code.binary, "and")
+        return functools.reduce(both, sorted(tests, key=lambda x: x.depth)) if tests else None
+
+    def _load(self, place: _Place, kind: str, size: int) -> Reg:
+        code, type_ = self.code, type_text(kind, place.width)
+        if place.mask is None:
+            return code.impure(f"load {type_}, {place.pointer}, align 1", kind, place.width)
+        ones = code.cast("bitcast", code.splat(integer(-1, f"i{8 * size}"), place.width), kind)
+        name = "load" if place.pointer.width == 1 else "gather"
+        text = f"call {type_} @llvm.masked.{name}({_aligned(place, size)}, {place.mask}, {ones})"
+        if not self._is_emulated(place, size):
+            return code.impure(text, kind, place.width)
+        result = code.variable(kind, place.width)
+        with code.branch(code.every(place.mask)) as (whole, partial):
+            with whole:
+                result.set(self._load(dataclasses.replace(place, mask=None), kind, size))
+            with partial:
+                result.set(code.impure(text, kind, place.width))
+        return result.get()
+
+    def _store(self, place: _Place, value: Reg, size: int) -> None:
+        code = self.code
+        if place.mask is None:
+            return code.line(f"store {value}, {place.pointer}, align 1")
+        name = "store" if place.pointer.width == 1 else "scatter"
+        text = f"call void @llvm.masked.{name}({value}, {_aligned(place, size)}, {place.mask})"
+        if not self._is_emulated(place, size):
+            return code.line(text)
+        with code.branch(code.every(place.mask)) as (whole, partial):
+            with whole:
+                self._store(dataclasses.replace(place, mask=None), value, size)
+            with partial:
+                code.line(text)
+
+    def _is_emulated(self, place: _Place, size: int) -> bool:
+        """Whether LLVM would test each lane of a row in turn."""
+        is_row = place.pointer.width == 1 and place.mask is not None and not place.mask.is_literal
+        return is_row and not self.code.machine.masks(size)
+
+
+def _aligned(place: _Place, size: int) -> str:
+    return f"{place.pointer.type} align {size} {place.pointer.text}"
+
+
+def _bits(window: Window) -> str:
+    return f"i{8 * window.dtype.itemsize}"
+
+
+def _piece(window: Window) -> tuple[str, int]:
+    """The kind and the bytes of what lies at each of a window's offsets."""
+    size = window.dtype.itemsize // len(window.offsets)
+    return memory_kind(window.dtype) if len(window.offsets) == 1 else f"i{8 * size}", size

@@ -1,0 +1,67 @@
+"""The loops that write an array to memory."""
+
+from __future__ import annotations
+
+from ...lowering.analysis.linear import Linear
+from .access import Accessor
+from .arrays import Array, Point
+from .assembly import Code, Reg
+from .elements import literal
+from .positions import Lanes, Position, lane_axis, replaced
+from .windows import Window
+
+
+def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None = None) -> None:
+    """`source` may read the target's memory only at the element that is being written."""
+    positions, shape = accessor.positions, target.shape
+    with accessor.code.nest():
+        if mask is None and _crosses_rows(source):
+            return _copy_in_squares(accessor, target, source)
+        for position, lanes in positions.vectors(shape, positions.width_for(shape)):
+            point = Point(position, lanes)
+            accessor.write(target, position, lanes, source.at(point), mask and mask.at(point))
+
+
+def _crosses_rows(source: Array) -> bool:
+    """Whether neighbours in the result lie in different rows of what is read."""
+    axis = lane_axis(source.shape)
+    if source.fast_axis is None or axis is None or not source.size:
+        return False
+    return min(source.shape[axis], source.shape[source.fast_axis]) >= 4
+
+
+def _copy_in_squares(accessor: Accessor, target: Window, source: Array) -> None:
+    """Reads a square along the source's rows, and transposes it in registers."""
+    code, positions, shape = accessor.code, accessor.positions, target.shape
+    down, across = source.fast_axis, lane_axis(shape)
+    assert down is not None and across is not None
+    width = positions.width_for([max(shape[down], shape[across])])
+    blank = literal(0, source.dtype)
+
+    def at(outer: Position, row: Linear, column: Linear) -> Position:
+        return replaced(replaced(outer, down, row), across, column)
+
+    for outer in positions.points([1 if a in (down, across) else n for a, n in enumerate(shape)]):
+        for left, columns in positions.tiles(shape[across], width):
+            for top, rows in positions.tiles(shape[down], width):
+                read, written = Lanes(width, rows), Lanes(width, columns)
+                starts = (left + positions.unrolled(n) for n in range(columns))
+                points = (Point(at(outer, top + Linear.of(read), x), read) for x in starts)
+                square = [*map(source.at, points), *[blank] * (width - columns)]
+                turned = _transposed(code, [code.splat(x, width) for x in square])
+                for number, row in enumerate(turned[:rows]):
+                    start = top + positions.unrolled(number)
+                    accessor.write(target, at(outer, start, left + Linear.of(written)), written, row)
+
+
+def _transposed(code: Code, rows: list[Reg]) -> list[Reg]:
+    """Each round exchanges one bit of a row's number with the same bit of a lane's."""
+    width = len(rows)
+    for bit in (1 << n for n in range(width.bit_length() - 1)):
+        low = [lane - bit + width if lane & bit else lane for lane in range(width)]
+        high = [lane + width if lane & bit else lane + bit for lane in range(width)]
+        rows = [
+            code.shuffle(rows[n & ~bit], rows[n | bit], high if n & bit else low)
+            for n in range(width)
+        ]
+    return rows

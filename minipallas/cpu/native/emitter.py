@@ -1,0 +1,195 @@
+"""Emits a kernel's ops in order, and decides which arrays are stored rather than fused."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...core.errors import MinipallasError
+from ...core.helpers import align_to
+from ...core.location import Location
+from ...lowering.analysis.integers import bounds_of
+from ...lowering.analysis.linear import Linear
+from ...lowering.emission import emit_op
+from ...lowering.ir import Bounds, Op, Region, Value
+from ...lowering.ir.indexing import all_written, views_written
+from .access import SPARE_BYTES, Accessor
+from .arrays import Array, Point, filled, stored
+from .assembly import Code, Reg, integer
+from .copies import copy
+from .positions import Positions
+from .usage import Usage
+from .windows import Memory, Window
+
+LABEL = "the CPU's native code"
+FAULT_DETAILS = 3
+_ALIGNMENT = 64
+# An array that costs no more is computed again in each loop that needs it.
+_CHEAP = 3
+# A longer chain is stored, which bounds the recursion of recipes.
+_DEEPEST = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """`error(place, *details)` describes something that can go wrong while the code runs."""
+
+    error: Callable[..., MinipallasError]
+    location: Location | None
+
+
+class Emitter:
+    """The `context` of the native rules. An operand is an `Array`, or a `Window` for a ref.
+
+    Attributes:
+        point, sizes: the index along each axis of the grid, and its size.
+        device: this device's position in its mesh.
+        peak: the bytes of workspace that each thread needs.
+    """
+
+    def __init__(self, code: Code, usage: Usage, workspace: Reg, record: Reg) -> None:
+        self.code, self.positions = code, Positions(code)
+        self.accessor = Accessor(self.positions, workspace)
+        self.usage = usage
+        self.values: dict[Value, Array | Window] = {}
+        self.point: list[Reg] = []
+        self.sizes: list[Reg] = []
+        self.device = integer(0, "i32")
+        self.faults: list[Fault] = []
+        self.peak = SPARE_BYTES
+        self._workspace, self._record = workspace, record
+        # What each op in progress has allocated, and the values of each open region.
+        self._allocated: list[list[Memory]] = [[]]
+        self._own: list[dict[Value, None]] = []
+
+    def run(self, region: Region, args: Sequence[Array] = ()) -> list[Array]:
+        """The results stay valid only until memory is next written."""
+        self._own.append({})
+        for value, array in zip(region.args, args):
+            if value in self.usage.last:
+                self._define(value, array)
+        for op in region.ops:
+            self._run_op(op)
+        results = [self.array(value) for value in region.results]
+        self._allocated[-1] += {memory for result in results for memory in result.memories}
+        for value in self._own.pop():
+            del self.values[value]
+        return results
+
+    def array(self, value: Value) -> Array:
+        array = self.values[value]
+        assert isinstance(array, Array)
+        return array
+
+    def _run_op(self, op: Op) -> None:
+        self._allocated.append([])
+        self._rescue_readers(op)
+        operands = [self.values[x] for x in op.operands]
+        results = emit_op(self, op, operands, LABEL, lambda value: value.type)
+        for value, result in zip(op.results, results, strict=True):
+            self._define(value, self._settled(value, result))
+        self._allocated.pop()
+        for value in [x for x in self._own[-1] if self.usage.last[x] is op]:
+            del self.values[value], self._own[-1][value]
+
+    def _define(self, value: Value, result: Array | Window) -> None:
+        self.values[value], self._own[-1][value] = result, None
+
+    def _settled(self, value: Value, result: Array | Window) -> Array | Window:
+        if isinstance(result, Window):
+            return result
+        if result.size == 1:
+            return filled(result.shape, result.dtype, self.scalar(result))
+        users = self.usage.users[value]
+        if result.fast_axis is not None and all(user.name == "dot_general" for user in users):
+            return result  # A dot reads either way round.
+        is_costly = result.cost > _CHEAP and self.usage.is_shared(value)
+        is_awkward = result.depth > _DEEPEST or result.fast_axis is not None
+        return self.store(result) if is_costly or is_awkward else result
+
+    def _rescue_readers(self, op: Op) -> None:
+        """Stores the arrays that are still needed, and that read memory which `op` writes.
+
+        Those of outer regions were stored before the op that holds this one.
+        """
+        roots = {view.root for view in views_written(op)}.union(*map(all_written, op.regions))
+        windows = (self.values.get(root) for root in roots)
+        written = {window.memory for window in windows if isinstance(window, Window)}
+        for value in self._own[-1] if written else ():
+            array, outlives = self.values[value], op.regions or self.usage.last[value] is not op
+            if isinstance(array, Array) and outlives and not written.isdisjoint(array.memories):
+                self.values[value] = self.store(array)
+
+    # Scalars
+
+    def scalar(self, array: Array) -> Reg:
+        return array.at(Point((Linear(0),) * len(array.shape)))
+
+    def index(
+        self, value: Value, array: Array, useful: Bounds, point: Point | None = None
+    ) -> Linear:
+        """A scalar, or an element at `point`, moved to the nearest number in `useful`."""
+        register = array.at(point) if point else self.scalar(array)
+        return self.positions.held(register, value.dtype, bounds_of(value), useful)
+
+    # Memory
+
+    def temporary(self, shape: Sequence[int], dtype: np.dtype, is_ref: bool = False) -> Window:
+        """Workspace that lasts while the present op runs, and while any value reads it."""
+        size, start = align_to(math.prod(shape) * dtype.itemsize, _ALIGNMENT), SPARE_BYTES
+        taken = {memory for memories in self._allocated for memory in memories}
+        for each in self.values.values():
+            taken |= each.memories if isinstance(each, Array) else {each.memory}
+        for span in sorted((x.span for x in taken if x.span), key=lambda span: span.start):
+            if span.start - start >= size:
+                break
+            start = max(start, span.stop)
+        self.peak = max(self.peak, start + size)
+        base = self.code.advance(self._workspace, integer(start))
+        self._allocated[-1].append(Memory(base, range(start, start + size), is_ref))
+        return Window.whole(self._allocated[-1][-1], shape, dtype)
+
+    def load(self, window: Window) -> Array:
+        return stored(self.accessor, window)
+
+    def store(self, array: Array) -> Array:
+        """The same elements, in new memory and in row-major order."""
+        window = self.temporary(array.shape, array.dtype)
+        copy(self.accessor, window, array)
+        return self.load(window)
+
+    def cheap(self, array: Array) -> Array:
+        return array if array.window or array.cost <= 2 * _CHEAP else self.store(array)
+
+    def apart_from(self, memory: Memory, array: Array, target: Window | None = None) -> Array:
+        """`array`, safe to read while `memory` is written, element by element through `target`."""
+        clashes = any(read is memory and (not how or how != target) for read, how in array.reads)
+        return self.store(array) if clashes else array
+
+    def assign(self, target: Window, source: Array, mask: Array | None = None) -> None:
+        if source.window != target:
+            source = self.apart_from(target.memory, source, target)
+            copy(self.accessor, target, source, mask and self.apart_from(target.memory, mask, target))
+
+    def may_overwrite(self, value: Value, op: Op) -> bool:
+        """Whether `value` lies in workspace that nothing needs after `op`."""
+        window = self.array(value).window
+        if window is None or window.memory.is_ref or not window.is_whole:
+            return False
+        others = (x for key, x in self.values.items() if key is not value and isinstance(x, Array))
+        is_shared = any(window.memory in other.memories for other in others)
+        return value in self._own[-1] and self.usage.last[value] is op and not is_shared
+
+    # Faults
+
+    def fail(self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg) -> None:
+        """Ends the call if `wrong` holds. Details are int32."""
+        self.faults.append(Fault(error, op.location))
+        blanks = [integer(0, "i32")] * (FAULT_DETAILS - len(details))
+        words = [integer(len(self.faults), "i32"), *details, *blanks, *self.point]
+        with self.code.when(wrong):
+            self.code.line(f"call void @note_fault({', '.join(map(str, [self._record, *words]))})")
+            self.code.leave("ret i1 true")

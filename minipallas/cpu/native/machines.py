@@ -1,0 +1,66 @@
+"""The processors for which native code is made."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+import os
+
+_AVX2 = frozenset({"avx2", "fma", "f16c"})
+_AVX512 = frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """As LLVM names it. `features` has the form "+avx2,-avx512f"."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @functools.cached_property
+    def extensions(self) -> frozenset[str]:
+        return frozenset(name[1:] for name in self.features.split(",") if name.startswith("+"))
+
+    @property
+    def vectors(self) -> str | None:
+        """Its kind of vector instructions, or None if it has none that we use."""
+        if self.triple.startswith(("aarch64", "arm64")):
+            return "NEON"
+        if not self.triple.startswith("x86_64") or not self.extensions >= _AVX2:
+            return None
+        return "AVX-512" if self.extensions >= _AVX512 else "AVX2"
+
+    @property
+    def lanes(self) -> int:
+        """How many 32-bit elements a vector register holds."""
+        return {"AVX-512": 16, "AVX2": 8}.get(self.vectors or "", 4)
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.vectors == "AVX2" else 32
+
+    def masks(self, size: int) -> bool:
+        """Whether it has masked loads and stores for elements of `size` bytes."""
+        return self.vectors == "AVX-512" or (self.vectors == "AVX2" and size >= 4)
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether our code has run on such a machine, and so may be chosen unasked."""
+        return self.vectors in ("AVX-512", "AVX2") and "linux" in self.triple
+
+
+AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
+NEON = Machine("aarch64-unknown-linux-gnu", "generic", "+neon")
+
+
+@functools.cache
+def host() -> Machine | None:
+    """This machine, or None without llvmlite or POSIX."""
+    if os.name != "posix" or importlib.util.find_spec("llvmlite") is None:
+        return None
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features().flatten()
+    return Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features)

@@ -1,0 +1,178 @@
+"""Builds the LLVM module of a whole call: its buffers, its grid and its steps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...core.specs import Element
+from ...lowering.analysis.footprints import block_start
+from ...lowering.analysis.linear import Linear
+from ...lowering.ir import ArrayType, Buffer, Kernel, Value
+from ...lowering.ir.indexing import all_written
+from ..options import ZEROED
+from .access import NOWHERE_DEFINITION
+from .arrays import filled
+from .assembly import Code, Reg, integer
+from .elements import literal
+from .emitter import FAULT_DETAILS, Emitter, Fault
+from .machines import Machine
+from .positions import every_position
+from .runtime import program_text
+from .schedule import Schedule
+from .usage import Usage
+from .windows import Memory, Window
+from .work import work_of
+
+# Waking a thread takes about as long as this much work.
+_WORK_PER_THREAD = 1 << 19
+
+
+@dataclasses.dataclass(frozen=True)
+class Module:
+    """The code takes the dynamic bounds, the device's number, and then one array for each memory.
+
+    Attributes:
+        arrays: for each of those last, the first buffer that it holds. Then comes the record of a
+            fault: its number from 1, its details, and the grid point, all as int32.
+        written: the positions in `arrays` of those that the code writes.
+    """
+
+    text: str
+    arrays: tuple[Buffer, ...]
+    written: frozenset[int]
+    faults: tuple[Fault, ...]
+
+
+def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module:
+    code = Code(machine)
+    arrays = tuple(x for x in kernel.buffers if x.role != "scratch" and x.alias is None)
+    steps = (*(buffer.index_map for buffer in kernel.buffers), kernel.body)
+    with code.function("internal i64 @count", "ptr") as (table,):
+        code.line(f"ret {_count(code, _sizes(code, kernel, table), schedule.shared)}")
+    with code.function("internal i1 @run", "ptr", "ptr", "i64", "i64") as parameters:
+        table, workspace, first, end = parameters
+        skipped = kernel.num_dynamic_bounds + 1
+        *bases, record = (_entry(code, table, skipped + n) for n in range(len(arrays) + 1))
+        emitter = Emitter(code, Usage(*steps), workspace, record)
+        emitter.sizes = _sizes(code, kernel, table)
+        emitter.device = code.impure(f"load i32, {_entry(code, table, skipped - 1)}", "i32")
+        whole = _whole_arrays(emitter, kernel, dict(zip(arrays, bases)))
+        filled_bytes = emitter.peak
+        with code.loop(first, end) as program:
+            _clear(emitter, [x for b, x in whole.items() if b.ref.space in ("semaphore", ZEROED)])
+            with _steps(emitter, schedule.shared, program):
+                _run_step(emitter, kernel, whole)
+        code.line("ret i1 false")
+    code.define(NOWHERE_DEFINITION)
+    _define_note_fault(code, len(kernel.grid))
+    threads = max(1, min(work_of(kernel).total // _WORK_PER_THREAD, 2**31))
+    text = program_text(machine, code.text(), emitter.peak, filled_bytes, threads)
+    changed = {_first_buffer(kernel, x) for x in kernel.buffers if x.role == "output"}
+    changed |= {x for x in arrays if x.ref in all_written(kernel.body)}
+    written = frozenset(number for number, x in enumerate(arrays) if x in changed)
+    return Module(text, arrays, written, tuple(emitter.faults))
+
+
+def record_type(kernel: Kernel) -> ArrayType:
+    return ArrayType((1 + FAULT_DETAILS + len(kernel.grid),), np.dtype(np.int32))
+
+
+def _first_buffer(kernel: Kernel, buffer: Buffer) -> Buffer:
+    return buffer if buffer.alias is None else kernel.buffers[buffer.alias]
+
+
+def _entry(code: Code, table: Reg, number: int) -> Reg:
+    return code.impure(f"load ptr, {code.advance(table, integer(8 * number))}", "ptr")
+
+
+def _sizes(code: Code, kernel: Kernel, table: Reg) -> list[Reg]:
+    bounds = (_entry(code, table, number) for number in range(kernel.num_dynamic_bounds))
+    return [
+        code.impure(f"load i32, {next(bounds)}", "i32") if size is None else integer(size, "i32")
+        for size in kernel.sizes
+    ]
+
+
+def _count(code: Code, sizes: Sequence[Reg], shared: Sequence[int]) -> Reg:
+    """How many programs there are. None, if any axis is empty."""
+    count = integer(1)
+    for axis, size in enumerate(sizes):
+        factor = code.cast("sext", size, "i64") if axis in shared else integer(1)
+        factor = code.select(code.binary("icmp sgt", size, 0), factor, integer(0))
+        # No call with so many ever ends, and the product must not wrap around.
+        product = code.intrinsic("umul.fix.sat", count, factor, flag="i32 0")
+        count = code.intrinsic("umin", product, integer(2**62))
+    return count
+
+
+def _whole_arrays(
+    emitter: Emitter, kernel: Kernel, bases: dict[Buffer, Reg]
+) -> dict[Buffer, Window]:
+    whole: dict[Buffer, Window] = {}
+    for buffer in kernel.buffers:
+        array = buffer.array
+        if buffer.alias is not None:
+            whole[buffer] = whole[kernel.buffers[buffer.alias]]
+        elif buffer in bases:
+            whole[buffer] = Window.whole(Memory(bases[buffer]), array.shape, array.dtype)
+        else:
+            whole[buffer] = emitter.temporary(array.shape, array.dtype, is_ref=True)
+        emitter.values[buffer.ref] = whole[buffer]  # Index maps see the prefetched ones whole.
+    return whole
+
+
+def _clear(emitter: Emitter, windows: Sequence[Window]) -> None:
+    for window in windows:
+        emitter.assign(window, filled(window.shape, window.dtype, literal(0, window.dtype)))
+
+
+@contextlib.contextmanager
+def _steps(emitter: Emitter, shared: Sequence[int], program: Reg) -> Iterator[None]:
+    code, zero = emitter.code, integer(0, "i32")
+    emitter.point = [zero] * len(emitter.sizes)
+    for axis in reversed(shared):
+        size = code.cast("zext", emitter.sizes[axis], "i64")  # With a program, it is not 0.
+        emitter.point[axis] = code.cast("trunc", code.binary("urem", program, size), "i32")
+        program = code.binary("udiv", program, size)
+    with contextlib.ExitStack() as loops:
+        for axis, size in enumerate(emitter.sizes):
+            if axis not in shared and size != integer(1, "i32"):
+                emitter.point[axis] = loops.enter_context(code.loop(zero, size))
+        yield
+
+
+def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> None:
+    blocks: dict[Value, Window] = {}
+    for buffer in kernel.buffers:
+        if not buffer.is_whole or buffer.ref.shape != buffer.array.shape:
+            blocks[buffer.ref] = _block(emitter, buffer, whole[buffer])
+    emitter.values |= blocks
+    emitter.run(kernel.body)
+
+
+def _block(emitter: Emitter, buffer: Buffer, array: Window) -> Window:
+    own = dict(zip(buffer.visible_dims, every_position(buffer.ref.shape)))
+    indices = zip(buffer.index_map.results, emitter.run(buffer.index_map))
+    source = []
+    for axis, (dim, (value, index)) in enumerate(zip(buffer.block, indices)):
+        size, extent = array.shape[axis], max(dim.block_size, 1)
+        is_element = isinstance(dim, Element)
+        useful = (-extent, size + dim.padding[0]) if is_element else (-1, size // extent + 1)
+        start = block_start(dim, emitter.index(value, index, useful))
+        source.append(start + own.get(axis, Linear(0)))
+    return array.view(emitter.positions, buffer.ref.shape, tuple(source))
+
+
+def _define_note_fault(code: Code, rank: int) -> None:
+    """The first thread that meets a fault fills the record."""
+    kinds = ["i32"] * (1 + FAULT_DETAILS + rank)
+    with code.function("internal void @note_fault", "ptr", *kinds) as (record, number, *words):
+        swap = code.impure(f"cmpxchg {record}, i32 0, {number} seq_cst seq_cst", "{i32, i1}")
+        with code.when(code.impure(f"extractvalue {swap}, 1", "i1")):
+            for position, word in enumerate(words, 1):
+                code.line(f"store {word}, {code.advance(record, integer(4 * position))}")
+        code.line("ret void")

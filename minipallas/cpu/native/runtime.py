@@ -1,0 +1,106 @@
+"""Registers the handler in `runtime.ll` with XLA, and loads the programs that it asks for.
+
+A call carries its module as text. So an executable that comes from the persistent cache, or was
+serialised, needs nothing but the handler.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib.resources
+import threading
+from typing import Any
+
+import jax
+
+from . import machines
+from .compiler import compile_ir, link
+from .machines import Machine
+
+# The number stands for the layout of `%Program` and for the first line of a module.
+CUSTOM_CALL_TARGET = "minipallas_native_1"
+# So many programs stay loaded though no executable uses them.
+KEPT_UNUSED = 32
+
+
+@dataclasses.dataclass
+class _Program:
+    library: Any
+    executables: int = 0
+
+    @property
+    def is_used(self) -> bool:
+        return ctypes.c_int64.from_address(self.library["program"]).value < self.executables
+
+
+_programs: dict[bytes, _Program] = {}  # The most recently asked for come last.
+_lock = threading.Lock()
+_this_thread = threading.local()
+
+
+def program_text(machine: Machine, code: str, workspace: int, filled: int, threads: int) -> str:
+    """A module for the handler, from `code` that defines `@run` and `@count`."""
+    fields = f"i64 0, ptr @run, ptr @count, i64 {workspace}, i64 {filled}, i64 {threads}"
+    return (
+        f"; {machine.triple} {machine.cpu} {machine.features}\n\n{code}\n\n"
+        f"@program = global {{i64, ptr, ptr, i64, i64, i64}} {{{fields}}}\n"
+        'attributes #0 = {nounwind "prefer-vector-width"="512"}\n'
+    )
+
+
+def loaded_programs() -> int:
+    return len(_programs)
+
+
+def _load(text: bytes) -> int:
+    key = hashlib.sha256(text).digest()
+    with _lock:
+        program = _programs.pop(key, None) or _Program(_link(text.decode()))
+        program.executables += 1
+        _programs[key] = program
+        unused = [key for key, each in _programs.items() if not each.is_used]
+        for key in unused[: max(len(unused) - KEPT_UNUSED, 0)]:
+            _programs.pop(key).library.close()
+        return program.library["program"]
+
+
+def _link(text: str) -> Any:
+    wanted, host = Machine(*text.partition("\n")[0].split(" ")[1:]), machines.host()
+    assert host is not None
+    if lacking := wanted.extensions - host.extensions:
+        raise RuntimeError(
+            f"it was made for a processor with {', '.join(sorted(lacking))}, which this one lacks. "
+            "Compile the function again on this machine."
+        )
+    return link(compile_ir(text, wanted), ["program"])
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_char_p))
+def _load_program(text: int, length: int, message: Any) -> int | None:
+    try:
+        return _load(ctypes.string_at(text, length))
+    except BaseException as failure:  # Nothing can be raised through XLA.
+        reason = str(failure)[:500] or type(failure).__name__
+        _this_thread.message = f"minipallas cannot load a native kernel: {reason}".encode()
+        message[0] = _this_thread.message
+        return None
+
+
+@functools.cache
+def register() -> Any:
+    """Returns the handler's code, which the cache keeps loaded."""
+    machine = machines.host()
+    assert machine is not None
+    text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
+    address = ctypes.cast(_load_program, ctypes.c_void_p).value
+    assert address is not None
+    names = "type_id", "type_info", "instantiate", "execute"
+    library = link(compile_ir(text, machine, optimise=False), names, {"load_program": address})
+    capsules: Any = {name: jax.ffi.pycapsule(library[name]) for name in names}
+    state: Any = {name: capsules.pop(name) for name in names[:2]}
+    jax.ffi.register_ffi_type(CUSTOM_CALL_TARGET, state)
+    jax.ffi.register_ffi_target(CUSTOM_CALL_TARGET, capsules)
+    return library

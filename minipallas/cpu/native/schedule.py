@@ -1,0 +1,109 @@
+"""Which axes of the grid the threads share, and which outputs need no filling first."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from ...core.grid import GridAxis
+from ...lowering.analysis.coverage import is_filled
+from ...lowering.analysis.dependence import Dependences, Verdict
+from ...lowering.analysis.footprints import Footprints, Span
+from ...lowering.analysis.linear import Axis
+from ...lowering.ir import Buffer, Kernel, Trait
+from ...lowering.passes.axis_splitting import axes_text
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A program is one point of the `shared` axes. It goes through the others in order.
+
+    Attributes:
+        reasons: why each of the others stays in order.
+        covered: the positions of the outputs of which every element is certainly written.
+    """
+
+    shared: tuple[int, ...]
+    reasons: dict[int, str]
+    covered: frozenset[int]
+    grid: tuple[GridAxis, ...]
+
+    @property
+    def programs(self) -> float:
+        """Infinite if an axis is dynamic."""
+        return math.prod(self.grid[axis].size or math.inf for axis in self.shared)
+
+    def __str__(self) -> str:
+        parts = [f"threads share {axes_text(self.grid, self.shared)}"] if self.shared else []
+        for reason in dict.fromkeys(self.reasons.values()):
+            axes = [axis for axis, own in self.reasons.items() if own == reason]
+            parts.append(f"sequential over {axes_text(self.grid, axes)}: {reason}")
+        return "; ".join(parts) or "a single program"
+
+
+def plan(kernel: Kernel) -> Schedule:
+    dependences, for_all = Dependences(kernel), _reason_for_order(kernel)
+    axes = [axis for axis, size in enumerate(kernel.sizes) if size != 1]
+    found = {axis: for_all or _dependence(dependences, axis) for axis in axes}
+    covered = (n for n, x in enumerate(kernel.outputs) if _is_covered(dependences.footprints, x))
+    return Schedule(
+        tuple(axis for axis in axes if not found[axis]),
+        {axis: reason for axis, reason in found.items() if reason},
+        frozenset(covered),
+        kernel.grid,
+    )
+
+
+def _reason_for_order(kernel: Kernel) -> str:
+    """The analysis lets updates run together, but this target's are not atomic."""
+    for op in kernel.body.walk():
+        if op.has(Trait.UPDATE):
+            return "it uses atomics"
+        semaphores = (x.root for x in op.operands if x.space == "semaphore")
+        if any(root.producer is None for root in semaphores):
+            return "its semaphores outlive a step"
+    return ""
+
+
+def _dependence(dependences: Dependences, axis: int) -> str:
+    for memory in dependences.memories:
+        if dependences.through(memory, axis).verdict is not Verdict.INDEPENDENT:
+            if dependences.is_scratch(memory):
+                return f"the scratch {memory.name} carries values between steps"
+            return f"programs may write the same part of {memory.name}"
+    return ""
+
+
+def _is_covered(footprints: Footprints, output: Buffer) -> bool:
+    sizes, shape = footprints.kernel.sizes, output.array.shape
+    if None in sizes:
+        return False
+    for write in footprints.first_writes(output.ref):
+        is_inside = all(
+            0 <= low <= high < block.count
+            for (low, high), block in zip(write.local_bounds, write.block)
+        )
+        is_certain = not write.place.conditions and not write.place.loops
+        if is_certain and is_inside and _tiling_axes(write.spans, shape) is not None:
+            return True
+    block = footprints.whole_block(output.ref)
+    axes = _tiling_axes(block.block, shape)
+    others = [axis for axis in range(len(sizes)) if axes is not None and axis not in axes]
+    return axes is not None and is_filled(footprints, block, others)
+
+
+def _tiling_axes(spans: Sequence[Span], shape: Sequence[int]) -> set[int] | None:
+    """The axes of the grid that move `spans`, if together they leave out nothing of `shape`."""
+    used: set[int] = set()
+    for span, size in zip(spans, shape):
+        reach = span.count  # All positions are covered from the span's least start to this far.
+        for atom, factor in sorted(span.start.terms.items(), key=lambda term: abs(term[1])):
+            if not isinstance(atom, Axis) or atom.number in used or abs(factor) > reach:
+                return None
+            used.add(atom.number)
+            reach += abs(factor) * atom.bounds[1]
+        first = span.start.bounds[0]
+        if (span.stride != 1 and span.count > 1) or first > 0 or first + reach < size:
+            return None
+    return used
