@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +12,9 @@ from ...core.location import Location
 from . import races
 from .memory import LOCAL, SHARED, WINDOW_BITS, Access, Kind, Memory, base_of
 from .syntax import Statement
+
+# A loop that still changes its registers may be counting to its end, so it is given longer.
+_MOST_IDLE_POLLS, _MOST_POLLS = 64, 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +65,15 @@ class Groups:
                 self._pending.append((rest, threads[~done], groups[~done]))
 
 
+@dataclasses.dataclass
+class _Poll:
+    """What an instruction has found `count` times running, and the registers as they once were."""
+
+    found: bytes
+    count: int = 0
+    registers: Sequence[np.ndarray] = ()
+
+
 class Block:
     """Each register is an array with an element for each thread, which is replaced, never changed.
 
@@ -85,7 +96,7 @@ class Block:
         self.index, self.registers = index, list(registers)
         self.carry = np.zeros(self.size, np.bool_)
         self.copies, self.products = Groups(self), Groups(self)
-        self.polls: dict[Statement, tuple[bytes, int]] = collections.defaultdict(lambda: (b"", 0))
+        self._polls: dict[Statement, _Poll] = {}
         self.between_blocks.start_block(index)
 
     def barrier(self) -> None:
@@ -100,6 +111,25 @@ class Block:
     @property
     def active(self) -> np.ndarray:
         return self.threads if self.mask is None else np.flatnonzero(self.mask)
+
+    def poll(self, access: Access) -> None:
+        """Blocks run one after another here, so one that waits for a later one would hang."""
+        found = access.offsets.tobytes() + access.read().tobytes()
+        poll = self._polls.get(access.statement)
+        if poll is None or poll.found != found:
+            poll = self._polls[access.statement] = _Poll(found)
+        poll.count += 1
+        if poll.count % _MOST_IDLE_POLLS:
+            return
+        earlier, poll.registers = poll.registers, list(self.registers)
+        is_idle = bool(earlier) and all(map(np.array_equal, earlier, self.registers))
+        if is_idle or poll.count >= _MOST_POLLS:
+            raise undefined(
+                f"program {self.index} waits for a change to {access.memory.name} that no earlier "
+                "program made, and a GPU need not run a later one until this one ends",
+                "Release every lock, and let a program wait only for programs that have started.",
+                access.location,
+            )
 
     def accesses(
         self, statement: Statement, kind: Kind, addresses: np.ndarray, size: int, by: np.ndarray
@@ -151,7 +181,7 @@ class Block:
         place = access.memory.place(int(access.offsets[row]))
         return undefined(
             f"{place} of {access.memory.name} {problem}; thread {access.threads[row]} of program "
-            f"{self.index} {access.kind.value} it with {access.statement}",
+            f"{self.index} {access.kind.value} it with {access.instruction}",
             remedy,
             access.location,
         )

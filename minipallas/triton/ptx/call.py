@@ -49,11 +49,8 @@ class Legend:
     def memory(self, numbers: Sequence[int], array: np.ndarray, writable: bool) -> Memory:
         """The memory that the parameters with these numbers point to."""
         names = [name for number, name in self.names if number in numbers]
-        lines = {}
-        for kind in Kind:
-            found = {at for n, way, at in self.lines if n in numbers and way is kind}
-            if len(found) == 1 and (only := found.pop()):
-                lines[kind] = only
+        own = {(way, at) for number, way, at in self.lines if number in numbers}
+        lines = {kind: [at for way, at in own if at and way is kind] for kind in Kind}
         name = " and ".join(names) or f"parameter {numbers[-1]}"
         return Memory(name, _packed(array), writable, array.itemsize, lines)
 
@@ -63,8 +60,10 @@ def runner(
 ) -> Callable[..., list[np.ndarray]]:
     """Compiles and decodes at once, so that those errors come before anything runs."""
     compiled = compile_call(call, capability, Failures(label, legend.location))
+    if (ptx := compiled.ptx) is None:
+        return lambda *_: [np.empty(result.shape, result.dtype) for result in call.results]
     with _blaming(legend.location):
-        without_caller(launch.load, compiled.ptx, compiled.dimensions.threads)
+        without_caller(launch.load, ptx, compiled.dimensions.threads)
     first = len(call.operands)
 
     def run(*operands: np.ndarray) -> list[np.ndarray]:
@@ -80,7 +79,7 @@ def runner(
                 memories[number] = legend.memory([number], blank, True)
         parameters = [memories[number] for number in sorted(memories)]
         with _blaming(legend.location):
-            launch.run(compiled.ptx, compiled.dimensions, parameters)
+            launch.run(ptx, compiled.dimensions, parameters)
         return [_unpacked(x.data, result) for x, result in zip(parameters[first:], call.results)]
 
     return run

@@ -30,7 +30,10 @@ def compile_call(call: CustomCall, capability: int) -> Compiled:
         )
     # XLA may add kernels of its own, to copy or pack operands.
     name = re.escape(call.payload.name)
-    [ptx] = (text for text in modules if re.search(rf"\.entry {name}\(", text))
+    own = [text for text in modules if re.search(rf"\.entry {name}\(", text)]
+    if not own and all(0 in result.shape for result in call.results):
+        return Compiled(None, Dimensions(call.payload.grid, 0, 0))
+    [ptx] = own
     launch = rf"[ =]{name}[ ,].*threads\D+(\d+).*(?:shared_memory: |shmem_bytes=)(\d+)"
     [(threads, shared_bytes)] = re.findall(launch, "".join(thunks))
     return Compiled(ptx, Dimensions(call.payload.grid, int(threads), int(shared_bytes)))

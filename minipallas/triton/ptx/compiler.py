@@ -21,7 +21,9 @@ TIMEOUT = subprocesses.DEFAULT_TIMEOUT
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    ptx: str = dataclasses.field(repr=False)
+    """There is no `ptx` where XLA drops a call whose results have no elements."""
+
+    ptx: str | None = dataclasses.field(repr=False)
     dimensions: Dimensions
 
 

@@ -54,10 +54,13 @@ def decodes_floats(*opcodes: str) -> Callable[[Decoder], Decoder]:
     return register
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Register:
+    """`is_read` is known once the whole kernel has been decoded."""
+
     slot: int
     dtype: np.dtype
+    is_read: bool = False
 
 
 # A register, or the address of a variable in its state space.
@@ -128,6 +131,9 @@ class Instruction:
         symbol = self._lookup(operand.removeprefix("!"))
         return isinstance(symbol, Register) and symbol.dtype == np.bool_
 
+    def registers(self, vector: str) -> list[Register]:
+        return [x for x in map(self._lookup, members(vector)) if isinstance(x, Register)]
+
     def source(self, operand: str, type_: Type) -> Reader:
         dtype, raw = type_.dtype, type_.raw
         if operand.startswith("!"):
@@ -140,7 +146,7 @@ class Instruction:
             return lambda block: rows(block).view(dtype).ravel()
         symbol = self._lookup(operand)
         if isinstance(symbol, Register):
-            slot = symbol.slot
+            slot, symbol.is_read = symbol.slot, True
             if symbol.dtype == raw:
                 return lambda block: block.registers[slot].view(dtype)
             if self.is_predicate(operand) or type_ is PRED:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ SHARED, LOCAL, FIRST_GLOBAL = 1, 2, 3
 # Where a block's shared memory begins in its window. Swizzled tiles need this alignment.
 SHARED_START = 1024
 GARBAGE = 0xFF  # Each byte that nothing has written: NaN as a float.
+_MOST_LINES_NAMED = 6
 
 
 class Kind(enum.Enum):
@@ -31,14 +32,14 @@ class Memory:
 
     Attributes:
         element: the size of an element, by which messages count.
-        lines: for messages, the user's line that makes each kind of access, if only one does.
+        lines: for messages, the user's lines that make each kind of access.
     """
 
     name: str
     data: np.ndarray
     writable: bool = True
     element: int = 1
-    lines: Mapping[Kind, Location] = dataclasses.field(default_factory=dict)
+    lines: Mapping[Kind, Sequence[Location]] = dataclasses.field(default_factory=dict)
 
     def place(self, offset: int) -> str:
         return f"{'byte' if self.element == 1 else 'element'} {offset // self.element}"
@@ -74,7 +75,16 @@ class Access:
 
     @property
     def location(self) -> Location | None:
-        return self.statement.location or self.memory.lines.get(self.kind)
+        lines = self.memory.lines.get(self.kind, ())
+        return self.statement.location or (lines[0] if len(lines) == 1 else None)
+
+    @property
+    def instruction(self) -> str:
+        """For messages: with the user's lines that it may come from, unless its own is known."""
+        numbers = sorted({at.line for at in self.memory.lines.get(self.kind, ())})
+        if self.statement.location or not 0 < len(numbers) <= _MOST_LINES_NAMED:
+            return str(self.statement)
+        return f"{self.statement} for line {' or '.join(map(str, numbers))}"
 
     def read(self) -> np.ndarray:
         return self.memory.rows(self.size)[self.offsets // self.size]

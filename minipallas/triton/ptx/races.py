@@ -119,8 +119,8 @@ def _explain(accesses: Sequence[Access], offset: int, team: int) -> None:
                     raise _race(
                         access,
                         offset,
-                        f"{_who(other)} {first.kind.value} with {first.statement} what "
-                        f"{_who(thread)} {access.kind.value} with {access.statement}, and no "
+                        f"{_who(other)} {first.kind.value} with {first.instruction} what "
+                        f"{_who(thread)} {access.kind.value} with {access.instruction}, and no "
                         "barrier comes between",
                     )
         # Where one store names an element twice, either value may stay.
@@ -161,8 +161,8 @@ class InFlight:
                     raise _race(
                         access,
                         int(offset),
-                        f"{access.statement} {access.kind.value} what the asynchronous "
-                        f"{pending.statement} {kind.value}, before the wait for it",
+                        f"{access.instruction} {access.kind.value} what the asynchronous "
+                        f"{pending.instruction} {kind.value}, before the wait for it",
                     )
 
 
@@ -188,7 +188,7 @@ class BetweenBlocks:
 
     def __init__(self, threads: int) -> None:
         self._traces: dict[tuple[Memory, Kind], _Trace] = {}
-        self._doers: list[tuple[Sequence[int], Statement] | None] = [None]
+        self._doers: list[tuple[Sequence[int], str]] = [((), "")]
         self._threads = threads
         self.start_block((0, 0, 0))
 
@@ -227,12 +227,12 @@ class BetweenBlocks:
                 self._refuse(access, int(cell), kind, int(trace.doers[cell]))
 
     def _refuse(self, access: Access, cell: int, kind: Kind, doer: int) -> None:
-        block, statement = self._doers[doer] or ((), None)
+        block, instruction = self._doers[doer]
         raise _race(
             access,
             cell * access.memory.element,
-            f"program {block} {kind.value} with {statement} what program {self._block} "
-            f"{access.kind.value} with {access.statement}, and they may run together",
+            f"program {block} {kind.value} with {instruction} what program {self._block} "
+            f"{access.kind.value} with {access.instruction}, and they may run together",
             "Give each program its own elements, use an atomic, or hold a lock. Without "
             "plt.CompilerParams and atomics, steps that may depend on each other run in order.",
         )
@@ -245,7 +245,7 @@ class BetweenBlocks:
                 count //= access.memory.element
                 self._traces[key] = _Trace(np.zeros(count, np.int32), np.zeros(count, np.bool_))
             if (number := numbers[access.statement]) == len(self._doers):
-                self._doers.append((self._block, access.statement))
+                self._doers.append((self._block, access.instruction))
             trace, cells = self._traces[key], _elements(access)
             trace.doers[cells[~trace.private[cells]]] = number
             trace.private[cells[self._released[access.threads] <= time]] = True

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import rounding
-from ..block import Block, undefined
+from ..block import Block
 from ..decoding import SPACES, Instruction, Step, decodes
 from ..memory import Access, Kind
 from ..syntax import members
@@ -17,7 +17,6 @@ from ..types import F32, PRED, U32, U64, Type
 _CACHE_HINTS = r"nc|ca|cg|cs|lu|cv|wb|wt|weak|L[12]::\w+"
 _SCOPES = r"cta|gpu|sys|cluster"
 _ORDERS = ("relaxed", "acquire", "release", "acq_rel", "volatile")
-_MOST_POLLS = 5_000
 
 
 def _common(op: Instruction) -> tuple[Type, str | None, str | None]:
@@ -34,20 +33,6 @@ def _for_all_threads(block: Block, rows: np.ndarray) -> np.ndarray:
     return spread
 
 
-def _poll(block: Block, access: Access) -> None:
-    """Blocks run one after another here, so one that waits for a later one would hang."""
-    seen = access.offsets.tobytes() + access.read().tobytes()
-    previous, count = block.polls[access.statement]
-    block.polls[access.statement] = seen, count + 1 if seen == previous else 1
-    if seen == previous and count >= _MOST_POLLS:
-        raise undefined(
-            f"program {block.index} waits for a change to {access.memory.name} that no earlier "
-            "program made, and a GPU need not run a later one until this one ends",
-            "Release every lock, and let a program wait only for programs that have started.",
-            access.location,
-        )
-
-
 @decodes("ld", "ldu")
 def _load(op: Instruction) -> Step:
     type_, space, order = _common(op)
@@ -62,7 +47,7 @@ def _load(op: Instruction) -> Step:
         for access, chosen in block.accesses(op.statement, Kind.READ, addresses, size, threads):
             if is_polling:
                 access.is_polling = True
-                _poll(block, access)
+                block.poll(access)
                 block.between_blocks.acquire(threads)
             block.record(access)
             rows[chosen] = access.read()
@@ -119,18 +104,20 @@ def _atomic(op: Instruction) -> Step:
     readers = [op.rows(operand, type_) for operand in operands[: 2 if name == "cas" else 1]]
     size = len(members(operands[0])) * type_.bits // 8
     address, write = op.address(place, space), result and op.row_destination(result, type_)
-    may_poll = is_global and result and name in ("cas", "exch", "add") and not type_.is_float
+    answers = op.registers(result)
 
     def step(block: Block) -> None:
         threads = block.active
         values = [read(block)[threads] for read in readers]
         old = np.empty_like(values[0])
         addresses = address(block)[threads]
-        if order in ("acquire", "acq_rel"):
+        # A thread that ignores the answer waits for nothing, and learns of no other block.
+        listens = is_global and any(register.is_read for register in answers)
+        if listens and order in ("acquire", "acq_rel"):
             block.between_blocks.acquire(threads)
         for access, chosen in block.accesses(op.statement, Kind.ATOMIC, addresses, size, threads):
-            if may_poll:
-                _poll(block, access)
+            if listens:
+                block.poll(access)
             block.record(access)
             old[chosen] = _in_turns(access, update, [x[chosen] for x in values])
         if order in ("release", "acq_rel"):
