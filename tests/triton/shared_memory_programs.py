@@ -1,7 +1,7 @@
 """Random kernels whose threads pass data to each other: scratch, aliases, loops and dots.
 
 A program is Python source. With NumPy's arrays for refs, it is its own reference. Its numbers are
-small and whole, so that every product is exact. To print one: `python -m` this module, and a number.
+small and whole, so that every product is exact. To print one: `python -m` this module and a number.
 """
 
 import dataclasses

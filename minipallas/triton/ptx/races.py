@@ -183,12 +183,14 @@ class BetweenBlocks:
     """The blocks of a launch, which only a lock or a flag orders.
 
     An access is ordered after an earlier block's if that block released something afterwards, and
-    this one acquired something before. Whether it is the same thing is not followed.
+    this one acquired something before, and a chain of common locks or flags links the two.
     """
 
     def __init__(self, threads: int) -> None:
         self._traces: dict[tuple[Memory, Kind], _Trace] = {}
         self._doers: list[tuple[Sequence[int], str]] = [((), "")]
+        # From a block to a later one that it is linked with.
+        self._links: dict[Sequence[int], Sequence[int]] = {}
         self._threads = threads
         self.start_block((0, 0, 0))
 
@@ -212,19 +214,45 @@ class BetweenBlocks:
 
     def record(self, access: Access) -> None:
         """Takes an access before it changes memory."""
+        cells: Callable[[], np.ndarray] = functools.cache(lambda: _elements(access))
+        if access.is_polling or access.kind is Kind.ATOMIC:
+            self._link(access.memory, cells())
         if access.is_polling:
             return
         self._accesses.append(access)
-        cells: Callable[[], np.ndarray] = functools.cache(lambda: _elements(access))
         for kind in _CLASHES[access.kind]:
             if (trace := self._traces.get((access.memory, kind))) is None:
                 continue
+            doers = trace.doers[cells()]
             unordered = trace.private[cells()] | ~self._acquired[access.threads, None]
-            races = (trace.doers[cells()] != 0) & unordered
+            if not unordered.all():
+                unordered |= np.isin(doers, self._strangers(doers))
+            races = (doers != 0) & unordered
             if races.any() and kind is access.kind:
                 races &= (access.read() != access.written).reshape(*races.shape, -1).any(-1)
             for cell in cells()[races][:1]:
                 self._refuse(access, int(cell), kind, int(trace.doers[cell]))
+
+    def _link(self, memory: Memory, cells: np.ndarray) -> None:
+        """Links this block to those that have changed `cells`."""
+        for kind in _CLASHES[Kind.READ]:
+            if trace := self._traces.get((memory, kind)):
+                for doer in self._strangers(trace.doers[cells]):
+                    if (last := self._last_linked(self._doers[doer][0])) != self._block:
+                        self._links[last] = self._block
+
+    def _strangers(self, doers: np.ndarray) -> list[int]:
+        """Those to whose blocks this one has no link."""
+        distinct = filter(None, np.unique(doers).tolist())
+        return [x for x in distinct if self._last_linked(self._doers[x][0]) != self._block]
+
+    def _last_linked(self, block: Sequence[int]) -> Sequence[int]:
+        passed = []
+        while block in self._links:
+            passed.append(block)
+            block = self._links[block]
+        self._links.update(dict.fromkeys(passed, block))
+        return block
 
     def _refuse(self, access: Access, cell: int, kind: Kind, doer: int) -> None:
         block, instruction = self._doers[doer]

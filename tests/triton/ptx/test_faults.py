@@ -112,6 +112,24 @@ class TestBetweenBlocks:
         with pytest.raises(pl.RaceError, match=r"program \(0, 0, 0\) writes.*program \(1, 0, 0\)"):
             run(in_one_thread(*parts), blocks=2)
 
+    def test_each_under_its_own_lock(self):
+        own = "mad.wide.u32 %d0, %block, 8, %out;"
+        take, release = (x.replace("%out", "%d0") for x in (self.TAKE, self.RELEASE))
+        with pytest.raises(pl.RaceError, match="may run together"):
+            run(in_one_thread(own, spin(take), self.INCREMENT, release), blocks=2)
+
+    @pytest.mark.parametrize(
+        "signal", ["red.release.gpu.global.and.b32", "fence.acq_rel.gpu; st.volatile.global.b32"]
+    )
+    def test_a_chain_of_flags(self, signal):
+        """Block 2 reads what block 0 wrote, although it waits only for block 1."""
+        body = f"""mad.wide.u32 %d0, %block, 4, %out;
+            {spin("ld.acquire.gpu.global.b32 %r1, [%d0+8]")}
+            setp.eq.u32 %p1, %block, 1; @%p1 bra pass; {self.INCREMENT}
+            pass: {signal} [%d0+12], 0;"""
+        flags = np.int32([0, 0, 0] + [1] * 61)
+        assert run(in_one_thread(body), out=flags, blocks=3)[1] == 2
+
     @pytest.mark.parametrize(
         "attempt",
         [
