@@ -17,13 +17,16 @@ from ..payload import CustomCall
 from .block import Dimensions
 from .compiler import Compiled
 
+# These also override what the user's XLA_FLAGS say about dumps.
+_DUMPS = {"xla_dump_emitter_re": "ptx", "xla_dump_hlo_module_re": "", "xla_dump_hlo_as_text": True}
+
 
 def compile_call(call: CustomCall, capability: int) -> Compiled:
     sharding = jax.sharding.SingleDeviceSharding(offline_gpu(capability))
     arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in call.operands]
     lowered = jax.jit(lambda *arrays: call.bind(arrays), out_shardings=sharding).lower(*arguments)
     with tempfile.TemporaryDirectory() as folder:
-        lowered.compile({**COMPILER_OPTIONS, "xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
+        lowered.compile({**COMPILER_OPTIONS, **_DUMPS, "xla_dump_to": folder})
         modules, thunks = (
             [path.read_text(errors="replace") for path in Path(folder).glob(pattern)]
             for pattern in ("*.ptx", "*thunk_sequence.txt")
@@ -33,9 +36,11 @@ def compile_call(call: CustomCall, capability: int) -> Compiled:
     own = [text for text in modules if re.search(rf"\.entry {name}\(", text)]
     if not own and all(0 in result.shape for result in call.results):
         return Compiled(None, Dimensions(call.payload.grid, 0, 0))
-    [ptx] = own
     launch = rf"[ =]{name}[ ,].*threads\D+(\d+).*(?:shared_memory: |shmem_bytes=)(\d+)"
-    [(threads, shared_bytes)] = re.findall(launch, "".join(thunks))
+    launches = re.findall(launch, "".join(thunks))
+    if len(own) != 1 or len(launches) != 1:
+        raise LookupError(f"it dumped {len(own)} kernels and {len(launches)} launches of that name")
+    [ptx], [(threads, shared_bytes)] = own, launches
     return Compiled(ptx, Dimensions(call.payload.grid, int(threads), int(shared_bytes)))
 
 

@@ -169,4 +169,6 @@ class TestTheCompiler:
         worker.process.send_signal(signal.SIGKILL)
         with pytest.raises(pl.CompilerError, match=r"crashed \(SIGKILL\)"):
             doubled(X, name="slow", interpret="ptx")
+        # The new one is not put off by the user's own choice of what to dump.
+        monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_module_re=other --xla_dump_hlo_as_proto")
         np.testing.assert_array_equal(doubled(X, name="slow", interpret="ptx"), 2 * X)
