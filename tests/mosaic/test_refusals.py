@@ -64,6 +64,7 @@ def test_scoped_buffers_count_against_the_limit():
 def test_smem_is_small():
     call = pl.pallas_call(lambda x, out: None, f32(8, 128), in_specs=[SMEM])
     assert "of SMEM" in refusal(pl.MemoryLimitError, call, i32(1 << 19))
+    assert "needs a little more" in refusal(pl.MemoryLimitError, call, i32((1 << 18) + 1))
 
 
 def test_hbm_is_not_loaded_from():

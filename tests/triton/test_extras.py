@@ -158,3 +158,27 @@ def test_refusals(kernel, x, options, error, words):
     with pytest.raises(error, match=words) as info:
         lower_for("sm90", pl.pallas_call(kernel, like(x), **options), x)
     assert info.value.remedy and info.value.location.file == __file__
+
+
+def with_gpu(kind):
+    device = jax.sharding.AbstractDevice(kind, None, "gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "kind, capability",
+    [("NVIDIA L40S", 89), ("NVIDIA A10G", 86), ("NVIDIA H20", 90), ("Tesla V100-SXM2", 70)],
+)
+def test_a_gpu_that_has_no_version(kind, capability):
+    with with_gpu(kind):
+        assert plt.get_gpu_info().compute_capability == capability
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("interpret", ["triton", "ptx"])
+def test_an_unknown_gpu_is_not_taken_for_an_h100(interpret):
+    x = np.zeros(4, np.float32)
+    call = pl.pallas_call(lambda x_ref, o_ref: None, x, interpret=interpret)
+    with with_gpu("NVIDIA X9"), pytest.raises(pl.ArgumentError, match="'NVIDIA X9'"):
+        call(x)

@@ -25,6 +25,12 @@ def size_text(size: int) -> str:
     return f"{size / MIB:.4g} MiB" if size >= MIB else f"{size / KIB:.4g} KiB"
 
 
+def needed_text(needed: int, limit: int) -> str:
+    """A size that exceeds `limit`, in words that differ from the limit's own."""
+    text = size_text(needed)
+    return "a little more" if text == size_text(limit) else text
+
+
 def _least_bytes(shape: Sequence[int], dtype: Any, spaces: Sequence[str]) -> int:
     """In VMEM, the rows of a matrix are padded to whole registers."""
     if spaces == _VMEM and len(shape) > 1:
@@ -109,7 +115,7 @@ def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.Minipallas
                 target=target.label,
                 limit=size_text(limit),
                 memory=memory,
-                needed=size_text(_total(uses)),
+                needed=needed_text(_total(uses), limit),
                 detail="; ".join(listed + ["..."] * (len(uses) > _LISTED)),
                 remedy=remedy,
                 location=kernel.location,
