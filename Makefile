@@ -36,5 +36,7 @@ $(VENV)/base: pyproject.toml
 	touch $@
 
 $(VENV)/dev: $(VENV)/base
-	$(BIN)/python -m pip install --quiet --editable ".[compilers,test,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[gpu-compiler,test,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[tpu-compiler]" \
+	    || echo "libtpu could not be installed, so the tests that need it will skip."
 	touch $@

@@ -71,10 +71,13 @@ def sampled(cases, count):
     return [pytest.param(*c, marks=() if c in chosen else pytest.mark.exhaustive) for c in cases]
 
 
-def require_compilers():
-    """Skips without the vendors' compilers, except in CI, where they must be there."""
-    if not all(compilers.is_installed(pl.get_target(name)) for name in ("tpu", "triton")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the compilers are not installed")
+def require_compilers(*targets):
+    """Skips without a vendor's compiler. CI must have it, unless its log says that it does not."""
+    for name in targets:
+        if not compilers.is_installed(pl.get_target(name)):
+            is_excused = name == "tpu" and os.environ.get("WITHOUT_LIBTPU")
+            outcome = pytest.fail if os.environ.get("CI") and not is_excused else pytest.skip
+            outcome(f"the compiler for {name} is not installed")
 
 
 def python(*arguments, cwd=ROOT, path=ROOT, check=True, **variables):

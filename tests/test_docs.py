@@ -14,7 +14,8 @@ WITH_CODE = [page for page in PAGES if re.search("```(python|console)", page.rea
 @pytest.mark.compilers
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
-    require_compilers()
+    if re.search(r"\$ minipallas (stage|diff|check .*--compile)", page.read_text("utf-8")):
+        require_compilers("tpu", "triton")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     python("-m", "tests.docs_runner", page, cwd=tmp_path)
 

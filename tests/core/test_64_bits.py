@@ -60,7 +60,7 @@ def test_a_float32_kernel_compiles_for_a_tpu_with_x64_on(x64):
     x, spec = ramp(16, 128), pl.BlockSpec((8, 128), lambda i: (i, 0))
     call = functools.partial(pl.pallas_call, kernel, x, grid=2, in_specs=[spec], out_specs=spec)
     assert_array_equal(call(interpret="mosaic")(x), x * 8 + 7.5)
-    require_compilers()
+    require_compilers("tpu")
     assert pl.check(call(), x, targets="tpu", compile=True).results[0].compiled
 
 
@@ -100,7 +100,7 @@ class TestOldStyleFloat64Matmul:
 
     @pytest.mark.compilers
     def test_compiles(self, x64, accumulator, error):
-        require_compilers()
+        require_compilers("triton")
         a = np.zeros((512, 512))
         report = pl.check(old_style_matmul(accumulator), a, a, targets="triton", compile=True)
         assert report.results[0].compiled, report

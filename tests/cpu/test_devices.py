@@ -104,6 +104,6 @@ def test_a_wait_that_can_never_end_is_an_error(mode, senders):
 
 @pytest.mark.compilers
 def test_the_ring_compiles_for_a_tpu_mesh():
-    require_compilers()
+    require_compilers("tpu")
     report = pl.check(on_mesh(all_gather, False, f32(4, 8, 128)), X, targets="tpu", compile=True)
     assert report.results[0].compiled, report

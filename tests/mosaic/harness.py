@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import faulthandler
 import functools
-import importlib.util
-import os
 import sys
 
 import jax
@@ -17,6 +15,7 @@ import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas.mosaic.chips import ChipVersion, abstract_device
 from tests.differential.values import assert_same, strictly
+from tests.helpers import require_compilers
 
 TOPOLOGIES = {
     "v4": "v4:2x2x1",
@@ -29,15 +28,9 @@ CHIPS = tuple(TOPOLOGIES)
 COMPILE_SECONDS = 120
 
 
-def require_libtpu():
-    """CI promises that kernels compile, so there a missing compiler is a failure."""
-    if importlib.util.find_spec("libtpu") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("libtpu is not installed")
-
-
 @functools.cache
 def tpu_mesh(chip, size=1):
-    require_libtpu()
+    require_compilers("tpu")
     devices = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
     return jax.sharding.Mesh(devices[:size], ("x",))
 

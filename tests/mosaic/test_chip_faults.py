@@ -19,7 +19,7 @@ from minipallas.mosaic import module, target
 from minipallas.mosaic.language.pipeline import windows
 from minipallas.mosaic.passes import reshaped_refs
 from minipallas.tools.out_of_memory import out_of_memory
-from tests.helpers import copy_kernel, f32, ramp
+from tests.helpers import copy_kernel, f32, ramp, require_compilers
 from tests.mosaic.custom_calls import custom_call
 from tests.mosaic.harness import (
     COMPILED,
@@ -29,7 +29,6 @@ from tests.mosaic.harness import (
     lower_without_libtpu,
     numbers,
     on_chip,
-    require_libtpu,
 )
 
 on_the_tpu = pytest.mark.parametrize("mode", ["mosaic", COMPILED])
@@ -496,7 +495,7 @@ class TestVmem:
         def kernel(x, out):
             out[...] = x[...][::-1] * x[...].max()
 
-        require_libtpu()
+        require_compilers("tpu")
         params = pltpu.CompilerParams(vmem_limit_bytes=(2 << 20) + 1024)
         call = pl.pallas_call(kernel, f32(32, 8, 1024), compiler_params=params)
         [problem] = pl.check(call, f32(32, 8, 1024), targets="tpu", compile=True).problems

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from tests.helpers import copy_kernel, every_mode, i32, stages_of, tpu_modes
+from tests.helpers import copy_kernel, every_mode, i32, require_compilers, stages_of, tpu_modes
 from tests.mosaic import harness as mosaic
 from tests.semantics.memory_cases import CASES, TILE, A, X, aliased, rows
 from tests.triton import harness as triton
@@ -43,9 +43,15 @@ def test_value_on_a_gpu(name):
 
 @pytest.mark.compilers
 @every_case
-def test_compiles(case):
+def test_compiles_for_a_tpu(case):
     if "mosaic" not in case.refused:
         mosaic.compile_for(case.call(), *case.args)
+
+
+@pytest.mark.compilers
+@every_case
+def test_compiles_for_a_gpu(case):
+    require_compilers("triton")
     if "triton" not in case.refused:
         triton.compile_for("sm90", case.call(), *case.args)
 

@@ -110,7 +110,7 @@ class TestCompiling:
     @pytest.mark.compilers
     @pytest.mark.parametrize("name", ["add", "matmul", "softmax", "flash_attention"])
     def test_the_examples_run_and_compile(self, command, name):
-        require_compilers()
+        require_compilers("tpu", "triton")
         status, out, _ = command("check", ROOT / "examples" / f"{name}.py", "--compile", "--json")
         compiled = {result["target"]: result["compiled"] for result in json.loads(out)["results"]}
         assert (status, compiled) == (0, {"cpu": None, "tpu": True, "triton": True})

@@ -58,7 +58,7 @@ def git_apply(diff, folder):
     ],
 )
 def test_a_gap_of_upstream_is_filled(op, target, tmp_path, capsys):
-    require_compilers()
+    require_compilers(target)
     path, patch = BACKENDS[get_target(target).name].path, tmp_path / "fix.patch"
     original = (INSTALLED / path).read_bytes()
 

@@ -150,7 +150,7 @@ def test_diff_fails_if_the_rules_lose_a_kernel(command, files, write):
 
 @pytest.mark.compilers
 def test_diff_with_upstream(command, files):
-    require_compilers()
+    require_compilers("tpu")
     status, out, _ = command("diff", "script.py", "-t", "tpu", "--json")
     cumulative, smooth = json.loads(out)
     assert status == 0

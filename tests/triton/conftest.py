@@ -8,7 +8,7 @@ from tests.triton.harness import Runner, require_gpu
 @pytest.fixture(autouse=True)
 def _has_what_its_marks_need(request):
     if request.node.get_closest_marker("compilers"):
-        require_compilers()
+        require_compilers("triton")
     if request.node.get_closest_marker("gpu"):
         require_gpu()
 
