@@ -12,15 +12,17 @@ import numpy as np
 
 from . import compat
 from .errors import ArgumentError, BlockSpecError
+from .foreign import own_spec
 from .grid import GridAxis
 from .launch import Operand
 from .limits import check_allocation
 from .location import Location, definition
-from .memory import MemorySpace, TpuMemorySpace, reject_foreign, space_name
+from .memory import MemorySpace, TpuMemorySpace, space_name
 from .refs import KernelRef, is_ref
 from .specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed, block_dim, no_block_spec
 
 _WHOLE = BlockSpec()
+_ON_CORE = (TpuMemorySpace.SEMAPHORE, TpuMemorySpace.SMEM, TpuMemorySpace.VMEM)
 
 
 def match_specs(
@@ -40,7 +42,7 @@ def match_specs(
         )
 
     def match(spec: Any, node: Any, path: str) -> list[BlockSpec]:
-        reject_foreign(spec)
+        spec = own_spec(spec)
         if node is None and (spec is None or isinstance(spec, BlockSpec)):
             return []
         spec_children, spec_kind = _children(spec)
@@ -80,8 +82,8 @@ def whole_operand(name: str, value: Any) -> Operand:
     """Describes an array or ref that a kernel closes over."""
     aval = compat.physical_aval(compat.ShapedArray(value.shape, value.dtype))
     space = "any" if is_ref(value) else "default"
-    if is_ref(value) and jax.typeof(value).memory_space is TpuMemorySpace.SEMAPHORE:
-        space = "semaphore"
+    if is_ref(value) and jax.typeof(value).memory_space in _ON_CORE:
+        space = space_name(jax.typeof(value).memory_space)
     return Operand(name, "closed over", aval, tuple(map(Blocked, aval.shape)), space)
 
 

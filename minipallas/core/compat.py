@@ -308,7 +308,7 @@ def lower_high_level(eqn: Any) -> Callable[..., Any] | None:
 
 def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Sequence[Any]:
     """Emits a call of `fn` on NumPy arrays, which XLA neither drops nor merges with another."""
-    return callback.emit_python_callback(
+    results, _, wrapper = callback.emit_python_callback(
         ctx,
         fn,
         None,
@@ -320,7 +320,22 @@ def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) 
         sharding=callback._callback_op_sharding(
             ctx.module_context.axis_context, None, ctx.avals_out
         ),
-    )[0]
+    )
+    if wrapper is not None:  # A TPU keeps its callbacks in another way.
+        ctx.module_context.host_callbacks[-1] = functools.partial(_without_traceback, wrapper)
+    return results
+
+
+class CallbackFault(RuntimeError):
+    """Raised by a callback, it reaches XLA's report as its message alone."""
+
+
+def _without_traceback(fn: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return fn(*args)
+    except CallbackFault as fault:
+        fault.__traceback__ = None
+        raise  # A bare raise adds no frame.
 
 
 @contextlib.contextmanager

@@ -100,7 +100,7 @@ def _with_ticket(error: MinipallasError) -> Exception:
     _raised[ticket] = error.with_traceback(None)
     if len(_raised) > _KEPT_ERRORS:
         _raised.popitem(last=False)
-    return RuntimeError(f"minipallas.{type(error).__name__}: {error}\n[fault {ticket}]")
+    return compat.CallbackFault(f"minipallas.{type(error).__name__}: {error}\n[fault {ticket}]")
 
 
 # JAX narrows 64-bit results of callbacks unless x64 is on for the thread that runs them, and packs

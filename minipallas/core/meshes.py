@@ -10,9 +10,12 @@ import jax
 from .call import pallas_call
 from .errors import OutOfScopeError
 from .location import kernel_name
-from .memory import MemorySpace, reject_foreign
+from .memory import MemorySpace, TpuMemorySpace, reject_foreign
+from .placement import asked_spaces
 from .refs import is_ref
 from .specs import BlockSpec
+
+_NEAR_SPACES = {"vmem": TpuMemorySpace.VMEM, "smem": TpuMemorySpace.SMEM}
 
 
 def kernel(
@@ -30,8 +33,9 @@ def kernel(
     """Returns a function that runs `body` on each core of `mesh`. Without `body`, a decorator.
 
     `body` takes a ref for each argument, output and scratch type. Arguments and outputs stay in
-    HBM. An argument that is a `jax.Ref` is updated in place. `out_shape` and `scratch_shapes` are
-    older names for `out_type` and `scratch_types`, and `options` are as for `pallas_call`.
+    HBM, unless `with_memory_space_constraint` or `out_type` names another memory. An argument that
+    is a `jax.Ref` is updated in place. `out_shape` and `scratch_shapes` are older names for
+    `out_type` and `scratch_types`, and `options` are as for `pallas_call`.
     """
     if isinstance(mesh, Sequence) and len(mesh) == 1 and isinstance(body, Sequence):
         (body,), (mesh,) = body, mesh
@@ -49,6 +53,8 @@ def kernel(
         def call(*args: Any) -> Any:
             leaves, tree = jax.tree.flatten(args)
             arrays = [leaf for leaf in leaves if not is_ref(leaf)]
+            asked = dict(asked_spaces(arrays))
+            spaces = [_NEAR_SPACES.get(asked.get(n, ""), MemorySpace.ANY) for n in range(len(arrays))]
 
             def program(inputs: Sequence[Any], *rest: Any, **scratch: Any) -> Any:
                 given = iter(inputs)
@@ -59,7 +65,7 @@ def kernel(
                 program,
                 outputs,
                 grid=tuple(mesh.shape.items()),
-                in_specs=[jax.tree.map(_unpipelined, arrays)],
+                in_specs=[[BlockSpec(memory_space=space) for space in spaces]],
                 out_specs=jax.tree.map(_unpipelined, outputs),
                 scratch_shapes=scratch_types if scratch_shapes is None else scratch_shapes,
                 compiler_params=mesh.compiler_params(compiler_params),

@@ -1,4 +1,4 @@
-"""Remembers in which memory a traced array was asked to be, until a call takes it."""
+"""Remembers in which memory an array was asked to be, until a call takes it."""
 
 from __future__ import annotations
 
@@ -7,17 +7,14 @@ from typing import Any
 
 import jax
 
-from . import compat
-
-# By id, as a tracer has no hash. An entry goes when its tracer does.
+# By id, as an array has no hash. An entry goes when its array does.
 _SPACES: dict[int, str] = {}
 
 
 def ask_for_space(array: Any, space: str) -> None:
-    """A concrete array has its place already."""
-    if isinstance(array, compat.Tracer):
-        _SPACES[id(array)] = space
-        weakref.finalize(array, _SPACES.pop, id(array), None)
+    """`array` must be a new object, so that no other use of its value is affected."""
+    _SPACES[id(array)] = space
+    weakref.finalize(array, _SPACES.pop, id(array), None)
 
 
 def asked_spaces(args: Any) -> tuple[tuple[int, str], ...]:

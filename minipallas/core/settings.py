@@ -14,6 +14,7 @@ import jax
 from .errors import ArgumentError, OutOfScopeError
 
 ENVIRONMENT_VARIABLE = "MINIPALLAS_INTERPRET"
+_OVER_READS_VARIABLE = "MINIPALLAS_OVER_READS"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,9 +82,12 @@ _MODE_NAMES: tuple[Mode, ...] = ("cpu", "checked", *SIMULATORS)
 _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
 # What the environment variable and the command line take.
 MODE_WORDS = (*_SWITCH_WORDS, *map(str, _MODE_NAMES))
+# What a simulator makes of a read out of bounds. With None, it raises where the chip may trap.
+OverReads = Literal["raise", "poison"] | None
 
 # These are part of jit's cache key, so a function compiled under other values is traced again.
 _forced_mode = jax.make_user_context(None)
+_over_reads = jax.make_user_context(None)
 rule_overlay = jax.make_user_context(None)
 
 
@@ -117,10 +121,31 @@ def _environment_mode() -> Mode | None:
     return None
 
 
+def over_reads() -> OverReads:
+    """What `force_interpret` has chosen, or else the environment."""
+    word = os.environ.get(_OVER_READS_VARIABLE, "").strip().lower() or None
+    return _over_reads.value or _parse_over_reads(word, "the environment", _OVER_READS_VARIABLE)
+
+
+def _parse_over_reads(value: Any, function: str, argument: str) -> OverReads:
+    if value not in (None, "raise", "poison"):
+        problem = f'is {value!r}, not "raise" or "poison"'
+        raise ArgumentError(function=function, argument=argument, problem=problem)
+    return value
+
+
 @contextlib.contextmanager
-def force_interpret(mode: bool | str | InterpretParams = True) -> Iterator[None]:
-    """Runs every kernel called in this block with `interpret=mode`, whatever its call says."""
-    with _forced_mode(parse_mode(mode, "force_interpret", "mode")):
+def force_interpret(
+    mode: bool | str | InterpretParams = True, *, over_reads: OverReads = None
+) -> Iterator[None]:
+    """Runs every kernel called in this block with `interpret=mode`, whatever its call says.
+
+    `over_reads` says what the Mosaic and Triton simulators make of a read out of bounds: "raise"
+    stops there, and "poison" gives a value that is an error only if it is used. By default they
+    stop where the chip may trap.
+    """
+    chosen = _parse_over_reads(over_reads, "force_interpret", "over_reads") or _over_reads.value
+    with _forced_mode(parse_mode(mode, "force_interpret", "mode")), _over_reads(chosen):
         yield
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import compat, errors
+from ..core import compat, errors, settings
 from ..core.hostcall import host_call, mesh_host_call, mlir_call
 from ..lowering.ir import Kernel
 from . import payload as payloads
@@ -69,14 +69,13 @@ class _Call:
         from . import simulator
 
         payload, aliases = self.payload(None), self.aliases
+        rest = results, aliases, self.info, settings.over_reads()
         if self.uses_the_mesh:
-            on_mesh = functools.partial(
-                simulator.run_on_mesh, payload, results=results, aliases=aliases, chip=self.info
+            mesh = self.kernel.mesh
+            return mesh_host_call(
+                lambda xs: simulator.run_on_mesh(payload, xs, *rest), operands, results, mesh
             )
-            return mesh_host_call(on_mesh, operands, results, self.kernel.mesh)
-        return host_call(
-            lambda *xs: simulator.run(payload, xs, results, aliases, self.info), operands, results
-        )
+        return host_call(lambda *xs: simulator.run(payload, xs, *rest), operands, results)
 
     def on_device(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         return mlir_call(self._custom_call, operands, results)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ..core import hostcall
+from ..core import hostcall, settings
 from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
@@ -105,8 +105,8 @@ class TritonTarget(Gpu):
             from .ptx.call import Legend, runner
 
             return runner(call, self.capability, self.label, Legend.of(kernel, signature))
-        used = len(kernel.outputs)
-        return lambda *x: simulator.run(call.payload, x, call.results, signature.aliases, used)
+        rest = call.results, signature.aliases, len(kernel.outputs), settings.over_reads()
+        return lambda *arrays: simulator.run(call.payload, arrays, *rest)
 
     def _payload(self, kernel: Kernel, signature: Signature) -> Payload:
         bytecode = io.BytesIO()

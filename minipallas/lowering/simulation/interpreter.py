@@ -35,6 +35,11 @@ _CAUSES = {
         "the target of a DMA that has not been waited for",
         "Wait for the copy before reading its target.",
     ),
+    Poison.OVER_READ: (
+        "a read that is out of bounds",
+        "Keep the index inside the ref, or discard the value with jnp.where. To see the index, use "
+        'pl.force_interpret(..., over_reads="raise").',
+    ),
     Poison.RACE: (
         "memory that another program writes, in a race",
         "Programs run in parallel: give each its own elements, or use an atomic.",

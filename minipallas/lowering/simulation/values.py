@@ -32,6 +32,7 @@ class Poison(enum.IntEnum):
     OUT_OF_RANGE = 7
     RACE = 8
     IN_FLIGHT = 9
+    OVER_READ = 10
 
     def code(self, op: Op | None = None) -> np.int32:
         """The code for poison that `op` causes. Without an op, the load that reads it is named."""

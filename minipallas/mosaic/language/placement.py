@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from ...core import compat
 from ...core.errors import ArgumentError
 from ...core.hints import hint_primitive
 from ...core.memory import space_name
@@ -26,5 +28,7 @@ def with_memory_space_constraint(x: jax.Array, memory_space: Any) -> jax.Array:
     if space == "any":
         return x
     placed = _constraint_p.bind(x, values=space)
+    if not isinstance(placed, compat.Tracer):
+        placed = jnp.array(placed, copy=True)
     ask_for_space(placed, space)
     return placed

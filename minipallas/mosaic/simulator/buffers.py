@@ -148,6 +148,11 @@ class View:
         pieces = sim.Tensor(memory.data[self.addresses], poison if poison.any() else None)
         return join(pieces, self.dtype)
 
+    def blame_outside(self, value: sim.Tensor, op: sim.Op) -> sim.Tensor:
+        """What `op` has read here, with an over-read's poison for the elements that are outside."""
+        outside = sim.poison_where(self.in_padding, sim.Poison.OVER_READ, op)
+        return sim.Tensor(value.data, sim.merge_poison(outside, value.poison))
+
     def write(self, value: sim.Tensor) -> None:
         memory, self.buffer.is_changed = self.buffer.memory, True
         memory.write(self.addresses, split(value, self.buffer.unit))

@@ -91,14 +91,13 @@ def _start(op: sim.Op, program: sim.Program) -> sim.Step:
         core = frame.state
         [source], sent, [target], [received], *_ = segments(op, operands)
         peer = _peer(op, program, core, operands)
-        source, target = (
-            _in_bounds(op, program, source),
-            _in_bounds(op, program, peer.counterpart(target)),
-        )
+        if core.machine.copies_trap:
+            _in_bounds(op, program, source)
+        target = _in_bounds(op, program, peer.counterpart(target))
         if source.shape != target.shape:
             raise program.undefined(op, f"a DMA copies shape {source.shape} to {target.shape}")
         check_writable(op, program, target)
-        value = source.read()
+        value = source.blame_outside(source.read(), op) if source.fault else source.read()
         target.expect(1)
         target.buffer.memory.poison[target.addresses] = sim.Poison.IN_FLIGHT.code(op)
 

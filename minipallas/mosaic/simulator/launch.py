@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.settings import OverReads
 from ...lowering import simulation as sim
 from .. import payload as payloads
 from ..bindings import ir, new_context
@@ -41,13 +42,14 @@ def run(
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
     chip: TpuInfo | None = None,
+    over_reads: OverReads = None,
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
     Without a `chip`, there is one core with any amount of VMEM.
     """
-    return run_on_mesh(payload, [operands], results, aliases, chip)[0]
+    return run_on_mesh(payload, [operands], results, aliases, chip, over_reads)[0]
 
 
 def run_on_mesh(
@@ -56,6 +58,7 @@ def run_on_mesh(
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
     chip: TpuInfo | None = None,
+    over_reads: OverReads = None,
 ) -> list[list[np.ndarray]]:
     """`run` for devices that may talk to each other, listed in order of logical device id."""
     kernel = _load(payload)
@@ -67,7 +70,13 @@ def run_on_mesh(
     if cores > 1 and kernel.placement.uses_vmem:
         problem = "an array is placed in VMEM, and each of the kernel's cores has its own"
         raise kernel.program.undefined(kernel.main, problem, "Leave the array in HBM.")
-    machine = Machine(len(operands), cores, kernel.finest_unit)
+    machine = Machine(
+        len(operands),
+        cores,
+        kernel.finest_unit,
+        loads_trap=over_reads == "raise",
+        copies_trap=over_reads == "raise" if over_reads else kernel.checks_copies,
+    )
     devices = [_Device(kernel, arrays, results, dict(aliases or {})) for arrays in operands]
     pipelines = {core: _Pipeline(kernel, devices[core.device], core) for core in machine.cores}
     for first, *others in machine.devices:
@@ -99,6 +108,8 @@ class _Kernel:
     placement: Placement
     # Whether two cores would share out its steps. The cores of several devices are not modelled.
     can_be_halved: bool
+    # Whether the chip halts at a DMA that is out of bounds.
+    checks_copies: bool
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -117,10 +128,11 @@ def _load(payload: str) -> _Kernel:
     parallel = _parallel_axes(main)
     has_cores = 0 in parallel and any(map(dma.names_a_core, ops))
     cores = main.attributes["iteration_bounds"][0] if has_cores else 1
-    is_local = not json.loads(payload)["custom_call_config"].get("has_communication")
+    config = json.loads(payload)["custom_call_config"]
+    is_local = not config.get("has_communication")
     can_be_halved = is_local and any(main.attributes["iteration_bounds"][a] != 1 for a in parallel)
     program = sim.Program(module, _HANDLERS, "Mosaic")
-    return _Kernel(program, main, finest_unit, max(cores, 1), Placement.of(payload), can_be_halved)
+    return _Kernel(program, main, finest_unit, max(cores, 1), Placement.of(payload), can_be_halved, checks_copies=not config.get("disable_bounds_checks"))
 
 
 def _parallel_axes(main: sim.Op) -> list[int]:

@@ -98,10 +98,18 @@ class _Abandoned(Exception):
 
 
 class Machine:
-    """Every core of every device."""
+    """Every core of every device.
 
-    def __init__(self, devices: int, cores: int, finest_unit: int):
+    Attributes:
+        loads_trap, copies_trap: whether a load, and a DMA, that reads out of bounds is an error at
+            once. Otherwise it gives poison.
+    """
+
+    def __init__(
+        self, devices: int, cores: int, finest_unit: int, loads_trap: bool, copies_trap: bool
+    ):
         self.finest_unit = finest_unit
+        self.loads_trap, self.copies_trap = loads_trap, copies_trap
         self.types: dict[Hashable, sim.Type] = {}
         self.devices = [[Core(self, d, c) for c in range(cores)] for d in range(devices)]
         self.cores = [core for device in self.devices for core in device]

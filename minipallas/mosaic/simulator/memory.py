@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,8 +89,12 @@ def _accessed(
     indices: Sequence[sim.Tensor],
     shape: Sequence[int],
     mask: np.ndarray | None = None,
+    traps: bool = True,
 ) -> View:
-    """The elements that a load or a store touches. Only a load may stray into a tile's padding."""
+    """The elements that a load or a store touches. Only a load may stray into a tile's padding.
+
+    An access out of bounds is an error if it `traps`. Otherwise the result has a fault.
+    """
     starts = _integers(op, program, indices)
     sizes = [1] * (len(starts) - len(shape)) + list(shape)
     box = view.slice(starts, sizes, op.attributes.get("strides", ())).reshape(shape)
@@ -97,9 +102,12 @@ def _accessed(
         stray = bool(box.fault)
     else:
         stray = bool((box.in_padding if mask is None else box.in_padding & mask).any())
-    if stray:
-        raise program.undefined(op, view.fault or view.describe(starts, sizes), _KEEP_INSIDE)
-    return box
+    if not stray:
+        return box
+    fault = view.fault or view.describe(starts, sizes)
+    if traps:
+        raise program.undefined(op, fault, _KEEP_INSIDE)
+    return dataclasses.replace(box, fault=fault)
 
 
 def _check_reachable(op: sim.Op, program: sim.Program, memref: sim.Type) -> None:
@@ -114,10 +122,14 @@ def _load(op: sim.Op, program: sim.Program) -> sim.Step:
     blamed = None if op.number in write_backs(program.module) else op
 
     def step(frame: sim.Frame, view: View, *rest: sim.Tensor) -> sim.Tensor:
-        if len(rest) == rank:
-            return _accessed(op, program, view, rest, op.type.shape).read(blamed)
-        mask = program.defined(rest[rank], op, "a mask")
-        value = _accessed(op, program, view, rest[:rank], op.type.shape, mask).read(blamed)
+        mask = None if len(rest) == rank else program.defined(rest[rank], op, "a mask")
+        traps = frame.state.machine.loads_trap
+        box = _accessed(op, program, view, rest[:rank], op.type.shape, mask, traps)
+        value = box.read(blamed)
+        if box.fault and blamed:
+            value = box.blame_outside(value, op)
+        if mask is None:
+            return value
         masked_off = sim.poison_where(~mask, sim.Poison.MASKED_OFF, op)
         return sim.Tensor(value.data, sim.merge_poison(masked_off, value.poison))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.settings import OverReads
 from ...lowering import simulation as sim
 from ..bindings import ir, new_context
 from ..payload import Payload
@@ -23,6 +24,7 @@ def run(
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
     used: int | None = None,
+    over_reads: OverReads = None,
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
@@ -40,7 +42,7 @@ def run(
         for index, result in enumerate(results)
     ]
     # Programs that take turns may share memory in an order that the simulator does not follow.
-    gpu = memory.Gpu([*inputs, *outputs], payload.grid, finds_races=not takes_turns)
+    gpu = memory.Gpu([*inputs, *outputs], payload.grid, finds_races=not takes_turns, loads_trap=over_reads != "poison")
     pointers = [gpu.pointer_to(index) for index in range(len(gpu.buffers))]
     for z, y, x in itertools.product(*map(range, reversed(payload.grid))):
         gpu.start_program((x, y, z))

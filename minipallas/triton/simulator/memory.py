@@ -61,10 +61,12 @@ def _pack(array: np.ndarray) -> np.ndarray:
 
 
 class Gpu:
-    """The state of a launch."""
+    """The state of a launch. Unless `loads_trap`, a load out of bounds gives poison."""
 
-    def __init__(self, buffers: Sequence[Buffer], grid: Sequence[int], finds_races: bool):
-        self.buffers, self.grid = buffers, grid
+    def __init__(
+        self, buffers: Sequence[Buffer], grid: Sequence[int], finds_races: bool, loads_trap: bool
+    ):
+        self.buffers, self.grid, self.loads_trap = buffers, grid, loads_trap
         self.finds_races = finds_races and math.prod(grid) > 1
         self.program_id: Sequence[int] = (0, 0, 0)
         self.program_number = _NOBODY
@@ -87,6 +89,13 @@ class Gpu:
                 "earlier program made, and a GPU need not run a later one until this one ends",
                 "Release every lock, and let a program wait only for programs that have started.",
             )
+
+    def holds(self, addresses: np.ndarray) -> np.ndarray:
+        """Whether each address is inside its buffer."""
+        sizes = np.array([buffer.memory.data.nbytes for buffer in self.buffers])
+        numbers = np.clip(addresses >> _ADDRESS_BITS, 0, len(sizes) - 1)
+        offsets = addresses - ((2 * numbers + 1) << (_ADDRESS_BITS - 1))
+        return (offsets >= 0) & (offsets < sizes[numbers])
 
     def pointer_to(self, index: int) -> Tensor:
         # The middle of the buffer's range, so that a negative offset is still blamed on it.
@@ -164,6 +173,16 @@ def _add_pointer(op: Op, program: Program) -> Step:
     return step
 
 
+def _masking_over_reads(
+    op: Op, gpu: Gpu, pointer: Tensor, mask: Tensor | None, other: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A mask that also turns off the lanes that are out of bounds, and poison for those."""
+    mask = mask or Tensor(np.ones(pointer.data.shape, np.bool_))
+    outside = mask.data & (pointer.codes == 0) & ~gpu.holds(pointer.data)
+    poison = Tensor(bits.placeholder(op.type.dtype), np.asarray(Poison.OVER_READ.code(op)))
+    return Tensor(mask.data & ~outside, mask.poison), Tensor.select(Tensor(outside), poison, other)
+
+
 @HANDLERS.handles("tt.load")
 def _load(op: Op, program: Program) -> Step:
     masked_off = _masked_off(op)
@@ -172,6 +191,8 @@ def _load(op: Op, program: Program) -> Step:
         frame: Frame, pointer: Tensor, mask: Tensor | None = None, other: Tensor = masked_off
     ) -> Tensor:
         gpu = frame.state
+        if not gpu.loads_trap:
+            mask, other = _masking_over_reads(op, gpu, pointer, mask, other)
         access = _Access(op, program, gpu, pointer, mask)
         if op.attributes.get("isVolatile"):
             gpu.poll(op, program, access)

@@ -15,7 +15,8 @@ from ....core.control import run_scoped, when
 from ....core.errors import ArgumentError, KernelSignatureError
 from ....core.grid import num_programs, program_id
 from ....core.location import definition, kernel_name
-from ....core.memory import MemorySpace, reject_foreign, space_name
+from ....core.foreign import own_spec
+from ....core.memory import MemorySpace, space_name
 from ....core.refs import as_view, is_ref
 from ....core.specs import BlockSpec, Buffered, no_block_spec
 from ..params import CompilerParams
@@ -67,9 +68,9 @@ def _paired(entries: Any, refs: Any) -> tuple[list[tuple[Any, Any]], Any]:
 
 
 def _describe_buffers(spec: Any, ref: Any, kind: BufferType) -> BufferedRef | None:
+    spec = own_spec(spec)
     if spec is None or spec is no_block_spec or ref is None:
         return None
-    reject_foreign(spec)
     if not isinstance(spec, BlockSpec):
         _refuse("a spec", f"is {spec!r}, not a BlockSpec")
     view, mode = as_view(ref, "emit_pipeline", "an operand"), spec.pipeline_mode or Buffered(2)
