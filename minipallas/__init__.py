@@ -83,6 +83,7 @@ from .core.specs import (
 )
 from .core.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
 from .tools.check import check
+from .tools.disguise import as_chip
 from .tools.install import install, uninstall
 from .tools.install import kept_submodule as _kept_submodule
 from .tools.targets import get_target
@@ -136,6 +137,7 @@ __all__ = [
     "UnsupportedKernelError",
     "UnsupportedOpError",
     "align_to",
+    "as_chip",
     "broadcast_to",
     "cdiv",
     "check",

@@ -12,6 +12,7 @@ import jax
 
 from . import compat, hostcall, settings
 from .errors import ArgumentError
+from .foreign import is_upstream
 from .location import caller, kernel_name
 from .memory import reject_foreign
 from .placement import asked_spaces
@@ -145,6 +146,9 @@ def _bad_argument(argument: str, problem: str, remedy: str = "") -> ArgumentErro
 
 def _check_grid_spec(spec: Any, grid: Any, in_specs: Any, out_specs: Any, scratch: Any) -> None:
     reject_foreign(spec)
+    if is_upstream(spec):
+        problem = f"is upstream's {type(spec).__name__}"
+        raise _bad_argument("grid_spec", problem, "Make it with minipallas.")
     if not isinstance(spec, GridSpec):
         raise _bad_argument("grid_spec", f"must be a GridSpec of minipallas, not {spec!r}")
     given = {

@@ -27,6 +27,7 @@ from jax._src import (
     util,
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.lib import xla_client
 from jax._src.random import prng
 from jax._src.state import discharge, indexing
 from jax._src.state import primitives as state_primitives
@@ -34,6 +35,8 @@ from jax._src.state import types as state_types
 
 from .location import Location, is_user_file
 
+PRIVATE_PACKAGE = sys.modules["jax._src"]
+Client: TypeAlias = xla_client.Client
 Primitive: TypeAlias = core.Primitive
 Jaxpr: TypeAlias = core.Jaxpr
 Literal = core.Literal

@@ -8,7 +8,7 @@ in the same situation, so that existing `except` clauses keep working.
 from __future__ import annotations
 
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from jax.errors import JaxRuntimeError
@@ -135,6 +135,13 @@ class OutOfScopeError(MinipallasError, NotImplementedError):
 
     template = "minipallas does not implement {feature}"
     default_remedy = "Use upstream Pallas for this kernel; both can live in one process."
+    # While `install()` is in force, it sees each error, and may add to the remedy.
+    on_creation: ClassVar[Callable[[OutOfScopeError], None] | None] = None
+
+    def __init__(self, **arguments: Any):
+        super().__init__(**arguments)
+        if OutOfScopeError.on_creation is not None:
+            OutOfScopeError.on_creation(self)
 
 
 # Refusals by a target, found while lowering or by `check`

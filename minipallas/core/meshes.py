@@ -54,7 +54,9 @@ def kernel(
             leaves, tree = jax.tree.flatten(args)
             arrays = [leaf for leaf in leaves if not is_ref(leaf)]
             asked = dict(asked_spaces(arrays))
-            spaces = [_NEAR_SPACES.get(asked.get(n, ""), MemorySpace.ANY) for n in range(len(arrays))]
+            spaces = [
+                _NEAR_SPACES.get(asked.get(n, ""), MemorySpace.ANY) for n in range(len(arrays))
+            ]
 
             def program(inputs: Sequence[Any], *rest: Any, **scratch: Any) -> Any:
                 given = iter(inputs)

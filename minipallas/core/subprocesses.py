@@ -11,6 +11,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO
 
+import jax
+
 from .errors import CompilerError
 from .location import Location
 
@@ -29,6 +31,12 @@ OFFLINE_ENVIRONMENT = {
 _COMPILERS = {"tpu": ["libtpu"], "cuda": ["jax_cuda13_plugin", "jax_cuda12_plugin"]}
 _REPORT = "minipallas should have refused this kernel itself. Simplify it, and report the case."
 _LONGEST_COMPLAINT = 300
+
+
+def stay_offline() -> None:
+    """Keeps JAX on the CPU, and libtpu from asking a cloud's metadata server where it is."""
+    os.environ.update(OFFLINE_ENVIRONMENT)
+    jax.config.update("jax_platforms", "cpu")
 
 
 def has_compiler(platform: str) -> bool:

@@ -9,12 +9,10 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import jax
-
 from .. import __version__
 from ..core.errors import MinipallasError
 from ..core.settings import MODE_WORDS
-from ..core.subprocesses import DEFAULT_TIMEOUT, OFFLINE_ENVIRONMENT
+from ..core.subprocesses import DEFAULT_TIMEOUT, stay_offline
 from . import commands
 from .scripts import RulesFile
 
@@ -85,6 +83,19 @@ def _matrix(parser: Parser) -> None:
 def _run(parser: Parser) -> None:
     parser.add_argument(
         "--interpret", choices=MODE_WORDS, type=str.lower, help="run every kernel in this mode"
+    )
+    parser.add_argument(
+        "--as",
+        dest="chip",
+        metavar="CHIP",
+        help="stay on the CPU, and make the script see this chip, such as v6e or h100",
+    )
+    parser.add_argument(
+        "--upstream-for",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="leave the modules that match on upstream Pallas; repeat it for several",
     )
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
@@ -196,19 +207,13 @@ def build_parser() -> Parser:
     return parser
 
 
-def _stay_offline() -> None:
-    """Keeps JAX on the CPU, and libtpu from asking a cloud's metadata server where it is."""
-    os.environ.update(OFFLINE_ENVIRONMENT)
-    jax.config.update("jax_platforms", "cpu")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if "--" in words and words[0] not in ("run", "migrate") else len(words)
     options = build_parser().parse_args(words[:end], argparse.Namespace())
     options.script_arguments = words[end + 1 :]
-    if options.name != "run" or options.interpret not in (None, "0", "false"):
-        _stay_offline()
+    if options.name != "run" or options.chip or options.interpret not in (None, "0", "false"):
+        stay_offline()
     try:
         rules = RulesFile.load(options.rules) if options.rules else RulesFile()
         status = options.command(options, rules)

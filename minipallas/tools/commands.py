@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ from ..lowering.target import Target
 from . import migrate as migration
 from . import staging
 from .check import Report, Result, check_launch
+from .disguise import process_as_chip
 from .install import install
 from .scripts import (
     Recording,
@@ -114,8 +116,9 @@ def run(options: Namespace, rules: RulesFile) -> int:
     require_python_file(options.script)
     if options.interpret:
         os.environ[ENVIRONMENT_VARIABLE] = options.interpret
-    install()
-    with rules.scope(), as_program(options.script, options.arguments):
+    install(upstream_for=options.upstream_for)
+    posing = process_as_chip(options.chip) if options.chip else contextlib.nullcontext()
+    with posing, rules.scope(), as_program(options.script, options.arguments):
         run_file(options.script)
     return 0
 

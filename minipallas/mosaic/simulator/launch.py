@@ -132,7 +132,15 @@ def _load(payload: str) -> _Kernel:
     is_local = not config.get("has_communication")
     can_be_halved = is_local and any(main.attributes["iteration_bounds"][a] != 1 for a in parallel)
     program = sim.Program(module, _HANDLERS, "Mosaic")
-    return _Kernel(program, main, finest_unit, max(cores, 1), Placement.of(payload), can_be_halved, checks_copies=not config.get("disable_bounds_checks"))
+    return _Kernel(
+        program,
+        main,
+        finest_unit,
+        max(cores, 1),
+        Placement.of(payload),
+        can_be_halved,
+        checks_copies=not config.get("disable_bounds_checks"),
+    )
 
 
 def _parallel_axes(main: sim.Op) -> list[int]:

@@ -42,7 +42,12 @@ def run(
         for index, result in enumerate(results)
     ]
     # Programs that take turns may share memory in an order that the simulator does not follow.
-    gpu = memory.Gpu([*inputs, *outputs], payload.grid, finds_races=not takes_turns, loads_trap=over_reads != "poison")
+    gpu = memory.Gpu(
+        [*inputs, *outputs],
+        payload.grid,
+        finds_races=not takes_turns,
+        loads_trap=over_reads != "poison",
+    )
     pointers = [gpu.pointer_to(index) for index in range(len(gpu.buffers))]
     for z, y, x in itertools.product(*map(range, reversed(payload.grid))):
         gpu.start_program((x, y, z))

@@ -13,9 +13,9 @@ from jax import lax
 from ....core.blocks import arity_mismatch
 from ....core.control import run_scoped, when
 from ....core.errors import ArgumentError, KernelSignatureError
+from ....core.foreign import own_spec
 from ....core.grid import num_programs, program_id
 from ....core.location import definition, kernel_name
-from ....core.foreign import own_spec
 from ....core.memory import MemorySpace, space_name
 from ....core.refs import as_view, is_ref
 from ....core.specs import BlockSpec, Buffered, no_block_spec

@@ -1,0 +1,76 @@
+"""What `jax._src.pallas` is to code that runs on minipallas."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+from ...core import access, compat, helpers, meshes, sync
+from ...core.deprecation import Unimplemented
+from .upstream import spec_in_jax
+
+ROOT = f"{compat.PRIVATE_PACKAGE.__name__}.pallas"
+_PACKAGE = __name__.partition(".tools.")[0]
+# For each part of upstream, the module of ours that has its public names. The first match counts.
+_FACES = {
+    "mosaic_gpu": None,
+    "mosaic.sc_": None,
+    "fuser": None,
+    "mosaic": ".tpu",
+    "einshape": ".tpu",
+    "triton": ".triton",
+    "": "",
+}
+# Names that libraries take from there because no public module has them.
+_UNEXPORTED = {
+    "core.core_map": meshes.core_map,
+    "mosaic.primitives.AsyncCopyDescriptor": sync.AsyncCopy,
+    "primitives.dot": helpers.legacy_dot,
+    "primitives.load": access.load,
+    "primitives.store": access.store,
+    "primitives.swap": access.swap,
+}
+
+
+def is_internal(name: str) -> bool:
+    return name == ROOT or name.startswith(ROOT + ".")
+
+
+class _Internal(ModuleType):
+    """Has our object for each name that we have too. Any other name loads upstream's module."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        full = f"{self.__name__}.{name}"
+        if spec_in_jax(full):
+            return internal_module(full)
+        ours = _counterpart(full.removeprefix(ROOT + "."))
+        return getattr(importlib.import_module(self.__name__), name) if ours is None else ours
+
+
+@functools.cache
+def internal_module(name: str) -> ModuleType:
+    if spec_in_jax(name) is None:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return _Internal(name)
+
+
+def _counterpart(path: str) -> Any:
+    if path in _UNEXPORTED:
+        return _UNEXPORTED[path]
+    suffix = next(face for start, face in _FACES.items() if path.startswith(start))
+    if suffix is None:
+        return None
+    name = path.rpartition(".")[2]
+    # Some of what the TPU's module exports is defined beside the generic ops.
+    for face in map(importlib.import_module, (_PACKAGE + suffix, f"{_PACKAGE}.tpu")):
+        value = vars(face).get(name)
+        is_exported = name in face.__all__ or isinstance(value, Unimplemented)
+        if is_exported and not isinstance(value, ModuleType):
+            return value
+        if suffix:
+            break
+    return None
