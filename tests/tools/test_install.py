@@ -180,19 +180,28 @@ def test_an_error_out_of_scope_names_the_module_and_warns_once(write, tmp_path):
                 return str(error)
     """
     write("lib/kernels.py", kernels)
+    write("lib/helper.py", "from jax._src.pallas import core\nrun = lambda x: core.core_map(x)(id)")
+    sparse = """
+        from jax.experimental.pallas import tpu_sc
+        from . import helper
+        gather = lambda: helper.run(object.__new__(tpu_sc.ScalarSubcoreMesh))
+    """
+    write("lib/sparse.py", sparse)
     source = """
         import warnings, pytest, minipallas
         minipallas.install()
-        from lib import kernels
+        from lib import kernels, sparse
         advice = "minipallas.install(upstream_for=['lib.kernels'])"
         with warnings.catch_warnings(record=True, action="always") as caught:
             messages = [kernels.with_fallback() for _ in range(3)]
         assert all(advice in message and "jnp.dot" in message for message in messages)
         [warning] = caught
         assert advice in str(warning.message) and warning.filename == kernels.__file__
-        with pytest.warns(RuntimeWarning, match="Mosaic GPU"):
+        with pytest.warns(RuntimeWarning, match="Mosaic GPU|SparseCore"):
             with pytest.raises(minipallas.OutOfScopeError, match="lib.kernels"):
                 kernels.on_gpu()
+            with pytest.raises(minipallas.OutOfScopeError, match="'lib.helper', 'lib.sparse']"):
+                sparse.gather()
         with pytest.raises(minipallas.OutOfScopeError) as own:
             minipallas.tpu.matmul_pop()
         print("upstream_for" in str(own.value))

@@ -5,6 +5,9 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
 
 from ...core.errors import OutOfScopeError
 
@@ -35,10 +38,19 @@ class Adviser:
             )
 
     def _modules_behind(self, error: OutOfScopeError) -> list[str]:
-        """The module of the error's line, and those of its package that called it."""
-        names = [x.f_globals.get("__name__") for x, _ in traceback.walk_stack(sys._getframe())]
+        """The module of the error's line, and any caller whose kernel that only launches."""
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        names = [frame.f_globals.get("__name__") for frame in frames]
+        authors = {name for name, frame in zip(names, frames) if _uses_other_cores(frame.f_globals)}
         if error.location is not None:  # While a kernel is lowered, its frames are gone.
             files = {getattr(sys.modules.get(x), "__file__", None): x for x in list(self.served)}
             names.insert(0, files.get(error.location.file))
         served = [name for name in dict.fromkeys(names) if name in self.served]
-        return [name for name in served if name.split(".")[0] == served[0].split(".")[0]]
+        if not served or served[0] in authors:
+            return served[:1]
+        return served[:1] + [name for name in served if name in authors][:1]
+
+
+def _uses_other_cores(members: Mapping[str, Any]) -> bool:
+    modules = (x for x in list(members.values()) if isinstance(x, ModuleType))
+    return any(x.__name__.endswith(("pallas.tpu_sc", "pallas.mosaic_gpu")) for x in modules)
