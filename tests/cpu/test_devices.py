@@ -107,3 +107,26 @@ def test_the_ring_compiles_for_a_tpu_mesh():
     require_compilers()
     report = pl.check(on_mesh(all_gather, False, f32(4, 8, 128)), X, targets="tpu", compile=True)
     assert report.results[0].compiled, report
+
+
+@pytest.mark.parametrize("mode", [True, "checked", "mosaic"])
+def test_a_regular_semaphore_counts_only_copies_that_move_something(mode):
+    def kernel(sizes_ref, x_ref, zeros_ref, o_ref, count_ref, sem):
+        for row in range(3):
+            part = pl.ds(row, sizes_ref[row])
+            pltpu.make_async_copy(x_ref.at[part], o_ref.at[part], sem).start()
+        pl.semaphore_wait(sem, 2)
+        count_ref[0] = pl.semaphore_read(sem)
+
+    x, far = np.ones((3, 8, 128), np.float32), pl.BlockSpec(memory_space=pl.ANY)
+    smem = pl.BlockSpec(memory_space=pltpu.SMEM)
+    out, count = pl.pallas_call(
+        kernel,
+        [x, np.int32([0])],
+        in_specs=[smem, far, far],
+        out_specs=[far, smem],
+        scratch_shapes=[pltpu.SemaphoreType.REGULAR],
+        input_output_aliases={2: 0},
+        interpret=mode,
+    )(np.int32([1, 0, 1]), x, 0 * x)
+    assert (out[:, 0, 0].tolist(), count[0]) == ([1, 0, 1], 0)

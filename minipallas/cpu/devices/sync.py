@@ -163,8 +163,9 @@ class SyncLowering(Instrumenter):
         return total
 
     def signal_of(self, ref: Value, sem: Value) -> Value:
-        """What a copy of `ref` adds: its bytes to a DMA semaphore, and 1 to a regular one."""
-        return self.bytes_in(ref) if sem.dtype == dma_semaphore else self.constant(1, INT32)
+        """What a copy of `ref` adds: its bytes to a DMA semaphore, and at most 1 to a regular one."""
+        size = self.bytes_in(ref)
+        return size if sem.dtype == dma_semaphore else self.apply(lax.min, size, 1)
 
     def window(self, ref: Value, shape: tuple[int, ...]) -> Access:
         """One end of a copy, with the static `shape`, masked where it is really smaller."""

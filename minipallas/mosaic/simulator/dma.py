@@ -79,8 +79,8 @@ def _check_unchanged(op: sim.Op, source: View, at_start: sim.Tensor) -> None:
 
 
 def _signal_of(semaphore: sim.Type, moved: View) -> int:
-    """A DMA semaphore counts bytes, and a regular one counts copies."""
-    return moved.size_in_bytes if "dma" in semaphore.element else 1
+    """A DMA semaphore counts bytes, and a regular one the copies that have any."""
+    return moved.size_in_bytes if "dma" in semaphore.element else min(moved.size_in_bytes, 1)
 
 
 @HANDLERS.handles("tpu.enqueue_dma")
