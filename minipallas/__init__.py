@@ -65,6 +65,7 @@ from .core.hints import debug_check, debug_print, delay, multiple_of
 from .core.memory import HOST, MemoryRef, MemorySpace, semaphore
 from .core.meshes import kernel, lower_as_mlir
 from .core.refs import pad_ref
+from .core.selection import select_ref
 from .core.settings import force_interpret
 from .core.specs import (
     BlockDim,
@@ -183,7 +184,6 @@ ANY = MemorySpace.ANY
 
 Indirect = _deprecation.Unimplemented("pl.Indirect, which is for SparseCore")
 get_global = _deprecation.Unimplemented("pl.get_global", "Add the buffer to scratch_shapes.")
-select_ref = _deprecation.Unimplemented("pl.select_ref", "Choose the ref with pl.when.")
 pallas_call_p = _deprecation.Unimplemented("pl.pallas_call_p", "Call pl.pallas_call.")
 pallas_export_experimental = _deprecation.Unimplemented(
     "kernels with symbolic shapes", "Export the function once for each shape."

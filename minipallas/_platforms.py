@@ -18,14 +18,28 @@ from .lowering.failures import reporting_failures
 from .lowering.ir import Kernel, is_64_bit
 from .lowering.ir.printer import kernel_text
 from .lowering.pipeline import Pipeline
+from .lowering.target import Target
 from .lowering.undefined import filler
 from .mosaic import backend as _mosaic  # noqa: F401
+from .transforms import partitioning, propagation
 from .triton import backend as _triton  # noqa: F401
 
 
 def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[Any]:
-    pipeline = Pipeline(launch, target_for(launch, platform))
+    target = target_for(launch, platform)
+    whole = functools.partial(_lower_whole, values=values, target=target, platform=platform)
+    if compat.spans_unmapped_devices(ctx):
+        return partitioning.lower_shared(ctx, values, launch, target, whole)
+    return whole(ctx, launch)
+
+
+def _lower_whole(
+    ctx: Any, launch: Launch, values: Sequence[Any], target: Target, platform: str
+) -> Sequence[Any]:
+    pipeline, simulate = Pipeline(launch, target), launch.mode != "device" or platform == "cpu"
     try:
+        if not simulate and (unshared := partitioning.gather_refusal(launch, target)):
+            raise unshared
         kernel = pipeline.run()
     except MinipallasError as refusal:
         if not [observer for observer in OBSERVERS if observer.lowering(launch, refusal)]:
@@ -34,6 +48,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
         return blanks(ctx, *values)
     for observer in OBSERVERS:
         observer.lowering(launch, None)
+    partitioning.warn_of_gather(launch)
     assert kernel is not None
     target, imported = pipeline.target, pipeline.stages["import"]
 
@@ -42,7 +57,6 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
         if 0 in kernel.sizes:
             return _untouched_results(imported, operands)
         extras = (operands[x] if isinstance(x, int) else jnp.asarray(x) for x in kernel.extras)
-        simulate = launch.mode != "device" or platform == "cpu"
         return target.launch(kernel, [*arrays, *extras], simulate)
 
     dtypes = {x.dtype for op in (*imported.walk(), *kernel.walk()) for x in op.results}
@@ -59,12 +73,14 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
 def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
     """The results of a grid with no points."""
     return [
-        jnp.full(output.array.shape, filler(output.array.dtype))
+        jnp.full(output.true_shape, filler(output.array.dtype))
         if output.alias is None
         else arrays[output.alias]
         for output in kernel.outputs
     ]
 
 
+call_p.def_effectful_abstract_eval(partitioning.sharded_abstract_eval)
+compat.around_program_lowering(propagation.lower_with_answers)
 for _platform in (name for backend in BACKENDS for name in backend.platforms):
     compat.register_lowering(call_p, functools.partial(_lower, platform=_platform), _platform)

@@ -15,7 +15,7 @@ from minipallas.tools.targets import named_targets
 from tests.helpers import ROOT, python, run_source
 
 PACKAGE = ROOT / "minipallas"
-LEVELS = {"core": 0, "lowering": 1, "cpu": 2, "mosaic": 2, "triton": 2, "tools": 3}
+LEVELS = {"core": 0, "lowering": 1, "cpu": 2, "mosaic": 2, "triton": 2, "transforms": 2, "tools": 3}
 # Inside `lowering`, none of these imports a later one, even by way of another file.
 LOWERING_ORDER = ["ir", "analysis", "builder", "importer", "rewriter", "passes"]
 SMOKE_TEST = """

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from .grid import GridAxis
 from .launch import Operand
 from .limits import check_allocation
 from .location import Location, definition
-from .memory import MemorySpace, TpuMemorySpace, space_name
+from .memory import UNWINDOWED_SPACES, MemorySpace, TpuMemorySpace, space_name
 from .refs import KernelRef, is_ref
 from .specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed, block_dim, no_block_spec
 
@@ -82,9 +83,24 @@ def whole_operand(name: str, value: Any) -> Operand:
     """Describes an array or ref that a kernel closes over."""
     aval = compat.physical_aval(compat.ShapedArray(value.shape, value.dtype))
     space = "any" if is_ref(value) else "default"
+    _check_symbolic_sizes(name, aval, (), None)
     if is_ref(value) and jax.typeof(value).memory_space in _ON_CORE:
         space = space_name(jax.typeof(value).memory_space)
     return Operand(name, "closed over", aval, tuple(map(Blocked, aval.shape)), space)
+
+
+def _check_symbolic_sizes(
+    label: str, aval: Any, block: Sequence[BlockDim], location: Location | None
+) -> None:
+    """Under `jax.export` an array may have any number of blocks, but a block has one size."""
+    for size, dim in itertools.zip_longest(aval.shape, block):
+        if jax.export.is_symbolic_dim(size) and not isinstance(dim, Blocked | Squeezed):
+            raise BlockSpecError(
+                operand=label,
+                problem=f"has the shape {aval.shape}, and no static block along {size}",
+                remedy="Cut that dimension into blocks of a fixed size, or export for each shape.",
+                location=location,
+            )
 
 
 class BlockTracer:
@@ -110,6 +126,8 @@ class BlockTracer:
         space = spec.memory_space
         if space is None:
             space = asked if asked is TpuMemorySpace.SEMAPHORE else MemorySpace.DEFAULT
+        is_windowed = space_name(space) not in UNWINDOWED_SPACES
+        _check_symbolic_sizes(label, aval, block if is_windowed else (), location)
         shape = tuple(dim.block_size for dim in block if not isinstance(dim, Squeezed))
         ref = KernelRef(compat.ShapedArray(shape, aval.dtype), space)
         if shape != aval.shape:
@@ -132,6 +150,7 @@ class BlockTracer:
         self, label: str, aval: Any, spec: BlockSpec, location: Location | None
     ) -> tuple[BlockDim, ...]:
         if spec.block_shape is None:
+            _check_symbolic_sizes(label, aval, (), location)
             return tuple(map(Blocked, aval.shape))
         block = tuple(map(block_dim, spec.block_shape))
         problem = remedy = ""

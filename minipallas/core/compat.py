@@ -395,4 +395,37 @@ def spans_unmapped_devices(ctx: LoweringContext) -> bool:
     if hasattr(axes, "manual_axes"):
         manual = {*axes.manual_axes, *axes.mesh.manual_axes}
         return any(size > 1 and name not in manual for name, size in axes.mesh.shape.items())
-    return getattr(axes, "num_devices", 1) > 1
+    return device_count(ctx) > 1
+
+
+def device_count(ctx: LoweringContext) -> int:
+    """That of a program, asked from outside any `shard_map`."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def uses_shardy() -> bool:
+    return config.use_shardy_partitioner.value
+
+
+def tensor_type(aval: Any) -> Any:
+    dynamic = mlir.ir.ShapedType.get_dynamic_size()
+    shape = [size if core.is_constant_dim(size) else dynamic for size in aval.shape]
+    return mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(aval.dtype))
+
+
+def symbolic_result_shapes(ctx: LoweringContext) -> list[Any] | None:
+    """What `custom_call` needs to know of its results, if `jax.export` left their shapes open."""
+    if all(core.is_constant_shape(aval.shape) for aval in ctx.avals_out):
+        return None
+    return [mlir.eval_dynamic_shape_as_tensor(ctx, aval.shape) for aval in ctx.avals_out]
+
+
+def around_program_lowering(wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    """Has JAX lower each whole program as `wrapper(lower)`. JAX has no hook for this."""
+    lower = mlir.lower_jaxpr_to_module
+
+    @functools.wraps(lower)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(lambda: lower(*args, **kwargs))
+
+    mlir.lower_jaxpr_to_module = wrapped

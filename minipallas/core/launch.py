@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from jax.export import is_symbolic_dim
 
 from . import compat
 from .effects import KernelEffect
@@ -14,6 +16,15 @@ from .grid import GridAxis
 from .location import Location
 from .settings import SIMULATORS, Mode
 from .specs import BlockDim, Buffered, CostEstimate, parallel_axes
+
+
+class ShardDim(NamedTuple):
+    """A dimension of which a device has a shard. The grid's `axis` takes its blocks in order."""
+
+    dim: int
+    axis: int
+    steps_per_block: int
+    steps_per_shard: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,6 +38,7 @@ class Operand:
         block: the block's dimensions in that array.
         index_map: a jaxpr of the grid indices and the scalar-prefetch refs; None means zeros.
         batch_dims: (dimension of the array, axis of the grid) for each `vmap`, innermost first.
+        shard_dims: those in which the array is only a device's shard.
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         derivatives: a number for each `jvp` that made it a tangent. An output depends only on
             the inputs whose numbers are among its own.
@@ -42,6 +54,7 @@ class Operand:
     pipeline_mode: Buffered | None = None
     location: Location | None = None
     batch_dims: tuple[tuple[int, int], ...] = ()
+    shard_dims: tuple[ShardDim, ...] = ()
     result_space: str | None = None
     derivatives: frozenset[int] = frozenset()
     discarded: bool = False
@@ -49,6 +62,21 @@ class Operand:
     @property
     def label(self) -> str:
         return f"{self.name} ({self.origin})"
+
+    @property
+    def batch_axes(self) -> list[int | None]:
+        """For each dimension of the whole array, the grid axis that `vmap` maps over it."""
+        axes: list[int | None] = [None] * self.aval.ndim
+        for dimension, axis in self.batch_dims:
+            axes.insert(dimension, axis)
+        return axes
+
+
+class Gather(NamedTuple):
+    """Why each device needs more of a sharded operand than it holds."""
+
+    reason: str
+    remedy: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +100,8 @@ class Launch:
         aliases: pairs of positions in `inputs` and `outputs`.
         mesh: names and sizes of the axes of the enclosing `shard_map`.
         overlay: the user's lowering rules that were in force.
+        origins: in one device's share of a call, grid axes with their sizes in the whole call.
+            The last prefetched operand holds the index at which the device starts along each.
     """
 
     name: str
@@ -92,6 +122,8 @@ class Launch:
     metadata: Mapping[str, str] | None
     debug: bool
     location: Location | None
+    origins: tuple[tuple[int, int], ...] = ()
+    gather: Gather | None = None
 
     @property
     def num_dynamic_bounds(self) -> int:
@@ -113,6 +145,12 @@ class Launch:
         if not operand.batch_dims:
             return operand.aval
         return operand.aval.update(shape=tuple(shape), sharding=None)
+
+    @property
+    def symbolic_operand(self) -> Operand | None:
+        """One whose shape `jax.export` has left open."""
+        operands = (*self.inputs, *self.outputs)
+        return next((x for x in operands if any(map(is_symbolic_dim, x.aval.shape))), None)
 
     def equations(self) -> Iterator[Any]:
         """Those of the kernel, at any depth."""
@@ -185,7 +223,7 @@ class Observer:
 OBSERVERS: list[Observer] = []
 
 
-def _abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[Any]]:
+def abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[Any]]:
     effects = {KernelEffect()} if launch.has_side_effects else set()
     return [launch.array_aval(output) for output in launch.outputs], effects
 
@@ -199,7 +237,7 @@ def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch
 
 
 # Under the name "pallas_call", lowering it would load upstream Pallas.
-call_p = compat.new_primitive("minipallas_call", _abstract_eval)
+call_p = compat.new_primitive("minipallas_call", abstract_eval)
 compat.hold_weakly_in_caches(Launch)
 compat.run_eagerly_through_jit(call_p)
 compat.on_unused_results(call_p, _note_discarded)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import jax
+
 from . import compat
 from .errors import ArgumentError, MemoryLimitError
 from .location import Location
@@ -29,7 +31,8 @@ def check_rank(rank: int, function: str, what: str, location: Location | None = 
 
 def is_large(aval: Any) -> bool:
     """Whether it has enough elements to need `check_allocation`, which is slower."""
-    return math.prod(getattr(aval, "shape", ())) >= BYTES_LIMIT // _WIDEST_ELEMENT
+    size = math.prod(getattr(aval, "shape", ()))
+    return not isinstance(size, int) or size >= BYTES_LIMIT // _WIDEST_ELEMENT
 
 
 def check_allocation(
@@ -38,7 +41,8 @@ def check_allocation(
     """Refuses an array that a call would have to make, if it is too large or has too many axes."""
     aval = compat.physical_aval(aval)
     check_rank(aval.ndim, function, what, location)
-    size = copies * math.prod(aval.shape) * compat.itemsize_bits(aval.dtype) // 8
+    fixed = (size for size in aval.shape if not jax.export.is_symbolic_dim(size))
+    size = copies * math.prod(fixed) * compat.itemsize_bits(aval.dtype) // 8
     if size >= BYTES_LIMIT:
         times = f"{copies} times " if copies > 1 else ""
         raise MemoryLimitError(

@@ -82,6 +82,8 @@ class TpuMemorySpace(_Space):
 
 
 HOST = jax.memory.Space.Host
+# The kernel sees arrays in these spaces whole, and moves their contents itself.
+UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
 
 # A semaphore is a counter in semaphore memory. Its dtype tells the kinds apart, so that the kind
 # survives when a semaphore leaves one call as an array and enters the next.

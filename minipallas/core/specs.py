@@ -203,6 +203,9 @@ class CostEstimate:
     def scaled(self, factor: int) -> CostEstimate:
         return CostEstimate(*(value * factor for value in dataclasses.astuple(self)))
 
+    def shared(self, devices: int) -> CostEstimate:
+        return CostEstimate(*(value // devices for value in dataclasses.astuple(self)))
+
 
 @runtime_checkable
 class CompilerParams(Protocol):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from .errors import ArgumentError
 from .grid import is_axis_name
 from .memory import SemaphoreType, TpuMemorySpace, dma_semaphore, scratch_aval
 from .refs import View, as_view
+from .selection import SelectedRef, with_chosen
 
 _signal = kernel_primitive("semaphore_signal")
 _wait = kernel_primitive("semaphore_wait")
@@ -225,9 +226,35 @@ class AsyncCopy:
         self.wait_recv()
 
 
+class _SelectedCopy(AsyncCopy):
+    """A DMA of which `select_ref` chooses some ref or semaphore."""
+
+    def _on_chosen(self, action: Callable[[AsyncCopy], None]) -> None:
+        def act(src: Any, dst: Any, dst_sem: Any, src_sem: Any) -> None:
+            local = make_async_copy(src, dst, dst_sem, src_sem=src_sem)
+            where = {"device_id": self.device_id, "device_id_type": self.device_id_type}
+            action(dataclasses.replace(local, **where))
+
+        with_chosen(act, self.src_ref, self.dst_ref, self.dst_sem, self.src_sem)
+
+    def start(self, priority: int = 0, *, add: bool = False) -> None:
+        self._on_chosen(lambda copy: copy.start(priority, add=add))
+
+    def wait_send(self) -> None:
+        self._on_chosen(AsyncCopy.wait_send)
+
+    def wait_recv(self) -> None:
+        self._on_chosen(AsyncCopy.wait_recv)
+
+    wait_read = wait_send
+    wait_write = wait_recv
+
+
 def make_async_copy(src_ref: Any, dst_ref: Any, sem: Any, *, src_sem: Any = None) -> AsyncCopy:
     """Describes a DMA within this device, without starting it."""
     function = "make_async_copy"
+    if any(isinstance(x, SelectedRef) for x in (src_ref, dst_ref, sem, src_sem)):
+        return _SelectedCopy(src_ref, dst_ref, sem, src_sem)
     return AsyncCopy(
         as_view(src_ref, function, "src_ref"),
         as_view(dst_ref, function, "dst_ref"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -55,6 +55,8 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
     """Binds the call primitive to `args`, and returns the results with the launch."""
     settings.reserve_stack()
     grid, bounds = _grid(request)
+    refs = {position: x for position, x in enumerate(jax.tree.leaves(args)) if is_ref(x)}
+    args = jax.tree.map(lambda x: x[...] if is_ref(x) else x, args)
     spec = request.spec
     if spec.num_scalar_prefetch > len(args):
         problem = f"is {spec.num_scalar_prefetch}, but the call has {len(args)} arguments"
@@ -115,12 +117,29 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         location=request.location,
     )
     _check_values(launch)
+    refs = {position: ref for position, ref in refs.items() if position in launch.written_inputs}
+    launch = _returning(request, launch, refs) if refs else launch
     values = [*bounds, *map(_physical, [*arrays, *closure.arrays()])]
     for observer in OBSERVERS:
         observer.traced(launch, values)
     results = call_p.bind(*values, launch=launch)
-    closure.write_back(results[len(out_shapes) :])
+    for ref, result in zip([*closure.refs, *refs.values()], results[len(out_shapes) :]):
+        ref[...] = _logical(result, ref)
     return out_tree.unflatten(map(_logical, results, avals[len(arrays) :])), launch
+
+
+def _returning(request: Request, launch: Launch, positions: Iterable[int]) -> Launch:
+    """`launch` with one more output for each of these inputs: what the kernel leaves in it."""
+    outputs, aliases = list(launch.outputs), list(launch.aliases)
+    for position in positions:
+        operand = launch.inputs[position]
+        if position in request.aliases:
+            problem = f"names {operand.label}, a ref that the kernel updates in place"
+            raise request.bad_argument("input_output_aliases", problem, "Drop the alias.")
+        aliases.append((position, len(outputs)))
+        varying = _output_aval(request, operand.aval, operand.origin)
+        outputs.append(dataclasses.replace(operand, aval=varying))
+    return dataclasses.replace(launch, outputs=tuple(outputs), aliases=tuple(aliases))
 
 
 def _check_values(launch: Launch) -> None:
@@ -139,10 +158,7 @@ def _check_values(launch: Launch) -> None:
 
 
 def _physical(array: Any) -> Any:
-    """What the call takes for an array: plain data, and all of it on every device."""
-    sharding = jax.typeof(array).sharding
-    if any(sharding.spec):
-        array = jax.sharding.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
+    """What the call takes for an array: plain data."""
     return jax.random.key_data(array) if is_key(jax.typeof(array).dtype) else array
 
 
@@ -157,6 +173,8 @@ def _grid(request: Request) -> tuple[tuple[GridAxis, ...], list[Any]]:
     axes, bounds = [], []
     names = request.spec.grid_names or [None] * len(request.spec.grid)
     for position, (size, name) in enumerate(zip(request.spec.grid, names)):
+        if isinstance(size, np.ndarray | jax.Array) and size.shape == (1,):
+            size = size[0]
         is_integer = isinstance(size, int | np.integer | np.ndarray | jax.Array) and (
             jnp.issubdtype(jnp.result_type(size), jnp.integer) and not np.ndim(size)
         )
@@ -178,9 +196,6 @@ def _grid(request: Request) -> tuple[tuple[GridAxis, ...], list[Any]]:
 
 
 def _input_aval(request: Request, array: Any, origin: str) -> Any:
-    if is_ref(array):
-        remedy = "Pass ref[...], or let the kernel close over the ref."
-        raise request.bad_argument(origin, "is a ref, not an array", remedy)
     aval = _plain(request, jax.typeof(array))
     return _static_aval(request, aval.shape, aval.dtype, origin)
 
@@ -196,10 +211,11 @@ def _plain(request: Request, aval: Any) -> Any:
 
 
 def _static_aval(request: Request, shape: Sequence[Any], dtype: Any, origin: str) -> Any:
-    if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
-        problem = f"has the shape {tuple(shape)}, but kernels need static, non-negative sizes"
-        raise request.bad_argument(origin, problem, "Export the function once for each shape.")
-    aval = compat.ShapedArray(tuple(map(int, shape)), dtype)
+    fixed = [size for size in shape if not jax.export.is_symbolic_dim(size)]
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in fixed):
+        problem = f"has the shape {tuple(shape)}, but sizes must be static and not negative"
+        raise request.bad_argument(origin, problem, "Compute the shape with Python ints.")
+    aval = compat.ShapedArray(tuple(shape), dtype)
     check_rank(compat.physical_aval(aval).ndim, "pallas_call", origin, request.location)
     return aval
 
@@ -295,7 +311,7 @@ class _Closure:
 
     def __init__(self, constants: list[Any], num_inputs: int, num_outputs: int) -> None:
         self._values = [x for x in constants if is_ref(x) or isinstance(x, compat.Tracer)]
-        self._refs = [x for x in self._values if is_ref(x)]
+        self.refs = [x for x in self._values if is_ref(x)]
         self.inputs: list[Operand] = []
         self.outputs: list[Operand] = []
         self.aliases: list[tuple[int, int]] = []
@@ -315,7 +331,3 @@ class _Closure:
 
     def arrays(self) -> list[Any]:
         return [value[...] if is_ref(value) else value for value in self._values]
-
-    def write_back(self, results: Sequence[Any]) -> None:
-        for ref, result in zip(self._refs, results):
-            ref[...] = _logical(result, ref)

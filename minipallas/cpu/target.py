@@ -92,6 +92,8 @@ class CpuTarget(Target):
         return str(kernel.plan)
 
     def _plan(self, kernel: Kernel) -> Schedule:
+        if any(buffer.symbolic_shape for buffer in kernel.buffers):
+            return plan(kernel, "its shapes are symbolic")
         return plan(kernel, "checked mode follows the grid" if self.options.checked else "")
 
     def _split_axes(self, kernel: Kernel) -> Kernel:
@@ -106,7 +108,8 @@ class CpuTarget(Target):
 
     def _fit_blocks(self, kernel: Kernel) -> Kernel:
         sizes = (pair for b in kernel.buffers for pair in zip(b.array.shape, b.block_shape))
-        if not any(block and length % block for length, block in sizes):
+        is_symbolic = any(buffer.symbolic_shape for buffer in kernel.buffers)
+        if is_symbolic or not any(block and length % block for length, block in sizes):
             return kernel
         return without_overhang(kernel, self._plan(kernel).vectorised)
 

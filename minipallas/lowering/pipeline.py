@@ -11,7 +11,7 @@ import numpy as np
 from ..core import compat
 from ..core.errors import MinipallasError, UnsupportedKernelError
 from ..core.grid import named_axes
-from ..core.launch import Launch
+from ..core.launch import Launch, Operand
 from ..core.settings import InterpretParams, reserve_stack
 from .failures import reporting_failures
 from .importer import import_kernel
@@ -68,6 +68,9 @@ class Pipeline:
         for rule in self.overlay.rules:
             if rule.primitive is None:
                 require_known_op(rule.op, rule.kind, "primitive", rule.location)
+        if operand := self.launch.symbolic_operand:
+            if not (self.target.exports_symbolic_shapes and self.launch.mode in ("device", "cpu")):
+                raise _symbolic_shape(self.launch, operand, self.target)
         kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
         kernel = self.run_stages(self._shared_stages(), kernel)
         if not self.target.takes(kernel.compiler_params):
@@ -145,4 +148,15 @@ def _foreign_params(kernel: Kernel, target: Target) -> MinipallasError:
         reason=f"its compiler_params are for the {kernel.compiler_params.backend} backend",
         remedy="Pass this backend's CompilerParams, or none.",
         location=kernel.location,
+    )
+
+
+def _symbolic_shape(launch: Launch, operand: Operand, target: Target) -> MinipallasError:
+    where = " in this interpret mode" if target.exports_symbolic_shapes else ""
+    return UnsupportedKernelError(
+        target=target.label,
+        kernel=launch.name,
+        reason=f"{operand.label} has the shape {operand.aval.shape}, which must be static{where}",
+        remedy="Export the function once for each shape.",
+        location=launch.location,
     )

@@ -26,12 +26,16 @@ class Target:
         name: the backend, and the key of its rules.
         label: how errors name the chip, such as "TPU v5e".
         is_chip: whether a kernel becomes a module for a vendor's compiler, and not plain JAX.
+        gathers: whether it gathers a sharded operand where it must, or refuses the call.
+        exports_symbolic_shapes: whether its code for a kernel serves arrays of any size.
     """
 
     name: str
     label: str
     matrix: CapabilityMatrix
     is_chip: ClassVar[bool] = True
+    gathers: ClassVar[bool] = True
+    exports_symbolic_shapes: ClassVar[bool] = True
 
     def with_matrix(self, matrix: CapabilityMatrix) -> Target:
         return dataclasses.replace(self, matrix=matrix)

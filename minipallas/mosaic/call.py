@@ -54,23 +54,12 @@ class _Call:
         pairs = enumerate(self.kernel.outputs)
         return {first + out.alias: number for number, out in pairs if out.alias is not None}
 
-    @functools.cached_property
-    def communicates(self) -> bool:
-        return any(
-            op.name == "get_barrier_semaphore" or op.params.get("has_device")
-            for op in self.kernel.body.walk()
-        )
-
-    @property
-    def uses_the_mesh(self) -> bool:
-        return self.communicates or any(op.name == "device_id" for op in self.kernel.walk())
-
     def simulate(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         from . import simulator
 
         payload, aliases = self.payload(None), self.aliases
         rest = results, aliases, self.info, settings.over_reads()
-        if self.uses_the_mesh:
+        if self.kernel.uses_the_mesh:
             mesh = self.kernel.mesh
             return mesh_host_call(
                 lambda xs: simulator.run_on_mesh(payload, xs, *rest), operands, results, mesh
@@ -86,7 +75,7 @@ class _Call:
             raise errors.UnsupportedKernelError(
                 target=f"TPU {self.info.chip_version}",
                 kernel=kernel.name,
-                reason="the program spans several devices, and XLA cannot partition a kernel",
+                reason="the program spans several devices, and this kernel cannot be shared out",
                 remedy="Call it inside jax.shard_map, over every axis of the mesh.",
                 location=kernel.location,
             )
@@ -95,8 +84,9 @@ class _Call:
         with ir.Location.name("custom_call:", ir.Location.name(symbol_name(kernel))):
             return compat.custom_call(
                 payloads.CUSTOM_CALL_TARGET_NAME,
-                result_types=[_tensor_type(aval) for aval in ctx.avals_out],
+                result_types=[compat.tensor_type(aval) for aval in ctx.avals_out],
                 operands=operands,
+                result_shapes=compat.symbolic_result_shapes(ctx),
                 backend_config=payload,
                 api_version=1,
                 has_side_effect=kernel.has_side_effects,
@@ -108,7 +98,7 @@ class _Call:
 
     def _attributes(self) -> dict[str, Any]:
         kernel, metadata = self.kernel, dict(self.kernel.metadata or {})
-        if self.uses_the_mesh and kernel.mesh:
+        if kernel.uses_the_mesh and kernel.mesh:
             axes = sorted(str(name) for name, _ in kernel.mesh)
             metadata.setdefault("mesh_axes", json.dumps(axes))
         frontend = {"kernel_metadata": json.dumps(metadata, sort_keys=True)} if metadata else {}
@@ -132,7 +122,7 @@ class _Call:
         config = {
             "serialization_format": 1,
             "needs_layout_passes": True,
-            "has_communication": self.communicates or None,
+            "has_communication": self.kernel.communicates or None,
             "collective_id": params.collective_id,
             "cost_estimate": cost and dataclasses.asdict(cost),
             "allow_input_fusion": self._fusible_inputs(),
@@ -187,7 +177,3 @@ class _Call:
                 for name, value in params.flags.items()
             ]
         return config
-
-
-def _tensor_type(aval: Any) -> ir.Type:
-    return ir.RankedTensorType.get(aval.shape, compat.dtype_to_ir_type(aval.dtype))

@@ -76,7 +76,7 @@ class Layout:
 
     @property
     def array(self) -> jax.ShapeDtypeStruct:
-        sizes = [low + size for low, size in zip(low_padding(self.buffer), self.buffer.array.shape)]
+        sizes = [low + size for low, size in zip(low_padding(self.buffer), self.buffer.true_shape)]
         shape = self.arrange(sizes, 1)
         return jax.ShapeDtypeStruct(shape, carrier(self.buffer.array.dtype))
 

@@ -36,6 +36,8 @@ from .passes.written_inputs import protect_written_inputs, without_spares, writt
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MosaicTarget(Tpu):
+    gathers = False
+
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype in INTEGERS_64:
             return "Use int32 or uint32, or pass pltpu.CompilerParams(emulate_int64=True)."

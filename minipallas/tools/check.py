@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ import numpy as np
 
 from ..core import compat
 from ..core.errors import MinipallasError, ToolError
-from ..core.launch import Launch
+from ..core.launch import OBSERVERS, Launch, Observer
 from ..core.location import Location, definition, kernel_name
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
+from ..transforms.partitioning import gather_refusal
 from .targets import chosen_targets, default_names, device_scope
 from .text import table
 
@@ -163,6 +165,8 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
     pipeline = Pipeline(launch, target, collect=True)
     kernel = pipeline.run()
     problems, compiled = list(pipeline.problems), None
+    if (unshared := gather_refusal(launch, target)) is not None:
+        problems.append(unshared)
     if kernel is not None and timeout is not None and target.is_chip:
         from .compilers import compile_module
         from .modules import Module
@@ -193,19 +197,40 @@ def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None)
         isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) for x in leaves
     ]
 
-    def flat(*arrays: Any) -> None:
+    def flat(*arrays: Any) -> list[Any]:
         given = iter(arrays)
         args, kwargs = tree.unflatten([next(given) if a else x for x, a in zip(leaves, is_array)])
-        fn(*args, **kwargs)
+        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
 
-    traced = jax.make_jaxpr(flat)(*(x for x, wanted in zip(leaves, is_array) if wanted))
-    launches = distinct(_launches_in(compat.open_jaxpr(traced)[0]))
+    arrays = [x for x, wanted in zip(leaves, is_array) if wanted]
+    if any(getattr(getattr(x, "sharding", None), "num_devices", 1) > 1 for x in arrays):
+        launches = distinct(_shares_in(jax.jit(flat).trace(*arrays)))
+    else:
+        launches = distinct(_launches_in(compat.open_jaxpr(jax.make_jaxpr(flat)(*arrays))[0]))
     if not launches:
         raise ToolError(
             subject=kernel_name(fn),
             problem="it calls no kernel of minipallas",
             remedy="Pass a function that calls pallas_call. For upstream's imports, use install().",
         )
+    return launches
+
+
+def _shares_in(traced: Any) -> list[Launch]:
+    """What each device runs of each call, which is decided only when the program is lowered."""
+    launches = []
+
+    class Collector(Observer):
+        def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
+            launches.append(launch)
+            return True
+
+    OBSERVERS.append(collector := Collector())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            traced.lower(lowering_platforms=("cpu",))
+    finally:
+        OBSERVERS.remove(collector)
     return launches
 
 
@@ -225,7 +250,7 @@ def distinct(launches: Iterable[Launch]) -> list[Launch]:
             (launch.array_aval(x).str_short(), x.block, x.space, str(x.index_map))
             for x in (*launch.inputs, *launch.outputs)
         ]
-        settings = launch.aliases, launch.compiler_params, launch.overlay
+        settings = launch.aliases, launch.compiler_params, launch.overlay, launch.gather
         return launch.location, repr(launch), repr(operands), repr(settings)
 
     return list({identity(launch): launch for launch in launches}.values())

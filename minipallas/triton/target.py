@@ -38,6 +38,8 @@ class TritonTarget(Gpu):
 
     runs_ptx: bool = False
 
+    exports_symbolic_shapes = False
+
     def for_launch(self, launch: Launch) -> TritonTarget:
         return dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
 

@@ -80,22 +80,23 @@ class Runner:
 
     def _vectorised(self, tilings: list[Tiling], sizes: list[Any]) -> Callable[..., list[Any]]:
         axes = self.schedule.vectorised
-        run: Callable[..., list[Any]] = functools.partial(self._programs, sizes)
+        run: Callable[..., list[Any]] = functools.partial(self._programs, tilings, sizes)
         for depth, axis in reversed(list(enumerate(axes))):
             dims = [tiling.dim_of(axis, axes[:depth]) for tiling in tilings]
             results = [d for d, t in zip(dims, tilings) if t.storage.result is not None]
             run = jax.vmap(run, ([0 if a == axis else None for a in axes], dims), results)
         return run
 
-    def _programs(self, sizes: list[Any], indices: list[Any], tiles: list[Any]) -> list[Any]:
+    def _programs(self, tilings: list[Tiling], sizes: list[Any], indices: list[Any], tiles: list[Any]) -> list[Any]:
         """Runs the sequential axes, at one point of the vectorised ones."""
         kernel = self.kernel
         context = Evaluator(kernel, self.filler, sizes)
         for axis, index in zip(self.schedule.vectorised, indices):
             context.point[axis] = index
-        for buffer, tile in zip(kernel.buffers, tiles):
-            ref = buffer.ref
-            context.arrays[ref] = jnp.full(ref.shape, self.filler(ref)) if tile is None else tile
+        for buffer, tiling, tile in zip(kernel.buffers, tilings, tiles):
+            if tile is None:
+                tile = jnp.full(tiling.tile_shape, self.filler(buffer.ref))
+            context.arrays[buffer.ref] = tile
         refs = context.changed_by([kernel.body])
 
         def run_axes(axes: Sequence[int]) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -38,6 +40,19 @@ class Tiling:
         ]
 
     @property
+    def tile_shape(self) -> list[Any]:
+        """The layout's, but as many whole blocks as a symbolic size needs."""
+        blocks = zip(*(buffer.block_shape for buffer in self.storage.buffers))
+        return [
+            _whole_blocks(length, sizes) if jax.export.is_symbolic_dim(length) else own
+            for own, length, sizes in zip(self.layout.shape, self._array_shape, blocks)
+        ]
+
+    @property
+    def _array_shape(self) -> tuple[Any, ...]:
+        return self.storage.buffers[0].true_shape
+
+    @property
     def split_shape(self) -> tuple[int, ...]:
         tile = iter(self.layout.shape)
         return tuple(next(tile) if axis is None else self.grid[axis] for axis in self._axes)
@@ -49,7 +64,7 @@ class Tiling:
         """(dimension of the partly split array, start, count of tiles or None, size), in order."""
         steps: list[tuple[int, int, int | None, int]] = []
         added = 0
-        for dimension, size in enumerate(self.layout.shape):
+        for dimension, size in enumerate(self.tile_shape):
             for cut in self._cuts(dimension):
                 steps.append((dimension + added, cut.start, self.grid[cut.axis], cut.size))
                 added += 1
@@ -64,7 +79,7 @@ class Tiling:
         margins[axis] = (-start, start + size - array.shape[axis], 0)
         if margins[axis] == (0, 0, 0):
             return array
-        if start >= array.shape[axis] or start + size <= 0:
+        if isinstance(size, int) and isinstance(array.shape[axis], int) and not -size < start < array.shape[axis]:
             return jnp.full((*array.shape[:axis], size, *array.shape[axis + 1 :]), filler)
         return lax.pad(array, filler, margins)
 
@@ -77,7 +92,7 @@ class Tiling:
 
     def _unsplit(self, array: Any, filler: Any) -> Any:
         steps = self._steps()
-        lengths, shape = [], list(self.storage.shape)
+        lengths, shape = [], list(self._array_shape)
         for axis, _, count, size in steps:
             lengths.append(shape[axis])
             shape[axis : axis + 1] = [size] if count is None else [count, size]
@@ -114,3 +129,8 @@ class Tiling:
 
     def with_chunk(self, tiles: Any, chunk: Any, starts: Mapping[int, Any]) -> Any:
         return write_window(tiles, chunk, [0 if a is None else starts[a] for a in self._axes])
+
+
+def _whole_blocks(length: Any, block_sizes: Sequence[int]) -> Any:
+    block = math.lcm(*block_sizes)
+    return jax.core.max_dim((length + block - 1) // block, 1) * block

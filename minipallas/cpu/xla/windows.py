@@ -76,7 +76,7 @@ def _same_dtype(starts: Sequence[Any]) -> list[Any]:
 
 def read_window(array: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
     """A start is an int or a traced scalar. As in XLA, a window that overhangs is moved inside."""
-    if all(isinstance(start, int) for start in starts):
+    if all(isinstance(start, int) for start in (*starts, *array.shape)):
         return lax.slice(array, starts, [start + size for start, size in zip(starts, sizes)])
     return _read_p.bind(array, *_same_dtype(starts), sizes=tuple(sizes))
 

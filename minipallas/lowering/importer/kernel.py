@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
+from jax.export import is_symbolic_dim
 
-from ...core.launch import Captured, Launch, Operand
+from ...core.launch import Captured, Launch, Operand, ShardDim
+from ...core.memory import UNWINDOWED_SPACES
 from ...core.settings import InterpretParams
 from ...core.specs import BlockDim, Blocked, Squeezed, squeezed
 from ..ir import ArrayType, Buffer, Kernel, RefType, Value
 from ..ir.indexing import Access, Dim, Index, Point, Range
-from ..ir.nodes import UNWINDOWED_SPACES
 from .indexers import as_ref
 from .memory import read_whole
 from .walker import Importer, type_of
@@ -29,6 +31,8 @@ def import_kernel(launch: Launch) -> Kernel:
         role = "output" if position >= len(launch.inputs) else "input"
         role = "prefetch" if position < launch.num_prefetch else role
         prefetch = [buffer.ref for buffer in buffers[: launch.num_prefetch]]
+        if launch.origins and position >= launch.num_prefetch:
+            importer.origins = prefetch.pop(), dict(launch.origins)
         buffers.append(_buffer(importer, launch, operand, role, prefetch, aliases.get(position)))
     for aval, name in zip(launch.scratch_avals, launch.scratch_names):
         buffers.append(whole_buffer("scratch", type_of(aval), name, "scratch"))
@@ -76,14 +80,6 @@ def _constant(importer: Importer, constant: Any, aval: Any, refs: Sequence[Value
     return ref if isinstance(type_of(aval), RefType) else read_whole(importer, ref)
 
 
-def _batch_axes(operand: Operand) -> list[int | None]:
-    """For each dimension of the whole array, the grid axis that `vmap` maps over it."""
-    axes: list[int | None] = [None] * operand.aval.ndim
-    for dimension, axis in operand.batch_dims:
-        axes.insert(dimension, axis)
-    return axes
-
-
 def _buffer(
     importer: Importer,
     launch: Launch,
@@ -92,13 +88,15 @@ def _buffer(
     prefetch: list[Value],
     alias: int | None,
 ) -> Buffer:
-    array = launch.array_aval(operand)
+    array, symbolic = launch.array_aval(operand), None
+    if any(map(is_symbolic_dim, array.shape)):
+        symbolic, array = array.shape, launch.array_aval(_at_its_largest(operand))
     importer.location = operand.location or launch.location
     block: list[BlockDim] = []
     indices = []
     with importer.region() as index_map:
         own = iter(zip(operand.block, _block_indices(importer, operand, prefetch)))
-        for size, axis in zip(array.shape, _batch_axes(operand)):
+        for size, axis in zip(array.shape, operand.batch_axes):
             if axis is None:
                 dim, index = next(own)
             elif operand.space in UNWINDOWED_SPACES:
@@ -116,22 +114,43 @@ def _buffer(
         array=ArrayType(array.shape, array.dtype),
         block=tuple(block),
         index_map=index_map,
+        symbolic_shape=symbolic,
         alias=alias,
         pipeline_mode=operand.pipeline_mode,
         location=operand.location,
-        batch_dims=tuple(d for d, axis in enumerate(_batch_axes(operand)) if axis is not None),
+        batch_dims=tuple(d for d, axis in enumerate(operand.batch_axes) if axis is not None),
         result_space=operand.result_space,
         discarded=operand.discarded,
     )
+
+
+def _at_its_largest(operand: Operand) -> Operand:
+    shape = tuple(
+        (2**31 - 1) // dim.block_size * dim.block_size if is_symbolic_dim(size) else size
+        for size, dim in zip(operand.aval.shape, operand.block)
+    )
+    return dataclasses.replace(operand, aval=operand.aval.update(shape=shape))
 
 
 def _block_indices(importer: Importer, operand: Operand, prefetch: list[Value]) -> list[Value]:
     indices = []
     if operand.index_map is not None:
         axes = [position for position, axis in enumerate(importer.grid) if not axis.batched]
-        point = [importer.grid_query("program_id", axis) for axis in axes]
+        point = [importer.index_in_call(axis) for axis in axes]
         indices = importer.inline(operand.index_map, [*point, *prefetch])
+    for shard in operand.shard_dims:
+        indices[shard.dim] = _index_in_shard(importer, shard)
     return indices + [importer.constant(0, np.int32) for _ in operand.block[len(indices) :]]
+
+
+def _index_in_shard(importer: Importer, shard: ShardDim) -> Value:
+    if shard.steps_per_shard == importer.grid[shard.axis].size:
+        step = importer.grid_query("program_id", shard.axis)
+    else:  # Several devices have this shard.
+        step = importer.apply(lax.rem, importer.index_in_call(shard.axis), shard.steps_per_shard)
+    if shard.steps_per_block == 1:
+        return step
+    return importer.apply(lax.div, step, shard.steps_per_block)
 
 
 def _own_batch(importer: Importer, buffer: Buffer, operand: Operand) -> Value:
@@ -140,7 +159,7 @@ def _own_batch(importer: Importer, buffer: Buffer, operand: Operand) -> Value:
         return buffer.ref
     dims: list[Dim] = [
         Range(0, dim.block_size) if axis is None else Point(importer.grid_query("program_id", axis))
-        for dim, axis in zip(buffer.block, _batch_axes(operand))
+        for dim, axis in zip(buffer.block, operand.batch_axes)
         if not isinstance(dim, Squeezed)
     ]
     return as_ref(importer, Access(buffer.ref, Index(tuple(dims))))

@@ -106,7 +106,9 @@ def _grid_query(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
         first = len(values) // 2 if eqn.primitive.name == "num_programs" else 0
         return [values[first + eqn.params["axis"]]]
     axis = eqn.params["axis"] + sum(axis.batched for axis in importer.grid)
-    return [importer.grid_query(eqn.primitive.name, axis)]
+    if eqn.primitive.name == "program_id":
+        return [importer.index_in_call(axis)]
+    return [importer.grid_query("num_programs", axis)]
 
 
 @imports("axis_index")
@@ -115,7 +117,7 @@ def _axis_index(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
     (name,) = names if isinstance(names, tuple) else (names,)
     for position, axis in enumerate(importer.grid):
         if axis.name == name:
-            return [importer.grid_query("program_id", position)]
+            return [importer.index_in_call(position)]
     sizes = dict(importer.mesh)
     if name not in sizes:
         raise ArgumentError(

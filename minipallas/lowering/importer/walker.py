@@ -19,7 +19,7 @@ from ...core.location import Location
 from ...core.memory import HOST, MemorySpace, TpuMemorySpace, space_name
 from ...core.refs import KernelRef
 from ...core.settings import NESTING_LIMIT
-from ..analysis.integers import DYNAMIC_SIZE_FACTS, grid_index_facts
+from ..analysis.integers import DYNAMIC_SIZE_FACTS, between, grid_index_facts
 from ..builder import Builder
 from ..failures import blame
 from ..ir import ArrayType, RefType, Trait, Type, Value, is_64_bit
@@ -92,6 +92,10 @@ def _trace_helper(fn: Callable[..., Any], types: tuple[Type, ...], static: Any) 
     return trace(functools.partial(fn, **dict(static)), types, wide)
 
 
+def _element(ref: Any, position: int) -> Any:
+    return ref[position]
+
+
 class Importer(Builder):
     """A builder that also takes jaxprs and JAX functions."""
 
@@ -105,6 +109,8 @@ class Importer(Builder):
         self.grid, self.mesh = grid, mesh
         # For each open `inner_grid`: its indices, and then its sizes.
         self.inner_grids: list[list[Value]] = []
+        # In a device's share of a call: the ref and the sizes that `Launch.origins` describes.
+        self.origins: tuple[Value | None, dict[int, int]] = None, {}
         # Whether an index that is written out of bounds is left for a check at run time.
         self.defers_bounds = False
         self._depth = 0
@@ -132,6 +138,15 @@ class Importer(Builder):
         (value,) = self.add(name, (), [ArrayType((), np.dtype(np.int32))], {"axis": axis})
         value.facts = grid_index_facts(size) if is_index else DYNAMIC_SIZE_FACTS
         return value
+
+    def index_in_call(self, axis: int) -> Value:
+        """What the user's code sees as `program_id`, which counts other devices' steps too."""
+        own, (ref, sizes) = self.grid_query("program_id", axis), self.origins
+        if ref is None or axis not in sizes:
+            return own
+        origin = self.apply(_element, ref, position=list(sizes).index(axis))
+        origin.facts = between(0, sizes[axis] - (self.grid[axis].size or 0))
+        return self.apply(jax.lax.add, origin, own)
 
     def splice(self, traced: Traced, operands: Sequence[Value]) -> list[Value]:
         """Appends a traced function's ops, all at the current location."""

@@ -11,12 +11,10 @@ import numpy as np
 
 from ...core.grid import GridAxis
 from ...core.location import Location
+from ...core.memory import UNWINDOWED_SPACES
 from ...core.specs import BlockDim, Buffered, CostEstimate, Squeezed, parallel_axes
 from .definition import FOREIGN, Definition, Trait
 from .ops import DEFINITIONS
-
-# The kernel sees arrays in these spaces whole, and moves their contents itself.
-UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
 
 
 def _shape_text(shape: tuple[Any, ...]) -> str:
@@ -228,6 +226,8 @@ class Buffer:
         block: one entry for each dimension of `array`. Squeezed ones are not in the ref's shape.
         index_map: has no arguments and returns one integer for each dimension of `array`. It uses
             `program_id` ops, and may load from the prefetch buffers.
+        symbolic_shape: the array's, if `jax.export` left sizes open. For those, `array` has the
+            most that whole blocks and an int32 allow, so what is proved holds for any size.
         alias: the position in `Kernel.buffers` of an earlier buffer with the same array.
         batch_dims: the dimensions of `array` that `vmap` added.
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
@@ -240,6 +240,7 @@ class Buffer:
     array: ArrayType
     block: tuple[BlockDim, ...]
     index_map: Region
+    symbolic_shape: tuple[Any, ...] | None = None
     alias: int | None = None
     pipeline_mode: Buffered | None = None
     location: Location | None = None
@@ -250,6 +251,10 @@ class Buffer:
     @property
     def label(self) -> str:
         return f"{self.ref.name} ({self.origin})"
+
+    @property
+    def true_shape(self) -> tuple[Any, ...]:
+        return self.symbolic_shape or self.array.shape
 
     @property
     def block_shape(self) -> tuple[int, ...]:
@@ -327,6 +332,17 @@ class Kernel:
     def parallel_axes(self) -> list[int]:
         """Those that are declared parallel, whatever the truth."""
         return parallel_axes(self.grid, self.compiler_params)
+
+    @property
+    def communicates(self) -> bool:
+        return any(
+            op.name == "get_barrier_semaphore" or op.params.get("has_device")
+            for op in self.body.walk()
+        )
+
+    @property
+    def uses_the_mesh(self) -> bool:
+        return self.communicates or any(op.name == "device_id" for op in self.walk())
 
     def walk(self) -> Iterator[Op]:
         """Every op of the index maps and the body."""

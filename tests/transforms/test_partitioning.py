@@ -1,0 +1,258 @@
+"""A call with sharded operands shares its grid among the devices."""
+
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from tests.helpers import lowered_text
+
+pytestmark = pytest.mark.filterwarnings("error:.*gathers an operand")
+COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute")
+ROWS = pl.BlockSpec((8, 128), lambda i: (i, 0))
+
+
+@pytest.fixture(params=["auto", "explicit", "mixed"])
+def mesh(request):
+    auto, explicit = AxisType.Auto, AxisType.Explicit
+    types = {"auto": (auto, auto), "explicit": (explicit, explicit), "mixed": (explicit, auto)}
+    mesh = jax.make_mesh((2, 2), ("x", "y"), types[request.param], devices=jax.devices("cpu"))
+    if request.param == "auto":
+        yield mesh
+    else:
+        with jax.set_mesh(mesh):
+            yield mesh
+
+
+def whole(*shape, seed=0):
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(np.float32)
+
+
+def put(mesh, array, *spec):
+    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
+
+
+def run_without_collectives(fn, *args):
+    compiled = jax.jit(fn).lower(*args).compile()
+    assert not COLLECTIVES.search(compiled.as_text())
+    return compiled(*args)
+
+
+def numbered_rows(x, interpret=True):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + (pl.program_id(0) * pl.num_programs(0)).astype(x.dtype)
+
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    options = dict(grid=(len(x) // 8,), in_specs=[ROWS], out_specs=ROWS, interpret=interpret)
+    return pl.pallas_call(kernel, shape, **options)(x)
+
+
+def with_row_numbers(x):
+    return x + (np.arange(len(x)) // 8 * (len(x) // 8))[:, None]
+
+
+def matmul(a, b, interpret=True):
+    def kernel(a_ref, b_ref, out_ref):
+        @pl.when(pl.program_id(2) == 0)
+        def _():
+            out_ref[...] = jnp.zeros_like(out_ref)
+
+        out_ref[...] += a_ref[...] @ b_ref[...]
+
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((a.shape[0], b.shape[1]), a.dtype),
+        grid=(a.shape[0] // 8, b.shape[1] // 128, a.shape[1] // 128),
+        in_specs=[
+            pl.BlockSpec((8, 128), lambda i, j, k: (i, k)),
+            pl.BlockSpec((128, 128), lambda i, j, k: (k, j)),
+        ],
+        out_specs=pl.BlockSpec((8, 128), lambda i, j, k: (i, j)),
+        interpret=interpret,
+    )(a, b)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("interpret", [True, "checked", "mosaic", "triton"])
+def test_each_device_counts_its_steps_in_the_whole_grid(mesh, interpret):
+    x = whole(64, 128)
+    sharded = put(mesh, x, ("x", "y"))
+    got = run_without_collectives(lambda x: numbered_rows(x, interpret), sharded)
+    np.testing.assert_array_equal(got, with_row_numbers(x))
+    assert got.sharding.is_equivalent_to(sharded.sharding, 2)
+
+
+def test_an_eager_call(mesh):
+    x = whole(64, 128)
+    for spec in ("x", "y", ("y", "x"), None):
+        got = numbered_rows(put(mesh, x, spec))
+        np.testing.assert_array_equal(got, with_row_numbers(x))
+        assert got.sharding.is_equivalent_to(NamedSharding(mesh, P(spec)), 2)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_a_chip_gets_one_shard(mesh, platform):
+    text = lowered_text(lambda x: numbered_rows(x, False), put(mesh, whole(64, 128), "x"), platform=platform)
+    (call,) = [line for line in text.splitlines() if "stablehlo.custom_call" in line]
+    assert call.endswith("-> tensor<32x128xf32>")
+
+
+def test_replicated_operands_need_no_shard_map_on_a_tpu(mesh):
+    text = lowered_text(lambda x: numbered_rows(x, False), put(mesh, whole(64, 128)), platform="tpu")
+    assert "tpu_custom_call" in text
+
+
+def test_two_axes_of_the_grid(mesh):
+    a, b = whole(32, 256), whole(256, 256, seed=1)
+    got = run_without_collectives(matmul, put(mesh, a, "x"), put(mesh, b, None, "y"))
+    np.testing.assert_array_equal(got, a @ b)
+
+
+def test_shardings_are_followed_through_loops_and_other_calls(mesh):
+    def fn(x):
+        step = jax.jit(lambda x, _: (numbered_rows(numbered_rows(x.T) * 2).T, None))
+        return jax.lax.scan(step, x, length=2)[0]
+
+    x = want = whole(128, 32)
+    for _ in range(2):
+        want = with_row_numbers(with_row_numbers(want.T) * 2).T
+    np.testing.assert_array_equal(run_without_collectives(fn, put(mesh, x, None, "x")), want)
+
+
+@pytest.mark.parametrize("groups, spec", [(4, ("x", "y")), (2, "x"), (2, None)])
+def test_heads_that_share_their_keys(mesh, groups, spec):
+    def fn(q, k):
+        def kernel(q_ref, k_ref, out_ref):
+            out_ref[...] = q_ref[...] * k_ref[...]
+
+        own = pl.BlockSpec((None, 8, 128), lambda h: (h, 0, 0))
+        shared = pl.BlockSpec((None, 8, 128), lambda h: (h // (8 // groups), 0, 0))
+        return pl.pallas_call(kernel, q, grid=8, in_specs=[own, shared], out_specs=own)(q, k)
+
+    q, k = whole(8, 8, 128), whole(groups, 8, 128, seed=1)
+    got = run_without_collectives(fn, put(mesh, q, spec or ("x", "y")), put(mesh, k, spec))
+    np.testing.assert_array_equal(got, q * np.repeat(k, 8 // groups, axis=0))
+
+
+@pytest.mark.parametrize("interpret", [True, "mosaic"])
+def test_prefetch_aliases_and_closures_keep_their_places(mesh, interpret):
+    def fn(order, table, x, scale):
+        def kernel(order_ref, table_ref, x_ref, out_ref):
+            out_ref[...] = x_ref[...] + table_ref[...] * scale
+
+        rows = pl.BlockSpec((8, 128), lambda i, order: (i, 0))
+        chosen = pl.BlockSpec((8, 128), lambda i, order: (order[i], 0))
+        spec = pltpu.PrefetchScalarGridSpec(1, grid=(4,), in_specs=[chosen, rows], out_specs=rows)
+        return pl.pallas_call(
+            kernel, x, grid_spec=spec, input_output_aliases={2: 0}, interpret=interpret
+        )(order, table, x)
+
+    order, table, x = np.int32([2, 0, 1, 2]), whole(24, 128), whole(32, 128, seed=1)
+    got = run_without_collectives(fn, order, table, put(mesh, x, "y"), np.float32(3))
+    np.testing.assert_array_equal(got, x + 3 * table.reshape(3, 8, 128)[order].reshape(32, 128))
+
+
+def test_vmap_and_jvp(mesh):
+    x = whole(4, 16, 128)
+    got = run_without_collectives(jax.vmap(numbered_rows), put(mesh, x, "x", "y"))
+    np.testing.assert_array_equal(got, [with_row_numbers(each) for each in x])
+
+    rows = put(mesh, x[0], "x")
+    primal, tangent = run_without_collectives(lambda x: jax.jvp(numbered_rows, (x,), (x,)), rows)
+    np.testing.assert_array_equal(primal, with_row_numbers(x[0]))
+    np.testing.assert_array_equal(tangent, x[0])
+
+
+def test_inside_a_shard_map_of_some_axes(mesh):
+    fn = jax.shard_map(
+        lambda x: numbered_rows(x[0])[None], mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"}, check_vma=False
+    )
+    x = whole(2, 32, 128)
+    got = run_without_collectives(fn, put(mesh, x, "x", "y"))
+    np.testing.assert_array_equal(got, [*map(with_row_numbers, x)])
+
+
+def test_an_export_keeps_the_shares(mesh):
+    x = put(mesh, whole(64, 128), "x")
+    exported = jax.export.export(jax.jit(numbered_rows))(x)
+    np.testing.assert_array_equal(run_without_collectives(exported.call, x), with_row_numbers(x))
+
+
+def test_a_sum_over_the_sharded_dimension(mesh):
+    a, b = whole(16, 256), whole(256, 128, seed=1)
+    args = put(mesh, a, None, "x"), put(mesh, b, "x")
+    reason = r"dimension 1 of a_ref \(args\[0\]\) is sharded over 'x', but axis 2 of the grid"
+    with pytest.warns(RuntimeWarning, match=reason):
+        np.testing.assert_array_equal(jax.jit(matmul)(*args), a @ b)
+    with pytest.raises(pl.UnsupportedKernelError, match=reason) as refusal:
+        lowered_text(lambda a, b: matmul(a, b, False), *args, platform="tpu")
+    assert "jax.shard_map(call, mesh=mesh, in_specs=(P(None, 'x'), P('x', None),)" in str(refusal.value)
+
+    report = pl.check(matmul, *args, targets="cpu,tpu")
+    assert report["cpu"].ok
+    assert [x.summary for x in report["tpu"].problems] == [refusal.value.summary]
+    assert pl.check(matmul, put(mesh, a, "x"), b, targets="cpu,tpu").ok
+
+
+def test_a_running_total_is_not_shared(mesh):
+    def kernel(x_ref, out_ref, total_ref):
+        @pl.when(pl.program_id(0) == 0)
+        def _():
+            total_ref[...] = jnp.zeros_like(total_ref)
+
+        total_ref[...] += x_ref[...]
+        out_ref[...] = total_ref[...]
+
+    x, scratch = whole(32, 128), [pltpu.VMEM((8, 128), np.float32)]
+    call = pl.pallas_call(kernel, x, grid=4, in_specs=[ROWS], out_specs=ROWS, scratch_shapes=scratch)
+    with pytest.warns(RuntimeWarning, match="its steps depend on each other"):
+        got = call(put(mesh, x, "x"))
+    np.testing.assert_array_equal(got, x.reshape(4, 8, 128).cumsum(0).reshape(32, 128))
+
+
+INDICES = [
+    lambda i, j: i,
+    lambda i, j: j,
+    lambda i, j: i // 2,
+    lambda i, j: j // 2,
+    lambda i, j: i % 2,
+    lambda i, j: 3 - i,
+    lambda i, j: (i + j) % 4,
+    lambda i, j: 0,
+]
+SPECS = [(), ("x",), (None, "y"), ("x", "y"), ("y", "x"), (("x", "y"),), (None, ("y", "x"))]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_generated_calls_agree_with_a_loop(mesh, seed):
+    rng = np.random.default_rng([seed, len(mesh.auto_axes)])
+    maps = [[INDICES[k] for k in rng.choice(len(INDICES), 2, p=[0.25, 0.25, 0.15, 0.15, *[0.05] * 4])] for _ in range(3)]
+    if rng.random() < 0.6:
+        maps[2] = INDICES[:2]
+    points = list(np.ndindex(4, 4))
+    shapes = [[4 * (1 + max(f(*point) for point in points)) for f in each] for each in maps]
+    a, b, start = (whole(*shape, seed=seed + k) for k, shape in enumerate(shapes))
+    weight = int(rng.integers(2))
+
+    def kernel(a_ref, b_ref, start_ref, out_ref):
+        out_ref[...] = 2 * start_ref[...] + a_ref[...] * b_ref[...] + weight * pl.program_id(0)
+
+    want = start.copy()
+    for point in points:
+        at = [tuple(slice(4 * f(*point), 4 * f(*point) + 4) for f in each) for each in maps]
+        want[at[2]] = 2 * want[at[2]] + a[at[0]] * b[at[1]] + weight * point[0]
+
+    specs = [pl.BlockSpec((4, 4), lambda i, j, each=each: tuple(f(i, j) for f in each)) for each in maps]
+    call = pl.pallas_call(
+        kernel, start, grid=(4, 4), in_specs=specs, out_specs=specs[2], input_output_aliases={2: 0}
+    )
+    with warnings.catch_warnings(action="ignore"):
+        got = call(*(put(mesh, x, *SPECS[rng.integers(len(SPECS))]) for x in (a, b, start)))
+    np.testing.assert_array_equal(got, want)
