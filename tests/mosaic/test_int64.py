@@ -55,3 +55,15 @@ def test_prefetch_scratch_copies_and_aliases(mode):
     added = np.append(offsets + x[:16].reshape(2, -1).sum(1), 0)
     expected = x + np.repeat(added, 8)[:, None]
     check(mode, pl.pallas_call(kernel, x, **options), offsets, x, expected=expected)
+
+
+def test_a_written_input_in_hbm(mode):
+    def kernel(x, out):
+        pltpu.sync_copy(x, out)
+        out[...] *= 3
+        pltpu.sync_copy(out, x)
+        pltpu.sync_copy(x, out)
+
+    x = edge_values(np.dtype(np.int64), (8, 128))
+    call = pl.pallas_call(kernel, x, in_specs=[HBM], compiler_params=EMULATING)
+    check(mode, lambda x: (call(x), x), x, expected=(3 * x, x))

@@ -34,7 +34,8 @@ def protect_written_inputs(kernel: Kernel) -> Kernel:
             operands[position] = dataclasses.replace(buffer, result_space="hbm")
             continue
         ref = Value(buffer.ref.type, name=buffer.ref.name)
-        spare = _SpareOutput(**vars(Rewriter(kernel).rewrite_buffer(buffer)))
+        copy = Rewriter(kernel).rewrite_buffer(buffer)
+        spare = _SpareOutput(**{x.name: getattr(copy, x.name) for x in dataclasses.fields(Buffer)})
         spares.append(dataclasses.replace(spare, role="output", ref=ref, alias=position))
     buffers = (*operands, *kernel.outputs, *spares, *kernel.with_role("scratch"))
     return kernel.replace(buffers=buffers)
