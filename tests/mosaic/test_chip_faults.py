@@ -509,10 +509,11 @@ class TestVmem:
 @pytest.mark.parametrize("mode", ["cpu", "mosaic", COMPILED])
 @pytest.mark.parametrize("waits", [False, True])
 @pytest.mark.parametrize("is_static", [False, True])
-def test_a_copy_of_no_bytes(mode, waits, is_static):
+@pytest.mark.parametrize("start", [1, 4], ids=["inside", "at_the_end"])
+def test_a_copy_of_no_bytes(mode, waits, is_static, start):
     def kernel(count, x, out, sem):
         out[...] = jnp.zeros_like(out)
-        rows = pl.ds(1, 0 if is_static else count[0])
+        rows = pl.ds(start, 0 if is_static else count[0])
         copy = pltpu.async_copy(x.at[rows], out.at[rows], sem)
         if waits:
             copy.wait()
@@ -520,3 +521,13 @@ def test_a_copy_of_no_bytes(mode, waits, is_static):
     x = ramp(4, 8, 128)
     call = pl.pallas_call(kernel, x, in_specs=[SMEM, HBM], scratch_shapes=[DMA])
     check(mode, call, np.int32([0]), x, expected=0 * x)
+
+
+@pytest.mark.parametrize("mode", ["checked", "mosaic"])
+def test_a_copy_from_the_end_must_be_of_no_bytes(mode):
+    def kernel(count, x, out):
+        pltpu.sync_copy(x.at[pl.ds(4, count[0])], out.at[pl.ds(0, count[0])])
+
+    x = ramp(4, 8, 128)
+    with pytest.raises((pl.OutOfBoundsError, pl.UndefinedBehaviorError), match="out of bounds"):
+        pl.pallas_call(kernel, x, in_specs=[SMEM, HBM], interpret=mode)(np.int32([1]), x)

@@ -129,10 +129,13 @@ class _Normaliser:
         if isinstance(length, Value):
             length = self._integer(length)
         extent = (length - 1) * term.stride + 1 if isinstance(length, int) else 1
+        if isinstance(length, Value) and isinstance(start, int) and start == size:
+            start = self.importer.constant(start, np.int32)  # It is in bounds if it proves empty.
         if isinstance(start := self._deferred(start), Value):
             return Range(_static_if_inside(self._integer(start), extent, size), length, term.stride)
         if size is not None and extent > 0:
-            what = f"the slice of {term.size if isinstance(length, int) else 'some'} from {start}"
+            count = term.size if isinstance(length, int) else "a computed size"
+            what = f"the slice of {count} from {start}"
             if -size <= start <= -extent:
                 start += size
             self._require(start >= 0 and start + extent <= size, what, axis, size)
