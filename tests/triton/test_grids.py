@@ -152,3 +152,26 @@ def test_one_program_may_write_a_shared_block(run):
         pl.when(pl.program_id(0) > 2)(lambda: out.set(x[...]))
 
     assert_array_equal(run(lambda interpret: over_rows(kernel, interpret=interpret), X), X[3:])
+
+
+def test_programs_may_all_make_the_same_stores_over_each_other(run):
+    def kernel(x, out):
+        out[...] = x[...]
+        out[3:9] = jnp.zeros(6, out.dtype)
+
+    x = np.arange(1, 65, dtype=np.int32)
+    result = run(lambda interpret: pl.pallas_call(kernel, x, grid=4, interpret=interpret), x)
+    assert_array_equal(result, np.where((x > 3) & (x <= 9), 0, x))
+
+
+@pytest.mark.parametrize("mode", ["triton", pytest.param("ptx", marks=pytest.mark.compilers)])
+def test_programs_race_if_their_last_stores_differ(mode):
+    def kernel(rows, out):
+        row = rows[pl.program_id(0)]
+        out[row] = jnp.zeros(64, out.dtype)
+        out[row, 3:9] = jnp.full(6, pl.program_id(0))
+
+    shape, params = jax.ShapeDtypeStruct((1, 64), np.int32), plt.CompilerParams()
+    call = pl.pallas_call(kernel, shape, grid=2, compiler_params=params, interpret=mode)
+    with pytest.raises((pl.RaceError, pl.UndefinedBehaviorError), match="race"):
+        call(np.zeros(2, np.int32))

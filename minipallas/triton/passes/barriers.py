@@ -32,6 +32,7 @@ class _Plan:
         self._footprints = footprints = Footprints(kernel)
         self._tracked = {x.op: x for memory in footprints.written for x in footprints.of(memory)}
         self._signals = _signals(kernel)
+        # No other program sees these, so no lock guards them.
         self._private = {x.ref for x in kernel.with_role("scratch")}
         self._private |= {op.result for op in kernel.body.walk() if op.name == "alloc"}
         self.before: set[Op] = set()

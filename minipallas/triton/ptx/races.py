@@ -1,6 +1,7 @@
 """Finds accesses that nothing orders. Running threads in lock step would hide them.
 
-Two accesses to one byte race unless both read, both are atomic, or both write the same value.
+Two accesses to one byte race unless both read, both are atomic, or both write the same value. Of a
+block's writes to one byte, only the last is compared with another block's.
 """
 
 from __future__ import annotations
@@ -123,7 +124,7 @@ def _explain(accesses: Sequence[Access], offset: int, team: int) -> None:
                         f"{_who(thread)} {access.kind.value} with {access.instruction}, and no "
                         "barrier comes between",
                     )
-        # Where one store names an element twice, either value may stay.
+        # An access is not compared with itself: if it names an element twice, either value stays.
         earlier += touches
 
 
@@ -179,6 +180,15 @@ class _Trace:
     private: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True)
+class _Overwrite:
+    """A store to `cells`, which held `old`, and which a block that may run together also wrote."""
+
+    access: Access
+    cells: np.ndarray
+    old: np.ndarray
+
+
 class BetweenBlocks:
     """The blocks of a launch, which only a lock or a flag orders.
 
@@ -197,6 +207,7 @@ class BetweenBlocks:
     def start_block(self, block: Sequence[int]) -> None:
         self._block = block
         self._accesses: list[Access] = []
+        self._overwrites: dict[Memory, list[_Overwrite]] = collections.defaultdict(list)
         self._at_barrier = 0  # How many accesses came before the last barrier.
         self._released = np.zeros(self._threads, np.int64)  # The same for each thread's release.
         self._acquired = np.zeros(self._threads, np.bool_)
@@ -228,10 +239,24 @@ class BetweenBlocks:
             if not unordered.all():
                 unordered |= np.isin(doers, self._strangers(doers))
             races = (doers != 0) & unordered
-            if races.any() and kind is access.kind:
-                races &= (access.read() != access.written).reshape(*races.shape, -1).any(-1)
-            for cell in cells()[races][:1]:
-                self._refuse(access, int(cell), kind, int(trace.doers[cell]))
+            if not races.any():
+                continue
+            memory, shared = access.memory, cells()[races]
+            if kind is not access.kind:
+                self._refuse(access, int(shared[0]), kind)
+            old = memory.rows(memory.element)[shared]
+            self._overwrites[memory].append(_Overwrite(access, shared, old))
+
+    def _judge_overwrites(self) -> None:
+        """Blocks that end by leaving the same value may interleave their stores in any way."""
+        for memory, overwrites in self._overwrites.items():
+            cells = np.concatenate([x.cells for x in overwrites])
+            old = np.concatenate([x.old for x in overwrites])
+            cells, first = np.unique(cells, return_index=True)
+            differs = (memory.rows(memory.element)[cells] != old[first]).any(1)
+            for cell in cells[differs][:1]:
+                last = next(x for x in reversed(overwrites) if cell in x.cells)
+                self._refuse(last.access, int(cell), Kind.WRITE)
 
     def _link(self, memory: Memory, cells: np.ndarray) -> None:
         """Links this block to those that have changed `cells`."""
@@ -254,8 +279,8 @@ class BetweenBlocks:
         self._links.update(dict.fromkeys(passed, block))
         return block
 
-    def _refuse(self, access: Access, cell: int, kind: Kind, doer: int) -> None:
-        block, instruction = self._doers[doer]
+    def _refuse(self, access: Access, cell: int, kind: Kind) -> None:
+        block, instruction = self._doers[self._traces[access.memory, kind].doers[cell]]
         raise _race(
             access,
             cell * access.memory.element,
@@ -266,6 +291,7 @@ class BetweenBlocks:
         )
 
     def end_block(self) -> None:
+        self._judge_overwrites()
         numbers: dict[Statement, int] = collections.defaultdict(lambda: len(self._doers))
         for time, access in enumerate(self._accesses):
             key, count = (access.memory, access.kind), access.memory.data.size

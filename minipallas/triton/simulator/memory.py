@@ -30,6 +30,7 @@ class Buffer:
     def __init__(self, memory: sim.Memory, name: str):
         self.memory, self.name = memory, name
         self.writers: np.ndarray | None = None  # The program that last stored each element.
+        self.inherited: _Inherited | None = None
 
     @classmethod
     def holding(cls, array: np.ndarray, name: str) -> Buffer:
@@ -45,6 +46,24 @@ class Buffer:
         if (shifts := _shifts_in_byte(dtype)) is not None:
             data = sim.wrap(data[:, None] >> shifts, dtype).ravel()[: math.prod(shape)]
         return data.view(dtype).reshape(shape)
+
+
+class _Inherited:
+    """What a buffer's elements held before the running program first stored to them."""
+
+    def __init__(self, memory: sim.Memory):
+        self._memory, self._old = memory, sim.Memory(np.empty_like(memory.data))
+        self._heirs = np.zeros(memory.data.shape, np.int32)
+
+    def differs(self, program_number: int, indices: np.ndarray, raw: np.ndarray) -> np.ndarray:
+        """Takes a store before it changes memory."""
+        new = indices[self._heirs[indices] != program_number]
+        self._heirs[new] = program_number
+        self._old.data[new], self._old.poison[new] = (
+            self._memory.data[new],
+            self._memory.poison[new],
+        )
+        return (self._old.data[indices] != raw) | (self._old.poison[indices] != 0)
 
 
 def _shifts_in_byte(dtype: np.dtype) -> np.ndarray | None:
@@ -205,14 +224,15 @@ def _store(op: Op, program: Program) -> Step:
 def _record_writer(
     gpu: Gpu, buffer: Buffer, indices: np.ndarray, raw: np.ndarray, op: Op
 ) -> np.ndarray | None:
-    """Poisons the elements that programs write differently: on a GPU any of them may be last."""
+    """Poisons the elements that programs leave differently: on a GPU any of them may be last."""
     shared = gpu.written_by_others(buffer, indices)
     if buffer.writers is None:
         buffer.writers = np.zeros(buffer.memory.data.shape, np.int32)
     buffer.writers[indices] = np.where(shared, _SEVERAL, gpu.program_number)
     if not shared.any():
         return None
-    disputed = (buffer.memory.data[indices] != raw) | (buffer.memory.poison[indices] != 0)
+    buffer.inherited = buffer.inherited or _Inherited(buffer.memory)
+    disputed = buffer.inherited.differs(gpu.program_number, indices, raw)
     return sim.poison_where(shared & disputed, Poison.RACE, op)
 
 

@@ -112,6 +112,12 @@ class TestBetweenBlocks:
         with pytest.raises(pl.RaceError, match=r"program \(0, 0, 0\) writes.*program \(1, 0, 0\)"):
             run(in_one_thread(*parts), blocks=2)
 
+    def test_only_the_last_stores_must_agree(self):
+        own, common = "st.global.b32 [%out], %block;", "st.global.b32 [%out], 7;"
+        assert run(in_one_thread(own, common), blocks=3)[0] == 7
+        with pytest.raises(pl.RaceError, match=r"program \(0, 0, 0\) writes.*program \(1, 0, 0\)"):
+            run(in_one_thread(common, own), blocks=2)
+
     def test_each_under_its_own_lock(self):
         own = "mad.wide.u32 %d0, %block, 8, %out;"
         take, release = (x.replace("%out", "%d0") for x in (self.TAKE, self.RELEASE))
