@@ -277,3 +277,23 @@ def test_rocm_launches_at_most_1024_threads(params):
     call = pl.pallas_call(kernel, x, compiler_params=params)
     assert payload_of(lower_for("rocm", call, x)).num_warps == 16
     assert payload_of(lower_for("sm90", call, x)).num_warps == 32
+
+
+@pytest.mark.parametrize("spelling", ["ref", "view", "scratch", "value"])
+def test_one_store_may_name_an_element_twice(run, spelling):
+    def kernel(x_ref, where_ref, o_ref, s_ref):
+        x, where = x_ref[...], where_ref[...]
+        if spelling == "ref":
+            o_ref[where] = x
+        elif spelling == "view":
+            plt.store(o_ref.at[where], x, mask=x >= 0)
+        elif spelling == "scratch":
+            s_ref[where] = x
+            o_ref[...] = s_ref[...]
+        else:
+            o_ref[...] = jnp.zeros_like(o_ref).at[where].set(x)
+
+    x, out = np.arange(512, dtype=np.int32), S((7,), np.int32)
+    call = functools.partial(pl.pallas_call, kernel, out, scratch_shapes=[out])
+    result = run(lambda interpret: call(interpret=interpret), x, x % 7)
+    np.testing.assert_array_equal(np.asarray(result) % 7, np.arange(7))

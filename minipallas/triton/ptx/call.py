@@ -13,8 +13,8 @@ from ...core import compat
 from ...core.errors import MinipallasError
 from ...core.location import Location, without_caller
 from ...core.subprocesses import Failures
-from ...lowering.ir import ArrayType, Kernel, Trait
-from ...lowering.ir.indexing import views_written
+from ...lowering.ir import ArrayType, Kernel, Op, Trait
+from ...lowering.ir.indexing import Gather, Range, views_written
 from ...lowering.undefined import filler
 from ..payload import CustomCall
 from ..signature import Signature
@@ -30,21 +30,28 @@ class Legend:
     Attributes:
         names: for each parameter, those of the refs that it stands for.
         lines: for each parameter, the user's lines that access it in each way.
+        scattered: the parameters to which one store may name an element twice. Either value may
+            stay, but in the PTX that store's instructions look like separate stores that race.
     """
 
     location: Location | None = None
     names: Sequence[tuple[int, str]] = ()
     lines: Sequence[tuple[int, Kind, Location | None]] = ()
+    scattered: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, kernel: Kernel, signature: Signature) -> Legend:
         numbers = {buffer.ref: number for buffer, number in signature.positions.items()}
-        lines = []
+        lines, scattered = [], set()
         for op in kernel.body.walk():
             if op.has(Trait.ACCESS) and (number := numbers.get(op.operands[0].root)) is not None:
                 kind = Kind.WRITE if any(True for _ in views_written(op)) else Kind.READ
-                lines.append((number, Kind.ATOMIC if op.has(Trait.UPDATE) else kind, op.location))
-        return cls(kernel.location, [(n, ref.name) for ref, n in numbers.items()], lines)
+                kind = Kind.ATOMIC if op.has(Trait.UPDATE) else kind
+                lines.append((number, kind, op.location))
+                if kind is Kind.WRITE and _may_repeat(op):
+                    scattered.add(number)
+        names = [(number, ref.name) for ref, number in numbers.items()]
+        return cls(kernel.location, names, lines, frozenset(scattered))
 
     def memory(self, numbers: Sequence[int], array: np.ndarray, writable: bool) -> Memory:
         """The memory that the parameters with these numbers point to."""
@@ -52,7 +59,17 @@ class Legend:
         own = {(way, at) for number, way, at in self.lines if number in numbers}
         lines = {kind: [at for way, at in own if at and way is kind] for kind in Kind}
         name = " and ".join(names) or f"parameter {numbers[-1]}"
-        return Memory(name, _packed(array), writable, array.itemsize, lines)
+        is_scattered_to = not self.scattered.isdisjoint(numbers)
+        return Memory(name, _packed(array), writable, array.itemsize, lines, is_scattered_to)
+
+
+def _may_repeat(store: Op) -> bool:
+    views = (view for view in store.operands[0].views if view.name == "ref_index")
+    return any(
+        isinstance(dim, Gather) or (isinstance(dim, Range) and dim.stride == 0)
+        for op in (store, *views)
+        for dim in op.params["index"].dims
+    )
 
 
 def runner(

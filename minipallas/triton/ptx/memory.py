@@ -33,6 +33,7 @@ class Memory:
     Attributes:
         element: the size of an element, by which messages count.
         lines: for messages, the user's lines that make each kind of access.
+        is_scattered_to: one store may name an element twice, so its writes may disagree.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Memory:
     writable: bool = True
     element: int = 1
     lines: Mapping[Kind, Sequence[Location]] = dataclasses.field(default_factory=dict)
+    is_scattered_to: bool = False
 
     def place(self, offset: int) -> str:
         return f"{'byte' if self.element == 1 else 'element'} {offset // self.element}"

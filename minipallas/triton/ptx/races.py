@@ -91,7 +91,8 @@ class BetweenThreads:
             for other in cells.keys() - {kind}:
                 owner = owners[cells[other]]
                 found.append(cells[other][(owner != _NOBODY) & (owner != teams[other])])
-            if kind is Kind.WRITE and (shared := owners[changed] == _SEVERAL).any():
+            must_agree = kind is Kind.WRITE and not memory.is_scattered_to
+            if must_agree and (shared := owners[changed] == _SEVERAL).any():
                 written = [x.written.ravel() for x in accesses if x.written is not None]
                 values = np.concatenate(written).view(f"u{unit}")[shared]
                 _, first, group = np.unique(changed[shared], return_index=True, return_inverse=True)
@@ -115,7 +116,8 @@ def _explain(accesses: Sequence[Access], offset: int, team: int) -> None:
         ]
         for _, thread, value in touches:
             for first, other, old in earlier:
-                is_harmless = first.kind not in _CLASHES[access.kind] or (value and value == old)
+                agrees = value and old and (value == old or access.memory.is_scattered_to)
+                is_harmless = agrees or first.kind not in _CLASHES[access.kind]
                 if other // team != thread // team and not is_harmless:
                     raise _race(
                         access,
