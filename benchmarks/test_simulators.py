@@ -1,4 +1,4 @@
-"""Times both simulators on kernels that are lowered already."""
+"""Times both simulators, and the PTX interpreter, on kernels that are lowered already."""
 
 import jax
 import jax.numpy as jnp
@@ -39,4 +39,15 @@ def test_tiled_matmul(benchmark, simulator, tile):
     matmul = jax.jit(tiled_matmul(tile, simulator))
     benchmark.group = f"simulating a {SIZE}x{SIZE} matmul"
     result = benchmark.pedantic(lambda: np.asarray(matmul(a, b)), rounds=10, warmup_rounds=1)
+    np.testing.assert_array_equal(result, a @ b)
+
+
+@pytest.mark.compilers
+def test_matmul_as_ptx(benchmark):
+    def kernel(a_ref, b_ref, out_ref):
+        out_ref[...] = a_ref[...] @ b_ref[...]
+
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, 128, 128)).astype(np.float32)
+    matmul = jax.jit(pl.pallas_call(kernel, a, interpret="ptx"))
+    result = benchmark.pedantic(lambda: np.asarray(matmul(a, b)), rounds=5, warmup_rounds=1)
     np.testing.assert_array_equal(result, a @ b)

@@ -129,13 +129,15 @@ def gather_and_strides(pl, plt):
 
 @case
 def histogram(pl, plt):
+    """It counts in floats, because jax 0.10.2 lowers this sum of integers as one of floats."""
+
     def kernel(bins, start, counts):
-        plt.atomic_add(counts, bins[...], jnp.ones(32, jnp.int32))
+        plt.atomic_add(counts, bins[...], jnp.ones(32, jnp.float32))
 
     bins = integers(0, 8, 32)
-    expected = 3 * np.bincount(bins, minlength=8).astype(np.int32)
+    expected = 3 * np.bincount(bins, minlength=8).astype(np.float32)
     options = dict(grid=(3,), input_output_aliases={1: 0})
-    return kernel, (bins, np.zeros(8, np.int32)), expected, options
+    return kernel, (bins, np.zeros(8, np.float32)), expected, options
 
 
 @case
@@ -151,7 +153,9 @@ def atomic_float_maximum(pl, plt):
 def counter_under_a_lock(pl, plt):
     def kernel(_, __, count, lock):
         lax.while_loop(lambda _: plt.atomic_cas(lock, 0, 1) == 1, lambda x: x, 0)
-        count[...] += 1
+        seen = count[...]
+        plt.debug_barrier()  # With jax 0.10.2 every thread loads it, and upstream orders nothing.
+        count[...] = seen + 1
         plt.atomic_xchg(lock, (), 0)
 
     zero = np.int32(0)
