@@ -169,6 +169,7 @@ __all__ = [
     "program_id",
     "run_scoped",
     "run_state",
+    "select_ref",
     "semaphore",
     "semaphore_read",
     "semaphore_signal",
@@ -186,7 +187,7 @@ Indirect = _deprecation.Unimplemented("pl.Indirect, which is for SparseCore")
 get_global = _deprecation.Unimplemented("pl.get_global", "Add the buffer to scratch_shapes.")
 pallas_call_p = _deprecation.Unimplemented("pl.pallas_call_p", "Call pl.pallas_call.")
 pallas_export_experimental = _deprecation.Unimplemented(
-    "kernels with symbolic shapes", "Export the function once for each shape."
+    "blocks of symbolic size", "Give blocks a fixed size. Arrays and grids may be symbolic."
 )
 
 _ATOMICS = [f"atomic_{kind}" for kind in ("add", "and", "cas", "max", "min", "or", "xchg", "xor")]

@@ -269,6 +269,12 @@ def user_location(eqn: Any) -> Location | None:
     return None
 
 
+def named_scopes(eqn: Any) -> tuple[str, ...]:
+    """Those that were opened around `eqn` while its own jaxpr was traced."""
+    stack = eqn.source_info.name_stack.stack
+    return tuple(x.name for x in stack if isinstance(x, source_info_util.Scope))
+
+
 @functools.lru_cache(maxsize=4096)
 def _code_location(file: str, code: Any, offset: int) -> Location:
     return Location(

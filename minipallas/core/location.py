@@ -32,11 +32,12 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Location:
-    """One line of source."""
+    """One line of source, and the `jax.named_scope`s inside the kernel in which it ran."""
 
     file: str
     line: int
     function: str = ""
+    scopes: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @property
     def text(self) -> str:

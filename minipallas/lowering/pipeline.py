@@ -20,6 +20,7 @@ from .legaliser import Legaliser
 from .op_names import require_known_op
 from .passes.block_checks import blocks_outside
 from .passes.constants import hoist_constants
+from .passes.empty_arrays import drop_empty_arrays, has_empty_arrays
 from .passes.meaning import lost_writes, uninitialised_sums
 from .passes.narrowing import narrow
 from .passes.simplification import simplify
@@ -68,9 +69,12 @@ class Pipeline:
         for rule in self.overlay.rules:
             if rule.primitive is None:
                 require_known_op(rule.op, rule.kind, "primitive", rule.location)
-        if operand := self.launch.symbolic_operand:
-            if not (self.target.exports_symbolic_shapes and self.launch.mode in ("device", "cpu")):
-                raise _symbolic_shape(self.launch, operand, self.target)
+        may_be_symbolic = self.target.exports_symbolic_shapes and self.launch.mode in (
+            "device",
+            "cpu",
+        )
+        if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
+            raise _symbolic_shape(self.launch, operand, self.target)
         kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
         kernel = self.run_stages(self._shared_stages(), kernel)
         if not self.target.takes(kernel.compiler_params):
@@ -93,6 +97,7 @@ class Pipeline:
         if not emulates:  # There, fresh memory holds what the user asked for.
             yield Check(lambda kernel, _: lost_writes(kernel))
             yield Check(lambda kernel, _: uninitialised_sums(kernel))
+        yield Pass("empty", drop_empty_arrays, has_empty_arrays)
         floats = not self.target.matrix.holds(np.dtype(np.float64))
         yield Pass("narrow", functools.partial(narrow, floats=floats))
         yield Pass("simplify", simplify)

@@ -14,13 +14,15 @@ from ..core import compat
 from ..core.dtypes import is_float
 from ..core.location import Location
 from ..lowering.emission import emit_op
-from ..lowering.ir import Kernel, RefType, Region, Value
+from ..lowering.ir import Kernel, Op, RefType, Region, Value
 from .bindings import arith, ir, tpu, vector
 from .capabilities import carrier
 from .chips import TpuInfo
 from .shapes import can_reshape
 
 _SPACES = {"default": "vmem", "semaphore": "semaphore_mem"}
+# The level of detail at which a profile shows a kernel's own regions.
+_TRACE_LEVEL = 10
 # For each width, two types between which a bitcast is free.
 _FREE_BITCASTS = {"i32": "f32", "f32": "i32", "i16": "bf16", "bf16": "i16"}
 
@@ -58,6 +60,7 @@ class Emitter:
         # For a vector that was made by transposing a column, that column.
         self._columns: dict[ir.Value, ir.Value] = {}
         self._constants: dict[Any, ir.Value] = {}
+        self._scopes: tuple[str, ...] = ()
         self._element = functools.cache(_element_type)
         self.location = functools.cache(_location)
 
@@ -65,12 +68,25 @@ class Emitter:
         """Emits a region's ops at the insertion point, and returns its results."""
         values = self.values
         values.update(zip(region.args, arguments, strict=True))
+        outer = self._scopes
         for op in region.ops:
             operands = [values[x] for x in op.operands]
             with self.location(op.location):
+                if op.location and _takes_time(op):
+                    self._enter(outer + op.location.scopes[len(outer) :])
                 results = emit_op(self, op, operands, "the TPU", self.type_of)
             values.update(zip(op.results, results, strict=True))
+        self._enter(outer)
         return [values[result] for result in region.results]
+
+    def _enter(self, scopes: tuple[str, ...]) -> None:
+        """Closes and opens regions of the profile, until just `scopes` are open."""
+        while self._scopes != scopes[: len(self._scopes)]:
+            tpu.trace_stop()
+            self._scopes = self._scopes[:-1]
+        for name in scopes[len(self._scopes) :]:
+            tpu.trace_start(message=name, level=_TRACE_LEVEL)
+        self._scopes = scopes
 
     def type(self, shape: Sequence[int], dtype: Any) -> ir.Type:
         element = self._element(np.dtype(dtype))
@@ -168,6 +184,12 @@ class Emitter:
         if dtype == np.bool_:
             return arith.cmpi(arith.CmpIPredicate.ne, value, self.constant(0, np.int32, shape))
         return (arith.truncf if word_of(dtype) == np.float32 else arith.trunci)(type_, value)
+
+
+def _takes_time(op: Op) -> bool:
+    """Passes move and share scalars and constants, which would chop a profile's regions up."""
+    is_array = any(x.ndim and not x.is_ref and x.constant is None for x in op.results)
+    return is_array or op.effectful or bool(op.regions)
 
 
 def is_extension(value: ir.Value) -> bool:

@@ -173,7 +173,7 @@ def _placeholders(module: ir.Module) -> Iterator[Any]:
 def _shardings(op: Any, symbols: ir.SymbolTable) -> Answer:
     if "sdy.sharding" not in op.attributes:
         return Answer({}, [((),) * ir.RankedTensorType(x.type).rank for x in op.results])
-    sizes, specs = {}, []
+    sizes, specs = {}, list[Spec]()
     for each in sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings:
         sharding = sdy.TensorShardingAttr(each)
         mesh = symbols[ir.FlatSymbolRefAttr(sharding.mesh_or_ref).value].attributes["mesh"]

@@ -85,8 +85,8 @@ class Shares:
             return f"{axis} cannot be shared: {obstacle}"
         for (position, dim), other in self._tilings.tiled.items():
             must_split = (position, dim) == dimension or position >= len(self._launch.inputs)
-            if other.axis == tiling.axis and must_split and other.count % self.devices(names):
-                blocks = f"the {other.count} blocks of {self._operands[position].label}"
+            if other.axis == tiling.axis and must_split and other.blocks % self.devices(names):
+                blocks = f"the {other.blocks} blocks of {self._operands[position].label}"
                 return f"{self.devices(names)} devices cannot share {blocks} along {axis}"
         for number, taken in self.axes.items():
             if taken != names if number == tiling.axis else not set(taken).isdisjoint(names):
@@ -100,10 +100,14 @@ class Shares:
     def gather(self) -> Gather | None:
         """The first input of which a device needs more than it holds."""
         for (position, dim), names in self._asked.items():
-            if position < len(self._launch.inputs) and self.specs[position][dim][: len(names)] != names:
+            if (
+                position < len(self._launch.inputs)
+                and self.specs[position][dim][: len(names)] != names
+            ):
                 label, why = self._operands[position].label, self._objection((position, dim), names)
                 specs = ", ".join(
-                    f"P({', '.join(map(_text, spec))})" for spec in self._given[: len(self._launch.inputs)]
+                    f"P({', '.join(map(_text, spec))})"
+                    for spec in self._given[: len(self._launch.inputs)]
                 )
                 return Gather(
                     f"dimension {dim} of {label} is sharded over {_text(names)}, but {why}",
@@ -133,7 +137,9 @@ class Shares:
         """What each device runs."""
         launch, grid = self._launch, list(self._launch.grid)
         for axis, names in self.axes.items():
-            grid[axis] = dataclasses.replace(grid[axis], size=self._steps(axis) // self.devices(names))
+            grid[axis] = dataclasses.replace(
+                grid[axis], size=self._steps(axis) // self.devices(names)
+            )
         operands = [self._local_operand(position) for position in range(len(self._operands))]
         cost, count = launch.cost_estimate, math.prod(map(self.devices, self.axes.values()))
         local = dataclasses.replace(
@@ -158,7 +164,9 @@ class Shares:
                 axis, count = self._tilings.tiled[position, dim]
                 shape[number] //= self.devices(names)
                 steps = self._steps(axis)
-                shard_dims.append(ShardDim(number, axis, steps // count, steps // self.devices(names)))
+                shard_dims.append(
+                    ShardDim(number, axis, steps // count, steps // self.devices(names))
+                )
         aval = compat.ShapedArray(tuple(shape), operand.aval.dtype)
         return dataclasses.replace(operand, aval=aval, shard_dims=tuple(shard_dims))
 

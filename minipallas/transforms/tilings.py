@@ -32,10 +32,10 @@ from ..lowering.rewriter import drop_dead_code
 
 
 class Tiling(NamedTuple):
-    """The grid's `axis` goes once through the `count` blocks of a dimension, in order."""
+    """The grid's `axis` goes once through the `blocks` of a dimension, in order."""
 
     axis: int
-    count: int
+    blocks: int
 
 
 # An operand's position in `inputs + outputs`, and a dimension of its whole array.
@@ -96,7 +96,7 @@ def _analyse(launch: Launch, kernel: Kernel) -> Tilings:
             if axis is not None:
                 own[axis] = dim, buffer.array.shape[dim]
             elif (tiling := _tiling(kernel, buffer, dim, form)) is not None:
-                own.setdefault(tiling.axis, (dim, tiling.count))
+                own.setdefault(tiling.axis, (dim, tiling.blocks))
         tiled |= {(position, dim): Tiling(axis, count) for axis, (dim, count) in own.items()}
     axes = {tiling.axis for tiling in tiled.values()}
     obstacles = {axis: _obstacle(launch, dependences, tiled, axis) for axis in axes}

@@ -99,13 +99,17 @@ def test_an_eager_call(mesh):
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_a_chip_gets_one_shard(mesh, platform):
-    text = lowered_text(lambda x: numbered_rows(x, False), put(mesh, whole(64, 128), "x"), platform=platform)
+    text = lowered_text(
+        lambda x: numbered_rows(x, False), put(mesh, whole(64, 128), "x"), platform=platform
+    )
     (call,) = [line for line in text.splitlines() if "stablehlo.custom_call" in line]
     assert call.endswith("-> tensor<32x128xf32>")
 
 
 def test_replicated_operands_need_no_shard_map_on_a_tpu(mesh):
-    text = lowered_text(lambda x: numbered_rows(x, False), put(mesh, whole(64, 128)), platform="tpu")
+    text = lowered_text(
+        lambda x: numbered_rows(x, False), put(mesh, whole(64, 128)), platform="tpu"
+    )
     assert "tpu_custom_call" in text
 
 
@@ -172,7 +176,12 @@ def test_vmap_and_jvp(mesh):
 
 def test_inside_a_shard_map_of_some_axes(mesh):
     fn = jax.shard_map(
-        lambda x: numbered_rows(x[0])[None], mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"}, check_vma=False
+        lambda x: numbered_rows(x[0])[None],
+        mesh=mesh,
+        in_specs=P("x"),
+        out_specs=P("x"),
+        axis_names={"x"},
+        check_vma=False,
     )
     x = whole(2, 32, 128)
     got = run_without_collectives(fn, put(mesh, x, "x", "y"))
@@ -193,7 +202,9 @@ def test_a_sum_over_the_sharded_dimension(mesh):
         np.testing.assert_array_equal(jax.jit(matmul)(*args), a @ b)
     with pytest.raises(pl.UnsupportedKernelError, match=reason) as refusal:
         lowered_text(lambda a, b: matmul(a, b, False), *args, platform="tpu")
-    assert "jax.shard_map(call, mesh=mesh, in_specs=(P(None, 'x'), P('x', None),)" in str(refusal.value)
+    assert "jax.shard_map(call, mesh=mesh, in_specs=(P(None, 'x'), P('x', None),)" in str(
+        refusal.value
+    )
 
     report = pl.check(matmul, *args, targets="cpu,tpu")
     assert report["cpu"].ok
@@ -211,7 +222,9 @@ def test_a_running_total_is_not_shared(mesh):
         out_ref[...] = total_ref[...]
 
     x, scratch = whole(32, 128), [pltpu.VMEM((8, 128), np.float32)]
-    call = pl.pallas_call(kernel, x, grid=4, in_specs=[ROWS], out_specs=ROWS, scratch_shapes=scratch)
+    call = pl.pallas_call(
+        kernel, x, grid=4, in_specs=[ROWS], out_specs=ROWS, scratch_shapes=scratch
+    )
     with pytest.warns(RuntimeWarning, match="its steps depend on each other"):
         got = call(put(mesh, x, "x"))
     np.testing.assert_array_equal(got, x.reshape(4, 8, 128).cumsum(0).reshape(32, 128))
@@ -233,7 +246,10 @@ SPECS = [(), ("x",), (None, "y"), ("x", "y"), ("y", "x"), (("x", "y"),), (None, 
 @pytest.mark.parametrize("seed", range(16))
 def test_generated_calls_agree_with_a_loop(mesh, seed):
     rng = np.random.default_rng([seed, len(mesh.auto_axes)])
-    maps = [[INDICES[k] for k in rng.choice(len(INDICES), 2, p=[0.25, 0.25, 0.15, 0.15, *[0.05] * 4])] for _ in range(3)]
+    maps = [
+        [INDICES[k] for k in rng.choice(len(INDICES), 2, p=[0.25, 0.25, 0.15, 0.15, *[0.05] * 4])]
+        for _ in range(3)
+    ]
     if rng.random() < 0.6:
         maps[2] = INDICES[:2]
     points = list(np.ndindex(4, 4))
@@ -249,7 +265,9 @@ def test_generated_calls_agree_with_a_loop(mesh, seed):
         at = [tuple(slice(4 * f(*point), 4 * f(*point) + 4) for f in each) for each in maps]
         want[at[2]] = 2 * want[at[2]] + a[at[0]] * b[at[1]] + weight * point[0]
 
-    specs = [pl.BlockSpec((4, 4), lambda i, j, each=each: tuple(f(i, j) for f in each)) for each in maps]
+    specs = [
+        pl.BlockSpec((4, 4), lambda i, j, each=each: tuple(f(i, j) for f in each)) for each in maps
+    ]
     call = pl.pallas_call(
         kernel, start, grid=(4, 4), in_specs=specs, out_specs=specs[2], input_output_aliases={2: 0}
     )

@@ -163,7 +163,7 @@ class SyncLowering(Instrumenter):
         return total
 
     def signal_of(self, ref: Value, sem: Value) -> Value:
-        """What a copy of `ref` adds: its bytes to a DMA semaphore, and at most 1 to a regular one."""
+        """What a copy of `ref` adds: its bytes to a DMA semaphore, and at most 1 to another."""
         size = self.bytes_in(ref)
         return size if sem.dtype == dma_semaphore else self.apply(lax.min, size, 1)
 

@@ -87,7 +87,9 @@ class Runner:
             run = jax.vmap(run, ([0 if a == axis else None for a in axes], dims), results)
         return run
 
-    def _programs(self, tilings: list[Tiling], sizes: list[Any], indices: list[Any], tiles: list[Any]) -> list[Any]:
+    def _programs(
+        self, tilings: list[Tiling], sizes: list[Any], indices: list[Any], tiles: list[Any]
+    ) -> list[Any]:
         """Runs the sequential axes, at one point of the vectorised ones."""
         kernel = self.kernel
         context = Evaluator(kernel, self.filler, sizes)

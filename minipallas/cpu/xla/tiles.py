@@ -79,7 +79,11 @@ class Tiling:
         margins[axis] = (-start, start + size - array.shape[axis], 0)
         if margins[axis] == (0, 0, 0):
             return array
-        if isinstance(size, int) and isinstance(array.shape[axis], int) and not -size < start < array.shape[axis]:
+        if (
+            isinstance(size, int)
+            and isinstance(array.shape[axis], int)
+            and not -size < start < array.shape[axis]
+        ):
             return jnp.full((*array.shape[:axis], size, *array.shape[axis + 1 :]), filler)
         return lax.pad(array, filler, margins)
 

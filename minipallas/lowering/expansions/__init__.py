@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     casts,
+    convolutions,
     dots,
     elementary,
     gathers,

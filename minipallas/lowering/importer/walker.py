@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -90,6 +91,12 @@ def trace(fn: Callable[..., Any], types: Sequence[Type], x64: bool = False) -> T
 def _trace_helper(fn: Callable[..., Any], types: tuple[Type, ...], static: Any) -> Traced:
     wide = any(isinstance(value, np.dtype) and is_64_bit(value) for _, value in static)
     return trace(functools.partial(fn, **dict(static)), types, wide)
+
+
+def _location_of(eqn: Any, outer: Location | None) -> Location | None:
+    location = compat.user_location(eqn) or outer
+    scopes = (*(outer.scopes if outer else ()), *compat.named_scopes(eqn))
+    return dataclasses.replace(location, scopes=scopes) if location and scopes else location
 
 
 def _element(ref: Any, position: int) -> Any:
@@ -180,7 +187,7 @@ class Importer(Builder):
         outer = self.location
         for eqn in jaxpr.eqns:
             if self._follows_source:
-                self.location = compat.user_location(eqn) or outer
+                self.location = _location_of(eqn, outer)
             try:
                 results = self._equation(eqn, list(map(read, eqn.invars)))
             except Exception as failure:

@@ -174,6 +174,13 @@ _define(
     params="dimension_numbers precision preferred_element_type",
     fixed=_ANY_ORDER,
 )
+_define(
+    "conv_general_dilated",
+    "lhs rhs",
+    T.FORMAT_BOUND,
+    params="window_strides padding lhs_dilation rhs_dilation dimension_numbers "
+    "feature_group_count batch_group_count precision preferred_element_type",
+)
 
 # Kernels
 

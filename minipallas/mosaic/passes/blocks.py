@@ -8,10 +8,10 @@ from typing import Any
 
 from ...core import errors
 from ...core.errors import MinipallasError
+from ...core.memory import UNWINDOWED_SPACES
 from ...core.specs import BoundedSlice, Element, RevisitMode
 from ...lowering.analysis.integers import known_multiple
 from ...lowering.ir import Buffer, Kernel
-from ...core.memory import UNWINDOWED_SPACES
 from ..call_params import dimension_semantics, params_of
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES
