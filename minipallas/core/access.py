@@ -11,12 +11,14 @@ import numpy as np
 
 from . import compat
 from .dtypes import is_float
-from .effects import kernel_primitive
+from .effects import KERNEL_PRIMITIVES, kernel_primitive
 from .errors import ArgumentError
 from .refs import View, as_view
 
 _load = kernel_primitive("masked_load", writes=False)
 _swap = kernel_primitive("masked_swap")
+compat.print_as_indexing(KERNEL_PRIMITIVES["masked_load"])
+compat.print_as_indexing(KERNEL_PRIMITIVES["masked_swap"])
 _atomic = kernel_primitive("atomic")
 _compare_and_swap = kernel_primitive("atomic_cas")
 

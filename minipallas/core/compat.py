@@ -21,6 +21,7 @@ from jax._src import (
     dtypes,
     effects,
     linear_util,
+    pretty_printer,
     sharding_impls,
     source_info_util,
     tree_util,
@@ -99,6 +100,10 @@ custom_call = mlir.custom_call
 dtype_to_ir_type = mlir.dtype_to_ir_type
 
 
+_ACCESS_PLUMBING = ("operand_tree", "results")
+# By name, the generators of this package that stand in for upstream's, whose keys are the same.
+OWN_GENERATORS: dict[str, PRNGImpl] = {}
+
 # The primitives that are known to be this package's or JAX's.
 _built_in: set[Primitive] = set()
 _PACKAGES = ("jax.", __name__.removesuffix("core.compat"))
@@ -173,6 +178,30 @@ def register_ref_subclasses(aval: type, view: type) -> None:
     tree_util._registry[view] = tree_util._RegistryEntry(
         lambda x: ((x.ref, x.transforms), None), lambda _, children: view(*children)
     )
+
+
+def print_as_indexing(primitive: Primitive) -> None:
+    """Has jaxprs show an access as `result <- ref[index]`, and then its other operands."""
+
+    def rule(eqn: Any, context: Any, settings: Any) -> Any:
+        view, *others = eqn.params["operand_tree"].unflatten(eqn.invars)
+        place = state_primitives.pp_ref_transforms(context, view.ref, view.transforms).format()
+        result = core.pp_vars(eqn.outvars, context, print_shapes=settings.print_shapes).format()
+        names = ["_" if x is None else core.pp_var(x, context) for x in others]
+        if primitive.name == "masked_load":
+            text, optional = f"{result} <- {place}", dict(zip(("mask", "other"), names))
+        else:
+            text, optional = f"{result}, {place} <- {place}, {names[0]}", {"mask": names[1]}
+        given = {key: value for key, value in eqn.params.items() if key not in _ACCESS_PLUMBING}
+        notes = [f" {key}={x}" for key, x in {**optional, **given}.items() if x and x != "_"]
+        return pretty_printer.text(text + "".join(notes))
+
+    core.pp_eqn_rules[primitive] = rule
+
+
+def make_spaces_callable(describe: Callable[..., Any]) -> None:
+    """Lets one of JAX's own memory spaces describe a buffer, as `pl.HOST(shape, dtype)` does."""
+    jax.memory.Space.__call__ = describe  # type: ignore[method-assign]
 
 
 def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
@@ -366,11 +395,13 @@ def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[
 def generator_op(name: str, first: Any, data: Sequence[Any], params: dict[str, Any]) -> Any:
     """What a primitive of `jax.random` does to keys' data. `first` types its first operand."""
     implementation = getattr(prng, f"{name}_impl_base")
+    generator = params["impl"] if name == "random_seed" else key_impl(first.dtype)
+    generator = OWN_GENERATORS.get(generator.name, generator)
     if name == "random_seed":
-        return implementation(*data, **params)
+        return implementation(*data, **{**params, "impl": generator})
     keys = first.shape if name == "random_fold_in" else first.ndim
     params = {key: value for key, value in params.items() if key != "out_sharding"}
-    return implementation(key_impl(first.dtype), *data, keys, **params)
+    return implementation(generator, *data, keys, **params)
 
 
 def key_data(keys: Any) -> Any:

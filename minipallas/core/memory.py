@@ -82,6 +82,9 @@ class TpuMemorySpace(_Space):
 
 
 HOST = jax.memory.Space.Host
+compat.make_spaces_callable(
+    lambda space, shape, dtype: MemoryRef(compat.ShapedArray(tuple(shape), as_dtype(dtype)), space)
+)
 # The kernel sees arrays in these spaces whole, and moves their contents itself.
 UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
 

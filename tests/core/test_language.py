@@ -1,6 +1,7 @@
 """The kernel language means the same on the CPU, in checked mode and in both simulators."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -344,3 +345,20 @@ def test_dot(trans_a):
     wide = functools.partial(np.asarray, dtype=np.float32)
     expected = wide(a.T if trans_a else a) @ wide(b).T
     assert_allclose(pl.pallas_call(kernel, f32(16, 32))(a, b), expected, rtol=1e-6)
+
+
+def test_a_masked_access_prints_as_indexing():
+    def kernel(x_ref, out_ref):
+        mask = jnp.arange(2) > 0
+        plt.store(out_ref.at[:2], plt.load(x_ref.at[2:], mask=mask, volatile=True), mask=mask)
+
+    text = str(jax.make_jaxpr(pl.pallas_call(kernel, np.ones(4)))(np.ones(4)))
+    assert re.search(r"<- a\[2:\] mask=\w+ volatile=True\n", text)
+    assert re.search(r"b\[:2\] <- b\[:2\], \w+ mask=", text)
+
+
+def test_a_grid_size_may_be_an_array_of_one_element():
+    def count(size):
+        return pl.pallas_call(lambda out: out.set(pl.program_id(0)), np.int32(0), grid=(size,))()
+
+    assert count(np.int32([3])) == jax.jit(count)(np.int32([3])) == 2

@@ -32,6 +32,17 @@ def _generator_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequen
     return _splice(importer, eqn, on_data, operands)
 
 
+@imports("prng_split")
+def _words_of_key(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    """Upstream's `unwrap_pallas_seed`, which libraries take from its private modules."""
+    return _splice(importer, eqn, lambda data: list(data[0]), operands)
+
+
+@imports("prng_join")
+def _key_of_words(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    return _splice(importer, eqn, lambda *words: jnp.stack(words)[None].astype(np.uint32), operands)
+
+
 @imports(KEYED)
 def word_by_word(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     """An op that moves or compares keys does the same to each of their words."""

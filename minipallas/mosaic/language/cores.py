@@ -7,6 +7,7 @@ import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from ...core.control import when
@@ -36,6 +37,11 @@ class TensorCoreMesh:
     @property
     def shape(self) -> dict[Hashable, int]:
         return {self.axis_name: self.num_cores}
+
+    @property
+    def devices(self) -> np.ndarray:
+        """The numbers of its cores."""
+        return np.arange(self.num_cores)
 
     def compiler_params(self, params: CompilerParams | None) -> CompilerParams:
         """The parameters of a call whose grid is this mesh."""

@@ -64,6 +64,7 @@ def _generator(random_bits: Any, name: str, tag: str) -> Any:
 
 _KEYED = _generator(_seeded_bits, "pallas_tpu", "pl")
 _STATEFUL = _generator(_next_bits, "pallas_tpu_stateful", "pl_stateful")
+compat.OWN_GENERATORS.update({x.name: x for x in (_KEYED, _STATEFUL)})
 
 
 def to_pallas_key(key: jax.Array) -> jax.Array:

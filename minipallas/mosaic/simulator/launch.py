@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..bindings import ir, new_context
 from ..chips import TpuInfo
 from . import arithmetic, dma, memory, vectors
 from .buffers import View
-from .machine import SHARED_SPACES, Core, Machine, memory_space
+from .machine import SHARED_SPACES, Core, Machine, Semaphore, memory_space
 from .placement import Placement
 from .windows import Window
 
@@ -85,6 +85,7 @@ def run_on_mesh(
                 one.rival, two.rival = two, one
     machine.run(lambda core: pipelines[core].run())
     for core in machine.cores:
+        pipelines[core].return_semaphores()
         core.check_semaphores()
     for device in devices:
         for index, view in enumerate(device.outputs):
@@ -200,10 +201,14 @@ class _Pipeline:
         params += attributes.get("window_params", [{}] * len(arrays))
         self._refs: list[View] = []
         self._inputs: list[Window] = []
+        self._semaphores: dict[Hashable, tuple[View, list[Semaphore]]] = {}
         self.outputs: list[Window] = []
         for index, (array, type_) in enumerate(zip(arrays, types, strict=False)):
             if type_.dtype is None:
-                raise kernel.program.gap(kernel.main, "with a semaphore as an operand or a result")
+                self._refs.append(core.allocation(array.buffer.key, array.buffer.name, type_))
+                if not core.index:
+                    self._lend_semaphores(array, self._refs[-1], index < len(device.inputs))
+                continue
             if index < prefetched:
                 self._refs.append(core.allocation(("table", index), f"input {index}", type_))
                 self._refs[-1].write(dataclasses.replace(array, dtype=type_.dtype).read())
@@ -223,6 +228,23 @@ class _Pipeline:
         for index, type_ in enumerate(types[len(arrays) :]):
             self._refs.append(core.allocation(("scratch", index), f"scratch {index}", type_))
         self._scalars = self._refs[:prefetched]
+
+    def _lend_semaphores(self, counts: View, ref: View, is_input: bool) -> None:
+        """Between calls, semaphores are an array of their counts. New ones start at zero."""
+        semaphores = self._core.semaphores_in(ref)
+        self._semaphores[counts.buffer.key] = counts, semaphores
+        for semaphore, count in zip(semaphores, counts.read().data.flat if is_input else ()):
+            semaphore.count = int(count)
+
+    def return_semaphores(self) -> None:
+        """A DMA that a later call will wait for lands now."""
+        for counts, semaphores in self._semaphores.values():
+            for semaphore in semaphores:
+                semaphore.reaches(math.inf)
+            final = np.array([semaphore.count for semaphore in semaphores], counts.dtype)
+            counts.write(sim.Tensor(final.reshape(counts.shape)))
+            for semaphore in semaphores:
+                semaphore.count = 0
 
     def run(self) -> None:
         core, main = self._core, self._kernel.main.attributes["sym_name"]

@@ -73,8 +73,11 @@ class Core:
         own = self.views.get(key) or self.allocation(key, view.buffer.name, self.machine.types[key])
         return dataclasses.replace(view, buffer=own.buffer)
 
-    def semaphore(self, view: View) -> Semaphore:
-        address = int(view.addresses.flat[0])
+    def semaphores_in(self, view: View) -> list[Semaphore]:
+        return [self.semaphore(view, number) for number in range(view.addresses.size)]
+
+    def semaphore(self, view: View, number: int = 0) -> Semaphore:
+        address = int(view.addresses.flat[number])
         if (view.buffer.key, address) not in self.semaphores:
             index = f"[{address}]" if view.buffer.memory.data.size > 2 else ""
             where = f" of device {self.device}" if len(self.machine.devices) > 1 else ""
