@@ -65,6 +65,7 @@ from .core.hints import debug_check, debug_print, delay, multiple_of
 from .core.memory import HOST, MemoryRef, MemorySpace, semaphore
 from .core.meshes import kernel, lower_as_mlir
 from .core.refs import pad_ref
+from .core.selection import select_ref
 from .core.settings import force_interpret
 from .core.specs import (
     BlockDim,
@@ -83,6 +84,7 @@ from .core.specs import (
 )
 from .core.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
 from .tools.check import check
+from .tools.disguise import as_chip
 from .tools.install import install, uninstall
 from .tools.install import kept_submodule as _kept_submodule
 from .tools.targets import get_target
@@ -136,6 +138,7 @@ __all__ = [
     "UnsupportedKernelError",
     "UnsupportedOpError",
     "align_to",
+    "as_chip",
     "broadcast_to",
     "cdiv",
     "check",
@@ -166,6 +169,7 @@ __all__ = [
     "program_id",
     "run_scoped",
     "run_state",
+    "select_ref",
     "semaphore",
     "semaphore_read",
     "semaphore_signal",
@@ -181,10 +185,9 @@ ANY = MemorySpace.ANY
 
 Indirect = _deprecation.Unimplemented("pl.Indirect, which is for SparseCore")
 get_global = _deprecation.Unimplemented("pl.get_global", "Add the buffer to scratch_shapes.")
-select_ref = _deprecation.Unimplemented("pl.select_ref", "Choose the ref with pl.when.")
 pallas_call_p = _deprecation.Unimplemented("pl.pallas_call_p", "Call pl.pallas_call.")
 pallas_export_experimental = _deprecation.Unimplemented(
-    "kernels with symbolic shapes", "Export the function once for each shape."
+    "blocks of symbolic size", "Give blocks a fixed size. Arrays and grids may be symbolic."
 )
 
 _ATOMICS = [f"atomic_{kind}" for kind in ("add", "and", "cas", "max", "min", "or", "xchg", "xor")]

@@ -21,12 +21,14 @@ from jax._src import (
     dtypes,
     effects,
     linear_util,
+    pretty_printer,
     sharding_impls,
     source_info_util,
     tree_util,
     util,
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.lib import xla_client
 from jax._src.random import prng
 from jax._src.state import discharge, indexing
 from jax._src.state import primitives as state_primitives
@@ -34,6 +36,8 @@ from jax._src.state import types as state_types
 
 from .location import Location, is_user_file
 
+PRIVATE_PACKAGE = sys.modules["jax._src"]
+Client: TypeAlias = xla_client.Client
 Primitive: TypeAlias = core.Primitive
 Jaxpr: TypeAlias = core.Jaxpr
 Literal = core.Literal
@@ -95,6 +99,10 @@ merge_modules = mlir.merge_mlir_modules
 custom_call = mlir.custom_call
 dtype_to_ir_type = mlir.dtype_to_ir_type
 
+
+_ACCESS_PLUMBING = ("operand_tree", "results")
+# By name, the generators of this package that stand in for upstream's, whose keys are the same.
+OWN_GENERATORS: dict[str, PRNGImpl] = {}
 
 # The primitives that are known to be this package's or JAX's.
 _built_in: set[Primitive] = set()
@@ -170,6 +178,30 @@ def register_ref_subclasses(aval: type, view: type) -> None:
     tree_util._registry[view] = tree_util._RegistryEntry(
         lambda x: ((x.ref, x.transforms), None), lambda _, children: view(*children)
     )
+
+
+def print_as_indexing(primitive: Primitive) -> None:
+    """Has jaxprs show an access as `result <- ref[index]`, and then its other operands."""
+
+    def rule(eqn: Any, context: Any, settings: Any) -> Any:
+        view, *others = eqn.params["operand_tree"].unflatten(eqn.invars)
+        place = state_primitives.pp_ref_transforms(context, view.ref, view.transforms).format()
+        result = core.pp_vars(eqn.outvars, context, print_shapes=settings.print_shapes).format()
+        names = ["_" if x is None else core.pp_var(x, context) for x in others]
+        if primitive.name == "masked_load":
+            text, optional = f"{result} <- {place}", dict(zip(("mask", "other"), names))
+        else:
+            text, optional = f"{result}, {place} <- {place}, {names[0]}", {"mask": names[1]}
+        given = {key: value for key, value in eqn.params.items() if key not in _ACCESS_PLUMBING}
+        notes = [f" {key}={x}" for key, x in {**optional, **given}.items() if x and x != "_"]
+        return pretty_printer.text(text + "".join(notes))
+
+    core.pp_eqn_rules[primitive] = rule
+
+
+def make_spaces_callable(describe: Callable[..., Any]) -> None:
+    """Lets one of JAX's own memory spaces describe a buffer, as `pl.HOST(shape, dtype)` does."""
+    jax.memory.Space.__call__ = describe  # type: ignore[method-assign]
 
 
 def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
@@ -266,6 +298,12 @@ def user_location(eqn: Any) -> Location | None:
     return None
 
 
+def named_scopes(eqn: Any) -> tuple[str, ...]:
+    """Those that were opened around `eqn` while its own jaxpr was traced."""
+    stack = eqn.source_info.name_stack.stack
+    return tuple(x.name for x in stack if isinstance(x, source_info_util.Scope))
+
+
 @functools.lru_cache(maxsize=4096)
 def _code_location(file: str, code: Any, offset: int) -> Location:
     return Location(
@@ -308,7 +346,7 @@ def lower_high_level(eqn: Any) -> Callable[..., Any] | None:
 
 def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Sequence[Any]:
     """Emits a call of `fn` on NumPy arrays, which XLA neither drops nor merges with another."""
-    return callback.emit_python_callback(
+    results, _, wrapper = callback.emit_python_callback(
         ctx,
         fn,
         None,
@@ -320,7 +358,22 @@ def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) 
         sharding=callback._callback_op_sharding(
             ctx.module_context.axis_context, None, ctx.avals_out
         ),
-    )[0]
+    )
+    if wrapper is not None:  # A TPU keeps its callbacks in another way.
+        ctx.module_context.host_callbacks[-1] = functools.partial(_without_traceback, wrapper)
+    return results
+
+
+class CallbackFault(RuntimeError):
+    """Raised by a callback, it reaches XLA's report as its message alone."""
+
+
+def _without_traceback(fn: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return fn(*args)
+    except CallbackFault as fault:
+        fault.__traceback__ = None
+        raise  # A bare raise adds no frame.
 
 
 @contextlib.contextmanager
@@ -342,11 +395,13 @@ def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[
 def generator_op(name: str, first: Any, data: Sequence[Any], params: dict[str, Any]) -> Any:
     """What a primitive of `jax.random` does to keys' data. `first` types its first operand."""
     implementation = getattr(prng, f"{name}_impl_base")
+    generator = params["impl"] if name == "random_seed" else key_impl(first.dtype)
+    generator = OWN_GENERATORS.get(generator.name, generator)
     if name == "random_seed":
-        return implementation(*data, **params)
+        return implementation(*data, **{**params, "impl": generator})
     keys = first.shape if name == "random_fold_in" else first.ndim
     params = {key: value for key, value in params.items() if key != "out_sharding"}
-    return implementation(key_impl(first.dtype), *data, keys, **params)
+    return implementation(generator, *data, keys, **params)
 
 
 def key_data(keys: Any) -> Any:
@@ -377,4 +432,37 @@ def spans_unmapped_devices(ctx: LoweringContext) -> bool:
     if hasattr(axes, "manual_axes"):
         manual = {*axes.manual_axes, *axes.mesh.manual_axes}
         return any(size > 1 and name not in manual for name, size in axes.mesh.shape.items())
-    return getattr(axes, "num_devices", 1) > 1
+    return device_count(ctx) > 1
+
+
+def device_count(ctx: LoweringContext) -> int:
+    """That of a program, asked from outside any `shard_map`."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def uses_shardy() -> bool:
+    return config.use_shardy_partitioner.value
+
+
+def tensor_type(aval: Any) -> Any:
+    dynamic = mlir.ir.ShapedType.get_dynamic_size()
+    shape = [size if core.is_constant_dim(size) else dynamic for size in aval.shape]
+    return mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(aval.dtype))
+
+
+def symbolic_result_shapes(ctx: LoweringContext) -> list[Any] | None:
+    """What `custom_call` needs to know of its results, if `jax.export` left their shapes open."""
+    if all(core.is_constant_shape(aval.shape) for aval in ctx.avals_out):
+        return None
+    return [mlir.eval_dynamic_shape_as_tensor(ctx, aval.shape) for aval in ctx.avals_out]
+
+
+def around_program_lowering(wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    """Has JAX lower each whole program as `wrapper(lower)`. JAX has no hook for this."""
+    lower = mlir.lower_jaxpr_to_module
+
+    @functools.wraps(lower)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(lambda: lower(*args, **kwargs))
+
+    mlir.lower_jaxpr_to_module = wrapped

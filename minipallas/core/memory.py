@@ -82,6 +82,11 @@ class TpuMemorySpace(_Space):
 
 
 HOST = jax.memory.Space.Host
+compat.make_spaces_callable(
+    lambda space, shape, dtype: MemoryRef(compat.ShapedArray(tuple(shape), as_dtype(dtype)), space)
+)
+# The kernel sees arrays in these spaces whole, and moves their contents itself.
+UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
 
 # A semaphore is a counter in semaphore memory. Its dtype tells the kinds apart, so that the kind
 # survives when a semaphore leaves one call as an array and enters the next.

@@ -11,7 +11,7 @@ import numpy as np
 from ..core import compat
 from ..core.errors import MinipallasError, UnsupportedKernelError
 from ..core.grid import named_axes
-from ..core.launch import Launch
+from ..core.launch import Launch, Operand
 from ..core.settings import InterpretParams, reserve_stack
 from .failures import reporting_failures
 from .importer import import_kernel
@@ -20,6 +20,7 @@ from .legaliser import Legaliser
 from .op_names import require_known_op
 from .passes.block_checks import blocks_outside
 from .passes.constants import hoist_constants
+from .passes.empty_arrays import drop_empty_arrays, has_empty_arrays
 from .passes.meaning import lost_writes, uninitialised_sums
 from .passes.narrowing import narrow
 from .passes.simplification import simplify
@@ -68,6 +69,12 @@ class Pipeline:
         for rule in self.overlay.rules:
             if rule.primitive is None:
                 require_known_op(rule.op, rule.kind, "primitive", rule.location)
+        may_be_symbolic = self.target.exports_symbolic_shapes and self.launch.mode in (
+            "device",
+            "cpu",
+        )
+        if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
+            raise _symbolic_shape(self.launch, operand, self.target)
         kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
         kernel = self.run_stages(self._shared_stages(), kernel)
         if not self.target.takes(kernel.compiler_params):
@@ -90,6 +97,7 @@ class Pipeline:
         if not emulates:  # There, fresh memory holds what the user asked for.
             yield Check(lambda kernel, _: lost_writes(kernel))
             yield Check(lambda kernel, _: uninitialised_sums(kernel))
+        yield Pass("empty", drop_empty_arrays, has_empty_arrays)
         floats = not self.target.matrix.holds(np.dtype(np.float64))
         yield Pass("narrow", functools.partial(narrow, floats=floats))
         yield Pass("simplify", simplify)
@@ -145,4 +153,15 @@ def _foreign_params(kernel: Kernel, target: Target) -> MinipallasError:
         reason=f"its compiler_params are for the {kernel.compiler_params.backend} backend",
         remedy="Pass this backend's CompilerParams, or none.",
         location=kernel.location,
+    )
+
+
+def _symbolic_shape(launch: Launch, operand: Operand, target: Target) -> MinipallasError:
+    where = " in this interpret mode" if target.exports_symbolic_shapes else ""
+    return UnsupportedKernelError(
+        target=target.label,
+        kernel=launch.name,
+        reason=f"{operand.label} has the shape {operand.aval.shape}, which must be static{where}",
+        remedy="Export the function once for each shape.",
+        location=launch.location,
     )

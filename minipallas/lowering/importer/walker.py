@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from ...core.location import Location
 from ...core.memory import HOST, MemorySpace, TpuMemorySpace, space_name
 from ...core.refs import KernelRef
 from ...core.settings import NESTING_LIMIT
-from ..analysis.integers import DYNAMIC_SIZE_FACTS, grid_index_facts
+from ..analysis.integers import DYNAMIC_SIZE_FACTS, between, grid_index_facts
 from ..builder import Builder
 from ..failures import blame
 from ..ir import ArrayType, RefType, Trait, Type, Value, is_64_bit
@@ -92,6 +93,16 @@ def _trace_helper(fn: Callable[..., Any], types: tuple[Type, ...], static: Any) 
     return trace(functools.partial(fn, **dict(static)), types, wide)
 
 
+def _location_of(eqn: Any, outer: Location | None) -> Location | None:
+    location = compat.user_location(eqn) or outer
+    scopes = (*(outer.scopes if outer else ()), *compat.named_scopes(eqn))
+    return dataclasses.replace(location, scopes=scopes) if location and scopes else location
+
+
+def _element(ref: Any, position: int) -> Any:
+    return ref[position]
+
+
 class Importer(Builder):
     """A builder that also takes jaxprs and JAX functions."""
 
@@ -105,6 +116,8 @@ class Importer(Builder):
         self.grid, self.mesh = grid, mesh
         # For each open `inner_grid`: its indices, and then its sizes.
         self.inner_grids: list[list[Value]] = []
+        # In a device's share of a call: the ref and the sizes that `Launch.origins` describes.
+        self.origins: tuple[Value | None, dict[int, int]] = None, {}
         # Whether an index that is written out of bounds is left for a check at run time.
         self.defers_bounds = False
         self._depth = 0
@@ -132,6 +145,15 @@ class Importer(Builder):
         (value,) = self.add(name, (), [ArrayType((), np.dtype(np.int32))], {"axis": axis})
         value.facts = grid_index_facts(size) if is_index else DYNAMIC_SIZE_FACTS
         return value
+
+    def index_in_call(self, axis: int) -> Value:
+        """What the user's code sees as `program_id`, which counts other devices' steps too."""
+        own, (ref, sizes) = self.grid_query("program_id", axis), self.origins
+        if ref is None or axis not in sizes:
+            return own
+        origin = self.apply(_element, ref, position=list(sizes).index(axis))
+        origin.facts = between(0, sizes[axis] - (self.grid[axis].size or 0))
+        return self.apply(jax.lax.add, origin, own)
 
     def splice(self, traced: Traced, operands: Sequence[Value]) -> list[Value]:
         """Appends a traced function's ops, all at the current location."""
@@ -165,7 +187,7 @@ class Importer(Builder):
         outer = self.location
         for eqn in jaxpr.eqns:
             if self._follows_source:
-                self.location = compat.user_location(eqn) or outer
+                self.location = _location_of(eqn, outer)
             try:
                 results = self._equation(eqn, list(map(read, eqn.invars)))
             except Exception as failure:

@@ -79,8 +79,8 @@ def _check_unchanged(op: sim.Op, source: View, at_start: sim.Tensor) -> None:
 
 
 def _signal_of(semaphore: sim.Type, moved: View) -> int:
-    """A DMA semaphore counts bytes, and a regular one counts copies."""
-    return moved.size_in_bytes if "dma" in semaphore.element else 1
+    """A DMA semaphore counts bytes, and a regular one the copies that have any."""
+    return moved.size_in_bytes if "dma" in semaphore.element else min(moved.size_in_bytes, 1)
 
 
 @HANDLERS.handles("tpu.enqueue_dma")
@@ -91,14 +91,13 @@ def _start(op: sim.Op, program: sim.Program) -> sim.Step:
         core = frame.state
         [source], sent, [target], [received], *_ = segments(op, operands)
         peer = _peer(op, program, core, operands)
-        source, target = (
-            _in_bounds(op, program, source),
-            _in_bounds(op, program, peer.counterpart(target)),
-        )
+        if core.machine.copies_trap:
+            _in_bounds(op, program, source)
+        target = _in_bounds(op, program, peer.counterpart(target))
         if source.shape != target.shape:
             raise program.undefined(op, f"a DMA copies shape {source.shape} to {target.shape}")
         check_writable(op, program, target)
-        value = source.read()
+        value = source.blame_outside(source.read(), op) if source.fault else source.read()
         target.expect(1)
         target.buffer.memory.poison[target.addresses] = sim.Poison.IN_FLIGHT.code(op)
 

@@ -7,18 +7,19 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...core.settings import OverReads
 from ...lowering import simulation as sim
 from .. import payload as payloads
 from ..bindings import ir, new_context
 from ..chips import TpuInfo
 from . import arithmetic, dma, memory, vectors
 from .buffers import View
-from .machine import SHARED_SPACES, Core, Machine, memory_space
+from .machine import SHARED_SPACES, Core, Machine, Semaphore, memory_space
 from .placement import Placement
 from .windows import Window
 
@@ -41,13 +42,14 @@ def run(
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
     chip: TpuInfo | None = None,
+    over_reads: OverReads = None,
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
     Without a `chip`, there is one core with any amount of VMEM.
     """
-    return run_on_mesh(payload, [operands], results, aliases, chip)[0]
+    return run_on_mesh(payload, [operands], results, aliases, chip, over_reads)[0]
 
 
 def run_on_mesh(
@@ -56,6 +58,7 @@ def run_on_mesh(
     results: Sequence[Any],
     aliases: Mapping[int, int] | None = None,
     chip: TpuInfo | None = None,
+    over_reads: OverReads = None,
 ) -> list[list[np.ndarray]]:
     """`run` for devices that may talk to each other, listed in order of logical device id."""
     kernel = _load(payload)
@@ -67,7 +70,13 @@ def run_on_mesh(
     if cores > 1 and kernel.placement.uses_vmem:
         problem = "an array is placed in VMEM, and each of the kernel's cores has its own"
         raise kernel.program.undefined(kernel.main, problem, "Leave the array in HBM.")
-    machine = Machine(len(operands), cores, kernel.finest_unit)
+    machine = Machine(
+        len(operands),
+        cores,
+        kernel.finest_unit,
+        loads_trap=over_reads == "raise",
+        copies_trap=over_reads == "raise" if over_reads else kernel.checks_copies,
+    )
     devices = [_Device(kernel, arrays, results, dict(aliases or {})) for arrays in operands]
     pipelines = {core: _Pipeline(kernel, devices[core.device], core) for core in machine.cores}
     for first, *others in machine.devices:
@@ -76,6 +85,7 @@ def run_on_mesh(
                 one.rival, two.rival = two, one
     machine.run(lambda core: pipelines[core].run())
     for core in machine.cores:
+        pipelines[core].return_semaphores()
         core.check_semaphores()
     for device in devices:
         for index, view in enumerate(device.outputs):
@@ -99,6 +109,8 @@ class _Kernel:
     placement: Placement
     # Whether two cores would share out its steps. The cores of several devices are not modelled.
     can_be_halved: bool
+    # Whether the chip halts at a DMA that is out of bounds.
+    checks_copies: bool
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -117,10 +129,19 @@ def _load(payload: str) -> _Kernel:
     parallel = _parallel_axes(main)
     has_cores = 0 in parallel and any(map(dma.names_a_core, ops))
     cores = main.attributes["iteration_bounds"][0] if has_cores else 1
-    is_local = not json.loads(payload)["custom_call_config"].get("has_communication")
+    config = json.loads(payload)["custom_call_config"]
+    is_local = not config.get("has_communication")
     can_be_halved = is_local and any(main.attributes["iteration_bounds"][a] != 1 for a in parallel)
     program = sim.Program(module, _HANDLERS, "Mosaic")
-    return _Kernel(program, main, finest_unit, max(cores, 1), Placement.of(payload), can_be_halved)
+    return _Kernel(
+        program,
+        main,
+        finest_unit,
+        max(cores, 1),
+        Placement.of(payload),
+        can_be_halved,
+        checks_copies=not config.get("disable_bounds_checks"),
+    )
 
 
 def _parallel_axes(main: sim.Op) -> list[int]:
@@ -180,10 +201,14 @@ class _Pipeline:
         params += attributes.get("window_params", [{}] * len(arrays))
         self._refs: list[View] = []
         self._inputs: list[Window] = []
+        self._semaphores: dict[Hashable, tuple[View, list[Semaphore]]] = {}
         self.outputs: list[Window] = []
         for index, (array, type_) in enumerate(zip(arrays, types, strict=False)):
             if type_.dtype is None:
-                raise kernel.program.gap(kernel.main, "with a semaphore as an operand or a result")
+                self._refs.append(core.allocation(array.buffer.key, array.buffer.name, type_))
+                if not core.index:
+                    self._lend_semaphores(array, self._refs[-1], index < len(device.inputs))
+                continue
             if index < prefetched:
                 self._refs.append(core.allocation(("table", index), f"input {index}", type_))
                 self._refs[-1].write(dataclasses.replace(array, dtype=type_.dtype).read())
@@ -203,6 +228,23 @@ class _Pipeline:
         for index, type_ in enumerate(types[len(arrays) :]):
             self._refs.append(core.allocation(("scratch", index), f"scratch {index}", type_))
         self._scalars = self._refs[:prefetched]
+
+    def _lend_semaphores(self, counts: View, ref: View, is_input: bool) -> None:
+        """Between calls, semaphores are an array of their counts. New ones start at zero."""
+        semaphores = self._core.semaphores_in(ref)
+        self._semaphores[counts.buffer.key] = counts, semaphores
+        for semaphore, count in zip(semaphores, counts.read().data.flat if is_input else ()):
+            semaphore.count = int(count)
+
+    def return_semaphores(self) -> None:
+        """A DMA that a later call will wait for lands now."""
+        for counts, semaphores in self._semaphores.values():
+            for semaphore in semaphores:
+                semaphore.reaches(math.inf)
+            final = np.array([semaphore.count for semaphore in semaphores], counts.dtype)
+            counts.write(sim.Tensor(final.reshape(counts.shape)))
+            for semaphore in semaphores:
+                semaphore.count = 0
 
     def run(self) -> None:
         core, main = self._core, self._kernel.main.attributes["sym_name"]

@@ -73,8 +73,11 @@ class Core:
         own = self.views.get(key) or self.allocation(key, view.buffer.name, self.machine.types[key])
         return dataclasses.replace(view, buffer=own.buffer)
 
-    def semaphore(self, view: View) -> Semaphore:
-        address = int(view.addresses.flat[0])
+    def semaphores_in(self, view: View) -> list[Semaphore]:
+        return [self.semaphore(view, number) for number in range(view.addresses.size)]
+
+    def semaphore(self, view: View, number: int = 0) -> Semaphore:
+        address = int(view.addresses.flat[number])
         if (view.buffer.key, address) not in self.semaphores:
             index = f"[{address}]" if view.buffer.memory.data.size > 2 else ""
             where = f" of device {self.device}" if len(self.machine.devices) > 1 else ""
@@ -98,10 +101,18 @@ class _Abandoned(Exception):
 
 
 class Machine:
-    """Every core of every device."""
+    """Every core of every device.
 
-    def __init__(self, devices: int, cores: int, finest_unit: int):
+    Attributes:
+        loads_trap, copies_trap: whether a load, and a DMA, that reads out of bounds is an error at
+            once. Otherwise it gives poison.
+    """
+
+    def __init__(
+        self, devices: int, cores: int, finest_unit: int, loads_trap: bool, copies_trap: bool
+    ):
         self.finest_unit = finest_unit
+        self.loads_trap, self.copies_trap = loads_trap, copies_trap
         self.types: dict[Hashable, sim.Type] = {}
         self.devices = [[Core(self, d, c) for c in range(cores)] for d in range(devices)]
         self.cores = [core for device in self.devices for core in device]

@@ -30,6 +30,7 @@ class Buffer:
     def __init__(self, memory: sim.Memory, name: str):
         self.memory, self.name = memory, name
         self.writers: np.ndarray | None = None  # The program that last stored each element.
+        self.inherited: _Inherited | None = None
 
     @classmethod
     def holding(cls, array: np.ndarray, name: str) -> Buffer:
@@ -47,6 +48,24 @@ class Buffer:
         return data.view(dtype).reshape(shape)
 
 
+class _Inherited:
+    """What a buffer's elements held before the running program first stored to them."""
+
+    def __init__(self, memory: sim.Memory):
+        self._memory, self._old = memory, sim.Memory(np.empty_like(memory.data))
+        self._heirs = np.zeros(memory.data.shape, np.int32)
+
+    def differs(self, program_number: int, indices: np.ndarray, raw: np.ndarray) -> np.ndarray:
+        """Takes a store before it changes memory."""
+        new = indices[self._heirs[indices] != program_number]
+        self._heirs[new] = program_number
+        self._old.data[new], self._old.poison[new] = (
+            self._memory.data[new],
+            self._memory.poison[new],
+        )
+        return (self._old.data[indices] != raw) | (self._old.poison[indices] != 0)
+
+
 def _shifts_in_byte(dtype: np.dtype) -> np.ndarray | None:
     width = sim.bit_width(dtype)
     return np.arange(0, 8, width, dtype=np.uint8) if width in (2, 4) else None
@@ -61,10 +80,12 @@ def _pack(array: np.ndarray) -> np.ndarray:
 
 
 class Gpu:
-    """The state of a launch."""
+    """The state of a launch. Unless `loads_trap`, a load out of bounds gives poison."""
 
-    def __init__(self, buffers: Sequence[Buffer], grid: Sequence[int], finds_races: bool):
-        self.buffers, self.grid = buffers, grid
+    def __init__(
+        self, buffers: Sequence[Buffer], grid: Sequence[int], finds_races: bool, loads_trap: bool
+    ):
+        self.buffers, self.grid, self.loads_trap = buffers, grid, loads_trap
         self.finds_races = finds_races and math.prod(grid) > 1
         self.program_id: Sequence[int] = (0, 0, 0)
         self.program_number = _NOBODY
@@ -87,6 +108,13 @@ class Gpu:
                 "earlier program made, and a GPU need not run a later one until this one ends",
                 "Release every lock, and let a program wait only for programs that have started.",
             )
+
+    def holds(self, addresses: np.ndarray) -> np.ndarray:
+        """Whether each address is inside its buffer."""
+        sizes = np.array([buffer.memory.data.nbytes for buffer in self.buffers])
+        numbers = np.clip(addresses >> _ADDRESS_BITS, 0, len(sizes) - 1)
+        offsets = addresses - ((2 * numbers + 1) << (_ADDRESS_BITS - 1))
+        return (offsets >= 0) & (offsets < sizes[numbers])
 
     def pointer_to(self, index: int) -> Tensor:
         # The middle of the buffer's range, so that a negative offset is still blamed on it.
@@ -164,6 +192,16 @@ def _add_pointer(op: Op, program: Program) -> Step:
     return step
 
 
+def _masking_over_reads(
+    op: Op, gpu: Gpu, pointer: Tensor, mask: Tensor | None, other: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A mask that also turns off the lanes that are out of bounds, and poison for those."""
+    mask = mask or Tensor(np.ones(pointer.data.shape, np.bool_))
+    outside = mask.data & (pointer.codes == 0) & ~gpu.holds(pointer.data)
+    poison = Tensor(bits.placeholder(op.type.dtype), np.asarray(Poison.OVER_READ.code(op)))
+    return Tensor(mask.data & ~outside, mask.poison), Tensor.select(Tensor(outside), poison, other)
+
+
 @HANDLERS.handles("tt.load")
 def _load(op: Op, program: Program) -> Step:
     masked_off = _masked_off(op)
@@ -172,6 +210,8 @@ def _load(op: Op, program: Program) -> Step:
         frame: Frame, pointer: Tensor, mask: Tensor | None = None, other: Tensor = masked_off
     ) -> Tensor:
         gpu = frame.state
+        if not gpu.loads_trap:
+            mask, other = _masking_over_reads(op, gpu, pointer, mask, other)
         access = _Access(op, program, gpu, pointer, mask)
         if op.attributes.get("isVolatile"):
             gpu.poll(op, program, access)
@@ -205,14 +245,15 @@ def _store(op: Op, program: Program) -> Step:
 def _record_writer(
     gpu: Gpu, buffer: Buffer, indices: np.ndarray, raw: np.ndarray, op: Op
 ) -> np.ndarray | None:
-    """Poisons the elements that programs write differently: on a GPU any of them may be last."""
+    """Poisons the elements that programs leave differently: on a GPU any of them may be last."""
     shared = gpu.written_by_others(buffer, indices)
     if buffer.writers is None:
         buffer.writers = np.zeros(buffer.memory.data.shape, np.int32)
     buffer.writers[indices] = np.where(shared, _SEVERAL, gpu.program_number)
     if not shared.any():
         return None
-    disputed = (buffer.memory.data[indices] != raw) | (buffer.memory.poison[indices] != 0)
+    buffer.inherited = buffer.inherited or _Inherited(buffer.memory)
+    disputed = buffer.inherited.differs(gpu.program_number, indices, raw)
     return sim.poison_where(shared & disputed, Poison.RACE, op)
 
 
