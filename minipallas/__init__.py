@@ -66,7 +66,7 @@ from .core.memory import HOST, MemoryRef, MemorySpace, semaphore
 from .core.meshes import kernel, lower_as_mlir
 from .core.refs import pad_ref
 from .core.selection import select_ref
-from .core.settings import force_interpret
+from .core.settings import force_cpu_path, force_interpret
 from .core.specs import (
     BlockDim,
     Blocked,
@@ -153,6 +153,7 @@ __all__ = [
     "enable_debug_checks",
     "enable_poison_buffers",
     "estimate_cost",
+    "force_cpu_path",
     "force_interpret",
     "get_target",
     "install",

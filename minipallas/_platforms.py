@@ -36,6 +36,8 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
 def _lower_whole(
     ctx: Any, launch: Launch, values: Sequence[Any], target: Target, platform: str
 ) -> Sequence[Any]:
+    if platform != "cpu" or compat.is_for_export(ctx) or compat.spans_unmapped_devices(ctx):
+        target = target.portable()
     pipeline, simulate = Pipeline(launch, target), launch.mode != "device" or platform == "cpu"
     try:
         if not simulate and (unshared := partitioning.gather_refusal(launch, target)):
@@ -64,7 +66,7 @@ def _lower_whole(
     with reporting_failures(launch, target.label):
         if launch.debug:
             print(launch.jaxpr, kernel_text(kernel), sep="\n")
-            if target.is_chip:
+            if not target.is_plain_jax:
                 print(target.emit(kernel))
         with compat.lowering_scope(any(map(is_64_bit, dtypes)), named_axes(launch.grid)):
             return compat.lower_fun(run, multiple_results=True)(ctx, *values)

@@ -440,6 +440,10 @@ def device_count(ctx: LoweringContext) -> int:
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
+def is_for_export(ctx: LoweringContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def uses_shardy() -> bool:
     return config.use_shardy_partitioner.value
 

@@ -14,7 +14,7 @@ from .effects import KernelEffect
 from .errors import MinipallasError
 from .grid import GridAxis
 from .location import Location
-from .settings import SIMULATORS, Mode
+from .settings import SIMULATORS, CpuPath, Mode
 from .specs import BlockDim, Buffered, CostEstimate, parallel_axes
 
 
@@ -122,6 +122,7 @@ class Launch:
     metadata: Mapping[str, str] | None
     debug: bool
     location: Location | None
+    cpu_path: CpuPath = None
     origins: tuple[tuple[int, int], ...] = ()
     gather: Gather | None = None
 

@@ -14,6 +14,7 @@ import jax
 from .errors import ArgumentError, OutOfScopeError
 
 ENVIRONMENT_VARIABLE = "MINIPALLAS_INTERPRET"
+_CPU_PATH_VARIABLE = "MINIPALLAS_CPU_PATH"
 _OVER_READS_VARIABLE = "MINIPALLAS_OVER_READS"
 
 
@@ -84,10 +85,13 @@ _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
 MODE_WORDS = (*_SWITCH_WORDS, *map(str, _MODE_NAMES))
 # What a simulator makes of a read out of bounds. With None, it raises where the chip may trap.
 OverReads = Literal["raise", "poison"] | None
+# How the CPU runs a kernel. With None, it takes whichever should be faster.
+CpuPath = Literal["native", "xla"] | None
 
 # These are part of jit's cache key, so a function compiled under other values is traced again.
 _forced_mode = jax.make_user_context(None)
 _over_reads = jax.make_user_context(None)
+_cpu_path = jax.make_user_context(None)
 rule_overlay = jax.make_user_context(None)
 
 
@@ -147,6 +151,27 @@ def force_interpret(
     chosen = _parse_over_reads(over_reads, "force_interpret", "over_reads") or _over_reads.value
     with _forced_mode(parse_mode(mode, "force_interpret", "mode")), _over_reads(chosen):
         yield
+
+
+def cpu_path() -> CpuPath:
+    """What `force_cpu_path` has chosen, or else the environment."""
+    word = os.environ.get(_CPU_PATH_VARIABLE, "").strip().lower() or None
+    return _cpu_path.value or _parse_cpu_path(word, "the environment", _CPU_PATH_VARIABLE)
+
+
+def _parse_cpu_path(value: Any, function: str, argument: str) -> CpuPath:
+    if value not in (None, "native", "xla"):
+        problem = f'is {value!r}, not "native" or "xla"'
+        raise ArgumentError(function=function, argument=argument, problem=problem)
+    return value
+
+
+def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
+    """Sends every kernel that runs on the CPU in this block down one path, "native" or "xla".
+
+    What native code does not cover still goes through XLA. None lifts an enclosing choice.
+    """
+    return _cpu_path(_parse_cpu_path(path, "force_cpu_path", "path"))
 
 
 def force_tpu_interpret_mode(

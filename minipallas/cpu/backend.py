@@ -1,4 +1,4 @@
-"""Registers the CPU backend."""
+"""Registers the CPU's backends. Native code claims no launch: the other hands it kernels."""
 
 from __future__ import annotations
 
@@ -24,4 +24,11 @@ def _targets() -> dict[str, Target]:
     return {"cpu": cpu_target()}
 
 
+def _native_targets() -> dict[str, Target]:
+    from .native.target import native_target
+
+    return {"native": native_target()}
+
+
+register(Backend(("native",), (), lambda launch, platform: None, _native_targets))
 register(Backend(("cpu",), ("cpu",), _claim, _targets))

@@ -28,7 +28,9 @@ from .checked.taint import TaintChecks
 from .devices.remote import lower_sync
 from .hints import HintLowering
 from .instrument import Instrumenter
+from .native.target import native_target
 from .options import Options
+from .paths import why_not_native
 from .xla import rules  # noqa: F401  (it fills the table)
 from .xla.runner import Runner
 from .xla.schedule import Schedule, plan
@@ -47,9 +49,24 @@ class ScheduledKernel(Kernel):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CpuTarget(Target):
+    """The path through XLA. `reason` says why a kernel takes it, once that is known."""
+
     options: Options = dataclasses.field(default_factory=Options)
+    reason: str | None = None
 
     is_chip: ClassVar[bool] = False
+    is_plain_jax: ClassVar[bool] = True
+
+    def portable(self) -> Target:
+        return self._because("as the code must be portable")
+
+    def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:
+        if reason := self.reason or why_not_native(launch, kernel):
+            return self._because(reason)
+        return dataclasses.replace(native_target(), fallback=lambda why: self._because(f"as {why}"))
+
+    def _because(self, reason: str) -> Target:
+        return dataclasses.replace(self, reason=reason)
 
     def for_launch(self, launch: Launch) -> Target:
         if launch.cooperating_cores > 1:
@@ -89,7 +106,7 @@ class CpuTarget(Target):
 
     def schedule(self, kernel: Kernel) -> str:
         assert isinstance(kernel, ScheduledKernel)
-        return str(kernel.plan)
+        return f"{kernel.plan}; through XLA, {self.reason}"
 
     def _plan(self, kernel: Kernel) -> Schedule:
         if any(buffer.symbolic_shape for buffer in kernel.buffers):

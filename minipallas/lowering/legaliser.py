@@ -89,11 +89,11 @@ class Legaliser(Rewriter):
         target = self._target
         dtypes = [x.type.dtype for x in op.results + op.operands]
         missing = next(itertools.filterfalse(target.matrix.holds, dtypes), None)
-        if missing is None and op.name == "constant" and op.result.ndim and target.is_chip:
+        if missing is None and op.name == "constant" and op.result.ndim and not target.is_plain_jax:
             return None
         reasons: list[str] = []
         native_dtypes: set[np.dtype] = set()
-        unmet = _unmet_parameter(op) if target.is_chip else None
+        unmet = None if target.is_plain_jax else _unmet_parameter(op)
         for rule in self._candidates(op.name):
             action = rule.action
             if (missing is not None or unmet) and rule not in self._overlay.rules:

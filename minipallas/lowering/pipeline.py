@@ -9,7 +9,13 @@ from typing import ClassVar
 import numpy as np
 
 from ..core import compat
-from ..core.errors import MinipallasError, UnsupportedKernelError
+from ..core.errors import (
+    MinipallasError,
+    RuleDepthError,
+    UnsupportedDtypeError,
+    UnsupportedKernelError,
+    UnsupportedOpError,
+)
 from ..core.grid import named_axes
 from ..core.launch import Launch, Operand
 from ..core.settings import InterpretParams, reserve_stack
@@ -80,12 +86,26 @@ class Pipeline:
         if not self.target.takes(kernel.compiler_params):
             self.refuse(_foreign_params(kernel, self.target))
             kernel = kernel.replace(compiler_params=None)
-        kernel = self.target.prepare(kernel, self)
+        kernel = self._prepare_for_target(kernel)
         if self.problems:
             return None
         for op in kernel.walk():
             assert op.rule and isinstance(op.rule.action, Native), f"a pass left {op.name} behind"
         return kernel
+
+    def _prepare_for_target(self, kernel: Kernel) -> Kernel:
+        usual, self.target = self.target, self.target.for_kernel(self.launch, kernel)
+        if self.target.name != usual.name:
+            saved = dict(self.stages), set(self.rules_used), self._collect
+            try:
+                self._collect = False
+                return self.target.prepare(kernel, self)
+            except (UnsupportedOpError, UnsupportedDtypeError, RuleDepthError) as problem:
+                self.target = self.target.after_refusal(problem) or usual
+                self.stages, self.rules_used, _ = saved
+            finally:
+                self._collect = saved[2]
+        return self.target.prepare(kernel, self)
 
     def _shared_stages(self) -> Iterator[Stage]:
         mode = self.launch.mode
@@ -127,7 +147,7 @@ class Pipeline:
         target, known = stage.target or self.target, len(self.problems)
         overlay = Overlay() if stage.only_new else self.overlay
         while True:
-            if target.is_chip:
+            if not target.is_plain_jax:
                 kernel = hoist_constants(kernel)
             legaliser = Legaliser(kernel, target, overlay, self.refuse, stage.only_new)
             kernel = legaliser.run()

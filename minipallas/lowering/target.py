@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from ..core.errors import MinipallasError
 from ..core.launch import Launch
 from .ir import Kernel
 from .matrix import CapabilityMatrix
@@ -25,7 +26,8 @@ class Target:
     Attributes:
         name: the backend, and the key of its rules.
         label: how errors name the chip, such as "TPU v5e".
-        is_chip: whether a kernel becomes a module for a vendor's compiler, and not plain JAX.
+        is_chip: whether a kernel becomes a module for a vendor's compiler.
+        is_plain_jax: whether it becomes plain JAX, which has array constants and every parameter.
         gathers: whether it gathers a sharded operand where it must, or refuses the call.
         exports_symbolic_shapes: whether its code for a kernel serves arrays of any size.
     """
@@ -34,6 +36,7 @@ class Target:
     label: str
     matrix: CapabilityMatrix
     is_chip: ClassVar[bool] = True
+    is_plain_jax: ClassVar[bool] = False
     gathers: ClassVar[bool] = True
     exports_symbolic_shapes: ClassVar[bool] = True
 
@@ -47,6 +50,18 @@ class Target:
     def for_launch(self, launch: Launch) -> Target:
         """The target that `launch` really gets when it is run here, given its interpret mode."""
         return self
+
+    def portable(self) -> Target:
+        """Itself, held to code that XLA can store, partition and run on any platform."""
+        return self
+
+    def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:
+        """The target to try first, once the shared stages have shown what the kernel does."""
+        return self
+
+    def after_refusal(self, problem: MinipallasError) -> Target | None:
+        """The target that takes over a kernel which this one refuses, if any does."""
+        return None
 
     def takes(self, compiler_params: Any) -> bool:
         return compiler_params is None or not self.is_chip or compiler_params.backend == self.name
@@ -64,7 +79,7 @@ class Target:
         return None
 
     def emit(self, kernel: Kernel) -> str:
-        """The text of the MLIR module for a prepared kernel."""
+        """The text of the module for a prepared kernel."""
         raise NotImplementedError
 
     def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:

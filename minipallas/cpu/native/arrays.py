@@ -130,7 +130,9 @@ def moved(
     atoms = () if fast is None or not x.reads else where[fast].terms
     own = [axis for axis, form in enumerate(every_position(shape)) if form.atom in atoms]
     axis = lane_axis(shape)
-    is_repeated = axis is None or all(every_position(shape)[axis].atom not in x.terms for x in where)
+    is_repeated = axis is None or all(
+        every_position(shape)[axis].atom not in x.terms for x in where
+    )
     if len(own) == 1 and own[0] != axis and not is_repeated:
         return dataclasses.replace(result, fast_axis=own[0])
     return result

@@ -19,7 +19,9 @@ def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None =
             return _copy_in_squares(accessor, target, source)
         for position, lanes in positions.vectors(shape, positions.width_for(shape)):
             point = Point(position, lanes)
-            accessor.write(target, position, lanes, source.at(point), mask and mask.at(point))
+            accessor.write(
+                target, position, lanes, source.at(point), mask.at(point) if mask else None
+            )
 
 
 def _crosses_rows(source: Array) -> bool:
@@ -51,7 +53,9 @@ def _copy_in_squares(accessor: Accessor, target: Window, source: Array) -> None:
                 turned = _transposed(code, [code.splat(x, width) for x in square])
                 for number, row in enumerate(turned[:rows]):
                     start = top + positions.unrolled(number)
-                    accessor.write(target, at(outer, start, left + Linear.of(written)), written, row)
+                    accessor.write(
+                        target, at(outer, start, left + Linear.of(written)), written, row
+                    )
 
 
 def _transposed(code: Code, rows: list[Reg]) -> list[Reg]:

@@ -10,7 +10,7 @@ import numpy as np
 from ...core import compat
 from .assembly import Code, Reg, integer
 
-_FLOATS = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
+_FLOATS: dict[np.dtype, str] = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 FLOAT_DTYPES = {kind: dtype for dtype, kind in _FLOATS.items()}
 
 

@@ -64,10 +64,15 @@ class Emitter:
         # What each op in progress has allocated, and the values of each open region.
         self._allocated: list[list[Memory]] = [[]]
         self._own: list[dict[Value, None]] = []
+        self._lent: set[Memory] = set()
 
-    def run(self, region: Region, args: Sequence[Array] = ()) -> list[Array]:
-        """The results stay valid only until memory is next written."""
+    def run(self, region: Region, args: Sequence[Array] = (), borrows: bool = False) -> list[Array]:
+        """The results stay valid only until memory is next written.
+
+        Unless it only `borrows` its arguments, the region may overwrite them.
+        """
         self._own.append({})
+        lent, self._lent = self._lent, self._lent.union(*(x.memories for x in args if borrows))
         for value, array in zip(region.args, args):
             if value in self.usage.last:
                 self._define(value, array)
@@ -77,6 +82,7 @@ class Emitter:
         self._allocated[-1] += {memory for result in results for memory in result.memories}
         for value in self._own.pop():
             del self.values[value]
+        self._lent = lent
         return results
 
     def array(self, value: Value) -> Array:
@@ -172,7 +178,9 @@ class Emitter:
     def assign(self, target: Window, source: Array, mask: Array | None = None) -> None:
         if source.window != target:
             source = self.apart_from(target.memory, source, target)
-            copy(self.accessor, target, source, mask and self.apart_from(target.memory, mask, target))
+            copy(
+                self.accessor, target, source, mask and self.apart_from(target.memory, mask, target)
+            )
 
     def may_overwrite(self, value: Value, op: Op) -> bool:
         """Whether `value` lies in workspace that nothing needs after `op`."""
@@ -180,12 +188,16 @@ class Emitter:
         if window is None or window.memory.is_ref or not window.is_whole:
             return False
         others = (x for key, x in self.values.items() if key is not value and isinstance(x, Array))
+        if window.memory in self._lent:
+            return False
         is_shared = any(window.memory in other.memories for other in others)
         return value in self._own[-1] and self.usage.last[value] is op and not is_shared
 
     # Faults
 
-    def fail(self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg) -> None:
+    def fail(
+        self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg
+    ) -> None:
         """Ends the call if `wrong` holds. Details are int32."""
         self.faults.append(Fault(error, op.location))
         blanks = [integer(0, "i32")] * (FAULT_DETAILS - len(details))

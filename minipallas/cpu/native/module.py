@@ -6,13 +6,10 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from ...core.specs import Element
 from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.linear import Linear
-from ...lowering.ir import ArrayType, Buffer, Kernel, Value
-from ...lowering.ir.indexing import all_written
+from ...lowering.ir import Buffer, Kernel, Value
 from ..options import ZEROED
 from .access import NOWHERE_DEFINITION
 from .arrays import filled
@@ -23,6 +20,7 @@ from .machines import Machine
 from .positions import every_position
 from .runtime import program_text
 from .schedule import Schedule
+from .signature import Signature
 from .usage import Usage
 from .windows import Memory, Window
 from .work import work_of
@@ -33,37 +31,27 @@ _WORK_PER_THREAD = 1 << 19
 
 @dataclasses.dataclass(frozen=True)
 class Module:
-    """The code takes the dynamic bounds, the device's number, and then one array for each memory.
-
-    Attributes:
-        arrays: for each of those last, the first buffer that it holds. Then comes the record of a
-            fault: its number from 1, its details, and the grid point, all as int32.
-        written: the positions in `arrays` of those that the code writes.
-    """
-
     text: str
-    arrays: tuple[Buffer, ...]
-    written: frozenset[int]
     faults: tuple[Fault, ...]
 
 
 def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module:
-    code = Code(machine)
-    arrays = tuple(x for x in kernel.buffers if x.role != "scratch" and x.alias is None)
+    code, signature = Code(machine), Signature.of(kernel, schedule)
     steps = (*(buffer.index_map for buffer in kernel.buffers), kernel.body)
     with code.function("internal i64 @count", "ptr") as (table,):
         code.line(f"ret {_count(code, _sizes(code, kernel, table), schedule.shared)}")
     with code.function("internal i1 @run", "ptr", "ptr", "i64", "i64") as parameters:
         table, workspace, first, end = parameters
-        skipped = kernel.num_dynamic_bounds + 1
-        *bases, record = (_entry(code, table, skipped + n) for n in range(len(arrays) + 1))
+        device, record = (_entry(code, table, kernel.num_dynamic_bounds + n) for n in range(2))
+        bases = {buffer: _entry(code, table, place) for buffer, place in signature.places.items()}
         emitter = Emitter(code, Usage(*steps), workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
-        emitter.device = code.impure(f"load i32, {_entry(code, table, skipped - 1)}", "i32")
-        whole = _whole_arrays(emitter, kernel, dict(zip(arrays, bases)))
+        emitter.device = code.impure(f"load i32, {device}", "i32")
+        whole = _whole_arrays(emitter, kernel, bases)
         filled_bytes = emitter.peak
+        zeroed = [x for x in kernel.with_role("scratch") if x.ref.space in ("semaphore", ZEROED)]
         with code.loop(first, end) as program:
-            _clear(emitter, [x for b, x in whole.items() if b.ref.space in ("semaphore", ZEROED)])
+            _clear(emitter, [whole[buffer] for buffer in zeroed])
             with _steps(emitter, schedule.shared, program):
                 _run_step(emitter, kernel, whole)
         code.line("ret i1 false")
@@ -71,18 +59,7 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
     _define_note_fault(code, len(kernel.grid))
     threads = max(1, min(work_of(kernel).total // _WORK_PER_THREAD, 2**31))
     text = program_text(machine, code.text(), emitter.peak, filled_bytes, threads)
-    changed = {_first_buffer(kernel, x) for x in kernel.buffers if x.role == "output"}
-    changed |= {x for x in arrays if x.ref in all_written(kernel.body)}
-    written = frozenset(number for number, x in enumerate(arrays) if x in changed)
-    return Module(text, arrays, written, tuple(emitter.faults))
-
-
-def record_type(kernel: Kernel) -> ArrayType:
-    return ArrayType((1 + FAULT_DETAILS + len(kernel.grid),), np.dtype(np.int32))
-
-
-def _first_buffer(kernel: Kernel, buffer: Buffer) -> Buffer:
-    return buffer if buffer.alias is None else kernel.buffers[buffer.alias]
+    return Module(text, tuple(emitter.faults))
 
 
 def _entry(code: Code, table: Reg, number: int) -> Reg:
@@ -160,8 +137,11 @@ def _block(emitter: Emitter, buffer: Buffer, array: Window) -> Window:
     source = []
     for axis, (dim, (value, index)) in enumerate(zip(buffer.block, indices)):
         size, extent = array.shape[axis], max(dim.block_size, 1)
-        is_element = isinstance(dim, Element)
-        useful = (-extent, size + dim.padding[0]) if is_element else (-1, size // extent + 1)
+        useful = (
+            (-extent, size + dim.padding[0])
+            if isinstance(dim, Element)
+            else (-1, size // extent + 1)
+        )
         start = block_start(dim, emitter.index(value, index, useful))
         source.append(start + own.get(axis, Linear(0)))
     return array.view(emitter.positions, buffer.ref.shape, tuple(source))

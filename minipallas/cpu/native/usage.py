@@ -27,6 +27,9 @@ class Usage:
         for region in regions:
             self._visit(region)
 
+    def is_used(self, value: Value) -> bool:
+        return bool(self._loops[value])
+
     def is_shared(self, value: Value) -> bool:
         """Whether an element would be computed more than once, unless it is stored."""
         return value in self._repeated or len(self._loops[value]) > 1

@@ -92,8 +92,8 @@ class Window:
         return self.view(positions, shape, source)
 
     def with_sizes(self, sizes: Sequence[Linear]) -> Window:
-        pairs = zip(sizes, every_position(self.shape), self.shape)
-        limits = (Limit(size - form - 1, most) for size, form, most in pairs if size.terms)
+        pairs = zip(sizes, every_position(self.shape))
+        limits = (Limit(size - form - 1, size.bounds[1]) for size, form in pairs if size.terms)
         return dataclasses.replace(self, limits=(*self.limits, *limits), sizes=tuple(sizes))
 
     def repacked(self, positions: Positions, shape: Sequence[int], dtype: np.dtype) -> Window:

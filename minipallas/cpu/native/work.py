@@ -29,7 +29,9 @@ def work_of(kernel: Kernel) -> Work:
 
 
 def _region_work(region: Region) -> int:
-    return sum(_own_work(op) + _rounds(op) * sum(map(_region_work, op.regions)) for op in region.ops)
+    return sum(
+        _own_work(op) + _rounds(op) * sum(map(_region_work, op.regions)) for op in region.ops
+    )
 
 
 def _rounds(op: Op) -> int:

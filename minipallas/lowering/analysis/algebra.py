@@ -46,7 +46,7 @@ class Algebra:
         if type_.holds(form.bounds):
             return form
         least = type_.bounds[0]
-        return self._divided(form - least, 1 << type_.bits)[1] + least
+        return self.divided(form - least, 1 << type_.bits)[1] + least
 
     def substituted(self, form: Linear, leaves: Mapping[Atom, Linear]) -> Linear:
         """`form` with other forms in place of some of its leaves."""
@@ -61,7 +61,7 @@ class Algebra:
                 continue
             args = [rebuilt(arg) for arg in atom.args]
             if isinstance(atom, Digit):
-                quotient, remainder = self._divided(args[0], atom.division.divisor)
+                quotient, remainder = self.divided(args[0], atom.division.divisor)
                 new[atom] = quotient if atom.is_quotient else remainder
             elif isinstance(atom, Computed) and atom.name in ("lt", "eq"):
                 new[atom] = self.compare(atom.name, *args)
@@ -109,7 +109,7 @@ class Algebra:
         for bounds, chosen in (((-n.constant, -1), 1), ((0, n.constant), 0)):
             if not Assumptions({rem: bounds}).imply((which, chosen)):
                 return None
-        return self._divided(x, n.constant)[1]
+        return self.divided(x, n.constant)[1]
 
     def _with_constant(self, name: str, x: Linear, number: int, type_: IntType) -> Linear | None:
         if name == "mul":
@@ -121,20 +121,20 @@ class Algebra:
         if name == "and":
             for mask in (number, type_.unsigned(~number)):
                 if mask >= 0 and not mask & (mask + 1):  # It keeps, or clears, just the low bits.
-                    low = self._divided(x, mask + 1)[1]
+                    low = self.divided(x, mask + 1)[1]
                     return low if mask == number else x - low
             return None
         if name in ("div", "rem"):
             if number <= 0 or x.bounds[0] < 0:  # Then it may not round down.
                 return None
-            quotient, remainder = self._divided(x, number)
+            quotient, remainder = self.divided(x, number)
             return quotient if name == "div" else remainder
         if not 0 <= number < type_.bits:
             return None
         if name == "shift_left":
             return x * (1 << number)
         reading = IntType(type_.bits, signed=name == "shift_right_arithmetic")
-        return self._divided(self.wrapped(x, reading), 1 << number)[0]
+        return self.divided(self.wrapped(x, reading), 1 << number)[0]
 
     # Atoms
 
@@ -157,7 +157,7 @@ class Algebra:
 
         return Linear.of(self._intern((name, args, type_), make))
 
-    def _divided(self, form: Linear, divisor: int) -> tuple[Linear, Linear]:
+    def divided(self, form: Linear, divisor: int) -> tuple[Linear, Linear]:
         """`divmod(form, divisor)`, for a positive divisor."""
         parts = {atom: truncated(factor, divisor) for atom, factor in form.terms.items()}
         whole = Linear(0, {atom: factor for atom, factor in parts.items() if factor})

@@ -1,0 +1,64 @@
+"""The custom call that carries a kernel's module to the handler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.hostcall import host_call
+from ...lowering.ir import Kernel
+from ..options import Options
+from . import runtime
+from .elements import is_nibble, is_signed
+from .emitter import FAULT_DETAILS, Fault
+from .machines import Machine
+from .module import build_module
+from .schedule import Schedule
+from .signature import Signature
+
+
+def launch(
+    kernel: Kernel, schedule: Schedule, machine: Machine, arrays: Sequence[Any]
+) -> list[Any]:
+    runtime.register()
+    module, signature = build_module(kernel, schedule, machine), Signature.of(kernel, schedule)
+    bounds = [jnp.asarray(bound, np.int32) for bound in arrays[: kernel.num_dynamic_bounds]]
+    names = tuple(name for name, _ in kernel.mesh)
+    device = lax.axis_index(names) if names and kernel.uses_the_mesh else np.int32(0)
+    record = jnp.zeros(1 + FAULT_DETAILS + len(kernel.grid), np.int32)
+    blanks = [
+        jnp.full(x.array.shape, Options().filler(x.ref))
+        for x in signature.given[len(kernel.operands) :]
+    ]
+    given = [x.astype(_carrier(x.dtype)) for x in (*arrays[len(bounds) :], *blanks)]
+    types = [
+        jax.ShapeDtypeStruct(x.array.shape, _carrier(x.array.dtype)) for x in signature.returned
+    ]
+    call = jax.ffi.ffi_call(
+        runtime.CUSTOM_CALL_TARGET, [record, *types], input_output_aliases=signature.aliases
+    )
+    record, *results = call(*bounds, device, record, *given, module=module.text)
+    if module.faults:
+        lax.cond(record[0] != 0, lambda: _report(module.faults, record), lambda: None)
+    return [result.astype(x.array.dtype) for result, x in zip(results, kernel.outputs)]
+
+
+def _carrier(dtype: np.dtype) -> np.dtype:
+    """XLA packs 4-bit integers, and the code gives each a byte."""
+    return np.dtype(np.int8 if is_signed(dtype) else np.uint8) if is_nibble(dtype) else dtype
+
+
+def _report(faults: Sequence[Fault], record: Any) -> None:
+    def fail(words: np.ndarray) -> list[np.ndarray]:
+        number, *rest = words.tolist()
+        fault, place = faults[number - 1], f"at grid point {tuple(rest[FAULT_DETAILS:])}"
+        problem = fault.error(place, *rest[:FAULT_DETAILS])
+        problem.location = fault.location
+        raise problem
+
+    host_call(fail, [record], [])

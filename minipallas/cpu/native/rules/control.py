@@ -1,0 +1,136 @@
+"""The grid, loops and branches. A scalar crosses their edges in a register, an array in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....core.errors import FailedCheckError
+from ....lowering.ir import Op, Region, Trait, Value, names_with
+from ....lowering.table import TABLE, defer
+from ..arrays import Array, filled
+from ..assembly import Variable
+from ..elements import register_kind
+from ..emitter import Emitter
+from ..windows import Window
+from .registry import BACKEND, emits
+
+_INT32 = np.dtype(np.int32)
+
+
+class _Slots:
+    """Where some values are kept from one region to the next."""
+
+    def __init__(self, context: Emitter, values: Sequence[Value]) -> None:
+        self._context, self._values = context, values
+        self._places: list[Variable | Window] = [
+            context.code.variable(register_kind(x.dtype))
+            if x.size == 1
+            else context.temporary(x.shape, x.dtype)
+            for x in values
+        ]
+
+    def get(self) -> list[Array]:
+        return [
+            self._context.load(place)
+            if isinstance(place, Window)
+            else filled(x.shape, x.dtype, place.get())
+            for x, place in zip(self._values, self._places)
+        ]
+
+    def set(self, arrays: Sequence[Array]) -> None:
+        """All change at once, though one's new contents may read another's old ones."""
+        context, pending = self._context, list(arrays)
+        for number, place in enumerate(self._places):
+            if isinstance(place, Variable):
+                place.set(context.scalar(pending[number]))
+            elif pending[number].window != place:
+                pending[number + 1 :] = [
+                    context.apart_from(place.memory, x) for x in pending[number + 1 :]
+                ]
+                context.assign(place, pending[number])
+
+
+@emits("program_id")
+def program_id(context: Emitter, op: Op) -> Array:
+    return filled((), _INT32, context.point[op.params["axis"]])
+
+
+@emits("num_programs")
+def num_programs(context: Emitter, op: Op) -> Array:
+    return filled((), _INT32, context.sizes[op.params["axis"]])
+
+
+@emits("device_id")
+def device_id(context: Emitter, op: Op) -> Array:
+    return filled((), _INT32, context.device)
+
+
+@emits("for")
+def counted_loop(
+    context: Emitter, op: Op, lower: Array, upper: Array, *carry: Array
+) -> list[Array]:
+    slots = _Slots(context, op.results)
+    slots.set(carry)
+    with context.code.loop(context.scalar(lower), context.scalar(upper)) as counter:
+        slots.set(context.run(op.regions[0], [filled((), lower.dtype, counter), *slots.get()]))
+    return slots.get()
+
+
+@emits("while")
+def while_loop(context: Emitter, op: Op, *carry: Array) -> list[Array]:
+    code, (test, body), slots = context.code, op.regions, _Slots(context, op.results)
+    slots.set(carry)
+    with code.forever() as exit_:
+        (goes_on,) = context.run(test, slots.get(), borrows=True)
+        with code.when(code.binary("xor", context.scalar(goes_on), 1)):
+            code.leave(exit_)
+        slots.set(context.run(body, slots.get()))
+    return slots.get()
+
+
+@emits("cond")
+def branch(context: Emitter, op: Op, index: Array) -> list[Array]:
+    code, slots = context.code, _Slots(context, op.results)
+    chosen = code.cast("zext", context.scalar(index), "i32")
+    for number, region in enumerate(op.regions):
+        if _does_anything(region):
+            with code.when(code.binary("icmp eq", chosen, number)):
+                slots.set(context.run(region))
+    return slots.get()
+
+
+def _does_anything(region: Region) -> bool:
+    return bool(region.ops or region.results)
+
+
+@emits("scope")
+def scope(context: Emitter, op: Op) -> list[Array]:
+    return context.run(op.regions[0])
+
+
+@emits(*names_with(Trait.HINT))
+def ignore_hint(context: Emitter, op: Op, x: Array) -> Array:
+    return x
+
+
+@emits("delay")
+def no_delay(context: Emitter, op: Op, nanoseconds: Array) -> None:
+    pass
+
+
+@emits(
+    "debug_check",
+    guard=lambda op, target: None if op.params["enabled"] and op.operands[0].size == 1 else "",
+)
+def debug_check(context: Emitter, op: Op, condition: Array) -> None:
+    message = op.params["message"]
+    context.fail(
+        op,
+        context.code.binary("xor", context.scalar(condition), 1),
+        lambda place, *_: FailedCheckError(check="a debug_check", detail=f"{message}, {place}"),
+    )
+
+
+TABLE.add(*(defer(op, "hints", BACKEND) for op in ("prng_seed", "prng_random_bits")))

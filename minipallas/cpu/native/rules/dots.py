@@ -1,0 +1,249 @@
+"""Matrix products. A tile of the result stays in registers while a panel of `rhs` goes by."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ....lowering.analysis.linear import Linear
+from ....lowering.expansions import dots
+from ....lowering.expansions.numerics import when
+from ....lowering.ir import Op
+from ....lowering.table import TABLE, expand, reject
+from ..arrays import Array, Point, mapped, moved, transposed
+from ..assembly import Code, Reg, type_text
+from ..capabilities import FLOATS
+from ..copies import copy
+from ..elements import literal
+from ..emitter import Emitter
+from ..machines import Machine
+from ..positions import Lanes, Position, replaced
+from ..windows import Window
+from .movement import reshaped
+from .registry import BACKEND, emits
+
+_INT16, _INT32, _FLOAT32 = map(np.dtype, ("int16", "int32", "float32"))
+# A panel has at most this many rows, so that it stays in the cache.
+_DEPTH = 512
+_ZERO = Linear(0)
+
+
+def _sizes(op: Op) -> tuple[int, ...]:
+    lhs, rhs = op.operands
+    return dots.matmul_sizes(lhs.shape, rhs.shape, op.params["dimension_numbers"])
+
+
+def _multiplies_pairs(op: Op, machine: Machine) -> bool:
+    """Whether the machine can add two products of such operands to each lane at once."""
+    lhs, rhs = (x.dtype for x in op.operands)
+    if lhs != rhs or _sizes(op)[2] % 2:
+        return False
+    if lhs == jnp.bfloat16:
+        has_it = machine.vectors == "AVX-512" and "avx512bf16" in machine.extensions
+        return has_it and _accumulator(op) == _FLOAT32
+    is_short = lhs in (np.int8, np.uint8, np.int16)
+    return is_short and _accumulator(op) == _INT32 and machine.vectors != "NEON"
+
+
+def _accumulator(op: Op) -> np.dtype:
+    return dots.accumulator_dtype(*(x.dtype for x in (*op.operands, op.result)))
+
+
+def _is_ready(op: Op, target: Any) -> str | None:
+    is_plain = all(x.dtype == op.result.dtype for x in op.operands)
+    is_ready = is_plain or _multiplies_pairs(op, target.machine)
+    return None if is_ready and op.result.dtype == _accumulator(op) else ""
+
+
+def _has_an_algorithm(op: Op) -> bool:
+    return isinstance(op.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+
+
+def _is_thin(op: Op) -> bool:
+    """With one column there is nothing to fill the lanes with but the sum's own terms."""
+    return _sizes(op)[3] == 1 or not all(_sizes(op))
+
+
+TABLE.add(
+    reject("dot_general", "it names an algorithm", target=BACKEND, guard=when(_has_an_algorithm)),
+    expand("dot_general", dots.by_multiplying, BACKEND, guard=when(_is_thin)),
+)
+
+
+@emits("dot_general", guard=_is_ready)
+def dot(context: Emitter, op: Op, lhs: Array, rhs: Array) -> Array:
+    (contracted, rhs_contracted), (batch, rhs_batch) = op.params["dimension_numbers"]
+    count, m, k, n = _sizes(op)
+    free = [a for a in range(len(lhs.shape)) if a not in (*contracted, *batch)]
+    rhs_free = [a for a in range(len(rhs.shape)) if a not in (*rhs_contracted, *rhs_batch)]
+    lhs = _as_matrices(context, lhs, [*batch, *free, *contracted], (count, m, k))
+    rhs = _as_matrices(context, rhs, [*rhs_batch, *rhs_contracted, *rhs_free], (count, k, n))
+    multiply_add = functools.partial(_multiply_add, context.code, lhs.dtype)
+    if lhs.dtype != op.result.dtype:
+        lhs, rhs = _in_pairs(context, lhs, 2), _in_pairs(context, rhs, 1)
+    if lhs.window is None or not lhs.window.is_plain:
+        lhs = context.store(lhs)
+    result = context.temporary((count, m, n), op.result.dtype)
+    _Product(context, lhs, rhs, result, multiply_add).emit()
+    return reshaped(context, context.load(result), op.result.shape)
+
+
+def _as_matrices(context: Emitter, x: Array, order: Sequence[int], shape: Sequence[int]) -> Array:
+    return reshaped(context, transposed(context.accessor, x, order), shape)
+
+
+def _in_pairs(context: Emitter, x: Array, axis: int) -> Array:
+    """As int32s that each hold two neighbours along `axis`, of 16 bits each."""
+    code, shape = context.code, (*x.shape[:axis], x.shape[axis] // 2, *x.shape[axis + 1 :])
+    if x.dtype.itemsize == 1:
+        widen = functools.partial(code.resize, kind="i16", signed=x.dtype == np.int8)
+        x = dataclasses.replace(mapped(widen, _INT16, [x]), fast_axis=x.fast_axis)
+    lies_along = x.fast_axis == axis or (x.fast_axis is None and axis == 2)
+    if lies_along and not (x.window and x.window.is_plain and x.window.strides[axis] == 2):  # type: ignore[index]
+        order = [0, 3 - axis, axis]
+        x = context.store(transposed(context.accessor, x, order))
+        x = transposed(context.accessor, x, order)
+
+    def half(number: int) -> Array:
+        return moved(
+            context.accessor, x, shape, lambda at: replaced(at, axis, at[axis] * 2 + number)
+        )
+
+    if lies_along and (evens := half(0).window):
+        return context.load(dataclasses.replace(evens, dtype=_INT32))
+
+    def join(low: Reg, high: Reg) -> Reg:
+        low, high = (code.cast("zext", each, "i32") for each in (low, high))
+        return code.binary("or", low, code.binary("shl", high, 16))
+
+    return dataclasses.replace(mapped(join, _INT32, [half(0), half(1)]), fast_axis=x.fast_axis)
+
+
+def _multiply_add(code: Code, dtype: np.dtype, x: Reg, y: Reg, total: Reg) -> Reg:
+    """`dtype` is that of the operands, before any were paired."""
+    if dtype in FLOATS:
+        return code.intrinsic("fma", x, y, total)
+    if dtype.itemsize >= 4:
+        return code.binary("add", total, code.binary("mul", x, y))
+    kind, width = "bfloat" if dtype == jnp.bfloat16 else "i16", total.width
+    x, y = (code.cast("bitcast", code.splat(each, width), kind, 2 * width) for each in (x, y))
+    if kind == "bfloat":
+        text = f"call {total.type} @llvm.x86.avx512bf16.dpbf16ps.512({total}, {x}, {y})"
+        return code.pure(text, "float", width, total, x, y)
+    name = "avx512.pmaddw.d.512" if width == 16 else "avx2.pmadd.wd"
+    sums = code.pure(
+        f"call {type_text('i32', width)} @llvm.x86.{name}({x}, {y})", "i32", width, x, y
+    )
+    return code.binary("add", total, sums)
+
+
+@dataclasses.dataclass
+class _Product:
+    """Of stacks of matrices. `lhs` lies plainly in memory, and `rhs` may be any recipe."""
+
+    context: Emitter
+    lhs: Array
+    rhs: Array
+    result: Window
+    multiply_add: Callable[[Reg, Reg, Reg], Reg]
+
+    def __post_init__(self) -> None:
+        machine, (_, m, n) = self.context.code.machine, self.result.shape
+        self.width = machine.lanes * 4 // self.result.dtype.itemsize
+        vectors = min(-(-n // self.width), machine.registers // 8)
+        self.columns = vectors * self.width
+        # One register is for the element of `lhs`, and one is spare.
+        most = min((machine.registers - 2) // vectors - 1, 12)
+        self.rows = -(-m // -(-m // most))
+
+    def emit(self) -> None:
+        context, positions, (count, m, n) = self.context, self.context.positions, self.result.shape
+        k = self.lhs.shape[2]
+        panel = None
+        if self._needs_packing():
+            panel = context.temporary((1, min(k, _DEPTH), self.columns), self.rhs.dtype)
+        if k > _DEPTH:
+            zero = literal(0, self.result.dtype)
+            context.assign(self.result, Array(self.result.shape, self.result.dtype, lambda _: zero))
+        with context.code.nest():
+            for matrix in positions.steps(count):
+                for first, depth in positions.tiles(k, _DEPTH):
+                    for left, columns in positions.tiles(n, self.columns):
+                        part = self._panel(panel, (matrix, first, left), (1, depth, columns))
+                        for top, rows in positions.tiles(m, self.rows):
+                            self._tile(part, (matrix, top, left), rows, first)
+
+    def _needs_packing(self) -> bool:
+        """Rows that lie far apart crowd each other out of the cache, if they are read again."""
+        window, size = self.rhs.window, self.rhs.dtype.itemsize
+        if window is None or window.strides is None or window.strides[2] != size:
+            return True
+        is_read_again = self.result.shape[1] > 2 * self.rows
+        return not window.is_plain or (is_read_again and window.strides[1] > self.columns * size)
+
+    def _panel(self, panel: Window | None, starts: Position, shape: tuple[int, ...]) -> Array:
+        accessor = self.context.accessor
+        part = moved(accessor, self.rhs, shape, lambda at: [*map(Linear.__add__, starts, at)])
+        if panel is None:
+            return part
+        window = panel.part(self.context.positions, (_ZERO,) * 3, shape)
+        copy(accessor, window, part)
+        return self.context.load(window)
+
+    def _tile(self, panel: Array, corner: Position, rows: int, first: Linear) -> None:
+        code, positions, accessor = self.context.code, self.context.positions, self.context.accessor
+        (matrix, top, left), (_, depth, columns) = corner, panel.shape
+        zero = literal(0, self.result.dtype)
+        vectors = [
+            (positions.unrolled(start), Lanes(self.width, min(self.width, columns - start)))
+            for start in range(0, columns, self.width)
+        ]
+        lines = [top + positions.unrolled(row) for row in range(rows)]
+        places = [
+            [((matrix, line, left + start + Linear.of(lanes)), lanes) for start, lanes in vectors]
+            for line in lines
+        ]
+        totals = [[code.variable(zero.kind, self.width) for _ in vectors] for _ in lines]
+        cells = list(zip(itertools.chain(*totals), itertools.chain(*places)))
+        for total, place in cells:
+            total.set(accessor.read(self.result, *place) if self.lhs.shape[2] > _DEPTH else zero)
+        for step in positions.steps(depth):
+            points = (Point((_ZERO, step, start + Linear.of(x)), x) for start, x in vectors)
+            row = [code.splat(panel.at(point), self.width) for point in points]
+            for line, own in zip(lines, totals):
+                element = self.lhs.at(Point((matrix, line, first + step)))
+                for vector, total in zip(row, own):
+                    total.set(self.multiply_add(element, vector, total.get()))
+        for total, place in cells:
+            accessor.write(self.result, *place, total.get())
+
+
+def keep_operands(lhs: Any, rhs: Any, **params: Any) -> Any:
+    return dots.in_dtype(lhs.dtype, lhs, rhs, **params)
+
+
+def widen_operands(lhs: Any, rhs: Any, **params: Any) -> Any:
+    result = dots.result_type(
+        lhs, rhs, params["dimension_numbers"], params["preferred_element_type"]
+    )
+    return dots.in_dtype(
+        dots.accumulator_dtype(lhs.dtype, rhs.dtype, result.dtype), lhs, rhs, **params
+    )
+
+
+def _only_the_result_is_narrow(op: Op, target: Any) -> str | None:
+    is_narrow = op.result.dtype != _accumulator(op)
+    return None if is_narrow and _multiplies_pairs(op, target.machine) else ""
+
+
+TABLE.add(
+    expand("dot_general", keep_operands, BACKEND, guard=_only_the_result_is_narrow),
+    expand("dot_general", widen_operands, BACKEND),
+)

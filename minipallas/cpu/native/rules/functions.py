@@ -1,0 +1,151 @@
+"""Functions of floats. Those of float32 are polynomials on vectors, and the rest call libm.
+
+As in XLA's own code, a subnormal number counts as zero.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jax import lax
+
+from ....lowering.expansions.numerics import when
+from ....lowering.ir import Op
+from ..assembly import Code, Reg, integer
+from ..elements import number
+from .registry import per_element
+
+_LN2 = math.log(2)
+_LN2_HIGH = float(np.float32(_LN2))
+_MANTISSA = 23
+# Added to a float32 of under 2**22, this leaves the nearest integer in the low bits.
+_ROUNDER = 1.5 * 2**_MANTISSA
+_LEAST_NORMAL = 2.0**-126
+# Up to here, an angle is reduced in float64 with bits to spare.
+_LARGEST_ANGLE = 2.0**24
+_HALF_PI_REST = 6.123233995736766e-17  # What float64 loses of pi / 2.
+
+
+def _series(terms: Callable[[int], float], low: float, high: float, degree: int) -> list[float]:
+    """The coefficients, lowest first, of the polynomial that interpolates a power series."""
+    exact = np.polynomial.Polynomial([terms(power) for power in range(60)])
+    fit = np.polynomial.Chebyshev.interpolate(exact, degree, (low, high))
+    return np.real(fit.convert(kind=np.polynomial.Polynomial).coef).tolist()
+
+
+@functools.cache
+def _coefficients() -> dict[str, list[float]]:
+    """Each is of what a function has left after its first terms, which are added exactly."""
+    quarter = (math.pi / 4) ** 2
+    return {
+        "exp": _series(lambda n: 1 / math.factorial(n + 2), -_LN2 / 2, _LN2 / 2, 4),
+        "log": _series(lambda n: (-1) ** n / (n + 3), 0.5**0.5 - 1, 2**0.5 - 1, 8),
+        "sin": _series(lambda n: -((-1) ** n) / math.factorial(2 * n + 3), 0, quarter, 3),
+        "cos": _series(lambda n: -((-1) ** n) / math.factorial(2 * n + 2), 0, quarter, 3),
+    }
+
+
+def _fma(code: Code, x: Reg, y: Reg | float, z: Reg | float) -> Reg:
+    return code.intrinsic("fma", x, *(v if isinstance(v, Reg) else number(v, x) for v in (y, z)))
+
+
+def _with(code: Code, opcode: str, x: Reg, y: float) -> Reg:
+    return code.binary(opcode, x, number(y, x))
+
+
+def _horner(code: Code, x: Reg, coefficients: Sequence[float]) -> Reg:
+    total = number(coefficients[-1], x)
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(code, total, x, coefficient)
+    return total
+
+
+@per_element("exp", "exp2", cost=16, dtypes="float32")
+def exponential(code: Code, op: Op, x: Reg) -> Reg:
+    """2**n * e**rest, where n is added straight to the exponent's bits."""
+    unit = _LN2 if op.name == "exp" else 1.0
+    rounded = _fma(code, x, 1 / unit, _ROUNDER)
+    n = _with(code, "fsub", rounded, _ROUNDER)
+    if op.name == "exp":
+        rest = _fma(code, n, _LN2_HIGH - _LN2, _fma(code, n, -_LN2_HIGH, x))
+    else:
+        rest = _with(code, "fmul", code.binary("fsub", x, n), _LN2)
+    power = code.cast("bitcast", _horner(code, rest, [1, 1, *_coefficients()["exp"]]), "i32")
+    exponent = code.binary("shl", code.cast("bitcast", rounded, "i32"), _MANTISSA)
+    result = code.cast("bitcast", code.binary("add", power, exponent), "float")
+    result = code.select(_with(code, "fcmp olt", x, -126 * unit), number(0, x), result)
+    is_too_large = _with(code, "fcmp uge", x, 128 * unit)  # Or NaN.
+    return code.select(is_too_large, _with(code, "fadd", x, math.inf), result)
+
+
+@per_element("log", cost=24, dtypes="float32")
+def logarithm(code: Code, op: Op, x: Reg) -> Reg:
+    """x is 2**n * (1 + f), with 1 + f between the square roots of a half and of 2."""
+    bits, root = code.cast("bitcast", x, "i32"), int(np.float32(0.5**0.5).view(np.int32))
+    exponent = code.binary("ashr", code.binary("sub", bits, root), _MANTISSA)
+    scaled = code.binary("sub", bits, code.binary("shl", exponent, _MANTISSA))
+    f = _with(code, "fsub", code.cast("bitcast", scaled, "float"), 1)
+    n, series = code.cast("sitofp", exponent, "float"), [-0.5, *_coefficients()["log"]]
+    small = _fma(
+        code,
+        n,
+        _LN2 - _LN2_HIGH,
+        _fma(code, code.binary("fmul", f, f), _horner(code, f, series), f),
+    )
+    result = _fma(code, n, _LN2_HIGH, small)
+    is_negative = _with(code, "fcmp ole", x, -_LEAST_NORMAL)
+    odd = code.select(is_negative, number(math.nan, x), number(-math.inf, x))
+    result = code.select(_with(code, "fcmp olt", x, _LEAST_NORMAL), odd, result)
+    return code.select(_with(code, "fcmp olt", x, math.inf), result, x)
+
+
+@per_element("sin", "cos", cost=30, dtypes="float32")
+def sine(code: Code, op: Op, x: Reg) -> Reg:
+    wide = code.cast("fpext", x, "double")
+    rounded = _fma(code, wide, 2 / math.pi, 1.5 * 2**52)
+    turns = _with(code, "fsub", rounded, 1.5 * 2**52)
+    reduced = _fma(code, turns, -_HALF_PI_REST, _fma(code, turns, -math.pi / 2, wide))
+    rest = code.cast("fptrunc", reduced, "float")
+    square = code.binary("fmul", rest, rest)
+    cube = code.binary("fmul", square, rest)
+    odd = _fma(code, cube, _horner(code, square, _coefficients()["sin"]), rest)
+    odd = code.select(_with(code, "fcmp oeq", x, 0), x, odd)
+    even = _horner(code, square, [1, *_coefficients()["cos"]])
+    quadrant = code.cast("trunc", code.cast("bitcast", rounded, "i64"), "i32")
+    quadrant = code.binary("add", quadrant, int(op.name == "cos"))
+    size = code.cast("bitcast", code.select(code.cast("trunc", quadrant, "i1"), even, odd), "i32")
+    sign = code.binary("and", code.binary("shl", quadrant, 30), integer(2**31, "i32"))
+    result = code.variable("float", x.width)
+    result.set(code.cast("bitcast", code.binary("xor", size, sign), "float"))
+    is_moderate = code.every(_with(code, "fcmp ule", code.intrinsic("fabs", x), _LARGEST_ANGLE))
+    with code.when(code.binary("xor", is_moderate, 1)):
+        result.set(code.impure(f"call {x.type} @llvm.{op.name}({x})", "float", x.width))
+    return result.get()
+
+
+@per_element("floor", "ceil", "fma")
+def instruction(code: Code, op: Op, *operands: Reg) -> Reg:
+    return code.intrinsic(op.name, *operands)
+
+
+@per_element("round")
+def round_(code: Code, op: Op, x: Reg) -> Reg:
+    is_to_even = op.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return code.intrinsic("roundeven" if is_to_even else "round", x)
+
+
+@per_element("sqrt", cost=8)
+def square_root(code: Code, op: Op, x: Reg) -> Reg:
+    return code.intrinsic("sqrt", x)
+
+
+@per_element(
+    *("exp", "exp2", "log", "sin", "cos", "pow"),
+    cost=100,
+    guard=when(lambda op: op.operands[-1].dtype == op.result.dtype),
+)
+def library_call(code: Code, op: Op, *operands: Reg) -> Reg:
+    return code.intrinsic(op.name, *operands)

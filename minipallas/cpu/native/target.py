@@ -1,0 +1,69 @@
+"""The native target: its passes, in order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from ...core.errors import MinipallasError
+from ...lowering.ir import Kernel
+from ...lowering.passes.axis_splitting import split_axis
+from ...lowering.passes.snapshots import snapshot_stale_inputs
+from ...lowering.stages import Legalise, Pass, Stage
+from ...lowering.target import Target
+from ..hints import HintLowering
+from ..options import Options
+from . import call, rules  # noqa: F401  (the rules fill the table)
+from .capabilities import MATRIX
+from .machines import AVX2, Machine, host
+from .module import build_module
+from .schedule import plan
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NativeTarget(Target):
+    """`fallback` makes the target that takes over, from the reason why this one cannot serve."""
+
+    machine: Machine = AVX2
+    fallback: Callable[[str], Target] | None = None
+
+    is_chip: ClassVar[bool] = False
+    exports_symbolic_shapes: ClassVar[bool] = False
+
+    def after_refusal(self, problem: MinipallasError) -> Target | None:
+        return self.fallback and self.fallback(problem.summary)
+
+    def stages(self, kernel: Kernel) -> Iterator[Stage]:
+        yield Pass("snapshots", snapshot_stale_inputs)
+        yield Pass("axes", _split_axes)
+        yield Legalise()
+        if _draws_random_bits(kernel):
+            yield Pass("hints", lambda kernel: HintLowering(kernel, Options()).run())
+            yield Legalise(only_new=True)
+
+    def schedule(self, kernel: Kernel) -> str:
+        return f"native code for {self.machine.vectors}: {plan(kernel)}"
+
+    def emit(self, kernel: Kernel) -> str:
+        return build_module(kernel, plan(kernel), self.machine).text
+
+    def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
+        return call.launch(kernel, plan(kernel), self.machine, arrays)
+
+
+def _draws_random_bits(kernel: Kernel) -> bool:
+    return any(op.name in ("prng_seed", "prng_random_bits") for op in kernel.body.walk())
+
+
+def _split_axes(kernel: Kernel) -> Kernel:
+    """Takes a flat axis apart, where that gives threads something to share."""
+    for axis in reversed(range(len(kernel.grid))):
+        split = split_axis(kernel, axis)
+        if split is not None and plan(split).programs > plan(kernel).programs:
+            kernel = split
+    return kernel
+
+
+def native_target(machine: Machine | None = None) -> NativeTarget:
+    return NativeTarget("native", "the CPU's native code", MATRIX, machine or host() or AVX2)

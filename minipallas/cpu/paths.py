@@ -1,0 +1,55 @@
+"""Chooses between the CPU's two paths: native code, and plain JAX through XLA."""
+
+from __future__ import annotations
+
+from ..core.launch import Launch
+from ..lowering.ir import Kernel, Trait
+from .native.machines import host
+from .native.schedule import plan
+from .native.work import work_of
+
+# Tests compare small calls bit for bit with plain JAX, and these take under a millisecond anyway.
+LEAST_WORK = 1 << 21
+# XLA takes seconds to compile this many, however small they are.
+_MANY_COPIES = 8
+# XLA shares an op of this much work among its threads, and we share only programs.
+_LARGE_OP = 1 << 19
+_FEW_PROGRAMS = 2
+
+
+def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
+    """The reason to stay with XLA. Without one, native code is tried, and may still refuse."""
+    machine = host()
+    if launch.cpu_path == "xla":
+        return "as asked"
+    if launch.mode not in ("device", "cpu"):
+        return "for checked mode"
+    if _has_rules_for_xla(launch):
+        return "for your rules"
+    if machine is None:
+        return 'as the extra "native" is not installed'
+    if machine.vectors is None or not (machine.is_proven or launch.cpu_path):
+        return "as native code is not made for this machine"
+    if launch.cpu_path == "native":
+        return None
+    if sum(op.name == "dma_start" for op in kernel.body.walk()) >= _MANY_COPIES:
+        return None
+    work = work_of(kernel)
+    if work.total < LEAST_WORK:
+        return "as the call is small"
+    if work.largest >= _LARGE_OP and plan(kernel).programs < _FEW_PROGRAMS:
+        return "which shares large ops among threads"
+    slow = (
+        op
+        for op in kernel.body.walk()
+        if op.has(Trait.REORDERS) or op.name == "conv_general_dilated"
+    )
+    return next((f"whose {op.name} is faster" for op in slow if op.results[0].size > 1024), None)
+
+
+def _has_rules_for_xla(launch: Launch) -> bool:
+    overlay = launch.overlay
+    return overlay is not None and (
+        any(rule.target == "cpu" for rule in overlay.rules)
+        or any(target.name == "cpu" for target in overlay.targets)
+    )
