@@ -19,7 +19,7 @@ from ..lowering.matrix import CapabilityMatrix
 from ..lowering.passes.axis_splitting import split_axis
 from ..lowering.passes.snapshots import snapshot_stale_inputs
 from ..lowering.stages import Check, Legalise, Pass, Stage
-from ..lowering.table import has_ops_for
+from ..lowering.table import Overlay, has_ops_for
 from ..lowering.target import Target
 from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
@@ -28,7 +28,7 @@ from .checked.taint import TaintChecks
 from .devices.remote import lower_sync
 from .hints import HintLowering
 from .instrument import Instrumenter
-from .native.target import native_target
+from .native.target import NativeTarget, native_target
 from .options import Options
 from .paths import why_not_native
 from .xla import rules  # noqa: F401  (it fills the table)
@@ -63,7 +63,9 @@ class CpuTarget(Target):
     def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:
         if reason := self.reason or why_not_native(launch, kernel):
             return self._because(reason)
-        return dataclasses.replace(native_target(), fallback=lambda why: self._because(f"as {why}"))
+        given = (x for x in (launch.overlay or Overlay()).targets if isinstance(x, NativeTarget))
+        native = next(given, None) or native_target()
+        return dataclasses.replace(native, fallback=lambda why: self._because(f"as {why}"))
 
     def _because(self, reason: str) -> Target:
         return dataclasses.replace(self, reason=reason)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ....lowering.analysis.linear import Linear
-from ....lowering.expansions.reductions import greatest, least
+from ....lowering.expansions.reductions import greatest, least, multiply_in_runs
 from ....lowering.ir import Op
-from ....lowering.table import TABLE, own_row, widen
+from ....lowering.table import TABLE, expand, own_row, widen
 from ..arrays import Array, Point
 from ..assembly import Code, Reg
+from ..capabilities import FLOAT8
 from ..elements import literal
 from ..emitter import Emitter
 from ..positions import Lanes, lane_axis, replaced
@@ -129,4 +130,5 @@ def _scan_along_lanes(
             total.set(code.shuffle(value, value, [0 if back else count - 1]))
 
 
+TABLE.add(expand("reduce_prod", multiply_in_runs, BACKEND, FLOAT8))
 TABLE.add(*(widen(op, BACKEND) for op in (*_REDUCTIONS, *_SCANS)))
