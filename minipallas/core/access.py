@@ -14,6 +14,7 @@ from .dtypes import is_float
 from .effects import KERNEL_PRIMITIVES, kernel_primitive
 from .errors import ArgumentError
 from .refs import View, as_view
+from .selection import takes_selected_refs
 
 _load = kernel_primitive("masked_load", writes=False)
 _swap = kernel_primitive("masked_swap")
@@ -60,6 +61,7 @@ def _stored(value: Any, view: View, function: str, argument: str = "val") -> Any
     return _broadcast(value, view, function, argument)
 
 
+@takes_selected_refs
 def load(
     ref: Any,
     index: Any = None,
@@ -83,6 +85,7 @@ def load(
     )[0]
 
 
+@takes_selected_refs
 def swap(
     ref: Any, index: Any, val: Any, *, mask: Any = None, eviction_policy: str | None = None
 ) -> Any:
@@ -102,6 +105,7 @@ def store(
 def _atomic_update(kind: str, meaning: str, integer_only: bool = False) -> Callable[..., Any]:
     name = f"atomic_{kind}"
 
+    @takes_selected_refs
     def update(x_ref_or_view: Any, idx: Any, val: Any, *, mask: Any = None) -> Any:
         view = _view(x_ref_or_view, idx, name)
         if integer_only and is_float(view.dtype):
@@ -124,6 +128,7 @@ atomic_or = _atomic_update("or", "its bitwise or with `val`", integer_only=True)
 atomic_xor = _atomic_update("xor", "its bitwise xor with `val`", integer_only=True)
 
 
+@takes_selected_refs
 def atomic_cas(ref: Any, cmp: Any, val: Any) -> Any:
     """Atomically sets `ref` to `val` where it equals `cmp`, and returns the old value."""
     view = as_view(ref, "atomic_cas")

@@ -59,6 +59,8 @@ class EagerRunner:
         if jax.config.jax_disable_jit:
             return None
         leaves, tree = jax.tree.flatten(args)
+        if any(isinstance(leaf, compat.TransformedRef) for leaf in leaves):
+            return None  # A view of a ref has no type, though jit takes it.
         try:
             avals = list(map(jax.typeof, leaves))
         except (TypeError, OverflowError):

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from .blocks import is_index
 from .errors import ArgumentError
-from .refs import is_ref
+from .refs import describe, is_ref
+
+_Arguments = ParamSpec("_Arguments")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,6 +31,20 @@ class SelectedRef:
     @property
     def dtype(self) -> Any:
         return self.refs[0].dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"the result of select_ref ({describe(self)})"
 
     @property
     def at(self) -> _Views:
@@ -46,6 +64,18 @@ class SelectedRef:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         with_chosen(lambda ref: ref.__setitem__(index, value), self)
+
+    def get(self, idx: Any = ()) -> Any:
+        return self[idx]
+
+    def set(self, value: Any, idx: Any = ()) -> None:
+        self[idx] = value
+
+    def swap(self, value: Any, idx: Any = ()) -> Any:
+        return with_chosen(lambda ref: jax.ref.swap(ref, idx, value), self)
+
+    def addupdate(self, value: Any, idx: Any = ()) -> None:
+        with_chosen(lambda ref: jax.ref.addupdate(ref, idx, value), self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,3 +125,16 @@ def with_chosen(fn: Callable[..., Any], *args: Any) -> Any:
 
     branches = [functools.partial(branch, choice) for choice in range(len(first.refs))]
     return lax.switch(jnp.asarray(first.index), branches)
+
+
+def takes_selected_refs(fn: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """Lets any argument of an op be a `SelectedRef`."""
+
+    @functools.wraps(fn)
+    def op(*args: Any, **kwargs: Any) -> Any:
+        def apply(*chosen: Any) -> Any:
+            return fn(*chosen[: len(args)], **dict(zip(kwargs, chosen[len(args) :])))
+
+        return with_chosen(apply, *args, *kwargs.values())
+
+    return op

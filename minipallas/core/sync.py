@@ -20,7 +20,7 @@ from .errors import ArgumentError
 from .grid import is_axis_name
 from .memory import SemaphoreType, TpuMemorySpace, dma_semaphore, scratch_aval
 from .refs import View, as_view
-from .selection import SelectedRef, with_chosen
+from .selection import SelectedRef, takes_selected_refs, with_chosen
 
 _signal = kernel_primitive("semaphore_signal")
 _wait = kernel_primitive("semaphore_wait")
@@ -112,6 +112,7 @@ def _semaphore(sem: Any, function: str, argument: str = "sem", allows_dma: bool 
     return view
 
 
+@takes_selected_refs
 def semaphore_signal(
     sem_or_view: Any,
     inc: Any = 1,
@@ -131,12 +132,14 @@ def semaphore_signal(
     )
 
 
+@takes_selected_refs
 def semaphore_wait(sem_or_view: Any, value: Any = 1, *, decrement: bool = True) -> None:
     """Waits until a semaphore reaches `value`, and subtracts that unless told not to."""
     sem = _semaphore(sem_or_view, "semaphore_wait")
     _wait([sem, jnp.asarray(value, jnp.int32)], decrement=decrement)
 
 
+@takes_selected_refs
 def semaphore_read(sem_or_view: Any) -> Any:
     """A semaphore's count, as an int32."""
     sem = _semaphore(sem_or_view, "semaphore_read", allows_dma=True)

@@ -7,6 +7,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
+from minipallas import triton as plt
 from tests.helpers import copy_kernel, ramp
 
 MODES = [True, "checked", "mosaic", "triton"]
@@ -89,3 +90,47 @@ def test_selected_refs_must_be_alike():
     call = pl.pallas_call(lambda a, b: pl.select_ref(a[0], a, b), ramp(4))
     with pytest.raises(pl.ArgumentError, match=r"float32\[4\], int32\[4\]"):
         call(ramp(4, dtype=np.int32))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="only traced refs have views there")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_view_in_eager_code(mode):
+    x = ramp(2, 8, 128)
+    ref, negate = jax.new_ref(x), pl.pallas_call(lambda ref: ref.set(-ref[...]), (), interpret=mode)
+    for row in 0, 1, 0:
+        negate(ref.at[row])
+    np.testing.assert_array_equal(ref[...], [x[0], -x[1]])
+
+
+USES = {
+    "methods": lambda ref: (ref.set(ref.swap(ref.get() + 1)), ref.addupdate(ref[...])),
+    "sizes": lambda ref: ref.set(ref[...] * (ref.ndim * ref.size // len(ref) // 128)),
+    "triton": lambda ref: plt.store(ref, 2 * plt.load(ref), mask=ref[...] > 0),
+    "tpu": lambda ref: pltpu.store(ref, 2 * pltpu.load(ref)),
+    "atomic": lambda ref: plt.atomic_add(ref, ..., ref[...]),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_selected_ref_is_used_like_any_other(use):
+    def kernel(which_ref, a_ref, b_ref):
+        use(pl.select_ref(which_ref[0], a_ref, b_ref))
+
+    x = np.abs(ramp(8, 128))
+    a, b = jax.new_ref(x), jax.new_ref(x)
+    pl.pallas_call(kernel, ())(np.int32([1]), a, b)
+    np.testing.assert_array_equal([a[...], b[...]], [x, 2 * x])
+
+
+@pytest.mark.parametrize("mode", [True, "mosaic"])
+def test_a_selected_semaphore(mode):
+    def kernel(which_ref, out_ref, first, second):
+        chosen = pl.select_ref(which_ref[0], first, second)
+        pl.semaphore_signal(chosen, 3)
+        out_ref[0], out_ref[1] = pl.semaphore_read(first), pl.semaphore_read(chosen)
+        pl.semaphore_wait(chosen, 3)
+
+    smem, scratch = pl.BlockSpec(memory_space=pltpu.SMEM), [pltpu.SemaphoreType.REGULAR] * 2
+    options = dict(in_specs=[smem], out_specs=smem, scratch_shapes=scratch, interpret=mode)
+    got = pl.pallas_call(kernel, np.int32([0, 0]), **options)(np.int32([1]))
+    np.testing.assert_array_equal(got, [0, 3])
