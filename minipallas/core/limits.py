@@ -29,8 +29,20 @@ def check_rank(rank: int, function: str, what: str, location: Location | None = 
         )
 
 
+def check_static(aval: Any, function: str, what: str, location: Location | None = None) -> None:
+    """Under `jax.export` only a call's operands may have symbolic sizes."""
+    if any(map(jax.export.is_symbolic_dim, getattr(aval, "shape", ()))):
+        raise ArgumentError(
+            function=function,
+            argument=what,
+            problem=f"has the symbolic shape {aval.shape}, but sizes in a kernel must be static",
+            remedy="Give it the size of a block, or export for each shape.",
+            location=location,
+        )
+
+
 def is_large(aval: Any) -> bool:
-    """Whether it has enough elements to need `check_allocation`, which is slower."""
+    """Whether it may have enough elements to need `check_allocation`, which is slower."""
     size = math.prod(getattr(aval, "shape", ()))
     return not isinstance(size, int) or size >= BYTES_LIMIT // _WIDEST_ELEMENT
 

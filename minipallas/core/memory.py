@@ -12,7 +12,7 @@ import numpy as np
 
 from . import compat
 from .errors import ArgumentError, OutOfScopeError
-from .limits import check_allocation
+from .limits import check_allocation, check_static
 from .refs import KernelRef
 
 
@@ -156,6 +156,7 @@ def reject_foreign(value: Any) -> None:
 def scratch_aval(description: Any, function: str, argument: str) -> KernelRef:
     """A new ref type for one leaf of `scratch_shapes`, or one argument of `run_scoped`."""
     aval = _described_ref(description, function, argument)
+    check_static(aval.inner_aval, function, argument)
     check_allocation(aval.inner_aval, function, argument)
     return aval
 

@@ -16,7 +16,7 @@ from .dtypes import is_key
 from .errors import ArgumentError, KernelSignatureError, NestingError, OutOfScopeError
 from .grid import GridAxis, tracing_grid
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p
-from .limits import RANK_LIMIT, check_allocation, check_rank, is_large
+from .limits import RANK_LIMIT, check_allocation, check_rank, check_static, is_large
 from .location import Location, definition, leaf_names, paths
 from .memory import TpuMemorySpace, scratch_aval
 from .refs import KernelRef, is_ref
@@ -154,6 +154,7 @@ def _check_values(launch: Launch) -> None:
             if is_ref or is_large(aval):
                 location = compat.user_location(eqn) or launch.location
                 array, what = (aval.inner_aval, "the ref") if is_ref else (aval, "an array")
+                check_static(array, eqn.primitive.name, what, location)
                 check_allocation(array, eqn.primitive.name, what, location)
 
 

@@ -118,3 +118,24 @@ def test_refusals():
         exported(tiles, "m, n", platform="cuda")
     with pytest.raises(pl.UnsupportedKernelError, match="static in this interpret mode"):
         exported(lambda x: tiles(x, interpret="checked"), "m, n")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [jnp.ones, lambda shape: pl.run_scoped(lambda ref: ref[0], pltpu.VMEM(shape, np.float32))],
+    ids=["array", "scoped"],
+)
+def test_a_kernel_makes_nothing_of_symbolic_size(make):
+    def fn(x):
+        def kernel(out_ref):
+            out_ref[...] = make(x.shape).sum()
+
+        return pl.pallas_call(kernel, like(np.float32(0)))()
+
+    with pytest.raises(pl.ArgumentError, match=r"symbolic shape \(m,\)"):
+        exported(fn, "m")
+
+
+def test_scratch_of_symbolic_size():
+    with pytest.raises(pl.ArgumentError, match=r"scratch_shapes\[0\] has the symbolic shape"):
+        exported(lambda x: tiles(x, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype)]), "m, 128")
