@@ -36,7 +36,7 @@ class _Callable:
         def call(*args: Any) -> Any:
             with jax.named_scope(request.name):
                 results, launch = trace_call(request, args)
-            if launch.mode not in ("device", "cpu") or launch.primitive_names & _FALLIBLE:
+            if launch.is_interpreted or launch.primitive_names & _FALLIBLE:
                 may_fail.set()
             return results
 

@@ -147,6 +147,11 @@ class Launch:
         return operand.aval.update(shape=tuple(shape), sharding=None)
 
     @property
+    def is_interpreted(self) -> bool:
+        """Whether its mode is one that looks for faults as the kernel runs."""
+        return self.mode not in ("device", "cpu")
+
+    @property
     def symbolic_operand(self) -> Operand | None:
         """One whose shape `jax.export` has left open."""
         operands = (*self.inputs, *self.outputs)

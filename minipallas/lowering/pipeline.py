@@ -69,10 +69,7 @@ class Pipeline:
         for rule in self.overlay.rules:
             if rule.primitive is None:
                 require_known_op(rule.op, rule.kind, "primitive", rule.location)
-        may_be_symbolic = self.target.exports_symbolic_shapes and self.launch.mode in (
-            "device",
-            "cpu",
-        )
+        may_be_symbolic = self.target.exports_symbolic_shapes and not self.launch.is_interpreted
         if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
             raise _symbolic_shape(self.launch, operand, self.target)
         kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
