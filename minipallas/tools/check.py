@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import textwrap
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from ..core import compat
 from ..core.errors import MinipallasError, ToolError
@@ -18,6 +20,7 @@ from ..core.location import Location, definition, kernel_name
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
 from ..transforms.partitioning import gather_refusal
+from .disguise import as_chip
 from .targets import chosen_targets, default_names, device_scope
 from .text import table
 
@@ -143,7 +146,7 @@ def check(
     results: list[Result] = []
     for name, target in chosen_targets(targets or ["cpu", "tpu", "triton"]).items():
         try:
-            with device_scope(target):
+            with _tracing_for(target):
                 launches = launches_of(fn, args, kwargs)
         except ToolError:
             raise
@@ -158,6 +161,13 @@ def check(
             if targets or name in default_names(launch)
         ]
     return Report(tuple(results))
+
+
+def _tracing_for(target: Target) -> contextlib.AbstractContextManager[Any]:
+    """`device_scope` would hide the mesh of a `jax.set_mesh`, so under one the CPU poses."""
+    if jax.sharding.get_abstract_mesh().empty or jax.default_backend() != "cpu":
+        return device_scope(target)
+    return as_chip(target)
 
 
 def check_launch(launch: Launch, name: str, target: Target, timeout: float | None) -> Result:
@@ -203,17 +213,34 @@ def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None)
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
 
     arrays = [x for x, wanted in zip(leaves, is_array) if wanted]
-    if any(getattr(getattr(x, "sharding", None), "num_devices", 1) > 1 for x in arrays):
-        launches = distinct(_shares_in(jax.jit(flat).trace(*arrays)))
-    else:
-        launches = distinct(_launches_in(compat.open_jaxpr(jax.make_jaxpr(flat)(*arrays))[0]))
+    traced = jax.jit(flat).trace(*arrays)
+    jaxpr, constants = compat.open_jaxpr(traced.jaxpr)
+    params = [x for eqn in _equations(jaxpr) for x in eqn.params.values()]
+    launches = [x for x in params if isinstance(x, Launch)]
+    # A constant's devices are the program's only under `jax.set_mesh`.
+    held = () if jax.sharding.get_abstract_mesh().empty else constants
+    if any(map(_spans_devices, [*arrays, *held, *params])):
+        shares = _shares_in(traced)
+        # Lowering skips dead calls, and those in another platform's branch.
+        lowered = {id(x.jaxpr) for x in shares}
+        launches = [*shares, *(x for x in launches if id(x.jaxpr) not in lowered)]
     if not launches:
         raise ToolError(
             subject=kernel_name(fn),
             problem="it calls no kernel of minipallas",
             remedy="Pass a function that calls pallas_call. For upstream's imports, use install().",
         )
-    return launches
+    return distinct(launches)
+
+
+def _spans_devices(value: Any) -> bool:
+    """Whether it is a sharding over several devices, an array with one, or a tuple with one."""
+    if isinstance(value, tuple):
+        return any(map(_spans_devices, value))
+    sharding = value if isinstance(value, Sharding) else getattr(value, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_manual:
+        return False
+    return isinstance(sharding, Sharding) and sharding.num_devices > 1
 
 
 def _shares_in(traced: Any) -> list[Launch]:
@@ -234,12 +261,11 @@ def _shares_in(traced: Any) -> list[Launch]:
     return launches
 
 
-def _launches_in(jaxpr: Any) -> Iterable[Launch]:
+def _equations(jaxpr: Any) -> Iterable[Any]:
     for eqn in jaxpr.eqns:
-        if isinstance(eqn.params.get("launch"), Launch):
-            yield eqn.params["launch"]
+        yield eqn
         for inner in compat.jaxprs_in_params(eqn.params):
-            yield from _launches_in(inner)
+            yield from _equations(inner)
 
 
 def distinct(launches: Iterable[Launch]) -> list[Launch]:

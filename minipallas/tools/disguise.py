@@ -19,6 +19,7 @@ import jax
 
 from ..core import compat, settings
 from ..core.errors import ArgumentError
+from ..lowering.target import Target
 from .install.upstream import is_shipped_kernel
 from .targets import abstract_device, get_target
 
@@ -69,7 +70,7 @@ _patches = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def as_chip(name: str, interpret: Any = None) -> Iterator[None]:
+def as_chip(name: str | Target, interpret: Any = None) -> Iterator[None]:
     """In this block, code on the CPU sees the chip `name` in JAX's devices and default backend.
 
     Args:
@@ -94,7 +95,7 @@ def process_as_chip(name: str) -> Iterator[None]:
             _chip.set_global(None)
 
 
-def _chip_named(name: str) -> _Chip | None:
+def _chip_named(name: str | Target) -> _Chip | None:
     if jax.config.jax_platforms != "cpu" and (backend := jax.default_backend()) != "cpu":
         raise ArgumentError(
             function="as_chip",
