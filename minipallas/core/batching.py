@@ -42,7 +42,7 @@ def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch)
     if not symbolic:
         _check_copies(launch, launch.outputs, axis.size)
     if shapes_the_grid or rewrites_prefetch or symbolic or axis.size == 1:
-        return _loop_of_calls(args, dims, launch)
+        return _loop_on_each_device(axis.explicit_mesh_axis, args, dims, launch)
 
     check_rank(len(launch.grid) + 1, "vmap", f"the grid of {launch.name}", launch.location)
     arrays, array_dims = list(args[bounds:]), list(dims[bounds:])
@@ -80,6 +80,25 @@ def _check_copies(launch: Launch, operands: Sequence[Operand], count: int) -> No
 def _with_batch_dim(operand: Operand, dim: int | None) -> Operand:
     shifted = tuple((dimension, axis + 1) for dimension, axis in operand.batch_dims)
     return dataclasses.replace(operand, batch_dims=shifted if dim is None else (*shifted, (dim, 0)))
+
+
+def _loop_on_each_device(
+    mesh_axes: tuple[Any, ...] | None, args: Sequence[Any], dims: Dims, launch: Launch
+) -> list[Any]:
+    """If the batch is sharded over explicit `mesh_axes`, each device loops over its members."""
+    if not mesh_axes:
+        return _loop_of_calls(args, dims, launch)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        mesh = next(x.sharding.mesh for x in map(jax.typeof, args) if not x.sharding.mesh.empty)
+    return jax.shard_map(
+        lambda *shards: _loop_of_calls(shards, dims, launch),
+        mesh=mesh,
+        in_specs=tuple(jax.P() if d is None else jax.P(*[None] * d, mesh_axes) for d in dims),
+        out_specs=jax.P(mesh_axes),
+        axis_names=set(mesh_axes),
+        check_vma=False,
+    )(*args)
 
 
 def _loop_of_calls(args: Sequence[Any], dims: Dims, launch: Launch) -> list[Any]:

@@ -72,8 +72,10 @@ def lower_shared(
         avals_out=[_on(mesh, x) for x in ctx.avals_out],
     )
     shares = Shares(launch, given, {name: mesh.shape[name] for name in free})
+    # XLA cannot partition a chip's kernel, nor a callback inside a `shard_map` of only some axes.
+    needs_map = shares.axes or target.is_chip or mesh.manual_axes
     with jax.sharding.use_abstract_mesh(mesh):
-        if tilings_of(launch).uses_the_mesh or not (shares.axes or target.is_chip):
+        if tilings_of(launch).uses_the_mesh or not needs_map:
             return lower_whole(ctx, dataclasses.replace(launch, gather=shares.gather()))
         return compat.lower_fun(_mapped(launch, shares, free), multiple_results=True)(ctx, *values)
 

@@ -14,8 +14,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir.dialects import sdy
+from jaxlib.mlir.dialects import sdy, stablehlo
 
 from ..core import compat
 from ..core.launch import Launch
@@ -105,7 +106,11 @@ def placeholder(launch: Launch, inputs: Sequence[ir.Value], types: Sequence[ir.T
         shape = ir.RankedTensorType(value.type).shape
         same = [[dim] for dim in range(len(shape))]
         marked += emit(position, [value], [value.type], [same, same], shape)
-    return emit(len(inputs), marked, types, *_factors(launch))
+    factors, sizes = _factors(launch)
+    # A rule needs an operand and a result, so there is a spare scalar of each.
+    spare = stablehlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.int32)))
+    factors = [*factors[: len(inputs)], [], *factors[len(inputs) :], []]
+    return emit(len(inputs), [*marked, spare], [*types, spare.type], factors, sizes)[:-1]
 
 
 def _factors(launch: Launch) -> tuple[list[list[list[int]]], list[int]]:
@@ -152,7 +157,7 @@ def _propagate(module: ir.Module) -> dict[int, Answer]:
     answers: dict[int, list[Answer]] = {}
     for (call, _), parts in copies.items():
         sizes = next((part.sizes for part in parts.values() if part.sizes), {})
-        specs = [spec for _, part in sorted(parts.items()) for spec in part.specs]
+        *specs, _spare = (spec for _, part in sorted(parts.items()) for spec in part.specs)
         answers.setdefault(call, []).append(Answer(sizes, specs))
     return {call: max(each, key=_sharded_dimensions) for call, each in answers.items()}
 

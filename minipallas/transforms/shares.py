@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -78,6 +79,8 @@ class Shares:
             return "the kernel tells devices apart"
         if not all(name in self._sizes for name in names):
             return "that is not a whole axis of the call's mesh"
+        if jax.export.is_symbolic_dim(self._size(dimension)):
+            return "its size is symbolic"
         if tiling is None:
             return "no axis of the grid takes its blocks one by one, with none overhanging"
         axis = self._describe(tiling.axis)
@@ -92,6 +95,10 @@ class Shares:
             if taken != names if number == tiling.axis else not set(taken).isdisjoint(names):
                 return f"another operand has spread {self._describe(number)} over {_text(taken)}"
         return None
+
+    def _size(self, dimension: Dimension) -> Any:
+        position, dim = dimension
+        return self._launch.array_aval(self._operands[position]).shape[dim]
 
     def _describe(self, axis: int) -> str:
         own = axis - sum(each.batched for each in self._launch.grid)

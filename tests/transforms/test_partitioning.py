@@ -50,7 +50,7 @@ def numbered_rows(x, interpret=True):
         out_ref[...] = x_ref[...] + (pl.program_id(0) * pl.num_programs(0)).astype(x.dtype)
 
     shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    options = dict(grid=(len(x) // 8,), in_specs=[ROWS], out_specs=ROWS, interpret=interpret)
+    options = dict(grid=(x.shape[0] // 8,), in_specs=[ROWS], out_specs=ROWS, interpret=interpret)
     return pl.pallas_call(kernel, shape, **options)(x)
 
 
@@ -277,3 +277,81 @@ def test_generated_calls_agree_with_a_loop(mesh, seed):
     with warnings.catch_warnings(action="ignore"):
         got = call(*(put(mesh, x, *SPECS[rng.integers(len(SPECS))]) for x in (a, b, start)))
     np.testing.assert_array_equal(got, want)
+
+
+def test_a_call_with_no_inputs(mesh):
+    def kernel(out_ref):
+        out_ref[...] = jnp.full(out_ref.shape, 8 * pl.program_id(0), np.float32)
+
+    x = whole(64, 128)
+    call = pl.pallas_call(kernel, x, grid=8, out_specs=ROWS)
+    got = run_without_collectives(lambda x: x + call(), put(mesh, x, "x"))
+    np.testing.assert_array_equal(got, with_row_numbers(x))
+
+
+def test_a_call_with_no_outputs(mesh, capfd):
+    call = pl.pallas_call(lambda x_ref: pl.debug_print("saw {}", x_ref[0]), ())
+    call(put(mesh, np.int32([7])))
+    jax.effects_barrier()
+    assert "saw 7" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("interpret", [True, "checked", "mosaic"])
+@pytest.mark.parametrize("rows", [None, "y"])
+def test_vmap_of_a_prefetched_operand(mesh, interpret, rows):
+    def fn(scale, x):
+        def kernel(scale_ref, x_ref, out_ref):
+            out_ref[...] = x_ref[...] * scale_ref[0]
+
+        block = pl.BlockSpec((8, 128), lambda i, _: (i, 0))
+        spec = pltpu.PrefetchScalarGridSpec(1, grid=(2,), in_specs=[block], out_specs=block)
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return pl.pallas_call(kernel, like, grid_spec=spec, interpret=interpret)(scale, x)
+
+    scale, x = whole(4, 1, seed=1), whole(16, 4, 128)
+    args = put(mesh, scale, "x"), put(mesh, x, rows, "x")
+    want = x.swapaxes(0, 1) * scale[..., None]
+    np.testing.assert_array_equal(jax.jit(jax.vmap(fn, (0, 1)))(*args), want)
+    if not mesh.auto_axes and interpret is True and rows is None:
+        np.testing.assert_array_equal(run_without_collectives(jax.vmap(fn, (0, 1)), *args), want)
+
+
+def test_a_symbolic_dimension_is_not_shared():
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    shape = jax.export.symbolic_shape("16 * m, 128")
+    x = jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P("x")))
+    with pytest.raises(pl.UnsupportedKernelError, match="its size is symbolic"):
+        jax.export.export(jax.jit(lambda x: numbered_rows(x, False)), platforms=["tpu"])(x)
+
+
+def test_check_sees_shardings_that_the_function_makes(mesh):
+    x = whole(64, 128)
+    columns = NamedSharding(mesh, P(None, "x"))
+    if "x" in mesh.explicit_axes:
+        functions = [lambda x: numbered_rows(jax.sharding.reshard(x, columns.spec))]
+        if not mesh.auto_axes:
+            held = jax.device_put(x, columns)
+            functions.append(lambda _: numbered_rows(held))
+    else:
+        functions = [
+            lambda x: numbered_rows(jax.lax.with_sharding_constraint(x, columns)),
+            jax.jit(numbered_rows, in_shardings=columns),
+        ]
+    for fn in functions:
+        (problem,) = pl.check(fn, x, targets="tpu")["tpu"].problems
+        assert "dimension 1 of x_ref" in str(problem)
+
+
+def test_check_describes_the_chip_and_sees_its_branch(mesh):
+    def fn(x):
+        assert pltpu.get_tpu_info().generation == 6
+        return jax.lax.platform_dependent(x, tpu=numbered_rows, default=lambda x: x)
+
+    assert pl.check(fn, put(mesh, whole(64, 128)), targets="v6e").ok
+
+
+def test_checked_mode_inside_a_shard_map_of_some_axes(mesh):
+    options = dict(mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"}, check_vma=False)
+    fn = jax.shard_map(lambda x: numbered_rows(x[0], "checked")[None], **options)
+    x = whole(2, 32, 128)
+    np.testing.assert_array_equal(jax.jit(fn)(put(mesh, x, "x")), [*map(with_row_numbers, x)])
