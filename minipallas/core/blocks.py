@@ -95,8 +95,9 @@ def _check_symbolic_sizes(
     """Under `jax.export` an array may have any number of blocks, but a block has one size."""
     for size, dim in itertools.zip_longest(aval.shape, block):
         if jax.export.is_symbolic_dim(size) and not isinstance(dim, Blocked | Squeezed):
-            raise BlockSpecError(
-                operand=label,
+            raise ArgumentError(
+                function="pallas_call",
+                argument=label,
                 problem=f"has the shape {aval.shape}, and no static block along {size}",
                 remedy="Cut that dimension into blocks of a fixed size, or export for each shape.",
                 location=location,

@@ -159,7 +159,7 @@ def test_the_index_of_a_named_dynamic_axis_works(mode):
 def test_a_block_of_symbolic_size_is_refused():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 128"), jnp.float32)
     export = jax.export.export(jax.jit(lambda x: pl.pallas_call(copy_kernel, x)(x)))
-    with pytest.raises(pl.BlockSpecError, match="no static block along n"):
+    with pytest.raises(pl.ArgumentError, match="no static block along n"):
         export(rows)
 
 

@@ -108,7 +108,7 @@ def test_an_export_for_a_tpu_is_refined_when_it_is_called(dtype):
 
 
 def test_refusals():
-    with pytest.raises(pl.BlockSpecError, match=r"x_ref \(args\[0\]\).*no static block along m"):
+    with pytest.raises(pl.ArgumentError, match=r"x_ref \(args\[0\]\).*no static block along m"):
         exported(lambda x: pl.pallas_call(copy_kernel, like(x))(x), "m, 128")
     with pytest.raises(pl.ArgumentError, match="block_shape"):
         exported(
