@@ -108,7 +108,7 @@ def test_an_export_for_a_tpu_is_refined_when_it_is_called(dtype):
 
 
 def test_refusals():
-    with pytest.raises(pl.BlockSpecError, match=r"x_ref \(args\[0\]\).*no static block along m"):
+    with pytest.raises(pl.ArgumentError, match=r"x_ref \(args\[0\]\).*no static block along m"):
         exported(lambda x: pl.pallas_call(copy_kernel, like(x))(x), "m, 128")
     with pytest.raises(pl.ArgumentError, match="block_shape"):
         exported(
@@ -118,3 +118,24 @@ def test_refusals():
         exported(tiles, "m, n", platform="cuda")
     with pytest.raises(pl.UnsupportedKernelError, match="static in this interpret mode"):
         exported(lambda x: tiles(x, interpret="checked"), "m, n")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [jnp.ones, lambda shape: pl.run_scoped(lambda ref: ref[0], pltpu.VMEM(shape, np.float32))],
+    ids=["array", "scoped"],
+)
+def test_a_kernel_makes_nothing_of_symbolic_size(make):
+    def fn(x):
+        def kernel(out_ref):
+            out_ref[...] = make(x.shape).sum()
+
+        return pl.pallas_call(kernel, like(np.float32(0)))()
+
+    with pytest.raises(pl.ArgumentError, match=r"symbolic shape \(m,\)"):
+        exported(fn, "m")
+
+
+def test_scratch_of_symbolic_size():
+    with pytest.raises(pl.ArgumentError, match=r"scratch_shapes\[0\] has the symbolic shape"):
+        exported(lambda x: tiles(x, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype)]), "m, 128")
