@@ -13,6 +13,7 @@ from .core.errors import MinipallasError
 from .core.grid import named_axes
 from .core.launch import OBSERVERS, Launch, call_p
 from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
+from .cpu.native import machines, runtime
 from .lowering.backends import BACKENDS, target_for
 from .lowering.failures import reporting_failures
 from .lowering.ir import Kernel, is_64_bit
@@ -82,6 +83,8 @@ def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
+if machines.host() is not None:  # An executable from a file is loaded with nothing lowered.
+    runtime.register()
 call_p.def_effectful_abstract_eval(partitioning.sharded_abstract_eval)
 compat.around_program_lowering(propagation.lower_with_answers)
 for _platform in (name for backend in BACKENDS for name in backend.platforms):

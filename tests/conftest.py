@@ -52,12 +52,15 @@ def inspect_stage(pipeline, name):
 
     kernel = pipeline.stages[name]
     given, held = _latest.get(pipeline, (None, None))
-    if given is not None and contents(pipeline.stages[given]) != held:
+    # A target that refused the kernel has left no stage behind.
+    if given in pipeline.stages and given != name and contents(pipeline.stages[given]) != held:
         raise MalformedKernel(f"the pass {name} changed the stage {given}")
     if kernel is not pipeline.stages.get(given):
         try:
             # From "views" on, the CPU's passes work for its own emitters, which assume less.
-            verify(kernel, strict=pipeline.target.is_chip or "views" not in pipeline.stages)
+            verify(
+                kernel, strict=not pipeline.target.is_plain_jax or "views" not in pipeline.stages
+            )
         except MalformedKernel as fault:
             raise MalformedKernel(f"after {name}, {fault}") from None
         held = contents(kernel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 from jax import lax
 
 from ...core.hostcall import host_call
-from ...lowering.ir import Kernel
+from ...lowering.ir import Buffer, Kernel
 from ..options import Options
 from . import runtime
 from .elements import is_nibble, is_signed
 from .emitter import FAULT_DETAILS, Fault
 from .machines import Machine
 from .module import build_module
+from .padding import PaddedBuffer
 from .schedule import Schedule
 from .signature import Signature
 
@@ -25,17 +27,13 @@ from .signature import Signature
 def launch(
     kernel: Kernel, schedule: Schedule, machine: Machine, arrays: Sequence[Any]
 ) -> list[Any]:
-    runtime.register()
     module, signature = build_module(kernel, schedule, machine), Signature.of(kernel, schedule)
     bounds = [jnp.asarray(bound, np.int32) for bound in arrays[: kernel.num_dynamic_bounds]]
     names = tuple(name for name, _ in kernel.mesh)
     device = lax.axis_index(names) if names and kernel.uses_the_mesh else np.int32(0)
     record = jnp.zeros(1 + FAULT_DETAILS + len(kernel.grid), np.int32)
-    blanks = [
-        jnp.full(x.array.shape, Options().filler(x.ref))
-        for x in signature.given[len(kernel.operands) :]
-    ]
-    given = [x.astype(_carrier(x.dtype)) for x in (*arrays[len(bounds) :], *blanks)]
+    operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
+    given = [_as_given(buffer, array) for buffer, array in operands]
     types = [
         jax.ShapeDtypeStruct(x.array.shape, _carrier(x.array.dtype)) for x in signature.returned
     ]
@@ -45,7 +43,24 @@ def launch(
     record, *results = call(*bounds, device, record, *given, module=module.text)
     if module.faults:
         lax.cond(record[0] != 0, lambda: _report(module.faults, record), lambda: None)
-    return [result.astype(x.array.dtype) for result, x in zip(results, kernel.outputs)]
+    return list(map(_as_returned, kernel.outputs, results))
+
+
+def _as_given(buffer: Buffer, array: Any) -> Any:
+    """An output has no `array` yet."""
+    filler = Options().filler(buffer.ref)
+    if array is None:
+        array = jnp.full(buffer.array.shape, filler)
+    elif isinstance(buffer, PaddedBuffer):
+        margins = [(0, new - old, 0) for new, old in zip(buffer.array.shape, array.shape)]
+        array = lax.pad(array, filler, margins)
+    return array.astype(_carrier(array.dtype))
+
+
+def _as_returned(buffer: Buffer, array: Any) -> Any:
+    if isinstance(buffer, PaddedBuffer):
+        array = lax.slice(array, [0] * array.ndim, buffer.unpadded)
+    return array.astype(buffer.array.dtype)
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:

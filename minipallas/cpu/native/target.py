@@ -18,6 +18,7 @@ from . import call, rules  # noqa: F401  (the rules fill the table)
 from .capabilities import MATRIX
 from .machines import AVX2, Machine, host
 from .module import build_module
+from .padding import keep_used_padding
 from .schedule import plan
 
 
@@ -36,6 +37,7 @@ class NativeTarget(Target):
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         yield Pass("snapshots", snapshot_stale_inputs)
+        yield Pass("padding", keep_used_padding)
         yield Pass("axes", _split_axes)
         yield Legalise()
         if _draws_random_bits(kernel):

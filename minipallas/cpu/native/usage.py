@@ -24,11 +24,16 @@ class Usage:
         self.users: dict[Value, list[Op]] = collections.defaultdict(list)
         self._loops: dict[Value, set[Hashable]] = collections.defaultdict(set)
         self._repeated: set[Value] = set()
+        self._returned: set[Value] = set()
         for region in regions:
             self._visit(region)
 
     def is_used(self, value: Value) -> bool:
         return bool(self._loops[value])
+
+    def is_returned(self, value: Value) -> bool:
+        """Whether it is a result of some region."""
+        return value in self._returned
 
     def is_shared(self, value: Value) -> bool:
         """Whether an element would be computed more than once, unless it is stored."""
@@ -37,6 +42,7 @@ class Usage:
     def _visit(self, region: Region) -> set[Value]:
         """Goes backwards, and returns the values that `region` takes from outside."""
         last: dict[Value, Op | None] = dict.fromkeys(region.results)
+        self._returned.update(region.results)
         for number, value in enumerate(region.results):
             self._loops[value].add((region, number))
         for op in reversed(region.ops):

@@ -127,6 +127,19 @@ def test_a_wait_that_never_ends(machine):
     assert "semaphore_wait" in fault.value.location.text
 
 
+@pytest.mark.parametrize("aliases", [{}, {0: 0}])
+def test_padding_that_the_kernel_computes_with_is_kept(aliases, machine):
+    def kernel(_, x_ref, peak_ref, out_ref):
+        peak_ref[...] = x_ref[...].max(1, keepdims=True) + jnp.zeros((8, 128))
+        out_ref[...] = x_ref[...] - peak_ref[...]
+
+    x, rows = ramp(20, 128) % 13, pl.BlockSpec((8, 128), lambda i: (i, 0))
+    options = dict(in_specs=[rows] * 2, out_specs=[rows] * 2, input_output_aliases=aliases)
+    peak, out = pl.pallas_call(kernel, [x[:, :1], x], grid=3, **options)(x[:, :1], x)
+    np.testing.assert_array_equal(peak, np.full((20, 1), 12))
+    np.testing.assert_array_equal(out, x - 12)
+
+
 SCRIPT = """
     import pickle, sys, jax, numpy as np, minipallas as pl
     from jax.experimental import serialize_executable as stored
