@@ -31,11 +31,11 @@ from .instrument import Instrumenter
 from .native.target import NativeTarget, native_target
 from .options import Options
 from .paths import why_not_native
+from .slices import find_slices
 from .xla import rules  # noqa: F401  (it fills the table)
 from .xla.runner import Runner
 from .xla.schedule import Schedule, plan
 from .xla.shrinking import without_overhang
-from .xla.slices import find_slices
 from .xla.unblocking import Unblocker
 from .xla.views import bypass_views
 

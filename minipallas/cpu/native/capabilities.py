@@ -20,6 +20,7 @@ _ROWS = {
     INTEGERS | BOOL: "and or xor not reduce_and reduce_or reduce_xor",
     INTEGERS: "shift_left shift_right_logical shift_right_arithmetic population_count clz",
     FLOATS: "floor ceil round sqrt fma exp exp2 log sin cos pow",
+    dtype_set("float32"): "tanh",
     dtype_set("uint32"): "threefry2x32",
 }
 

@@ -21,6 +21,7 @@ from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
 from .copies import copy
 from .positions import Positions
+from .prefetch import COSTLY, Upcoming, fetching
 from .usage import Usage
 from .windows import Memory, Window
 
@@ -47,6 +48,7 @@ class Emitter:
     Attributes:
         point, sizes: the index along each axis of the grid, and its size.
         device: this device's position in its mesh.
+        upcoming: what the first costly loop of the step is to prefetch.
         peak: the bytes of workspace that each thread needs.
     """
 
@@ -59,6 +61,7 @@ class Emitter:
         self.sizes: list[Reg] = []
         self.device = integer(0, "i32")
         self.faults: list[Fault] = []
+        self.upcoming: list[Upcoming] = []
         self.peak = SPARE_BYTES
         self._workspace, self._record = workspace, record
         # What each op in progress has allocated, and the values of each open region.
@@ -164,6 +167,8 @@ class Emitter:
     def store(self, array: Array) -> Array:
         """The same elements, in new memory and in row-major order."""
         window = self.temporary(array.shape, array.dtype)
+        if array.cost >= COSTLY and array.size and len(self._own) == 1 and array.fast_axis is None:
+            array, self.upcoming = fetching(self.accessor, array, self.upcoming), []
         copy(self.accessor, window, array)
         return self.load(window)
 

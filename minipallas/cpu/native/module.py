@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ...core.specs import Element
 from ...lowering.analysis.footprints import block_start
+from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
 from ...lowering.ir import Buffer, Kernel, Value
 from ..options import ZEROED
@@ -18,6 +19,7 @@ from .elements import literal
 from .emitter import FAULT_DETAILS, Emitter, Fault
 from .machines import Machine
 from .positions import every_position
+from .prefetch import following
 from .runtime import program_text
 from .schedule import Schedule
 from .signature import Signature
@@ -128,6 +130,10 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
         if not buffer.is_whole or buffer.ref.shape != buffer.array.shape:
             blocks[buffer.ref] = _block(emitter, buffer, whole[buffer])
     emitter.values |= blocks
+    fastest = max((axis for axis, size in enumerate(kernel.sizes) if size != 1), default=None)
+    moving = (x for x in kernel.buffers if x.ref in blocks and axes_used(x.index_map) >= {fastest})
+    guesses = (following(emitter.accessor, blocks[x.ref], x.role == "output") for x in moving)
+    emitter.upcoming = list(filter(None, guesses))
     emitter.run(kernel.body)
 
 

@@ -14,6 +14,7 @@ from ...lowering.stages import Legalise, Pass, Stage
 from ...lowering.target import Target
 from ..hints import HintLowering
 from ..options import Options
+from ..slices import find_slices
 from . import call, rules  # noqa: F401  (the rules fill the table)
 from .capabilities import MATRIX
 from .machines import AVX2, Machine, host
@@ -36,6 +37,7 @@ class NativeTarget(Target):
         return self.fallback and self.fallback(problem.summary)
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
+        yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", _split_axes)

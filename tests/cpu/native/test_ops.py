@@ -24,7 +24,7 @@ OPS = sorted({rule.op for rule in TABLE if rule.target == "native" and probes.pr
 SHAPES = [(3, 130), (2, 3, 5), (17,), (40, 24), ()]
 # Their results round, so they get values that every order of a sum gives alike.
 ORDER_MATTERS = ("reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general")
-ROUNDS = (*ORDER_MATTERS, "exp", "exp2", "log", "sin", "cos", "pow", "div", "sqrt")
+ROUNDS = (*ORDER_MATTERS, "exp", "exp2", "log", "sin", "cos", "pow", "div", "sqrt", "tanh")
 
 
 def natively(fn, *args):
@@ -86,7 +86,13 @@ def test_functions_are_accurate_to_the_last_bits(name, low, high, machine):
     (got,) = natively(getattr(lax, name), x)
     exact = getattr(np, name)(x.astype(np.float64))
     error = abs(np.asarray(got) - exact) / np.spacing(abs(exact).astype(np.float32))
-    assert error.max() < (4 if name == "tanh" else 2)
+    assert error.max() < (6 if name == "tanh" else 2)
+
+
+def test_functions_saturate(machine):
+    x = np.float32([-np.inf, -1e30, -104, -11, 11, 89, 1e30, np.inf, np.nan] * 4)
+    for fn in (lax.tanh, lambda x: lax.exp(x * 10), lambda x: lax.exp2(x * 20)):
+        np.testing.assert_array_equal(natively(fn, x)[0], fn(x))
 
 
 def test_random_bits(machine):

@@ -27,6 +27,9 @@ _LEAST_NORMAL = 2.0**-126
 # Up to here, an angle is reduced in float64 with bits to spare.
 _LARGEST_ANGLE = 2.0**24
 _HALF_PI_REST = 6.123233995736766e-17  # What float64 loses of pi / 2.
+# tanh(x) / x as a ratio of polynomials in x * x, with the least relative error up to x = 9.
+_TANH_ABOVE = (1.0, 0.133826871, 0.00349745743, 2.06358181e-05, 1.33842846e-08)
+_TANH_BELOW = (1.0, 0.467160083, 0.02588436, 0.000328851693, 7.79024665e-07)
 
 
 def _series(terms: Callable[[int], float], low: float, high: float, degree: int) -> list[float]:
@@ -65,20 +68,45 @@ def _horner(code: Code, x: Reg, coefficients: Sequence[float]) -> Reg:
 
 @per_element("exp", "exp2", cost=16, dtypes="float32")
 def exponential(code: Code, op: Op, x: Reg) -> Reg:
-    """2**n * e**rest, where n is added straight to the exponent's bits."""
+    """2**n * e**rest, for the nearest whole n."""
     unit = _LN2 if op.name == "exp" else 1.0
+    can_scale = code.machine.vectors == "AVX-512" and x.width == code.machine.lanes
+    x = _clamped(code, x, 150 * unit) if can_scale else x
     rounded = _fma(code, x, 1 / unit, _ROUNDER)
     n = _with(code, "fsub", rounded, _ROUNDER)
     if op.name == "exp":
         rest = _fma(code, n, _LN2_HIGH - _LN2, _fma(code, n, -_LN2_HIGH, x))
     else:
         rest = _with(code, "fmul", code.binary("fsub", x, n), _LN2)
-    power = code.cast("bitcast", _horner(code, rest, [1, 1, *_coefficients()["exp"]]), "i32")
+    power = _horner(code, rest, [1, 1, *_coefficients()["exp"]])
+    if can_scale:
+        scale = f"@llvm.x86.avx512.mask.scalef.ps.512({power}, {n}, {power}, i16 -1, i32 4)"
+        return code.pure(f"call {x.type} {scale}", "float", x.width, power, n)
     exponent = code.binary("shl", code.cast("bitcast", rounded, "i32"), _MANTISSA)
-    result = code.cast("bitcast", code.binary("add", power, exponent), "float")
-    result = code.select(_with(code, "fcmp olt", x, -126 * unit), number(0, x), result)
+    bits = code.binary("add", code.cast("bitcast", power, "i32"), exponent)
+    is_too_small = (
+        _with(code, "fcmp ole", x, -126 * unit)
+        if op.name == "exp"
+        else _with(code, "fcmp olt", x, -126)
+    )
+    result = code.select(is_too_small, number(0, x), code.cast("bitcast", bits, "float"))
     is_too_large = _with(code, "fcmp uge", x, 128 * unit)  # Or NaN.
     return code.select(is_too_large, _with(code, "fadd", x, math.inf), result)
+
+
+def _clamped(code: Code, x: Reg, limit: float) -> Reg:
+    """NaN stays."""
+    x = code.select(_with(code, "fcmp olt", x, -limit), number(-limit, x), x)
+    return code.select(_with(code, "fcmp ogt", x, limit), number(limit, x), x)
+
+
+@per_element("tanh", cost=16)
+def hyperbolic_tangent(code: Code, op: Op, x: Reg) -> Reg:
+    """Past its range the ratio is over 1, so the result saturates exactly."""
+    x = _clamped(code, x, 10)
+    square = code.binary("fmul", x, x)
+    above = code.binary("fmul", x, _horner(code, square, _TANH_ABOVE))
+    return _clamped(code, code.binary("fdiv", above, _horner(code, square, _TANH_BELOW)), 1)
 
 
 @per_element("log", cost=24, dtypes="float32")

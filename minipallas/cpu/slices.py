@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from ...lowering.analysis.forms import Forms
-from ...lowering.analysis.linear import Lane
-from ...lowering.ir import ArrayType, Kernel, Op, Trait, Value
-from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
-from ...lowering.rewriter import Rewriter
+from ..lowering.analysis.forms import Forms
+from ..lowering.analysis.linear import Lane
+from ..lowering.ir import ArrayType, Kernel, Op, Trait, Value
+from ..lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
+from ..lowering.rewriter import Rewriter
 
 
 def find_slices(kernel: Kernel) -> Kernel:
