@@ -32,7 +32,7 @@ docs: $(VENV)/base
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable ".[native]"
 	touch $@
 
 $(VENV)/dev: $(VENV)/base

@@ -6,7 +6,7 @@ from ..core.launch import Launch
 from ..lowering.ir import Kernel, Trait
 from .native.machines import host
 from .native.schedule import plan
-from .native.work import work_of
+from .work import work_of
 
 # Tests compare small calls bit for bit with plain JAX, and these take under a millisecond anyway.
 LEAST_WORK = 1 << 21

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .machines import Machine
 
@@ -169,6 +169,17 @@ class Code:
             return self.pure(f"extractelement {x}, i32 {lanes[0]}", x.kind, 1, x)
         text = f"shufflevector {x}, {y}, {integers(lanes, 'i32')}"
         return self.pure(text, x.kind, len(lanes), x, y)
+
+    def by_register(self, function: Callable[..., Reg], *operands: Reg) -> Reg:
+        """Applies an instruction that takes just one register of 32-bit lanes to longer vectors."""
+        operands, lanes = tuple(self.alike(*operands)), self.machine.lanes
+        if (width := operands[0].width) == lanes:
+            return function(*operands)
+        low, high = (
+            self.by_register(function, *(self.shuffle(x, x, half) for x in operands))
+            for half in (range(width // 2), range(width // 2, width))
+        )
+        return self.shuffle(low, high, range(width))
 
     def every(self, conditions: Reg) -> Reg:
         """Whether a condition holds in all lanes."""

@@ -23,6 +23,8 @@ from .padding import PaddedBuffer
 from .schedule import Schedule
 from .signature import Signature
 
+_WORK_OF_A_REAL_PROGRAM = 2048
+
 
 def launch(
     kernel: Kernel, schedule: Schedule, machine: Machine, arrays: Sequence[Any]
@@ -31,7 +33,7 @@ def launch(
     bounds = [jnp.asarray(bound, np.int32) for bound in arrays[: kernel.num_dynamic_bounds]]
     names = tuple(name for name, _ in kernel.mesh)
     device = lax.axis_index(names) if names and kernel.uses_the_mesh else np.int32(0)
-    record = jnp.zeros(1 + FAULT_DETAILS + len(kernel.grid), np.int32)
+    record = jnp.full(1 + FAULT_DETAILS + len(kernel.grid), _costly_zero())
     operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
     given = [_as_given(buffer, array) for buffer, array in operands]
     types = [
@@ -44,6 +46,14 @@ def launch(
     if module.faults:
         lax.cond(record[0] != 0, lambda: _report(module.faults, record), lambda: None)
     return list(map(_as_returned, kernel.outputs, results))
+
+
+def _costly_zero() -> Any:
+    """XLA counts no work for a custom call, and runs a program of little work on Python's thread.
+
+    That would block the caller, and the system then tends to wake our other threads on its core.
+    """
+    return lax.optimization_barrier(jnp.zeros(_WORK_OF_A_REAL_PROGRAM, np.int32)).max()
 
 
 def _as_given(buffer: Buffer, array: Any) -> Any:

@@ -10,6 +10,10 @@ from .elements import literal
 from .positions import Lanes, Position, lane_axis, replaced
 from .windows import Window
 
+# A chain of this cost is too long for the processor to overlap with the next, and short enough to
+# compile several times over. So several vectors go through it side by side.
+_INTERLEAVED = range(12, 64)
+
 
 def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None = None) -> None:
     """`source` may read the target's memory only at the element that is being written."""
@@ -17,7 +21,8 @@ def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None =
     with accessor.code.nest():
         if mask is None and _crosses_rows(source):
             return _copy_in_squares(accessor, target, source)
-        for position, lanes in positions.vectors(shape, positions.width_for(shape)):
+        registers = accessor.code.machine.registers // 8 if source.cost in _INTERLEAVED else 1
+        for position, lanes in positions.vectors(shape, positions.width_for(shape, registers)):
             point = Point(position, lanes)
             accessor.write(
                 target, position, lanes, source.at(point), mask.at(point) if mask else None

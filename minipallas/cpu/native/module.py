@@ -12,6 +12,7 @@ from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
 from ...lowering.ir import Buffer, Kernel, Value
 from ..options import ZEROED
+from ..work import work_of
 from .access import NOWHERE_DEFINITION
 from .arrays import filled
 from .assembly import Code, Reg, integer
@@ -25,7 +26,6 @@ from .schedule import Schedule
 from .signature import Signature
 from .usage import Usage
 from .windows import Memory, Window
-from .work import work_of
 
 # Waking a thread takes about as long as this much work.
 _WORK_PER_THREAD = 1 << 19

@@ -14,6 +14,7 @@ from ...lowering.analysis.linear import Axis, Linear
 from ...lowering.ir import Kernel, Op, Region, Trait
 from ...lowering.passes.axis_splitting import axes_text
 from .storage import Storage, find_storage, padded_extent
+from .waste import wasteful_axes
 
 # Under a branch, vectorised programs all run a loop that only some of them reach.
 _LONGEST_GUARDED_LOOP = 1 << 16
@@ -77,6 +78,7 @@ def plan(kernel: Kernel, ordered: str = "") -> Schedule:
     reasons = {
         axis: ordered or "its size is dynamic" for axis in axes if ordered or not sizes[axis]
     }
+    reasons = wasteful_axes(dependences.footprints) | reasons
     while True:
         free = [axis for axis in axes if axis not in reasons]
         layouts = [

@@ -70,7 +70,7 @@ def _horner(code: Code, x: Reg, coefficients: Sequence[float]) -> Reg:
 def exponential(code: Code, op: Op, x: Reg) -> Reg:
     """2**n * e**rest, for the nearest whole n."""
     unit = _LN2 if op.name == "exp" else 1.0
-    can_scale = code.machine.vectors == "AVX-512" and x.width == code.machine.lanes
+    can_scale = code.machine.vectors == "AVX-512" and x.width >= code.machine.lanes
     x = _clamped(code, x, 150 * unit) if can_scale else x
     rounded = _fma(code, x, 1 / unit, _ROUNDER)
     n = _with(code, "fsub", rounded, _ROUNDER)
@@ -80,8 +80,7 @@ def exponential(code: Code, op: Op, x: Reg) -> Reg:
         rest = _with(code, "fmul", code.binary("fsub", x, n), _LN2)
     power = _horner(code, rest, [1, 1, *_coefficients()["exp"]])
     if can_scale:
-        scale = f"@llvm.x86.avx512.mask.scalef.ps.512({power}, {n}, {power}, i16 -1, i32 4)"
-        return code.pure(f"call {x.type} {scale}", "float", x.width, power, n)
+        return code.by_register(functools.partial(_scaled, code), power, n)
     exponent = code.binary("shl", code.cast("bitcast", rounded, "i32"), _MANTISSA)
     bits = code.binary("add", code.cast("bitcast", power, "i32"), exponent)
     is_too_small = (
@@ -92,6 +91,12 @@ def exponential(code: Code, op: Op, x: Reg) -> Reg:
     result = code.select(is_too_small, number(0, x), code.cast("bitcast", bits, "float"))
     is_too_large = _with(code, "fcmp uge", x, 128 * unit)  # Or NaN.
     return code.select(is_too_large, _with(code, "fadd", x, math.inf), result)
+
+
+def _scaled(code: Code, x: Reg, n: Reg) -> Reg:
+    """x * 2**n, in one instruction of AVX-512."""
+    text = f"call {x.type} @llvm.x86.avx512.mask.scalef.ps.512({x}, {n}, {x}, i16 -1, i32 4)"
+    return code.pure(text, "float", x.width, x, n)
 
 
 def _clamped(code: Code, x: Reg, limit: float) -> Reg:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ....lowering.analysis.linear import Linear
+from ....lowering.expansions.numerics import signed_dtype
 from ....lowering.expansions.reductions import greatest, least, multiply_in_runs
 from ....lowering.ir import Op
 from ....lowering.table import TABLE, expand, own_row, widen
-from ..arrays import Array, Point
+from ..arrays import Array, Point, mapped
 from ..assembly import Code, Reg
-from ..capabilities import FLOAT8
-from ..elements import literal
+from ..capabilities import FLOAT8, FLOATS
+from ..elements import literal, register_kind
 from ..emitter import Emitter
 from ..positions import Lanes, lane_axis, replaced
 from ..windows import Window
@@ -24,8 +26,8 @@ from .registry import BACKEND, emits
 _REDUCTIONS = {f"reduce_{x}": x for x in ("max", "min", "and", "or", "xor")}
 _REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 _SCANS = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
-# A cheap operand leaves the processor waiting for the last step, unless several run side by side.
-_CHEAP, _CHAINS = 8, 4
+# The processor waits for each step, unless several run side by side. A longer recipe runs alone.
+_CHEAP, _CHAINS = 64, 4
 
 Combine = Callable[[Reg, Reg], Reg]
 
@@ -45,10 +47,50 @@ def _only(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
 
 @emits(*_REDUCTIONS, cell=own_row)
 def reduce(context: Emitter, op: Op, x: Array) -> Array:
-    code, positions, axes = context.code, context.positions, op.params["axes"]
-    step, identity = _combiner(code, _REDUCTIONS[op.name], x.dtype)
+    name, axes = _REDUCTIONS[op.name], op.params["axes"]
+    if name not in ("max", "min") or x.dtype not in FLOATS or not x.size:
+        return _reduced(context, name, x, axes)
+    ranks = _Ranks(context.code, x.dtype, name)
+    extreme = _reduced(context, name, mapped(ranks.of, signed_dtype(x.dtype), [x], 0), axes)
+    return context.store(mapped(ranks.value_at, x.dtype, [extreme]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ranks:
+    """Numbers floats in their order, as integers, whose "max" or "min" is one quick instruction.
+
+    Flipping a negative float's other bits gives an order with the NaNs at both ends. Moving that
+    by the number of NaNs of one sign wraps those around, to the end that `name` looks for.
+    """
+
+    code: Code
+    dtype: np.dtype
+    name: str
+
+    @property
+    def _shift(self) -> int:
+        return (2 ** np.finfo(self.dtype).nmant - 1) * (-1 if self.name == "max" else 1)
+
+    def _flipped(self, bits: Reg) -> Reg:
+        code, top = self.code, 8 * self.dtype.itemsize - 1
+        return code.binary(
+            "xor", bits, code.binary("and", code.binary("ashr", bits, top), 2**top - 1)
+        )
+
+    def of(self, x: Reg) -> Reg:
+        bits = self.code.cast("bitcast", x, f"i{8 * self.dtype.itemsize}")
+        return self.code.binary("add", self._flipped(bits), self._shift)
+
+    def value_at(self, rank: Reg) -> Reg:
+        bits = self._flipped(self.code.binary("sub", rank, self._shift))
+        return self.code.cast("bitcast", bits, register_kind(self.dtype))
+
+
+def _reduced(context: Emitter, name: str, x: Array, axes: Sequence[int]) -> Array:
+    code, positions = context.code, context.positions
+    step, identity = _combiner(code, name, x.dtype)
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    result = context.temporary(op.result.shape, x.dtype)
+    result = context.temporary([x.shape[axis] for axis in kept], x.dtype)
     outer, inner = _only(x.shape, kept), _only(x.shape, axes)
     width = positions.width_for(x.shape, _CHAINS if x.cost <= _CHEAP else 1)
     with code.nest():

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...lowering.analysis.integers import bounds_of
-from ...lowering.expansions.dots import matmul_sizes
-from ...lowering.ir import Kernel, Op, Region, Trait
+from ..lowering.analysis.integers import bounds_of
+from ..lowering.expansions.dots import matmul_sizes
+from ..lowering.ir import Kernel, Op, Region, Trait
 
 # Stands for a size or a number of rounds that is not known.
 _UNKNOWN = 16
@@ -25,13 +25,11 @@ class Work(NamedTuple):
 def work_of(kernel: Kernel) -> Work:
     steps = math.prod(_UNKNOWN if size is None else size for size in kernel.sizes)
     largest = max((_own_work(op) for op in kernel.body.walk()), default=0)
-    return Work(steps * _region_work(kernel.body), largest)
+    return Work(steps * region_work(kernel.body), largest)
 
 
-def _region_work(region: Region) -> int:
-    return sum(
-        _own_work(op) + _rounds(op) * sum(map(_region_work, op.regions)) for op in region.ops
-    )
+def region_work(region: Region) -> int:
+    return sum(_own_work(op) + _rounds(op) * sum(map(region_work, op.regions)) for op in region.ops)
 
 
 def _rounds(op: Op) -> int:

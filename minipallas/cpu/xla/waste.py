@@ -1,0 +1,66 @@
+"""Finds the axes along which vectorising would cost more than it saves.
+
+Vectorised programs all run every branch that any takes, and every round of the longest loop.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...lowering.analysis.footprints import Footprints
+from ...lowering.analysis.linear import Axis, evaluate
+from ...lowering.analysis.replay import is_known
+from ...lowering.analysis.variation import may_change_along
+from ...lowering.ir import Op, Trait
+from ...lowering.ir.indexing import Access, views_written
+from ..work import region_work
+
+# A step in order costs XLA about as much as this much work.
+_STEP = 1 << 14
+_RARE = 8
+_SAMPLES = 1024
+
+
+def wasteful_axes(footprints: Footprints) -> dict[int, str]:
+    """Each with the reason."""
+    found, sizes = {}, footprints.kernel.sizes
+    for op in footprints.kernel.body.walk():
+        if op.has(Trait.LOOP) and _keeps_large_refs(op):
+            deciders = op.operands[:2] if op.name == "for" else op.regions[0].results
+            causes = footprints.variation.of(deciders)
+            axes = (axis for axis in range(len(sizes)) if may_change_along(causes, axis))
+            found |= dict.fromkeys(
+                axes, "a loop that writes has a different length in each program"
+            )
+        elif op.name == "cond":
+            found |= dict.fromkeys(_rare_along(footprints, op), "few programs take a costly branch")
+    return {axis: reason for axis, reason in found.items() if sizes[axis] != 1}
+
+
+def _keeps_large_refs(loop: Op) -> bool:
+    """Each round would choose between the old and the new contents of all that it writes to."""
+    writes = (op for region in loop.regions for op in region.walk() if op.has(Trait.ACCESS))
+    return any(
+        view.root.size > max(_STEP, _RARE * math.prod(Access.of(op).index.shape))
+        for op in writes
+        for view in views_written(op)
+    )
+
+
+def _rare_along(footprints: Footprints, branch: Op) -> list[int]:
+    costs = list(map(region_work, branch.regions))
+    if max(costs) < _RARE * _STEP:
+        return []
+    form, sizes = footprints.forms.of(branch.operands[0]), footprints.kernel.sizes
+    axes = {leaf.number for leaf in form.leaves() if isinstance(leaf, Axis)}
+    if not is_known(form, ()) or not axes:
+        return []
+    rng = np.random.default_rng(0)
+    taken = evaluate(
+        form, {Axis(axis): rng.integers(sizes[axis] or 1, size=_SAMPLES) for axis in axes}
+    )
+    return (
+        list(axes) if np.mean(np.take(costs, np.asarray(taken, int))) * _RARE < max(costs) else []
+    )
