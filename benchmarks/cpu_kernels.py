@@ -133,4 +133,84 @@ def running_total(pl, scale):
     return call, lambda x: jnp.cumsum(x, 0), [x]
 
 
-KERNELS = [scale_and_shift, softmax, rms_norm, matmul, attention, own_slices, running_total]
+def masked_norm(pl, scale):
+    """As for a GPU: a row is padded to a power of two, and masked."""
+
+    def normalise(x, mask=True):
+        centred = jnp.where(mask, x - x.sum(-1, keepdims=True) / 600, 0)
+        return centred * jax.lax.rsqrt((centred * centred).sum(-1, keepdims=True) / 600 + 1e-6)
+
+    def kernel(x_ref, o_ref):
+        columns = jnp.arange(1024)
+        x = pl.triton.load(x_ref.at[columns], mask=columns < 600, other=0)
+        pl.triton.store(o_ref.at[columns], normalise(x, columns < 600), mask=columns < 600)
+
+    (x,), row = random((3072 * scale, 600)), pl.BlockSpec((None, 600), lambda i: (i, 0))
+    return (
+        pl.pallas_call(kernel, x, grid=len(x), in_specs=[row], out_specs=row, interpret=True),
+        normalise,
+        [x],
+    )
+
+
+def stencil(pl, scale):
+    """Windows that overlap."""
+
+    def laplacian(x):
+        return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:] - 4 * x[1:-1, 1:-1]
+
+    call = pl.pallas_call(
+        lambda x_ref, o_ref: o_ref.set(laplacian(x_ref[...])),
+        jax.ShapeDtypeStruct((2048 * scale, 1024), jnp.float32),
+        grid=128 * scale,
+        in_specs=[pl.BlockSpec((pl.Element(18), pl.Element(1026)), lambda i: (16 * i, 0))],
+        out_specs=pl.BlockSpec((16, 1024), lambda i: (i, 0)),
+        interpret=True,
+    )
+    return call, laplacian, random((2048 * scale + 2, 1026))
+
+
+def recurrence(pl, scale):
+    """A moving average, row by row in a loop."""
+
+    def step(state, row):
+        return (0.9 * state + 0.1 * row,) * 2
+
+    def kernel(x_ref, o_ref):
+        def body(t, state):
+            state, o_ref[t] = step(state, x_ref[t])
+            return state
+
+        jax.lax.fori_loop(0, 1024, body, jnp.zeros(256))
+
+    (x,), series = (
+        random((8 * scale, 1024, 256)),
+        pl.BlockSpec((None, 1024, 256), lambda i: (i, 0, 0)),
+    )
+    call = pl.pallas_call(
+        kernel, x, grid=len(x), in_specs=[series], out_specs=series, interpret=True
+    )
+    return call, jax.vmap(lambda x: jax.lax.scan(step, jnp.zeros(256), x)[1]), [x]
+
+
+def embedding_bag(pl, scale):
+    """Rows of a table, chosen by the data and summed."""
+
+    def kernel(ids_ref, table_ref, o_ref):
+        add = lambda n, total: total + table_ref[ids_ref[n]]
+        o_ref[...] = jax.lax.fori_loop(0, 16, add, jnp.zeros(256))
+
+    ids = jnp.asarray(np.random.default_rng(0).integers(0, 10000, (2048 * scale, 16)), jnp.int32)
+    call = pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((len(ids), 256), jnp.float32),
+        grid=len(ids),
+        in_specs=[pl.BlockSpec((None, 16), lambda i: (i, 0)), pl.BlockSpec()],
+        out_specs=pl.BlockSpec((None, 256), lambda i: (i, 0)),
+        interpret=True,
+    )
+    return call, lambda ids, table: table[ids].sum(1), [ids, *random((10000, 256))]
+
+
+KERNELS = [scale_and_shift, softmax, rms_norm, masked_norm, own_slices, stencil]
+KERNELS += [running_total, recurrence, embedding_bag, matmul, attention]

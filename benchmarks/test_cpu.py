@@ -1,4 +1,4 @@
-"""Times the CPU target beside plain JAX and upstream's interpreter, and notes their peak memory."""
+"""Times the CPU's overheads and checked mode. `cpu_table.py` times its kernels."""
 
 import functools
 
@@ -9,29 +9,11 @@ from jax.experimental import pallas as upstream
 from jax.experimental.pallas import tpu as upstream_tpu
 
 import minipallas
-from benchmarks.cpu_kernels import KERNELS, matmul, over_rows, random
-
-SLOW = pytest.mark.exhaustive  # Upstream takes a hundred times as long at ten times the size.
-SIDES = [(side, 1) for side in ("plain", "minipallas", "upstream")]
-SIDES += [("plain", 10), ("minipallas", 10), pytest.param("upstream", 10, marks=SLOW)]
+from benchmarks.cpu_kernels import matmul, over_rows, random
 
 
 def finished(fn, *args):
     return jax.block_until_ready(fn(*args))
-
-
-@pytest.mark.parametrize(("side", "scale"), SIDES)
-@pytest.mark.parametrize("build", KERNELS)
-def test_kernel(benchmark, record_memory, build, side, scale):
-    kernel, plain, args = build(upstream if side == "upstream" else minipallas, scale)
-    compiled = jax.jit(plain if side == "plain" else kernel).lower(*args).compile()
-    benchmark.group = f"{build.__name__} x{scale}"
-    rounds = 1 if side == "upstream" else 30 // scale
-    result = benchmark.pedantic(
-        finished, (compiled, *args), rounds=rounds, warmup_rounds=rounds > 1
-    )
-    record_memory(compiled)
-    np.testing.assert_allclose(result, jax.jit(plain)(*args), rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize("way", ["jitted", "eager", "eager, rebuilt each time"])

@@ -108,7 +108,11 @@ class CpuTarget(Target):
 
     def schedule(self, kernel: Kernel) -> str:
         assert isinstance(kernel, ScheduledKernel)
-        return f"{kernel.plan}; through XLA, {self.reason}"
+        return str(kernel.plan)
+
+    @property
+    def path(self) -> str:
+        return f"through XLA, {self.reason}"
 
     def _plan(self, kernel: Kernel) -> Schedule:
         if any(buffer.symbolic_shape for buffer in kernel.buffers):

@@ -9,6 +9,8 @@ from ..lowering.analysis.integers import bounds_of
 from ..lowering.expansions.dots import matmul_sizes
 from ..lowering.ir import Kernel, Op, Region, Trait
 
+# A step in order costs XLA about as much as this much work.
+XLA_STEP = 1 << 14
 # Stands for a size or a number of rounds that is not known.
 _UNKNOWN = 16
 # A dot does about this many products in the time of one element of another op.

@@ -40,6 +40,7 @@ class Pipeline:
     """Lowers one launch for one target.
 
     Attributes:
+        chip: the label of the target that was asked for, which may hand the kernel on.
         problems: with `collect`, every problem that was found; otherwise the first is raised.
         stages: the kernel after each pass, by the pass's name.
     """
@@ -52,6 +53,7 @@ class Pipeline:
         self.overlay: Overlay = launch.overlay or Overlay()
         replacements = (t for t in self.overlay.targets if t.name == target.name)
         self.target = next(replacements, target).for_launch(launch)
+        self.chip = self.target.label
         self.problems: list[MinipallasError] = []
         self.stages: dict[str, Kernel] = {}
         self.rules_used: set[Rule | None] = set()

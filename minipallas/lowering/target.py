@@ -78,6 +78,11 @@ class Target:
         """What `check` should say about how the grid of a prepared kernel runs."""
         return None
 
+    @property
+    def path(self) -> str | None:
+        """What `check` should say about how kernels get to the chip, if there are several ways."""
+        return None
+
     def emit(self, kernel: Kernel) -> str:
         """The text of the module for a prepared kernel."""
         raise NotImplementedError

@@ -33,9 +33,10 @@ class Result:
 
     Attributes:
         target: the target's name as it was asked for; `chip` is what errors call it.
-        schedule: on the CPU, which grid axes are vectorised, and why the others are not. On a GPU,
+        schedule: on the CPU, which grid axes run together, and why the others are not. On a GPU,
             which axes run in order, and why, if any do.
         compiled: whether a compiler built the kernel; None if none was run.
+        path: on the CPU, whether the kernel becomes native code or goes through XLA, and why.
     """
 
     kernel: str
@@ -45,6 +46,7 @@ class Result:
     problems: tuple[MinipallasError, ...] = ()
     schedule: str | None = None
     compiled: bool | None = None
+    path: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -59,6 +61,7 @@ class Result:
             "ok": self.ok,
             "compiled": self.compiled,
             "schedule": self.schedule,
+            "path": self.path,
             "problems": [problem_json(problem) for problem in self.problems],
         }
 
@@ -99,7 +102,7 @@ class Report:
             if result.problems:
                 verdict = "refused: " + ", ".join(f"[{numbers[id(x)]}]" for x in result.problems)
             elif result.schedule:
-                verdict += f" ({result.schedule})"
+                verdict += f" ({'; '.join(filter(None, [result.schedule, result.path]))})"
             place = result.location and f"{result.location.short_file}:{result.location.line}"
             rows.append([result.kernel, place or "", result.chip.removeprefix("the "), verdict])
         details = [
@@ -193,10 +196,11 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         launch.name,
         launch.location,
         name,
-        pipeline.target.label,
+        pipeline.chip,
         tuple(problems),
         None if kernel is None else pipeline.target.schedule(kernel),
         compiled,
+        None if kernel is None else pipeline.target.path,
     )
 
 

@@ -265,3 +265,40 @@ def test_vectorised_programs_derive_their_own_keys(width):
     key, spec = jax.random.key(3), pl.BlockSpec((None, None, width), lambda i, j: (i, j, 0))
     expected = np.array([[bits(key, i, j) for j in range(3)] for i in range(2)])
     assert_array_equal(pl.pallas_call(kernel, expected, grid=(2, 3), out_specs=spec)(key), expected)
+
+
+def test_a_ragged_loop_that_writes_is_not_vectorised():
+    def kernel(lengths_ref, x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+
+        @pl.loop(0, lengths_ref[pl.program_id(0)])
+        def _(row):
+            out_ref[row] *= 2
+
+    x, lengths, block = (
+        ramp(2, 256, 128),
+        np.int32([3, 200]),
+        pl.BlockSpec((None, 256, 128), lambda i: (i, 0, 0)),
+    )
+    call = pl.pallas_call(kernel, x, grid=2, in_specs=[None, block], out_specs=block)
+    with pl.force_cpu_path("xla"):
+        assert "different length" in pl.check(call, lengths, x, targets="cpu").results[0].schedule
+        assert_array_equal(
+            call(lengths, x), x * (1 + (np.arange(256) < lengths[:, None]))[..., None]
+        )
+
+
+@pytest.mark.parametrize(("takers", "words"), [(1, "few programs take"), (16, "vectorised")])
+def test_a_rare_and_costly_branch_is_not_vectorised(takers, words):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x = x_ref[...]
+
+        @pl.when(pl.program_id(0) < takers)
+        def _():
+            out_ref[...] = lax.fori_loop(0, 200, lambda _, y: y + x, x_ref[...])
+
+    x, block = ramp(256, 128), pl.BlockSpec((8, 128), lambda i: (i, 0))
+    call = pl.pallas_call(kernel, x, grid=32, in_specs=[block], out_specs=block)
+    with pl.force_cpu_path("xla"):
+        assert words in pl.check(call, x, targets="cpu").results[0].schedule
+        assert_array_equal(call(x), x * np.where(np.arange(256) < 8 * takers, 201, 1)[:, None])

@@ -47,7 +47,11 @@ class NativeTarget(Target):
             yield Legalise(only_new=True)
 
     def schedule(self, kernel: Kernel) -> str:
-        return f"native code for {self.machine.vectors}: {plan(kernel)}"
+        return str(plan(kernel))
+
+    @property
+    def path(self) -> str:
+        return f"native code for {self.machine.vectors}"
 
     def emit(self, kernel: Kernel) -> str:
         return build_module(kernel, plan(kernel), self.machine).text

@@ -82,6 +82,23 @@ class Evaluator:
             values.update(zip(op.results, results))
         return [values[result] for result in region.results]
 
+    def run_pinned(self, region: Region, counter: Any) -> list[Any]:
+        """Runs the body of a loop, out of which XLA would move all that does not need `counter`."""
+        own = {x for op in region.walk() for x in op.results}
+        own.update(x for op in region.walk() for inner in op.regions for x in inner.args)
+        used = dict.fromkeys(x for op in region.walk() for x in op.operands if x not in own)
+        captured = {x: self._values[x] for x in used if x.ndim and not x.is_ref}
+        written = all_written(region)
+        read = {x: self.arrays[x] for x in used if x in self.arrays and x not in written}
+        values, arrays, _ = lax.optimization_barrier(
+            (list(captured.values()), list(read.values()), counter)
+        )
+        self._values.update(zip(captured, values))
+        self.arrays.update(zip(read, arrays))
+        results = self.run(region)
+        self._values.update(captured)
+        return results
+
     # Control flow
 
     def changed_by(self, regions: Iterable[Region]) -> list[Value]:

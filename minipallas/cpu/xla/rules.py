@@ -20,6 +20,7 @@ from ...lowering.ir import Op, Region, Trait, names_with
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.table import ANY_OP, TABLE, defer, emitter, expand, reject
 from ...lowering.target import Target
+from ..work import XLA_STEP, region_work
 from . import memory
 from .evaluator import Evaluator
 from .memory import Selection
@@ -153,7 +154,12 @@ def branch(context: Evaluator, op: Op, index: Any) -> Any:
 
 def _at_most_once(context: Evaluator, taken: Any, region: Region, default: list[Any]) -> Any:
     refs, count = context.changed_by([region]), taken.astype(np.int32)
-    return context.repeat(refs, np.int32(0), count, lambda *_: context.run(region), default)
+    is_costly = region_work(region) >= XLA_STEP
+
+    def body(counter: Any, _: Any) -> list[Any]:
+        return context.run_pinned(region, counter) if is_costly else context.run(region)
+
+    return context.repeat(refs, np.int32(0), count, body, default)
 
 
 @cpu("scope")

@@ -15,17 +15,15 @@ from ...lowering.analysis.replay import is_known
 from ...lowering.analysis.variation import may_change_along
 from ...lowering.ir import Op, Trait
 from ...lowering.ir.indexing import Access, views_written
-from ..work import region_work
+from ..work import XLA_STEP, region_work
 
-# A step in order costs XLA about as much as this much work.
-_STEP = 1 << 14
 _RARE = 8
 _SAMPLES = 1024
 
 
 def wasteful_axes(footprints: Footprints) -> dict[int, str]:
     """Each with the reason."""
-    found, sizes = {}, footprints.kernel.sizes
+    found, sizes = dict[int, str](), footprints.kernel.sizes
     for op in footprints.kernel.body.walk():
         if op.has(Trait.LOOP) and _keeps_large_refs(op):
             deciders = op.operands[:2] if op.name == "for" else op.regions[0].results
@@ -43,7 +41,7 @@ def _keeps_large_refs(loop: Op) -> bool:
     """Each round would choose between the old and the new contents of all that it writes to."""
     writes = (op for region in loop.regions for op in region.walk() if op.has(Trait.ACCESS))
     return any(
-        view.root.size > max(_STEP, _RARE * math.prod(Access.of(op).index.shape))
+        view.root.size > max(XLA_STEP, _RARE * math.prod(Access.of(op).index.shape))
         for op in writes
         for view in views_written(op)
     )
@@ -51,7 +49,7 @@ def _keeps_large_refs(loop: Op) -> bool:
 
 def _rare_along(footprints: Footprints, branch: Op) -> list[int]:
     costs = list(map(region_work, branch.regions))
-    if max(costs) < _RARE * _STEP:
+    if max(costs) < _RARE * XLA_STEP:
         return []
     form, sizes = footprints.forms.of(branch.operands[0]), footprints.kernel.sizes
     axes = {leaf.number for leaf in form.leaves() if isinstance(leaf, Axis)}

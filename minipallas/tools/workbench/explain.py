@@ -73,7 +73,7 @@ class Explanation:
         pipeline.run()
         lowered = [kernel for name, kernel in pipeline.stages.items() if "legalise" in name]
         # The CPU's later passes add the addressing of blocks, which no line of the kernel asks for.
-        shown = lowered[:1] if target.name == "cpu" else lowered[-1:]
+        shown = lowered[:1] if pipeline.target.is_plain_jax else lowered[-1:]
         lines: dict[Location | None, Node] = {}
         nodes: dict[Step, Node] = {}
         for op in (op for kernel in shown for op in kernel.body.walk()):
@@ -124,7 +124,7 @@ def _heading(pipeline: Pipeline) -> str:
 def _heading_json(pipeline: Pipeline) -> dict[str, Any]:
     return {
         "kernel": pipeline.launch.name,
-        "target": pipeline.target.label,
+        "target": pipeline.chip,
         "problems": list(map(problem_json, pipeline.problems)),
     }
 
@@ -148,6 +148,8 @@ class Listing:
         kernel = pipeline.run()
         stages = ["jaxpr", *pipeline.stages, *(["ir", "mlir"] if kernel else [])]
         name = {"legalize": "legalise"}.get(stage, stage)
+        if name not in stages and pipeline.target.name == "native" and target.name == "cpu":
+            return cls.of(launch, target.portable(), stage)  # It may be a stage of the XLA path.
         text = None
         if name == "jaxpr":
             text = launch.jaxpr.pretty_print(use_color=False)
@@ -156,8 +158,12 @@ class Listing:
         elif kernel is not None and name == "ir":
             text = kernel_text(kernel)
         elif kernel is not None and name == "mlir":
-            on_cpu = target.name == "cpu"
-            text = Module.of(launch, target).text if on_cpu else pipeline.target.emit(kernel)
+            on_cpu = target.name == "cpu"  # Its "mlir" is always the StableHLO of the XLA path.
+            text = (
+                Module.of(launch, target.portable()).text
+                if on_cpu
+                else pipeline.target.emit(kernel)
+            )
         elif kernel is not None:
             problem = f"is no stage of {launch.name} on {target.label}"
             raise tool_error(stage, problem, f"Its stages are {', '.join(stages)}.")

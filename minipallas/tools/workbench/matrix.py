@@ -43,6 +43,8 @@ def held_dtypes(target: Target) -> str:
 def status(target: Target) -> str:
     if target.name == "cpu":
         return "every op that XLA compiles is native"
+    if target.name == "native":
+        return "held against plain JAX"
     return "held against its compiler" if target.matrix.compiled else "never compiled"
 
 

@@ -33,15 +33,16 @@ def rowwise(fn, **options):
 def path_of(call, x=LARGE):
     (result,) = pl.check(call, x, targets="cpu").results
     assert (runtime.CUSTOM_CALL_TARGET in lowered_text(call, x, platform="cpu")) == (
-        result.schedule.startswith("native code")
+        result.path.startswith("native code")
     )
-    return result.schedule
+    return result.path
 
 
 @pytest.mark.quick
 def test_check_says_which_path_and_why():
     double = rowwise(lambda x: x * 2)
-    assert path_of(double).endswith(": threads share axis 0")
+    assert "ok (threads share axis 0; native code for " in str(pl.check(double, LARGE))
+    assert path_of(double).startswith("native code")
     assert path_of(double, LARGE[:16]).endswith("through XLA, as the call is small")
     assert path_of(rowwise(jnp.sin, interpret="checked")).endswith("for checked mode")
     assert "has no complex64" in path_of(rowwise(lambda x: abs(lax.complex(x, x))))

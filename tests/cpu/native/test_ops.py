@@ -30,7 +30,7 @@ ROUNDS = (*ORDER_MATTERS, "exp", "exp2", "log", "sin", "cos", "pow", "div", "sqr
 def natively(fn, *args):
     call = probes.as_kernel(fn)
     (result,) = pl.check(call, *args, targets="cpu").results
-    assert result.schedule.startswith("native code")
+    assert result.path.startswith("native code")
     return call(*args)
 
 
