@@ -42,6 +42,9 @@ class Accessor:
     def read(self, window: Window, position: Position, lanes: Lanes) -> Reg:
         """A scalar if all lanes read the same element. One that does not exist has all bits set."""
         code, element = self.code, window.view(self.positions, (), position)
+        if element.is_outside:
+            ones = code.cast("bitcast", integer(-1, _bits(window)), memory_kind(window.dtype))
+            return from_memory(code, ones, window.dtype)
         kind, size = _piece(window)
         pieces = [
             self._load(self._place(element, offset, size, lanes, [], _NOWHERE), kind, size)
@@ -60,7 +63,7 @@ class Accessor:
         code, element = self.code, window.view(self.positions, (), position)
         kind, size = _piece(window)
         value, masks = to_memory(code, value, window.dtype), [mask] if mask else []
-        for number, offset in enumerate(element.offsets):
+        for number, offset in enumerate(() if element.is_outside else element.offsets):
             piece = value
             if len(element.offsets) > 1:
                 bits = code.cast("bitcast", value, _bits(window))

@@ -57,6 +57,11 @@ class Array:
     def memories(self) -> set[Memory]:
         return {memory for memory, _ in self.reads}
 
+    @property
+    def windows(self) -> list[Window]:
+        """Those that it reads element by element."""
+        return [window for _, window in self.reads if window]
+
     def at(self, point: Point) -> Reg:
         key = self, point.position
         if key not in point.known:

@@ -8,7 +8,7 @@ from .arrays import Array, Point
 from .assembly import Code, Reg
 from .elements import literal
 from .positions import Lanes, Position, lane_axis, replaced
-from .windows import Window
+from .windows import Window, edge
 
 # A chain of this cost is too long for the processor to overlap with the next, and short enough to
 # compile several times over. So several vectors go through it side by side.
@@ -22,7 +22,8 @@ def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None =
         if mask is None and _crosses_rows(source):
             return _copy_in_squares(accessor, target, source)
         registers = accessor.code.machine.registers // 8 if source.cost in _INTERLEAVED else 1
-        for position, lanes in positions.vectors(shape, positions.width_for(shape, registers)):
+        width, end = positions.width_for(shape, registers), edge([target, *source.windows])
+        for position, lanes in positions.vectors(shape, width, end):
             point = Point(position, lanes)
             accessor.write(
                 target, position, lanes, source.at(point), mask.at(point) if mask else None

@@ -48,7 +48,7 @@ class Emitter:
     Attributes:
         point, sizes: the index along each axis of the grid, and its size.
         device: this device's position in its mesh.
-        upcoming: what the first costly loop of the step is to prefetch.
+        upcoming: what the step has yet to prefetch.
         peak: the bytes of workspace that each thread needs.
     """
 
@@ -67,6 +67,7 @@ class Emitter:
         # What each op in progress has allocated, and the values of each open region.
         self._allocated: list[list[Memory]] = [[]]
         self._own: list[dict[Value, None]] = []
+        self._cached: set[Memory] = set()
         self._lent: set[Memory] = set()
 
     def run(self, region: Region, args: Sequence[Array] = (), borrows: bool = False) -> list[Array]:
@@ -167,13 +168,17 @@ class Emitter:
     def store(self, array: Array) -> Array:
         """The same elements, in new memory and in row-major order."""
         window = self.temporary(array.shape, array.dtype)
-        if array.cost >= COSTLY and array.size and len(self._own) == 1 and array.fast_axis is None:
-            array, self.upcoming = fetching(self.accessor, array, self.upcoming), []
-        copy(self.accessor, window, array)
+        copy(self.accessor, window, self.prefetching(array))
         return self.load(window)
 
-    def cheap(self, array: Array) -> Array:
-        return array if array.window or array.cost <= 2 * _CHEAP else self.store(array)
+    def prefetching(self, array: Array) -> Array:
+        """For a loop over `array`. The first in a step to leave the memory idle fetches ahead."""
+        if len(self._own) > 1 or not array.size or array.fast_axis is not None:
+            return array
+        is_cached, self._cached = self._cached >= array.memories, self._cached | array.memories
+        if array.cost >= COSTLY or (is_cached and array.reads):
+            array, self.upcoming = fetching(self.accessor, array, self.upcoming), []
+        return array
 
     def apart_from(self, memory: Memory, array: Array, target: Window | None = None) -> Array:
         """`array`, safe to read while `memory` is written, element by element through `target`."""

@@ -7,10 +7,12 @@ in a row from one that must be gathered.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...core.helpers import align_to
 from ...lowering.analysis.algebra import Algebra
 from ...lowering.analysis.linear import Atom, Digit, Lane, Linear
 from ...lowering.ir import Bounds
@@ -169,16 +171,24 @@ class Positions(Algebra):
             for rest in self.points(shape[1:]):
                 yield first, *rest
 
-    def vectors(self, shape: Sequence[int], width: int) -> Iterator[tuple[Position, Lanes]]:
-        """Covers an array with vectors along its `lane_axis`."""
+    def vectors(
+        self, shape: Sequence[int], width: int, edge: int | None = None
+    ) -> Iterator[tuple[Position, Lanes]]:
+        """Covers an array with vectors along its `lane_axis`.
+
+        Those before an `edge`, and those after it, get loops of their own, which need no mask.
+        """
         axis = lane_axis(shape)
         for outer in self.points([1 if a == axis else size for a, size in enumerate(shape)]):
             if axis is None:
                 yield outer, Lanes()
                 continue
-            for start, count in self.tiles(shape[axis], width):
-                lanes = Lanes(width, count)
-                yield replaced(outer, axis, start + Linear.of(lanes)), lanes
+            cuts = [] if edge is None else [edge // width * width, align_to(edge, width)]
+            ends = sorted({0, shape[axis], *(cut for cut in cuts if 0 < cut < shape[axis])})
+            for first, end in itertools.pairwise(ends):
+                for start, count in self.tiles(end - first, width):
+                    lanes = Lanes(width, count)
+                    yield replaced(outer, axis, start + first + Linear.of(lanes)), lanes
 
     def width_for(self, shape: Sequence[int], registers: int = 1) -> int:
         """That of the vectors for an array, if each may take so many `registers`."""

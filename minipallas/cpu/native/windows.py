@@ -12,7 +12,7 @@ import numpy as np
 
 from ...lowering.analysis.linear import Digit, Lane, Linear
 from .assembly import Reg
-from .positions import Position, Positions, every_position, in_units, rejoined, replaced
+from .positions import Position, Positions, every_position, in_units, lane_axis, rejoined, replaced
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +65,11 @@ class Window:
     def is_plain(self) -> bool:
         """Whether it is read with no mask and no division."""
         return self.strides is not None and not self.limits
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether none of its elements exists."""
+        return any(form.bounds[1] < 0 or form.bounds[0] >= size for form, size in self.limits)
 
     @property
     def is_whole(self) -> bool:
@@ -124,6 +129,18 @@ def factors(form: Linear, rank: int) -> tuple[int, ...] | None:
 def at_first(form: Linear) -> Linear:
     """A form that has `factors`, at the first element of its window."""
     return form.without(*(atom for atom in form.terms if isinstance(atom, Lane)))
+
+
+def edge(windows: Iterable[Window]) -> int | None:
+    """The least position along the lanes at which a row of these is known to leave its memory."""
+    ends = (
+        size - form.constant
+        for window in windows
+        for form, size in window.limits
+        if (axis := lane_axis(window.shape)) is not None
+        and form.terms == every_position(window.shape)[axis].terms
+    )
+    return min(ends, default=None)
 
 
 def _unproved(limits: Iterable[Limit]) -> tuple[Limit, ...]:

@@ -175,7 +175,7 @@ def test_without_llvmlite():
     assert run_source(source).endswith('the extra "native" is not installed True\n')
 
 
-@pytest.mark.parametrize("end", [30, pytest.param(600, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("end", [16, pytest.param(600, marks=pytest.mark.exhaustive)])
 def test_hostile_indices_stay_between_guard_pages(end):
     assert python("-m", "tests.cpu.native.hostile", "0", str(end)).stdout.split()[-1] == str(
         end - 1

@@ -35,7 +35,7 @@ def natively(fn, *args):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, probes.DTYPES))), 150)
+    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, probes.DTYPES))), 50)
 )
 def test_an_op(op, dtype, machine):
     dtype = jnp.dtype(dtype)

@@ -19,7 +19,7 @@ from ..capabilities import FLOAT8, FLOATS
 from ..elements import literal, register_kind
 from ..emitter import Emitter
 from ..positions import Lanes, lane_axis, replaced
-from ..windows import Window
+from ..windows import Window, edge
 from .arithmetic import combine
 from .registry import BACKEND, emits
 
@@ -88,7 +88,7 @@ class _Ranks:
 
 def _reduced(context: Emitter, name: str, x: Array, axes: Sequence[int]) -> Array:
     code, positions = context.code, context.positions
-    step, identity = _combiner(code, name, x.dtype)
+    (step, identity), x = _combiner(code, name, x.dtype), context.prefetching(x)
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     result = context.temporary([x.shape[axis] for axis in kept], x.dtype)
     outer, inner = _only(x.shape, kept), _only(x.shape, axes)
@@ -98,7 +98,7 @@ def _reduced(context: Emitter, name: str, x: Array, axes: Sequence[int]) -> Arra
         if lane_axis(x.shape) in axes:
             for first in positions.points(outer):
                 total.set(identity)
-                for rest, lanes in positions.vectors(inner, width):
+                for rest, lanes in positions.vectors(inner, width, edge(x.windows)):
                     value = x.at(Point(tuple(map(Linear.__add__, first, rest)), lanes))
                     value = code.select(lanes.in_use, value, identity) if lanes.in_use else value
                     total.set(step(total.get(), value))
