@@ -132,6 +132,22 @@ def test_a_block_that_comes_back_on_a_dynamic_grid_is_refused_on_a_tpu():
     assert "returns to it" in str(pl.check(call, i32(), targets="tpu").problems[0])
 
 
+@pytest.mark.parametrize("interpret", [True, "mosaic"])
+def test_an_alias_that_is_read_back_late_in_a_dynamic_grid(interpret):
+    def call(x, n):
+        specs = dict(in_specs=[rows(lambda i: 7 - i)], out_specs=rows(lambda i: i))
+        options = dict(grid=(n,), input_output_aliases={0: 0}, interpret=interpret)
+        return pl.pallas_call(copy_kernel, x, **specs, **options)(x)
+
+    x = np.arange(64 * 128, dtype=np.float32).reshape(8, 8, 128)
+    if interpret == "mosaic":
+        with pytest.raises(pl.HazardError, match="reads what an earlier step wrote"):
+            jax.jit(call)(x.reshape(64, 128), 8)
+    else:
+        got = jax.jit(call)(x.reshape(64, 128), 8)
+        assert_array_equal(got, x[[7, 6, 5, 4, 4, 5, 6, 7]].reshape(64, 128))
+
+
 @tpu_modes
 def test_a_dynamic_axis_is_no_longer_than_its_array_allows(mode):
     def call(n):

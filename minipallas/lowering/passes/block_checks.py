@@ -64,8 +64,8 @@ def is_read_in(output: Buffer) -> bool:
     return bool(output.pipeline_mode and output.pipeline_mode.revisit is RevisitMode.ANY)
 
 
-def _with_long_axes(footprints: Footprints, buffer: Buffer) -> Footprints:
-    """Those of the same kernel, once its dynamic axes are as long as `buffer` has blocks for."""
+def with_long_axes(footprints: Footprints, *buffers: Buffer) -> Footprints:
+    """Those of the same kernel, once its dynamic axes are as long as `buffers` have blocks for."""
     kernel = footprints.kernel
     if not kernel.num_dynamic_bounds or 0 in kernel.sizes:
         return footprints
@@ -75,7 +75,7 @@ def _with_long_axes(footprints: Footprints, buffer: Buffer) -> Footprints:
         return kernel.replace(grid=tuple(grid))
 
     def is_too_long(length: int) -> bool:
-        return any(blocks_outside(with_length(length), [buffer]))
+        return any(blocks_outside(with_length(length), buffers))
 
     longest = bisect.bisect_left(range(1, _LONG_AXIS + 1), True, key=is_too_long)
     return Footprints(with_length(max(longest, 1)))
@@ -85,7 +85,7 @@ def revisit_hazard(footprints: Footprints, buffer: Buffer, target: str) -> Minip
     """On a TPU, what was written to a block that the grid has left is gone when it comes back."""
     if buffer.role == "output" and is_read_in(buffer):
         return None
-    block = revisited_block(_with_long_axes(footprints, buffer), buffer)
+    block = revisited_block(with_long_axes(footprints, buffer), buffer)
     if block is None:
         return None
     fate = "a block that has been written back is never read in again"

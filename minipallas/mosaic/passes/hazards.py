@@ -14,7 +14,7 @@ from ...lowering.analysis.index_maps import has_overlapping_blocks, resting_axes
 from ...lowering.analysis.overlap import may_come_after
 from ...lowering.analysis.replay import replay
 from ...lowering.ir import Buffer, Kernel
-from ...lowering.passes.block_checks import is_read_in, revisit_hazard
+from ...lowering.passes.block_checks import is_read_in, revisit_hazard, with_long_axes
 from ..hardware import Tpu
 from .aliases import may_read_what_was_written, needs_no_old_contents, share_a_window
 
@@ -40,7 +40,7 @@ def hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasError]:
 def _output_hazard(footprints: Footprints, output: Buffer, target: Tpu) -> MinipallasError | None:
     if problem := revisit_hazard(footprints, output, target.label):
         return problem
-    if is_read_in(output) or not has_overlapping_blocks(footprints, output):
+    if is_read_in(output) or not has_overlapping_blocks(with_long_axes(footprints, output), output):
         return None
     sources = [source for source, other in footprints.kernel.aliases if other is output]
     shared = [source for source in sources if share_a_window(footprints, source, output)]
@@ -61,7 +61,7 @@ def _input_hazard(footprints: Footprints, source: Buffer, target: Tpu) -> Minipa
         return None
     if not may_read_what_was_written(footprints, source, source):
         return None
-    if has_overlapping_blocks(footprints, source):
+    if has_overlapping_blocks(with_long_axes(footprints, source), source):
         return _overlap(source, target)
     return revisit_hazard(footprints, source, target.label)
 
@@ -85,7 +85,7 @@ def _alias_hazards(
     if any(use.writes for use in uses):
         reason = f"the kernel writes {source.ref.name}, whose block is not the output's"
     elif may_read_what_was_written(footprints, source, output) and _is_read_later(
-        footprints, writes, uses
+        with_long_axes(footprints, source, output), source, output
     ):
         reason = f"{source.ref.name} reads what an earlier step wrote, which may not have arrived"
     elif not source.is_windowed and _is_read_in_the_step(footprints, writes, uses):
@@ -102,9 +102,10 @@ def _alias_hazards(
     )
 
 
-def _is_read_later(footprints: Footprints, writes: list[Footprint], reads: list[Footprint]) -> bool:
+def _is_read_later(footprints: Footprints, source: Buffer, output: Buffer) -> bool:
     """Whether a read is found of what an earlier step wrote. Data may hide one."""
-    played = replay([*writes, *reads], footprints.kernel.sizes)
+    writes = [use for use in footprints.through(output.ref) if use.writes]
+    played = replay([*writes, *footprints.through(source.ref)], footprints.kernel.sizes)
     is_write = played.where("writes") & played.placed
     # The first write of a cell has none before it.
     first = played.previous(is_write & (played.previous(is_write) < 0))
