@@ -16,6 +16,7 @@ class Usage:
     Attributes:
         last: for each value, the last op of its own region that needs it, maybe in a region of its
             own. A result of the region has none, and a value that is never used has its producer.
+            An op that takes a view needs the view's root too.
         users: the ops that take each value.
     """
 
@@ -50,7 +51,8 @@ class Usage:
             if op.has(Trait.LOOP):
                 self._repeated |= captured
             self._note_operands(op)
-            for value in (*op.operands, *captured, *op.results):
+            roots = (x.root for x in op.operands if x.is_ref)
+            for value in (*op.operands, *roots, *captured, *op.results):
                 last.setdefault(value, op)
         own = [*region.args, *(result for op in region.ops for result in op.results)]
         self.last |= {value: last.pop(value) for value in own if value in last}

@@ -1,0 +1,44 @@
+"""Arrays are computed late, and still have the values that they had when they were made."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from tests.helpers import ramp
+
+X = np.asarray(ramp(24, 40))
+
+VIEWS = {
+    "reshape": lambda ref: ref.reshape(12, 80),
+    "bitcast": lambda ref: ref.bitcast(jnp.int32),
+    "both": lambda ref: ref.reshape(12, 80).at[2:4].bitcast(jnp.int32),
+}
+
+
+def natively(kernel):
+    call = pl.pallas_call(kernel, X)
+    (result,) = pl.check(call, X, targets="cpu").results
+    assert result.path.startswith("native code")
+    return call(X)
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_load_outlives_a_write_through_a_view_of_scoped_memory(view, in_a_loop, machine):
+    def kernel(x_ref, out_ref):
+        def scoped(ref):
+            def clear(*_):
+                part = VIEWS[view](ref)
+                part[...] = jnp.zeros(part.shape, part.dtype)
+
+            ref[...] = x_ref[...] * 2
+            before = ref[...]
+            lax.fori_loop(0, 2, clear, None) if in_a_loop else clear()
+            out_ref[...] = before
+
+        pl.run_scoped(scoped, pltpu.VMEM(X.shape, X.dtype))
+
+    np.testing.assert_array_equal(natively(kernel), X * 2)
