@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...lowering.analysis.linear import Digit
 from .access import Accessor
 from .assembly import Reg
 from .positions import Lanes, Position, every_position, lane_axis
@@ -15,6 +16,8 @@ from .windows import Memory, Window
 
 # A memory, and the window of which each element is read only for the array's element in its place.
 Read = tuple[Memory, Window | None]
+# Each division of a position multiplies the terms of the next, so it counts as this much depth.
+_DIVISION_DEPTH = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,17 +130,21 @@ def moved(
     accessor: Accessor, x: Array, shape: Sequence[int], source: Callable[[Position], Sequence]
 ) -> Array:
     """The array of `shape` whose element at a position is that of `x` at `source(position)`."""
-    where = tuple(source(every_position(shape)))
+    position = every_position(shape)
+    where = tuple(source(position))
+    divides = any(isinstance(a, Digit) and a.per_element for form in where for a in form.terms)
+    depth = x.depth + (_DIVISION_DEPTH if divides else 1)
     if x.window is not None:
-        return stored(accessor, x.window.view(accessor.positions, shape, where))
+        window = x.window.view(accessor.positions, shape, where)
+        view = stored(accessor, window)
+        return view if window.strides is not None else dataclasses.replace(view, depth=depth)
     result = derived(shape, x.dtype, lambda at: x.at(at.moved(source(at.position))), [x])
+    result = dataclasses.replace(result, depth=depth)
     fast = lane_axis(x.shape) if x.fast_axis is None else x.fast_axis
     atoms = () if fast is None or not x.reads else where[fast].terms
-    own = [axis for axis, form in enumerate(every_position(shape)) if form.atom in atoms]
+    own = [axis for axis, form in enumerate(position) if form.atom in atoms]
     axis = lane_axis(shape)
-    is_repeated = axis is None or all(
-        every_position(shape)[axis].atom not in x.terms for x in where
-    )
+    is_repeated = axis is None or all(position[axis].atom not in form.terms for form in where)
     if len(own) == 1 and own[0] != axis and not is_repeated:
         return dataclasses.replace(result, fast_axis=own[0])
     return result

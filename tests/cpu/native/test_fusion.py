@@ -42,3 +42,24 @@ def test_a_load_outlives_a_write_through_a_view_of_scoped_memory(view, in_a_loop
         pl.run_scoped(scoped, pltpu.VMEM(X.shape, X.dtype))
 
     np.testing.assert_array_equal(natively(kernel), X * 2)
+
+
+SHUFFLES = {
+    "view": lambda x: x.reshape(12, 10, 8).transpose(1, 0, 2),
+    "recipe": lambda x: x.reshape(12, 10, 8).transpose(1, 0, 2) + 1,
+    "across rows": lambda x: x.reshape(40, 24).T,
+}
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_a_long_chain_of_reshapes_and_transposes_compiles(shuffle, is_loaded, machine):
+    def shuffled(x):
+        for _ in range(30):
+            x = SHUFFLES[shuffle](x)
+        return x.reshape(X.shape).astype(X.dtype)
+
+    def kernel(x_ref, out_ref):
+        out_ref[...] = shuffled(x_ref[...] if is_loaded else jnp.arange(X.size))
+
+    np.testing.assert_array_equal(natively(kernel), shuffled(X if is_loaded else np.arange(X.size)))
