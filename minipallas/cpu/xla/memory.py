@@ -154,6 +154,8 @@ def reinterpret(array: Any, dtype: np.dtype, shape: Sequence[int]) -> Any:
     """Reinterprets memory as a TPU does: narrow elements of adjacent rows share a word."""
     if array.shape == tuple(shape):
         return lax.bitcast_convert_type(array, dtype)
+    # XLA merges two bitcasts that each change the width into one of the wrong shape.
+    array = lax.optimization_barrier(array)
     if array.shape[-2] < shape[-2]:
         return jnp.moveaxis(lax.bitcast_convert_type(array, dtype), -1, -2).reshape(shape)
     grouped = array.reshape(*shape[:-1], -1, shape[-1])

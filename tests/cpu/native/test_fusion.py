@@ -63,3 +63,18 @@ def test_a_long_chain_of_reshapes_and_transposes_compiles(shuffle, is_loaded, ma
         out_ref[...] = shuffled(x_ref[...] if is_loaded else jnp.arange(X.size))
 
     np.testing.assert_array_equal(natively(kernel), shuffled(X if is_loaded else np.arange(X.size)))
+
+
+@pytest.mark.parametrize("path", ["native", "xla"])
+def test_writes_through_views_of_two_widths(path):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+        halves, bytes_ = out_ref.bitcast(jnp.int16), out_ref.bitcast(jnp.int8)
+        halves[...] = halves[...][::-1]
+        bytes_[1:4] = bytes_[0:3]
+
+    x = X.astype(np.uint32) * 1000003
+    expected = (x << 16 | x >> 16)[::-1].copy()
+    expected[0] = expected[0] << 8 | expected[0] & 0xFF
+    with pl.force_cpu_path(path):
+        np.testing.assert_array_equal(pl.pallas_call(kernel, x)(x), expected)
