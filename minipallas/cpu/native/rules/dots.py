@@ -106,7 +106,8 @@ def _in_pairs(context: Emitter, x: Array, axis: int) -> Array:
         widen = functools.partial(code.resize, kind="i16", signed=x.dtype == np.int8)
         x = dataclasses.replace(mapped(widen, _INT16, [x]), fast_axis=x.fast_axis)
     lies_along = x.fast_axis == axis or (x.fast_axis is None and axis == 2)
-    if lies_along and not (x.window and x.window.is_plain and x.window.strides[axis] == 2):  # type: ignore[index]
+    strides = x.window.strides if x.window and x.window.is_plain else None
+    if lies_along and not (strides and strides[axis] == 2):
         order = [0, 3 - axis, axis]
         x = context.store(transposed(context.accessor, x, order))
         x = transposed(context.accessor, x, order)
