@@ -14,7 +14,12 @@ from ...core import compat
 
 
 def _read(array: Any, *starts: Any, sizes: tuple[int, ...]) -> Any:
-    return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+    """XLA may merge a slice of a slice by adding their starts, and then not move each inside."""
+    inside = [
+        lax.clamp(np.zeros((), start.dtype), start, jnp.asarray(length - size, start.dtype))
+        for start, length, size in zip(starts, array.shape, sizes)
+    ]
+    return lax.dynamic_slice(array, inside, sizes, allow_negative_indices=False)
 
 
 def _write(array: Any, update: Any, *starts: Any) -> Any:

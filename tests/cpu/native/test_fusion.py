@@ -78,3 +78,15 @@ def test_writes_through_views_of_two_widths(path):
     expected[0] = expected[0] << 8 | expected[0] & 0xFF
     with pl.force_cpu_path(path):
         np.testing.assert_array_equal(pl.pallas_call(kernel, x)(x), expected)
+
+
+@pytest.mark.parametrize("path", ["native", "xla"])
+def test_a_slice_of_a_slice_is_moved_inside_each(path):
+    def kernel(starts_ref, x_ref, out_ref):
+        rows = lax.dynamic_slice_in_dim(x_ref[...], starts_ref[0], 6)
+        out_ref[...] = lax.dynamic_slice_in_dim(rows, starts_ref[1], 3)
+
+    with pl.force_cpu_path(path):
+        call = pl.pallas_call(kernel, X[:3])
+        for starts, first in ((6, 5), 9), ((21, 1), 19):
+            np.testing.assert_array_equal(call(np.int32(starts), X), X[first : first + 3])
