@@ -108,7 +108,8 @@ def test_the_program_does_not_grow_with_the_grid(mode):
         call = pl.pallas_call(scatter, f32(rows, 16), grid=rows, interpret=mode)
         return len(jax.jit(call).lower(i32(rows), f32(rows, 16)).as_text().splitlines())
 
-    assert size(1 << 10) == size(1 << 20)
+    with pl.force_cpu_path("xla"):
+        assert size(1 << 10) == size(1 << 20)
 
 
 def test_long_attention_needs_less_extra_memory_than_its_arrays():
