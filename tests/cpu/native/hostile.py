@@ -94,17 +94,21 @@ def hostile_call(rng):
                 case _:
                     plt.store(index(target, sizes), value, mask=value > number())
 
-    def spec():
+    def spec(may_pad):
         first, second = rng.integers(NUMBERS - 3, size=2)
-        dims = [pl.Element(size, (2, 3)) for size in block] if rng.random() < 0.3 else block
+        dims = (
+            [pl.Element(size, (2, 3)) for size in block]
+            if may_pad and rng.random() < 0.5
+            else block
+        )
         return pl.BlockSpec(dims, lambda i, table: (table[first + i], table[second + i]))
 
     x, anywhere = np.zeros(shape, dtype), pl.BlockSpec(memory_space=pl.ANY)
     grid_spec = pltpu.PrefetchScalarGridSpec(
         1,
         (3,),
-        [anywhere, spec()],
-        [anywhere, spec()],
+        [anywhere, spec(may_pad=True)],
+        [anywhere, spec(may_pad=False)],
         [pltpu.VMEM((8, 20), dtype), pltpu.SemaphoreType.DMA],
     )
     call = pl.pallas_call(kernel, [x, x], grid_spec=grid_spec, input_output_aliases={1: 0, 2: 1})
