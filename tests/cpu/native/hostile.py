@@ -111,7 +111,7 @@ def hostile_call(rng):
         [anywhere, spec(may_pad=False)],
         [pltpu.VMEM((8, 20), dtype), pltpu.SemaphoreType.DMA],
     )
-    call = pl.pallas_call(kernel, [x, x], grid_spec=grid_spec, input_output_aliases={1: 0, 2: 1})
+    call = pl.pallas_call(kernel, [x, x], grid_spec=grid_spec, input_output_aliases={1: 0})
     return call, [np.zeros(NUMBERS, np.int32), x, x]
 
 
