@@ -120,7 +120,7 @@ def test_a_regular_semaphore_counts_only_copies_that_move_something(mode):
 
     x, far = np.ones((3, 8, 128), np.float32), pl.BlockSpec(memory_space=pl.ANY)
     smem = pl.BlockSpec(memory_space=pltpu.SMEM)
-    out, count = pl.pallas_call(
+    call = pl.pallas_call(
         kernel,
         [x, np.int32([0])],
         in_specs=[smem, far, far],
@@ -128,5 +128,7 @@ def test_a_regular_semaphore_counts_only_copies_that_move_something(mode):
         scratch_shapes=[pltpu.SemaphoreType.REGULAR],
         input_output_aliases={2: 0},
         interpret=mode,
-    )(np.int32([1, 0, 1]), x, 0 * x)
+    )
+    with pl.as_chip("v6e"):  # Earlier chips have no such copy.
+        out, count = call(np.int32([1, 0, 1]), x, 0 * x)
     assert (out[:, 0, 0].tolist(), count[0]) == ([1, 0, 1], 0)

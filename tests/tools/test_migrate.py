@@ -77,13 +77,13 @@ def test_check_and_diff_write_nothing(command, write, tmp_path):
 
 def test_each_use_of_a_missing_name_is_listed(command, write):
     source = (
-        f"{OLD}\nfrom jax.experimental.pallas import tpu_sc\npl.load\npl.nonesuch(pl.select_ref)"
+        f"{OLD}\nfrom jax.experimental.pallas import tpu_sc\npl.load\npl.nonesuch(pl.get_global)"
     )
     lines = command("migrate", write("a.py", source))[1].splitlines()
     assert [line.split()[:2] for line in lines[1:-1]] == [
         ["a.py:2:", "jax.experimental.pallas.tpu_sc"],
+        ["a.py:4:", "jax.experimental.pallas.get_global"],
         ["a.py:4:", "jax.experimental.pallas.nonesuch"],
-        ["a.py:4:", "jax.experimental.pallas.select_ref"],
     ]
 
 

@@ -240,13 +240,13 @@ class Buffer:
     array: ArrayType
     block: tuple[BlockDim, ...]
     index_map: Region
-    symbolic_shape: tuple[Any, ...] | None = None
     alias: int | None = None
     pipeline_mode: Buffered | None = None
     location: Location | None = None
     batch_dims: tuple[int, ...] = ()
     result_space: str | None = None
     discarded: bool = False
+    symbolic_shape: tuple[Any, ...] | None = None
 
     @property
     def label(self) -> str:

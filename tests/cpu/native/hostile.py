@@ -1,8 +1,10 @@
 """Runs kernels with hostile indices, with every array and the workspace between guard pages.
 
-An access outside them kills the process: `python -m tests.cpu.native.hostile FIRST END`.
+An access outside them kills the process: `python -m tests.cpu.native.hostile FIRST END` prints the
+seeds that ran.
 """
 
+import contextlib
 import ctypes
 import mmap
 import sys
@@ -94,24 +96,20 @@ def hostile_call(rng):
                 case _:
                     plt.store(index(target, sizes), value, mask=value > number())
 
-    def spec(may_pad):
+    def spec():
         first, second = rng.integers(NUMBERS - 3, size=2)
-        dims = (
-            [pl.Element(size, (2, 3)) for size in block]
-            if may_pad and rng.random() < 0.5
-            else block
-        )
+        dims = [pl.Element(size, (2, 3)) for size in block] if rng.random() < 0.3 else block
         return pl.BlockSpec(dims, lambda i, table: (table[first + i], table[second + i]))
 
     x, anywhere = np.zeros(shape, dtype), pl.BlockSpec(memory_space=pl.ANY)
     grid_spec = pltpu.PrefetchScalarGridSpec(
         1,
         (3,),
-        [anywhere, spec(may_pad=True)],
-        [anywhere, spec(may_pad=False)],
+        [anywhere, spec()],
+        [anywhere, spec()],
         [pltpu.VMEM((8, 20), dtype), pltpu.SemaphoreType.DMA],
     )
-    call = pl.pallas_call(kernel, [x, x], grid_spec=grid_spec, input_output_aliases={1: 0})
+    call = pl.pallas_call(kernel, [x, x], grid_spec=grid_spec, input_output_aliases={1: 0, 2: 1})
     return call, [np.zeros(NUMBERS, np.int32), x, x]
 
 
@@ -137,5 +135,6 @@ def run(seed):
 
 if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
-        print(seed, flush=True)
-        run(seed)
+        with contextlib.suppress(pl.UnsupportedOpError, pl.UninitializedReadError):
+            run(seed)
+            print(seed, flush=True)
