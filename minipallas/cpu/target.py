@@ -112,7 +112,7 @@ class CpuTarget(Target):
 
     @property
     def path(self) -> str:
-        return f"through XLA, {self.reason}"
+        return ", ".join(filter(None, ["through XLA", self.reason]))
 
     def _plan(self, kernel: Kernel) -> Schedule:
         if any(buffer.symbolic_shape for buffer in kernel.buffers):

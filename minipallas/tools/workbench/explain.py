@@ -118,7 +118,8 @@ def _add(op: Op, parent: Node, nodes: dict[Step, Node]) -> None:
 
 
 def _heading(pipeline: Pipeline) -> str:
-    return paint(f"{pipeline.launch.name} on {pipeline.target.label}", "bold")
+    path = f" ({pipeline.target.path})" if pipeline.target.path else ""
+    return paint(f"{pipeline.launch.name} on {pipeline.chip}", "bold") + path
 
 
 def _heading_json(pipeline: Pipeline) -> dict[str, Any]:
