@@ -14,6 +14,7 @@ from jax import lax
 
 from .dtypes import is_float
 from .errors import ArgumentError
+from .memory import TpuMemorySpace
 
 
 def cdiv(a: Any, b: Any) -> Any:
@@ -52,8 +53,10 @@ def empty_like(x: Any) -> Any:
 
 
 def empty_ref_like(x: Any) -> Any:
-    """A `jax.Ref` with undefined contents, shaped like `x`."""
-    return jax.new_ref(empty_like(x))
+    """A `jax.Ref` with undefined contents, shaped like `x`, and in any TPU memory that it names."""
+    space = getattr(x, "memory_space", None)
+    is_placed = isinstance(space, TpuMemorySpace)
+    return jax.new_ref(empty_like(x), memory_space=space if is_placed else None)
 
 
 def dot(

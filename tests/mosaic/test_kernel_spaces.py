@@ -108,3 +108,22 @@ def test_upstreams_keys_are_ours(mode):
     got, want = (pl.pallas_call(k, bits, **options)(x) for k, x in zip((kernel, swapped), keys))
     np.testing.assert_array_equal(got, want)
     assert len(np.unique(got)) > 1000
+
+
+@pytest.mark.parametrize("mode", [True, "mosaic"])
+def test_an_empty_ref_keeps_its_memory_between_kernels(mode):
+    def fn():
+        table = pl.empty_ref_like(pltpu.SMEM((2,), np.int32))
+        result = pl.empty_ref_like(pltpu.HBM((2,), np.int32))
+        sem = pl.empty_ref_like(pltpu.SemaphoreType.DMA(()))
+
+        def start():
+            table[0], table[1] = 3, 4
+            pltpu.async_copy(table, result, sem)
+
+        for body in start, lambda: pltpu.make_async_copy(table, result, sem).wait():
+            pl.kernel(body, out_type=(), mesh=pltpu.TensorCoreMesh(axis_name="core"))()
+        return result[...]
+
+    with pl.force_interpret(mode):
+        np.testing.assert_array_equal(jax.jit(fn)(), [3, 4])

@@ -236,11 +236,14 @@ class _Pipeline:
         for semaphore, count in zip(semaphores, counts.read().data.flat if is_input else ()):
             semaphore.count = int(count)
 
-    def return_semaphores(self) -> None:
-        """A DMA that a later call will wait for lands now."""
-        for counts, semaphores in self._semaphores.values():
+    def _land_copies_for_later_calls(self) -> None:
+        for _, semaphores in self._semaphores.values():
             for semaphore in semaphores:
                 semaphore.reaches(math.inf)
+
+    def return_semaphores(self) -> None:
+        self._land_copies_for_later_calls()  # Other devices may have started more.
+        for counts, semaphores in self._semaphores.values():
             final = np.array([semaphore.count for semaphore in semaphores], counts.dtype)
             counts.write(sim.Tensor(final.reshape(counts.shape)))
             for semaphore in semaphores:
@@ -265,6 +268,7 @@ class _Pipeline:
             if any(table.buffer.is_changed for table in self._scalars):
                 self._check_choices(tables, point, following)
                 tables = [table.read() for table in self._scalars]
+        self._land_copies_for_later_calls()
         for window in self.outputs:
             window.move_output(None)
 
