@@ -20,7 +20,7 @@ from .elements import literal
 from .emitter import FAULT_DETAILS, Emitter, Fault
 from .machines import Machine
 from .positions import every_position
-from .prefetch import following
+from .prefetch import fetch_now, following
 from .runtime import program_text
 from .schedule import Schedule
 from .signature import Signature
@@ -29,6 +29,7 @@ from .windows import Memory, Window
 
 # Waking a thread takes about as long as this much work.
 _WORK_PER_THREAD = 1 << 19
+_STEPS_AHEAD = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,12 +130,29 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
     for buffer in kernel.buffers:
         if not buffer.is_whole or buffer.ref.shape != buffer.array.shape:
             blocks[buffer.ref] = _block(emitter, buffer, whole[buffer])
-    emitter.values |= blocks
     fastest = max((axis for axis, size in enumerate(kernel.sizes) if size != 1), default=None)
-    moving = (x for x in kernel.buffers if x.ref in blocks and axes_used(x.index_map) >= {fastest})
-    guesses = (following(emitter.accessor, blocks[x.ref], x.role == "output") for x in moving)
+    moving = [x for x in kernel.buffers if x.ref in blocks and fastest in axes_used(x.index_map)]
+    chosen = [x for x in moving if any(op.name == "load" for op in x.index_map.walk())]
+    if chosen and fastest is not None:
+        _fetch_ahead(emitter, fastest, {x: whole[x] for x in chosen})
+    emitter.values |= blocks
+    guesses = (
+        following(emitter.accessor, blocks[x.ref], x.role == "output")
+        for x in moving
+        if x not in chosen
+    )
     emitter.upcoming = list(filter(None, guesses))
     emitter.run(kernel.body)
+
+
+def _fetch_ahead(emitter: Emitter, axis: int, arrays: dict[Buffer, Window]) -> None:
+    """Prefetches the blocks that a table chooses for a later step along `axis`."""
+    code, now = emitter.code, emitter.point[axis]
+    last = code.binary("sub", emitter.sizes[axis], 1)
+    emitter.point[axis] = code.intrinsic("umin", code.binary("add", now, _STEPS_AHEAD), last)
+    for buffer, array in arrays.items():
+        fetch_now(emitter.accessor, _block(emitter, buffer, array))
+    emitter.point[axis] = now
 
 
 def _block(emitter: Emitter, buffer: Buffer, array: Window) -> Window:

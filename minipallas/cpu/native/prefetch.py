@@ -14,13 +14,14 @@ from typing import NamedTuple
 from ...lowering.analysis.linear import Linear
 from .access import Accessor
 from .arrays import Array, Point
-from .assembly import Reg
+from .assembly import Reg, integer
 from .windows import Window, at_first
 
 # A loop over an array of this cost leaves the memory idle.
 COSTLY = 12
 _LINE = 64
 _MOST_BYTES = 256 << 10
+_MOST_AT_ONCE = 2 << 10
 
 
 class Upcoming(NamedTuple):
@@ -31,17 +32,33 @@ class Upcoming(NamedTuple):
     is_written: bool
 
 
-def following(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
-    """What lies just after `block`, if that is one stretch of memory and fits the cache."""
+def stretch(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
+    """A block's own bytes, if they lie end to end and fit the cache."""
     size = math.prod(block.shape) * block.dtype.itemsize
-    if (
-        block.strides != Window.whole(block.memory, block.shape, block.dtype).strides
-        or size > _MOST_BYTES
-    ):
+    is_dense = block.strides == Window.whole(block.memory, block.shape, block.dtype).strides
+    if not is_dense or size > _MOST_BYTES:
         return None
     return Upcoming(
-        accessor.pointer(block.memory.base, at_first(block.offsets[0]) + size), size, is_written
+        accessor.pointer(block.memory.base, at_first(block.offsets[0])), size, is_written
     )
+
+
+def following(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
+    """As many bytes again, just after `block`."""
+    own = stretch(accessor, block, is_written)
+    return own and own._replace(start=accessor.code.advance(own.start, integer(own.size)))
+
+
+def fetch_now(accessor: Accessor, block: Window) -> None:
+    """For a small block at a place that the processor cannot guess."""
+    if (own := stretch(accessor, block, False)) and own.size <= _MOST_AT_ONCE:
+        for line in range(0, own.size, _LINE):
+            _prefetch(accessor, own, Linear(line))
+
+
+def _prefetch(accessor: Accessor, upcoming: Upcoming, offset: Linear) -> None:
+    address, is_written = accessor.pointer(upcoming.start, offset), int(upcoming.is_written)
+    accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 2, i32 1)")
 
 
 def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> Array:
@@ -51,13 +68,10 @@ def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> 
         done = Linear(0)
         for form, size in zip(point.position, array.shape):
             done = done * size + form.without(point.lanes)
-        for start, size, is_written in upcoming:
-            pace = round(size / array.size)
+        for each in upcoming:
+            pace = round(each.size / array.size)
             for line in range(0, pace * point.lanes.width if pace <= 8 else 0, _LINE):
-                address = accessor.pointer(start, done * pace + line)
-                accessor.code.line(
-                    f"call void @llvm.prefetch({address}, i32 {int(is_written)}, i32 2, i32 1)"
-                )
+                _prefetch(accessor, each, done * pace + line)
         return array.at(point)
 
     return dataclasses.replace(array, recipe=recipe)
