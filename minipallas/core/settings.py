@@ -85,8 +85,10 @@ _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
 MODE_WORDS = (*_SWITCH_WORDS, *map(str, _MODE_NAMES))
 # What a simulator makes of a read out of bounds. With None, it raises where the chip may trap.
 OverReads = Literal["raise", "poison"] | None
+_OVER_READS = ("raise", "poison")
 # How the CPU runs a kernel. With None, it takes whichever should be faster.
 CpuPath = Literal["native", "xla"] | None
+_CPU_PATHS = ("native", "xla")
 
 # These are part of jit's cache key, so a function compiled under other values is traced again.
 _forced_mode = jax.make_user_context(None)
@@ -127,13 +129,18 @@ def _environment_mode() -> Mode | None:
 
 def over_reads() -> OverReads:
     """What `force_interpret` has chosen, or else the environment."""
-    word = os.environ.get(_OVER_READS_VARIABLE, "").strip().lower() or None
-    return _over_reads.value or _parse_over_reads(word, "the environment", _OVER_READS_VARIABLE)
+    return _over_reads.value or _choice_in_environment(_OVER_READS_VARIABLE, _OVER_READS)
 
 
-def _parse_over_reads(value: Any, function: str, argument: str) -> OverReads:
-    if value not in (None, "raise", "poison"):
-        problem = f'is {value!r}, not "raise" or "poison"'
+def _choice_in_environment(variable: str, words: tuple[str, str]) -> Any:
+    word = os.environ.get(variable, "").strip().lower() or None
+    return _parse_choice(word, words, "the environment", variable)
+
+
+def _parse_choice(value: Any, words: tuple[str, str], function: str, argument: str) -> Any:
+    """One of `words`, or None."""
+    if value not in (None, *words):
+        problem = f'is {value!r}, not "{words[0]}" or "{words[1]}"'
         raise ArgumentError(function=function, argument=argument, problem=problem)
     return value
 
@@ -148,22 +155,15 @@ def force_interpret(
     stops there, and "poison" gives a value that is an error only if it is used. By default they
     stop where the chip may trap.
     """
-    chosen = _parse_over_reads(over_reads, "force_interpret", "over_reads") or _over_reads.value
+    chosen = _parse_choice(over_reads, _OVER_READS, "force_interpret", "over_reads")
+    chosen = chosen or _over_reads.value
     with _forced_mode(parse_mode(mode, "force_interpret", "mode")), _over_reads(chosen):
         yield
 
 
 def cpu_path() -> CpuPath:
     """What `force_cpu_path` has chosen, or else the environment."""
-    word = os.environ.get(_CPU_PATH_VARIABLE, "").strip().lower() or None
-    return _cpu_path.value or _parse_cpu_path(word, "the environment", _CPU_PATH_VARIABLE)
-
-
-def _parse_cpu_path(value: Any, function: str, argument: str) -> CpuPath:
-    if value not in (None, "native", "xla"):
-        problem = f'is {value!r}, not "native" or "xla"'
-        raise ArgumentError(function=function, argument=argument, problem=problem)
-    return value
+    return _cpu_path.value or _choice_in_environment(_CPU_PATH_VARIABLE, _CPU_PATHS)
 
 
 def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
@@ -171,7 +171,7 @@ def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
 
     What native code does not cover still goes through XLA. None lifts an enclosing choice.
     """
-    return _cpu_path(_parse_cpu_path(path, "force_cpu_path", "path"))
+    return _cpu_path(_parse_choice(path, _CPU_PATHS, "force_cpu_path", "path"))
 
 
 def force_tpu_interpret_mode(
