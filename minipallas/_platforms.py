@@ -23,6 +23,7 @@ from .lowering.target import Target
 from .lowering.undefined import filler
 from .mosaic import backend as _mosaic  # noqa: F401
 from .transforms import partitioning, propagation
+from .transforms.reverse import rules as _reverse  # noqa: F401
 from .triton import backend as _triton  # noqa: F401
 
 

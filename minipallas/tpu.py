@@ -33,6 +33,7 @@ from .mosaic.chips import (
     is_tpu_device,
 )
 from .mosaic.language import cores, primitives
+from .mosaic.language import derivatives as _derivatives  # noqa: F401
 from .mosaic.language.cores import CoreType, TensorCoreMesh, core_barrier, run_on_first_core
 from .mosaic.language.einshape import einshape
 from .mosaic.language.params import CompilerParams, GridDimensionSemantics, SideEffectType

@@ -1,13 +1,19 @@
-"""Forward-mode derivatives of a call, and the refusal of reverse mode."""
+"""Forward-mode derivatives of a call.
+
+`jvp` of a call is the call itself, and a `tangent_p`, which is linear in the tangents. So JAX can
+take the two apart. A `tangent_p` that is not transposed becomes a call with tangent refs.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from . import compat
 from .derivatives import has_tangent
@@ -16,21 +22,84 @@ from .grid import tracing_grid
 from .launch import Captured, Launch, Operand, call_p
 from .refs import KernelRef
 
-_CUSTOM_VJP = "Wrap the call in jax.custom_vjp, and write a kernel for the backward pass."
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tangent:
+    """The derivative of `source` by the inputs at the positions `varied`.
+
+    The operands of `tangent_p` are those of `source` and a tangent for each of these inputs. Its
+    results are the tangents of the float outputs.
+    """
+
+    source: Launch
+    varied: tuple[int, ...]
+
+    @property
+    def outputs(self) -> list[int]:
+        return [i for i, operand in enumerate(self.source.outputs) if has_tangent(operand.aval)]
+
+    @functools.cached_property
+    def inputs(self) -> list[int]:
+        """The positions of those that get a tangent ref."""
+        constant = _constant_inputs(self.source, self.varied)
+        floats = (i for i, operand in enumerate(self.source.inputs) if has_tangent(operand.aval))
+        return [position for position in floats if position not in constant]
+
+    @functools.cached_property
+    def launch(self) -> Launch:
+        """The call that computes the results and then their tangents."""
+        return _with_tangent_refs(self.source, self.inputs, self.outputs)
+
+    def __repr__(self) -> str:
+        return f"{self.source.name} by its inputs {self.varied}"
 
 
-def _tangents(launch: Launch, operands: Iterable[Operand]) -> list[Operand]:
-    number = 1 + max((n for x in launch.inputs for n in x.derivatives), default=0)
-    return [
-        dataclasses.replace(x, name=f"tangent of {x.name}", derivatives=x.derivatives | {number})
-        for x in operands
-    ]
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
+    values = call_p.bind(*primals, launch=launch)
+    given = enumerate(tangents[launch.num_dynamic_bounds :])
+    seeds = {i: x for i, x in given if not isinstance(x, compat.Zero) and has_tangent(x)}
+    tangent, found = Tangent(launch, tuple(seeds)), {}
+    if seeds and tangent.outputs:
+        results = tangent_p.bind(*primals, *seeds.values(), tangent=tangent)
+        found = dict(zip(tangent.outputs, results))
+    zeros = [compat.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
+    return values, [found.get(position, zero) for position, zero in enumerate(zeros)]
 
 
-def _constant_inputs(launch: Launch, tangents: Sequence[Any]) -> set[int]:
+def _tangent_types(*avals: Any, tangent: Tangent) -> tuple[list[Any], set[Any]]:
+    results, _ = call_p.abstract_eval(*avals[: -len(tangent.varied)], launch=tangent.source)
+    return [results[position] for position in tangent.outputs], set()
+
+
+def _as_call(*operands: Any, tangent: Tangent) -> list[Any]:
+    source, count = tangent.source, len(operands) - len(tangent.varied)
+    given, arrays = (
+        dict(zip(tangent.varied, operands[count:])),
+        operands[source.num_dynamic_bounds :],
+    )
+    seeds = [given[i] if i in given else jnp.zeros_like(arrays[i]) for i in tangent.inputs]
+    return call_p.bind(*operands[:count], *seeds, launch=tangent.launch)[len(source.outputs) :]
+
+
+def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tangent: Tangent) -> Any:
+    given = [None if isinstance(x, compat.Zero) else x for x in tangents]
+    return compat.call_with_tangents(functools.partial(_as_call, tangent=tangent), primals, given)
+
+
+def _tangent_batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, tangent: Tangent) -> Any:
+    call = functools.partial(_as_call, tangent=tangent)
+    if all(dim is None for dim in dims):
+        return tangent_p.bind(*args, tangent=tangent), [None] * len(tangent.outputs)
+    return jax.vmap(call, tuple(dims), axis_size=axis.size)(*args), [0] * len(tangent.outputs)
+
+
+def _tangents(operands: Iterable[Operand]) -> list[Operand]:
+    return [dataclasses.replace(x, name=f"tangent of {x.name}") for x in operands]
+
+
+def _constant_inputs(launch: Launch, varied: Sequence[int]) -> set[int]:
     """The inputs that need no tangent ref. A ref of zeros would give NaN beside an infinity."""
-    zero = {i for i, tangent in enumerate(tangents) if isinstance(tangent, compat.Zero)}
-    constant = zero - launch.changed_inputs
+    constant = set(range(len(launch.inputs))).difference(varied, launch.changed_inputs)
     if "dma_start" not in launch.primitive_names:
         return constant
     return {position for position in constant if not _is_copied(launch, position)}
@@ -47,12 +116,9 @@ def _is_copied(launch: Launch, position: int) -> bool:
     return False
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
-    """Float operands and scratch buffers get a second ref, which holds their tangent."""
-    tangents = tangents[launch.num_dynamic_bounds :]
-    constant = _constant_inputs(launch, tangents)
-    inputs = [i for i, x in enumerate(launch.inputs) if has_tangent(x.aval) and i not in constant]
-    outputs = [i for i, operand in enumerate(launch.outputs) if has_tangent(operand.aval)]
+def _with_tangent_refs(launch: Launch, inputs: list[int], outputs: list[int]) -> Launch:
+    """These operands and the float scratch buffers get a second ref, which holds their tangent."""
+    constant = set(range(len(launch.inputs))).difference(inputs)
     jaxpr, constants = _differentiate_kernel(launch, constant)
     names = [name for name, x in zip(launch.scratch_names, launch.scratch_avals) if has_tangent(x)]
     num_inputs, num_outputs = len(launch.inputs) + len(inputs), len(launch.outputs) + len(outputs)
@@ -62,8 +128,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> 
         jaxpr=jaxpr,
         constants=tuple(constants),
         arguments=tuple(range(num_inputs + num_outputs)),
-        inputs=(*launch.inputs, *_tangents(launch, (launch.inputs[i] for i in inputs))),
-        outputs=(*launch.outputs, *_tangents(launch, (launch.outputs[i] for i in outputs))),
+        inputs=(*launch.inputs, *_tangents(launch.inputs[i] for i in inputs)),
+        outputs=(*launch.outputs, *_tangents(launch.outputs[i] for i in outputs)),
         scratch_names=(*launch.scratch_names, *(f"tangent of {name}" for name in names)),
         aliases=launch.aliases
         + tuple(
@@ -72,14 +138,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> 
             if a in inputs
         ),
         cost_estimate=launch.cost_estimate and launch.cost_estimate.scaled(2),
+        order=launch.order + 1,
     )
     _check_derivative(launch, derived)
-    seeds = [compat.instantiate_zeros(tangents[i]) for i in inputs]
-    results = call_p.bind(*primals, *seeds, launch=derived)
-    values = results[: len(launch.outputs)]
-    found = dict(zip(outputs, results[len(values) :]))
-    zeros = [compat.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
-    return values, [found.get(position, zero) for position, zero in enumerate(zeros)]
+    return derived
 
 
 def _check_derivative(launch: Launch, derived: Launch) -> None:
@@ -187,20 +249,10 @@ def _no_bitcast(launch: Launch, eqn: Any) -> MinipallasError:
     return _no_jvp(launch, "a bitcast view of a ref has no derivative", remedy, eqn)
 
 
-def _no_reverse_mode(launch: Launch) -> MinipallasError:
-    return TransformationError(
-        transformation="reverse-mode differentiation (jax.grad, jax.vjp)",
-        kernel=launch.name,
-        reason="a kernel has no automatic transpose",
-        remedy=_CUSTOM_VJP,
-        location=launch.location,
-    )
-
-
-def _refuse(*args: Any, launch: Launch, **_: Any) -> Any:
-    raise _no_reverse_mode(launch)
-
-
+tangent_p = compat.new_primitive("minipallas_tangent", _tangent_types)
+tangent_p.def_impl(_as_call)
+compat.hold_weakly_in_caches(Tangent)
+compat.register_lowering(tangent_p, compat.lower_fun(_as_call, multiple_results=True))
+compat.batching_rules[tangent_p] = _tangent_batch
+compat.jvp_rules[tangent_p] = _tangent_jvp
 compat.jvp_rules[call_p] = _jvp
-compat.linearize_rules[call_p] = _refuse
-compat.transpose_rules[call_p] = _refuse

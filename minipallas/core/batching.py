@@ -24,14 +24,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Dims, *, launch: Launch) -> tup
     if axis.size == 0:
         avals = map(launch.array_aval, launch.outputs)
         return [jnp.zeros((0, *x.shape), x.dtype) for x in avals], [0] * len(launch.outputs)
-    # `jacfwd` batches only the tangents, and insists that the primal results stay unbatched.
-    numbers = [frozenset[int]()] * launch.num_dynamic_bounds + [
-        x.derivatives for x in launch.inputs
-    ]
-    batched = [own for own, dim in zip(numbers, dims) if dim is not None]
-    varies = [any(own <= output.derivatives for own in batched) for output in launch.outputs]
-    results = [x if v else x[0] for x, v in zip(_stacked_results(axis, args, dims, launch), varies)]
-    return results, [0 if v else None for v in varies]
+    return _stacked_results(axis, args, dims, launch), [0] * len(launch.outputs)
 
 
 def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch) -> list[Any]:

@@ -88,9 +88,9 @@ checks_varying_axes = config._check_vma
 merge_print_arguments = debugging.merge_callback_args
 
 jvp_rules = ad.primitive_jvps
-linearize_rules = ad.primitive_linearizations
 transpose_rules = ad.primitive_transposes
 batching_rules = batching.fancy_primitive_batchers
+is_linear_operand = ad.is_undefined_primal
 instantiate_zeros = ad.instantiate_zeros
 register_lowering = mlir.register_lowering
 lower_fun = mlir.lower_fun
@@ -296,6 +296,11 @@ def user_location(eqn: Any) -> Location | None:
         if code is trace.__code__:
             break
     return None
+
+
+def as_if_from(eqn: Any) -> Any:
+    """A scope in which whatever is traced gets the source lines of `eqn`."""
+    return source_info_util.user_context(eqn.source_info.traceback)
 
 
 def named_scopes(eqn: Any) -> tuple[str, ...]:

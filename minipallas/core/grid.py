@@ -24,11 +24,14 @@ class GridAxis:
         size: None if it is an operand of the call.
         batched: whether `vmap` added it. Such axes come first, and the kernel's code does not
             count them.
+        independent: in a grid that a transformation made, whether that has proved the axis's
+            steps independent. It stands in place of any declaration.
     """
 
     size: int | None
     name: Hashable | None = None
     batched: bool = False
+    independent: bool | None = None
 
 
 # In jit's cache key, because a jitted helper may have `num_programs` built into its trace.

@@ -17,6 +17,8 @@ from .location import Location
 from .settings import SIMULATORS, CpuPath, Mode
 from .specs import BlockDim, Buffered, CostEstimate, parallel_axes
 
+PRINTS = frozenset({"kernel_print", "debug_print", "debug_callback"})
+
 
 class ShardDim(NamedTuple):
     """A dimension of which a device has a shard. The grid's `axis` takes its blocks in order."""
@@ -40,8 +42,8 @@ class Operand:
         batch_dims: (dimension of the array, axis of the grid) for each `vmap`, innermost first.
         shard_dims: those in which the array is only a device's shard.
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
-        derivatives: a number for each `jvp` that made it a tangent. An output depends only on
-            the inputs whose numbers are among its own.
+        stacked_dims: those of `aval` in which a transformation has stacked blocks. As with those
+            of `vmap`, a chip may lay them out as it likes.
         discarded: in checked mode, whether it is an output that the caller never looks at.
     """
 
@@ -56,7 +58,7 @@ class Operand:
     batch_dims: tuple[tuple[int, int], ...] = ()
     shard_dims: tuple[ShardDim, ...] = ()
     result_space: str | None = None
-    derivatives: frozenset[int] = frozenset()
+    stacked_dims: tuple[int, ...] = ()
     discarded: bool = False
 
     @property
@@ -102,6 +104,7 @@ class Launch:
         overlay: the user's lowering rules that were in force.
         origins: in one device's share of a call, grid axes with their sizes in the whole call.
             The last prefetched operand holds the index at which the device starts along each.
+        order: how many derivatives it is from the user's call. A derivative prints nothing.
     """
 
     name: str
@@ -125,6 +128,7 @@ class Launch:
     cpu_path: CpuPath = None
     origins: tuple[tuple[int, int], ...] = ()
     gather: Gather | None = None
+    order: int = 0
 
     @property
     def num_dynamic_bounds(self) -> int:
@@ -202,7 +206,7 @@ class Launch:
         declared = getattr(self.compiler_params, "has_side_effects", False)
         if getattr(declared, "name", declared) not in (False, None, "PURE"):
             return True
-        if self.primitive_names & {"kernel_print", "debug_print", "debug_callback"}:
+        if not self.order and self.primitive_names & PRINTS:
             return True
         return bool(self.mesh) and self._addresses_a_device
 

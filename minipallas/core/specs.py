@@ -216,9 +216,14 @@ class CompilerParams(Protocol):
     def _parallel_axes(self, count: int) -> Sequence[int]:
         """Those of the `count` axes of the user's grid that these declare parallel."""
 
+    def _derived(self, parallel: Sequence[bool]) -> CompilerParams:
+        """Those for a call with other operands, and a grid of which these axes are parallel."""
+
 
 def parallel_axes(grid: Sequence[GridAxis], params: CompilerParams | None) -> list[int]:
     """The axes that are declared parallel: those of `vmap`, and those that `params` name."""
+    if any(axis.independent is not None for axis in grid):
+        return [number for number, axis in enumerate(grid) if axis.batched or axis.independent]
     batched = sum(axis.batched for axis in grid)
     declared = () if params is None else params._parallel_axes(len(grid) - batched)
     return [*range(batched), *(batched + axis for axis in declared)]

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from ..core import compat
+from ..core.autodiff import Tangent
 from ..core.errors import MinipallasError, ToolError
 from ..core.launch import OBSERVERS, Launch, Observer
 from ..core.location import Location, definition, kernel_name
@@ -221,6 +222,7 @@ def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None)
     jaxpr, constants = compat.open_jaxpr(traced.jaxpr)
     params = [x for eqn in _equations(jaxpr) for x in eqn.params.values()]
     launches = [x for x in params if isinstance(x, Launch)]
+    launches += [x.launch for x in params if isinstance(x, Tangent)]
     # A constant's devices are the program's only under `jax.set_mesh`.
     held = () if jax.sharding.get_abstract_mesh().empty else constants
     if any(map(_spans_devices, [*arrays, *held, *params])):

@@ -306,11 +306,6 @@ def test_an_explicitly_sharded_argument(mode):
     close(result, plain(x, x))
 
 
-def test_grad_points_to_custom_vjp():
-    with pytest.raises(pl.TransformationError, match="custom_vjp"):
-        jax.grad(lambda x: blocked(True)(x, x).sum())(operand(None))
-
-
 def test_grad_passes_by_a_call_that_does_not_depend_on_its_argument():
     x = operand(None)
     close(jax.grad(lambda w: (w * blocked(True)(x, x)).sum())(x), plain(x, x))

@@ -68,6 +68,8 @@ class Dependences:
         return by_verdict.get(Verdict.CARRIED) or by_verdict.get(Verdict.UNKNOWN, _INDEPENDENT)
 
     def through(self, memory: Value, axis: int) -> Dependence:
+        if self.kernel.grid[axis].independent:
+            return _INDEPENDENT
         suspect = self._suspects(memory).get(axis)
         if suspect is None or self._only_repeats(memory, axis):
             return _INDEPENDENT

@@ -21,8 +21,9 @@ from .memory import read_whole
 from .walker import Importer, type_of
 
 
-def import_kernel(launch: Launch) -> Kernel:
-    importer = Importer(launch.grid, launch.mesh, launch.location)
+def import_kernel(launch: Launch, importer: Importer | None = None) -> Kernel:
+    importer = importer or Importer(launch.grid, launch.mesh, launch.location)
+    importer.order = launch.order
     importer.defers_bounds = isinstance(launch.mode, InterpretParams)
     buffers: list[Buffer] = []
     operands = (*launch.inputs, *launch.outputs)
@@ -118,10 +119,16 @@ def _buffer(
         alias=alias,
         pipeline_mode=operand.pipeline_mode,
         location=operand.location,
-        batch_dims=tuple(d for d, axis in enumerate(operand.batch_axes) if axis is not None),
+        batch_dims=_batch_dims(operand),
         result_space=operand.result_space,
         discarded=operand.discarded,
     )
+
+
+def _batch_dims(operand: Operand) -> tuple[int, ...]:
+    own = [dim for dim, axis in enumerate(operand.batch_axes) if axis is None]
+    kept = {dim for number, dim in enumerate(own) if number not in operand.stacked_dims}
+    return tuple(dim for dim in range(len(operand.batch_axes)) if dim not in kept)
 
 
 def _at_its_largest(operand: Operand) -> Operand:

@@ -16,6 +16,7 @@ from ...core.dtypes import is_key
 from ...core.effects import KernelEffect
 from ...core.errors import NestingError
 from ...core.grid import GridAxis
+from ...core.launch import PRINTS
 from ...core.location import Location
 from ...core.memory import HOST, MemorySpace, TpuMemorySpace, space_name
 from ...core.refs import KernelRef
@@ -120,6 +121,8 @@ class Importer(Builder):
         self.origins: tuple[Value | None, dict[int, int]] = None, {}
         # Whether an index that is written out of bounds is left for a check at run time.
         self.defers_bounds = False
+        # As `Launch.order`.
+        self.order = 0
         self._depth = 0
         self._follows_source = True
 
@@ -189,14 +192,17 @@ class Importer(Builder):
             if self._follows_source:
                 self.location = _location_of(eqn, outer)
             try:
-                results = self._equation(eqn, list(map(read, eqn.invars)))
+                results = self.equation(eqn, list(map(read, eqn.invars)))
             except Exception as failure:
                 blame(failure, eqn.primitive.name, self.location)
                 raise
             values.update(zip(eqn.outvars, results))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    def equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+        """Appends the ops of one equation, and returns its results."""
+        if self.order and eqn.primitive.name in PRINTS:
+            return []
         handler = _HANDLERS.get(eqn.primitive.name) if compat.is_built_in(eqn.primitive) else None
         if handler is None:
             avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]

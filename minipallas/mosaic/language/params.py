@@ -110,6 +110,10 @@ class CompilerParams:
         kinds = (str(getattr(kind, "value", kind)) for kind in self.dimension_semantics or ())
         return [axis for axis, kind in zip(range(count), kinds) if kind.endswith("parallel")]
 
+    def _derived(self, parallel: Sequence[bool]) -> CompilerParams:
+        kinds = ["parallel" if each else "arbitrary" for each in parallel]
+        return self.replace(dimension_semantics=kinds, allow_input_fusion=None, collective_id=None)
+
     def replace(self, **changes: Any) -> CompilerParams:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)

@@ -56,13 +56,13 @@ def roll_meaning(
     return take_along(x, lax.select(sources < 0, sources + size, sources), axis)
 
 
-_roll_p = _tpu_primitive("roll", roll_meaning)
+roll_p = _tpu_primitive("roll", roll_meaning)
 
 
 def roll_within(x: Array, shift: Any, axis: int, stride: int = 0, stride_axis: Any = None) -> Array:
     """`roll` for a shift that is known to be at least 0 and less than the axis is long."""
     traced, static = ([], shift) if isinstance(shift, int) else ([shift], 0)
-    return _roll_p.bind(
+    return roll_p.bind(
         x, *traced, distance=static, axis=axis, stride=stride, stride_axis=stride_axis
     )
 
@@ -134,14 +134,14 @@ def reciprocal_meaning(x: Array, **_: Any) -> Array:
     return jnp.ones_like(x) / x
 
 
-_reciprocal_p = _tpu_primitive("reciprocal", reciprocal_meaning)
+reciprocal_p = _tpu_primitive("reciprocal", reciprocal_meaning)
 
 
 def reciprocal(x: Array, *, approx: bool = False, full_range: bool = True) -> Array:
     """1 / x. A TPU is faster with `approx`, or if x and the result are finite and not 0."""
     if not is_float(jnp.result_type(x)):
         _refuse("reciprocal", "x", f"must be a float, not {jnp.result_type(x)}")
-    return _reciprocal_p.bind(x, approx=approx, full_range=full_range)
+    return reciprocal_p.bind(x, approx=approx, full_range=full_range)
 
 
 def _packing(function: str, unpacked: np.dtype, packed: np.dtype) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import ClassVar
 
 from ...core import errors
@@ -35,6 +36,9 @@ class CompilerParams:
 
     def _parallel_axes(self, count: int) -> range:
         return range(count)
+
+    def _derived(self, parallel: Sequence[bool]) -> CompilerParams:
+        return self
 
 
 def _refuse(argument: str, problem: str) -> None:

@@ -81,6 +81,14 @@ _approx_tanh_p.def_impl(jnp.tanh)
 compat.batching_rules[_approx_tanh_p] = lambda _, args, dims: (approx_tanh(*args), dims[0])
 
 
+def _approx_tanh_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    result = approx_tanh(*primals)
+    return result, tangents[0] * (1 - result * result)
+
+
+compat.jvp_rules[_approx_tanh_p] = _approx_tanh_jvp
+
+
 @expansion("approx_tanh")
 def _exact_tanh(x: Any) -> Any:
     return jnp.tanh(x)

@@ -1,0 +1,182 @@
+"""Accesses to the adjoint of a memory: the ref that holds the cotangent of each of its elements."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...lowering.analysis.forms import Forms
+from ...lowering.analysis.integers import stays_inside
+from ...lowering.analysis.linear import Lane
+from ...lowering.importer import Importer
+from ...lowering.importer.control import counted_loop
+from ...lowering.importer.indexers import positions
+from ...lowering.ir import Op, RefType, Value
+from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
+from ...lowering.rewriter import Rewriter
+from ..export import BY_DMA
+from .refusals import refusal
+
+# A store that may name an element twice compares at most this many positions with each other.
+_MOST_SCATTERED = 4096
+_MOST_AT_ONCE, _TILE_ROWS = 1 << 14, 8
+
+
+def rebased(builder: Rewriter, view: Value, root: Value) -> Value:
+    """The same view of `root`, with the indices that `builder` has for it now."""
+    for op in reversed(view.views):
+        dtype = op.result.dtype if op.name == "ref_bitcast" else root.dtype
+        type_ = RefType(op.result.shape, dtype, root.space)
+        (root,) = builder.add(op.name, [root, *builder.lookup(op.operands[1:])], [type_], op.params)
+    return root
+
+
+def fill_with_zeros(builder: Importer, ref: Value, done: tuple[Dim, ...] = ()) -> None:
+    """In a loop, if no chip would take it as one value."""
+    rest, most = ref.shape[len(done) :], 1 if ref.space == "smem" else _MOST_AT_ONCE
+    if math.prod(rest) <= most or (len(rest) == 1 and most > 1):
+        access = Access(ref, Index((*done, *Index.whole(rest).dims)))
+        notes = {BY_DMA: True} if ref.space in ("any", "hbm") else {}
+        builder.store(access, builder.constant(0, ref.dtype), **notes)
+        return
+    rows = 1
+    if len(rest) == 2 and most > 1:
+        rows = math.gcd(rest[0], max(1 << (most // rest[1]).bit_length() >> 1, _TILE_ROWS))
+
+    def body(counter: Value, _: Sequence[Value]) -> Sequence[Value]:
+        if rows == 1:
+            fill_with_zeros(builder, ref, (*done, Point(counter)))
+        else:
+            part = Index(
+                (*done, Range(builder.apply(lax.mul, counter, rows), rows), Range(0, rest[1]))
+            )
+            builder.store(Access(ref, part), builder.constant(0, ref.dtype))
+        return ()
+
+    zero, count = (builder.constant(n, np.int32) for n in (0, rest[0] // rows))
+    counted_loop(builder, zero, count, (), body)
+
+
+def may_repeat(forms: Forms, index: Index) -> bool:
+    """Whether its arrays may name one element twice. They do not if each lane is a digit."""
+    told_apart: set[int] = set()
+    for dim in (dim for dim in index.dims if isinstance(dim, Gather)):
+        terms = [
+            (abs(x), atom) for atom, x in forms.of(dim.indices).terms.items() if atom.per_element
+        ]
+        reach, lanes = 0, []
+        for factor, atom in sorted(terms, key=lambda term: term[0]):
+            if not isinstance(atom, Lane) or factor <= reach:
+                break
+            reach += factor * atom.bounds[1]
+            lanes.append(atom.number)
+        else:
+            told_apart.update(lanes)
+    return any(size > 1 and axis not in told_apart for axis, size in enumerate(index.array_shape))
+
+
+class Place:
+    """The elements that `op` accesses, in the memory `root`."""
+
+    def __init__(self, builder: Rewriter, forms: Forms, op: Op, root: Value) -> None:
+        self._builder, self._op = builder, op
+        self._notes: Mapping[str, Any] = {BY_DMA: True} if BY_DMA in op.params else {}
+        self._repeats = may_repeat(forms, Access.of(op).index)
+        view = rebased(builder, op.operands[0], root)
+        access = Access.unpack([view, *builder.lookup(op.operands[1:])], op.params)
+        self._access = access.replace(values=(), other=None)
+
+    def keep_inside(self) -> None:
+        """A load may stray from its ref, as long as what it finds is not used. A store may not."""
+        builder, access, known = self._builder, self._access, Access.of(self._op)
+        if self._notes:  # Neither may a DMA.
+            return
+        dims, strays = list(access.index.dims), []
+        for axis, (dim, size) in enumerate(zip(known.index.dims, known.ref.shape)):
+            if stays_inside(dim, size):
+                continue
+            if isinstance(dim, Point) and isinstance(dim.index, Value):
+                dims[axis] = Point(builder.apply(lax.clamp, 0, dims[axis].start, size - 1))
+            else:
+                strays.append((axis, size))
+        index = Index(tuple(dims), access.index.array_shape, access.index.array_position)
+        mask = access.mask
+        if strays:
+            static, fields = index.flatten()
+            (inside,) = builder.call(_inside, *fields, index=static, sizes=tuple(strays))
+            mask = inside if mask is None else builder.apply(lax.bitwise_and, mask, inside)
+        self._access = access.replace(index=index, mask=mask)
+
+    def read(self) -> Value:
+        """Zeros where the mask is off."""
+        access = self._access
+        if access.mask is not None:
+            access = access.replace(other=self._zeros())
+        return self._builder.load(access, **self._notes)
+
+    def read_winners(self) -> Value:
+        """`read`, for a store. If that names an element twice, the last position gets it all."""
+        value, access = self.read(), self._access
+        if not self._repeats:
+            return value
+        shape = access.index.array_shape if access.mask is None else access.index.shape
+        if math.prod(shape) > _MOST_SCATTERED:
+            raise refusal(
+                self._builder.kernel.name,
+                f"a store has over {_MOST_SCATTERED} computed indices, which may repeat",
+                self._op.location,
+                "Store fewer at a time, or add into zeros with plt.atomic_add.",
+            )
+        static, fields = access.index.flatten()
+        masks = [] if access.mask is None else [access.mask]
+        return self._builder.apply(_of_winners, value, *fields, *masks, index=static)
+
+    def add(self, value: Value) -> None:
+        builder, access = self._builder, self._access
+        value = builder.convert(value, access.ref.dtype)
+        if self._repeats:
+            operands, params = access.replace(values=(value,)).pack()
+            builder.add("addupdate", operands, (), params)
+        else:
+            self.write(builder.apply(jnp.add, self.read(), value))
+
+    def write(self, value: Value) -> None:
+        self._builder.store(self._access, value, **self._notes)
+
+    def clear(self) -> None:
+        self.write(self._zeros())
+
+    def _zeros(self) -> Value:
+        return self._builder.full(self._access.index.shape, 0, self._access.ref.dtype)
+
+
+def _inside(*fields: Any, index: Index, sizes: tuple[tuple[int, int], ...]) -> Any:
+    places = positions(index.fill(iter(fields)))
+    tests = [(places[axis] >= 0) & (places[axis] < size) for axis, size in sizes]
+    return functools.reduce(lax.bitwise_and, tests)
+
+
+def _of_winners(value: Any, *operands: Any, index: Index) -> Any:
+    remaining = iter(operands)
+    index = index.fill(remaining)
+    mask = next(remaining, None)
+    if mask is None:
+        places = [dim.indices for dim in index.dims if isinstance(dim, Gather)]
+        axes = range(index.array_position, index.array_position + len(index.array_shape))
+    else:
+        places, axes = positions(index), range(value.ndim)
+    count = places[0].size
+    rows, columns = (lax.broadcasted_iota(np.int32, (count, count), axis) for axis in (0, 1))
+    rivals = columns > rows
+    for place in places:
+        rivals &= place.reshape(count, 1) == place.reshape(1, count)
+    if mask is not None:
+        rivals &= mask.reshape(1, count)
+    losses = lax.reduce_max(rivals.astype(np.int32), (1,)).reshape(places[0].shape)
+    return jnp.where(lax.broadcast_in_dim(losses, value.shape, axes) == 0, value, 0)

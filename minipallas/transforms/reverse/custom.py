@@ -1,0 +1,91 @@
+"""Keeps functions that have a derivative rule of their own whole, as one `custom` op."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from ...core import compat
+from ...core.derivatives import has_tangent
+from ...core.dtypes import is_key
+from ...core.grid import inner_grid
+from ...lowering.importer.walker import Importer, type_of
+from ...lowering.ir import Value
+from .refusals import refusal
+
+_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "stop_gradient", "drop_undefined")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Custom:
+    """An equation, as a function of its operands, the grid's indices and its dynamic sizes.
+
+    It and its rule may ask about the grid, and must hear of the one that they were written for.
+    """
+
+    eqn: Any
+    sizes: tuple[int | None, ...]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], list[Any]]:
+        """The equation's own operands, the indices and all the sizes."""
+        count, rank = len(self.eqn.invars), len(self.sizes)
+        dynamic = iter(operands[count + rank :])
+        sizes = [next(dynamic) if size is None else size for size in self.sizes]
+        return operands[:count], operands[count : count + rank], sizes
+
+    def apply(self, *arrays: Any) -> list[Any]:
+        """The equation alone. In the IR a key is its data."""
+        args = [
+            jax.random.wrap_key_data(x, impl=compat.key_impl(atom.aval.dtype))
+            if is_key(atom.aval.dtype)
+            else x
+            for x, atom in zip(arrays, self.eqn.invars)
+        ]
+        primitive = self.eqn.primitive
+        results = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
+        leaves = results if primitive.multiple_results else [results]
+        return [jax.random.key_data(x) if is_key(jax.typeof(x).dtype) else x for x in leaves]
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        own, indices, sizes = self.split(operands)
+        with inner_grid(indices, sizes):
+            return self.apply(*own)
+
+
+class RuleKeeper(Importer):
+    """An importer for a kernel that is to be differentiated."""
+
+    kernel_name = ""
+
+    def equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+        has_rule = eqn.primitive.name in _WITH_RULES or compat.lower_high_level(eqn) is not None
+        if not has_rule or not any(has_tangent(x.aval) for x in eqn.outvars):
+            return super().equation(eqn, operands)
+        names = [axis.name for axis in self.grid]
+        if any(x.is_ref for x in operands) or set(names).intersection(compat.named_axes_used(eqn)):
+            raise refusal(
+                self.kernel_name,
+                "a function with a derivative rule of its own uses a ref, or a grid axis by name",
+                self.location,
+                "Load the values first, and pass them to the function.",
+            )
+        indices, sizes = self._own_grid()
+        static = tuple(None if x.constant is None else int(x.constant) for x in sizes)
+        operands = [*operands, *indices, *(x for x in sizes if x.constant is None)]
+        types = [type_of(variable.aval) for variable in eqn.outvars]
+        return self.add("custom", operands, types, {"function": Custom(eqn, static)})
+
+    def _own_grid(self) -> tuple[list[Value], list[Value]]:
+        if self.inner_grids:
+            values = self.inner_grids[-1]
+            return values[: len(values) // 2], values[len(values) // 2 :]
+        axes = [number for number, axis in enumerate(self.grid) if not axis.batched]
+        sizes = [self.grid_query("num_programs", axis) for axis in axes]
+        return list(map(self.index_in_call, axes)), sizes

@@ -1,0 +1,121 @@
+"""Which values and memories a derivative passes through, and which may hold something undefined."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ...core.derivatives import has_tangent
+from ...lowering.analysis.coverage import is_written_first
+from ...lowering.analysis.footprints import Footprints, without_repeats
+from ...lowering.analysis.index_maps import resting_axes
+from ...lowering.analysis.integers import stays_inside
+from ...lowering.ir import Buffer, Op, Trait, Value
+from ...lowering.ir.indexing import Access
+
+
+class Flow:
+    """A graph of a kernel's values and memories, with an edge wherever data may go."""
+
+    def __init__(self, footprints: Footprints) -> None:
+        self._footprints = footprints
+        self._edges = [(op, *x) for op in footprints.kernel.body.walk() for x in self._moves(op)]
+
+    def memory(self, ref: Value) -> Value:
+        return self._footprints.memory.get(ref.root, ref.root)
+
+    def active(self, varied: Iterable[Value], seeded: Iterable[Value]) -> set[Value]:
+        """All that lies on a way of floats from a `varied` ref to a `seeded` one."""
+        edges = [
+            (source, target)
+            for op, source, target in self._edges
+            if has_tangent(source) and has_tangent(target) and not _stops(op)
+        ]
+        forward = _reached(map(self.memory, varied), edges)
+        return forward & _reached(map(self.memory, seeded), [edge[::-1] for edge in edges])
+
+    @functools.cached_property
+    def undefined(self) -> set[Value]:
+        """The values of which some element may be undefined, or computed from one that is."""
+        kernel = self._footprints.kernel
+        sources = [
+            self.memory(x.ref)
+            for x in kernel.buffers
+            if any(map(any, overhang(x, self._footprints)))
+        ]
+        sources += filter(self._may_be_unset, self._scratch_and_outputs())
+        sources += (op.result for op in kernel.body.walk() if _makes_undefined(op))
+        return _reached(sources, [(source, target) for _, source, target in self._edges])
+
+    def _scratch_and_outputs(self) -> list[Value]:
+        kernel = self._footprints.kernel
+        refs = [x.ref for x in kernel.with_role("output", "scratch") if x.alias is None]
+        return refs + [op.result for op in kernel.body.walk() if op.name == "alloc"]
+
+    def _may_be_unset(self, ref: Value) -> bool:
+        buffer = self._footprints.buffers.get(ref)
+        axes = resting_axes(self._footprints, buffer) if buffer else []
+        runs = [axes[first:] for first in range(len(axes), -1, -1)]
+        reads = without_repeats([use for use in self._footprints.through(ref) if use.reads])
+        return not all(
+            any(is_written_first(self._footprints, x, run) for run in runs) for x in reads
+        )
+
+    def _moves(self, op: Op) -> Iterator[tuple[Value, Value]]:
+        if op.has(Trait.ACCESS):
+            access, memory = Access.of(op), self.memory(op.operands[0])
+            yield from ((value, memory) for value in access.values)
+            yield from ((x, y) for x in (memory, access.other) if x for y in op.results)
+        elif op.regions:
+            ends = [op.regions[-1].results, op.data] if op.has(Trait.LOOP) else []
+            for region in op.regions:
+                carried = region.args[len(region.args) - len(op.results) :]
+                yield from (edge for end in ends for edge in zip(end, carried))
+            for end in ends or [region.results for region in op.regions]:
+                yield from zip(end, op.results)
+        elif not op.has(Trait.VIEW):
+            yield from ((operand, result) for operand in op.operands for result in op.results)
+
+
+def overhang(buffer: Buffer, footprints: Footprints) -> list[tuple[int, int]]:
+    """For each dimension, how far some block may hang over the start and the end of the array."""
+    found = []
+    spans = footprints.whole_block(buffer.ref).block
+    for dim, span, size in zip(buffer.block, spans, buffer.array.shape):
+        low, high = getattr(dim, "padding", (0, 0))
+        most = high + dim.block_size - 1 if hasattr(dim, "padding") else -size % dim.block_size
+        found.append((low, min(max(span.bounds[1] + 1 - size, 0), most)))
+    return found
+
+
+def _stops(op: Op) -> bool:
+    return op.name == "custom" and op.params["function"].name == "stop_gradient"
+
+
+def _makes_undefined(op: Op) -> bool:
+    if op.name == "constant":  # As `pl.empty` gives.
+        return has_tangent(op.result) and bool(np.isnan(op.params["value"]).any())
+    if op.name != "load":
+        return False
+    access = Access.of(op)
+    if any(view.name == "ref_pad" for view in access.ref.views):
+        return True
+    if access.mask is not None and access.other is None:
+        return True
+    return not all(map(stays_inside, access.index.dims, access.ref.shape))
+
+
+def _reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[Value]:
+    successors: dict[Value, list[Value]] = collections.defaultdict(list)
+    for source, target in edges:
+        successors[source].append(target)
+    reached: set[Value] = set()
+    pending = list(starts)
+    while pending:
+        if (node := pending.pop()) not in reached:
+            reached.add(node)
+            pending += successors[node]
+    return reached

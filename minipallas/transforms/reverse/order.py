@@ -1,0 +1,67 @@
+"""The order of a backward kernel's axes, and which cotangents are worth a kernel of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...core.specs import Element
+from ...lowering.analysis.linear import Axis
+from ...lowering.ir import Buffer
+from .step import Slot, Step
+
+
+def outer_axes(step: Step) -> list[int]:
+    """Those that are not carried. The ones along which cotangents are summed come last."""
+    outputs = [slot for slot in step.slots if slot.buffer.role == "output"]
+    variation = step.footprints.variation
+    moves = [variation.of(slot.buffer.index_map.results) for slot in outputs]
+    sums = [summed_axes(step, slot) for slot in outputs if slot.reads]
+
+    def lateness(axis: int) -> tuple[int, int]:
+        return sum(axis not in each for each in moves), sum(axis in each for each in sums)
+
+    return sorted((x for x in range(len(step.kernel.grid)) if x not in step.carried), key=lateness)
+
+
+def summed_axes(step: Step, slot: Slot) -> frozenset[int]:
+    """The outer axes along which the loads of an input stay where they are."""
+    variation = step.footprints.variation
+    spans = [span for read in slot.reads for span in read.spans]
+    moving = frozenset().union(*(variation.of_form(span.start) for span in spans))
+    axes = (axis for axis, size in enumerate(step.kernel.sizes) if size != 1)
+    return frozenset(axis for axis in axes if axis not in moving and axis not in step.carried)
+
+
+def groups(step: Step) -> list[set[int]]:
+    """The operands, in groups for each of which one order puts every summed axis last."""
+    found: dict[int, frozenset[int]] = {}
+    for slot in step.slots:
+        if slot.gradient is not None:
+            own = summed_axes(step, slot) if slot.reads else frozenset()
+            found[slot.gradient] = own | found.get(slot.gradient, frozenset())
+    chains: list[list[int]] = []
+    for position in sorted(found, key=lambda position: len(found[position])):
+        fitting = (chain for chain in chains if found[chain[-1]] <= found[position])
+        if (chain := next(fitting, None)) is None:
+            chains.append(chain := [])
+        chain.append(position)
+    return [set(chain) for chain in chains]
+
+
+def tiling_axes(step: Step, buffer: Buffer, order: Sequence[int]) -> set[int] | None:
+    """The axes that move a block, if the grid in this order visits every block just once."""
+    sizes, forms = step.kernel.sizes, step.footprints.forms
+    if None in sizes or not buffer.is_windowed:
+        return None
+    moving: set[int] = set()
+    for dim, index, size in zip(buffer.block, buffer.index_map.results, buffer.array.shape):
+        form, count = forms.of(index), -(-size // dim.block_size)
+        axis = form.atom.number if isinstance(form.atom, Axis) else None
+        if isinstance(dim, Element):
+            return None
+        if axis is not None and axis not in moving and sizes[axis] == count:
+            moving.add(axis)
+        elif form.bounds != (0, 0) or count != 1:
+            return None
+    first = [axis for axis in order if sizes[axis] != 1][: len(moving)]
+    return moving if moving == set(first) else None

@@ -1,0 +1,207 @@
+"""Brings a kernel to the few forms that are differentiated. Its results stay the same.
+
+What is left touches memory with `load`, `store` and `addupdate`, and has no `scope`. An aliased
+pair of refs is one memory at every moment, and a scratch buffer carries something between steps.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from jax import lax
+
+from ...core.launch import Launch
+from ...lowering.analysis.dependence import Dependences, Verdict
+from ...lowering.analysis.footprints import Footprints
+from ...lowering.analysis.overlap import may_come_after, may_follow
+from ...lowering.importer import import_kernel
+from ...lowering.ir import Buffer, Kernel, Op, Region, Trait, Value
+from ...lowering.ir.definition import FOREIGN
+from ...lowering.ir.indexing import Access, Index, all_written, views_written
+from ...lowering.passes.simplification import simplify
+from ...lowering.passes.snapshots import snapshot_stale_inputs
+from ...lowering.rewriter import Rewriter, drop_dead_code
+from ..export import BY_DMA
+from .custom import RuleKeeper
+from .refusals import refusal
+
+# More pairs of accesses than this are not compared.
+MOST_PAIRS = 4096
+
+
+def prepare(launch: Launch) -> Kernel:
+    if (operand := launch.symbolic_operand) is not None:
+        reason = f"{operand.label} has the shape {operand.aval.shape}, which must be static"
+        raise refusal(launch.name, reason, launch.location, "Export it once for each shape.")
+    importer = RuleKeeper(launch.grid, launch.mesh, launch.location)
+    importer.kernel_name = launch.name
+    kernel = drop_dead_code(simplify(drop_dead_code(import_kernel(launch, importer))))
+    kernel = _Normaliser(kernel).run()
+    written = all_written(kernel.body)
+    for table in kernel.with_role("prefetch"):
+        if table.ref in written or any(source is table for source, _ in kernel.aliases):
+            reason = f"it changes the prefetched operand {table.label}"
+            remedy = "Keep what changes in SMEM scratch, or in an output of its own."
+            raise refusal(kernel.name, reason, kernel.location, remedy)
+    kernel = snapshot_stale_inputs(_with_own_copies(kernel))
+    return _with_local_scratch(drop_dead_code(_Sums(kernel).run()))
+
+
+class _Normaliser(Rewriter):
+    """A copy happens when it starts, so a kernel of one core has no need of semaphores."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        footprints = Footprints(kernel)
+        written = footprints.written
+        self._constant = {ref for ref, memory in footprints.memory.items() if memory not in written}
+        self._outermost = set(kernel.body.ops)
+        self._loaded: dict[Access, Sequence[Value]] = {}
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.params.get("has_device") or op.params.get("has_core"):
+            raise refusal(self.kernel.name, f"its {op.name} is for another core", op.location)
+        if op.definition is FOREIGN and any(x.is_ref for x in operands):
+            raise refusal(self.kernel.name, f"it gives a ref to {op.name}", op.location)
+        if op.name == "scope":
+            self.rewrite_ops(op.regions[0].ops)
+            return self.lookup(op.regions[0].results)
+        if op.name == "dma_start":
+            self._copy_now(operands[0], operands[1], op.params["add"])
+            return ()
+        if op.has(Trait.SYNC) and not op.results:
+            return ()
+        if op.name == "swap":
+            access = Access.unpack(operands, op.params)
+            other = None if access.mask is None else access.values[0]
+            old = self.load(access.replace(values=(), other=other))
+            self.store(access, access.values[0])
+            return [old]
+        if op.name == "load" and op in self._outermost and operands[0] in self._constant:
+            # Two loads of one block are one, so that it has one cotangent to store.
+            access = Access.unpack(operands, op.params)
+            if access not in self._loaded:
+                self._loaded[access] = self.copy(op, operands)
+            return self._loaded[access]
+        return self.copy(op, operands)
+
+    def _copy_now(self, source: Value, target: Value, adds: bool) -> None:
+        if None in (*source.shape, *target.shape):
+            remedy = "Copy a fixed size. In a pipeline, use blocks that divide the arrays."
+            raise refusal(self.kernel.name, "a DMA has a computed size", self.location, remedy)
+        (read, read_notes), (write, notes) = map(_all_of, (source, target))
+        value = self.load(read, **read_notes)
+        if value.shape != target.shape:
+            value = self.apply(lax.reshape, value, new_sizes=target.shape)
+        if adds:
+            value = self.apply(lax.add, self.load(write, **notes), value)
+        self.store(write, value, **notes)
+
+
+def _all_of(view: Value) -> tuple[Access, dict[str, bool]]:
+    """An access to one end of a DMA, with its notes."""
+    is_slice = view.producer is not None and view.producer.name == "ref_index"
+    access = Access.of(view.producer) if view.producer and is_slice else None
+    notes = {BY_DMA: True} if view.space in ("any", "hbm", "host") else {}
+    return access or Access(view, Index.whole(view.shape)), notes
+
+
+def _with_own_copies(kernel: Kernel) -> Kernel:
+    """An aliased input that never sees a write loses its alias, to a copy that nothing uses."""
+    for position in range(len(kernel.aliases)):
+        source, output = kernel.aliases[position]
+        footprints = Footprints(kernel)
+        reads = footprints.through(source.ref)
+        writes = [use for use in footprints.through(output.ref) if use.writes]
+        if not reads or any(use.writes for use in reads) or len(reads) * len(writes) > MOST_PAIRS:
+            continue
+        if not any(
+            may_follow(footprints, write, read)
+            or (not source.is_windowed and may_come_after(footprints, write, read))
+            for write in writes
+            for read in reads
+        ):
+            kernel = _aliased_to_a_copy(kernel, source, output)
+    return kernel
+
+
+def _aliased_to_a_copy(kernel: Kernel, source: Buffer, output: Buffer) -> Kernel:
+    ref = Value(output.ref.type, name=source.ref.name)
+    copy = dataclasses.replace(output, role="input", ref=ref, origin=source.origin, alias=None)
+    moved = dataclasses.replace(output, alias=len(kernel.operands))
+    wider = kernel.with_copy_of(source, copy)
+    return wider.replace(buffers=tuple(moved if x is output else x for x in wider.buffers))
+
+
+class _Sums(Rewriter):
+    """Makes an `addupdate` of each sum into memory, as its derivative needs no old value."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._memory = Footprints(kernel).memory
+        regions = [kernel.body, *(x for op in kernel.body.walk() for x in op.regions)]
+        self._uses = collections.Counter(x for op in kernel.body.walk() for x in op.operands)
+        self._uses.update(x for region in regions for x in region.results)
+        self._terms: dict[Op, Value] = {}
+        for region in regions:
+            self._find_terms(region)
+
+    def _find_terms(self, region: Region) -> None:
+        fresh: dict[Value, Op] = {}  # The loads whose memory has not been written since.
+        for op in region.ops:
+            if op.name == "load":
+                fresh[op.result] = op
+            elif op.name == "store" and (total := Access.of(op).values[0].producer):
+                terms = total.operands if total.name == "add" else ()
+                for old, term in zip(terms, terms[::-1]):
+                    if old in fresh and _is_same_place(fresh[old], op):
+                        self._terms[op] = term
+            written = {view.root for view in views_written(op)}.union(*map(all_written, op.regions))
+            if stale := {self._memory.get(ref, ref) for ref in written}:
+                fresh = {x: load for x, load in fresh.items() if self._read_by(load) not in stale}
+
+    def _read_by(self, load: Op) -> Value:
+        return self._memory.get(load.operands[0].root, load.operands[0].root)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        is_atomic_sum = op.name == "atomic" and op.params["kind"] == "add"
+        if op not in self._terms and not (is_atomic_sum and not self._uses[op.result]):
+            return self.copy(op, operands)
+        access = Access.unpack(operands, op.params)
+        if op in self._terms:
+            access = access.replace(values=tuple(self.lookup([self._terms[op]])))
+        new_operands, params = access.pack()
+        self.add("addupdate", new_operands, (), {**op.params, **params})
+        return ()
+
+
+def _is_same_place(load: Op, store: Op) -> bool:
+    old, new = Access.of(load), Access.of(store)
+    is_plain = old.mask is None and new.mask is None and not new.index.has_arrays
+    return is_plain and old.ref is new.ref and old.index == new.index
+
+
+def _with_local_scratch(kernel: Kernel) -> Kernel:
+    """Scratch that carries nothing from one step to another is allocated by each."""
+    dependences, rewriter = Dependences(kernel), Rewriter(kernel)
+    local = [x for x in kernel.with_role("scratch") if not carried_axes(dependences, x.ref)]
+    with rewriter.region() as body:
+        for buffer in local:
+            (ref,) = rewriter.add("alloc", (), [buffer.ref.type])
+            ref.name, rewriter.mapping[buffer.ref] = buffer.ref.name, ref
+        rewriter.rewrite_ops(kernel.body.ops)
+    return kernel.replace(buffers=tuple(x for x in kernel.buffers if x not in local), body=body)
+
+
+def carried_axes(dependences: Dependences, memory: Value) -> set[int]:
+    """Those along which steps may depend on each other through `memory`. A batch's never do."""
+    if memory not in dependences.memories:
+        return set()
+    return {
+        number
+        for number, axis in enumerate(dependences.kernel.grid)
+        if not axis.batched
+        and dependences.through(memory, number).verdict is not Verdict.INDEPENDENT
+    }

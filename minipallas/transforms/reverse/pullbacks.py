@@ -1,0 +1,71 @@
+"""The pullback of one op on values, which is JAX's own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from ...core.grid import GridAxis, tracing_grid
+from ...lowering.importer.walker import Traced, trace
+from ...lowering.ir import Op, Type
+from ..export import evaluate
+
+
+def pullback(op: Op, varied: Sequence[int], seeded: Sequence[int]) -> Traced:
+    """From the operands and the cotangents of `seeded` results, those of the `varied` operands.
+
+    It raises what JAX does if the op has no derivative.
+    """
+    types = tuple(x.type for x in (*op.operands, *(op.results[n] for n in seeded)))
+    return _traced(_Meaning(op), types, tuple(varied), tuple(seeded))
+
+
+class _Meaning:
+    """An op, which equals any other that is known to compute the same."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = Op(op.name, (), (), op.params, primitive=op.primitive)
+        self._key: Hashable = op.primitive, tuple(op.params.items())
+        try:
+            hash(self._key)
+        except TypeError:
+            self._key = object()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Meaning) and self._key == other._key
+
+
+@functools.lru_cache(maxsize=512)
+def _traced(
+    meaning: _Meaning, types: tuple[Type, ...], varied: tuple[int, ...], seeded: tuple[int, ...]
+) -> Traced:
+    op, count = meaning.op, len(types) - len(seeded)
+    custom = op.params["function"] if op.name == "custom" else None
+    function: Callable[..., list[Any]] = custom.apply if custom else lambda *xs: evaluate(op, xs)
+    if op.name == "tile" and all(op.params["reps"]):
+        function = functools.partial(_tile, **op.params)
+
+    def pull(*arrays: Any) -> Any:
+        def of_varied(*given: Any) -> list[Any]:
+            changed = dict(zip(varied, given))
+            results = function(*(changed.get(n, x) for n, x in enumerate(arrays[:count])))
+            return [results[n] for n in seeded]
+
+        return jax.vjp(of_varied, *(arrays[n] for n in varied))[1](list(arrays[count:]))
+
+    with tracing_grid(tuple(map(GridAxis, custom.sizes)) if custom else ()):
+        return trace(pull, types)
+
+
+def _tile(x: Any, *, reps: Sequence[int]) -> list[Any]:
+    """Its pullback adds slices. That of JAX's reshapes, which a TPU does slowly or not at all."""
+    for axis, count in enumerate(reps):
+        x = lax.concatenate([x] * count, axis)
+    return [x]

@@ -1,0 +1,336 @@
+"""The way back through one step of the grid."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.errors import MinipallasError
+from ...lowering.analysis.footprints import Footprints
+from ...lowering.analysis.integers import bounds_of
+from ...lowering.failures import failure_summary
+from ...lowering.importer.control import counted_loop
+from ...lowering.ir import Op, RefType, Region, Trait, Value
+from ...lowering.ir.indexing import Access
+from .adjoints import Place, fill_with_zeros
+from .flow import Flow
+from .pullbacks import pullback
+from .refusals import CUSTOM_VJP, refusal
+from .sweeps import Sweeper
+from .tapes import MOST_BYTES, Round, Tape, size_in_bytes
+from .undefined import guard
+
+Cotangents = dict[Value, Value]
+# A loop that is too long for a tape is taken in stretches of about this many bytes of carries.
+_STRETCH_BYTES, _SHORTEST_STRETCH, _LONGEST_STRETCH = 2 << 20, 16, 1024
+
+
+def adjoint_type(ref: Value) -> RefType:
+    """Sums are kept in at least 32 bits."""
+    return RefType(
+        ref.shape, np.dtype(np.float32) if ref.dtype.itemsize < 4 else ref.dtype, ref.space
+    )
+
+
+class Adjoint(NamedTuple):
+    """The ref that holds the cotangent of each element of a memory.
+
+    Attributes:
+        sums: whether an element may get several terms. If not, a load's cotangent is just stored.
+        changes: whether a store to the memory clears it. If not, nothing would read the zeros.
+    """
+
+    ref: Value
+    sums: bool = True
+    changes: bool = True
+
+
+class Reverser(Sweeper):
+    """
+    Args:
+        active: the values and memories that need a cotangent.
+        adjoints: for the ref of each active buffer, its adjoint.
+    """
+
+    def __init__(
+        self,
+        footprints: Footprints,
+        flow: Flow,
+        active: set[Value],
+        adjoints: Mapping[Value, Adjoint],
+    ) -> None:
+        super().__init__(footprints)
+        self._active, self._adjoints, self._undefined = active, dict(adjoints), flow.undefined
+
+    def step_back(self) -> Region:
+        with self.region() as step:
+            self._reverse(self.kernel.body, {})
+        return step
+
+    def _reverse(self, region: Region, cotangents: Cotangents) -> None:
+        """Takes `cotangents` from those of the region's results to those of what it is given."""
+        self.sweep(region)
+        for op in region.ops:
+            if op.name == "alloc" and op.result in self._active:
+                self.location = op.location
+                (ref,) = self.add("alloc", (), [adjoint_type(op.result)])
+                ref.name, self._adjoints[op.result] = f"cotangent of {op.result.name}", Adjoint(ref)
+                fill_with_zeros(self, ref)
+        for op in reversed(region.ops):
+            given = [cotangents.pop(result, None) for result in op.results]
+            self.location = op.location
+            if op.has(Trait.ACCESS):
+                self._access(op, given, cotangents)
+            elif op.regions and (any(given) or self._writes_active_memory(op)):
+                self._control_flow(op, given, cotangents)
+            elif any(given):
+                self._value(op, given, cotangents)
+
+    def _add(self, cotangents: Cotangents, value: Value, term: Value) -> None:
+        if value in self._active and term.constant != 0:
+            term, total = self.convert(term, value.dtype), cotangents.get(value)
+            cotangents[value] = term if total is None else self.apply(lax.add, total, term)
+
+    def _or_zeros(self, cotangent: Value | None, value: Value) -> Value:
+        return cotangent or self.full(value.shape, 0, value.dtype)
+
+    # Values
+
+    def _value(self, op: Op, given: Sequence[Value | None], cotangents: Cotangents) -> None:
+        varied = [n for n, operand in enumerate(op.operands) if operand in self._active]
+        seeds = {n: cotangent for n, cotangent in enumerate(given) if cotangent}
+        try:
+            traced = pullback(op, varied, list(seeds))
+        except (NotImplementedError, ValueError, TypeError) as failure:
+            if isinstance(failure, MinipallasError):
+                raise
+            raise self._no_derivative(op, failure) from None
+        operands = self.lookup(op.operands)
+        if op.name == "custom":
+            _, indices, sizes = op.params["function"].split(operands)
+            sizes = [x if isinstance(x, Value) else self.constant(x, np.int32) for x in sizes]
+            self.inner_grids = [[*indices, *sizes]]
+        with self.region() as region:
+            region.results = tuple(self.splice(traced, [*operands, *seeds.values()]))
+        self.inner_grids = []
+        if not self._undefined.isdisjoint(op.operands):
+            region = guard(self.kernel, region, list(seeds.values()))
+        self.ops += region.ops
+        for position, term in zip(varied, region.results):
+            self._add(cotangents, op.operands[position], term)
+
+    def _no_derivative(self, op: Op, failure: Exception) -> MinipallasError:
+        what = (
+            f"the rule of a {op.params['function'].name}" if op.name == "custom" else op.describe()
+        )
+        return refusal(
+            self.kernel.name,
+            f"differentiating {what} {failure_summary(failure)}",
+            op.location,
+            "Put the op in a function with a jax.custom_jvp or jax.custom_vjp, or give it "
+            "lax.stop_gradient of its operand.",
+        )
+
+    # Memory
+
+    def _writes_active_memory(self, op: Op) -> bool:
+        inner = (x for region in op.regions for x in region.walk())
+        writes = (x for x in inner if x.has(Trait.ACCESS) and x.name != "load")
+        return any(x.operands[0].root in self._adjoints for x in writes)
+
+    def _access(self, op: Op, given: Sequence[Value | None], cotangents: Cotangents) -> None:
+        access = Access.of(op)
+        if op.name == "load" and given[0] and access.other in self._active:
+            (mask,) = self.lookup([access.mask])
+            self._add(cotangents, access.other, self.apply(_where_not, mask, given[0]))
+        adjoint = self._adjoints.get(access.ref.root)
+        if adjoint is None or (op.name == "load" and not given[0]):
+            return
+        self._require_derivative(op)
+        place = Place(self, self.forms, op, adjoint.ref)
+        if given and given[0]:
+            place.keep_inside()
+            (place.add if adjoint.sums else place.write)(given[0])
+        elif op.name == "addupdate":
+            self._add(cotangents, access.values[0], place.read())
+        else:
+            if access.values[0] in self._active:
+                self._add(cotangents, access.values[0], place.read_winners())
+            if adjoint.changes:
+                place.clear()
+
+    def _require_derivative(self, op: Op) -> None:
+        if op.has(Trait.ATOMIC):
+            kind = op.params.get("kind", "cas")
+            reason = f"atomic_{kind} has no derivative"
+            if kind == "add":
+                reason = "it uses what atomic_add returns, which depends on the order of the steps"
+            remedy = (
+                "Write each step's value to a block of its own, and combine them after the call."
+            )
+            raise refusal(self.kernel.name, reason, op.location, remedy)
+        for view in op.operands[0].views:
+            if view.name in ("ref_bitcast", "ref_pad"):
+                reason = f"a view that is made by {view.name} has no derivative"
+                remedy = f"Load from the ref itself, and change the value. Or: {CUSTOM_VJP}"
+                raise refusal(self.kernel.name, reason, op.location, remedy)
+
+    # Control flow
+
+    def _control_flow(self, op: Op, given: Sequence[Value | None], cotangents: Cotangents) -> None:
+        """The cotangents of the values that its regions use go through the op as sums."""
+        if op.name == "while":
+            raise refusal(
+                self.kernel.name,
+                "it has a while_loop whose number of rounds is not known when it starts",
+                op.location,
+                "Use a fori_loop over the most rounds that there may be, and keep the carry as it "
+                "is, with jnp.where or lax.cond, once the condition fails.",
+            )
+        free = [value for value in _free_values(op) if value in self._active]
+        sums = [self._or_zeros(cotangents.get(value), value) for value in free]
+        if op.name == "cond":
+            branches = [self._branch(x, given, dict(zip(free, sums))) for x in op.regions]
+            types = [value.type for value in free]
+            totals = self.add("cond", self.lookup(op.operands), types, regions=branches)
+            cotangents.update(zip(free, totals))
+            return
+        carried = [n for n, arg in enumerate(op.regions[0].args[1:]) if self._is_carried(op, n)]
+        state = [self._or_zeros(given[n], op.results[n]) for n in carried]
+        back = functools.partial(self._round_back, op, carried, free)
+        results = self._loop_back(op, [*state, *sums], back)
+        cotangents.update(zip(free, results[len(carried) :]))
+        for number, result in zip(carried, results):
+            self._add(cotangents, op.data[number], result)
+
+    def _is_carried(self, loop: Op, number: int) -> bool:
+        return not self._active.isdisjoint([loop.results[number], loop.regions[0].args[1 + number]])
+
+    def _branch(self, branch: Region, given: Sequence[Value | None], sums: Cotangents) -> Region:
+        free = list(sums)
+        with self.region() as region:
+            for result, cotangent in zip(branch.results, given):
+                if cotangent:
+                    self._add(sums, result, cotangent)
+            self._reverse(branch, sums)
+            region.results = tuple(sums[value] for value in free)
+        return region
+
+    def _round_back(
+        self,
+        loop: Op,
+        carried: Sequence[int],
+        free: Sequence[Value],
+        carry: Sequence[Value],
+        state: Sequence[Value],
+    ) -> list[Value]:
+        """`carry` is what the round began with. `state` are the cotangents after it."""
+        body = loop.regions[0]
+        self.mapping.update(zip(body.args[1:], carry))
+        cotangents = dict(zip(free, state[len(carried) :]))
+        for number, cotangent in zip(carried, state):
+            self._add(cotangents, body.results[number], cotangent)
+        self._reverse(body, cotangents)
+        args = [body.args[1 + number] for number in carried]
+        return [self._or_zeros(cotangents.get(value), value) for value in (*args, *free)]
+
+    def _loop_back(
+        self, loop: Op, state: Sequence[Value], back: Callable[..., Sequence[Value]]
+    ) -> Sequence[Value]:
+        lower, upper = self.lookup(loop.operands[:2])
+        if (tapes := self.carry_tapes(loop)) is not None:
+            return self._rounds_back(loop, lower, upper, tapes, state, back)
+        size = max(size_in_bytes(loop.results), 1)
+        is_static = lower.constant is not None and upper.constant is not None
+        length = MOST_BYTES // size if is_static else min(_STRETCH_BYTES // size, _LONGEST_STRETCH)
+        length = max(length, min(_SHORTEST_STRETCH, MOST_BYTES // size), 1)
+        count = self.apply(_count_stretches, lower, upper, length=length)
+
+        def stretch(number: Value, state: Sequence[Value]) -> Sequence[Value]:
+            start, stop = self.call(_stretch, lower, upper, count, number, length=length)
+            tapes = self._run_up_to(loop, start, stop, length)
+            return self._rounds_back(loop, start, stop, tapes, state, back, length)
+
+        return counted_loop(self, self.constant(0, count.dtype), count, state, stretch)
+
+    def _run_up_to(self, loop: Op, start: Value, stop: Value, length: int) -> list[Tape]:
+        """Runs a loop again from its first round, and keeps the carries from `start` on."""
+        self.start_sweep(set())
+        tapes = [self.new_tape(arg, [length], loop) for arg in loop.regions[0].args[1:]]
+
+        def forward(counter: Value, carry: Sequence[Value]) -> Sequence[Value]:
+            row = [Round(self.apply(_row, counter, start, length=length), length)]
+            for tape, value in zip(tapes, carry):
+                tape.record(self, row, value)
+            with self.in_round(loop, self._as_counter(loop, counter)):
+                return self.one_round(loop, carry)
+
+        lower, _, *carry = self.lookup(loop.operands)
+        counted_loop(self, lower, stop, carry, forward)
+        return tapes
+
+    def _rounds_back(
+        self,
+        loop: Op,
+        start: Value,
+        stop: Value,
+        tapes: Sequence[Tape],
+        state: Sequence[Value],
+        back: Callable[..., Sequence[Value]],
+        length: int | None = None,
+    ) -> Sequence[Value]:
+        """With a `length`, the tapes are those of a stretch."""
+
+        def body(number: Value, state: Sequence[Value]) -> Sequence[Value]:
+            counter = self._as_counter(loop, self.apply(_mirrored, number, start, stop))
+            with self.in_round(loop, counter):
+                rounds = self.rounds
+                if length is not None:
+                    rounds = [Round(self.apply(_row, counter, start, length=length), length)]
+                return back([tape.recall(self, rounds) for tape in tapes], state)
+
+        return counted_loop(self, start, stop, state, body)
+
+    def _as_counter(self, loop: Op, value: Value) -> Value:
+        """The same number, of which the analyses know as much as of the loop's own counter."""
+        low, high = bounds_of(loop.regions[0].args[0])
+        return self.apply(lax.clamp, low, value, high)
+
+
+def _free_values(op: Op) -> list[Value]:
+    """The arrays from outside that the regions of `op` use."""
+    ops = [inner for region in op.regions for inner in region.walk()]
+    regions = [*op.regions, *(region for inner in ops for region in inner.regions)]
+    made = {x for inner in ops for x in inner.results} | {x for each in regions for x in each.args}
+    used = [x for inner in ops for x in inner.operands] + [x for r in regions for x in r.results]
+    return [value for value in dict.fromkeys(used) if value not in made and not value.is_ref]
+
+
+def _where_not(mask: jnp.ndarray, x: jnp.ndarray) -> jnp.ndarray:
+    return lax.select(mask, jnp.zeros_like(x), x)
+
+
+def _mirrored(number: jnp.ndarray, start: jnp.ndarray, stop: jnp.ndarray) -> jnp.ndarray:
+    return stop - 1 - (number - start)
+
+
+def _count_stretches(lower: jnp.ndarray, upper: jnp.ndarray, *, length: int) -> jnp.ndarray:
+    return jnp.where(upper > lower, (upper - lower - 1) // length + 1, 0)
+
+
+def _stretch(
+    lower: jnp.ndarray, upper: jnp.ndarray, count: jnp.ndarray, number: jnp.ndarray, *, length: int
+) -> tuple[jnp.ndarray, jnp.ndarray]:
+    """The limits of a stretch, counted from the last."""
+    start = lower + (count - 1 - number) * length
+    return start, start + jnp.minimum(upper - start, length)
+
+
+def _row(counter: jnp.ndarray, start: jnp.ndarray, *, length: int) -> jnp.ndarray:
+    """The rounds before `start` all write the first row, and `start` is the last to do so."""
+    return jnp.minimum(jnp.maximum(counter, start) - start, length - 1).clip(0).astype(np.int32)

@@ -1,0 +1,102 @@
+"""Tells JAX how to transpose the tangent of a call, and a call that is itself linear."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ...core import compat
+from ...core.autodiff import Tangent, tangent_p
+from ...core.derivatives import has_tangent
+from ...core.errors import TransformationError
+from ...core.launch import Launch, call_p
+from .backward import Arguments, backward_of
+
+
+def _transpose_tangent(cotangents: Sequence[Any], *args: Any, tangent: Tangent) -> list[Any]:
+    primals, tangents = args[: -len(tangent.varied)], args[-len(tangent.varied) :]
+    if any(map(compat.is_linear_operand, primals)):
+        raise _not_linear(tangent.source, "the point at which its derivative is taken")
+    linear = {n: x.aval for n, x in zip(tangent.varied, tangents) if compat.is_linear_operand(x)}
+    found = _pull_back(tangent.source, primals, linear, dict(zip(tangent.outputs, cotangents)))
+    return [*(None for _ in primals), *map(found.get, tangent.varied)]
+
+
+def _transpose_call(cotangents: Sequence[Any], *args: Any, launch: Launch) -> list[Any]:
+    """A linear function's transpose is its pullback, at any point."""
+    inputs = args[launch.num_dynamic_bounds :]
+    linear = {n: x.aval for n, x in enumerate(inputs) if compat.is_linear_operand(x)}
+    primals = [
+        jnp.zeros(x.aval.shape, x.aval.dtype) if compat.is_linear_operand(x) else x for x in args
+    ]
+    found = _pull_back(launch, primals, linear, dict(enumerate(cotangents)), must_be_linear=True)
+    return [*[None] * launch.num_dynamic_bounds, *map(found.get, range(len(inputs)))]
+
+
+def _pull_back(
+    launch: Launch,
+    primals: Sequence[Any],
+    varied: dict[int, Any],
+    cotangents: dict[int, Any],
+    must_be_linear: bool = False,
+) -> dict[int, Any]:
+    """`varied` has the type of each cotangent that is asked for."""
+    dynamic = [number for number, axis in enumerate(launch.grid) if axis.size is None]
+    bounds, operands = dict(zip(dynamic, primals)), primals[len(dynamic) :]
+    varied = {
+        position: aval for position, aval in varied.items() if has_tangent(aval) and aval.size
+    }
+    # In a `shard_map`, what a result gives is summed over the devices on which it differs.
+    by_devices: dict[frozenset[Any], dict[int, Any]] = collections.defaultdict(dict)
+    for position, cotangent in cotangents.items():
+        if not isinstance(cotangent, compat.Zero) and has_tangent(cotangent) and cotangent.size:
+            by_devices[_varying_axes(launch.outputs[position].aval)][position] = cotangent
+    found: dict[int, Any] = {}
+    for seeds in by_devices.values() if varied else ():
+        if any(axis.size == 0 for axis in launch.grid):
+            terms = {source: seeds[x] for source, x in launch.aliases if x in seeds}
+        else:
+            backward = backward_of(launch, tuple(varied), tuple(seeds))
+            if must_be_linear and (needed := backward.reads.intersection(varied)):
+                raise _not_linear(launch, launch.inputs[min(needed)].label)
+            terms = backward(Arguments(bounds, operands, seeds))
+        for position in terms.keys() & varied.keys():
+            term = _with_type(terms[position], varied[position])
+            found[position] = found[position] + term if position in found else term
+    return found
+
+
+def _varying_axes(aval: Any) -> frozenset[Any]:
+    return aval.manual_axis_type.varying
+
+
+def _with_type(cotangent: Any, aval: Any) -> Any:
+    """An operand that every device has gets the sum of what each has found."""
+    own, wanted = _varying_axes(jax.typeof(cotangent)), _varying_axes(aval)
+    if own - wanted:
+        cotangent = lax.psum(cotangent, tuple(own - wanted))
+    if wanted - own:
+        cotangent = lax.pcast(cotangent, tuple(wanted - own), to="varying")
+    if any(aval.sharding.spec) or any(jax.typeof(cotangent).sharding.spec):
+        return jax.sharding.reshard(cotangent, aval.sharding)
+    return cotangent
+
+
+def _not_linear(launch: Launch, operand: str) -> TransformationError:
+    return TransformationError(
+        transformation="transposition",
+        kernel=launch.name,
+        reason=f"it is not seen to be linear in {operand}",
+        remedy="Take jax.vjp of it. In a custom_jvp rule, give a tangent only to a kernel that "
+        "adds, moves and scales it.",
+        location=launch.location,
+    )
+
+
+compat.transpose_rules[tangent_p] = _transpose_tangent
+compat.transpose_rules[call_p] = _transpose_call

@@ -1,0 +1,171 @@
+"""The forward sweep, which computes again what the way back through a region needs.
+
+The way back through a region starts with a sweep of it. The sweep runs all of the region, and
+*owns* the memories that the region allocates: what nested ops read from them goes onto tapes, as
+do the carries of the region's own loops. So later sweeps of the nested regions need nothing else:
+they take from the tapes what was read, and skip the writes. The memories that outlive a step are
+owned by the *replay*, a sweep that runs through all the steps which depend on each other.
+
+Everything is recorded. `pruning.py` then removes the tapes that nothing reads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jax import lax
+
+from ...lowering.analysis.footprints import Footprints
+from ...lowering.analysis.integers import counter_facts
+from ...lowering.ir import Op, RefType, Region, Trait, Value
+from ...lowering.ir.indexing import Access
+from ...lowering.rewriter import Rewriter
+from .adjoints import Place, rebased
+from .custom import RuleKeeper
+from .tapes import MOST_BYTES, Round, Tape, most_rounds, size_in_bytes
+
+# Stands for the state of a TPU's generator, which is treated as a memory.
+GENERATOR = Value(RefType((), np.dtype(np.int32)), name="the generator")
+
+
+def memory_used(op: Op) -> Value | None:
+    """The buffer or allocation that `op` reads or writes."""
+    if op.name in ("prng_seed", "prng_random_bits"):
+        return GENERATOR
+    return op.operands[0].root if op.has(Trait.ACCESS) else None
+
+
+def seeds_first(region: Region) -> bool:
+    """Whether it always seeds the generator before it draws from it."""
+    first = next((op for op in region.walk() if memory_used(op) is GENERATOR), None)
+    return first is not None and first.name == "prng_seed" and first in region.ops
+
+
+class Sweeper(Rewriter, RuleKeeper):
+    """
+    Attributes:
+        tapes: all that were made, by their refs. Those of the replay have no `alloc`.
+        rounds: those of the loops around the op at hand, the outermost first.
+    """
+
+    def __init__(self, footprints: Footprints) -> None:
+        super().__init__(footprints.kernel)
+        self.kernel_name, self.forms = self.kernel.name, footprints.forms
+        self.tapes: dict[Value, Tape] = {}
+        self.rounds: list[Round] = []
+        written = footprints.written
+        self._lasting = {ref for ref, memory in footprints.memory.items() if memory in written}
+        self._constant = footprints.memory.keys() - self._lasting
+        self._tape_of: dict[Value, Tape] = {}
+        # Of the sweep that is under way: its ops, and how many loops are around it.
+        self._ops, self._first_round = self.ops, 0
+        self._owned: set[Value] = set()
+        self._real: set[Value] = set()
+        self._is_replay = False
+
+    def replay(self) -> Region:
+        """One step of the replay."""
+        owned = self._lasting if seeds_first(self.kernel.body) else {*self._lasting, GENERATOR}
+        with self.region() as step:
+            self.start_sweep(owned, is_replay=True)
+            self._real.add(GENERATOR)
+            self.rewrite_ops(self.kernel.body.ops)
+        return step
+
+    def sweep(self, region: Region) -> None:
+        """Appends the sweep of a region whose arguments are mapped."""
+        owned = {op.result for op in region.ops if op.name == "alloc"}
+        if region is self.kernel.body and seeds_first(region):
+            owned.add(GENERATOR)
+        self.start_sweep(owned)
+        self.rewrite_ops(region.ops)
+
+    def start_sweep(self, owned: set[Value], is_replay: bool = False) -> None:
+        self._ops, self._first_round = self.ops, len(self.rounds)
+        self._owned, self._real, self._is_replay = owned, set(owned), is_replay
+
+    @contextlib.contextmanager
+    def in_round(self, loop: Op, counter: Value) -> Iterator[None]:
+        """The scope of a `for`'s body, in the round where its counter has this value."""
+        self.mapping[loop.regions[0].args[0]] = counter
+        number = self.convert(
+            self.apply(lax.sub, counter, *self.lookup(loop.operands[:1])), np.int32
+        )
+        most = most_rounds(self.forms, loop)
+        if most is not None and most < 2**31:
+            number = self.apply(lax.clamp, 0, number, most - 1)  # It only tells the analyses.
+        self.rounds.append(Round(number, most))
+        yield
+        self.rounds.pop()
+
+    def carry_tapes(self, loop: Op) -> list[Tape] | None:
+        """Those that the last sweep of the region around it has filled, if it could."""
+        tapes = [self._tape_of.get(arg) for arg in loop.regions[0].args[1:]]
+        return [tape for tape in tapes if tape] if all(tapes) else None
+
+    def new_tape(self, value: Value, limits: Sequence[int | None], source: Op) -> Tape:
+        """One that is allocated where the sweep has got to in its own region."""
+        tape = Tape.of(value, limits, source)
+        self.tapes[tape.ref] = tape
+        if not self._is_replay:
+            tape.ref.producer = Op("alloc", (), (tape.ref,), {}, location=source.location)
+            self._ops.append(tape.ref.producer)
+        return tape
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        memory = memory_used(op)
+        if op.has(Trait.VIEW):  # Each access makes its own.
+            return op.results
+        if op.name == "alloc":
+            self._real.add(op.result)
+        if op.has(Trait.LOOP):
+            return self._loop(op, operands)
+        if memory is None:
+            return self.copy(op, operands)
+        if memory not in self._real and memory not in self._constant:
+            return [self._tape_of[x].recall(self, self.rounds) for x in op.results]
+        results = self._use(op, operands, memory)
+        if memory in self._owned and (self._is_replay or self.ops is not self._ops):
+            limits = [each.most for each in self.rounds[self._first_round :]]
+            for old, new in zip(op.results, results):
+                self._tape_of[old] = self.new_tape(old, limits, op)
+                self._tape_of[old].record(self, self.rounds, new)
+        return results
+
+    def _use(self, op: Op, operands: list[Value], memory: Value) -> Sequence[Value]:
+        if memory is GENERATOR:
+            return self.copy(op, operands)
+        (root,) = self.lookup([memory])
+        if op.name == "addupdate":
+            Place(self, self.forms, op, root).add(*Access.unpack(operands, op.params).values)
+            return ()
+        return self.copy(op, [rebased(self, op.operands[0], root), *operands[1:]])
+
+    def _loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name == "while":
+            self.rounds.append(Round(self.constant(0, np.int32), None))
+            results = self.copy(op, operands)
+            self.rounds.pop()
+            return results
+        carried, most = op.regions[0].args[1:], most_rounds(self.forms, op)
+        is_own = self.ops is self._ops and not self._is_replay
+        if is_own and most is not None and most * size_in_bytes(carried) <= MOST_BYTES:
+            self._tape_of.update((x, self.new_tape(x, [most], op)) for x in carried)
+        else:
+            is_own = False
+        counter, *carry = map(self.like, op.regions[0].args)
+        counter.facts = counter_facts(*operands[:2])
+        with self.region([counter, *carry]) as body, self.in_round(op, counter):
+            for old, new in zip(carried, carry if is_own else ()):
+                self._tape_of[old].record(self, self.rounds, new)
+            body.results = tuple(self.one_round(op, carry))
+        return self.copy(op, operands, regions=(body,))
+
+    def one_round(self, loop: Op, carry: Sequence[Value]) -> list[Value]:
+        """Appends the body of a `for`, as a part of the sweep that is under way."""
+        body = loop.regions[0]
+        self.mapping.update(zip(body.args[1:], carry))
+        self.rewrite_ops(body.ops)
+        return self.lookup(body.results)
