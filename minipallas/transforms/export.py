@@ -41,6 +41,7 @@ def export(kernel: Kernel, source: Launch) -> Launch:
     equations = {compat.user_location(eqn): eqn for eqn in source.equations()}
     x64 = any(is_64_bit(x.dtype) for op in kernel.walk() for x in (*op.operands, *op.results))
     like = source.outputs[0].aval  # In a `shard_map`, it says on which devices a result differs.
+    sharding = like.sharding.update(spec=jax.P())
     prefetch = [buffer.ref for buffer in kernel.with_role("prefetch")]
 
     def traced(region: Region, refs: Sequence[Value], rank: int = 0) -> Any:
@@ -60,7 +61,7 @@ def export(kernel: Kernel, source: Launch) -> Launch:
         return Operand(
             name=buffer.ref.name,
             origin=buffer.origin,
-            aval=like.update(shape=buffer.array.shape, dtype=buffer.array.dtype, sharding=None),
+            aval=like.update(shape=buffer.array.shape, dtype=buffer.array.dtype, sharding=sharding),
             block=buffer.block,
             space=buffer.ref.space,
             index_map=index_map,

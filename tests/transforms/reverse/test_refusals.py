@@ -1,0 +1,116 @@
+"""What reverse mode cannot do is a direct error at the user's line, whose remedy works."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from minipallas import triton as plt
+from tests.helpers import elementwise, f32
+from tests.transforms.reverse.programs import assert_close, gradient, normal
+
+X = normal(8, 128)
+
+
+def unknown_length(x_ref, o_ref, _):
+    o_ref[...] = lax.while_loop(lambda y: y.max() < 100, lambda y: y * 2, x_ref[...])  # here
+
+
+def atomic_maximum(x_ref, o_ref, _):
+    o_ref[...] = jnp.zeros_like(o_ref)
+    plt.atomic_max(o_ref, None, x_ref[...])  # here
+
+
+def old_value_of_an_atomic(x_ref, o_ref, scratch):
+    scratch[...] = x_ref[...]
+    o_ref[...] = plt.atomic_add(scratch, None, x_ref[...])  # here
+
+
+def bitcast_view(x_ref, o_ref, _):
+    o_ref[...] = x_ref.bitcast(jnp.bfloat16)[:8].astype(np.float32)  # here
+
+
+def op_without_a_rule(x_ref, o_ref, _):
+    o_ref[...] = lax.nextafter(x_ref[...], x_ref[...])  # here
+
+
+def scratch_in_a_loop_of_any_length(x_ref, o_ref, scratch, most=None):
+    scratch[...] = x_ref[...]
+    count = (jnp.abs(x_ref[0, 0]) * 0 + 3).astype(np.int32)
+
+    @pl.loop(0, count if most is None else jnp.minimum(count, most))
+    def _(i):
+        scratch[...] = jnp.sin(scratch[...])  # here
+
+    o_ref[...] = scratch[...]
+
+
+def as_call(kernel):
+    return pl.pallas_call(kernel, f32(8, 128), scratch_shapes=[pltpu.VMEM((8, 128), jnp.float32)])
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["", "remat"])
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (unknown_length, "while_loop"),
+        (atomic_maximum, "atomic_max"),
+        (old_value_of_an_atomic, "what atomic_add returns"),
+        (bitcast_view, "ref_bitcast"),
+        (op_without_a_rule, "nextafter float32"),
+        (scratch_in_a_loop_of_any_length, "jnp.minimum"),
+    ],
+)
+def test_refusal(kernel, reason, around):
+    with pytest.raises(pl.TransformationError, match=reason) as caught:
+        jax.jit(gradient(around(as_call(kernel)))).trace(X)
+    assert caught.value.location.text.endswith("# here")
+
+
+def test_a_bound_on_the_loop_is_a_remedy():
+    call = as_call(lambda *refs: scratch_in_a_loop_of_any_length(*refs, most=5))
+    assert_close(gradient(call)(X), gradient(lambda x: jnp.sin(jnp.sin(jnp.sin(x))))(X))
+
+
+def test_what_no_cotangent_passes_through_is_no_obstacle():
+    def kernel(x_ref, o_ref, peak_ref):
+        peak_ref[...] = jnp.zeros_like(peak_ref)
+        plt.atomic_max(peak_ref, None, x_ref[...])
+        scale = lax.while_loop(lambda y: y < 100, lambda y: y * 3, jnp.float32(2))
+        o_ref[...] = x_ref[...] * scale
+
+    call = pl.pallas_call(kernel, [f32(8, 128)] * 2)
+    assert_close(jax.grad(lambda x: call(x)[0].sum())(X), np.full_like(X, 162))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["", "remat"])
+def test_remote_dma(around):
+    def kernel(x_ref, o_ref, send, receive):
+        other = {"x": 1 - lax.axis_index("x")}
+        pltpu.async_remote_copy(x_ref, o_ref, send, receive, device_id=other).wait()  # here
+
+    call = pl.pallas_call(kernel, f32(4, 128), scratch_shapes=[pltpu.SemaphoreType.DMA] * 2)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    mapped = jax.shard_map(around(call), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    with pytest.raises(pl.TransformationError, match="custom_vjp") as caught:
+        jax.jit(gradient(mapped)).trace(X)
+    assert caught.value.location.text.endswith("# here")
+
+
+def test_a_call_that_is_not_linear_has_no_transpose():
+    with pytest.raises(pl.TransformationError, match="linear in"):
+        jax.linear_transpose(elementwise(jnp.sin), X)(X)
+
+
+def test_a_targets_refusal_of_a_backward_op_has_the_forward_line():
+    def kernel(x_ref, o_ref):
+        o_ref[...] = lax.lgamma(x_ref[...])  # here
+
+    rule = pl.lowering.reject("digamma", "this test says so", "Do without.")
+    with pl.lowering.override(rule), pytest.raises(pl.UnsupportedOpError) as caught:
+        gradient(pl.pallas_call(kernel, X, interpret="mosaic"))(X)
+    assert caught.value.location.text.endswith("# here")
