@@ -144,6 +144,15 @@ class Builder:
         finally:
             self.ops, self.location, self._constants = outer
 
+    @contextlib.contextmanager
+    def counting(self, count: Value) -> Iterator[Value]:
+        """Sends new ops to a loop of `count` rounds that carries nothing. Gives its counter."""
+        zero = self.constant(0, count.dtype)
+        counter = Value(ArrayType((), count.dtype), facts=integers.counter_facts(zero, count))
+        with self.region([counter]) as body:
+            yield counter
+        self.add("for", [zero, count], (), regions=[body])
+
 
 def has_effect(op: Op) -> bool:
     """By its definition, or through the ops in its regions."""

@@ -78,6 +78,10 @@ class Target:
         """What `check` should say about how the grid of a prepared kernel runs."""
         return None
 
+    def warning(self, kernel: Kernel) -> str | None:
+        """Why a prepared kernel, although right, will be slow. `check` shows it."""
+        return None
+
     @property
     def path(self) -> str | None:
         """What `check` should say about how kernels get to the chip, if there are several ways."""

@@ -37,6 +37,7 @@ class Result:
             which axes run in order, and why, if any do.
         compiled: whether a compiler built the kernel; None if none was run.
         path: on the CPU, whether the kernel becomes native code or goes through XLA, and why.
+        warning: why the kernel, although right, will be slow: on a GPU, that few programs remain.
     """
 
     kernel: str
@@ -47,6 +48,7 @@ class Result:
     schedule: str | None = None
     compiled: bool | None = None
     path: str | None = None
+    warning: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -62,6 +64,7 @@ class Result:
             "compiled": self.compiled,
             "schedule": self.schedule,
             "path": self.path,
+            "warning": self.warning,
             "problems": [problem_json(problem) for problem in self.problems],
         }
 
@@ -108,6 +111,9 @@ class Report:
         details = [
             f"[{number}] {type(x).__name__}: {textwrap.indent(str(x), '    ').lstrip()}"
             for number, x in enumerate(problems, 1)
+        ]
+        details += [
+            f"Warning: {x.kernel} on {x.chip}: {x.warning}" for x in self.results if x.warning
         ]
         return "\n\n".join([table(["kernel", "called at", "target", "result"], rows), *details])
 
@@ -201,6 +207,7 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         None if kernel is None else pipeline.target.schedule(kernel),
         compiled,
         None if kernel is None else pipeline.target.path,
+        None if kernel is None else pipeline.target.warning(kernel),
     )
 
 

@@ -33,6 +33,8 @@ LIBRARY_OPS = (
 )
 MOST_ELEMENTS = 1 << 20
 REGISTERS = 1 << 16  # Of 32 bits each, for all the threads of a program.
+# About one for each multiprocessor: an A100 has 108, and an H100 132.
+ENOUGH_PROGRAMS = 100
 ROCM = 0  # In place of a compute capability.
 # The generations on which the tests hold every cell against XLA's compiler.
 COMPILED = (80, 90, 100)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import re
@@ -10,13 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.location import Location
-from ..core.specs import Blocked, Element, Squeezed
 from ..lowering.emission import emit_op
 from ..lowering.ir import Buffer, Kernel, Region, Value
 from . import builder as b
-from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of
+from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of, window
 from .bindings import arith, ir, scf, tt
-from .capabilities import NIBBLES
 from .grid import WORKER, LaunchGrid, unravel
 from .hardware import Gpu
 from .signature import Signature
@@ -91,10 +88,10 @@ class Context:
             axis: arith.maxsi(tt.load(pointer), b.constant(0, b.INT32))
             for axis, pointer in zip(dynamic, pointers)
         }
-        ordered = list(self.kernel.ordered_axes)
+        ordered = self.kernel.ordered_axes
         shared = {axis: size for axis, size in self.dynamic_sizes.items() if axis not in ordered}
         if not shared:
-            self._emit_in_order(ordered, pointers)
+            self._emit_if_it_has_steps(pointers)
             return
         points = functools.reduce(arith.muli, shared.values())
         loop = scf.ForOp(self.program_ids[WORKER], points, b.constant(self._grid.workers, b.INT32))
@@ -102,24 +99,20 @@ class Context:
             keep_in_order(loop)
         with ir.InsertionPoint(loop.body):
             self.program_ids |= unravel(loop.induction_variable, shared)
-            self._emit_in_order(ordered, pointers)
+            self._emit_if_it_has_steps(pointers)
             if self.kernel.with_role("scratch"):
                 barrier()
             scf.yield_([])
 
-    def _emit_in_order(self, axes: Sequence[int], pointers: Sequence[b.Value]) -> None:
-        if not axes:
+    def _emit_if_it_has_steps(self, pointers: Sequence[b.Value]) -> None:
+        """The body has a loop for each ordered axis, and takes for granted that it runs."""
+        sizes = [x for axis, x in self.dynamic_sizes.items() if axis in self.kernel.ordered_axes]
+        if not sizes:
             self._emit_program(pointers)
             return
-        size = self.kernel.grid[axes[0]].size
-        end = self.dynamic_sizes[axes[0]] if size is None else b.constant(size, b.INT32)
-        loop = scf.ForOp(b.constant(0, b.INT32), end, b.constant(1, b.INT32))
-        keep_in_order(loop)
-        with ir.InsertionPoint(loop.body):
-            self.program_ids[axes[0]] = loop.induction_variable
-            self._emit_in_order(axes[1:], pointers)
-            if len(axes) == 1:
-                barrier()
+        branch = scf.IfOp(b.compare("sgt", functools.reduce(arith.minsi, sizes), 0))
+        with ir.InsertionPoint(branch.then_block):
+            self._emit_program(pointers)
             scf.yield_([])
 
     def _emit_program(self, pointers: Sequence[b.Value]) -> None:
@@ -142,22 +135,7 @@ class Context:
             )
         emitted = self.emit_region(buffer.index_map)
         indices = [position_of(*pair, dtype) for pair in zip(emitted, buffer.index_map.results)]
-        extents = list(map(_extent, buffer.block, buffer.array.shape, indices))
-        ref = block_ref(pointer, extents, dtype)
-        if array.dtype not in NIBBLES:
-            return ref
-        as_bytes, last = None, buffer.block[-1] if buffer.block else None
-        if isinstance(last, Blocked) and last.block_size % 2 == array.shape[-1] % 2 == 0:
-            halved = _extent(Blocked(last.block_size // 2), array.shape[-1] // 2, indices[-1])
-            as_bytes = block_ref(pointer, [*extents[:-1], halved], dtype)
-        return dataclasses.replace(ref, packed=True, as_bytes=as_bytes)
-
-
-def _extent(dim: Any, size: int, index: Position) -> Extent:
-    if isinstance(dim, Element):
-        return Extent(size, index + Position.of(-dim.padding[0]), may_overhang=True)
-    may_overhang = size < dim.block_size or size % max(dim.block_size, 1) != 0
-    return Extent(size, index * dim.block_size, isinstance(dim, Squeezed), may_overhang)
+        return window(pointer, array, buffer.block, indices, dtype)
 
 
 def _location(location: Location | None) -> ir.Location:

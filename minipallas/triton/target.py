@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,11 @@ from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
 from ..lowering.passes.dtype_checks import untouched_dtypes
+from ..lowering.passes.grid_loops import loop_over_ordered_axes
+from ..lowering.passes.local_dma import has_semaphores, lower_local_dma
+from ..lowering.passes.loop_ends import peel_branches, sink_results
+from ..lowering.passes.promotion import promote_scratch
+from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
@@ -48,14 +54,35 @@ class TritonTarget(Gpu):
             return "Pass the real and imaginary parts as two arrays."
         return "Convert it outside the kernel to a dtype of at least 8 bits, such as bfloat16."
 
+    def takes(self, compiler_params: Any) -> bool:
+        """A TPU's say which axes are parallel. The rest of them tune a TPU, and change no value."""
+        return True
+
     def stages(self, kernel: Kernel) -> list[Stage]:
+        is_for_a_tpu = ordering.is_for_a_tpu(kernel)
+
+        def is_ordered(kernel: Kernel) -> bool:
+            return bool(kernel.ordered_axes)
+
+        def is_ported(kernel: Kernel) -> bool:
+            return is_for_a_tpu or is_ordered(kernel)
+
+        room = 4 * capabilities.REGISTERS
+        loops = functools.partial(
+            loop_over_ordered_axes, most_bytes=room, keeps_padding=is_for_a_tpu
+        )
         return [
             Check(limits.check_call),
+            Pass("dma", lower_local_dma, when=has_semaphores),
             Legalise(),
             Check(untouched_dtypes),
-            Check(ordering.accumulators, when=ordering.has_several_steps),
             Pass("order", ordering.order_axes, when=ordering.has_several_steps),
             Pass("aliases", separate_stale_inputs, when=lambda kernel: kernel.aliases),
+            Pass("loops", loops, when=is_ported),
+            Pass("peel", peel_branches, when=is_ordered),
+            Pass("promote", functools.partial(promote_scratch, most_bytes=room), when=is_ported),
+            Pass("sink", sink_results, when=is_ordered),
+            Pass("simplify", simplify, when=is_ported),
             Legalise(only_new=True, when=lambda kernel: not all(op.rule for op in kernel.walk())),
             Pass("barriers", insert_barriers),
             Pass("scratch", hoist_allocations, when=has_allocations),
@@ -67,15 +94,26 @@ class TritonTarget(Gpu):
         parts = [f"in order over {axes_text(kernel.grid, [axis])}: {why}" for axis, why in reasons]
         return "; ".join(parts) or None
 
+    def warning(self, kernel: Kernel) -> str | None:
+        programs = math.prod(LaunchGrid.of(kernel).shape)
+        if not kernel.ordered_axes or programs >= capabilities.ENOUGH_PROGRAMS:
+            return None
+        return (
+            f"its ordered axes leave {programs} program{'s' * (programs != 1)}, and a large GPU "
+            f"needs about {capabilities.ENOUGH_PROGRAMS} to be busy. Use smaller blocks along the "
+            "other axes, or declare parallel an axis whose steps are independent."
+        )
+
     def emit(self, kernel: Kernel) -> str:
         with new_context():
             return str(build_module(kernel, Signature.of(kernel), self))
 
     def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
-        if schedule := self.schedule(kernel):
+        if ordering.is_surprising(kernel):
             warnings.warn(
-                f"{self.label} runs the kernel {kernel.name} ({kernel.location}) {schedule}. That "
-                "is slow. If the steps are independent, pass plt.CompilerParams() to say so.",
+                f"{self.label} runs the kernel {kernel.name} ({kernel.location}) "
+                f"{self.schedule(kernel)}. That may be slow. If the steps are independent, pass "
+                "plt.CompilerParams() to say so.",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -20,8 +20,13 @@ _MOST_WARPS_WITH_DOTS = 8
 _ROWS_OF_A_WARP_GROUP = 64
 
 
+def _given(kernel: Kernel) -> CompilerParams:
+    params = kernel.compiler_params
+    return params if isinstance(params, CompilerParams) else CompilerParams()
+
+
 def num_warps(kernel: Kernel, target: Gpu) -> int:
-    given = (kernel.compiler_params or CompilerParams()).num_warps
+    given = _given(kernel).num_warps
     return min(given or _suitable_warps(kernel, target), _MOST_THREADS // target.warp_size)
 
 
@@ -43,7 +48,7 @@ def _changes_threads(op: Op) -> bool:
 
 def num_stages(kernel: Kernel, target: Gpu) -> int:
     """As many as were asked for, or else the most whose buffers fit in shared memory."""
-    stages = (kernel.compiler_params or CompilerParams()).num_stages
+    stages = _given(kernel).num_stages
     if stages is None:
         stages = 1 if target.is_rocm else 3
     loops = [x for x in kernel.body.walk() if x.name == "for" and not has_barrier(x.regions[0])]

@@ -26,8 +26,10 @@ def has_barrier(region: Region) -> bool:
 
 def shares_between_threads(kernel: Kernel) -> bool:
     """Whether a thread may touch what another has. If not, the compiler can do no harm."""
-    reuses_scratch = kernel.num_dynamic_bounds and kernel.with_role("scratch")
-    return bool(kernel.ordered_axes or reuses_scratch) or has_barrier(kernel.body)
+    has_workers = any(
+        n is None and x not in kernel.ordered_axes for x, n in enumerate(kernel.sizes)
+    )
+    return bool(has_workers and kernel.with_role("scratch")) or has_barrier(kernel.body)
 
 
 def keep_in_order(loop: Any) -> None:

@@ -99,17 +99,17 @@ def alias_written_at_some_steps(x, o):
         o[...] = -x[...]
 
 
-@case(X + 3, refused=["triton"], **aliased(rows(lambda i, k: i), (4, 3)))
+@case(X + 3, ordered=[1], **aliased(rows(lambda i, k: i), (4, 3)))
 def alias_kept_for_several_steps(x, o):
     o[...] = x[...] + 1
 
 
-@case(stack(A + 2, B + 2, C, D), refused=["triton"], **aliased(rows(lambda i: i // 2), 4))
+@case(stack(A + 2, B + 2, C, D), ordered=[0], **aliased(rows(lambda i: i // 2), 4))
 def alias_kept_for_pairs_of_steps(x, o):
     o[...] = x[...] + 1
 
 
-@case(X * 9, refused=["triton"], **aliased(rows(lambda i, k: i), (4, 2)))
+@case(X * 9, ordered=[1], **aliased(rows(lambda i, k: i), (4, 2)))
 def alias_kept_and_read_after_the_write(x, o):
     o[...] = x[...] * 2
     o[...] += x[...]
@@ -172,7 +172,7 @@ def input_as_a_temporary(x, o):
 RETURNING = dict(BY_ROWS, in_specs=[rows(lambda i: i % 2)])
 
 
-@case(stack(A + 1, B + 1, A + 2, B + 2), refused=["mosaic", "triton"], **RETURNING)
+@case(stack(A + 1, B + 1, A + 2, B + 2), refused=["mosaic"], ordered=[0], **RETURNING)
 def input_that_comes_back(x, o):
     x[...] += 1
     o[...] = x[...]
@@ -187,7 +187,7 @@ def input_that_comes_back_and_is_overwritten(x, o):
 # Scratch
 
 
-@case(stack(A, A + B, A + B + C, A + B + C + D), refused=["triton"], **SLOTS)
+@case(stack(A, A + B, A + B + C, A + B + C + D), ordered=[0], **SLOTS)
 def total_in_one_slot(x, o, scratch):
     scratch[0] = x[...]
     pl.when(pl.program_id(0) == 0)(lambda: scratch.at[1].set(jnp.zeros(TILE, jnp.int32)))
@@ -250,7 +250,8 @@ def overlapping_windows_overwritten(x, o):
 
 @case(
     X + np.repeat(np.int32([1, 2, 2, 1]), 8)[:, None],
-    refused=["mosaic", "triton"],
+    refused=["mosaic"],
+    ordered=[0],
     **aliased(windows(8), 3),
 )
 def overlapping_windows_summed(x, o):

@@ -35,10 +35,10 @@ def test_value(case, mode):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [n for n, case in CASES.items() if "triton" not in case.refused])
-def test_value_on_a_gpu(name):
+@every_case
+def test_value_on_a_gpu(case):
     triton.require_gpu()
-    assert_right(CASES[name])
+    assert_right(case)
 
 
 @pytest.mark.compilers
@@ -52,14 +52,13 @@ def test_compiles_for_a_tpu(case):
 @every_case
 def test_compiles_for_a_gpu(case):
     require_compilers("triton")
-    if "triton" not in case.refused:
-        triton.compile_for("sm90", case.call(), *case.args)
+    triton.compile_for("sm90", case.call(), *case.args)
 
 
 @every_case
 def test_a_gpu_keeps_in_order_only_what_it_must(case):
     [result] = pl.check(case.call(), *case.args, targets="triton").results
-    assert result.ok == ("triton" not in case.refused)
+    assert result.ok
     assert (result.schedule or "").count("in order over") == len(case.ordered)
 
 

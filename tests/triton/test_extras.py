@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import minipallas as pl
-from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
 from tests.helpers import like
@@ -121,28 +120,16 @@ def copying(x, out, *scratch):
     out[...] = x[...]
 
 
-def by_dma(x, out):
-    pl.run_scoped(lambda done: pltpu.async_copy(x, out, done).wait(), pltpu.SemaphoreType.DMA)
-
-
 @pytest.mark.parametrize(
     ("kernel", "x", "options", "error", "words"),
     [
         (
             copying,
             X,
-            {"scratch_shapes": [pltpu.VMEM((8,), np.float32)]},
+            {"in_specs": [pl.BlockSpec(memory_space=pl.HOST)]},
             errors.MemorySpaceError,
-            "VMEM",
+            "host's memory",
         ),
-        (
-            copying,
-            X,
-            {"in_specs": [pl.BlockSpec(memory_space=pltpu.SMEM)]},
-            errors.MemorySpaceError,
-            "SMEM",
-        ),
-        (by_dma, X, {}, errors.MemorySpaceError, "SEMAPHORE"),
         (copying, X.astype(np.complex64), {}, errors.UnsupportedDtypeError, "real and imaginary"),
         (copying, np.ones((1025, 1000), np.int8), {}, errors.MemoryLimitError, "power of 2"),
         (

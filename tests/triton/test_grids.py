@@ -127,24 +127,31 @@ def overwrites(x, out):
     out[...] = x[...]
 
 
-@pytest.mark.parametrize("kernel", [accumulates, accumulates_after_the_first_step, overwrites])
-def test_an_output_carried_across_steps_is_refused(kernel):
-    with pytest.raises(errors.HazardError, match="(?s)grid axis 0 .* parallel.*fori_loop"):
-        lower_for("sm90", over_rows(kernel), X)
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [(accumulates, X.sum(0)), (accumulates_after_the_first_step, X.sum(0)), (overwrites, X[3])],
+)
+def test_an_output_carried_across_steps(run, kernel, expected):
+    result = run(lambda interpret: over_rows(kernel, interpret=interpret), X)
+    assert_array_equal(result[0], expected)
 
 
-def test_a_block_shared_by_some_steps_is_refused():
-    with pytest.raises(errors.HazardError, match="accumulate in one block"):
-        lower_for("sm90", over_rows(accumulates, lambda i: (i // 2, 0)), X)
+def test_a_block_shared_by_some_steps(run):
+    def kernel(x, out):
+        out[...] = jnp.where(pl.program_id(0) % 2 == 0, 0, out[...]) + x[...]
+
+    result = run(lambda interpret: over_rows(kernel, lambda i: (i // 2, 0), interpret=interpret), X)
+    assert_array_equal(result, X[::2] + X[1::2])
 
 
-def test_scratch_carried_across_steps_is_refused():
+def test_scratch_carried_across_steps(run):
     def kernel(x, out, total):
         accumulates(x, total)
         pl.when(pl.program_id(0) == 3)(lambda: out.set(total[...]))
 
-    with pytest.raises(errors.HazardError, match="total .*scratch carries no accumulator"):
-        lower_for("sm90", over_rows(kernel, scratch_shapes=[like(X[:1])]), X)
+    options = {"scratch_shapes": [like(X[:1])], "compiler_params": plt.CompilerParams()}
+    result = run(lambda interpret: over_rows(kernel, interpret=interpret, **options), X)
+    assert_array_equal(result[0], X.sum(0))
 
 
 def test_one_program_may_write_a_shared_block(run):

@@ -87,14 +87,10 @@ class Dependences:
                     return Dependence(Verdict.CARRIED, witness)
         return Dependence(Verdict.UNKNOWN, suspect)
 
-    def repeats(self, write: Footprint, axis: int) -> bool:
-        """Whether `write` is proved to touch one element at several steps along `axis`."""
-        return any(self._clash_on_a_line(x, axis) for x in self._comparable([write], axis))
-
     def is_scratch(self, memory: Value) -> bool:
         return self.footprints.buffers[memory].role == "scratch"
 
-    def value_causes(self, write: Footprint) -> Causes:
+    def _value_causes(self, write: Footprint) -> Causes:
         """What the written value may change with."""
         assert write.op is not None
         if write.op.has(Trait.ACCESS):
@@ -157,7 +153,7 @@ class Dependences:
         uses = self.footprints.of(memory)
         if any(use.reads for use in uses):
             return False
-        causes = (self.footprints.causes(use) | self.value_causes(use) for use in uses)
+        causes = (self.footprints.causes(use) | self._value_causes(use) for use in uses)
         return not any(may_change_along(each, axis) for each in causes)
 
     # Witnesses

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.specs import BlockDim, Element
+from ...core.specs import BlockDim, Element, Squeezed
 from ..ir import Bounds, Buffer, Kernel, Op, Region, Trait, Value
 from ..ir.definition import FOREIGN
 from ..ir.indexing import Access, Index, Range, views_read, views_written
@@ -296,6 +296,12 @@ class Footprints:
         parent = view.operands[0]
         if view.name == "ref_transpose":
             return [spans[axis] for axis in np.argsort(view.params["permutation"])], True
+        if view.name == "ref_block":
+            inner, found = iter(spans), []
+            for dim, position in zip(view.params["block"], view.operands[1:]):
+                block = Span(block_start(dim, self.forms.of(position)), dim.block_size)
+                found.append(block if isinstance(dim, Squeezed) else _within(block, next(inner)))
+            return found, False  # What is outside the block is not touched.
         if view.name == "ref_index" and not (index := Access.of(view).index).has_arrays:
             outer, exact = self._selection(index)
             inner = iter(spans)

@@ -185,6 +185,7 @@ _define(
 # Kernels
 
 _define("constant", "", params="value")  # A NumPy array. Chips see only scalars.
+_define("undefined", "")  # What a ref held before anything wrote it.
 _define("program_id num_programs", "", T.GRID, params="axis")  # The axes that vmap added count.
 _define("device_id", "")  # This device's position in the flattened mesh.
 _define("multiple_of max_contiguous", "x", T.HINT, notes="values")
@@ -225,6 +226,7 @@ _access("atomic", "value", *_UPDATE, T.ATOMIC, T.FETCHES, params="kind", **_READ
 _access("atomic_cas", "expected new", *_UPDATE, T.ATOMIC, T.FETCHES, **_READ, **_WRITE)
 _define("ref_index", "ref *index", T.VIEW, params=_INDEX)
 _define("ref_reshape ref_bitcast ref_pad", "ref", T.VIEW)
+_define("ref_block", "array *indices", T.VIEW, params="block")  # As a `Buffer`'s, with its padding.
 _define("ref_transpose", "ref", T.VIEW, params="permutation")
 
 # DMA and semaphores

@@ -1,4 +1,4 @@
-"""What no rule can get round: TPU memories, and the sizes of grids and tensors."""
+"""What no rule can get round: the host's memory, and the sizes of grids and tensors."""
 
 from __future__ import annotations
 
@@ -14,11 +14,6 @@ from ..builder import padded
 from ..grid import MOST_ON_X, LaunchGrid
 from ..hardware import Gpu
 
-GPU_SPACES = ("default", "any")
-SPACE_REMEDY = (
-    "A GPU has no TPU memories: leave memory_space out, describe scratch with "
-    "jax.ShapeDtypeStruct, and keep an accumulator in the carry of a loop."
-)
 _MOST_SCRATCH_BYTES = 1 << 32
 
 
@@ -40,13 +35,13 @@ def check_call(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
         )
         yield unsupported(reason, "Use larger blocks, or loop inside the kernel.")
     for buffer in kernel.buffers:
-        if buffer.ref.space not in GPU_SPACES and buffer.role != "prefetch":
+        if buffer.ref.space == "host":
             yield errors.MemorySpaceError(
                 target=target.label,
                 access="reach",
                 ref=buffer.label,
-                memory_space=f"the TPU memory space {buffer.ref.space.upper()}",
-                remedy=SPACE_REMEDY,
+                memory_space="the host's memory",
+                remedy="Leave memory_space out, so that the array is on the device.",
                 location=buffer.location,
             )
 

@@ -11,19 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from ...core import compat, errors
+from ...core import compat
 from ...core.dtypes import is_float
 from ...core.helpers import strides_from_shape
 from ...lowering import table
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.ir import Op, Trait, names_with
+from ...lowering.ir import ArrayType, Op, Trait, names_with
 from ...lowering.ir.indexing import Access, Index, Point, Range
 from .. import builder as b
-from ..addressing import Located, Position, Ref, linear, pointer_as
+from ..addressing import Located, Position, Ref, linear, pointer_as, window
 from ..bindings import arith, ir, tt
 from ..builder import Value
 from ..module import Context
-from ..passes.limits import GPU_SPACES, SPACE_REMEDY
 from ..visibility import barrier
 from .arithmetic import compare
 from .registry import TARGET, any_dtype_emitter, emitter, only_if, reject
@@ -240,6 +239,13 @@ def _index_view(context: Context, op: Op, *operands: Any) -> Ref:
     return ref.view(locate)
 
 
+@any_dtype_emitter("ref_block")
+def _block_view(context: Context, op: Op, array: Ref, *indices: Value) -> Ref:
+    positions = list(map(array.position, indices, op.operands[1:]))
+    type_ = op.operands[0].type if array.packed else ArrayType(op.operands[0].shape, b.INT8)
+    return window(array.pointer, type_, op.params["block"], positions, array.index_dtype)
+
+
 @any_dtype_emitter("ref_transpose")
 def _transposed_view(context: Context, op: Op, ref: Ref) -> Ref:
     inverse = np.argsort(op.params["permutation"])
@@ -287,30 +293,31 @@ def _bitcast_view(context: Context, op: Op, ref: Ref) -> Ref:
 # Allocations, and what only a TPU has
 
 
-def _is_in_a_tpu_space(op: Op, target: Any) -> str | None:
-    return only_if(op.result.space not in GPU_SPACES)
-
-
-def _space_error(op: Op, target: Any) -> errors.MinipallasError:
-    return errors.MemorySpaceError(
-        target=target.label,
-        access="allocate",
-        ref=op.result.name,
-        memory_space=f"the TPU memory space {op.result.space.upper()}",
-        remedy=SPACE_REMEDY,
-    )
-
-
-reject("alloc", guard=_is_in_a_tpu_space, error=_space_error)
-
-
 @any_dtype_emitter("alloc")
 def _allocate(context: Context, op: Op) -> Ref:
     return context.ref_of(op.result)
 
 
+@any_dtype_emitter("undefined")
+def _undefined(context: Context, op: Op) -> Value:
+    """The mark is for the simulator. A compiler may do too much with a true poison value."""
+    value = b.constant(0, op.result.dtype, op.result.shape)
+    value.owner.attributes["minipallas.undefined"] = ir.UnitAttr.get()
+    return value
+
+
+def _addresses_a_core(op: Op, target: Any) -> str | None:
+    return only_if(op.params.get("has_core") and not op.params.get("has_device"))
+
+
 reject(
     *names_with(Trait.SYNC),
-    reason="DMA and semaphores exist only on a TPU",
-    remedy="Copy with dst_ref[...] = src_ref[...]; Triton overlaps the loads in a loop by itself.",
+    guard=_addresses_a_core,
+    reason="it addresses another core, and a GPU's programs cannot wait for each other",
+    remedy="Use a mesh of one core, or split the kernel into two calls where its cores meet.",
+)
+reject(
+    *names_with(Trait.SYNC),
+    reason="only a TPU's kernels reach other devices, with remote DMA and semaphores",
+    remedy="Move the data outside the kernel, with lax.ppermute, lax.all_gather or lax.psum.",
 )

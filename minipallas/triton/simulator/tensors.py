@@ -16,6 +16,15 @@ def _moving(move: Callable[[np.ndarray], np.ndarray]) -> Step:
     return lambda frame, x: x.rearrange(move)
 
 
+@HANDLERS.handles("arith.constant")
+def _constant(op: Op, program: Program) -> Step:
+    """A marked one stands for scratch that is kept in registers, before anything has written it."""
+    step = sim.STANDARD_HANDLERS[op.name](op, program)
+    if "minipallas.undefined" not in op.attributes:
+        return step
+    return lambda frame: Tensor(step(frame).data, np.asarray(Poison.UNWRITTEN.code(op)))
+
+
 @HANDLERS.handles("tt.make_range")
 def _range(op: Op, program: Program) -> Step:
     values = Tensor(np.arange(op.attributes["start"], op.attributes["end"], dtype=np.int32))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from ....core.specs import Squeezed
 from ..definition import Trait
 from ..indexing import Gather, Point, Range
 from ..nodes import ArrayType, Op, RefType, Value
 from .requirements import (
     BOOL,
+    COUNTERS,
     INT32,
     INT64,
     WORD,
@@ -97,6 +99,11 @@ def _view(op: Op) -> None:
     if op.name == "ref_index":
         shape, rest = _indexed(op)
         require(not rest, "it has operands beyond its index")
+    elif op.name == "ref_block":
+        block = op.params["block"]
+        require_same("the ranks of its block", (len(block), len(op.operands) - 1), (ref.ndim,) * 2)
+        require(all(x.type in COUNTERS for x in op.operands[1:]), "a block index is no integer")
+        shape = tuple(dim.block_size for dim in block if not isinstance(dim, Squeezed))
     elif op.name == "ref_transpose":
         shape = permuted(ref.shape, op.params["permutation"])
     elif op.name == "ref_reshape" and None not in (*ref.shape, *shape):
