@@ -1,12 +1,15 @@
-"""Four GPU workloads, each as a kernel for any implementation of Pallas and as plain JAX.
+"""GPU workloads, each as a kernel and as plain JAX.
 
-A kernel's first two arguments are the implementation's `pl` and `plt` modules.
+A kernel's first two arguments are the `pl` and `plt` modules of an implementation of Pallas. The
+ported ones are written for a TPU, so only minipallas runs them on a GPU.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from minipallas import tpu as pltpu
 
 
 def _dot(a, b):
@@ -35,6 +38,37 @@ def matmul(pl, plt, a, b, **options):
         ],
         out_specs=pl.BlockSpec((rows, columns), lambda i, j: (i, j)),
         compiler_params=plt.CompilerParams(num_warps=8, num_stages=3),
+        **options,
+    )(a, b)
+
+
+def ported_matmul(pl, plt, a, b, **options):
+    """`matmul` as it is written for a TPU: K is an axis of the grid, and the total is scratch."""
+    rows, inner, columns = 128, 64, 128
+    (m, k), n = a.shape, b.shape[1]
+
+    def kernel(a_ref, b_ref, out_ref, total_ref):
+        @pl.when(pl.program_id(2) == 0)
+        def _():
+            total_ref[...] = jnp.zeros_like(total_ref)
+
+        total_ref[...] += _dot(a_ref[...], b_ref[...])
+
+        @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
+        def _():
+            out_ref[...] = total_ref[...].astype(out_ref.dtype)
+
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((m, n), a.dtype),
+        grid=(m // rows, n // columns, k // inner),
+        in_specs=[
+            pl.BlockSpec((rows, inner), lambda i, j, step: (i, step)),
+            pl.BlockSpec((inner, columns), lambda i, j, step: (step, j)),
+        ],
+        out_specs=pl.BlockSpec((rows, columns), lambda i, j, step: (i, j)),
+        scratch_shapes=[pltpu.VMEM((rows, columns), jnp.float32)],
+        compiler_params=pltpu.CompilerParams(("parallel", "parallel", "arbitrary")),
         **options,
     )(a, b)
 
@@ -105,6 +139,44 @@ def attention(pl, plt, q, k, v, **options):
     )(q, k, v)
 
 
+def ported_attention(pl, plt, q, k, v, **options):
+    """`attention` as it is written for a TPU, whose statistics fill all 128 lanes of a tile."""
+    queries, keys, lanes = 128, 64, 128
+    heads, length, size = q.shape
+
+    def kernel(q_ref, k_ref, v_ref, out_ref, peak_ref, total_ref, weighted_ref):
+        @pl.when(pl.program_id(2) == 0)
+        def _():
+            peak_ref[...] = jnp.full_like(peak_ref, -jnp.inf)
+            total_ref[...] = jnp.zeros_like(total_ref)
+            weighted_ref[...] = jnp.zeros_like(weighted_ref)
+
+        scores = _dot(q_ref[...], k_ref[...].T) * size**-0.5
+        peak = jnp.maximum(peak_ref[...], scores.max(1)[:, None])
+        weights, decay = jnp.exp(scores - peak[:, :keys]), jnp.exp(peak_ref[...] - peak)
+        update = _dot(weights.astype(v.dtype), v_ref[...])
+        weighted_ref[...] = weighted_ref[...] * decay[:, :size] + update
+        total_ref[...] = total_ref[...] * decay + weights.sum(1)[:, None]
+        peak_ref[...] = peak
+
+        @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
+        def _():
+            out_ref[...] = (weighted_ref[...] / total_ref[...][:, :size]).astype(out_ref.dtype)
+
+    tile = pl.BlockSpec((None, queries, size), lambda i, head, step: (head, i, 0))
+    part = pl.BlockSpec((None, keys, size), lambda i, head, step: (head, step, 0))
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct(q.shape, q.dtype),
+        grid=(length // queries, heads, length // keys),
+        in_specs=[tile, part, part],
+        out_specs=tile,
+        scratch_shapes=[pltpu.VMEM((queries, n), jnp.float32) for n in (lanes, lanes, size)],
+        compiler_params=pltpu.CompilerParams(("parallel", "parallel", "arbitrary")),
+        **options,
+    )(q, k, v)
+
+
 def plain_attention(q, k, v):
     scores = jnp.einsum("hqd,hkd->hqk", q, k, preferred_element_type=jnp.float32)
     return plain_softmax(scores * q.shape[-1] ** -0.5).astype(v.dtype) @ v
@@ -122,6 +194,10 @@ WORKLOADS = {
     ),
     "attention": (attention, plain_attention, "float16", lambda n: [(n // 128, n, 64)] * 3),
 }
+# For each ported kernel, the workload that is written for Triton with the same blocks.
+PORTED = {"ported matmul": "matmul", "ported attention": "attention"}
+WORKLOADS["ported matmul"] = (ported_matmul, *WORKLOADS["matmul"][1:])
+WORKLOADS["ported attention"] = (ported_attention, *WORKLOADS["attention"][1:])
 
 
 def operands(name, size):
