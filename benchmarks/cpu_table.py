@@ -4,8 +4,6 @@ import concurrent.futures
 import ctypes
 import os
 import re
-import statistics
-import time
 
 import tests.conftest  # noqa: F401  (it keeps libtpu offline)
 
@@ -19,6 +17,7 @@ from jax.experimental.pallas import tpu, triton  # noqa: F401  (kernels reach th
 import minipallas
 from benchmarks import numba_kernels
 from benchmarks.cpu_kernels import KERNELS
+from benchmarks.timing import milliseconds, text
 from minipallas.cpu.native import machines
 from minipallas.cpu.native.assembly import Code, integer
 from minipallas.cpu.native.compiler import compile_ir, link
@@ -30,16 +29,6 @@ FLOPS = {"matmul": 2 * 1024**3, "attention": 4 * 4 * 1024**2 * 64}
 HEADER = (
     "Kernel|Plain JAX|Native|XLA path|Upstream|Numba|Share of peak|Workspace|Plain, 10×|Native, 10×"
 )
-
-
-def milliseconds(fn, *args, rounds=41, pick=statistics.median):
-    times = []
-    deadline = time.perf_counter() + 2
-    while len(times) < rounds and (len(times) < 3 or time.perf_counter() < deadline):
-        start = time.perf_counter()
-        jax.block_until_ready(fn(*args))
-        times.append(1000 * (time.perf_counter() - start))
-    return pick(times)
 
 
 def peak_flops():
@@ -97,10 +86,6 @@ def row(build, flops_per_millisecond):
     large = [timed(jax.jit(fn), args, expected) for fn in (plain, kernel)]
     cells = [*map(text, times), share, f"{-(-int(workspace[1]) // 1024):,} KiB", *map(text, large)]
     return [name.replace("_", " "), *cells]
-
-
-def text(number):
-    return "" if number is None else f"{float(f'{number:.2g}'):,g}"
 
 
 if __name__ == "__main__":

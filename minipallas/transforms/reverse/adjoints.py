@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.helpers import next_power_of_2
 from ...lowering.analysis.forms import Forms
 from ...lowering.analysis.integers import stays_inside
 from ...lowering.analysis.linear import Lane
 from ...lowering.importer import Importer
-from ...lowering.importer.control import counted_loop
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import Op, RefType, Value
 from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
@@ -41,26 +41,22 @@ def fill_with_zeros(builder: Importer, ref: Value, done: tuple[Dim, ...] = ()) -
     """In a loop, if no chip would take it as one value."""
     rest, most = ref.shape[len(done) :], 1 if ref.space == "smem" else _MOST_AT_ONCE
     if math.prod(rest) <= most or (len(rest) == 1 and most > 1):
-        access = Access(ref, Index((*done, *Index.whole(rest).dims)))
-        notes = {BY_DMA: True} if ref.space in ("any", "hbm") else {}
-        builder.store(access, builder.constant(0, ref.dtype), **notes)
+        _store_zeros(builder, Access(ref, Index((*done, *Index.whole(rest).dims))))
         return
     rows = 1
     if len(rest) == 2 and most > 1:
-        rows = math.gcd(rest[0], max(1 << (most // rest[1]).bit_length() >> 1, _TILE_ROWS))
-
-    def body(counter: Value, _: Sequence[Value]) -> Sequence[Value]:
+        rows = math.gcd(rest[0], max(next_power_of_2(most // rest[1] + 1) // 2, _TILE_ROWS))
+    with builder.counting(builder.constant(rest[0] // rows, np.int32)) as counter:
         if rows == 1:
             fill_with_zeros(builder, ref, (*done, Point(counter)))
         else:
-            part = Index(
-                (*done, Range(builder.apply(lax.mul, counter, rows), rows), Range(0, rest[1]))
-            )
-            builder.store(Access(ref, part), builder.constant(0, ref.dtype))
-        return ()
+            part = Range(builder.apply(lax.mul, counter, rows), rows), Range(0, rest[1])
+            _store_zeros(builder, Access(ref, Index((*done, *part))))
 
-    zero, count = (builder.constant(n, np.int32) for n in (0, rest[0] // rows))
-    counted_loop(builder, zero, count, (), body)
+
+def _store_zeros(builder: Importer, access: Access) -> None:
+    notes = {BY_DMA: True} if access.ref.space in ("any", "hbm") else {}
+    builder.store(access, builder.constant(0, access.ref.dtype), **notes)
 
 
 def may_repeat(forms: Forms, index: Index) -> bool:

@@ -20,6 +20,7 @@ from ...lowering.importer import import_kernel
 from ...lowering.ir import Buffer, Kernel, Op, Region, Trait, Value
 from ...lowering.ir.definition import FOREIGN
 from ...lowering.ir.indexing import Access, Index, all_written, views_written
+from ...lowering.passes.local_dma import lower_local_dma
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.rewriter import Rewriter, drop_dead_code
@@ -39,6 +40,8 @@ def prepare(launch: Launch) -> Kernel:
     importer.kernel_name = launch.name
     kernel = drop_dead_code(simplify(drop_dead_code(import_kernel(launch, importer))))
     kernel = _Normaliser(kernel).run()
+    if any(op.name == "dma_start" for op in kernel.body.walk()):
+        kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
     written = all_written(kernel.body)
     for table in kernel.with_role("prefetch"):
         if table.ref in written or any(source is table for source, _ in kernel.aliases):
@@ -68,9 +71,13 @@ class _Normaliser(Rewriter):
         if op.name == "scope":
             self.rewrite_ops(op.regions[0].ops)
             return self.lookup(op.regions[0].results)
+        if op.name == "dma_start" and None in (*operands[0].shape, *operands[1].shape):
+            return self.copy(op, operands)
         if op.name == "dma_start":
             self._copy_now(operands[0], operands[1], op.params["add"])
             return ()
+        if op.name == "semaphore_read":
+            raise refusal(self.kernel.name, "it reads a semaphore", op.location)
         if op.has(Trait.SYNC) and not op.results:
             return ()
         if op.name == "swap":
@@ -88,9 +95,6 @@ class _Normaliser(Rewriter):
         return self.copy(op, operands)
 
     def _copy_now(self, source: Value, target: Value, adds: bool) -> None:
-        if None in (*source.shape, *target.shape):
-            remedy = "Copy a fixed size. In a pipeline, use blocks that divide the arrays."
-            raise refusal(self.kernel.name, "a DMA has a computed size", self.location, remedy)
         (read, read_notes), (write, notes) = map(_all_of, (source, target))
         value = self.load(read, **read_notes)
         if value.shape != target.shape:

@@ -23,7 +23,7 @@ BINARY += [lambda a, b: jnp.where(lax.broadcasted_iota(np.int32, TILE, 1) < 50, 
 
 
 class Scope:
-    """What a statement can use as it runs: `k`, the refs, and the counters and carries around it."""
+    """What a statement can use: `k`, the refs, and the counters and carries around it."""
 
     def __init__(self, k, refs, counters=(), carries=()):
         self.k, self.refs, self.counters, self.carries = k, refs, counters, carries
@@ -99,7 +99,7 @@ class Generator:
                 statement(Scope(k, refs))
 
         scratch = [pltpu.VMEM((2, *TILE), jnp.float32)] * count
-        dynamic = tuple(axis for axis in range(len(self.grid)) if rng.random() < 0.1)
+        dynamic = (0,) if rng.random() < 0.2 else ()
         specs = [spec for spec, _, _ in outputs]
         return Program(
             kernel,

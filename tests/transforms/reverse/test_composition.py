@@ -244,6 +244,19 @@ def test_the_generator_draws_again_what_it_drew(reseeds):
     assert_close(jax.grad(lambda x: call(x).sum())(ones), call(ones))
 
 
+@pytest.mark.parametrize(("mode", "rows"), [(True, 20), ("mosaic", 24), ("triton", 20)])
+def test_a_pipeline(mode, rows):
+    def body(x_ref, o_ref):
+        o_ref[...] = jnp.sin(x_ref[...])
+
+    def kernel(x_ref, o_ref):
+        pltpu.emit_pipeline(body, grid=(3,), in_specs=[ROWS], out_specs=ROWS)(x_ref, o_ref)
+
+    x, spec = normal(rows, 128), pl.BlockSpec(memory_space=pl.ANY)
+    call = pl.pallas_call(kernel, x, in_specs=[spec], out_specs=spec, interpret=mode)
+    assert_close(jax.jit(gradient(call))(x), gradient(jnp.sin)(x))
+
+
 def test_a_derivative_prints_nothing_twice(capfd):
     def kernel(x_ref, o_ref):
         pl.debug_print("once")
