@@ -5,6 +5,7 @@ Use `import minipallas as pl`, `from minipallas import tpu as pltpu` and
 """
 
 import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from . import _platforms, lowering  # noqa: F401  (_platforms lowers the call)
@@ -20,7 +21,6 @@ from .core.compat import debug_checks as enable_debug_checks
 from .core.compat import dslice as ds
 from .core.compat import poison_buffers as enable_poison_buffers
 from .core.control import loop, run_scoped, when, with_scoped
-from .core.cost import estimate_cost
 from .core.errors import (
     ArgumentError,
     BlockSpecError,
@@ -83,11 +83,16 @@ from .core.specs import (
     squeezed,
 )
 from .core.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
+from .lowering.cost import estimate_cost
 from .tools.check import check
 from .tools.disguise import as_chip
 from .tools.install import install, uninstall
 from .tools.install import kept_submodule as _kept_submodule
 from .tools.targets import get_target
+
+if _TYPE_CHECKING:
+    from .tools.tuning.autotune import autotune
+    from .tools.tuning.profile import profile
 
 __version__ = "0.1.0"
 
@@ -139,6 +144,7 @@ __all__ = [
     "UnsupportedOpError",
     "align_to",
     "as_chip",
+    "autotune",
     "broadcast_to",
     "cdiv",
     "check",
@@ -167,6 +173,7 @@ __all__ = [
     "num_programs",
     "pad_ref",
     "pallas_call",
+    "profile",
     "program_id",
     "run_scoped",
     "run_state",
@@ -218,4 +225,6 @@ _removed = _deprecation.module_getattr(
 def __getattr__(name: str) -> _Any:
     if name in ("tpu", "triton"):
         return _importlib.import_module(f".{name}", __name__)
+    if name in ("autotune", "profile"):  # They need every backend.
+        return getattr(_importlib.import_module(f".tools.tuning.{name}", __name__), name)
     return _kept_submodule(name) or _removed(name)

@@ -76,6 +76,7 @@ eval_jaxpr = core.eval_jaxpr
 jaxprs_in_params = core.jaxprs_in_params
 extend_axis_env = core.extend_axis_env_nd
 current_sharding = core.get_cur_mesh_sharding
+outside_any_trace = core.eval_context
 is_top_level = core.trace_state_clean
 jit_settings = config.trace_context
 # Holds its first argument weakly, has `jit_settings` in its key, and obeys `jax.clear_caches`.
@@ -236,6 +237,16 @@ def rebuilt_jaxpr(closed: Any, value: Callable[[Any], Any], equation: Callable[[
     if jaxpr is closed and not constants:
         return rebuilt
     return type(closed)(rebuilt, list(map(value, constants)))
+
+
+def live_equations(jaxpr: Jaxpr) -> list[Any]:
+    """Those that have an effect or lead to a result."""
+    live, needed = [], {id(x) for x in jaxpr.outvars}
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(id(x) in needed for x in eqn.outvars):
+            live.append(eqn)
+            needed.update(map(id, eqn.invars))
+    return live[::-1]
 
 
 def derivative_rules(eqn: Any) -> tuple[str, ...]:

@@ -82,6 +82,10 @@ class Target:
         """Why a prepared kernel, although right, will be slow. `check` shows it."""
         return None
 
+    def fast_memory(self, kernel: Kernel) -> tuple[str, int, int] | None:
+        """The chip's own memory: its name, the least that a prepared kernel needs, and the limit."""
+        return None
+
     @property
     def path(self) -> str | None:
         """What `check` should say about how kernels get to the chip, if there are several ways."""

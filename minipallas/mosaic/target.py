@@ -24,7 +24,7 @@ from .module import build_module
 from .passes import int64
 from .passes.aliases import join_aliases
 from .passes.blocks import call_problems
-from .passes.capacity import ask_for_all_vmem, capacity_problems, outgrows_allowance
+from .passes.capacity import ask_for_all_vmem, capacity_problems, outgrows_allowance, vmem_use
 from .passes.copies_in_flight import copies_in_flight
 from .passes.cores import runs_on_two_cores, separate_cores, shared_block_hazards
 from .passes.hazards import hazards
@@ -72,6 +72,9 @@ class MosaicTarget(Tpu):
             when=functools.partial(outgrows_allowance, info=info),
         )
         yield Pass("inputs", protect_written_inputs, when=written_inputs)
+
+    def fast_memory(self, kernel: Kernel) -> tuple[str, int, int]:
+        return "VMEM", *vmem_use(kernel, self.info)
 
     def emit(self, kernel: Kernel) -> str:
         with new_context(), ir.Location.unknown():

@@ -14,10 +14,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from ..core import compat
-from ..core.autodiff import Tangent
 from ..core.errors import MinipallasError, ToolError
 from ..core.launch import OBSERVERS, Launch, Observer
 from ..core.location import Location, definition, kernel_name
+from ..lowering.cost import launch_of
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
 from ..transforms.partitioning import gather_refusal
@@ -156,7 +156,7 @@ def check(
     results: list[Result] = []
     for name, target in chosen_targets(targets or ["cpu", "tpu", "triton"]).items():
         try:
-            with _tracing_for(target):
+            with tracing_for(target):
                 launches = launches_of(fn, args, kwargs)
         except ToolError:
             raise
@@ -173,7 +173,7 @@ def check(
     return Report(tuple(results))
 
 
-def _tracing_for(target: Target) -> contextlib.AbstractContextManager[Any]:
+def tracing_for(target: Target) -> contextlib.AbstractContextManager[Any]:
     """`device_scope` would hide the mesh of a `jax.set_mesh`, so under one the CPU poses."""
     if jax.sharding.get_abstract_mesh().empty or jax.default_backend() != "cpu":
         return device_scope(target)
@@ -212,24 +212,57 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
     )
 
 
+class Signature:
+    """The arguments of a call, split into its arrays and all the rest."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Any = None) -> None:
+        self._leaves, self._tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
+        self.arrays = list(filter(_is_array, self._leaves))
+
+    def _with(self, arrays: Iterable[Any]) -> Any:
+        given = iter(arrays)
+        return self._tree.unflatten([next(given) if _is_array(x) else x for x in self._leaves])
+
+    def types(self) -> Any:
+        """The (args, kwargs), with the text of its type in place of each array."""
+        return self._with(f"{x.dtype}{list(x.shape)}" for x in self.arrays)
+
+    def of_arrays(self, fn: Callable[..., Any]) -> Callable[..., list[Any]]:
+        """`fn` as a function from the arrays alone to those of its result."""
+
+        def flat(*arrays: Any) -> list[Any]:
+            args, kwargs = self._with(arrays)
+            return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
+
+        return flat
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def trace_function(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Any
+) -> tuple[Any, list[Any]]:
+    """JAX's trace of a call, and the arrays that it takes."""
+    signature = Signature(args, kwargs)
+    return jax.jit(signature.of_arrays(fn)).trace(*signature.arrays), signature.arrays
+
+
+def no_kernels(function: str) -> ToolError:
+    return ToolError(
+        subject=function,
+        problem="it calls no kernel of minipallas",
+        remedy="Pass a function that calls pallas_call. For upstream's imports, use install().",
+    )
+
+
 def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> list[Launch]:
     """The calls in `fn`, after any transformations that it applies to them."""
-    leaves, tree = jax.tree.flatten((tuple(args), kwargs or {}))
-    is_array = [
-        isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) for x in leaves
-    ]
-
-    def flat(*arrays: Any) -> list[Any]:
-        given = iter(arrays)
-        args, kwargs = tree.unflatten([next(given) if a else x for x, a in zip(leaves, is_array)])
-        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
-
-    arrays = [x for x, wanted in zip(leaves, is_array) if wanted]
-    traced = jax.jit(flat).trace(*arrays)
+    traced, arrays = trace_function(fn, args, kwargs)
     jaxpr, constants = compat.open_jaxpr(traced.jaxpr)
     params = [x for eqn in _equations(jaxpr) for x in eqn.params.values()]
-    launches = [x for x in params if isinstance(x, Launch)]
-    launches += [x.launch for x in params if isinstance(x, Tangent)]
+    launches = list(filter(None, map(launch_of, _equations(jaxpr))))
     # A constant's devices are the program's only under `jax.set_mesh`.
     held = () if jax.sharding.get_abstract_mesh().empty else constants
     if any(map(_spans_devices, [*arrays, *held, *params])):
@@ -238,11 +271,7 @@ def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None)
         lowered = {id(x.jaxpr) for x in shares}
         launches = [*shares, *(x for x in launches if id(x.jaxpr) not in lowered)]
     if not launches:
-        raise ToolError(
-            subject=kernel_name(fn),
-            problem="it calls no kernel of minipallas",
-            remedy="Pass a function that calls pallas_call. For upstream's imports, use install().",
-        )
+        raise no_kernels(kernel_name(fn))
     return distinct(launches)
 
 

@@ -57,11 +57,13 @@ def compile_module(
     mesh: Sequence[tuple[Hashable, int]] = (),
     timeout: float = DEFAULT_TIMEOUT,
     count: bool = False,
+    keep_ptx: Path | None = None,
     location: Location | None = None,
 ) -> int | None:
     """Raises a `CompilerError` or a `MemoryLimitError` unless the module compiles.
 
-    With `count`, returns the kernel's number of TPU bundles or PTX instructions.
+    With `count`, returns the kernel's number of TPU bundles or PTX instructions. Then the PTX
+    can be kept in a file.
     """
     failures, platform = Failures(target.label, location), platform_of(target)
     if platform == "rocm":
@@ -85,6 +87,8 @@ def compile_module(
             raise failures.crashed(status, output)
         if complaint := answer.read_text(encoding="utf-8"):
             raise out_of_memory(complaint, target, location) or failures.refused(complaint)
+        if keep_ptx is not None:
+            max(Path(folder).glob("*.ptx"), key=lambda ptx: ptx.stat().st_size).replace(keep_ptx)
         return _device_code(Path(folder), platform) if count else None
 
 

@@ -24,6 +24,11 @@ def _bytes(text: str) -> int:
     return round(float(number) * 1024 ** "BKMGT".index(text[len(number) :]))
 
 
+def bytes_needed(error: MemoryLimitError) -> int:
+    """To the four digits of its message."""
+    return _bytes(error.needed.removesuffix("iB").replace(" ", ""))
+
+
 def out_of_memory(
     complaint: str, target: Target, location: Location | None
 ) -> MemoryLimitError | None:

@@ -38,6 +38,19 @@ def get_target(name: str | Target) -> Target:
     return targets[key]
 
 
+def attached_target() -> Target:
+    """That of JAX's default device."""
+    from ..mosaic import target as mosaic
+    from ..triton import target as triton
+
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        return get_target("cpu")
+    if device.platform == "tpu":
+        return mosaic.current_target()
+    return triton.current_target("rocm" if "rocm" in device.client.platform_version else "cuda")
+
+
 def chosen_targets(names: str | Target | Iterable[str | Target]) -> dict[str, Target]:
     """Targets by name, from one name, several, or several separated by commas."""
     given = [names] if isinstance(names, str | Target) else list(names)

@@ -41,3 +41,16 @@ def progress(label: str, items: Sequence[_T]) -> Iterator[_T]:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def quantity(amount: float, unit: str) -> str:
+    """To three digits, with a decimal prefix."""
+    power = min(max(len(f"{float(f'{amount:.3g}'):.0f}") - 1, 0) // 3, 6)
+    prefix = " kMGTPE"[power].strip()
+    return f"{amount / 1000**power:.3g} {prefix}{' ' * (power > 0 and unit.islower())}{unit}"
+
+
+def duration(seconds: float) -> str:
+    units = (("s", 1), ("ms", 1e-3), ("us", 1e-6))
+    name, size = next((unit for unit in units if seconds >= 0.9995 * unit[1]), ("ns", 1e-9))
+    return f"{float(f'{seconds / size:.3g}'):g} {name}"

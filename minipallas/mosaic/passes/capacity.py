@@ -72,6 +72,12 @@ def _placed(kernel: Kernel) -> list[_Use]:
     return [(x.ref.name, _least_bytes(x.array.shape, x.array.dtype, _VMEM), 1) for x in ordered]
 
 
+def vmem_use(kernel: Kernel, info: TpuInfo) -> tuple[int, int]:
+    """The bytes of its blocks and scratch, and the most that it may have."""
+    asked, capacity = params_of(kernel).vmem_limit_bytes, info.vmem_capacity_bytes
+    return _total(_uses(kernel, _VMEM)), min(asked or capacity, capacity)
+
+
 def _allowance(info: TpuInfo) -> int:
     return (16 if info.generation < 6 else 32) * MIB
 

@@ -1,0 +1,165 @@
+"""How often each op runs in a whole call, and how often each block moves.
+
+The grid is played through where it is small, and sampled where it is not. Branches, loop bounds and
+index maps are followed as far as they depend on grid indices, counters and tables that are given.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ir import Buffer, Kernel, Op, Region, Value
+from ..ir.indexing import Access, all_written
+from .footprints import block_spans
+from .forms import Forms
+from .linear import Atom, Linear, Opaque, evaluate
+
+_MOST_POINTS = 1 << 18
+
+
+class _Points(NamedTuple):
+    """Some runs of a region. Each stands for `weights` of them, and has these indices."""
+
+    indices: dict[Atom, np.ndarray]
+    weights: np.ndarray
+
+    def taken(self, which: np.ndarray) -> _Points:
+        return _Points({x: each[which] for x, each in self.indices.items()}, self.weights[which])
+
+
+class Counts:
+    """
+    Args:
+        arrays: what is known of the call's arrays, by their positions, dynamic bounds first.
+
+    Attributes:
+        steps: those of the grid.
+        guesses: what had to be assumed.
+    """
+
+    def __init__(self, kernel: Kernel, arrays: Mapping[int, np.ndarray] | None = None) -> None:
+        arrays, written = arrays or {}, all_written(kernel.body)
+        self.guesses: dict[str, None] = {}
+        self._forms, self._rng = Forms(kernel), np.random.default_rng(0)
+        self._tables = {
+            buffer.ref: arrays[position]
+            for position, buffer in enumerate(kernel.operands, kernel.num_dynamic_bounds)
+            if position in arrays and buffer.is_whole and buffer.ref not in written
+        }
+        bounds = iter(range(kernel.num_dynamic_bounds))
+        self.sizes = [
+            self._bound(arrays.get(next(bounds))) if x is None else x for x in kernel.sizes
+        ]
+        self.steps = math.prod(self.sizes)
+        self._grid = self._sampled_grid()
+        self._points: dict[Op, _Points] = {}
+        self._visit(kernel.body, self._grid)
+
+    def runs(self, op: Op, *factors: Value | int) -> float:
+        """How often it runs; with `factors`, the sum of their product over those runs."""
+        if (points := self._points.get(op)) is None:
+            return 0
+        total = points.weights
+        for form in map(self._forms.of, factors):
+            total = total * np.maximum(self._or_most(form, points, "the size of a copy"), 0)
+        return float(total.sum())
+
+    def elements_moved(self, buffer: Buffer) -> float:
+        """Those that lie in the array, of each block that differs from the step's before."""
+        indices, borrows = dict(self._grid.indices), np.ones(len(self._grid.weights), bool)
+        for axis, size in reversed(list(enumerate(self.sizes))):
+            index = indices[atom := self._forms.axis(axis)]
+            indices[atom], borrows = (index - borrows) % max(size, 1), borrows & (index == 0)
+        before, moves, elements = _Points(indices, self._grid.weights), borrows, self._grid.weights
+        for span, size in zip(block_spans(self._forms, buffer), buffer.array.shape):
+            start, previous = (self._value(span.start, x) for x in (self._grid, before))
+            if start is None:
+                self.guesses[f"the block of {buffer.ref.name} moves at every step"] = None
+                start, previous = 0, 1
+            moves = moves | (start != previous)
+            elements = elements * (np.clip(start + span.count, 0, size) - np.clip(start, 0, size))
+        return float((elements * moves).sum())
+
+    def _bound(self, given: np.ndarray | None) -> int:
+        if given is None:
+            self.guesses["a dynamic axis has one step"] = None
+        return 1 if given is None else max(int(given), 0)
+
+    def _sampled_grid(self) -> _Points:
+        count = min(self.steps, _MOST_POINTS)
+        if count < self.steps:
+            self.guesses[f"{count:,} random steps are like all the others"] = None
+            indices: Sequence[Any] = [self._rng.integers(size, size=count) for size in self.sizes]
+        else:
+            indices = np.indices(self.sizes).reshape(len(self.sizes), count)
+        atoms = map(self._forms.axis, range(len(self.sizes)))
+        return _Points(dict(zip(atoms, indices)), np.full(count, self.steps / max(count, 1)))
+
+    def _visit(self, region: Region, points: _Points) -> None:
+        for op in region.ops if len(points.weights) else ():
+            self._points[op] = points
+            if op.name == "cond":
+                self._visit_branches(op, points)
+            elif op.name == "for":
+                self._visit(op.regions[0], self._rounds(op, points))
+            else:
+                if op.name == "while":
+                    self.guesses["a while_loop has one round"] = None
+                for inner in op.regions:
+                    self._visit(inner, points)
+
+    def _visit_branches(self, op: Op, points: _Points) -> None:
+        which = self._value(self._forms.of(op.operands[0]), points)
+        if which is None:
+            self.guesses["the longest branch is taken where data decides"] = None
+            self._visit(max(op.regions, key=lambda x: len(list(x.walk()))), points)
+            return
+        for number, branch in enumerate(op.regions):
+            self._visit(branch, points.taken(which == number))
+
+    def _rounds(self, loop: Op, points: _Points) -> _Points:
+        lower, upper = map(self._forms.of, loop.operands[:2])
+        counts = np.maximum(self._or_most(upper - lower, points, "the length of a loop"), 0)
+        first, counter = self._value(lower, points), self._forms.of(loop.regions[0].args[0]).atom
+        if first is None or counter is None:
+            return _Points(points.indices, points.weights * counts)
+        # Each run of the loop keeps all its rounds, or an even spread of them.
+        most = max(_MOST_POINTS // len(counts), 1) if counts.sum() > _MOST_POINTS else counts
+        kept = np.minimum(counts, most)
+        run = np.repeat(np.arange(len(counts)), kept)
+        number = np.arange(len(run)) - np.repeat(kept.cumsum() - kept, kept)
+        stride = counts[run] / kept[run]
+        offsets = (number + self._rng.random(len(run)) * (stride > 1)) * stride
+        rounds = points.taken(run)
+        rounds.indices[counter] = first[run] + offsets.astype(np.int64)
+        return _Points(rounds.indices, rounds.weights * stride)
+
+    def _or_most(self, form: Linear, points: _Points, what: str) -> np.ndarray:
+        """Where data decides, its bound if that is a modest one, and otherwise 1."""
+        if (value := self._value(form, points)) is not None:
+            return value
+        guess = form.bounds[1] if form.bounds[1] < 1 << 15 else 1
+        self.guesses[f"{what} is {guess} where data decides"] = None
+        return np.full(len(points.weights), guess)
+
+    def _value(self, form: Linear, points: _Points) -> np.ndarray | None:
+        values: dict[Atom, Any] = dict(points.indices)
+        for leaf in (leaf for leaf in form.leaves() if leaf not in values):
+            values[leaf] = self._leaf(leaf, points)
+            if values[leaf] is None:
+                return None
+        return np.broadcast_to(evaluate(form, values), points.weights.shape).astype(np.int64)
+
+    def _leaf(self, atom: Atom, points: _Points) -> Any:
+        op = atom.value.producer if isinstance(atom, Opaque) and not atom.per_element else None
+        if op is not None and op.name == "num_programs":
+            return self.sizes[op.params["axis"]]
+        if op is None or op.name != "load" or (table := self._tables.get(op.operands[0])) is None:
+            return None
+        places = [self._value(self._forms.of(x.start), points) for x in Access.of(op).index.dims]
+        inside = [x.clip(0, size - 1) for x, size in zip(places, table.shape) if x is not None]
+        return table[tuple(inside)].astype(np.int64) if len(inside) == table.ndim else None

@@ -1,0 +1,1 @@
+"""What a kernel costs, and the search for the keywords with which it costs least."""

@@ -1,0 +1,106 @@
+"""The kernel calls of a function, with those of their operands that decide their work."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...core import compat
+from ...core.launch import Launch
+from ...lowering.cost import launch_of
+from ..check import trace_function
+
+# No larger array is computed to find a table or a bound.
+_MOST_ELEMENTS = 1 << 20
+_CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+# Gives a value, or None if it cannot be had cheaply.
+_Lazy = Callable[[], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """It is made `times` times. `arrays` are integer operands that are known, by position."""
+
+    launch: Launch
+    times: int = 1
+    arrays: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+def is_table(aval: Any) -> bool:
+    """Whether it is the type of an operand that may decide what a kernel does."""
+    return getattr(aval.dtype, "kind", "") in "biu" and aval.size <= _MOST_ELEMENTS
+
+
+def calls_in(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call]:
+    """Runs no kernel, and only the ops that lead from given arrays to a call's integer operands."""
+    traced, arrays = trace_function(fn, args, kwargs)
+    with compat.outside_any_trace():
+        return list(_Walk(traced.jaxpr, list(map(_given, arrays))).calls(1))
+
+
+def _given(array: Any) -> _Lazy:
+    is_concrete = not isinstance(array, compat.Tracer | jax.ShapeDtypeStruct | jax.Ref)
+    return lambda: array if is_concrete else None
+
+
+class _Walk:
+    def __init__(self, closed: Any, args: Sequence[_Lazy] | None) -> None:
+        self._jaxpr, constants = compat.open_jaxpr(closed)
+        variables = [*self._jaxpr.constvars, *self._jaxpr.invars]
+        self._args = {} if args is None else dict(zip(variables, [*map(_given, constants), *args]))
+        self._makers = {x: eqn for eqn in self._jaxpr.eqns for x in eqn.outvars}
+        self._results: dict[int, Sequence[Any]] = {}
+
+    def calls(self, times: int) -> Iterator[Call]:
+        for eqn in compat.live_equations(self._jaxpr):
+            if (launch := launch_of(eqn)) is not None:
+                given = eqn.invars[: launch.num_dynamic_bounds + len(launch.inputs)]
+                found = {n: self._value(x) for n, x in enumerate(given) if is_table(x.aval)}
+                yield Call(
+                    launch, times, {n: np.asarray(x) for n, x in found.items() if x is not None}
+                )
+            elif eqn.primitive.name in _CALLS:
+                callee = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+                args = [functools.partial(self._value, atom) for atom in eqn.invars]
+                yield from _Walk(callee, args).calls(times)
+            else:
+                for inner in compat.jaxprs_in_params(eqn.params):
+                    yield from _Walk(inner, None).calls(times * eqn.params.get("length", 1))
+
+    def _value(self, atom: Any) -> Any:
+        needed, pending = set(), [atom]
+        while pending:
+            top = pending.pop()
+            eqn = None if isinstance(top, compat.Literal) else self._makers.get(top)
+            if eqn is not None and id(eqn) not in needed and id(eqn) not in self._results:
+                needed.add(id(eqn))
+                pending += eqn.invars if _is_cheap(eqn) else ()
+        for eqn in (eqn for eqn in self._jaxpr.eqns if id(eqn) in needed):
+            self._results[id(eqn)] = self._evaluate(eqn)
+        return self._known(atom)
+
+    def _known(self, atom: Any) -> Any:
+        if isinstance(atom, compat.Literal):
+            return atom.val
+        if (eqn := self._makers.get(atom)) is not None:
+            return self._results[id(eqn)][eqn.outvars.index(atom)]
+        return self._args[atom]() if atom in self._args else None
+
+    def _evaluate(self, eqn: Any) -> Sequence[Any]:
+        operands = list(map(self._known, eqn.invars)) if _is_cheap(eqn) else [None]
+        if any(operand is None for operand in operands):
+            return [None] * len(eqn.outvars)
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        return results if eqn.primitive.multiple_results else [results]
+
+
+def _is_cheap(eqn: Any) -> bool:
+    avals = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    if eqn.effects or launch_of(eqn) or any(getattr(x, "size", 0) > _MOST_ELEMENTS for x in avals):
+        return False
+    return all(_is_cheap(x) for inner in compat.jaxprs_in_params(eqn.params) for x in inner.eqns)

@@ -1,0 +1,125 @@
+"""What `profile` says of a kernel, and how that is printed."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from typing import Any
+
+from ...core.location import Location
+from ...mosaic.passes.capacity import size_text
+from ..check import place_json
+from ..text import duration, plural, quantity, table
+
+_LINES_SHOWN = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """The work of one line of source, over the whole grid. `seconds` is an estimate."""
+
+    location: Location | None
+    flops: int
+    seconds: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The cost of one call of one kernel on one chip. Times are estimates, and None for the CPU.
+
+    Attributes:
+        calls: how many times the function makes this call.
+        flops: its arithmetic, with a multiply-add as two. `matrix_flops` are those in dots.
+        transcendentals: its exponentials, roots and the like.
+        bytes_moved: to and from HBM. On a TPU a block counts only when it moves. On a GPU this is
+            all that the programs load and store, whether a cache has it or not.
+        memory_bytes: the least `memory`, VMEM or shared memory, that it needs of `memory_limit`.
+        padding_waste: the share of the matrix unit's work that is spent on padding.
+        roofline_seconds: the longest time that one resource is busy. `bound` says which:
+            "matrix", "vector" or "memory".
+        seconds: that, with the cost of steps, and of a GPU's idle multiprocessors.
+        lines: the lines of source that compute, the costliest first.
+        guesses: what had to be assumed to count the work.
+        compiled: figures from the vendor's compiler, if it was run: "bundles" and "vmem_bytes", or
+            "instructions", "registers" and "spilled_bytes".
+    """
+
+    kernel: str
+    location: Location | None
+    chip: str
+    calls: int
+    steps: int
+    flops: int
+    matrix_flops: int
+    transcendentals: int
+    bytes_moved: int
+    memory: str | None
+    memory_bytes: int | None
+    memory_limit: int | None
+    padding_waste: float
+    roofline_seconds: float | None
+    bound: str | None
+    seconds: float | None
+    lines: tuple[Line, ...]
+    guesses: tuple[str, ...]
+    peak_flops: float | None
+    peak_bandwidth: float | None
+    compiled: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {key: value for key, value in vars(self).items() if key != "location"}
+        lines = [
+            {**place_json(x.location), "flops": x.flops, "seconds": x.seconds} for x in self.lines
+        ]
+        return {**fields, **place_json(self.location), "lines": lines, "estimated": True}
+
+    def __str__(self) -> str:
+        place = self.location and f" ({self.location.short_file}:{self.location.line})"
+        repeats = f", called {self.calls} times" if self.calls > 1 else ""
+        title = f"{self.kernel}{place or ''} on {self.chip}: {plural(self.steps, 'step')}{repeats}"
+        rows = self._rows()
+        parts = [table(rows[0], rows[1:])]
+        if lines := [_line_row(line) for line in self.lines[:_LINES_SHOWN]]:
+            parts.append(table(["line", "work", "estimate", ""], lines))
+        parts += (f"Assumed: {guess}." for guess in self.guesses)
+        return "\n".join([title, textwrap.indent("\n".join(parts), "  ")])
+
+    __repr__ = __str__
+
+    def _rows(self) -> list[tuple[str, str]]:
+        work = quantity(self.flops, "FLOP")
+        if self.transcendentals:
+            work += f", and {quantity(self.transcendentals, 'transcendentals')}"
+        rows = [("work", work), ("moved", quantity(self.bytes_moved, "B"))]
+        if self.memory and self.memory_bytes is not None and self.memory_limit:
+            sizes = map(size_text, (self.memory_bytes, self.memory_limit))
+            rows.append((self.memory, "at least {} of {}".format(*sizes)))
+        if self.matrix_flops and self.seconds is not None:
+            rows.append(("padding", f"{self.padding_waste:.0%} of the matrix unit's work"))
+        if self.seconds is not None and self.roofline_seconds is not None:
+            rows.append(("roofline", f"{duration(self.roofline_seconds)}, {self.bound}-bound"))
+            rows.append(("estimate", f"{duration(self.seconds)}; nothing was run"))
+        if self.compiled:
+            figures = (f"{n:,} {name.replace('_', ' ')}" for name, n in self.compiled.items())
+            rows.append(("compiled", ", ".join(figures)))
+        return rows
+
+
+def _line_row(line: Line) -> list[str]:
+    place = line.location and f"{line.location.short_file}:{line.location.line}"
+    time = "" if line.seconds is None else duration(line.seconds)
+    return [
+        place or "",
+        quantity(line.flops, "FLOP"),
+        time,
+        line.location.text if line.location else "",
+    ]
+
+
+class Profiles(list[Profile]):
+    """A list that prints each of its profiles."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self))
+
+    __repr__ = __str__
