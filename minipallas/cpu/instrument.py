@@ -47,6 +47,10 @@ class Instrumenter(Rewriter):
         self._twins: dict[tuple[str, Value], Value] = {}
         self._steps: Value | None = None
 
+    @classmethod
+    def as_pass(cls, options: Options | None = None) -> Callable[[Kernel], Kernel]:
+        return lambda kernel: cls(kernel, options or Options()).run()
+
     def run(self) -> Kernel:
         with self.region() as body:
             self.before_step()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -27,7 +27,6 @@ from .checked.races import CopyChecks, WriteChecks, has_copies
 from .checked.taint import TaintChecks
 from .devices.remote import lower_sync
 from .hints import HintLowering
-from .instrument import Instrumenter
 from .native.target import NativeTarget, native_target
 from .options import Options
 from .paths import why_not_native
@@ -79,25 +78,22 @@ class CpuTarget(Target):
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         options = self.options
 
-        def running(instrumenter: type[Instrumenter]) -> Callable[[Kernel], Kernel]:
-            return lambda kernel: instrumenter(kernel, options).run()
-
         if options.as_tpu:
             yield Check(lambda kernel, _: tpu_problems(kernel, options))
         yield Legalise()
         if options.skips_floats:
-            yield Pass("floats", running(FloatSkipping))
+            yield Pass("floats", FloatSkipping.as_pass(options))
         if options.cores > 1:
-            yield Pass("cores", running(CoreSwitching))
+            yield Pass("cores", CoreSwitching.as_pass(options))
         yield Pass("sync", functools.partial(lower_sync, options=options), has_ops_for("sync"))
-        yield Pass("hints", running(HintLowering), has_ops_for("hints"))
+        yield Pass("hints", HintLowering.as_pass(options), has_ops_for("hints"))
         if options.checked:
-            yield Pass("bounds", running(BoundsChecks))
-        yield Pass("copies", running(CopyChecks), has_copies)
+            yield Pass("bounds", BoundsChecks.as_pass(options))
+        yield Pass("copies", CopyChecks.as_pass(options), has_copies)
         if options.check_races:
-            yield Pass("races", running(WriteChecks))
+            yield Pass("races", WriteChecks.as_pass(options))
         if options.check_unwritten:
-            yield Pass("taint", running(TaintChecks))
+            yield Pass("taint", TaintChecks.as_pass(options))
         yield Pass("views", bypass_views)
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 120.0
 
 @dataclasses.dataclass(frozen=True)
 class Message:
-    """Adds `amount` to a semaphore, after the copy of `site` (if not -1) has stored `payload`."""
+    """Adds `amount` to a semaphore, after `payload` has been stored as `site` says (if not -1)."""
 
     amount: int
     site: int = -1
@@ -32,7 +32,7 @@ class _Run:
     )
     waiting: set[tuple[int, Hashable]] = dataclasses.field(default_factory=set)
     left: set[int] = dataclasses.field(default_factory=set)
-    failure: MinipallasError | None = None
+    failure: BaseException | None = None
 
 
 class Mailbox:
@@ -84,7 +84,7 @@ class Mailbox:
         """That of the message that `device` received last."""
         return self._received.pop(device).payload
 
-    def leave(self, device: int, failure: MinipallasError | None = None) -> list[Any]:
+    def leave(self, device: int, failure: BaseException | None = None) -> list[Any]:
         """Ends the device's run. The last to leave gets the keys of messages that nobody took."""
         with self._changed:
             run = self._run(device)

@@ -7,29 +7,25 @@ device runs the same code, so a message need only name the op that sent it and g
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jax import lax
 
-from ...core.errors import MinipallasError, OutOfBoundsError, SemaphoreError
+from ...core.errors import MinipallasError, SemaphoreError
 from ...lowering.ir import ArrayType, Kernel, Op, Region, Value
 from ..instrument import INT32, SCALAR, ConnectedKernel
 from ..options import Options
+from .arrivals import Arrivals, arrival, no_such_device, receiver
 from .mailbox import Mailbox, Message
 from .sync import SyncLowering, copy_shape, never_ends
 
 
-def _is_remote(op: Op) -> bool:
-    return op.name in ("dma_start", "semaphore_signal") and op.params["has_device"]
-
-
 def lower_sync(kernel: Kernel, options: Options) -> Kernel:
-    devices = math.prod(size for _, size in kernel.mesh)
-    if devices > 1 and any(map(_is_remote, kernel.body.walk())):
-        connected = ConnectedKernel(**vars(kernel), mailbox=Mailbox(devices))
+    arrivals = Arrivals.of(kernel)
+    if arrivals.senders:
+        connected = ConnectedKernel(**vars(kernel), mailbox=Mailbox(arrivals.devices))
         return RemoteLowering(connected, options).run()
     return SyncLowering(kernel, options).run()
 
@@ -48,27 +44,21 @@ class RemoteLowering(SyncLowering):
     mailbox: Mailbox
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
-        remote = list(filter(_is_remote, kernel.body.walk()))
-        self._copies = [op for op in remote if op.name == "dma_start"]
-        self._targets = {op.operands[1].root for op in self._copies}
         super().__init__(kernel, options)
-        self._signalled = {self._arrival(op) for op in remote}
+        self._copies = [op for op in self.arrivals.senders if op.name == "dma_start"]
+        self._signalled = set(map(self._arrival, self.arrivals.senders))
 
     def _arrival(self, op: Op) -> Value:
-        """The semaphores of which `op` signals one on the other device."""
-        return self.lookup([op.operands[2 if op.name == "dma_start" else 0].root])[0]
-
-    def hoists(self, ref: Value) -> bool:
-        return ref.space == "semaphore" or ref in self._targets
+        return self.lookup([arrival(op)])[0]
 
     def after_step(self) -> None:
         super().after_step()
         mailbox, checked, location = self.mailbox, self.options.checked, self.location
 
         def leave(device: np.ndarray) -> None:
-            for receiver, (root, _) in mailbox.leave(int(device)):
+            for other, (root, _) in mailbox.leave(int(device)):
                 if checked:
-                    problem = f"of device {receiver} is not 0 when the kernel ends"
+                    problem = f"of device {other} is not 0 when the kernel ends"
                     raise SemaphoreError(semaphore=root.name, problem=problem, location=location)
 
         with self.when(self.is_step(last=True)):
@@ -88,20 +78,18 @@ class RemoteLowering(SyncLowering):
         return self._send(op, sem, size, self._copies.index(op), payload)
 
     def _send(self, op: Op, sem: Value, amount: Value, site: int, payload: list[Value]) -> None:
-        (receiver,) = self.lookup([op.operands[-1 - op.params["has_core"]]])
+        (device,) = self.lookup([receiver(op)])
         mailbox, root = self.mailbox, sem.root
 
-        def outside(place: str, device: Any) -> MinipallasError:
-            detail = f"it has {mailbox.devices} devices, {place}"
-            return OutOfBoundsError(access=f"device {device}", ref="the mesh", detail=detail)
-
-        def send(sender: Any, receiver: Any, position: Any, amount: Any, *arrays: Any) -> None:
+        def send(sender: Any, other: Any, position: Any, amount: Any, *arrays: Any) -> None:
             message = Message(int(amount), site, [np.array(array) for array in arrays])
-            mailbox.send(int(sender), int(receiver), (root, int(position)), message)
+            mailbox.send(int(sender), int(other), (root, int(position)), message)
 
-        unsigned = self.convert(receiver, np.uint32)
-        self.report(self.apply(lax.ge, unsigned, mailbox.devices), outside, lambda: [receiver])
-        self.host(send, [self.device(), receiver, self.position(sem), amount, *payload])
+        is_outside = self.apply(lax.ge, self.convert(device, np.uint32), mailbox.devices)
+        self.report(
+            is_outside, functools.partial(no_such_device, mailbox.devices), lambda: [device]
+        )
+        self.host(send, [self.device(), device, self.position(sem), amount, *payload])
 
     # Receiving
 

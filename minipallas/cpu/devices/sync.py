@@ -15,11 +15,11 @@ from ...core import compat
 from ...core.errors import MinipallasError, SemaphoreError
 from ...core.memory import dma_semaphore
 from ...lowering.analysis.integers import bounds_of
-from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir import Op, Value
 from ...lowering.ir.indexing import Access, Index, Point, Range
 from ...lowering.table import is_deferred
-from ..instrument import INT32, Instrumenter, first_where, whole
-from ..options import Options
+from ..instrument import INT32, first_where, whole
+from .arrivals import Hoisting
 
 
 def selected(ref: Value) -> Access:
@@ -54,32 +54,14 @@ def _leading(size: Any, *, shape: tuple[int, ...], axis: int) -> Any:
     return lax.broadcasted_iota(size.dtype, shape, axis) < size
 
 
-class SyncLowering(Instrumenter):
-    """Semaphores become scratch buffers of the whole call, so that signals can arrive early."""
-
-    def __init__(self, kernel: Kernel, options: Options) -> None:
-        super().__init__(kernel, options)
-        self._owned = [b.ref for b in kernel.with_role("scratch") if b.ref.space == "semaphore"]
-        self._scopes: list[list[Value]] = []
-        barrier = None
-        for op in kernel.body.walk():
-            if op.name == "get_barrier_semaphore":
-                barrier = barrier or self._hoist(op.result)
-                self.mapping[op.result] = barrier
-            elif op.name == "alloc" and self.hoists(op.result):
-                self.mapping[op.result] = self._hoist(op.result)
+class SyncLowering(Hoisting):
+    """Every semaphore becomes a scratch buffer of the whole call."""
 
     def hoists(self, ref: Value) -> bool:
-        return ref.space == "semaphore"
-
-    def _hoist(self, ref: Value) -> Value:
-        hoisted = self.state(ref.name, ref.shape, ref.dtype, ref.space)
-        if ref.space == "semaphore":
-            self._owned.append(hoisted)
-        return hoisted
+        return ref.space == "semaphore" or super().hoists(ref)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.results and op.result in self.mapping and op.result.is_ref and not op.operands:
+        if self.is_hoisted(op):
             return self.lookup(op.results)
         if is_deferred(op, "sync"):
             return getattr(self, op.name)(op, *operands) or ()
@@ -91,9 +73,11 @@ class SyncLowering(Instrumenter):
         return results
 
     def after_step(self) -> None:
-        if self.options.checked and self._owned:
+        scratch = (*self.kernel.with_role("scratch"), *self.added)
+        owned = [buffer.ref for buffer in scratch if buffer.ref.space == "semaphore"]
+        if self.options.checked and owned:
             with self.when(self.is_step(last=True)):
-                for ref in self._owned:
+                for ref in owned:
                     self._require_zero(ref, "the kernel")
 
     def _require_zero(self, ref: Value, scope: str) -> None:

@@ -11,14 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.errors import MinipallasError
 from ...core.hostcall import host_call
 from ...lowering.ir import Buffer, Kernel
+from ..devices.arrivals import Arrivals
+from ..devices.mailbox import Mailbox
 from ..options import Options
 from . import runtime
 from .elements import is_nibble, is_signed
 from .emitter import FAULT_DETAILS, Fault
+from .links import Link, close_link, open_link
 from .machines import Machine
-from .module import build_module
+from .module import Module, build_module
 from .padding import PaddedBuffer
 from .schedule import Schedule
 from .signature import Signature
@@ -33,6 +37,8 @@ def launch(
     bounds = [jnp.asarray(bound, np.int32) for bound in arrays[: kernel.num_dynamic_bounds]]
     names = tuple(name for name, _ in kernel.mesh)
     device = lax.axis_index(names) if names and kernel.uses_the_mesh else np.int32(0)
+    if module.services:
+        device = _connect(Mailbox(Arrivals.of(kernel).devices), module, device)
     record = jnp.full(1 + FAULT_DETAILS + len(kernel.grid), _costly_zero())
     operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
     given = [_as_given(buffer, array) for buffer, array in operands]
@@ -43,7 +49,9 @@ def launch(
         runtime.CUSTOM_CALL_TARGET, [record, *types], input_output_aliases=signature.aliases
     )
     record, *results = call(*bounds, device, record, *given, module=module.text)
-    if module.faults:
+    if module.services:
+        _disconnect(module, device, record)
+    elif module.faults:
         lax.cond(record[0] != 0, lambda: _report(module.faults, record), lambda: None)
     return list(map(_as_returned, kernel.outputs, results))
 
@@ -78,12 +86,41 @@ def _carrier(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int8 if is_signed(dtype) else np.uint8) if is_nibble(dtype) else dtype
 
 
+def _problem(faults: Sequence[Fault], record: np.ndarray, where: str = "") -> MinipallasError:
+    number, *rest = record.tolist()
+    fault, place = faults[number - 1], f"at grid point {tuple(rest[FAULT_DETAILS:])}{where}"
+    problem = fault.error(place, *rest[:FAULT_DETAILS])
+    problem.location = fault.location
+    return problem
+
+
 def _report(faults: Sequence[Fault], record: Any) -> None:
     def fail(words: np.ndarray) -> list[np.ndarray]:
-        number, *rest = words.tolist()
-        fault, place = faults[number - 1], f"at grid point {tuple(rest[FAULT_DETAILS:])}"
-        problem = fault.error(place, *rest[:FAULT_DETAILS])
-        problem.location = fault.location
-        raise problem
+        raise _problem(faults, words)
 
     host_call(fail, [record], [])
+
+
+def _connect(mailbox: Mailbox, module: Module, device: Any) -> Any:
+    """The device's number, and the ticket of a new link."""
+
+    def connect(number: np.ndarray) -> list[np.ndarray]:
+        return [np.array([number, open_link(Link(mailbox, int(number), module.services))])]
+
+    return host_call(connect, [device], [jax.ShapeDtypeStruct((2,), np.int32)])[0]
+
+
+def _disconnect(module: Module, connection: Any, record: Any) -> None:
+    """Tells the other devices that this one will send no more, and raises its failure if any."""
+
+    def disconnect(numbers: np.ndarray, words: np.ndarray) -> list[np.ndarray]:
+        link = close_link(int(numbers[1]))
+        failure = link.failure
+        if words[0]:
+            failure = _problem(module.faults, words, f" on device {link.device}")
+        link.leave(failure)
+        if failure is not None:
+            raise failure
+        return []
+
+    host_call(disconnect, [connection, record], [])

@@ -16,10 +16,12 @@ from ...lowering.analysis.linear import Linear
 from ...lowering.emission import emit_op
 from ...lowering.ir import Bounds, Op, Region, Value
 from ...lowering.ir.indexing import all_written, views_written
+from ..devices.arrivals import Arrivals
 from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
 from .copies import copy
+from .links import FAILED, HOST_WORDS, Service
 from .positions import Positions
 from .prefetch import COSTLY, Upcoming, fetching
 from .usage import Usage
@@ -48,18 +50,22 @@ class Emitter:
     Attributes:
         point, sizes: the index along each axis of the grid, and its size.
         device: this device's position in its mesh.
+        ticket: names the call's `Link`, through which the code asks the host for `services`.
         upcoming: what the step has yet to prefetch.
         peak: the bytes of workspace that each thread needs.
     """
 
-    def __init__(self, code: Code, usage: Usage, workspace: Reg, record: Reg) -> None:
+    def __init__(
+        self, code: Code, usage: Usage, arrivals: Arrivals, workspace: Reg, record: Reg
+    ) -> None:
         self.code, self.positions = code, Positions(code)
         self.accessor = Accessor(self.positions, workspace)
-        self.usage = usage
+        self.usage, self.arrivals = usage, arrivals
         self.values: dict[Value, Array | Window] = {}
         self.point: list[Reg] = []
         self.sizes: list[Reg] = []
-        self.device = integer(0, "i32")
+        self.device = self.ticket = integer(0, "i32")
+        self.services: list[Service] = []
         self.faults: list[Fault] = []
         self.upcoming: list[Upcoming] = []
         self.peak = SPARE_BYTES
@@ -126,6 +132,8 @@ class Emitter:
         Those of outer regions were stored before the op that holds this one.
         """
         roots = {view.root for view in views_written(op)}.union(*map(all_written, op.regions))
+        if self.arrivals.may_land_in(op):
+            roots.update(self.arrivals.targets)
         windows = (self.values.get(root) for root in roots)
         written = {window.memory for window in windows if isinstance(window, Window)}
         for value in self._own[-1] if written else ():
@@ -203,7 +211,21 @@ class Emitter:
         is_shared = any(window.memory in other.memories for other in others)
         return value in self._own[-1] and self.usage.last[value] is op and not is_shared
 
-    # Faults
+    # Leaving the code
+
+    def host(self, service: Service, *words: Reg) -> Reg:
+        """Calls `service` with integers or addresses, for an int32. If it raises, the call ends."""
+        code = self.code
+        self.services.append(service)
+        given = [
+            code.cast("ptrtoint" if word.kind == "ptr" else "sext", word, "i64")
+            for word in (self.ticket, integer(len(self.services) - 1), *words)
+        ]
+        arguments = ", ".join(map(str, [*given, *[integer(0)] * (HOST_WORDS - len(words))]))
+        result = code.impure(f"call i64 @call_host({arguments})", "i64")
+        with code.when(code.binary("icmp eq", result, FAILED)):
+            code.leave("ret i1 true")
+        return code.cast("trunc", result, "i32")
 
     def fail(
         self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg

@@ -11,14 +11,17 @@ from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
 from ...lowering.ir import Buffer, Kernel, Value
+from ..devices.arrivals import Arrivals
 from ..options import ZEROED
 from ..work import work_of
+from . import links
 from .access import NOWHERE_DEFINITION
 from .arrays import filled
 from .assembly import Code, Reg, integer
 from .elements import literal
 from .emitter import FAULT_DETAILS, Emitter, Fault
 from .machines import Machine
+from .messages import expose_targets
 from .positions import every_position
 from .prefetch import fetch_now, following
 from .runtime import program_text
@@ -36,6 +39,7 @@ _STEPS_AHEAD = 4
 class Module:
     text: str
     faults: tuple[Fault, ...]
+    services: tuple[links.Service, ...]
 
 
 def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module:
@@ -47,11 +51,15 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
         table, workspace, first, end = parameters
         device, record = (_entry(code, table, kernel.num_dynamic_bounds + n) for n in range(2))
         bases = {buffer: _entry(code, table, place) for buffer, place in signature.places.items()}
-        emitter = Emitter(code, Usage(*steps), workspace, record)
+        emitter = Emitter(code, Usage(*steps), Arrivals.of(kernel), workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
         whole = _whole_arrays(emitter, kernel, bases)
         filled_bytes = emitter.peak
+        if emitter.arrivals.senders:
+            code.define(links.DECLARATION)
+            emitter.ticket = code.impure(f"load i32, {code.advance(device, integer(4))}", "i32")
+            expose_targets(emitter, kernel)
         zeroed = [x for x in kernel.with_role("scratch") if x.ref.space in ("semaphore", ZEROED)]
         with code.loop(first, end) as program:
             _clear(emitter, [whole[buffer] for buffer in zeroed])
@@ -62,7 +70,7 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
     _define_note_fault(code, len(kernel.grid))
     threads = max(1, min(work_of(kernel).total // _WORK_PER_THREAD, 2**31))
     text = program_text(machine, code.text(), emitter.peak, filled_bytes, threads)
-    return Module(text, tuple(emitter.faults))
+    return Module(text, tuple(emitter.faults), tuple(emitter.services))
 
 
 def _entry(code: Code, table: Reg, number: int) -> Reg:

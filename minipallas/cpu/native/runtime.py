@@ -18,6 +18,7 @@ import jax
 
 from . import machines
 from .compiler import compile_ir, link
+from .links import call_host
 from .machines import Machine
 
 # The number stands for the layout of `%Program` and for the first line of a module.
@@ -75,7 +76,11 @@ def _link(text: str) -> Any:
             f"it was made for a processor with {', '.join(sorted(lacking))}, which this one lacks. "
             "Compile the function again on this machine."
         )
-    return link(compile_ir(text, wanted), ["program"])
+    return link(compile_ir(text, wanted), ["program"], {"call_host": _address(call_host)})
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_char_p))
@@ -95,10 +100,9 @@ def register() -> Any:
     machine = machines.host()
     assert machine is not None
     text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
-    address = ctypes.cast(_load_program, ctypes.c_void_p).value
-    assert address is not None
     names = "type_id", "type_info", "instantiate", "execute"
-    library = link(compile_ir(text, machine, optimise=False), names, {"load_program": address})
+    imports = {"load_program": _address(_load_program)}
+    library = link(compile_ir(text, machine, optimise=False), names, imports)
     capsules: Any = {name: jax.ffi.pycapsule(library[name]) for name in names}
     state: Any = {name: capsules.pop(name) for name in names[:2]}
     jax.ffi.register_ffi_type(CUSTOM_CALL_TARGET, state)

@@ -1,7 +1,8 @@
 """Which arrays the custom call takes and gives, and where the code finds each.
 
 Its table has the operands and then the results. The operands start with the dynamic bounds, the
-device's number and the record of a fault, and the results start with that record.
+device's number and the record of a fault, and the results start with that record. In a kernel that
+talks to other devices, the ticket of its link follows the number in the same array.
 """
 
 from __future__ import annotations

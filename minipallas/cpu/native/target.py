@@ -6,18 +6,21 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from ...core.errors import MinipallasError
+from ...core.errors import MinipallasError, UnsupportedKernelError
+from ...core.launch import Launch
 from ...lowering.ir import Kernel
 from ...lowering.passes.axis_splitting import split_axis
 from ...lowering.passes.snapshots import snapshot_stale_inputs
-from ...lowering.stages import Legalise, Pass, Stage
+from ...lowering.stages import Check, Legalise, Pass, Stage
+from ...lowering.table import has_ops_for
 from ...lowering.target import Target
+from ..devices.arrivals import Hoisting
 from ..hints import HintLowering
-from ..options import Options
 from ..slices import find_slices
 from . import call, rules  # noqa: F401  (the rules fill the table)
 from .capabilities import MATRIX
 from .machines import AVX2, Machine, host
+from .messages import blocked_targets
 from .module import build_module
 from .padding import keep_used_padding
 from .schedule import plan
@@ -36,15 +39,27 @@ class NativeTarget(Target):
     def after_refusal(self, problem: MinipallasError) -> Target | None:
         return self.fallback and self.fallback(problem.summary)
 
+    def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:
+        if launch.cooperating_cores > 1:
+            raise UnsupportedKernelError(
+                target=self.label,
+                kernel=kernel.name,
+                reason="its cores signal each other, and so must run side by side",
+                remedy='Ask for the target "cpu", which simulates them.',
+                location=kernel.location,
+            )
+        return self
+
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", _split_axes)
         yield Legalise()
-        if _draws_random_bits(kernel):
-            yield Pass("hints", lambda kernel: HintLowering(kernel, Options()).run())
-            yield Legalise(only_new=True)
+        yield Check(blocked_targets)
+        yield Pass("arrivals", Hoisting.as_pass(), lambda kernel: kernel.communicates)
+        yield Pass("hints", HintLowering.as_pass(), has_ops_for("hints"))
+        yield Legalise(only_new=True, when=_has_new_ops)
 
     def schedule(self, kernel: Kernel) -> str:
         return str(plan(kernel))
@@ -60,8 +75,8 @@ class NativeTarget(Target):
         return call.launch(kernel, plan(kernel), self.machine, arrays)
 
 
-def _draws_random_bits(kernel: Kernel) -> bool:
-    return any(op.name in ("prng_seed", "prng_random_bits") for op in kernel.body.walk())
+def _has_new_ops(kernel: Kernel) -> bool:
+    return any(op.rule is None for op in kernel.walk())
 
 
 def _split_axes(kernel: Kernel) -> Kernel:
