@@ -51,12 +51,12 @@ class NativeTarget(Target):
         return self
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
+        yield Check(blocked_targets)
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", _split_axes)
         yield Legalise()
-        yield Check(blocked_targets)
         yield Pass("arrivals", Hoisting.as_pass(), lambda kernel: kernel.communicates)
         yield Pass("hints", HintLowering.as_pass(), has_ops_for("hints"))
         yield Legalise(only_new=True, when=_has_new_ops)
