@@ -22,7 +22,6 @@ from minipallas.core.fingerprint import CONSTANT_BYTES_LIMIT, fingerprint
 from minipallas.core.launch import OBSERVERS, Observer
 from tests.helpers import copy_kernel, elementwise, every_mode, f32, ramp
 
-pytestmark = pytest.mark.quick
 X = ramp(8, 128)
 OFFSET = 0.0
 
@@ -70,6 +69,7 @@ REUSED = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("fn", REUSED.values(), ids=REUSED)
 def test_an_equal_kernel_is_compiled_once(fn, compiled):
     assert_allclose(elementwise(fn)(X), fn(jnp.asarray(X)), rtol=1e-5, atol=1e-6)
@@ -100,6 +100,7 @@ def test_so_is_one_with_blocks_scratch_and_parameters(mode, compiled):
     assert len(compiled) == 1
 
 
+@pytest.mark.quick
 def test_a_kept_callable_follows_its_arguments_and_settings(compiled):
     traces = []
 
@@ -145,6 +146,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_kernels_that_differ_in_one_choice(seed, compiled):
     """A random walk through kernels: each gives the bits that it gives with no reuse."""
@@ -274,6 +276,7 @@ def test_a_program_outlives_changes_to_the_arrays_that_it_was_traced_with(nested
     assert_array_equal(run(ramp(128), jnp.arange(128.0)), expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "use",
     [

@@ -19,8 +19,6 @@ from minipallas.lowering.stages import Pass
 from minipallas.tools.check import launches_of
 from tests.helpers import ROOT, f32, i32, python
 
-pytestmark = pytest.mark.quick
-
 
 def kernel(table, x_ref, o_ref, scratch, sem):
     pltpu.async_copy(x_ref.at[:4], scratch, sem).wait()

@@ -98,7 +98,6 @@ SPELLINGS = """
 """
 
 
-@pytest.mark.quick
 def test_upstream_for_leaves_those_modules_on_upstream(write, tmp_path):
     (tmp_path / "lib" / "sparse").mkdir(parents=True)
     for name in ("sparse/gather", "sparse_not", "attention_mgpu", "later", "late"):
@@ -289,7 +288,6 @@ POSING = """
 """
 
 
-@pytest.mark.quick
 def test_run_and_the_plugin_take_a_chip_and_modules_for_upstream(write, tmp_path):
     script = write("test_it.py", POSING)
     write("theirs.py", "from jax.experimental.pallas import tpu as pltpu")

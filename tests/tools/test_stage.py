@@ -53,7 +53,7 @@ def git_apply(diff, folder):
     ("op", "target"),
     [
         ("cumsum", "tpu"),
-        ("erf", "triton"),
+        pytest.param("erf", "triton", marks=pytest.mark.exhaustive),
         pytest.param("round", "triton", marks=pytest.mark.quick),
     ],
 )

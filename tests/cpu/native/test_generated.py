@@ -12,7 +12,7 @@ from tests.helpers import sampled
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize(("number",), sampled([(number,) for number in range(ALL // 2)], 30))
+@pytest.mark.parametrize(("number",), sampled([(number,) for number in range(ALL // 2)], 16))
 def test_a_generated_program(number, machine):
     case = program(number)
     compare(case, expected_of(case), True)

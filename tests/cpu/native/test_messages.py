@@ -133,6 +133,7 @@ def test_a_read_sees_signals_that_nobody_waited_for():
     assert ring(kernel, x, in_specs=[smem], out_specs=smem)(x).tolist() == [10, 0, 0, 0]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("devices", [1, 4])
 def test_calls_in_a_loop_and_side_by_side(devices):
     call = ring(shift, X, X, devices=devices)

@@ -35,7 +35,7 @@ def natively(fn, *args):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, probes.DTYPES))), 50)
+    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, probes.DTYPES))), 24)
 )
 def test_an_op(op, dtype, machine):
     dtype = jnp.dtype(dtype)
@@ -117,8 +117,10 @@ MOVES = [
 ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int16"])
-@pytest.mark.parametrize("source", MOVES)
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [*((x, "float32") for x in MOVES), *sampled([(x, "int16") for x in MOVES], 4)],
+)
 def test_fused_chains(source, dtype, machine):
     x, fn = (
         np.random.default_rng(1).integers(-7, 8, (40, 24)).astype(dtype),

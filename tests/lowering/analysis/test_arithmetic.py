@@ -12,7 +12,6 @@ from minipallas.lowering.analysis import intervals
 from minipallas.lowering.analysis.arithmetic import BOOL, OPS, IntType, compute, int_type
 from tests.lowering.analysis import reference
 
-pytestmark = pytest.mark.quick
 COMPARISONS = "eq ne lt le gt ge".split()
 ARITY = {**dict.fromkeys(["neg", "not", "abs", "sign"], 1), "clamp": 3, "select_n": 3}
 ON_BOOLS = [*COMPARISONS, *"and or xor not max min select_n".split()]
@@ -34,6 +33,7 @@ def in_jax(name, *arrays):
     return getattr(lax, f"bitwise_{name}" if name in ("and", "or", "xor", "not") else name)(*arrays)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "dtype", ["bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (4, 8, 32, 64))]
 )

@@ -20,8 +20,6 @@ from tests.lowering.analysis.drafts import Draft, seed_ranges
 from tests.lowering.analysis.random_accesses import random_accesses
 from tests.lowering.analysis.reference import Undefined
 
-pytestmark = pytest.mark.quick
-
 
 @functools.lru_cache(maxsize=1024)
 def case_and_runs(seed):

@@ -14,8 +14,6 @@ from minipallas.lowering.passes.simplification import simplify
 from tests.lowering.analysis.drafts import seed_ranges
 from tests.lowering.analysis.random_arithmetic import random_arithmetic, run_on_random_data
 
-pytestmark = pytest.mark.quick
-
 
 def within(numbers, bounds):
     return all(bounds[0] <= x <= bounds[1] for x in np.asarray(numbers, object).flat)

@@ -17,8 +17,6 @@ from tests.lowering.analysis.random_accesses import random_accesses
 from tests.lowering.analysis.random_arithmetic import random_arithmetic, run_on_random_data
 from tests.lowering.analysis.traced import imported
 
-pytestmark = pytest.mark.quick
-
 
 def assert_defined_before_use(region, outer):
     known = {*outer, *region.args}

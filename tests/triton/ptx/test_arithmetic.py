@@ -11,7 +11,6 @@ import pytest
 
 from tests.triton.ptx.programs import apply
 
-pytestmark = pytest.mark.quick
 COUNT = 256
 
 

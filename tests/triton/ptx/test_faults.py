@@ -7,7 +7,6 @@ import minipallas as pl
 from minipallas.triton.ptx import block
 from tests.triton.ptx.programs import run
 
-pytestmark = pytest.mark.quick
 STORE = "st.global.b32 [%out], %r0;"
 THREADS = np.arange(64)
 

@@ -6,7 +6,6 @@ import pytest
 import minipallas as pl
 from tests.triton.ptx.programs import run
 
-pytestmark = pytest.mark.quick
 STORE = "st.global.b32 [%out], %r0;"
 
 
