@@ -16,11 +16,11 @@ from ..core.launch import Launch
 from ..lowering.backends import target_for
 from ..lowering.ir import Kernel
 from ..lowering.matrix import CapabilityMatrix
-from ..lowering.passes.axis_splitting import split_axis
 from ..lowering.passes.snapshots import snapshot_stale_inputs
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from ..lowering.table import Overlay, has_ops_for
 from ..lowering.target import Target
+from .axes import split_axes
 from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
 from .checked.races import CopyChecks, WriteChecks, has_copies
@@ -119,11 +119,7 @@ class CpuTarget(Target):
         def programs_at_once(each: Kernel) -> int:
             return math.prod(each.grid[axis].size or 1 for axis in self._plan(each).vectorised)
 
-        for axis in () if self.options.checked else reversed(range(len(kernel.grid))):
-            split = split_axis(kernel, axis)
-            if split is not None and programs_at_once(split) > programs_at_once(kernel):
-                kernel = split
-        return kernel
+        return kernel if self.options.checked else split_axes(kernel, programs_at_once)
 
     def _fit_blocks(self, kernel: Kernel) -> Kernel:
         sizes = (pair for b in kernel.buffers for pair in zip(b.array.shape, b.block_shape))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from ...core.specs import Element
 from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
-from ...lowering.ir import Buffer, Kernel, Value
+from ...lowering.ir import Buffer, Kernel, Region, Value
 from ..devices.arrivals import Arrivals
 from ..options import ZEROED
 from ..work import work_of
@@ -33,6 +34,9 @@ from .windows import Memory, Window
 # Waking a thread takes about as long as this much work.
 _WORK_PER_THREAD = 1 << 19
 _STEPS_AHEAD = 4
+# Scratch starts as NaN up to this many bytes, so that a read of what nobody wrote shows. Beyond
+# them, a page costs nothing until the kernel touches it.
+_MOST_FILLED = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +59,7 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
         whole = _whole_arrays(emitter, kernel, bases)
-        filled_bytes = emitter.peak
+        filled_bytes = min(emitter.peak, _MOST_FILLED)
         if emitter.arrivals.senders:
             code.define(links.DECLARATION)
             emitter.ticket = code.impure(f"load i32, {code.advance(device, integer(4))}", "i32")
@@ -101,7 +105,8 @@ def _whole_arrays(
     emitter: Emitter, kernel: Kernel, bases: dict[Buffer, Reg]
 ) -> dict[Buffer, Window]:
     whole: dict[Buffer, Window] = {}
-    for buffer in kernel.buffers:
+    scratch = sorted(kernel.with_role("scratch"), key=_bytes)  # The small ones get filled.
+    for buffer in (*kernel.operands, *kernel.outputs, *scratch):
         array = buffer.array
         if buffer.alias is not None:
             whole[buffer] = whole[kernel.buffers[buffer.alias]]
@@ -111,6 +116,10 @@ def _whole_arrays(
             whole[buffer] = emitter.temporary(array.shape, array.dtype, is_ref=True)
         emitter.values[buffer.ref] = whole[buffer]  # Index maps see the prefetched ones whole.
     return whole
+
+
+def _bytes(buffer: Buffer) -> int:
+    return math.prod(buffer.array.shape) * buffer.array.dtype.itemsize
 
 
 def _clear(emitter: Emitter, windows: Sequence[Window]) -> None:
@@ -140,7 +149,7 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
             blocks[buffer.ref] = _block(emitter, buffer, whole[buffer])
     fastest = max((axis for axis, size in enumerate(kernel.sizes) if size != 1), default=None)
     moving = [x for x in kernel.buffers if x.ref in blocks and fastest in axes_used(x.index_map)]
-    chosen = [x for x in moving if any(op.name == "load" for op in x.index_map.walk())]
+    chosen = [x for x in moving if _can_look_ahead(x.index_map)]
     if chosen and fastest is not None:
         _fetch_ahead(emitter, fastest, {x: whole[x] for x in chosen})
     emitter.values |= blocks
@@ -151,6 +160,12 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
     )
     emitter.upcoming = list(filter(None, guesses))
     emitter.run(kernel.body)
+
+
+def _can_look_ahead(index_map: Region) -> bool:
+    """Whether it reads a table, and can neither fail nor hang if it runs before its step."""
+    names = {op.name for op in index_map.walk()}
+    return "load" in names and names.isdisjoint(("while", "debug_check"))
 
 
 def _fetch_ahead(emitter: Emitter, axis: int, arrays: dict[Buffer, Window]) -> None:

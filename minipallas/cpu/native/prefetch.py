@@ -1,7 +1,8 @@
 """Fetches the next step's blocks into the cache while this step computes.
 
 A kernel loads, computes and stores in turn, so the memory would otherwise idle while it computes.
-A prefetch cannot fault or change a value, and so a guess at the next block is good enough.
+A prefetch cannot fault or change a value, and so a guess at the next block is good enough. Its
+address may lie outside every array: `Code.advance` promises LLVM nothing about that.
 """
 
 from __future__ import annotations
@@ -19,9 +20,12 @@ from .windows import Window, at_first
 
 # A loop over an array of this cost leaves the memory idle.
 COSTLY = 12
+# The rest are in bytes. A larger block than `_MOST_BYTES` would push this step's out of the cache.
 _LINE = 64
 _MOST_BYTES = 256 << 10
+# These bound the prefetches that are unrolled: in a row, and for each element of a loop.
 _MOST_AT_ONCE = 2 << 10
+_MOST_PER_ELEMENT = 8
 
 
 class Upcoming(NamedTuple):
@@ -32,7 +36,7 @@ class Upcoming(NamedTuple):
     is_written: bool
 
 
-def stretch(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
+def _own_bytes(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
     """A block's own bytes, if they lie end to end and fit the cache."""
     size = math.prod(block.shape) * block.dtype.itemsize
     is_dense = block.strides == Window.whole(block.memory, block.shape, block.dtype).strides
@@ -45,32 +49,37 @@ def stretch(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | N
 
 def following(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
     """As many bytes again, just after `block`."""
-    own = stretch(accessor, block, is_written)
+    own = _own_bytes(accessor, block, is_written)
     return own and own._replace(start=accessor.code.advance(own.start, integer(own.size)))
 
 
 def fetch_now(accessor: Accessor, block: Window) -> None:
     """For a small block at a place that the processor cannot guess."""
-    if (own := stretch(accessor, block, False)) and own.size <= _MOST_AT_ONCE:
+    if (own := _own_bytes(accessor, block, False)) and own.size <= _MOST_AT_ONCE:
         for line in range(0, own.size, _LINE):
             _prefetch(accessor, own, Linear(line))
 
 
 def _prefetch(accessor: Accessor, upcoming: Upcoming, offset: Linear) -> None:
     address, is_written = accessor.pointer(upcoming.start, offset), int(upcoming.is_written)
+    # The last two arguments ask for the second level of the cache, and for data rather than code.
     accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 2, i32 1)")
 
 
 def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> Array:
-    """`array`, whose loop also goes through the `upcoming` bytes at its own pace."""
+    """`array`, whose loop also goes through the `upcoming` bytes at its own pace.
+
+    A block that is too large or too small for that is left out. `array` must not be empty.
+    """
+    paces = ((each, round(each.size / array.size)) for each in upcoming)
+    paced = [(each, pace) for each, pace in paces if 0 < pace <= _MOST_PER_ELEMENT]
 
     def recipe(point: Point) -> Reg:
-        done = Linear(0)
+        done = Linear(0)  # How many elements come before this vector.
         for form, size in zip(point.position, array.shape):
             done = done * size + form.without(point.lanes)
-        for each in upcoming:
-            pace = round(each.size / array.size)
-            for line in range(0, pace * point.lanes.width if pace <= 8 else 0, _LINE):
+        for each, pace in paced:
+            for line in range(0, pace * point.lanes.width, _LINE):
                 _prefetch(accessor, each, done * pace + line)
         return array.at(point)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Sequence
 
 from ...core.grid import GridAxis
@@ -42,7 +43,17 @@ class Schedule:
         return "; ".join(parts) or "a single program"
 
 
+_plans: weakref.WeakKeyDictionary[Kernel, Schedule] = weakref.WeakKeyDictionary()
+
+
 def plan(kernel: Kernel) -> Schedule:
+    """Made once for each kernel, which no later pass changes."""
+    if kernel not in _plans:
+        _plans[kernel] = _plan(kernel)
+    return _plans[kernel]
+
+
+def _plan(kernel: Kernel) -> Schedule:
     dependences, for_all = Dependences(kernel), _reason_for_order(kernel)
     axes = [axis for axis, size in enumerate(kernel.sizes) if size != 1]
     found = {axis: for_all or _dependence(dependences, axis) for axis in axes}

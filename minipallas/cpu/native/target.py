@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 from ...core.errors import MinipallasError, UnsupportedKernelError
 from ...core.launch import Launch
 from ...lowering.ir import Kernel
-from ...lowering.passes.axis_splitting import split_axis
 from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.stages import Check, Legalise, Pass, Stage
 from ...lowering.table import has_ops_for
 from ...lowering.target import Target
+from ..axes import split_axes
 from ..devices.arrivals import Hoisting
 from ..hints import HintLowering
 from ..slices import find_slices
@@ -55,7 +55,7 @@ class NativeTarget(Target):
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("padding", keep_used_padding)
-        yield Pass("axes", _split_axes)
+        yield Pass("axes", lambda kernel: split_axes(kernel, lambda each: plan(each).programs))
         yield Legalise()
         yield Pass("arrivals", Hoisting.as_pass(), lambda kernel: kernel.communicates)
         yield Pass("hints", HintLowering.as_pass(), has_ops_for("hints"))
@@ -77,15 +77,6 @@ class NativeTarget(Target):
 
 def _has_new_ops(kernel: Kernel) -> bool:
     return any(op.rule is None for op in kernel.walk())
-
-
-def _split_axes(kernel: Kernel) -> Kernel:
-    """Takes a flat axis apart, where that gives threads something to share."""
-    for axis in reversed(range(len(kernel.grid))):
-        split = split_axis(kernel, axis)
-        if split is not None and plan(split).programs > plan(kernel).programs:
-            kernel = split
-    return kernel
 
 
 def native_target(machine: Machine | None = None) -> NativeTarget:
