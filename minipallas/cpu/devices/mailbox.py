@@ -45,6 +45,11 @@ class Mailbox:
         self._finished_runs = [0] * devices
         self._received: dict[int, Message] = {}
 
+    @property
+    def is_between_runs(self) -> bool:
+        """Whether every device has left the same number of runs."""
+        return len(set(self._finished_runs)) == 1
+
     def _run(self, device: int) -> _Run:
         return self._runs[self._finished_runs[device]]
 

@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.errors import MinipallasError
 from ...core.hostcall import host_call
 from ...lowering.ir import Buffer, Kernel
 from ..devices.arrivals import Arrivals
-from ..devices.mailbox import Mailbox
 from ..options import Options
 from . import runtime
 from .elements import is_nibble, is_signed
@@ -38,7 +36,7 @@ def launch(
     names = tuple(name for name, _ in kernel.mesh)
     device = lax.axis_index(names) if names and kernel.uses_the_mesh else np.int32(0)
     if module.services:
-        device = _connect(Mailbox(Arrivals.of(kernel).devices), module, device)
+        device = _connect(Arrivals.of(kernel).devices, module, device)
     record = jnp.full(1 + FAULT_DETAILS + len(kernel.grid), _costly_zero())
     operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
     given = [_as_given(buffer, array) for buffer, array in operands]
@@ -50,7 +48,7 @@ def launch(
     )
     record, *results = call(*bounds, device, record, *given, module=module.text)
     if module.services:
-        _disconnect(module, device, record)
+        _disconnect(device, record)
     elif module.faults:
         lax.cond(record[0] != 0, lambda: _report(module.faults, record), lambda: None)
     return list(map(_as_returned, kernel.outputs, results))
@@ -86,40 +84,27 @@ def _carrier(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int8 if is_signed(dtype) else np.uint8) if is_nibble(dtype) else dtype
 
 
-def _problem(faults: Sequence[Fault], record: np.ndarray, where: str = "") -> MinipallasError:
-    number, *rest = record.tolist()
-    fault, place = faults[number - 1], f"at grid point {tuple(rest[FAULT_DETAILS:])}{where}"
-    problem = fault.error(place, *rest[:FAULT_DETAILS])
-    problem.location = fault.location
-    return problem
-
-
 def _report(faults: Sequence[Fault], record: Any) -> None:
     def fail(words: np.ndarray) -> list[np.ndarray]:
-        raise _problem(faults, words)
+        raise faults[words[0] - 1].problem(words)
 
     host_call(fail, [record], [])
 
 
-def _connect(mailbox: Mailbox, module: Module, device: Any) -> Any:
+def _connect(devices: int, module: Module, device: Any) -> Any:
     """The device's number, and the ticket of a new link."""
 
     def connect(number: np.ndarray) -> list[np.ndarray]:
-        return [np.array([number, open_link(Link(mailbox, int(number), module.services))])]
+        return [np.array([number, open_link(Link(int(number), devices, module.services))])]
 
     return host_call(connect, [device], [jax.ShapeDtypeStruct((2,), np.int32)])[0]
 
 
-def _disconnect(module: Module, connection: Any, record: Any) -> None:
-    """Tells the other devices that this one will send no more, and raises its failure if any."""
+def _disconnect(connection: Any, record: Any) -> None:
+    """Raises the link's failure, if any. The `record` only makes this come after the kernel."""
 
-    def disconnect(numbers: np.ndarray, words: np.ndarray) -> list[np.ndarray]:
-        link = close_link(int(numbers[1]))
-        failure = link.failure
-        if words[0]:
-            failure = _problem(module.faults, words, f" on device {link.device}")
-        link.leave(failure)
-        if failure is not None:
+    def disconnect(numbers: np.ndarray, _: np.ndarray) -> list[np.ndarray]:
+        if failure := close_link(int(numbers[1])).failure:
             raise failure
         return []
 

@@ -21,7 +21,7 @@ from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
 from .copies import copy
-from .links import FAILED, HOST_WORDS, Service
+from .links import FAILED, HOST_WORDS, Link, Service, bytes_at
 from .positions import Positions
 from .prefetch import COSTLY, Upcoming, fetching
 from .usage import Usage
@@ -42,6 +42,13 @@ class Fault:
 
     error: Callable[..., MinipallasError]
     location: Location | None
+
+    def problem(self, record: np.ndarray, where: str = "") -> MinipallasError:
+        """`record` has the fault's number, its details and the grid point."""
+        details, point = (x.tolist() for x in np.split(record[1:], [FAULT_DETAILS]))
+        problem = self.error(f"at grid point {tuple(point)}{where}", *details)
+        problem.location = self.location
+        return problem
 
 
 class Emitter:
@@ -231,9 +238,16 @@ class Emitter:
         self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg
     ) -> None:
         """Ends the call if `wrong` holds. Details are int32."""
-        self.faults.append(Fault(error, op.location))
+        self.faults.append(fault := Fault(error, op.location))
         blanks = [integer(0, "i32")] * (FAULT_DETAILS - len(details))
         words = [integer(len(self.faults), "i32"), *details, *blanks, *self.point]
+        size = 4 * len(words)
+
+        def tell_the_others(link: Link, address: int, *_: int) -> None:
+            raise fault.problem(bytes_at(address, size).view(np.int32), f" on device {link.device}")
+
         with self.code.when(wrong):
             self.code.line(f"call void @note_fault({', '.join(map(str, [self._record, *words]))})")
+            if self.arrivals.senders:
+                self.host(tell_the_others, self._record)
             self.code.leave("ret i1 true")

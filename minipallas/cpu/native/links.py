@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import dataclasses
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -24,6 +26,10 @@ Service = Callable[..., int | None]
 
 _links: dict[int, Link] = {}
 _tickets = itertools.count()
+# By key: the mailboxes in use, and how many devices are running with each.
+_mailboxes: dict[Hashable, Mailbox] = {}
+_inside: collections.Counter[Hashable] = collections.Counter()
+_lock = threading.Lock()
 
 
 @dataclasses.dataclass
@@ -34,12 +40,20 @@ class Link:
     stores them itself, so no device ever touches the memory of another.
     """
 
-    mailbox: Mailbox
     device: int
+    devices: int
     services: Sequence[Service]
     targets: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     failure: BaseException | None = None
     has_left: bool = False
+    key: Hashable = None
+    mailbox: Mailbox = dataclasses.field(init=False)
+
+    def enter(self, key: Hashable) -> None:
+        """`key` names one call in one execution. Calls that share their code may run at once."""
+        with _lock:
+            self.key, self.mailbox = key, _mailboxes.setdefault(key, Mailbox(self.devices))
+            _inside[key] += 1
 
     def expose(self, number: int, address: int, size: int) -> None:
         self.targets[number] = bytes_at(address, size)
@@ -66,9 +80,15 @@ class Link:
         """Takes the messages that are there already."""
         return sum(map(self._apply, iter(lambda: self.mailbox.poll(self.device, semaphore), None)))
 
-    def leave(self, failure: BaseException | None) -> None:
+    def leave(self, failure: BaseException | None = None) -> None:
+        """The kernel itself must do this, since XLA may start the next before anything else."""
         if not self.has_left:
             self.mailbox.leave(self.device, failure)
+        self.failure = failure
+        with _lock:
+            _inside[self.key] -= 1
+            if not _inside[self.key] and self.mailbox.is_between_runs:
+                del _inside[self.key], _mailboxes[self.key]
 
     def _apply(self, message: Message) -> int:
         if message.site >= 0:
@@ -100,5 +120,5 @@ def call_host(ticket: int, service: int, *words: int) -> int:
     try:
         return link.services[service](link, *words) or 0
     except BaseException as failure:  # Nothing can be raised through native code.
-        link.failure = failure
+        link.leave(failure)
         return FAILED

@@ -7,23 +7,28 @@
   ptr, ptr, ptr, ptr,
   ptr, ptr,                 ; 11: State_Set, 12: State_Get
   ptr, ptr,
-  ptr, ptr                  ; 15: ThreadPool_Schedule, 16: ThreadPool_NumThreads
+  ptr, ptr,                 ; 15: ThreadPool_Schedule, 16: ThreadPool_NumThreads
+  ptr, ptr, ptr,            ; 17: Future_Create, 18: Future_SetAvailable, 19: Future_SetError
+  ptr                       ; 20: RunId_Get
 }
 %List = type {i64, ptr, i64, ptr, ptr}            ; 2: length, 4: entries
 %Attributes = type {i64, ptr, i64, ptr, ptr, ptr} ; 5: values
-; 1: extension, 2: api, 3: context, 4: stage, 5: operands, 6: results, 7: attributes
-%Frame = type {i64, ptr, ptr, ptr, i32, %List, %List, %Attributes}
+; 1: extension, 2: api, 3: context, 4: stage, 5: operands, 6: results, 7: attributes, 8: future
+%Frame = type {i64, ptr, ptr, ptr, i32, %List, %List, %Attributes, ptr}
 %Buffer = type {i64, ptr, i32, ptr}               ; 3: data
 %Extension = type {i64, i32, ptr, ptr}            ; 1: type, 3: metadata
 %Metadata = type {i64, {i64, ptr, i32, i32}, i32, i64}
 %StateArguments = type {i64, ptr, ptr, i32, ptr, ptr}
 
 ; A kernel's module defines one. 0: how many executables have let go of it, 1: run, 2: count,
-; 3: bytes of workspace, 4: how many of those start filled, 5: the most threads that it can use
+; 3: bytes of workspace, 4: how many of those start filled, 5: the most threads that it can use,
+; or 0 if it waits for other devices
 %Program = type {i64, ptr, ptr, i64, i64, i64}
 ; One call. 0: holders, 1: threads at work, 2: the next program, 3: how many there are, 4: how many
-; a thread takes at a time, 5: the %Program, 6: the table of arrays, 7: whether memory ran out
-%Job = type {i64, i64, i64, i64, i64, ptr, ptr, i64}
+; a thread takes at a time, 5: the %Program, 6: the table of arrays, 7: whether memory ran out.
+; If it waits for other devices, 8: XLA's api, 9: the future, 10: the site, 11: the execution's id.
+; The table follows. A site is one call in an executable, and holds the address of its %Program.
+%Job = type {i64, i64, i64, i64, i64, ptr, ptr, i64, ptr, ptr, ptr, i64}
 
 @type_id = global i64 0
 @type_info = global {i64, ptr, ptr} {i64 24, ptr null, ptr @release}
@@ -35,9 +40,13 @@ declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_detach(ptr)
 
-define internal void @release(ptr %program) {
+define internal void @release(ptr %site) {
+  %program = load ptr, ptr %site
   atomicrmw add ptr %program, i64 1 seq_cst
+  call void @free(ptr %site)
   ret void
 }
 
@@ -81,18 +90,18 @@ end:
   ret i1 %worked
 }
 
-; Sets or gets the program that an executable was given when it was made.
-define internal ptr @state(ptr %frame, i64 %entry, ptr %program.at) {
+; Sets or gets the site that an executable was given when it was made.
+define internal ptr @state(ptr %frame, i64 %entry, ptr %site.at) {
   %arguments = alloca %StateArguments
   %context = call ptr @context(ptr %frame)
-  %given = load ptr, ptr %program.at
+  %given = load ptr, ptr %site.at
   %a = insertvalue %StateArguments {i64 48, ptr null, ptr null, i32 0, ptr @type_id, ptr null}, ptr %context, 2
   %b = insertvalue %StateArguments %a, ptr %given, 5
   store %StateArguments %b, ptr %arguments
   %error = call ptr @api(ptr %frame, i64 %entry, ptr %arguments)
   %state.at = getelementptr %StateArguments, ptr %arguments, i32 0, i32 5
   %state = load ptr, ptr %state.at
-  store ptr %state, ptr %program.at
+  store ptr %state, ptr %site.at
   ret ptr %error
 }
 
@@ -125,7 +134,7 @@ no:
 ; Runs when an executable is compiled or loaded. The call's one attribute is the kernel's module.
 define ptr @instantiate(ptr %frame) {
   %message.at = alloca ptr
-  %program.at = alloca ptr
+  %site.at = alloca ptr
   %answered = call i1 @answered(ptr %frame)
   br i1 %answered, label %end, label %load
 load:
@@ -137,10 +146,18 @@ load:
   %length = extractvalue {ptr, i64} %span, 1
   %program = call ptr @load_program(ptr %text, i64 %length, ptr %message.at)
   %failed = icmp eq ptr %program, null
-  br i1 %failed, label %fail, label %keep
+  br i1 %failed, label %fail, label %allocate
+allocate:
+  %site = call ptr @calloc(i64 1, i64 8)
+  %lacking = icmp eq ptr %site, null
+  br i1 %lacking, label %exhausted, label %keep
+exhausted:
+  store ptr @no_memory, ptr %message.at
+  br label %fail
 keep:
-  store ptr %program, ptr %program.at
-  %refusal = call ptr @state(ptr %frame, i64 11, ptr %program.at)
+  store ptr %program, ptr %site
+  store ptr %site, ptr %site.at
+  %refusal = call ptr @state(ptr %frame, i64 11, ptr %site.at)
   ret ptr %refusal
 fail:
   %message = load ptr, ptr %message.at
@@ -288,6 +305,78 @@ end:
   ret void
 }
 
+; Does a job, and completes its future.
+define internal ptr @work_apart(ptr %job) {
+  %frame = alloca %Frame  ; XLA's own is gone by now.
+  %arguments = alloca {i64, ptr, ptr, ptr}
+  call void @work(ptr %job)
+  %done = load %Job, ptr %job
+  call void @let_go(ptr %job)
+  %api = extractvalue %Job %done, 8
+  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  store ptr %api, ptr %api.at
+  %future = extractvalue %Job %done, 9
+  %a = insertvalue {i64, ptr, ptr, ptr} {i64 32, ptr null, ptr null, ptr null}, ptr %future, 2
+  store {i64, ptr, ptr, ptr} %a, ptr %arguments
+  %flag = extractvalue %Job %done, 7
+  %enough = icmp eq i64 %flag, 0
+  br i1 %enough, label %complete, label %exhausted
+exhausted:
+  %error = call ptr @error(ptr %frame, ptr @no_memory, i32 8)
+  %b = insertvalue {i64, ptr, ptr, ptr} %a, ptr %error, 3
+  store {i64, ptr, ptr, ptr} %b, ptr %arguments
+  br label %complete
+complete:
+  %entry = select i1 %enough, i64 18, i64 19
+  %refusal = call ptr @api(ptr %frame, i64 %entry, ptr %arguments)
+  call i1 @worked(ptr %frame, ptr %refusal)
+  ret ptr null
+}
+
+; Gives a job a thread of its own. Devices start independent calls in any order, so one that kept
+; XLA's thread while it waited could hold up the very call that another device is waiting for.
+define internal ptr @start_apart(ptr %frame, ptr %job) {
+  %id.arguments = alloca {i64, ptr, ptr, i64}
+  %future.arguments = alloca {i64, ptr, ptr}
+  %thread.at = alloca ptr
+  %context = call ptr @context(ptr %frame)
+  %a = insertvalue {i64, ptr, ptr, i64} {i64 32, ptr null, ptr null, i64 0}, ptr %context, 2
+  store {i64, ptr, ptr, i64} %a, ptr %id.arguments
+  %no_id = call ptr @api(ptr %frame, i64 20, ptr %id.arguments)
+  call i1 @worked(ptr %frame, ptr %no_id)
+  store {i64, ptr, ptr} {i64 24, ptr null, ptr null}, ptr %future.arguments
+  %refusal = call ptr @api(ptr %frame, i64 17, ptr %future.arguments)
+  %made = icmp eq ptr %refusal, null
+  br i1 %made, label %start, label %refused
+refused:
+  call void @let_go(ptr %job)
+  ret ptr %refusal
+start:
+  %id.at = getelementptr {i64, ptr, ptr, i64}, ptr %id.arguments, i32 0, i32 3
+  %id = load i64, ptr %id.at
+  %future.at = getelementptr {i64, ptr, ptr}, ptr %future.arguments, i32 0, i32 2
+  %future = load ptr, ptr %future.at
+  %promise = getelementptr %Frame, ptr %frame, i32 0, i32 8
+  store ptr %future, ptr %promise
+  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  %api = load ptr, ptr %api.at
+  %b = load %Job, ptr %job
+  %c = insertvalue %Job %b, ptr %api, 8
+  %d = insertvalue %Job %c, ptr %future, 9
+  %e = insertvalue %Job %d, i64 %id, 11
+  store %Job %e, ptr %job
+  %status = call i32 @pthread_create(ptr %thread.at, ptr null, ptr @work_apart, ptr %job)
+  %started = icmp eq i32 %status, 0
+  br i1 %started, label %detach, label %here
+detach:
+  %thread = load ptr, ptr %thread.at
+  call i32 @pthread_detach(ptr %thread)
+  ret ptr null
+here:
+  call ptr @work_apart(ptr %job)
+  ret ptr null
+}
+
 ; Fills `table` with the address of each operand.
 define internal void @list_arrays(ptr %buffers, i64 %length, ptr %table) {
 start:
@@ -309,18 +398,19 @@ end:
 
 ; The table has the operands, and then the results. Neither list is empty.
 define ptr @execute(ptr %frame) {
-  %program.at = alloca ptr
+  %site.at = alloca ptr
   %answered = call i1 @answered(ptr %frame)
   br i1 %answered, label %end, label %find
 find:
-  store ptr null, ptr %program.at
-  %refusal = call ptr @state(ptr %frame, i64 12, ptr %program.at)
+  store ptr null, ptr %site.at
+  %refusal = call ptr @state(ptr %frame, i64 12, ptr %site.at)
   %found = icmp eq ptr %refusal, null
   br i1 %found, label %allocate, label %refused
 refused:
   ret ptr %refusal
 allocate:
-  %program = load ptr, ptr %program.at
+  %site = load ptr, ptr %site.at
+  %program = load ptr, ptr %site
   %operands.at = getelementptr %Frame, ptr %frame, i32 0, i32 5
   %operands = load %List, ptr %operands.at
   %results.at = getelementptr %Frame, ptr %frame, i32 0, i32 6
@@ -328,7 +418,7 @@ allocate:
   %operand.count = extractvalue %List %operands, 2
   %result.count = extractvalue %List %results, 2
   %arrays = add i64 %operand.count, %result.count
-  %words = add i64 %arrays, 8
+  %words = add i64 %arrays, 12
   %job = call ptr @calloc(i64 %words, i64 8)
   %lacking = icmp eq ptr %job, null
   br i1 %lacking, label %exhausted, label %run
@@ -346,18 +436,26 @@ run:
   %useful.at = getelementptr %Program, ptr %program, i32 0, i32 5
   %useful = load i64, ptr %useful.at
   %pool = call i64 @threads(ptr %frame)
-  %most = call i64 @llvm.umin(i64 %pool, i64 %useful)
+  %some = call i64 @llvm.umax(i64 %useful, i64 1)
+  %most = call i64 @llvm.umin(i64 %pool, i64 %some)
   %threads = call i64 @llvm.umin(i64 %most, i64 %count)
   ; Each thread comes back some 32 times, so that uneven programs even out.
   %turns = mul i64 %most, 32
   %share = udiv i64 %count, %turns
   %grain = call i64 @llvm.umax(i64 %share, i64 1)
-  %a = insertvalue %Job {i64 1, i64 0, i64 0, i64 0, i64 0, ptr null, ptr null, i64 0}, i64 %count, 3
+  %a = insertvalue %Job zeroinitializer, i64 %count, 3
   %b = insertvalue %Job %a, i64 %grain, 4
   %c = insertvalue %Job %b, ptr %program, 5
   %d = insertvalue %Job %c, ptr %table, 6
-  store %Job %d, ptr %job
-
+  %e = insertvalue %Job %d, i64 1, 0
+  %f = insertvalue %Job %e, ptr %site, 10
+  store %Job %f, ptr %job
+  %waits = icmp eq i64 %useful, 0
+  br i1 %waits, label %apart, label %share_out
+apart:
+  %failure = call ptr @start_apart(ptr %frame, ptr %job)
+  ret ptr %failure
+share_out:
   %helpers = sub i64 %threads, 1
   call void @recruit(ptr %frame, ptr %job, i64 %helpers)
   call void @work(ptr %job)

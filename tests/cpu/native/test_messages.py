@@ -142,7 +142,17 @@ def test_calls_in_a_loop_and_side_by_side(devices):
         looped, single = both(X)
         assert_array_equal(looped, np.roll(X, 7 * 32 // devices, 0))
         assert_array_equal(single, np.roll(-X, 32 // devices, 0))
-    assert not links._links
+    jax.effects_barrier()
+    assert not links._links and not links._mailboxes
+
+
+def test_independent_calls_that_share_their_code_do_not_mix():
+    """Each device starts them as its own matmuls end, so in any order and several at once."""
+    x, call = ramp(512, 256), ring(shift, X, X)
+    several = jax.jit(lambda x, zeros: [call(x @ zeros + x + n, x) for n in range(6)])
+    pending = [several(x + 10 * run, np.zeros((256, 256), np.float32)) for run in range(40)]
+    for run, results in enumerate(pending):
+        assert_array_equal(results, [np.roll(x, 128, 0) + 10 * run + n for n in range(6)])
 
 
 @pytest.mark.parametrize(

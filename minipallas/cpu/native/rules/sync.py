@@ -27,12 +27,17 @@ from .arithmetic import combine
 from .registry import BACKEND, emits
 
 
+def _is_for_this_core(op: Op, target: Target) -> str | None:
+    is_other = op.params["has_core"] and op.operands[-1].constant != 0
+    return "it addresses another core" if is_other else None
+
+
 def _can_copy(op: Op, target: Target) -> str | None:
     if op.params["add"] and op.params["has_device"]:
         return "it adds to memory on another device"
     if op.params["add"] and op.operands[0].dtype not in INTEGERS | FLOATS:
         return f"it adds {op.operands[0].dtype}"
-    return None
+    return _is_for_this_core(op, target)
 
 
 def _is_sent(context: Emitter, op: Op) -> bool:
@@ -65,7 +70,7 @@ def _wait(
         _increase(context, sem, code.binary("sub", integer(0, "i32"), amount))
 
 
-@emits("semaphore_signal")
+@emits("semaphore_signal", guard=_is_for_this_core)
 def semaphore_signal(context: Emitter, op: Op, sem: Window, amount: Array, *_: Array) -> None:
     if _is_sent(context, op):
         return messages.send_signal(context, op, sem, context.scalar(amount))
