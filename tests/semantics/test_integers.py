@@ -12,7 +12,6 @@ from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from tests.helpers import copy_kernel, elementwise, every_mode, i32, ramp
 
-pytestmark = pytest.mark.quick
 X = ramp(8, 128, dtype=np.int32) + 5
 TOP = 2**31 - 1
 
