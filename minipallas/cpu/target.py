@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -16,18 +16,17 @@ from ..core.launch import Launch
 from ..lowering.backends import target_for
 from ..lowering.ir import Kernel
 from ..lowering.matrix import CapabilityMatrix
-from ..lowering.passes.axis_splitting import split_axis
 from ..lowering.passes.snapshots import snapshot_stale_inputs
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from ..lowering.table import Overlay, has_ops_for
 from ..lowering.target import Target
+from .axes import split_axes
 from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
 from .checked.races import CopyChecks, WriteChecks, has_copies
 from .checked.taint import TaintChecks
 from .devices.remote import lower_sync
 from .hints import HintLowering
-from .instrument import Instrumenter
 from .native.target import NativeTarget, native_target
 from .options import Options
 from .paths import why_not_native
@@ -79,25 +78,22 @@ class CpuTarget(Target):
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         options = self.options
 
-        def running(instrumenter: type[Instrumenter]) -> Callable[[Kernel], Kernel]:
-            return lambda kernel: instrumenter(kernel, options).run()
-
         if options.as_tpu:
             yield Check(lambda kernel, _: tpu_problems(kernel, options))
         yield Legalise()
         if options.skips_floats:
-            yield Pass("floats", running(FloatSkipping))
+            yield Pass("floats", FloatSkipping.as_pass(options))
         if options.cores > 1:
-            yield Pass("cores", running(CoreSwitching))
+            yield Pass("cores", CoreSwitching.as_pass(options))
         yield Pass("sync", functools.partial(lower_sync, options=options), has_ops_for("sync"))
-        yield Pass("hints", running(HintLowering), has_ops_for("hints"))
+        yield Pass("hints", HintLowering.as_pass(options), has_ops_for("hints"))
         if options.checked:
-            yield Pass("bounds", running(BoundsChecks))
-        yield Pass("copies", running(CopyChecks), has_copies)
+            yield Pass("bounds", BoundsChecks.as_pass(options))
+        yield Pass("copies", CopyChecks.as_pass(options), has_copies)
         if options.check_races:
-            yield Pass("races", running(WriteChecks))
+            yield Pass("races", WriteChecks.as_pass(options))
         if options.check_unwritten:
-            yield Pass("taint", running(TaintChecks))
+            yield Pass("taint", TaintChecks.as_pass(options))
         yield Pass("views", bypass_views)
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
@@ -123,11 +119,7 @@ class CpuTarget(Target):
         def programs_at_once(each: Kernel) -> int:
             return math.prod(each.grid[axis].size or 1 for axis in self._plan(each).vectorised)
 
-        for axis in () if self.options.checked else reversed(range(len(kernel.grid))):
-            split = split_axis(kernel, axis)
-            if split is not None and programs_at_once(split) > programs_at_once(kernel):
-                kernel = split
-        return kernel
+        return kernel if self.options.checked else split_axes(kernel, programs_at_once)
 
     def _fit_blocks(self, kernel: Kernel) -> Kernel:
         sizes = (pair for b in kernel.buffers for pair in zip(b.array.shape, b.block_shape))

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 120.0
 
 @dataclasses.dataclass(frozen=True)
 class Message:
-    """Adds `amount` to a semaphore, after the copy of `site` (if not -1) has stored `payload`."""
+    """Adds `amount` to a semaphore, after `payload` has been stored as `site` says (if not -1)."""
 
     amount: int
     site: int = -1
@@ -32,7 +32,7 @@ class _Run:
     )
     waiting: set[tuple[int, Hashable]] = dataclasses.field(default_factory=set)
     left: set[int] = dataclasses.field(default_factory=set)
-    failure: MinipallasError | None = None
+    failure: BaseException | None = None
 
 
 class Mailbox:
@@ -44,6 +44,11 @@ class Mailbox:
         self._runs: dict[int, _Run] = collections.defaultdict(_Run)
         self._finished_runs = [0] * devices
         self._received: dict[int, Message] = {}
+
+    @property
+    def is_between_runs(self) -> bool:
+        """Whether every device has left the same number of runs."""
+        return len(set(self._finished_runs)) == 1
 
     def _run(self, device: int) -> _Run:
         return self._runs[self._finished_runs[device]]
@@ -84,7 +89,7 @@ class Mailbox:
         """That of the message that `device` received last."""
         return self._received.pop(device).payload
 
-    def leave(self, device: int, failure: MinipallasError | None = None) -> list[Any]:
+    def leave(self, device: int, failure: BaseException | None = None) -> list[Any]:
         """Ends the device's run. The last to leave gets the keys of messages that nobody took."""
         with self._changed:
             run = self._run(device)

@@ -13,12 +13,14 @@ from jax import lax
 
 from ...core.hostcall import host_call
 from ...lowering.ir import Buffer, Kernel
+from ..devices.arrivals import Arrivals
 from ..options import Options
 from . import runtime
 from .elements import is_nibble, is_signed
 from .emitter import FAULT_DETAILS, Fault
+from .links import Link, close_link, open_link
 from .machines import Machine
-from .module import build_module
+from .module import Module, build_module
 from .padding import PaddedBuffer
 from .schedule import Schedule
 from .signature import Signature
@@ -33,6 +35,8 @@ def launch(
     bounds = [jnp.asarray(bound, np.int32) for bound in arrays[: kernel.num_dynamic_bounds]]
     names = tuple(name for name, _ in kernel.mesh)
     device = lax.axis_index(names) if names and kernel.uses_the_mesh else np.int32(0)
+    if module.services:
+        device = _connect(Arrivals.of(kernel).devices, module, device)
     record = jnp.full(1 + FAULT_DETAILS + len(kernel.grid), _costly_zero())
     operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
     given = [_as_given(buffer, array) for buffer, array in operands]
@@ -43,7 +47,9 @@ def launch(
         runtime.CUSTOM_CALL_TARGET, [record, *types], input_output_aliases=signature.aliases
     )
     record, *results = call(*bounds, device, record, *given, module=module.text)
-    if module.faults:
+    if module.services:
+        _disconnect(device, record)
+    elif module.faults:
         lax.cond(record[0] != 0, lambda: _report(module.faults, record), lambda: None)
     return list(map(_as_returned, kernel.outputs, results))
 
@@ -80,10 +86,26 @@ def _carrier(dtype: np.dtype) -> np.dtype:
 
 def _report(faults: Sequence[Fault], record: Any) -> None:
     def fail(words: np.ndarray) -> list[np.ndarray]:
-        number, *rest = words.tolist()
-        fault, place = faults[number - 1], f"at grid point {tuple(rest[FAULT_DETAILS:])}"
-        problem = fault.error(place, *rest[:FAULT_DETAILS])
-        problem.location = fault.location
-        raise problem
+        raise faults[words[0] - 1].problem(words)
 
     host_call(fail, [record], [])
+
+
+def _connect(devices: int, module: Module, device: Any) -> Any:
+    """The device's number, and the ticket of a new link."""
+
+    def connect(number: np.ndarray) -> list[np.ndarray]:
+        return [np.array([number, open_link(Link(int(number), devices, module.services))])]
+
+    return host_call(connect, [device], [jax.ShapeDtypeStruct((2,), np.int32)])[0]
+
+
+def _disconnect(connection: Any, record: Any) -> None:
+    """Raises the link's failure, if any. The `record` only makes this come after the kernel."""
+
+    def disconnect(numbers: np.ndarray, _: np.ndarray) -> list[np.ndarray]:
+        if failure := close_link(int(numbers[1])).failure:
+            raise failure
+        return []
+
+    host_call(disconnect, [connection, record], [])

@@ -16,10 +16,12 @@ from ...lowering.analysis.linear import Linear
 from ...lowering.emission import emit_op
 from ...lowering.ir import Bounds, Op, Region, Value
 from ...lowering.ir.indexing import all_written, views_written
+from ..devices.arrivals import Arrivals
 from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
 from .copies import copy
+from .links import FAILED, HOST_WORDS, Link, Service, bytes_at
 from .positions import Positions
 from .prefetch import COSTLY, Upcoming, fetching
 from .usage import Usage
@@ -41,6 +43,13 @@ class Fault:
     error: Callable[..., MinipallasError]
     location: Location | None
 
+    def problem(self, record: np.ndarray, where: str = "") -> MinipallasError:
+        """`record` has the fault's number, its details and the grid point."""
+        details, point = (x.tolist() for x in np.split(record[1:], [FAULT_DETAILS]))
+        problem = self.error(f"at grid point {tuple(point)}{where}", *details)
+        problem.location = self.location
+        return problem
+
 
 class Emitter:
     """The `context` of the native rules. An operand is an `Array`, or a `Window` for a ref.
@@ -48,18 +57,22 @@ class Emitter:
     Attributes:
         point, sizes: the index along each axis of the grid, and its size.
         device: this device's position in its mesh.
+        ticket: names the call's `Link`, through which the code asks the host for `services`.
         upcoming: what the step has yet to prefetch.
         peak: the bytes of workspace that each thread needs.
     """
 
-    def __init__(self, code: Code, usage: Usage, workspace: Reg, record: Reg) -> None:
+    def __init__(
+        self, code: Code, usage: Usage, arrivals: Arrivals, workspace: Reg, record: Reg
+    ) -> None:
         self.code, self.positions = code, Positions(code)
         self.accessor = Accessor(self.positions, workspace)
-        self.usage = usage
+        self.usage, self.arrivals = usage, arrivals
         self.values: dict[Value, Array | Window] = {}
         self.point: list[Reg] = []
         self.sizes: list[Reg] = []
-        self.device = integer(0, "i32")
+        self.device = self.ticket = integer(0, "i32")
+        self.services: list[Service] = []
         self.faults: list[Fault] = []
         self.upcoming: list[Upcoming] = []
         self.peak = SPARE_BYTES
@@ -126,6 +139,8 @@ class Emitter:
         Those of outer regions were stored before the op that holds this one.
         """
         roots = {view.root for view in views_written(op)}.union(*map(all_written, op.regions))
+        if self.arrivals.may_land_in(op):
+            roots.update(self.arrivals.targets)
         windows = (self.values.get(root) for root in roots)
         written = {window.memory for window in windows if isinstance(window, Window)}
         for value in self._own[-1] if written else ():
@@ -203,15 +218,36 @@ class Emitter:
         is_shared = any(window.memory in other.memories for other in others)
         return value in self._own[-1] and self.usage.last[value] is op and not is_shared
 
-    # Faults
+    # Leaving the code
+
+    def host(self, service: Service, *words: Reg) -> Reg:
+        """Calls `service` with integers or addresses, for an int32. If it raises, the call ends."""
+        code = self.code
+        self.services.append(service)
+        given = [
+            code.cast("ptrtoint" if word.kind == "ptr" else "sext", word, "i64")
+            for word in (self.ticket, integer(len(self.services) - 1), *words)
+        ]
+        arguments = ", ".join(map(str, [*given, *[integer(0)] * (HOST_WORDS - len(words))]))
+        result = code.impure(f"call i64 @call_host({arguments})", "i64")
+        with code.when(code.binary("icmp eq", result, FAILED)):
+            code.leave("ret i1 true")
+        return code.cast("trunc", result, "i32")
 
     def fail(
         self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg
     ) -> None:
         """Ends the call if `wrong` holds. Details are int32."""
-        self.faults.append(Fault(error, op.location))
+        self.faults.append(fault := Fault(error, op.location))
         blanks = [integer(0, "i32")] * (FAULT_DETAILS - len(details))
         words = [integer(len(self.faults), "i32"), *details, *blanks, *self.point]
+        size = 4 * len(words)
+
+        def tell_the_others(link: Link, address: int, *_: int) -> None:
+            raise fault.problem(bytes_at(address, size).view(np.int32), f" on device {link.device}")
+
         with self.code.when(wrong):
             self.code.line(f"call void @note_fault({', '.join(map(str, [self._record, *words]))})")
+            if self.arrivals.senders:
+                self.host(tell_the_others, self._record)
             self.code.leave("ret i1 true")

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from ...core.specs import Element
 from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
-from ...lowering.ir import Buffer, Kernel, Value
+from ...lowering.ir import Buffer, Kernel, Region, Value
+from ..devices.arrivals import Arrivals
 from ..options import ZEROED
 from ..work import work_of
+from . import links
 from .access import NOWHERE_DEFINITION
 from .arrays import filled
 from .assembly import Code, Reg, integer
 from .elements import literal
 from .emitter import FAULT_DETAILS, Emitter, Fault
 from .machines import Machine
+from .messages import expose_targets
 from .positions import every_position
 from .prefetch import fetch_now, following
 from .runtime import program_text
@@ -30,39 +34,56 @@ from .windows import Memory, Window
 # Waking a thread takes about as long as this much work.
 _WORK_PER_THREAD = 1 << 19
 _STEPS_AHEAD = 4
+# Scratch starts as NaN up to this many bytes, so that a read of what nobody wrote shows. Beyond
+# them, a page costs nothing until the kernel touches it.
+_MOST_FILLED = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Module:
     text: str
     faults: tuple[Fault, ...]
+    services: tuple[links.Service, ...]
 
 
 def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module:
     code, signature = Code(machine), Signature.of(kernel, schedule)
+    arrivals = Arrivals.of(kernel)
     steps = (*(buffer.index_map for buffer in kernel.buffers), kernel.body)
     with code.function("internal i64 @count", "ptr") as (table,):
-        code.line(f"ret {_count(code, _sizes(code, kernel, table), schedule.shared)}")
+        count = _count(code, _sizes(code, kernel, table), schedule.shared)
+        # Other devices must hear that this one has ended, even if its grid is empty.
+        code.line(f"ret {integer(1) if arrivals.senders else count}")
     with code.function("internal i1 @run", "ptr", "ptr", "i64", "i64") as parameters:
         table, workspace, first, end = parameters
         device, record = (_entry(code, table, kernel.num_dynamic_bounds + n) for n in range(2))
         bases = {buffer: _entry(code, table, place) for buffer, place in signature.places.items()}
-        emitter = Emitter(code, Usage(*steps), workspace, record)
+        emitter = Emitter(code, Usage(*steps), arrivals, workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
         whole = _whole_arrays(emitter, kernel, bases)
-        filled_bytes = emitter.peak
+        filled_bytes = min(emitter.peak, _MOST_FILLED)
+        if arrivals.senders:
+            code.define(links.DECLARATION)
+            emitter.ticket = code.impure(f"load i32, {code.advance(device, integer(4))}", "i32")
+            site, execution = (_entry(code, table, number) for number in (-2, -1))
+            emitter.host(lambda link, *words: link.enter(words[:2]), site, execution)
+            expose_targets(emitter, kernel)
         zeroed = [x for x in kernel.with_role("scratch") if x.ref.space in ("semaphore", ZEROED)]
         with code.loop(first, end) as program:
             _clear(emitter, [whole[buffer] for buffer in zeroed])
             with _steps(emitter, schedule.shared, program):
                 _run_step(emitter, kernel, whole)
+        if arrivals.senders:
+            emitter.host(lambda link, *_: link.leave())
         code.line("ret i1 false")
     code.define(NOWHERE_DEFINITION)
     _define_note_fault(code, len(kernel.grid))
     threads = max(1, min(work_of(kernel).total // _WORK_PER_THREAD, 2**31))
-    text = program_text(machine, code.text(), emitter.peak, filled_bytes, threads)
-    return Module(text, tuple(emitter.faults))
+    text = program_text(
+        machine, code.text(), emitter.peak, filled_bytes, 0 if arrivals.senders else threads
+    )
+    return Module(text, tuple(emitter.faults), tuple(emitter.services))
 
 
 def _entry(code: Code, table: Reg, number: int) -> Reg:
@@ -93,7 +114,8 @@ def _whole_arrays(
     emitter: Emitter, kernel: Kernel, bases: dict[Buffer, Reg]
 ) -> dict[Buffer, Window]:
     whole: dict[Buffer, Window] = {}
-    for buffer in kernel.buffers:
+    scratch = sorted(kernel.with_role("scratch"), key=_bytes)  # The small ones get filled.
+    for buffer in (*kernel.operands, *kernel.outputs, *scratch):
         array = buffer.array
         if buffer.alias is not None:
             whole[buffer] = whole[kernel.buffers[buffer.alias]]
@@ -103,6 +125,10 @@ def _whole_arrays(
             whole[buffer] = emitter.temporary(array.shape, array.dtype, is_ref=True)
         emitter.values[buffer.ref] = whole[buffer]  # Index maps see the prefetched ones whole.
     return whole
+
+
+def _bytes(buffer: Buffer) -> int:
+    return math.prod(buffer.array.shape) * buffer.array.dtype.itemsize
 
 
 def _clear(emitter: Emitter, windows: Sequence[Window]) -> None:
@@ -132,7 +158,7 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
             blocks[buffer.ref] = _block(emitter, buffer, whole[buffer])
     fastest = max((axis for axis, size in enumerate(kernel.sizes) if size != 1), default=None)
     moving = [x for x in kernel.buffers if x.ref in blocks and fastest in axes_used(x.index_map)]
-    chosen = [x for x in moving if any(op.name == "load" for op in x.index_map.walk())]
+    chosen = [x for x in moving if _can_look_ahead(x.index_map)]
     if chosen and fastest is not None:
         _fetch_ahead(emitter, fastest, {x: whole[x] for x in chosen})
     emitter.values |= blocks
@@ -143,6 +169,12 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
     )
     emitter.upcoming = list(filter(None, guesses))
     emitter.run(kernel.body)
+
+
+def _can_look_ahead(index_map: Region) -> bool:
+    """Whether it reads a table, and can neither fail nor hang if it runs before its step."""
+    names = {op.name for op in index_map.walk()}
+    return "load" in names and names.isdisjoint(("while", "debug_check"))
 
 
 def _fetch_ahead(emitter: Emitter, axis: int, arrays: dict[Buffer, Window]) -> None:
