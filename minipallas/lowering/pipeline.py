@@ -137,6 +137,8 @@ class Pipeline:
         return kernel
 
     def refuse(self, problem: MinipallasError) -> None:
+        if (kernel := self.stages.get("import")) is not None:
+            problem.remedy = self.target.better_remedy(problem, kernel) or problem.remedy
         if not self._collect:
             raise problem
         if not any(str(problem) == str(earlier) for earlier in self.problems):

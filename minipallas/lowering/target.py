@@ -63,6 +63,10 @@ class Target:
         """The target that takes over a kernel which this one refuses, if any does."""
         return None
 
+    def better_remedy(self, problem: MinipallasError, kernel: Kernel) -> str | None:
+        """One that takes the whole kernel, as it was imported, to find."""
+        return None
+
     def takes(self, compiler_params: Any) -> bool:
         return compiler_params is None or not self.is_chip or compiler_params.backend == self.name
 

@@ -98,6 +98,7 @@ class Ref:
         locate: takes a position for each of the ref's dimensions.
         packed: whether two 4-bit elements share each byte.
         as_bytes: for a packed ref whose rows start on bytes, the ref of those bytes.
+        pieces: if each element is made of several narrower ones, a ref for each, the lowest first.
     """
 
     pointer: b.Value
@@ -105,6 +106,7 @@ class Ref:
     locate: Callable[[Sequence[Position]], Located]
     packed: bool = False
     as_bytes: Ref | None = None
+    pieces: tuple[Ref, ...] = ()
 
     def view(self, locate: Callable[[Sequence[Position]], Located]) -> Ref:
         return dataclasses.replace(self, locate=locate, as_bytes=None)

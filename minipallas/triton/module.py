@@ -56,6 +56,8 @@ class Context:
         self.device_id: b.Value = None
         self.location = functools.cache(_location)
         self._signature, self._grid = signature, LaunchGrid.of(kernel)
+        casts = (op for op in kernel.body.walk() if op.name == "ref_bitcast")
+        self._splits_elements = any(op.result.size > op.operands[0].size for op in casts)
         self._values: dict[Value, Any] = {}
 
     def emit_region(self, region: Region, args: Sequence[Any] = ()) -> list[Any]:
@@ -126,6 +128,7 @@ class Context:
         pointer, array = pointers[position], self._signature.parameters[position]
         # A block may overhang its array by its own size, and its lanes be padded to twice that.
         reach = math.prod(array.shape) + 2 * math.prod(buffer.block_shape)
+        reach *= array.dtype.itemsize if self._splits_elements else 1
         dtype = b.INT32 if reach < 2**31 else b.INT64
         if buffer.role == "scratch":
             number = b.resize_integer(self._grid.program_number(), dtype, signed=True)

@@ -14,21 +14,25 @@ import numpy as np
 from jax import lax
 
 from ..core import hostcall, settings
+from ..core.errors import MemoryLimitError, MinipallasError
 from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
 from ..lowering.passes.dtype_checks import untouched_dtypes
 from ..lowering.passes.grid_loops import loop_over_ordered_axes
 from ..lowering.passes.local_dma import has_semaphores, lower_local_dma
-from ..lowering.passes.loop_ends import peel_branches, sink_results
+from ..lowering.passes.loop_ends import hoist_loads, peel_branches, sink_results, trim_idle_rounds
 from ..lowering.passes.promotion import promote_scratch
+from ..lowering.passes.repeated_lanes import drop_repeated_lanes
 from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
+from .block_advice import smaller_blocks
 from .grid import LaunchGrid
 from .hardware import Gpu
 from .language.gpus import get_gpu_info
+from .language.params import CompilerParams
 from .module import build_module, function_name
 from .passes import limits, ordering
 from .passes.aliases import separate_stale_inputs
@@ -54,6 +58,12 @@ class TritonTarget(Gpu):
             return "Pass the real and imaginary parts as two arrays."
         return "Convert it outside the kernel to a dtype of at least 8 bits, such as bfloat16."
 
+    def better_remedy(self, problem: MinipallasError, kernel: Kernel) -> str | None:
+        if not isinstance(problem, MemoryLimitError) or problem.memory == limits.SCRATCH_MEMORY:
+            return None
+        is_for_triton = isinstance(kernel.compiler_params, CompilerParams)
+        return None if is_for_triton else smaller_blocks(kernel, self)
+
     def takes(self, compiler_params: Any) -> bool:
         """A TPU's say which axes are parallel. The rest of them tune a TPU, and change no value."""
         return True
@@ -67,6 +77,9 @@ class TritonTarget(Gpu):
         def is_ported(kernel: Kernel) -> bool:
             return is_for_a_tpu or is_ordered(kernel)
 
+        def hoist(kernel: Kernel) -> Kernel:
+            return hoist_loads(kernel, tuning.room_for_early_loads(kernel, self))
+
         room = 4 * capabilities.REGISTERS
         loops = functools.partial(
             loop_over_ordered_axes, most_bytes=room, keeps_padding=is_for_a_tpu
@@ -74,12 +87,15 @@ class TritonTarget(Gpu):
         return [
             Check(limits.check_call),
             Pass("dma", lower_local_dma, when=has_semaphores),
+            Pass("lanes", drop_repeated_lanes, when=lambda kernel: is_for_a_tpu),
             Legalise(),
             Check(untouched_dtypes),
             Pass("order", ordering.order_axes, when=ordering.has_several_steps),
             Pass("aliases", separate_stale_inputs, when=lambda kernel: kernel.aliases),
             Pass("loops", loops, when=is_ported),
             Pass("peel", peel_branches, when=is_ordered),
+            Pass("trim", trim_idle_rounds, when=is_ordered),
+            Pass("hoist", hoist, when=is_ordered),
             Pass("promote", functools.partial(promote_scratch, most_bytes=room), when=is_ported),
             Pass("sink", sink_results, when=is_ordered),
             Pass("simplify", simplify, when=is_ported),

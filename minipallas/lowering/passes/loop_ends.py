@@ -1,29 +1,43 @@
-"""Moves out of a loop what only its first or its last round does.
+"""Moves out of a loop what not every round needs to do.
 
-A kernel for an ordered grid sets up under `pl.when(k == 0)` and finishes under a test for the last
-step. Out of the way, those leave a loop of loads and arithmetic, which a compiler can pipeline.
+A kernel for an ordered grid sets up under `pl.when(k == 0)`, finishes under a test for the last
+step, skips the steps that are masked out, and loads the same block again and again. Without all
+that, a loop of loads and arithmetic is left, which a compiler can pipeline.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jax import lax
 
+from ..analysis import intervals
+from ..analysis.arithmetic import BOOL
 from ..analysis.assumptions import Assumptions
 from ..analysis.forms import Forms
-from ..analysis.integers import bounds_of
-from ..analysis.linear import Linear
-from ..analysis.variation import memory_of
+from ..analysis.integers import between, bounds_of
+from ..analysis.linear import Atom, Computed, Linear
+from ..analysis.variation import Variation, memory_of
 from ..ir import Kernel, Op, Region, Trait, Value
 from ..ir.definition import FOREIGN
-from ..ir.indexing import views_read, views_written
+from ..ir.indexing import all_written, views_read, views_written
 from ..rewriter import Rewriter
 
 
 def peel_branches(kernel: Kernel) -> Kernel:
     """Moves such branches, if they commute with the ops that they pass."""
     return _Peeler(kernel).run()
+
+
+def trim_idle_rounds(kernel: Kernel) -> Kernel:
+    """If a loop only acts under a condition that holds for one range of rounds, runs just those."""
+    return _Trimmer(kernel).run()
+
+
+def hoist_loads(kernel: Kernel, most_bytes: int) -> Kernel:
+    """Loads ahead of a loop, up to `most_bytes`, what is the same in every round."""
+    return _Hoister(kernel, most_bytes).run()
 
 
 def sink_results(kernel: Kernel) -> Kernel:
@@ -33,6 +47,17 @@ def sink_results(kernel: Kernel) -> Kernel:
 
 def _always_runs(op: Op) -> bool:
     return op.name == "for" and bounds_of(op.operands[0])[1] < bounds_of(op.operands[1])[0]
+
+
+def _constant_refs(kernel: Kernel) -> set[Value]:
+    """The operands whose arrays nothing writes."""
+    memory = memory_of(kernel)
+    written = {memory.get(ref, ref) for ref in all_written(kernel.body)}
+    return {x.ref for x in kernel.operands} - written
+
+
+def _is_a_when(op: Op) -> bool:
+    return op.name == "cond" and not op.results and len(op.regions) == 2 and not op.regions[0].ops
 
 
 def _within(op: Op) -> list[Op]:
@@ -99,7 +124,7 @@ class _Peeler(Rewriter):
         return moved
 
     def _runs_only_if(self, op: Op, test: Linear) -> bool:
-        if op.name != "cond" or op.results or len(op.regions) != 2 or op.regions[0].ops:
+        if not _is_a_when(op):
             return False
         condition = self._forms.of(op.operands[0])
         known = Assumptions().given([(condition, 1)])
@@ -130,6 +155,105 @@ class _Peeler(Rewriter):
             if not is_usual or op.has(Trait.ATOMIC) or op.params.get("volatile"):
                 writes.add(None)
         return reads, writes
+
+
+class _Trimmer(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._forms, self._variation = Forms(kernel), Variation(kernel)
+        self._constant_refs = _constant_refs(kernel)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name != "for" or op.results:
+            return self.copy(op, operands)
+        body = op.regions[0]
+        acts = [x for x in body.ops if x.effectful]
+        if len(acts) != 1 or not _is_a_when(branch := acts[0]):
+            return self.copy(op, operands)
+        if not self._holds_for_one_range(self._forms.of(branch.operands[0]), op):
+            return self.copy(op, operands)
+        test = _sources(body, branch.operands)[0]
+        read = (view for each in test for x in _within(each) for view in views_read(x))
+        if not all(view.root in self._constant_refs for view in read):
+            return self.copy(op, operands)
+        limits = self._range_where(body, test, branch.operands[0], *operands)
+        at = body.ops.index(branch)
+        ops = [*body.ops[:at], *branch.regions[1].ops]
+        self.location = op.location
+        return self.copy(op, limits, regions=(self.rewrite_region(Region(body.args, ops, ())),))
+
+    def _holds_for_one_range(self, condition: Linear, loop: Op) -> bool:
+        """Whether it is a conjunction of comparisons of sums that are linear in the counter."""
+
+        def is_steady(atom: Atom) -> bool:
+            return loop not in self._variation.of_atom(atom)
+
+        counter, pending = self._forms.of(loop.regions[0].args[0]).atom, [condition]
+        while pending:
+            form = pending.pop()
+            if all(map(is_steady, form.terms)):
+                continue
+            atom = form.atom or (Linear(1) - form).atom
+            if not isinstance(atom, Computed):
+                return False
+            if atom.name == "and" and atom.type == BOOL and form.atom:
+                pending += atom.args
+            elif atom.name != "lt" or not all(
+                x is counter or is_steady(x) for x in atom.args[0].terms
+            ):
+                return False
+        return True
+
+    def _range_where(
+        self, body: Region, test: list[Op], condition: Value, lower: Value, upper: Value
+    ) -> Sequence[Value]:
+        """Finds it with a loop over scalars, which costs little beside the rounds themselves."""
+        counter, first, end = self.like(body.args[0]), Value(lower.type), Value(lower.type)
+        self.mapping[body.args[0]] = counter
+        with self.region([counter, first, end]) as search:
+            self.rewrite_ops(test)
+            search.results = tuple(
+                self.call(_widened, *self.lookup([condition]), counter, first, end)
+            )
+        limits = self.add("for", [lower, upper, upper, lower], [lower.type] * 2, regions=[search])
+        for limit in limits:
+            limit.facts = between(*intervals.union(bounds_of(lower), bounds_of(upper)))
+        return limits
+
+
+def _widened(holds: Any, counter: Any, first: Any, end: Any) -> tuple[Any, Any]:
+    holds = holds.astype(bool)
+    return lax.select(holds, lax.min(first, counter), first), lax.select(holds, counter + 1, end)
+
+
+class _Hoister(Rewriter):
+    def __init__(self, kernel: Kernel, most_bytes: int) -> None:
+        super().__init__(kernel)
+        self._room, self._constant_refs = most_bytes, _constant_refs(kernel)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name != "for":
+            return self.copy(op, operands)
+        body, early = op.regions[0], []
+        inner = {x for each in body.ops for x in each.results}
+        for load in body.ops:
+            if self._is_safe_anywhere(load) and load.operands[0] not in inner:
+                size = load.result.size * load.result.dtype.itemsize
+                if size <= self._room:
+                    self._room -= size
+                    early.append(load)
+        self.rewrite_ops(early)
+        rest = Region(body.args, [x for x in body.ops if x not in early], body.results)
+        self.location = op.location
+        return self.copy(op, operands, regions=(self.rewrite_region(rest),))
+
+    def _is_safe_anywhere(self, op: Op) -> bool:
+        """Whether it loads a static part of a block that nothing writes, so even with no rounds."""
+        if op.name != "load" or op.effectful or len(op.operands) > 1:
+            return False
+        ref = op.operands[0]
+        is_a_block = all(view.name == "ref_block" for view in ref.views)
+        return is_a_block and ref.root in self._constant_refs
 
 
 class _Sinker(Rewriter):

@@ -14,6 +14,7 @@ from ..builder import padded
 from ..grid import MOST_ON_X, LaunchGrid
 from ..hardware import Gpu
 
+SCRATCH_MEMORY = "scratch memory"
 _MOST_SCRATCH_BYTES = 1 << 32
 
 
@@ -68,7 +69,7 @@ def check_sizes(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
         yield errors.MemoryLimitError(
             target=target.label,
             limit=f"{_MOST_SCRATCH_BYTES >> 30} GiB",
-            memory="scratch memory",
+            memory=SCRATCH_MEMORY,
             needed=f"{programs * each / 2**30:.1f} GiB",
             detail=f"{each} bytes for each of {programs} programs",
             remedy="Keep intermediate results in values instead of refs.",

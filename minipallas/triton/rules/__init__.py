@@ -1,6 +1,6 @@
 """Triton's entries in the dispatch table, by family of op."""
 
-from . import arithmetic, casts, control, dots, hints, library, memory, reductions, shapes
+from . import arithmetic, casts, control, dots, hints, library, memory, reductions, shapes, views
 
 __all__ = [
     "arithmetic",
@@ -12,4 +12,5 @@ __all__ = [
     "memory",
     "reductions",
     "shapes",
+    "views",
 ]

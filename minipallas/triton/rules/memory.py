@@ -1,4 +1,4 @@
-"""Loads, stores, atomics and views of refs."""
+"""Loads, stores and atomics."""
 
 from __future__ import annotations
 
@@ -6,26 +6,25 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...core import compat
 from ...core.dtypes import is_float
-from ...core.helpers import strides_from_shape
 from ...lowering import table
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.ir import ArrayType, Op, Trait, names_with
-from ...lowering.ir.indexing import Access, Index, Point, Range
+from ...lowering.ir import Op, Trait, names_with
+from ...lowering.ir.indexing import Access, Index, Range
 from .. import builder as b
-from ..addressing import Located, Position, Ref, linear, pointer_as, window
+from ..addressing import Position, Ref, pointer_as
 from ..bindings import arith, ir, tt
 from ..builder import Value
 from ..module import Context
 from ..visibility import barrier
 from .arithmetic import compare
 from .registry import TARGET, any_dtype_emitter, emitter, only_if, reject
+from .views import is_in_pieces
 
 _HINTS = {
     "cache_modifier": (".ca", ".cg", ".cv"),
@@ -93,8 +92,37 @@ def _read(op: Op, pointers: Value, mask: Value | None, other: Value | None = Non
 def _load(context: Context, op: Op, *operands: Any) -> Value:
     if operands[0].packed:
         return _load_nibbles(op, Access.unpack(operands, op.params))
+    if operands[0].pieces:
+        access = Access.unpack(operands, op.params)
+        value = _load_pieces(op, access)
+        return value if access.other is None else arith.select(access.mask, value, access.other)
     access, pointers, mask = _address(op, operands)
     return _read(op, pointers, mask, access.other)
+
+
+def _pieces(op: Op, access: Access) -> Iterator[tuple[Value, Value | None, int]]:
+    """For each piece of an access's elements: its pointers, its mask, and its lowest bit."""
+    width = 8 * op.operands[0].dtype.itemsize // len(access.ref.pieces)
+    for number, piece in enumerate(access.ref.pieces):
+        offset, mask = _locate(piece, access.index, Access.of(op).index, access.mask)
+        yield piece.pointers(offset, access.index.shape), mask, number * width
+
+
+def _load_pieces(op: Op, access: Access) -> Value:
+    parts = []
+    for pointers, mask, lowest in _pieces(op, access):
+        bits = b.resize_integer(_read(op, pointers, mask), signed_dtype(op.result.dtype), False)
+        parts.append(arith.shli(bits, b.full_like(bits, lowest)))
+    return b.bitcast(functools.reduce(arith.ori, parts), op.result.dtype)
+
+
+def _store_pieces(op: Op, access: Access) -> None:
+    dtype = op.operands[0].dtype
+    bits = b.bitcast(access.values[0], signed_dtype(dtype))
+    narrow = np.dtype(f"i{dtype.itemsize // len(access.ref.pieces)}")
+    for pointers, mask, lowest in _pieces(op, access):
+        part = b.resize_integer(arith.shrui(bits, b.full_like(bits, lowest)), narrow, False)
+        tt.store(pointers, part, mask=mask, **_cache_options(op))
 
 
 def _load_nibbles(op: Op, access: Access) -> Value:
@@ -134,8 +162,16 @@ def _halved(index: Index) -> Index:
     )
 
 
-@any_dtype_emitter("store", "swap", guard=_knows_the_hints)
+def _is_one_access(op: Op, target: Any) -> str | None:
+    return _has_whole_elements(op, target) or _knows_the_hints(op, target)
+
+
+@any_dtype_emitter("store", guard=_knows_the_hints)
+@any_dtype_emitter("swap", guard=_is_one_access)
 def _store(context: Context, op: Op, *operands: Any) -> Value | None:
+    if operands[0].pieces:
+        _store_pieces(op, Access.unpack(operands, op.params))
+        return None
     access, pointers, mask = _address(op, operands)
     [value], old = access.values, None
     if op.name == "swap":
@@ -172,7 +208,12 @@ def _update(name: str, pointers: Value, value: Value, mask: Value | None) -> Val
     return tt.atomic_rmw(value.type, tt.RMWOp[name], pointers, value, mask=mask, **_ordering())
 
 
-@emitter("atomic", "addupdate", cell=_atomic_cell)
+def _has_whole_elements(op: Op, target: Any) -> str | None:
+    reason = "it goes through a view whose elements are made of several narrower ones"
+    return only_if(not is_in_pieces(op.operands[0]), reason)
+
+
+@emitter("atomic", "addupdate", cell=_atomic_cell, guard=_has_whole_elements)
 def _atomic(context: Context, op: Op, *operands: Any) -> Value:
     access, pointers, mask = _address(op, operands)
     [value], kind, dtype = access.values, _kind(op), op.operands[0].dtype
@@ -199,7 +240,7 @@ def _atomic(context: Context, op: Op, *operands: Any) -> Value:
     return b.bitcast(old, dtype)
 
 
-@emitter("atomic_cas")
+@emitter("atomic_cas", guard=_has_whole_elements)
 def _compare_and_swap(context: Context, op: Op, *operands: Any) -> Value:
     access, pointers, mask = _address(op, operands)
     integer = signed_dtype(op.result.dtype)
@@ -210,84 +251,6 @@ def _compare_and_swap(context: Context, op: Op, *operands: Any) -> Value:
         expected, new = (arith.select(mask, x, b.full_like(x, 0)) for x in (expected, new))
     old = tt.atomic_cas(new.type, pointer_as(pointers, integer), expected, new, **_ordering())
     return b.bitcast(old, op.result.dtype)
-
-
-# Views
-
-
-def _has_no_arrays(op: Op, target: Any) -> str | None:
-    reason = "a view made with an array of indices cannot be reshaped, transposed or bitcast"
-    return only_if(not op.params["index"].has_arrays, reason)
-
-
-@any_dtype_emitter("ref_index", guard=_has_no_arrays)
-def _index_view(context: Context, op: Op, *operands: Any) -> Ref:
-    ref, dims = operands[0], Access.unpack(operands, op.params).index.dims
-    sources: Sequence[Any] = Access.of(op).index.dims
-
-    def locate(positions: Sequence[Position]) -> Located:
-        inner = iter(positions)
-        return ref.locate(
-            [
-                ref.position(dim.index, source.index)
-                if isinstance(dim, Point)
-                else ref.position(dim.start, source.start) + next(inner) * source.stride  # type: ignore[union-attr]
-                for dim, source in zip(dims, sources)
-            ]
-        )
-
-    return ref.view(locate)
-
-
-@any_dtype_emitter("ref_block")
-def _block_view(context: Context, op: Op, array: Ref, *indices: Value) -> Ref:
-    positions = list(map(array.position, indices, op.operands[1:]))
-    type_ = op.operands[0].type if array.packed else ArrayType(op.operands[0].shape, b.INT8)
-    return window(array.pointer, type_, op.params["block"], positions, array.index_dtype)
-
-
-@any_dtype_emitter("ref_transpose")
-def _transposed_view(context: Context, op: Op, ref: Ref) -> Ref:
-    inverse = np.argsort(op.params["permutation"])
-    return ref.view(lambda positions: ref.locate([positions[axis] for axis in inverse]))
-
-
-@any_dtype_emitter("ref_reshape")
-def _reshaped_view(context: Context, op: Op, ref: Ref) -> Ref:
-    shape = op.operands[0].shape
-
-    def locate(positions: Sequence[Position]) -> Located:
-        flat = linear(positions, op.result.shape).total(ref.index_dtype)
-        digits = [
-            arith.remui(arith.divui(flat, b.full_like(flat, stride)), b.full_like(flat, size))
-            for size, stride in zip(shape, strides_from_shape(shape))
-        ]
-        return ref.locate([Position.of(x, (0, size - 1)) for x, size in zip(digits, shape)])
-
-    return ref.view(locate)
-
-
-@any_dtype_emitter("ref_pad")
-def _padded_view(context: Context, op: Op, ref: Ref) -> Ref:
-    def locate(positions: Sequence[Position]) -> Located:
-        located = ref.locate(positions)
-        masks = (
-            x.inside(size, ref.index_dtype) for x, size in zip(positions, op.operands[0].shape)
-        )
-        return Located(located.offset, (*located.masks, *masks))
-
-    return ref.view(locate)
-
-
-def _keeps_the_width(op: Op, target: Any) -> str | None:
-    widths = {compat.itemsize_bits(value.dtype) for value in (*op.operands, op.result)}
-    reason = "a ref changes its width by the TPU's packing of rows; bitcast the loaded value"
-    return only_if(len(widths) == 1 and min(widths) >= 8, reason)
-
-
-@any_dtype_emitter("ref_bitcast", guard=_keeps_the_width)
-def _bitcast_view(context: Context, op: Op, ref: Ref) -> Ref:
-    return dataclasses.replace(ref, pointer=pointer_as(ref.pointer, op.result.dtype))
 
 
 # Allocations, and what only a TPU has

@@ -41,6 +41,14 @@ class Buffer:
         data = _pack(np.full(shape, bits.placeholder(np.dtype(dtype))))
         return cls(sim.Memory(data, np.full(data.shape, Poison.UNWRITTEN.code())), name)
 
+    def split(self, size: int) -> None:
+        """Makes each unit of its memory `size` bytes, for a pointer to less than an element."""
+        count = self.memory.data.itemsize // size
+        self.memory.data = self.memory.data.view(f"u{size}")
+        self.memory.poison = self.memory.poison.repeat(count)
+        self.writers = None if self.writers is None else self.writers.repeat(count)
+        self.inherited = None
+
     def contents(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         data, dtype = self.memory.data, np.dtype(dtype)
         if (shifts := _shifts_in_byte(dtype)) is not None:
@@ -140,23 +148,30 @@ class _Access:
             self.active = None
         addresses = program.defined(self.gather(pointer), op, "an address")
         self.buffer, self.indices = gpu.buffers[0], addresses
+        self.units = 1  # How many of `indices` each lane has.
         if not addresses.size:
             return
         first, last = int(addresses.min()), int(addresses.max())
         number = min(max(first >> _ADDRESS_BITS, 0), len(gpu.buffers) - 1)
         self.buffer, base = gpu.buffers[number], int(gpu.pointer_to(number).data)
+        if (size := pointee(op.operand_types[0]).itemsize) < self.buffer.memory.data.itemsize:
+            self.buffer.split(size)
         storage = self.buffer.memory.data
-        if pointee(op.operand_types[0]).itemsize != storage.itemsize:
-            raise program.gap(op, "through a pointer of another width than its buffer's elements")
-        if first < base or last >= base + storage.nbytes:
-            offset = ((first if first < base else last) - base) // storage.itemsize
+        self.units = size // storage.itemsize
+        if self.units > 1 and op.name not in ("tt.load", "tt.store"):
+            raise program.gap(op, "on memory that is also reached through a narrower pointer")
+        if first < base or last + size > base + storage.nbytes:
+            offset = ((first if first < base else last) - base) // size
             raise program.undefined(
                 op,
                 f"an unmasked {op.name.removeprefix('tt.')} is out of bounds: element {offset} "
-                f"of {self.buffer.name}, which has {storage.size} (program {gpu.program_id})",
+                f"of {self.buffer.name}, which has {storage.nbytes // size} "
+                f"(program {gpu.program_id})",
                 "Correct the index, or pass a mask.",
             )
         self.indices = (addresses - base) // storage.itemsize
+        if self.units > 1:
+            self.indices = (self.indices[:, None] + np.arange(self.units)).ravel()
 
     def gather(self, value: Tensor) -> Tensor:
         return value.rearrange(np.ravel if self.active is None else lambda x: x[self.active])
@@ -220,6 +235,8 @@ def _load(op: Op, program: Program) -> Step:
         if access.buffer.writers is not None:
             foreign = gpu.written_by_others(access.buffer, access.indices)
             poison = sim.merge_poison(poison, sim.poison_where(foreign, Poison.RACE, op))
+        if poison is not None and access.units > 1:
+            poison = poison.reshape(-1, access.units).max(1)
         lanes = Tensor(_from_bits(raw.data, op.type.dtype), poison)
         return access.scatter(lanes, op.type.shape, other)
 
@@ -235,6 +252,9 @@ def _store(op: Op, program: Program) -> Step:
         if not indices.size:
             return
         raw, poison = sim.unsigned(lanes.data), lanes.poison
+        if access.units > 1:
+            raw = np.ascontiguousarray(raw).view(buffer.memory.data.dtype)
+            poison = None if poison is None else poison.repeat(access.units)
         if gpu.finds_races:
             poison = sim.merge_poison(poison, _record_writer(gpu, buffer, indices, raw, op))
         buffer.memory.write(indices, Tensor(raw, poison))
