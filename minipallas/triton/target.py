@@ -21,7 +21,7 @@ from ..lowering.passes.axis_splitting import axes_text
 from ..lowering.passes.dtype_checks import untouched_dtypes
 from ..lowering.passes.grid_loops import loop_over_ordered_axes
 from ..lowering.passes.local_dma import has_semaphores, lower_local_dma
-from ..lowering.passes.loop_ends import hoist_loads, peel_branches, sink_results, trim_idle_rounds
+from ..lowering.passes.loop_ends import peel_branches, sink_results, trim_idle_rounds
 from ..lowering.passes.promotion import promote_scratch
 from ..lowering.passes.repeated_lanes import drop_repeated_lanes
 from ..lowering.passes.simplification import simplify
@@ -77,9 +77,6 @@ class TritonTarget(Gpu):
         def is_ported(kernel: Kernel) -> bool:
             return is_for_a_tpu or is_ordered(kernel)
 
-        def hoist(kernel: Kernel) -> Kernel:
-            return hoist_loads(kernel, tuning.room_for_early_loads(kernel, self))
-
         room = 4 * capabilities.REGISTERS
         loops = functools.partial(
             loop_over_ordered_axes, most_bytes=room, keeps_padding=is_for_a_tpu
@@ -95,12 +92,11 @@ class TritonTarget(Gpu):
             Pass("loops", loops, when=is_ported),
             Pass("peel", peel_branches, when=is_ordered),
             Pass("trim", trim_idle_rounds, when=is_ordered),
-            Pass("hoist", hoist, when=is_ordered),
             Pass("promote", functools.partial(promote_scratch, most_bytes=room), when=is_ported),
             Pass("sink", sink_results, when=is_ordered),
             Pass("simplify", simplify, when=is_ported),
             Legalise(only_new=True, when=lambda kernel: not all(op.rule for op in kernel.walk())),
-            Pass("barriers", insert_barriers),
+            Pass("barriers", functools.partial(insert_barriers, target=self)),
             Pass("scratch", hoist_allocations, when=has_allocations),
             Check(limits.check_sizes),
         ]

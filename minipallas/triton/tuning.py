@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
+from ..lowering.analysis.variation import Variation
 from ..lowering.ir import Kernel, Op, Trait, Value
 from .builder import padded, padded_size
 from .hardware import Gpu
@@ -20,7 +22,8 @@ _MOST_CARRIED_BYTES_PER_WARP = 32 * 64 * 4
 # More warps would leave each thread too few registers for a tensor core's accumulator.
 _MOST_WARPS_WITH_DOTS = 8
 _ROWS_OF_A_WARP_GROUP = 64
-_MOST_EARLY_BYTES = 1 << 16
+# Two for the dot at hand, and one that a later dot takes again.
+_OPERANDS_AT_ONCE = 3
 
 
 def _given(kernel: Kernel) -> CompilerParams:
@@ -60,31 +63,52 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     if stages is None:
         stages = 1 if target.is_rocm else 3
     loops = [x for x in kernel.body.walk() if x.name == "for" and not has_barrier(x.regions[0])]
+    variation = Variation(kernel) if kernel.ordered_axes else None
 
     def needed(loop: Op) -> float:
+        if variation is None:
+            return _staged_bytes(loop, stages, target)
         # Nobody has chosen the blocks of an ordered grid with a GPU's shared memory in mind.
-        others = _other_bytes(loop, stages) if kernel.ordered_axes else 0
-        return _staged_bytes(loop, stages, target) + others
+        held = _held_operands(loop, variation)
+        others = sum(map(padded_bytes, held)) + _other_bytes(loop, stages)
+        return _staged_bytes(loop, stages, target, held) + others
 
     while stages > 1 and any(needed(loop) > target.shared_memory for loop in loops):
         stages -= 1
     return stages
 
 
-def room_for_early_loads(kernel: Kernel, target: Gpu) -> int:
-    """The bytes that may be held throughout a loop, in shared memory if they go to a dot.
+def crowded_loops(kernel: Kernel, target: Gpu) -> list[Op]:
+    """The loops over a grid that have no room to hold their dots' constant operands throughout.
 
-    The largest dot keeps room for its operands twice over, as it may need them in another layout.
+    Triton loads those once, into shared memory, unless the loop has a barrier.
     """
-    dots = (op for op in kernel.body.walk() if op.name == "dot_general")
-    largest = max((sum(map(padded_bytes, op.operands)) for op in dots), default=0)
-    return min(target.shared_memory - 2 * largest, _MOST_EARLY_BYTES)
+    if not kernel.ordered_axes:
+        return []
+    variation = Variation(kernel)
+
+    def is_crowded(loop: Op) -> bool:
+        held, operands = _held_operands(loop, variation), _dot_operands(loop)
+        changing = sorted(padded_bytes(x) for x in set(map(_source, operands)) - held)
+        needed = sum(map(padded_bytes, held)) + sum(changing[-_OPERANDS_AT_ONCE:])
+        return bool(held) and needed > target.shared_memory
+
+    return [op for op in kernel.body.walk() if op.name == "for" and is_crowded(op)]
 
 
-def _staged_bytes(loop: Op, stages: int, target: Gpu) -> float:
+def _dot_operands(loop: Op) -> set[Value]:
+    return {x for op in loop.regions[0].walk() if op.name == "dot_general" for x in op.operands}
+
+
+def _held_operands(loop: Op, variation: Variation) -> set[Value]:
+    """What its dots take that is the same in every round."""
+    return {x for x in map(_source, _dot_operands(loop)) if loop not in variation.of([x])}
+
+
+def _staged_bytes(loop: Op, stages: int, target: Gpu, held: Collection[Value] = ()) -> float:
     """The shared memory in which a loop's loads wait for its dots, as XLA reports it."""
     ops = loop.regions[0].ops
-    loads = {op.result for op in ops if op.name == "load"}
+    loads = {op.result for op in ops if op.name == "load"}.difference(held)
     copies: dict[Value, float] = {}
     for dot in (op for op in ops if op.name == "dot_general"):
         # From Hopper on, large tensor core ops read their operands where they wait.
@@ -96,27 +120,14 @@ def _staged_bytes(loop: Op, stages: int, target: Gpu) -> float:
 
 
 def _other_bytes(loop: Op, stages: int) -> int:
-    """The most shared memory that a loop may need beside `_staged_bytes`.
-
-    Operands from before the loop stay there throughout, and computed ones pass through. A load that
-    reaches a dot by way of other ops may be staged too.
-    """
-    ops = loop.regions[0].ops
-    operands = {x for op in loop.regions[0].walk() if op.name == "dot_general" for x in op.operands}
-    inner = {x for op in loop.regions[0].walk() for x in op.results}
-    loads = {op.result for op in ops if op.name == "load"}
-    feeding = set(operands)
+    """Computed operands pass through shared memory, and the loads behind them may be staged."""
+    ops, operands = loop.regions[0].ops, set(map(_source, _dot_operands(loop)))
+    loads, feeding = {op.result for op in ops if op.name == "load"}, set(operands)
     for op in reversed(ops):
         if not feeding.isdisjoint(op.results):
             feeding.update(op.operands)
-    indirect = loads & feeding - set(map(_source, operands))
-    resident = [x for x in operands if _source(x) not in inner]
-    passing = [x for x in operands if _source(x) in inner - loads]
-    return (
-        (stages - 1) * sum(map(padded_bytes, indirect))
-        + sum(map(padded_bytes, resident))
-        + max(map(padded_bytes, passing), default=0)
-    )
+    staged = (stages - 1) * sum(map(padded_bytes, (loads & feeding) - operands))
+    return staged + max(map(padded_bytes, operands - loads), default=0)
 
 
 def _source(value: Value) -> Value:

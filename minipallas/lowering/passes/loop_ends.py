@@ -1,8 +1,8 @@
 """Moves out of a loop what not every round needs to do.
 
 A kernel for an ordered grid sets up under `pl.when(k == 0)`, finishes under a test for the last
-step, skips the steps that are masked out, and loads the same block again and again. Without all
-that, a loop of loads and arithmetic is left, which a compiler can pipeline.
+step, and skips the steps that are masked out. Without those branches, a loop of loads and
+arithmetic is left, which a compiler can pipeline.
 """
 
 from __future__ import annotations
@@ -33,11 +33,6 @@ def peel_branches(kernel: Kernel) -> Kernel:
 def trim_idle_rounds(kernel: Kernel) -> Kernel:
     """If a loop only acts under a condition that holds for one range of rounds, runs just those."""
     return _Trimmer(kernel).run()
-
-
-def hoist_loads(kernel: Kernel, most_bytes: int) -> Kernel:
-    """Loads ahead of a loop, up to `most_bytes`, what is the same in every round."""
-    return _Hoister(kernel, most_bytes).run()
 
 
 def sink_results(kernel: Kernel) -> Kernel:
@@ -224,36 +219,6 @@ class _Trimmer(Rewriter):
 def _widened(holds: Any, counter: Any, first: Any, end: Any) -> tuple[Any, Any]:
     holds = holds.astype(bool)
     return lax.select(holds, lax.min(first, counter), first), lax.select(holds, counter + 1, end)
-
-
-class _Hoister(Rewriter):
-    def __init__(self, kernel: Kernel, most_bytes: int) -> None:
-        super().__init__(kernel)
-        self._room, self._constant_refs = most_bytes, _constant_refs(kernel)
-
-    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name != "for":
-            return self.copy(op, operands)
-        body, early = op.regions[0], []
-        inner = {x for each in body.ops for x in each.results}
-        for load in body.ops:
-            if self._is_safe_anywhere(load) and load.operands[0] not in inner:
-                size = load.result.size * load.result.dtype.itemsize
-                if size <= self._room:
-                    self._room -= size
-                    early.append(load)
-        self.rewrite_ops(early)
-        rest = Region(body.args, [x for x in body.ops if x not in early], body.results)
-        self.location = op.location
-        return self.copy(op, operands, regions=(self.rewrite_region(rest),))
-
-    def _is_safe_anywhere(self, op: Op) -> bool:
-        """Whether it loads a static part of a block that nothing writes, so even with no rounds."""
-        if op.name != "load" or op.effectful or len(op.operands) > 1:
-            return False
-        ref = op.operands[0]
-        is_a_block = all(view.name == "ref_block" for view in ref.views)
-        return is_a_block and ref.root in self._constant_refs
 
 
 class _Sinker(Rewriter):

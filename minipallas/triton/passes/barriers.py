@@ -14,14 +14,17 @@ from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.overlap import may_meet
 from ...lowering.ir import Kernel, Op, Region, Trait, Value
 from ...lowering.rewriter import Rewriter
+from ..hardware import Gpu
 from ..rules.memory import BARRIER
+from ..tuning import crowded_loops
 
 # Bounds the work per access in a kernel with very many of them.
 _MOST_PENDING = 64
 
 
-def insert_barriers(kernel: Kernel) -> Kernel:
+def insert_barriers(kernel: Kernel, target: Gpu) -> Kernel:
     plan = _Plan(kernel)
+    plan.after.update(loop.regions[0] for loop in crowded_loops(kernel, target))
     return _Inserter(kernel, plan).run() if plan.before or plan.after else kernel
 
 

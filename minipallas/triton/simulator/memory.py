@@ -6,6 +6,7 @@ Buffers lie so far apart that no offset leads from one into another.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -136,7 +137,12 @@ class Gpu:
 
 
 def pointee(type_: sim.Type) -> np.dtype:
-    return element_dtype(type_.element.removeprefix("!tt.ptr<").rstrip(">").split(",")[0])
+    return _pointee(type_.element)
+
+
+@functools.cache
+def _pointee(pointer: str) -> np.dtype:
+    return element_dtype(pointer.removeprefix("!tt.ptr<").rstrip(">").split(",")[0])
 
 
 class _Access:
