@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
-from ..lowering.ir import Kernel, Op, Value
-from .builder import padded
+from ..lowering.analysis.variation import Variation
+from ..lowering.ir import Kernel, Op, Trait, Value
+from .builder import padded, padded_size
 from .hardware import Gpu
 from .language.params import MOST_WARPS, CompilerParams
 from .rules.registry import padded_bytes
@@ -15,9 +17,13 @@ _USUAL_WARPS = 4
 _MOST_THREADS = 1024
 # Code grows with the elements that each thread holds, and compile time with their square.
 _MOST_ELEMENTS_PER_WARP = 32 * 256
+# What the loops over a grid carry stays in registers. This is a quarter of each thread's.
+_MOST_CARRIED_BYTES_PER_WARP = 32 * 64 * 4
 # More warps would leave each thread too few registers for a tensor core's accumulator.
 _MOST_WARPS_WITH_DOTS = 8
 _ROWS_OF_A_WARP_GROUP = 64
+# Two for the dot at hand, and one that a later dot takes again.
+_OPERANDS_AT_ONCE = 3
 
 
 def _given(kernel: Kernel) -> CompilerParams:
@@ -39,7 +45,12 @@ def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
         most = _MOST_WARPS_WITH_DOTS
     if any(_changes_threads(op) and padded_bytes(op.result) > target.shared_memory for op in ops):
         most = _USUAL_WARPS  # Each moves 32 KiB through shared memory at a time.
-    return min(max(largest // _MOST_ELEMENTS_PER_WARP, _USUAL_WARPS), most)
+    wanted = largest // _MOST_ELEMENTS_PER_WARP
+    if kernel.ordered_axes:
+        loops = (op for op in ops if op.has(Trait.LOOP))
+        carried = max((sum(map(padded_bytes, op.results)) for op in loops), default=0)
+        wanted = max(wanted, padded_size(carried // _MOST_CARRIED_BYTES_PER_WARP))
+    return min(max(wanted, _USUAL_WARPS), most)
 
 
 def _changes_threads(op: Op) -> bool:
@@ -52,17 +63,52 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     if stages is None:
         stages = 1 if target.is_rocm else 3
     loops = [x for x in kernel.body.walk() if x.name == "for" and not has_barrier(x.regions[0])]
-    while stages > 1 and any(
-        _staged_bytes(x, stages, target) > target.shared_memory for x in loops
-    ):
+    variation = Variation(kernel) if kernel.ordered_axes else None
+
+    def needed(loop: Op) -> float:
+        if variation is None:
+            return _staged_bytes(loop, stages, target)
+        # Nobody has chosen the blocks of an ordered grid with a GPU's shared memory in mind.
+        held = _held_operands(loop, variation)
+        others = sum(map(padded_bytes, held)) + _other_bytes(loop, stages)
+        return _staged_bytes(loop, stages, target, held) + others
+
+    while stages > 1 and any(needed(loop) > target.shared_memory for loop in loops):
         stages -= 1
     return stages
 
 
-def _staged_bytes(loop: Op, stages: int, target: Gpu) -> float:
+def crowded_loops(kernel: Kernel, target: Gpu) -> list[Op]:
+    """The loops over a grid that have no room to hold their dots' constant operands throughout.
+
+    Triton loads those once, into shared memory, unless the loop has a barrier.
+    """
+    if not kernel.ordered_axes:
+        return []
+    variation = Variation(kernel)
+
+    def is_crowded(loop: Op) -> bool:
+        held, operands = _held_operands(loop, variation), _dot_operands(loop)
+        changing = sorted(padded_bytes(x) for x in set(map(_source, operands)) - held)
+        needed = sum(map(padded_bytes, held)) + sum(changing[-_OPERANDS_AT_ONCE:])
+        return bool(held) and needed > target.shared_memory
+
+    return [op for op in kernel.body.walk() if op.name == "for" and is_crowded(op)]
+
+
+def _dot_operands(loop: Op) -> set[Value]:
+    return {x for op in loop.regions[0].walk() if op.name == "dot_general" for x in op.operands}
+
+
+def _held_operands(loop: Op, variation: Variation) -> set[Value]:
+    """What its dots take that is the same in every round."""
+    return {x for x in map(_source, _dot_operands(loop)) if loop not in variation.of([x])}
+
+
+def _staged_bytes(loop: Op, stages: int, target: Gpu, held: Collection[Value] = ()) -> float:
     """The shared memory in which a loop's loads wait for its dots, as XLA reports it."""
     ops = loop.regions[0].ops
-    loads = {op.result for op in ops if op.name == "load"}
+    loads = {op.result for op in ops if op.name == "load"}.difference(held)
     copies: dict[Value, float] = {}
     for dot in (op for op in ops if op.name == "dot_general"):
         # From Hopper on, large tensor core ops read their operands where they wait.
@@ -71,6 +117,17 @@ def _staged_bytes(loop: Op, stages: int, target: Gpu) -> float:
             extra = {1: 1, 2: 1, 4: 0.5}.get(load.dtype.itemsize, 0) if in_place else 0
             copies[load] = stages - 1 + extra
     return sum(count * padded_bytes(x) for x, count in copies.items())
+
+
+def _other_bytes(loop: Op, stages: int) -> int:
+    """Computed operands pass through shared memory, and the loads behind them may be staged."""
+    ops, operands = loop.regions[0].ops, set(map(_source, _dot_operands(loop)))
+    loads, feeding = {op.result for op in ops if op.name == "load"}, set(operands)
+    for op in reversed(ops):
+        if not feeding.isdisjoint(op.results):
+            feeding.update(op.operands)
+    staged = (stages - 1) * sum(map(padded_bytes, (loads & feeding) - operands))
+    return staged + max(map(padded_bytes, operands - loads), default=0)
 
 
 def _source(value: Value) -> Value:
