@@ -38,6 +38,9 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
 def _lower_whole(
     ctx: Any, launch: Launch, values: Sequence[Any], target: Target, platform: str
 ) -> Sequence[Any]:
+    blanks = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
+    if any(observer.skips(launch) for observer in OBSERVERS):
+        return blanks(ctx, *values)
     if platform != "cpu" or compat.is_for_export(ctx) or compat.spans_unmapped_devices(ctx):
         target = target.portable()
     pipeline, simulate = Pipeline(launch, target), launch.mode != "device" or platform == "cpu"
@@ -48,7 +51,6 @@ def _lower_whole(
     except MinipallasError as refusal:
         if not [observer for observer in OBSERVERS if observer.lowering(launch, refusal)]:
             raise refusal.with_traceback(None)  # noqa: B904  (the passes' frames are no help)
-        blanks = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
         return blanks(ctx, *values)
     for observer in OBSERVERS:
         observer.lowering(launch, None)

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from typing import Any
 
 import pytest
 
-from .core.errors import ArgumentError
+from .core.errors import ArgumentError, MinipallasError
+from .core.launch import OBSERVERS, Launch, Observer
 from .core.settings import ENVIRONMENT_VARIABLE, MODE_WORDS
 from .core.subprocesses import stay_offline
+from .lowering.target import Target
+from .tools.check import Report, check_launch, distinct
 from .tools.disguise import process_as_chip
 from .tools.install import install
+from .tools.targets import chosen_targets
+from .tools.text import plural
 
 # Before any conftest.py can import upstream Pallas.
 install()
@@ -33,6 +39,11 @@ def pytest_addoption(parser: Any) -> None:
         help="stay on the CPU, and make the tests see this chip, such as v6e or h100",
     )
     group.addoption(
+        "--minipallas-check",
+        metavar="TARGETS",
+        help="fail a test if one of these targets, such as tpu,sm80, refuses a kernel that it calls",
+    )
+    group.addoption(
         "--minipallas-upstream-for",
         action="append",
         default=[],
@@ -49,6 +60,50 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
 def pytest_configure(config: Any) -> None:
     """For a conftest.py that names this plugin in `pytest_plugins`, which is loaded too late."""
     _apply(config, config.option)
+    if config.option.minipallas_check:
+        try:
+            config.pluginmanager.register(_Checker(chosen_targets(config.option.minipallas_check)))
+        except ArgumentError as error:
+            raise pytest.UsageError(f"{error.summary}. {error.remedy}") from None
+
+
+class _Checker(Observer):
+    """A kernel that `jit` has cached is seen only by the first test that calls it."""
+
+    def __init__(self, targets: dict[str, Target]) -> None:
+        self._targets, self._launches, self._count = targets, list[Launch](), 0
+
+    def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
+        if refusal is None:  # Otherwise the test gets the error, and may expect it.
+            self._launches.append(launch)
+        return False
+
+    def pytest_sessionstart(self) -> None:
+        OBSERVERS.append(self)
+
+    def pytest_sessionfinish(self) -> None:
+        OBSERVERS.remove(self)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Any:
+        result = yield
+        launches, self._launches = distinct(self._launches), []
+        pairs = itertools.product(launches, self._targets.items())
+        report = Report(tuple(check_launch(x, name, target, None) for x, (name, target) in pairs))
+        self._count += len(launches)
+        if not report.ok:
+            pytest.fail(str(report), pytrace=False)
+        return result
+
+    def pytest_runtest_teardown(self) -> None:
+        self._launches = []
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._count:
+            names = ", ".join(target.label for target in self._targets.values())
+            terminalreporter.write_line(
+                f"minipallas checked {plural(self._count, 'call')} for {names}"
+            )
 
 
 def _apply(config: Any, options: Any) -> None:

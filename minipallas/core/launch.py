@@ -225,6 +225,10 @@ class Observer:
     def traced(self, launch: Launch, operands: Sequence[Any]) -> None:
         """Sees each call as it is written, before any transformation."""
 
+    def skips(self, launch: Launch) -> bool:
+        """Whether a call that is about to be compiled is to give zeros instead."""
+        return False
+
     def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
         """Sees each call that is compiled. Returns whether to go on, with blank results."""
         return False

@@ -204,3 +204,8 @@ def reserve_stack() -> None:
     wanted = min(depth, 1000) + NESTING_LIMIT * _FRAMES_PER_LEVEL
     if sys.getrecursionlimit() < wanted:
         sys.setrecursionlimit(wanted)
+
+
+def overriding_targets(backend: str) -> list[Any]:
+    """Those of a backend that the user has put among the rules in force, the innermost first."""
+    return [x for x in getattr(rule_overlay.value, "targets", ()) if x.name == backend]

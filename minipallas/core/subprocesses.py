@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
 import signal
 import subprocess
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import IO
 
@@ -31,6 +33,7 @@ OFFLINE_ENVIRONMENT = {
 _COMPILERS = {"tpu": ["libtpu"], "cuda": ["jax_cuda13_plugin", "jax_cuda12_plugin"]}
 _REPORT = "minipallas should have refused this kernel itself. Simplify it, and report the case."
 _LONGEST_COMPLAINT = 300
+_started: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 def stay_offline() -> None:
@@ -53,7 +56,7 @@ def start_python(
     paths = os.pathsep.join(path or os.getcwd() for path in sys.path)
     variables = {**os.environ, **OFFLINE_ENVIRONMENT, "PYTHONPATH": paths, **(environment or {})}
     variables.pop("MINIPALLAS_INTERPRET", None)
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, "-P", *arguments],
         env=variables,
         stdin=subprocess.DEVNULL,
@@ -62,6 +65,8 @@ def start_python(
         pass_fds=descriptors,
         start_new_session=True,
     )
+    _started.add(process)
+    return process
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
@@ -69,6 +74,14 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def stop_all() -> None:
+    """For a process that is about to end without tidying up."""
+    for process in list(_started):
+        with contextlib.suppress(ProcessLookupError):
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def summary(message: str) -> str:

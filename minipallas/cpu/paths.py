@@ -51,5 +51,5 @@ def _has_rules_for_xla(launch: Launch) -> bool:
     overlay = launch.overlay
     return overlay is not None and (
         any(rule.target == "cpu" for rule in overlay.rules)
-        or any(target.name == "cpu" for target in overlay.targets)
+        or any(x and x.name == "cpu" for x in (*overlay.targets, overlay.chosen))
     )

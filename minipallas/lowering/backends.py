@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from ..core.launch import Launch
+from ..core.settings import rule_overlay
 from .target import Target
 
 
@@ -40,5 +41,6 @@ def backend_keys() -> dict[str, str]:
 
 def target_for(launch: Launch, platform: str) -> Target:
     """The target that runs `launch` when JAX compiles for `platform`. One backend claims it."""
-    [target] = filter(None, (backend.claim(launch, platform) for backend in BACKENDS))
+    with rule_overlay(launch.overlay):  # Where JAX names no chip, a target among the rules does.
+        [target] = filter(None, (backend.claim(launch, platform) for backend in BACKENDS))
     return target

@@ -15,6 +15,7 @@ from ..core.grid import named_axes
 from ..core.launch import Launch
 from ..core.specs import CostEstimate
 from .analysis.counts import Counts
+from .failures import reporting_failures
 from .importer import import_kernel
 from .ir import Op, Trait
 from .rewriter import drop_dead_code
@@ -24,6 +25,7 @@ _TRANSCENDENTAL = frozenset(
     """sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh sinpi cospi tanpi exp exp2
     expm1 log log2 log1p logistic sqrt rsqrt cbrt pow erf erfc erf_inv""".split()
 )
+_DOT_SPEEDUP = 4
 
 
 class Work(NamedTuple):
@@ -52,6 +54,27 @@ def launch_of(eqn: Any) -> Launch | None:
     return (
         found.launch if isinstance(found, Tangent) else found if isinstance(found, Launch) else None
     )
+
+
+def effort_of(launch: Launch) -> float:
+    """Roughly how much a call asks of a CPU, in multiplications and additions of a dot."""
+
+    def effort(op: Op) -> float:
+        if op.name == "dot_general":
+            return work_of(op).flops
+        return _DOT_SPEEDUP * max((x.size for x in op.results if not x.is_ref), default=1)
+
+    return sum(runs * effort(op) for runs, op in _runs(launch))
+
+
+def _runs(launch: Launch) -> list[tuple[float, Op]]:
+    with (
+        reporting_failures(launch, "an estimate"),
+        compat.lowering_scope(False, named_axes(launch.grid)),
+    ):
+        kernel = drop_dead_code(import_kernel(launch))
+    counts = Counts(kernel)
+    return [(counts.runs(op), op) for op in kernel.body.walk()]
 
 
 def work_of(op: Op) -> Work:
@@ -89,10 +112,7 @@ def _of_jaxpr(jaxpr: Any) -> Work:
 def _of_equation(eqn: Any) -> Work:
     name = eqn.primitive.name
     if (launch := launch_of(eqn)) is not None:
-        with compat.lowering_scope(False, named_axes(launch.grid)):
-            kernel = drop_dead_code(import_kernel(launch))
-        counts = Counts(kernel)
-        return _sum([(counts.runs(op), work_of(op)) for op in kernel.body.walk()])
+        return _sum([(runs, work_of(op)) for runs, op in _runs(launch)])
     inner = [_of_jaxpr(nested) for nested in _callees(eqn)]
     if name == "cond":
         return Work(*map(max, zip(*inner)))

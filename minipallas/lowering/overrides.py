@@ -18,8 +18,12 @@ _HIGHEST_DEPTH_LIMIT = 1000
 def override(*rules: Rule | Target, depth_limit: int | None = None) -> Iterator[None]:
     """Lowers the kernels called in this block, on this thread, with `rules` tried first.
 
-    A `Target` among them replaces the built-in targets of its backend. Blocks nest, and the
-    innermost comes first. Functions that `jit` has compiled are compiled again.
+    Blocks nest, and the innermost comes first. Functions that `jit` has compiled are compiled again.
+
+    Args:
+        rules: a `Target` among them replaces the chip that it was derived from, and is the chip of
+            its backend where nothing names one.
+        depth_limit: how long a chain of rules may be. By default 16.
     """
     for rule in rules:
         if not isinstance(rule, Rule | Target):

@@ -51,8 +51,7 @@ class Pipeline:
     def __init__(self, launch: Launch, target: Target, collect: bool = False) -> None:
         self.launch = launch
         self.overlay: Overlay = launch.overlay or Overlay()
-        replacements = (t for t in self.overlay.targets if t.name == target.name)
-        self.target = next(replacements, target).for_launch(launch)
+        self.target = self.overlay.target_for(target).for_launch(launch)
         self.chip = self.target.label
         self.problems: list[MinipallasError] = []
         self.stages: dict[str, Kernel] = {}

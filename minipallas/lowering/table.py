@@ -237,11 +237,21 @@ def has_ops_for(stage: str) -> Callable[[Kernel], bool]:
 
 @dataclasses.dataclass(frozen=True)
 class Overlay:
-    """Rules that go ahead of the table's, with a depth limit and replacements for targets."""
+    """Rules that go ahead of the table's, with a depth limit and replacements for targets.
+
+    `chosen` is the chip that a tool asks for, in place of whichever of its backend JAX has.
+    """
 
     rules: tuple[Rule, ...] = ()
     depth_limit: int = DEFAULT_DEPTH_LIMIT
     targets: tuple[Target, ...] = ()
+    chosen: Target | None = None
+
+    def target_for(self, target: Target) -> Target:
+        if self.chosen is not None and self.chosen.name == target.name:
+            target = self.chosen
+        same = (x for x in self.targets if (x.name, x.chip) == (target.name, target.chip))
+        return next(same, target)
 
 
 class Table:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from ..core.errors import MinipallasError
+from ..core.errors import ArgumentError, MinipallasError
 from ..core.launch import Launch
 from .ir import Kernel
 from .matrix import CapabilityMatrix
@@ -39,8 +39,39 @@ class Target:
     is_plain_jax: ClassVar[bool] = False
     gathers: ClassVar[bool] = True
     exports_symbolic_shapes: ClassVar[bool] = True
+    memories: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def chip(self) -> Hashable:
+        """Tells it from its backend's other targets. One that is derived from it has the same."""
+        return None
+
+    def with_memory(self, **sizes: int) -> Target:
+        """A copy whose memories have these bytes.
+
+        Args:
+            sizes: `vmem`, `smem` and `hbm` for a TPU, and `shared` for a GPU.
+        """
+        for name, size in sizes.items():
+            if name not in self.memories or not isinstance(size, int) or size <= 0:
+                raise ArgumentError(
+                    function="with_memory",
+                    argument=name,
+                    problem=f"is {size!r}",
+                    remedy=f"Give bytes for the memories of {self.label}: "
+                    f"{', '.join(self.memories) or 'it has none'}.",
+                )
+        return self._resized(sizes) if sizes else self
+
+    def _resized(self, sizes: Mapping[str, int]) -> Target:
+        raise NotImplementedError
 
     def with_matrix(self, matrix: CapabilityMatrix) -> Target:
+        """A copy with another capability matrix.
+
+        Args:
+            matrix: its own `matrix`, after `adding` or `removing`.
+        """
         return dataclasses.replace(self, matrix=matrix)
 
     def dtype_remedy(self, dtype: np.dtype) -> str:

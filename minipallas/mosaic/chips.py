@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..core.errors import ArgumentError
+from ..core.settings import overriding_targets
 
 LANES = 128
 SUBLANES = 8
@@ -219,10 +220,13 @@ def get_tpu_info() -> TpuInfo:
     """Describes the TPU being compiled for, or a v5e when there is none.
 
     To describe another chip with none attached, enter `jax.sharding.use_abstract_mesh` with a
-    mesh whose abstract device names it.
+    mesh whose abstract device names it. A target in `lowering.override` describes its own chip.
     """
     device = _current_device()
     chip = chip_of(device.device_kind)
+    for target in overriding_targets("mosaic"):
+        if chip in (None, target.chip):
+            return target.info
     if chip is None:
         return _describe(DEFAULT_CHIP, 1)
     return _describe(chip, getattr(device, "num_cores", None) or 1)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from ..lowering.ir import Type, Value
 from ..lowering.target import Target
-from .chips import TpuInfo
+from .chips import ChipVersion, TpuInfo
 
 BufferKey = tuple[str, Type]
 
@@ -29,6 +30,16 @@ class Tpu(Target):
     info: TpuInfo
     allocates_hbm: bool = False
     in_flight: Mapping[BufferKey, bool] = dataclasses.field(default_factory=dict)
+
+    memories = ("vmem", "smem", "hbm")
+
+    @property
+    def chip(self) -> ChipVersion:
+        return self.info.chip_version
+
+    def _resized(self, sizes: Mapping[str, int]) -> Tpu:
+        changes: Any = {f"{name}_capacity_bytes": size for name, size in sizes.items()}
+        return dataclasses.replace(self, info=dataclasses.replace(self.info, **changes))
 
     def may_be_filling(self, ref: Value) -> bool:
         return buffer_key(ref) in self.in_flight

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,11 +18,13 @@ from ..core.errors import MinipallasError, ToolError
 from ..core.launch import OBSERVERS, Launch, Observer
 from ..core.location import Location, definition, kernel_name
 from ..lowering.cost import launch_of
+from ..lowering.failures import reporting_failures
+from ..lowering.overrides import override
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
 from ..transforms.partitioning import gather_refusal
 from .disguise import as_chip
-from .targets import chosen_targets, default_names, device_scope
+from .targets import chosen_targets, default_names, device_scope, named_targets
 from .text import table
 
 Targets = str | Target | Iterable[str | Target] | None
@@ -78,7 +80,7 @@ class Report:
 
     @property
     def problems(self) -> list[MinipallasError]:
-        return list({id(x): x for result in self.results for x in result.problems}.values())
+        return list({str(x): x for result in self.results for x in result.problems}.values())
 
     @property
     def ok(self) -> bool:
@@ -99,12 +101,12 @@ class Report:
 
     def __str__(self) -> str:
         problems = self.problems
-        numbers = {id(problem): number for number, problem in enumerate(problems, 1)}
+        numbers = {str(problem): number for number, problem in enumerate(problems, 1)}
         rows = []
         for result in self.results:
             verdict = "compiled" if result.compiled else "ok"
             if result.problems:
-                verdict = "refused: " + ", ".join(f"[{numbers[id(x)]}]" for x in result.problems)
+                verdict = "refused: " + ", ".join(f"[{numbers[str(x)]}]" for x in result.problems)
             elif result.schedule:
                 verdict += f" ({'; '.join(filter(None, [result.schedule, result.path]))})"
             place = result.location and f"{result.location.short_file}:{result.location.line}"
@@ -161,9 +163,7 @@ def check(
         except ToolError:
             raise
         except MinipallasError as problem:
-            earlier = (x for result in results for x in result.problems if str(x) == str(problem))
-            problems = (next(earlier, problem),)
-            results.append(Result(kernel_name(fn), definition(fn), name, target.label, problems))
+            results.append(Result(kernel_name(fn), definition(fn), name, target.label, (problem,)))
             continue
         results += [
             check_launch(launch, name, target, timeout if compile else None)
@@ -173,11 +173,14 @@ def check(
     return Report(tuple(results))
 
 
-def tracing_for(target: Target) -> contextlib.AbstractContextManager[Any]:
-    """`device_scope` would hide the mesh of a `jax.set_mesh`, so under one the CPU poses."""
-    if jax.sharding.get_abstract_mesh().empty or jax.default_backend() != "cpu":
-        return device_scope(target)
-    return as_chip(target)
+@contextlib.contextmanager
+def tracing_for(target: Target) -> Iterator[None]:
+    """The scope in which code sees `target` as its chip."""
+    is_derived = not any(target is own for own in named_targets().values())
+    # `device_scope` would hide the mesh of a `jax.set_mesh`, so where it can the CPU poses.
+    posing = as_chip(target) if jax.default_backend() == "cpu" else device_scope(target)
+    with posing, override(target) if is_derived else contextlib.nullcontext():
+        yield
 
 
 def check_launch(launch: Launch, name: str, target: Target, timeout: float | None) -> Result:
@@ -187,7 +190,13 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
     problems, compiled = list(pipeline.problems), None
     if (unshared := gather_refusal(launch, target)) is not None:
         problems.append(unshared)
-    if kernel is not None and timeout is not None and target.is_chip:
+    if kernel is not None and _has_the_users_code(pipeline):
+        try:
+            with reporting_failures(launch, pipeline.chip), compat.lowering_scope(True):
+                pipeline.target.emit(kernel)
+        except MinipallasError as problem:
+            problems.append(problem)
+    if kernel is not None and not problems and timeout is not None and target.is_chip:
         from .compilers import compile_module
         from .modules import Module
 
@@ -210,6 +219,12 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         None if kernel is None else pipeline.target.path,
         None if kernel is None else pipeline.target.warning(kernel),
     )
+
+
+def _has_the_users_code(pipeline: Pipeline) -> bool:
+    """Whether emitting may fail although the passes did not: for their emitters, or their cells."""
+    rules = pipeline.rules_used.intersection(pipeline.overlay.rules)
+    return not pipeline.target.matrix.compiled or any(x and x.kind == "native" for x in rules)
 
 
 class Signature:
@@ -312,13 +327,13 @@ def _equations(jaxpr: Any) -> Iterable[Any]:
 
 def distinct(launches: Iterable[Launch]) -> list[Launch]:
     """Without the repeats of a call that a loop or a second trace gives."""
-
-    def identity(launch: Launch) -> Any:
-        operands = [
-            (launch.array_aval(x).str_short(), x.block, x.space, str(x.index_map))
-            for x in (*launch.inputs, *launch.outputs)
-        ]
-        settings = launch.aliases, launch.compiler_params, launch.overlay, launch.gather
-        return launch.location, repr(launch), repr(operands), repr(settings)
-
     return list({identity(launch): launch for launch in launches}.values())
+
+
+def identity(launch: Launch) -> Any:
+    operands = [
+        (launch.array_aval(x).str_short(), x.block, x.space, str(x.index_map))
+        for x in (*launch.inputs, *launch.outputs)
+    ]
+    settings = launch.aliases, launch.compiler_params, launch.overlay, launch.gather
+    return launch.location, repr(launch), repr(operands), repr(settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import sys
@@ -14,7 +15,8 @@ from ..core.errors import MinipallasError
 from ..core.settings import MODE_WORDS
 from ..core.subprocesses import DEFAULT_TIMEOUT, stay_offline
 from . import commands
-from .scripts import RulesFile
+from .interrupts import INTERRUPTED, certain_interrupts
+from .rules_file import RulesFile
 
 Parser = argparse.ArgumentParser
 _TARGETS = "cpu, tpu, triton, v4, v5e, v5p, v6e, 7x, sm80, sm90, sm100 or rocm"
@@ -31,9 +33,21 @@ def _script(parser: Parser) -> None:
     parser.add_argument(
         "file",
         metavar="FILE[:FUNCTION]",
-        help="a script that calls kernels; it is run on the CPU, with what follows -- as its "
-        "arguments. FUNCTION is called instead if it takes no arguments, and otherwise picks out "
-        "the kernels that it is or calls",
+        help="a script, notebook or file of tests that calls kernels, or a folder of them; it is "
+        "run on the CPU, with what follows -- as its arguments. FUNCTION is called instead if it "
+        "takes no arguments, and otherwise picks out the kernels that it is or calls",
+    )
+    parser.add_argument(
+        "-m", dest="module", action="store_true", help="FILE is a module, such as package.module"
+    )
+    parser.add_argument(
+        "--args",
+        nargs="*",
+        metavar="ARG",
+        help="trace FUNCTION for these: 'float32[16,128]', a Python literal, or NAME= either",
+    )
+    parser.add_argument(
+        "--no-run", action="store_true", help="execute no kernel; each call gives zeros"
     )
 
 
@@ -72,6 +86,15 @@ def _kernel_options(parser: Parser, default: str = "each backend that a kernel a
 def _check(parser: Parser) -> None:
     _kernel_options(parser, "the CPU and each backend that a kernel allows")
     parser.add_argument("--compile", action="store_true", help="also run the vendors' compilers")
+    _timeout(parser)
+
+
+def _profile(parser: Parser) -> None:
+    _kernel_options(parser)
+    parser.add_argument(
+        "--compile", action="store_true", help="add the vendors' compilers' figures"
+    )
+    parser.add_argument("--plot", type=Path, metavar="IMAGE", help="draw the roofline in this file")
     _timeout(parser)
 
 
@@ -173,6 +196,7 @@ def _stage(parser: Parser) -> None:
 # For each command: what it does, what adds its arguments, and what runs it.
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None], commands.Command]] = {
     "check": ("report every problem with a script's kernels", _check, commands.check),
+    "profile": ("estimate what each kernel costs on a chip", _profile, commands.profile),
     "matrix": ("print the dtypes in which each op is native", _matrix, commands.matrix),
     "run": ("run a script with minipallas in place of upstream Pallas", _run, commands.run),
     "migrate": ("rewrite Pallas imports to minipallas", _migrate, commands.migrate),
@@ -214,11 +238,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.script_arguments = words[end + 1 :]
     if options.name != "run" or options.chip or options.interpret not in (None, "0", "false"):
         stay_offline()
+    options.failed = []
     try:
-        rules = RulesFile.load(options.rules) if options.rules else RulesFile()
-        status = options.command(options, rules)
-        sys.stdout.flush()
-        return status
+        # What Ctrl-C means to a script that is only run is its own affair.
+        with contextlib.nullcontext() if options.name == "run" else certain_interrupts():
+            rules = RulesFile.load(options.rules) if options.rules else RulesFile()
+            status = options.command(options, rules)
+            sys.stdout.flush()
+        return 2 if options.failed else status
     except MinipallasError as error:
         print(f"minipallas.{type(error).__name__}: {error}", file=sys.stderr)
         return 1 if options.name == "run" else 2
@@ -226,4 +253,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED

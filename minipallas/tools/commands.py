@@ -8,29 +8,26 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from ..core.errors import ToolError
+from ..core.errors import MinipallasError, ToolError
 from ..core.launch import Launch
-from ..core.settings import ENVIRONMENT_VARIABLE, forced_mode
+from ..core.settings import ENVIRONMENT_VARIABLE, forced_mode, rule_overlay
+from ..core.subprocesses import Failures, has_compiler
+from ..lowering.table import Overlay
 from ..lowering.target import Target
 from . import migrate as migration
 from . import staging
-from .check import Report, Result, check_launch
+from .check import Report, Result, check_launch, identity
 from .disguise import process_as_chip
 from .install import install
-from .scripts import (
-    Recording,
-    RulesFile,
-    Script,
-    as_program,
-    record,
-    require_python_file,
-    run_file,
-    tool_error,
-)
-from .targets import chosen_targets, default_names, device_scope, get_target
-from .text import plural
+from .programs import as_program, parse_python, run_file, source_files
+from .rules_file import RulesFile
+from .runs import Run, runs_of
+from .scripts import NoKernels, Recording, Script, files_to_try
+from .targets import chosen_targets, default_names, get_target, platform_of
+from .text import plural, tool_error
 from .workbench.diff import compare_script
 from .workbench.explain import Explanation, Listing
 from .workbench.matrix import LEGEND, matrix_json, matrix_text
@@ -46,24 +43,36 @@ def _show(options: Namespace, items: Sequence[Any], separator: str = "\n\n") -> 
         print(*items, sep=separator)
 
 
-def _recordings(
-    options: Namespace, rules: RulesFile, keep_inputs: bool = False
-) -> Iterator[tuple[Recording, dict[str, Target]]]:
-    """Each run of the script, with the targets that it stands for.
+def _recordings(options: Namespace, rules: RulesFile, keep_inputs: bool = False) -> Iterator[Run]:
+    """Each run of the user's code, with the targets that it stands for.
 
-    A script may size its blocks by `get_tpu_info()`, so each chip but the usual ones gets a run.
+    A file of a folder that cannot be run is added to `options.failed`.
     """
-    script = Script.parse(options.file, options.script_arguments)
-    usual = chosen_targets(["cpu", "tpu", "triton"])
-    labels = {target.label for target in usual.values()}
-    targets = chosen_targets(options.targets) if options.targets else usual
-    plain = {name: target for name, target in targets.items() if target.label in labels}
-    groups = [plain, *({n: t} for n, t in targets.items() if n not in plain)]
-    for group in filter(None, groups):
-        scope = device_scope(usual["cpu"] if group is plain else next(iter(group.values())))
-        with rules.scope(), scope:
-            recording = record(script, keep_inputs)
-        yield recording, group
+    with rules.scope():
+        targets = chosen_targets(options.targets or ["cpu", "tpu", "triton"])
+
+    def runs(name: str) -> list[Run]:
+        script = Script.parse(name, options.script_arguments, options.module, options.args)
+        with rules.scope():
+            return runs_of(
+                script, targets, keep_inputs=keep_inputs, runs_kernels=not options.no_run
+            )
+
+    if options.module or not Path(options.file).is_dir():
+        yield from runs(options.file)
+        return
+    found = 0
+    for path in files_to_try(Path(options.file)):
+        try:
+            yield from runs(str(path))
+            found += 1
+        except NoKernels:
+            pass
+        except ToolError as error:
+            print(error, file=sys.stderr)
+            options.failed.append(path)
+    if not found:
+        raise tool_error(options.file, "no script, notebook or test in it has called a kernel")
 
 
 def _pairs(
@@ -89,22 +98,55 @@ def _complete(recording: Recording) -> Recording:
 def check(options: Namespace, rules: RulesFile) -> int:
     timeout = options.timeout if options.compile else None
     results: list[Result] = []
+    seen, lacking = set[Any](), set[str]()
     for recording, targets in _recordings(options, rules):
-        results += [
-            check_launch(*pair, timeout) for pair in _pairs(options, recording, targets, cpu=True)
-        ]
+        for launch, name, target in _pairs(options, recording, targets, cpu=True):
+            if (key := (identity(launch), name)) in seen:  # Two files of a folder may call it.
+                continue
+            seen.add(key)
+            results.append(check_launch(launch, name, target, timeout))
+            if timeout and platform_of(target) != "rocm" and not has_compiler(platform_of(target)):
+                lacking.add(name)
         failure = recording.failure
         if failure is not None and str(failure) not in map(str, Report(tuple(results)).problems):
             names = ",".join(targets)
             results.append(Result("(the script)", failure.location, names, names, (failure,)))
     report = Report(tuple(results))
     print(json.dumps(report.to_json(), indent=2) if options.json else report)
-    return int(not report.ok)
+    return 2 if lacking else int(not report.ok)
+
+
+def profile(options: Namespace, rules: RulesFile) -> int:
+    from .tuning import plot
+    from .tuning.calls import Call, is_table
+    from .tuning.profile import profile_call
+
+    if options.plot:
+        plot.require_matplotlib(options.plot)
+    profiles, refusals = [], dict[str, None]()
+    for recording, targets in _recordings(options, rules, keep_inputs=True):
+        for launch, _, target in _pairs(options, _complete(recording), targets):
+            arrays = {n: x for n, x in enumerate(recording.inputs.get(launch, ())) if is_table(x)}
+            timeout = options.timeout if options.compile else None
+            if timeout and not has_compiler(platform_of(target)):
+                raise Failures(target.label, launch.location).missing()
+            try:
+                profiles.append(profile_call(Call(launch, 1, arrays), target, timeout))
+            except MinipallasError as refusal:
+                refusals[f"{launch.name}: {type(refusal).__name__}: {refusal}"] = None
+    _show(options, profiles)
+    for text in refusals:
+        print(text, file=sys.stderr)
+    if options.plot and profiles:
+        plot.plot_rooflines(profiles, options.plot)
+    return int(bool(refusals))
 
 
 def matrix(options: Namespace, rules: RulesFile) -> int:
-    targets = chosen_targets(options.targets or ["tpu", "triton"])
-    targets = {name: rules.replacement(target) for name, target in targets.items()}
+    with rules.scope():
+        targets = chosen_targets(options.targets or ["tpu", "triton"])
+        overlay = rule_overlay.value or Overlay()
+    targets = {name: overlay.target_for(target) for name, target in targets.items()}
     if options.json:
         print(json.dumps({name: matrix_json(t) for name, t in targets.items()}, indent=2))
     else:
@@ -113,7 +155,7 @@ def matrix(options: Namespace, rules: RulesFile) -> int:
 
 
 def run(options: Namespace, rules: RulesFile) -> int:
-    require_python_file(options.script)
+    parse_python(options.script)
     if options.interpret:
         os.environ[ENVIRONMENT_VARIABLE] = options.interpret
     install(upstream_for=options.upstream_for)
@@ -127,7 +169,7 @@ def migrate(options: Namespace, rules: RulesFile) -> int:
     writes = not (options.diff or options.check)
     notes = sys.stderr if options.diff else sys.stdout  # So that the output is a clean patch.
     changed = gaps = failed = 0
-    for path in dict.fromkeys(migration.python_files(options.paths)):
+    for path in dict.fromkeys(source_files(options.paths, (".py", ".pyi", ".ipynb"))):
         try:
             result = migration.migrate(path)
             if result.changes and writes:

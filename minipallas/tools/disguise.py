@@ -66,6 +66,7 @@ _GPU_OF_CAPABILITY = {80: "a100", 90: "h100", 100: "b200", 0: "mi300x"}
 _chip = jax.make_user_context(None)
 _lock = threading.Lock()
 _users = 0
+_questions: list[set[str]] = []
 _patches = contextlib.ExitStack()
 
 
@@ -84,7 +85,7 @@ def as_chip(name: str | Target, interpret: Any = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def process_as_chip(name: str) -> Iterator[None]:
+def process_as_chip(name: str | Target) -> Iterator[None]:
     """`as_chip` for every thread."""
     chip = _chip_named(name)
     with _patched():
@@ -93,6 +94,16 @@ def process_as_chip(name: str) -> Iterator[None]:
             yield
         finally:
             _chip.set_global(None)
+
+
+@contextlib.contextmanager
+def counting_questions() -> Iterator[set[str]]:
+    """Gives the modules that ask about the chip while one poses."""
+    _questions.append(set())
+    try:
+        yield _questions[-1]
+    finally:
+        _questions.pop()
 
 
 def _chip_named(name: str | Target) -> _Chip | None:
@@ -122,7 +133,7 @@ def _chip_named(name: str | Target) -> _Chip | None:
 
 def _seen_from(frame: FrameType) -> _Chip | None:
     """The chip that the code of `frame` is to see, if any."""
-    if (chip := _chip.value) is None:
+    if (chip := _chip.value) is None and not _questions:
         return None
     if frame.f_code is jax.default_backend.__code__ and frame.f_back is not None:
         frame = frame.f_back
@@ -130,6 +141,8 @@ def _seen_from(frame: FrameType) -> _Chip | None:
     is_machinery = f"{module}.".startswith(("jax.", "jaxlib.", f"{_PACKAGE}."))
     if is_machinery and not (module.startswith(_DESCRIBERS) or is_shipped_kernel(module)):
         return None
+    for askers in _questions:
+        askers.add(module)
     return chip
 
 

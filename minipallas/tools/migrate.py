@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import difflib
 import importlib
@@ -13,12 +14,13 @@ import shutil
 import tempfile
 import tokenize
 import warnings
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..core.deprecation import Unimplemented
-from .scripts import tool_error
+from . import notebooks
+from .programs import read_file
+from .text import tool_error
 
 _PACKAGE = __name__.removesuffix(".tools.migrate")
 _ROOTS = ("jax.experimental.pallas", "jax.pallas")
@@ -29,17 +31,16 @@ _STAYS = {
     "tpu_sc": "is SparseCore, which minipallas does not implement",
     "fuser": "is the fuser, which minipallas does not implement",
 }
-_SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Migration:
-    """`gaps` holds (line, name, why it is a gap)."""
+    """`gaps` holds (place in the file, name, why it is a gap)."""
 
     path: Path
     before: bytes
     after: bytes
-    gaps: list[tuple[int, str, str]]
+    gaps: list[tuple[str, ...]]
 
     @property
     def changes(self) -> bool:
@@ -70,40 +71,48 @@ class Migration:
             raise tool_error(self.path, f"cannot be written ({error.strerror})") from None
 
 
-def python_files(paths: Iterable[Path]) -> Iterator[Path]:
-    """The files given, and the Python files in the folders given, outside virtual environments."""
-    for path in paths:
-        if not path.is_dir():
-            yield path
-        for folder, folders, files in os.walk(path):
-            folders[:] = sorted(
-                name
-                for name in folders
-                if not name.startswith(".")
-                and name not in _SKIPPED_FOLDERS
-                and not Path(folder, name, "pyvenv.cfg").exists()
-            )
-            yield from (Path(folder, x) for x in sorted(files) if x.endswith((".py", ".pyi")))
-
-
 def migrate(path: Path) -> Migration:
-    try:
-        before = path.read_bytes()
-    except OSError as error:
-        raise tool_error(path, f"cannot be read ({error.strerror})") from None
+    before = read_file(path)
+    if path.suffix == ".ipynb":
+        return _migrate_notebook(path, before)
     try:
         head = re.sub(rb"\r\n?", b"\n", before)
         encoding, _ = tokenize.detect_encoding(io.BytesIO(head).readline)
         text = before.decode(encoding)
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text, str(path))
+        editor = _Editor(text, _parsed(text))
     except (SyntaxError, ValueError, RecursionError) as error:
         raise tool_error(path, f"does not parse, and is left alone ({error})") from None
-    editor = _Editor(text, tree)
     if editor.edits and text.encode(encoding) != before:
         raise tool_error(path, f"is left alone, since {encoding} would not give back its bytes")
     after = editor.edited().encode(encoding) if editor.edits else before
-    return Migration(path, before, after, sorted(set(editor.gaps)))
+    gaps = [(str(line), *gap) for line, *gap in sorted(set(editor.gaps))]
+    return Migration(path, before, after, gaps)
+
+
+def _parsed(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(text)
+
+
+def _migrate_notebook(path: Path, before: bytes) -> Migration:
+    notebook = notebooks.Notebook.parse(before, path)
+    changed, gaps, editor = {}, list[tuple[str, ...]](), None
+    for number, source in notebook.cells.items():
+        if (tree := _parsed_cell(source)) is not None:
+            editor = _Editor(source, tree, editor)
+            changed |= {number: editor.edited()} if editor.edits else {}
+            gaps += [(f"cell {number}:{line}", *gap) for line, *gap in sorted(set(editor.gaps))]
+        elif "pallas" in source:
+            raise tool_error(path, f"is left alone, since its cell {number} does not parse")
+    mark = before[: len(before) - len(notebook.text.encode())]  # Of the byte order, if it has one.
+    return Migration(path, before, mark + notebook.with_cells(changed).encode(), gaps)
+
+
+def _parsed_cell(source: str) -> ast.Module | None:
+    for text in (source, notebooks.as_python(source)):
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            return _parsed(text)
+    return None
 
 
 def _dotted(node: ast.AST) -> str | None:
@@ -131,15 +140,16 @@ def _gap(name: str) -> str | None:
 
 
 class _Editor:
-    """Collects (start, end, replacement) for one file."""
+    """Collects (start, end, replacement) for one file, or for a cell after `earlier` ones."""
 
-    def __init__(self, text: str, tree: ast.AST) -> None:
+    def __init__(self, text: str, tree: ast.AST, earlier: _Editor | None = None) -> None:
         self._text = text
         self._line_starts = [0, *(end.end() for end in re.finditer(r"\r\n?|\n", text))]
-        self._meanings: dict[str, str] = {}  # What each imported name stands for.
+        # What each imported name stands for.
+        self._meanings: dict[str, str] = earlier._meanings if earlier else {}
         self.edits: list[tuple[int, int, str]] = []
         self.gaps: list[tuple[int, str, str]] = []
-        self._imports_by_path = False
+        self._imports_by_path: bool = earlier is not None and earlier._imports_by_path
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 self._import(node)

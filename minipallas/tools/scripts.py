@@ -1,47 +1,68 @@
-"""Runs a user's script to find the kernels that it calls, and loads a user's rules."""
+"""Finds the kernels that a user's code calls, by running it."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
-import importlib.machinery
-import importlib.util
 import inspect
 import re
-import runpy
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..core.errors import MinipallasError, ToolError
 from ..core.launch import OBSERVERS, Launch, Observer
-from ..core.location import is_user_file
-from ..lowering.overrides import override
-from ..lowering.table import DEFAULT_DEPTH_LIMIT, Overlay, Rule
-from ..lowering.target import Target
-from .check import distinct
+from ..lowering.cost import effort_of
+from .check import distinct, launches_of
 from .install import installed
+from .programs import Program, failed, file_program, module_program, read_file, source_files
+from .targets import needs_x64
+from .text import tool_error
+
+# A kernel of more `effort_of` than this is not executed. Looking for faults is slower.
+_MOST_EFFORT, _MOST_INTERPRETED_EFFORT = 1e11, 1e10
+_TYPE = re.compile(r"(\w+)\[([\d, ]*)\]")
+_ABBREVIATIONS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Script:
-    """FILE or FILE:FUNCTION, as a command line gives it."""
+    """What a command line names. With `args`, `function` is traced for those, and nothing runs."""
 
-    path: Path
+    program: Program
     function: str | None = None
-    arguments: Sequence[str] = ()
+    args: Sequence[str] | None = None
 
     @classmethod
-    def parse(cls, text: str, arguments: Sequence[str] = ()) -> Script:
-        named = re.fullmatch(r"(.+):([^\W\d]\w*)", text)
-        if named and not Path(text).exists():
-            return cls(Path(named[1]), named[2], arguments)
-        return cls(Path(text), None, arguments)
+    def parse(
+        cls, text: str, arguments: Sequence[str], is_module: bool, args: Sequence[str] | None
+    ) -> Script:
+        named = None if Path(text).exists() else re.fullmatch(r"(.+):([^\W\d]\w*)", text)
+        name, function = named.groups() if named else (text, None)
+        if args is not None and function is None:
+            raise tool_error("--args", "has no function to go to", "Write FILE:FUNCTION.")
+        if is_module:
+            return cls(module_program(name, arguments), function, args)
+        return cls(file_program(Path(name), arguments), function, args)
+
+
+def files_to_try(folder: Path) -> Iterator[Path]:
+    """The tests in a folder, and the scripts and notebooks that speak of Pallas."""
+    for path in source_files([folder], (".py", ".ipynb")):
+        if path.name not in ("setup.py", "conftest.py", "__init__.py", "__main__.py"):
+            is_test = re.search(r"(^|_)tests?(_|$)", path.stem)
+            if is_test or b"pallas" in read_file(path):
+                yield path
+
+
+class NoKernels(ToolError):
+    """The code ran, and called none."""
 
 
 @dataclasses.dataclass
@@ -49,22 +70,26 @@ class Recording(Observer):
     """What a script did.
 
     Attributes:
+        runs_kernels: whether those that are not too large are executed.
         launches: its calls, as they were compiled.
         inputs: if they were asked for, the first operands that each call had, before any `vmap`.
         failure: the catalogued error that stopped the script, if one did.
+        blanked: whether some call has given zeros in place of its results.
     """
 
     script: Script
     keeps_inputs: bool = False
+    runs_kernels: bool = True
     launches: list[Launch] = dataclasses.field(default_factory=list)
     written: list[Launch] = dataclasses.field(default_factory=list)
     inputs: dict[Launch, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     failure: MinipallasError | None = None
     blanked: bool = False
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)
 
     def traced(self, launch: Launch, operands: Sequence[Any]) -> None:
         self.written.append(launch)
-        if self.keeps_inputs:
+        if self.keeps_inputs and self._is_small(launch):
 
             def keep(*arrays: Any) -> None:
                 types = [x.dtype for x in map(jax.typeof, operands)]
@@ -72,65 +97,55 @@ class Recording(Observer):
 
             jax.debug.callback(keep, *operands)
 
+    def skips(self, launch: Launch) -> bool:
+        if self.runs_kernels and self._is_small(launch):
+            return False
+        why = "as it is large" if self.runs_kernels else "because of --no-run"
+        self.notes[f"{launch.name} was traced and not executed, {why}. It gave zeros."] = None
+        self.launches.append(launch)
+        self.blanked = True
+        return True
+
     def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
         self.launches.append(launch)
         self.blanked |= refusal is not None
         return True
 
+    def _is_small(self, launch: Launch) -> bool:
+        try:
+            effort = effort_of(launch)
+        except MinipallasError:  # Lowering will say the same.
+            return True
+        return effort <= (_MOST_INTERPRETED_EFFORT if launch.is_interpreted else _MOST_EFFORT)
 
-def require_python_file(path: Path) -> None:
-    """Raises a direct error unless `path` is a file that Python can parse."""
-    try:
-        compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
-    except OSError as error:
-        raise tool_error(path, f"cannot be read ({error.strerror})") from None
-    except (SyntaxError, ValueError) as error:
-        raise tool_error(path, f"is not valid Python ({error})") from None
-
-
-def tool_error(subject: Any, problem: str, remedy: str = "") -> ToolError:
-    """An error about a command's input, which has no line of the user's to point at."""
-    error = ToolError(subject=str(subject), problem=problem, remedy=remedy)
-    error.location = None
-    return error
+    def forget(self) -> None:
+        for seen in (self.launches, self.written, self.inputs):
+            seen.clear()
+        jax.clear_caches()  # A kernel that is compiled already would not be seen.
 
 
-@contextlib.contextmanager
-def as_program(path: Path, arguments: Sequence[str] = ()) -> Iterator[None]:
-    """Sets `sys.argv` and `sys.path` as `python path` would."""
-    saved = sys.argv, list(sys.path)
-    sys.argv = [str(path), *arguments]
-    sys.path.insert(0, str(path.resolve().parent))
-    try:
-        yield
-    finally:
-        sys.argv, sys.path[:] = saved
-
-
-def run_file(path: Path, name: str = "__main__") -> dict[str, Any]:
-    """By its absolute path, so that its lines are still found if it changes directory."""
-    return runpy.run_path(str(path.absolute()), run_name=name)
-
-
-def record(script: Script, keep_inputs: bool = False) -> Recording:
+def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True) -> Recording:
     """Runs the script on the CPU. What it prints goes to standard error."""
-    require_python_file(script.path)
-    recording = Recording(script, keep_inputs)
-    jax.clear_caches()  # A kernel that is compiled already would not be seen.
+    recording, name, wanted = (
+        Recording(script, keep_inputs, runs_kernels),
+        script.program.name,
+        None,
+    )
+    recording.forget()
     OBSERVERS.append(recording)
-    wanted = None
     try:
-        quiet = contextlib.redirect_stdout(sys.stderr)
-        with installed(), as_program(script.path, script.arguments), quiet:
+        with installed(), contextlib.redirect_stdout(sys.stderr):
             wanted = _run(script, recording)
             jax.effects_barrier()
+    except ToolError:
+        raise
     except MinipallasError as failure:
-        if isinstance(failure, ToolError):
-            raise
         recording.failure = failure
     except Exception as failure:
-        if not recording.blanked:  # Otherwise it is the script's protest at blank results.
-            raise _failed(script.path, failure) from None
+        if not recording.blanked:
+            raise failed(name, failure) from None
+        stop = f"{name} then stopped with {type(failure).__name__}"
+        recording.notes[f"{stop}, perhaps at a kernel's zeros. Later calls were not seen."] = None
     finally:
         OBSERVERS.remove(recording)
     jax.clear_caches()
@@ -139,41 +154,64 @@ def record(script: Script, keep_inputs: bool = False) -> Recording:
     kept = distinct(x for x in recording.inputs if _belongs(x, wanted))
     recording.inputs = {launch: recording.inputs[launch] for launch in kept}
     if not recording.launches and recording.failure is None:
-        raise tool_error(
-            script.path,
-            f"no kernel was called{f' by {script.function}' if script.function else ''}",
-            "Name a script that calls its kernels, or FILE:FUNCTION for a function that does.",
+        error = NoKernels(
+            subject=str(name),
+            problem=f"no kernel was called{f' by {script.function}' if script.function else ''}",
+            remedy="Name code that calls its kernels, or FILE:FUNCTION --args 'float32[8,128]' ...",
         )
+        error.location = None
+        raise error
     return recording
 
 
 def _run(script: Script, recording: Recording) -> str | None:
     """Returns the function to pick kernels by, if the whole script had to run to call it."""
+    program = script.program
     if script.function is not None:
-        function = run_file(script.path, script.path.stem).get(script.function)
+        function = program.run(as_main=False).get(script.function)
         if not callable(function):
-            raise tool_error(script.path, f"has no function called {script.function}")
-        if _takes_no_arguments(function):
-            for seen in (recording.launches, recording.written, recording.inputs):
-                seen.clear()
-            jax.clear_caches()
-            function()
+            raise tool_error(program.name, f"has no function called {script.function}")
+        if script.args is not None or _takes_no_arguments(function):
+            recording.forget()
+            with program.scope():
+                if script.args is None:
+                    function()
+                else:
+                    recording.launches = _traced(function, script.args)
             return None
     try:
-        run_file(script.path)
+        program.run(as_main=True)
     except SystemExit as stop:
         if stop.code and not recording.blanked:
-            raise tool_error(script.path, f"exited with {stop.code!r}") from None
+            raise tool_error(program.name, f"exited with {stop.code!r}") from None
+    if not recording.written and (tests := program.tests()) is not None:
+        tests.run(as_main=True)
     return script.function
 
 
-def _failed(path: Path, failure: Exception) -> ToolError:
-    """Shows the traceback of the user's own exception, from their file on."""
-    frames = failure.__traceback__
-    while frames is not None and not is_user_file(frames.tb_frame.f_code.co_filename):
-        frames = frames.tb_next
-    traceback.print_exception(type(failure), failure, frames)
-    return tool_error(path, f"raised {type(failure).__name__}, as shown above")
+def _traced(function: Any, words: Sequence[str]) -> list[Launch]:
+    args, kwargs = [], {}
+    for word in words:
+        if named := re.fullmatch(r"([^\W\d]\w*)=(.*)", word):
+            kwargs[named[1]] = _argument(named[2])
+        else:
+            args.append(_argument(word))
+    arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, jax.ShapeDtypeStruct)]
+    with jax.enable_x64(jax.config.jax_enable_x64 or needs_x64(arrays)):
+        return launches_of(function, args, kwargs)
+
+
+def _argument(word: str) -> Any:
+    """An array's type, or a Python literal."""
+    try:
+        if typed := _TYPE.fullmatch(word.strip()):
+            name = re.sub(r"^(b?f|i|u)(?=\d)", lambda short: _ABBREVIATIONS[short[0]], typed[1])
+            shape = tuple(int(size) for size in typed[2].split(",") if size.strip())
+            return jax.ShapeDtypeStruct(shape, jnp.dtype(name))
+        return ast.literal_eval(word)
+    except (ValueError, TypeError, SyntaxError):
+        remedy = "Write an array as 'float32[16,128]', and anything else as a Python literal."
+        raise tool_error("--args", f"cannot read {word!r}", remedy) from None
 
 
 def _takes_no_arguments(function: Any) -> bool:
@@ -183,66 +221,3 @@ def _takes_no_arguments(function: Any) -> bool:
 
 def _belongs(launch: Launch, function: str | None) -> bool:
     return function in (None, launch.name, launch.location and launch.location.function)
-
-
-@dataclasses.dataclass(frozen=True)
-class RulesFile:
-    """The `RULES` of a file, which may hold targets, or else the rules at its top level."""
-
-    entries: tuple[Rule | Target, ...] = ()
-    depth_limit: int | None = None
-    names: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def load(cls, path: Path) -> RulesFile:
-        require_python_file(path)
-        module = _import_once(path)
-        names = dict(vars(module))
-        groups = [x if isinstance(x, list | tuple) else [x] for x in names.values()]
-        found = [x for group in groups for x in group if isinstance(x, Rule)]
-        listed = names.get("RULES")
-        entries = tuple(dict.fromkeys(listed if isinstance(listed, list | tuple) else found))
-        if not entries:
-            remedy = "Keep what expand() and the others return: RULES = [expand(...)]."
-            raise tool_error(path, "defines no rules", remedy)
-        return cls(entries, names.get("DEPTH_LIMIT"), names)
-
-    @property
-    def rules(self) -> list[Rule]:
-        return [entry for entry in self.entries if isinstance(entry, Rule)]
-
-    def replacement(self, target: Target) -> Target:
-        """The file's own target for the same backend, or else `target`."""
-        own = (x for x in self.entries if isinstance(x, Target) and x.name == target.name)
-        return next(own, target)
-
-    def removed_from(self, overlay: Overlay | None) -> Overlay:
-        """What `overlay` would be without this file."""
-        overlay = overlay or Overlay()
-        return Overlay(
-            rules=tuple(rule for rule in overlay.rules if rule not in self.entries),
-            depth_limit=DEFAULT_DEPTH_LIMIT if self.depth_limit else overlay.depth_limit,
-            targets=tuple(target for target in overlay.targets if target not in self.entries),
-        )
-
-    def scope(self) -> contextlib.AbstractContextManager[None]:
-        if not self.entries:
-            return contextlib.nullcontext()
-        return override(*self.entries, depth_limit=self.depth_limit)
-
-
-def _import_once(path: Path) -> Any:
-    """Imports a file by its name, so that a script that imports it too sees the same module."""
-    loader = importlib.machinery.SourceFileLoader(path.stem, str(path.resolve()))
-    spec = importlib.util.spec_from_loader(path.stem, loader)
-    assert spec is not None
-    module = importlib.util.module_from_spec(spec)
-    with as_program(path), contextlib.redirect_stdout(sys.stderr):
-        sys.modules.setdefault(path.stem, module)
-        try:
-            exec(loader.source_to_code(path.read_bytes(), loader.path), vars(module))
-        except MinipallasError:
-            raise
-        except Exception as failure:
-            raise _failed(path, failure) from None
-    return module

@@ -97,7 +97,7 @@ def platform_of(target: Target) -> str:
 def retarget(launch: Launch, target: Target, simulate: bool = False) -> Launch:
     """`launch`, made to lower for `target` whatever its own mode and JAX's devices say."""
     overlay = launch.overlay or Overlay()
-    overlay = dataclasses.replace(overlay, targets=(*overlay.targets, target))
+    overlay = dataclasses.replace(overlay, chosen=target)
     mode: Any = target.name if simulate else "device"
     return dataclasses.replace(launch, overlay=overlay, mode=mode, debug=False)
 

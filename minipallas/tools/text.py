@@ -1,15 +1,24 @@
-"""Tables, colour and progress on a terminal."""
+"""What the tools print: tables, colour, progress and complaints."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from ..core.errors import ToolError
 
 _T = TypeVar("_T")
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _BAR_WIDTH = 30
+
+
+def tool_error(subject: Any, problem: str, remedy: str = "") -> ToolError:
+    """An error about a command's input, which has no line of the user's to point at."""
+    error = ToolError(subject=str(subject), problem=problem, remedy=remedy)
+    error.location = None
+    return error
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 from ..lowering.target import Target
 from . import capabilities
@@ -13,6 +14,16 @@ class Gpu(Target):
     """`capability` is CUDA's compute capability, such as 90, or `capabilities.ROCM`."""
 
     capability: int
+    own_shared_memory: int | None = dataclasses.field(default=None, kw_only=True)
+
+    memories = ("shared",)
+
+    @property
+    def chip(self) -> int:
+        return self.capability
+
+    def _resized(self, sizes: Mapping[str, int]) -> Gpu:
+        return dataclasses.replace(self, own_shared_memory=sizes["shared"])
 
     @property
     def is_rocm(self) -> bool:
@@ -25,4 +36,4 @@ class Gpu(Target):
 
     @property
     def shared_memory(self) -> int:
-        return capabilities.shared_memory(self.capability)
+        return self.own_shared_memory or capabilities.shared_memory(self.capability)

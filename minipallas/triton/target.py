@@ -116,6 +116,9 @@ class TritonTarget(Gpu):
             "other axes, or declare parallel an axis whose steps are independent."
         )
 
+    def fast_memory(self, kernel: Kernel) -> tuple[str, int, int]:
+        return "shared memory", tuning.staged_bytes(kernel, self), self.shared_memory
+
     def emit(self, kernel: Kernel) -> str:
         with new_context():
             return str(build_module(kernel, Signature.of(kernel), self))

@@ -78,6 +78,14 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     return stages
 
 
+def staged_bytes(kernel: Kernel, target: Gpu) -> int:
+    """The least shared memory that a kernel takes: that in which its dots' operands wait."""
+    stages, ops = num_stages(kernel, target), list(kernel.body.walk())
+    loops = [op for op in ops if op.name == "for" and not has_barrier(op.regions[0])]
+    once = (max(map(padded_bytes, op.operands)) for op in ops if op.name == "dot_general")
+    return int(max([*once, *(_staged_bytes(loop, stages, target) for loop in loops)], default=0))
+
+
 def crowded_loops(kernel: Kernel, target: Gpu) -> list[Op]:
     """The loops over a grid that have no room to hold their dots' constant operands throughout.
 

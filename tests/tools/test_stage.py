@@ -21,7 +21,7 @@ from minipallas import lowering
 from minipallas.lowering.expansions import numerics
 from minipallas.lowering.table import TABLE
 from minipallas.tools import cli, staging
-from minipallas.tools.scripts import RulesFile
+from minipallas.tools.rules_file import RulesFile
 from minipallas.tools.staging import layout
 from minipallas.tools.staging.backends import BACKENDS
 from minipallas.tools.staging.files import SourceFile

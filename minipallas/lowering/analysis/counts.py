@@ -7,7 +7,7 @@ index maps are followed as far as they depend on grid indices, counters and tabl
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,9 +79,9 @@ class Counts:
             start, previous = (self._value(span.start, x) for x in (self._grid, before))
             if start is None:
                 self.guesses[f"the block of {buffer.ref.name} moves at every step"] = None
-                start, previous = 0, 1
-            moves = moves | (start != previous)
-            elements = elements * (np.clip(start + span.count, 0, size) - np.clip(start, 0, size))
+            moves = moves | (start is None or start != previous)
+            first = np.int64(0) if start is None else start
+            elements = elements * (np.clip(first + span.count, 0, size) - np.clip(first, 0, size))
         return float((elements * moves).sum())
 
     def _bound(self, given: np.ndarray | None) -> int:
@@ -93,7 +93,7 @@ class Counts:
         count = min(self.steps, _MOST_POINTS)
         if count < self.steps:
             self.guesses[f"{count:,} random steps are like all the others"] = None
-            indices: Sequence[Any] = [self._rng.integers(size, size=count) for size in self.sizes]
+            indices: Any = [self._rng.integers(size, size=count) for size in self.sizes]
         else:
             indices = np.indices(self.sizes).reshape(len(self.sizes), count)
         atoms = map(self._forms.axis, range(len(self.sizes)))

@@ -23,8 +23,8 @@ from ...lowering.target import Target
 from .. import probes
 from ..compilers import compile_module, run_python
 from ..modules import Module, types_from_json
-from ..scripts import tool_error
 from ..targets import platform_of
+from ..text import tool_error
 from . import reproducer
 from .backends import BACKENDS, Primitive
 from .files import SourceFile

@@ -12,7 +12,8 @@ from ...core import compat
 from ...lowering.matrix import dtype_set
 from ...lowering.table import TABLE, Rule
 from ...lowering.target import Target
-from ..scripts import RulesFile, tool_error
+from ..rules_file import RulesFile
+from ..text import tool_error
 from .backends import BACKENDS
 
 _WHY_NOT = {

@@ -15,9 +15,9 @@ from ...lowering.table import Expand, Rule
 from ...lowering.target import Target
 from .. import compilers
 from ..modules import Module
-from ..scripts import RulesFile, tool_error
+from ..rules_file import RulesFile
 from ..targets import platform_of
-from ..text import plural
+from ..text import plural, tool_error
 from . import backends, selection
 from .backends import BACKENDS, Backend, Primitive
 from .files import SourceFile

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..scripts import tool_error
+from ..text import tool_error
 from .profiles import Profile
 
 

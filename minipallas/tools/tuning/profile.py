@@ -103,7 +103,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
         lines=meter.lines(),
         guesses=tuple(counts.guesses),
         peak_flops=meter.peak_flops(),
-        peak_bandwidth=rates and rates.bandwidth,
+        peak_bandwidth=rates.bandwidth if rates else None,
         compiled=compiled,
     )
 
@@ -145,7 +145,7 @@ class _Meter:
     def peak_flops(self) -> float | None:
         """That of the unit which does most of the work."""
         if self._rates is None or not self.seconds["matrix"]:
-            return self._rates and self._rates.vector
+            return self._rates.vector if self._rates else None
         return self.padded_flops / self.seconds["matrix"]
 
 

@@ -21,8 +21,8 @@ from ...triton.hardware import Gpu
 _TPU_VECTOR_RATE = 4 * 8 * 128 * 1.5e9
 _TPU_STEP_SECONDS = 0.35e-6
 _GPU_LAUNCH_SECONDS = 4e-6
-# By compute capability: the vendor's dense bfloat16 and float32 FLOP/s, bytes/s, and multiprocessors
-# of an A100 (80 GB), an H100 and a B200, all SXM, and an MI300X.
+# By compute capability: the vendor's dense bfloat16 and float32 FLOP/s, bytes/s, and
+# multiprocessors of an A100 (80 GB), an H100 and a B200, all SXM, and an MI300X.
 _GPUS = {
     80: (312e12, 19.5e12, 2.04e12, 108),
     90: (989e12, 67e12, 3.35e12, 132),
@@ -53,7 +53,7 @@ class Rates:
     programs: int = 1
 
     def padded_flops(self, dot: Op) -> int:
-        (contracted, other), (batch, _) = dot.params["dimension_numbers"]
+        (contracted, _), (batch, _) = dot.params["dimension_numbers"]
         lhs, rhs = (operand.shape for operand in dot.operands)
         count, depth = (math.prod(lhs[axis] for axis in axes) for axes in (batch, contracted))
         rows, columns = (math.prod(shape) // max(count * depth, 1) for shape in (lhs, rhs))

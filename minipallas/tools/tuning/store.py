@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ToolError
-from ..scripts import tool_error
+from ..text import tool_error
 
 VERSION = 1
 ENVIRONMENT_VARIABLE = "MINIPALLAS_TUNING_FILE"

@@ -17,7 +17,8 @@ from ...lowering.target import Target
 from .. import compilers, probes
 from ..check import place_json
 from ..modules import Module
-from ..scripts import Recording, RulesFile
+from ..rules_file import RulesFile
+from ..scripts import Recording
 from ..targets import needs_x64, platform_of
 from ..text import paint, table
 from .upstream import Upstream

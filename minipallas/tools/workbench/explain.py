@@ -16,8 +16,7 @@ from ...lowering.table import Rule
 from ...lowering.target import Target
 from ..check import place_json, problem_json
 from ..modules import Module
-from ..scripts import tool_error
-from ..text import paint, plural
+from ..text import paint, plural, tool_error
 
 
 @dataclasses.dataclass

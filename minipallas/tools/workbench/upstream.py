@@ -15,8 +15,10 @@ from ...core.subprocesses import summary
 from ...lowering.target import Target
 from ..compilers import run_python
 from ..modules import Module, types_from_json, types_of
-from ..scripts import Script, tool_error
+from ..programs import Program
+from ..scripts import Script
 from ..targets import abstract_device, operand_types, platform_of
+from ..text import tool_error
 
 WORKER = Path(__file__).with_name("upstream_worker.py")
 
@@ -32,13 +34,16 @@ class Upstream:
     def run(cls, script: Script, targets: Sequence[Target], timeout: float) -> Upstream:
         if any(target.name == "cpu" for target in targets):
             raise tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
+        if type(script.program) is not Program or script.args is not None:
+            remedy = "Write a script that calls the kernel."
+            raise tool_error(script.program.name, "only a script can be run with upstream", remedy)
         with tempfile.TemporaryDirectory() as folder:
             answer = Path(folder, "answer")
             answer.touch()
             job = {
-                "path": str(script.path),
+                "path": str(script.program.name),
                 "function": script.function,
-                "arguments": list(script.arguments),
+                "arguments": list(script.program.arguments),
                 "devices": {target.label: _device(target) for target in targets},
                 "answer": str(answer),
             }

@@ -22,7 +22,7 @@ from ...lowering.target import Target
 from .. import probes
 from ..check import launches_of
 from ..probes import Probe
-from ..scripts import RulesFile
+from ..rules_file import RulesFile
 from ..targets import get_target, retarget
 from ..text import paint, plural, progress
 

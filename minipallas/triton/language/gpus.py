@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from ...core.errors import ArgumentError
+from ...core.settings import overriding_targets
 
 _MODELS = {
     "7.5": ["T4"],
@@ -105,7 +106,7 @@ def is_gpu_device() -> bool:
 
 
 def get_gpu_info() -> GpuInfo:
-    """The GPU that JAX is compiling for. Where it names none, an H100."""
+    """The GPU that JAX is compiling for. Where it names none, one in `override`, or an H100."""
     devices = _devices()
     for device in devices:
         kind = device.device_kind
@@ -129,6 +130,8 @@ def get_gpu_info() -> GpuInfo:
                 remedy="In the AbstractDevice, name a GPU of the same generation, such as "
                 '"NVIDIA A100", "NVIDIA L4", "NVIDIA H100" or "gfx942".',
             )
+    for target in overriding_targets("triton"):
+        return _info("gfx942" if target.is_rocm else "{}.{}".format(*divmod(target.chip, 10)))
     return get_gpu_info_from_version(GpuVersion.H100)
 
 
