@@ -41,7 +41,7 @@ def pytest_addoption(parser: Any) -> None:
     group.addoption(
         "--minipallas-check",
         metavar="TARGETS",
-        help="fail a test if one of these targets, such as tpu,sm80, refuses a kernel that it calls",
+        help="fail a test if one of these targets, such as tpu,sm80, refuses its kernel",
     )
     group.addoption(
         "--minipallas-upstream-for",

@@ -235,7 +235,7 @@ class SimulatorGapError(MinipallasError, NotImplementedError):
     """The emitted IR holds an op that the simulator does not model."""
 
     template = "the {target} simulator does not model {op}"
-    default_remedy = "Check values with interpret=True, and compile with `minipallas check`."
+    default_remedy = "Check values with interpret=True, or give its meaning to lowering.simulate."
 
 
 class UninitializedReadError(MinipallasError, JaxRuntimeError):

@@ -163,13 +163,13 @@ class Legaliser(Rewriter):
         fields = {"op": chain[0].op.describe(), "target": self._target.label}
         if any(_same_work(earlier, step) for earlier in chain[:-1]):
             raise errors.RuleCycleError(
-                **fields, chain=_chain_text(chain), location=step.op.location
+                **fields, chain=chain_text(chain), location=step.op.location
             )
         if len(chain) > self._overlay.depth_limit:
             raise errors.RuleDepthError(
                 **fields,
                 limit=self._overlay.depth_limit,
-                chain=_chain_text(chain),
+                chain=chain_text(chain),
                 location=step.op.location,
             )
 
@@ -254,7 +254,7 @@ def _same_work(a: Step, b: Step) -> bool:
     return a.rule is b.rule and signature(a.op) == signature(b.op)
 
 
-def _chain_text(chain: list[Step]) -> str:
+def chain_text(chain: list[Step]) -> str:
     lines = [f"  {step.op.describe()}: {step.rule}" for step in chain]
     if len(lines) > _SHOWN_STEPS:
         half = _SHOWN_STEPS // 2

@@ -18,7 +18,7 @@ _HIGHEST_DEPTH_LIMIT = 1000
 def override(*rules: Rule | Target, depth_limit: int | None = None) -> Iterator[None]:
     """Lowers the kernels called in this block, on this thread, with `rules` tried first.
 
-    Blocks nest, and the innermost comes first. Functions that `jit` has compiled are compiled again.
+    Blocks nest, the innermost first. Functions that `jit` has compiled are compiled again.
 
     Args:
         rules: a `Target` among them replaces the chip that it was derived from, and is the chip of
@@ -31,7 +31,7 @@ def override(*rules: Rule | Target, depth_limit: int | None = None) -> Iterator[
                 function="override",
                 argument="a rule",
                 problem=f"is {rule!r}",
-                remedy="Pass what expand, native, widen or reject returns, one argument each.",
+                remedy="Pass what expand, rewrite and their kin return, one argument each.",
             )
     if depth_limit is not None and depth_limit not in range(_HIGHEST_DEPTH_LIMIT + 1):
         problem = f"must be an int from 0 to {_HIGHEST_DEPTH_LIMIT}, not {depth_limit!r}"

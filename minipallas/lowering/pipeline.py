@@ -31,8 +31,9 @@ from .passes.meaning import lost_writes, uninitialised_sums
 from .passes.narrowing import narrow
 from .passes.simplification import simplify
 from .rewriter import drop_dead_code
+from .rewrites.application import Rewrites
 from .stages import Check, Legalise, Pass, Stage
-from .table import Native, Overlay, Rule
+from .table import SEVERAL_OPS, Native, Overlay, Rule
 from .target import Target
 
 
@@ -74,7 +75,7 @@ class Pipeline:
 
     def _prepare(self) -> Kernel | None:
         for rule in self.overlay.rules:
-            if rule.primitive is None:
+            if rule.primitive is None and rule.op != SEVERAL_OPS:
                 require_known_op(rule.op, rule.kind, "primitive", rule.location)
         may_be_symbolic = self.target.exports_symbolic_shapes and not self.launch.is_interpreted
         if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
@@ -119,6 +120,10 @@ class Pipeline:
         floats = not self.target.matrix.holds(np.dtype(np.float64))
         yield Pass("narrow", functools.partial(narrow, floats=floats))
         yield Pass("simplify", simplify)
+        own = (rule for rule in self.overlay.rules if rule.target in (None, self.target.name))
+        if rules := [rule for rule in own if rule.op == SEVERAL_OPS]:
+            rewrites = Rewrites(rules, self.overlay.depth_limit, self.chip, self.rules_used.add)
+            yield Pass("rewrite", rewrites.apply)
 
     def run_stages(self, stages: Iterable[Stage], kernel: Kernel) -> Kernel:
         """Once some op could not be lowered, only checks run."""

@@ -29,6 +29,7 @@ Guard = Callable[[Op, Target], str | None]
 Cell = Callable[[Op], tuple[str, Any]]
 
 ANY_OP = "*"
+SEVERAL_OPS = "several ops"
 DEFAULT_DEPTH_LIMIT = 16
 
 
@@ -98,13 +99,31 @@ class Defer:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Rewrite:
+    """`fn` takes the place of `pattern`. Both are JAX functions of `arity` arrays."""
+
+    fn: Callable[..., Any]
+    pattern: Callable[..., Any]
+    arity: int
+    like: tuple[Any, ...] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pass:
+    """`fn` takes a `Graph`. `examples` are functions to try it on, each with its arity."""
+
+    fn: Callable[..., Any]
+    examples: tuple[tuple[Callable[..., Any], int], ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
     """What to do with an op, on one backend or (`target` None) on all that have nothing better."""
 
     name: str
     op: str
     target: str | None
-    action: Native | Expand | Widen | Reject | Defer
+    action: Native | Expand | Widen | Reject | Defer | Rewrite | Pass
     dtypes: DTypes | None = None
     guard: Guard | None = None
     location: Location | None = None
@@ -119,7 +138,7 @@ class Rule:
         return self.name + place
 
 
-def _rule(
+def make_rule(
     kind: str, primitive: Any, target: Any, dtypes: Any, action: Any, guard: Any, name: str | None
 ) -> Rule:
     op = op_name(primitive) if hasattr(primitive, "name") else primitive
@@ -173,7 +192,7 @@ def expand(
     """A rule that replaces `primitive` with `fn(*operands, **params)`, a JAX function."""
     if not callable(fn):
         raise ArgumentError(function="expand", argument="fn", problem="must be a function")
-    return _rule("expand", primitive, target, dtypes, Expand(fn), guard, name)
+    return make_rule("expand", primitive, target, dtypes, Expand(fn), guard, name)
 
 
 def native(
@@ -189,7 +208,7 @@ def native(
     """A rule that emits `primitive` with `emit(context, op, *operands)`, in the target's IR."""
     if target is None:
         raise ArgumentError(function="native", argument="target", problem="must name a backend")
-    return _rule("native", primitive, target, dtypes, Native(emit, cell), guard, name)
+    return make_rule("native", primitive, target, dtypes, Native(emit, cell), guard, name)
 
 
 def widen(
@@ -203,7 +222,7 @@ def widen(
 ) -> Rule:
     """A rule that computes `primitive` in a wider dtype, by default of 32 bits, and narrows."""
     action = Widen(None if to is None else jnp.dtype(to))
-    return _rule("widen", primitive, target, dtypes, action, guard, name)
+    return make_rule("widen", primitive, target, dtypes, action, guard, name)
 
 
 def reject(
@@ -218,12 +237,14 @@ def reject(
     error: Callable[[Op, Target], MinipallasError] | None = None,
 ) -> Rule:
     """A rule that refuses `primitive` with a direct error."""
-    return _rule("reject", primitive, target, dtypes, Reject(reason, remedy, error), guard, name)
+    return make_rule(
+        "reject", primitive, target, dtypes, Reject(reason, remedy, error), guard, name
+    )
 
 
 def defer(op: str, stage: str, target: str, *, guard: Guard | None = None) -> Rule:
     """A rule that accepts `op`, and leaves it to the pass called `stage`."""
-    return _rule("defer", op, target, None, Defer(stage), guard, f"to_the_{stage}_pass")
+    return make_rule("defer", op, target, None, Defer(stage), guard, f"to_the_{stage}_pass")
 
 
 def is_deferred(op: Op, stage: str) -> bool:

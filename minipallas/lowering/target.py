@@ -118,7 +118,7 @@ class Target:
         return None
 
     def fast_memory(self, kernel: Kernel) -> tuple[str, int, int] | None:
-        """The chip's own memory: its name, the least that a prepared kernel needs, and the limit."""
+        """The chip's own memory: its name, the least that a prepared kernel needs, and its size."""
         return None
 
     @property

@@ -96,7 +96,7 @@ def _parsed(text: str) -> ast.Module:
 
 def _migrate_notebook(path: Path, before: bytes) -> Migration:
     notebook = notebooks.Notebook.parse(before, path)
-    changed, gaps, editor = {}, list[tuple[str, ...]](), None
+    changed, gaps, editor = dict[int, str](), list[tuple[str, ...]](), None
     for number, source in notebook.cells.items():
         if (tree := _parsed_cell(source)) is not None:
             editor = _Editor(source, tree, editor)

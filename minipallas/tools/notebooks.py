@@ -76,7 +76,7 @@ def _member_spans(text: str, start: int) -> dict[Any, tuple[int, int]]:
 
 
 def _spelt_like(old: str, source: str) -> str:
-    """`source` as JSON, in the layout of `old`. Lines that are there already keep their spelling."""
+    """`source` as JSON, in the layout of `old`. Lines that it has keep their spelling."""
     if not old.startswith("["):
         return json.dumps(source, ensure_ascii=old.isascii())
     spans = _members(old, 0)

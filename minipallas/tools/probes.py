@@ -15,7 +15,9 @@ from jax import lax
 from ..core import compat
 from ..core.call import pallas_call
 from ..core.dtypes import is_float
+from ..core.location import definition, kernel_name
 from ..lowering.op_names import op_name
+from ..lowering.table import SEVERAL_OPS, Pass, Rewrite, Rule
 
 DTYPES = tuple(
     map(
@@ -93,6 +95,22 @@ _SOURCES: dict[str, Sequence[str]] = {
 }
 
 
+def probes_for(rule: Rule) -> list[Probe]:
+    """What a rule is tried on."""
+    if isinstance(rule.action, Rewrite):
+        functions = [(rule.action.pattern, rule.action.arity)]
+    elif isinstance(rule.action, Pass):
+        functions = list(rule.action.examples)
+    else:
+        return [] if rule.kind == "reject" else probes_of(rule.op, rule.primitive)
+    return [Probe(_source_of(fn), fn, arity) for fn, arity in functions]
+
+
+def _source_of(fn: Callable[..., Any]) -> str:
+    place = definition(fn)
+    return f"{kernel_name(fn)}, at {place.short_file}:{place.line}" if place else kernel_name(fn)
+
+
 def probes_of(op: str, primitive: Any = None) -> list[Probe]:
     """Uses of `op`. Not all suit every dtype and shape, and a wrong arity suits none."""
     if op in _SOURCES:
@@ -111,7 +129,7 @@ def uses(probe: Probe, op: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool
         traced = jax.make_jaxpr(probe.fn)(*[jax.ShapeDtypeStruct(shape, dtype)] * probe.arity)
     except Exception:  # However JAX or a user's primitive chooses to refuse.
         return False
-    return op in set(_op_names(compat.open_jaxpr(traced)[0]))
+    return op == SEVERAL_OPS or op in set(_op_names(compat.open_jaxpr(traced)[0]))
 
 
 def _op_names(jaxpr: Any) -> Iterator[str]:

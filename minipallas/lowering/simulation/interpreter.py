@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...core import errors
+from ..simulated import MEANINGS
 from .parsing import Block, Module, Op
+from .taught import taught_step
 from .values import Memory, Poison, Tensor
 
 # Runs one op: `step(frame, *operands)`. It returns the op's only result, or a list of them all
@@ -111,9 +113,14 @@ class Program:
         return run
 
     def _step(self, op: Op) -> Step:
-        if op.name not in self._handlers:
-            raise self.gap(op)
-        return self._handlers[op.name](op, self)
+        try:
+            if op.name not in self._handlers:
+                raise self.gap(op)
+            return self._handlers[op.name](op, self)
+        except errors.SimulatorGapError as gap:
+            if op.regions or gap.op not in MEANINGS:
+                raise
+            return taught_step(gap.op, op, self.target)
 
     def gap(self, op: Op, detail: str = "") -> errors.SimulatorGapError:
         """The error for an op, or a variant of one, that is not modelled."""

@@ -21,6 +21,8 @@ _WHY_NOT = {
     "widen": "it only changes a dtype, and needs upstream to have a rule for the wider one",
     "defer": "it leaves the op to a pass of minipallas's own",
     "reject": "it refuses the op",
+    "rewrite": "it replaces several ops, and upstream lowers one at a time",
+    "pass": "it is a pass over minipallas's own IR",
 }
 
 

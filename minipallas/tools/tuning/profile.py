@@ -62,7 +62,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     pipeline = Pipeline(call.launch, target)
     lowered, target = pipeline.run(), pipeline.target
     assert lowered is not None
-    kernel = pipeline.stages["simplify"]  # As it was written.
+    kernel = pipeline.stages.get("rewrite") or pipeline.stages["simplify"]  # Before any expansion.
     counts, rates = Counts(kernel, call.arrays), rates_of(target, kernel)
     meter = _Meter(kernel, counts, rates)
     if target.name == "triton":

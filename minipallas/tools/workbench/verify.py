@@ -17,7 +17,7 @@ from ...core.launch import call_p
 from ...lowering.ir import Trait, is_64_bit, names_with
 from ...lowering.op_names import require_known_op
 from ...lowering.pipeline import Pipeline
-from ...lowering.table import Rule
+from ...lowering.table import SEVERAL_OPS, Rule
 from ...lowering.target import Target
 from .. import probes
 from ..check import launches_of
@@ -108,7 +108,7 @@ def verify(rules: RulesFile, target: Target | None, tolerance: float | None) -> 
 
 def _unknown_op(rule: Rule) -> Failure | None:
     try:
-        if rule.primitive is None:
+        if rule.primitive is None and rule.op != SEVERAL_OPS:
             require_known_op(rule.op, rule.kind, "primitive", rule.location)
     except errors.ArgumentError as problem:
         return Failure(rule.op, [], f"{problem.summary}. {problem.remedy}")
@@ -120,7 +120,7 @@ def _verify_rule(rule: Rule, target: Target, tolerance: float | None) -> Verdict
     dtypes += [x for x in rule.dtypes or () if x not in dtypes]
     if rule.dtypes is None:  # The exotic ones are tried only if the rule names them.
         dtypes = [x for x in dtypes if "float8" not in x.name and "int4" not in x.name]
-    uses = probes.probes_of(rule.op, rule.primitive) if rule.kind != "reject" else []
+    uses = probes.probes_for(rule)
     cases = 0
     for shape, dtype, probe in progress(
         rule.name, list(itertools.product(probes.SHAPES, dtypes, uses))
