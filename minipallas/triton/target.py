@@ -37,6 +37,7 @@ from .module import build_module, function_name
 from .passes import limits, ordering
 from .passes.aliases import separate_stale_inputs
 from .passes.barriers import insert_barriers
+from .passes.over_reads import mask_over_reads
 from .passes.scratch import has_allocations, hoist_allocations
 from .payload import CustomCall, Payload
 from .signature import Signature
@@ -95,6 +96,7 @@ class TritonTarget(Gpu):
             Pass("promote", functools.partial(promote_scratch, most_bytes=room), when=is_ported),
             Pass("sink", sink_results, when=is_ordered),
             Pass("simplify", simplify, when=is_ported),
+            Pass("masks", mask_over_reads, when=lambda kernel: is_for_a_tpu),
             Legalise(only_new=True, when=lambda kernel: not all(op.rule for op in kernel.walk())),
             Pass("barriers", functools.partial(insert_barriers, target=self)),
             Pass("scratch", hoist_allocations, when=has_allocations),

@@ -59,7 +59,7 @@ def check(numbers):
     for case in map(program, numbers):
         expected = expected_of(case)
         for mode in [*REFUSALS, *["checked"] * (case.number % CHECKED_EVERY == 0)]:
-            allowed = (errors.HazardError, *REFUSALS[mode]) if REFUSALS.get(mode) else ()
+            allowed = REFUSALS.get(mode, ()) + ((errors.HazardError,) if mode == "mosaic" else ())
             try:
                 compare(case, expected, mode)
             except allowed as error:

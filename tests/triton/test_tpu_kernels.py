@@ -48,7 +48,8 @@ def test_every_shipped_kernel(run, name, dtype):
 
 @pytest.mark.compilers
 @pytest.mark.parametrize(
-    "chip, name, dtype", sampled([(x, *case) for x in ("sm90", "sm100") for case in shipped.CASES], 1)
+    "chip, name, dtype",
+    sampled([(x, *case) for x in ("sm90", "sm100") for case in shipped.CASES], 1),
 )
 def test_shipped_kernels_compile(chip, name, dtype):
     kernel, _, args = shipped.BUILDERS[name](jnp.dtype(dtype))

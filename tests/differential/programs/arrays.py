@@ -191,6 +191,7 @@ def switch(index, branches):
 
 
 jnp = SimpleNamespace(
+    full=lambda shape, value, dtype: Array(np.full(shape, value, dtype)),
     **{name: getattr(np, name) for name in ("int8", "uint8", "int32", "uint32", "int64")},
     abs=elementwise(np.abs),
     sign=elementwise(np.sign),

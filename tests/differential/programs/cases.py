@@ -159,7 +159,7 @@ class Builder:
     def scratch_buffer(self):
         body, ids, slots = self.body, self.grid.ids, self.rng.randint(2, 3)
         name = "scratch_ref"
-        self.scratch[name] = (slots, 8, 128)
+        self.scratch[name] = f"jax.ShapeDtypeStruct({(slots, 8, 128)}, jnp.int32)"
         if not self.dependence.startswith("scratch"):
             self.shown.append(body.private_slots(name, slots))
             return
@@ -178,12 +178,15 @@ class Builder:
         body.expose(Buffer(name, slots=slots))
         self.shown += [Buffer(name, slots=str(slot)) for slot in range(1, slots)]
 
+    def name_the_indices(self):
+        for axis, (name, size) in enumerate(zip(self.grid.ids, self.grid.sizes)):
+            self.body.emit(f"{name} = pl.program_id({axis})")
+            self.body.scope.scalars.append(name)
+            self.body.scope.counters[name] = range(size)
+
     def kernel(self):
         rng, body, grid, dependence = self.rng, self.body, self.grid, self.dependence
-        for axis, (name, size) in enumerate(zip(grid.ids, grid.sizes)):
-            body.emit(f"{name} = pl.program_id({axis})")
-            body.scope.scalars.append(name)
-            body.scope.counters[name] = range(size)
+        self.name_the_indices()
         if grid.ids and rng.random() < 0.2:
             size = body.let("s", f"pl.num_programs({rng.randrange(len(grid.ids))})")
             body.made(f"({grid.ids[0]} + {size})", body.scope.scalars)
@@ -217,6 +220,10 @@ class Builder:
             return sizes, None
         sizes[axis] = "size"
         return sizes, size
+
+    def compiler_params(self):
+        params = 'pltpu.CompilerParams(emulate_int64=True) if interpret == "mosaic" else None'
+        return params if self.x64 else None
 
     def arguments(self):
         rng, values = self.rng, {}
@@ -256,7 +263,7 @@ class Builder:
             f"grid=({', '.join(sizes)}{',' * (len(sizes) == 1)})",
             f"in_specs={specs(self.inputs)}",
             f"out_specs={specs(self.outputs)}",
-            *[f"scratch_shapes={shapes(self.scratch.values())}"] * len(self.scratch),
+            *[f"scratch_shapes={listed(self.scratch.values())}"] * bool(self.scratch),
         ]
         if tables:
             inside = "".join(
@@ -267,9 +274,8 @@ class Builder:
         if self.aliases:
             pairs = {operands.index(x): [*self.outputs].index(o) for x, o in self.aliases.items()}
             options.append(f"input_output_aliases={pairs}")
-        if self.x64:
-            params = "pltpu.CompilerParams(emulate_int64=True)"
-            options.append(f'compiler_params={params} if interpret == "mosaic" else None')
+        if params := self.compiler_params():
+            options.append(f"compiler_params={params}")
         out_shape = shapes(layout.shape for layout in self.outputs.values())
         lines = [
             f"def kernel({', '.join([*operands, *self.outputs, *self.scratch])}):",

@@ -29,6 +29,7 @@ class Memory:
         self.data = np.zeros(size, np.int32) if contents is None else contents.flatten()
         self.undefined = np.full(size, contents is None)
         self.is_result = False
+        self.copies = collections.defaultdict(list)  # Of semaphores: those that each one awaits.
 
     def copy(self):
         copy = Memory(self.shape, self.data)
@@ -65,14 +66,15 @@ class View:
     def __getitem__(self, index):
         """An index array keeps its axis in place, since programs put no slice before one."""
         places = self.ref.places
-        index = () if index is ... else index if isinstance(index, tuple) else (index,)
+        index = () if index is ... else index if type(index) is tuple else (index,)
         index += (slice(None),) * (places.ndim - len(index))
         axes = []
         for extent, part in zip(places.shape, index, strict=True):
             if isinstance(part, slice):
                 axes.append(np.arange(extent)[part])
             elif isinstance(part, Slice):
-                axes.append(int(decided(part.start)) + part.stride * np.arange(part.size))
+                start, size = int(decided(part.start)), int(decided(part.size))
+                axes.append(start + part.stride * np.arange(size))
             else:
                 point = decided(part)
                 axes.append(np.where(point < 0, point + extent, point))
@@ -115,6 +117,23 @@ class Ref:
             raise UndefinedProgram("an undefined value is stored in a result")
         self.memory.data[places] = value.data[touched]
         self.memory.undefined[places] = value.undefined[touched]
+
+
+class Copy:
+    """A DMA happens as late as it may: when it is waited for. Its semaphore holds it until then."""
+
+    def __init__(self, source, target, semaphore):
+        self.ends = source, target
+        self.pending = semaphore.memory.copies[int(semaphore.places)]
+
+    def start(self):
+        self.pending.append(self.ends)
+
+    def wait(self):
+        if not self.pending:
+            raise UndefinedProgram("a wait never ends")
+        source, target = self.pending.pop()
+        target.store(source.load())
 
 
 class Oracle:
@@ -194,7 +213,14 @@ def evaluate(source, written=()):
         lax=arrays.lax,
         pl=Oracle(written),
         plt=SimpleNamespace(load=Ref.load, store=Ref.store),
-        pltpu=SimpleNamespace(PrefetchScalarGridSpec=dict),
+        pltpu=SimpleNamespace(
+            PrefetchScalarGridSpec=dict,
+            CompilerParams=list,
+            VMEM=Shape,
+            SMEM=Shape,
+            SemaphoreType=SimpleNamespace(DMA=lambda shape: Shape(shape, np.int32)),
+            make_async_copy=Copy,
+        ),
     )
     exec(source, names)
     return names["call"](*names["args"], interpret=None)

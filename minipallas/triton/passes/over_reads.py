@@ -1,0 +1,29 @@
+"""On a TPU a load may go past the end of its ref, and kernels for one do. A GPU would fault."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...lowering.analysis.integers import stays_inside
+from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir.indexing import Access
+from ...lowering.rewriter import Rewriter
+
+
+def mask_over_reads(kernel: Kernel) -> Kernel:
+    return _Masker(kernel).run() if any(map(_may_leave_its_ref, kernel.walk())) else kernel
+
+
+def _may_leave_its_ref(op: Op) -> bool:
+    if op.name != "load":
+        return False
+    access = Access.of(op)
+    return not all(map(stays_inside, access.index.dims, access.ref.shape))
+
+
+class _Masker(Rewriter):
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if _may_leave_its_ref(op):
+            # A padded view masks what lies outside its parent, even if it has no padding.
+            operands[:1] = self.add("ref_pad", operands[:1], [operands[0].type])
+        return self.copy(op, operands)
