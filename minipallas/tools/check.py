@@ -19,6 +19,7 @@ from ..core.launch import OBSERVERS, Launch, Observer
 from ..core.location import Location, definition, kernel_name
 from ..lowering.cost import launch_of
 from ..lowering.failures import reporting_failures
+from ..lowering.ir import Kernel
 from ..lowering.overrides import override
 from ..lowering.pipeline import Pipeline
 from ..lowering.target import Target
@@ -80,7 +81,11 @@ class Report:
 
     @property
     def problems(self) -> list[MinipallasError]:
-        return list({str(x): x for result in self.results for x in result.problems}.values())
+        """One for each fault."""
+        found: dict[str, MinipallasError] = {}
+        for problem in (x for result in self.results for x in result.problems):
+            found.setdefault(_fault(problem), problem)
+        return list(found.values())
 
     @property
     def ok(self) -> bool:
@@ -101,12 +106,14 @@ class Report:
 
     def __str__(self) -> str:
         problems = self.problems
-        numbers = {str(problem): number for number, problem in enumerate(problems, 1)}
+        numbers = {_fault(problem): number for number, problem in enumerate(problems, 1)}
         rows = []
         for result in self.results:
             verdict = "compiled" if result.compiled else "ok"
             if result.problems:
-                verdict = "refused: " + ", ".join(f"[{numbers[str(x)]}]" for x in result.problems)
+                verdict = "refused: " + ", ".join(
+                    {f"[{numbers[_fault(x)]}]": 0 for x in result.problems}
+                )
             elif result.schedule:
                 verdict += f" ({'; '.join(filter(None, [result.schedule, result.path]))})"
             place = result.location and f"{result.location.short_file}:{result.location.line}"
@@ -121,6 +128,12 @@ class Report:
         return "\n\n".join([table(["kernel", "called at", "target", "result"], rows), *details])
 
     __repr__ = __str__
+
+
+def _fault(problem: MinipallasError) -> str:
+    """A block that is wrong for several operands is one fault."""
+    fields = {name: x for name, x in problem.fields.items() if name != "operand"}
+    return repr((type(problem), fields, problem.remedy, problem.location))
 
 
 def place_json(location: Location | None) -> dict[str, Any]:
@@ -192,8 +205,7 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         problems.append(unshared)
     if kernel is not None and _has_the_users_code(pipeline):
         try:
-            with reporting_failures(launch, pipeline.chip), compat.lowering_scope(True):
-                pipeline.target.emit(kernel)
+            _emit(pipeline, kernel)
         except MinipallasError as problem:
             problems.append(problem)
     if kernel is not None and not problems and timeout is not None and target.is_chip:
@@ -219,6 +231,16 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         None if kernel is None else pipeline.target.path,
         None if kernel is None else pipeline.target.warning(kernel),
     )
+
+
+def _emit(pipeline: Pipeline, kernel: Kernel) -> None:
+    from .modules import Module
+
+    with reporting_failures(pipeline.launch, pipeline.chip), compat.lowering_scope(True):
+        if not pipeline.target.is_plain_jax:
+            pipeline.target.emit(kernel)
+        elif not pipeline.launch.mesh:
+            Module.of(pipeline.launch, pipeline.target)
 
 
 def _has_the_users_code(pipeline: Pipeline) -> bool:

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -167,6 +168,14 @@ def _ulps(parser: Parser) -> None:
         metavar="N",
         help="the error allowed in floats (default: 32, or 2 for dtypes under 32 bits)",
     )
+    parser.add_argument(
+        "--atol", type=_positive, default=0.0, metavar="X", help="also allow this absolute error"
+    )
+    parser.add_argument(
+        "--range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="try only such inputs"
+    )
+    # Otherwise argparse takes a limit such as -1e9 for an option.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
 
 
 def _verify(parser: Parser) -> None:

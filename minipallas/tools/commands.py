@@ -19,6 +19,7 @@ from ..lowering.table import Overlay
 from ..lowering.target import Target
 from . import migrate as migration
 from . import staging
+from .accuracy import Tolerance
 from .check import Report, Result, check_launch, identity
 from .disguise import process_as_chip
 from .install import install
@@ -229,9 +230,15 @@ def diff(options: Namespace, rules: RulesFile) -> int:
     return int(not all(comparison.ok for comparison in comparisons))
 
 
+def _tolerance(options: Namespace) -> Tolerance:
+    if options.range and not options.range[0] < options.range[1]:
+        raise tool_error("--range", "is empty", "Give the lower limit first.")
+    return Tolerance(options.ulps, options.atol, options.range and tuple(options.range))
+
+
 def verify(options: Namespace, rules: RulesFile) -> int:
     targets = list(chosen_targets(options.targets).values()) if options.targets else [None]
-    verdicts = [x for target in targets for x in verify_rules(rules, target, options.ulps)]
+    verdicts = [x for target in targets for x in verify_rules(rules, target, _tolerance(options))]
     _show(options, verdicts, separator="\n")
     return int(not all(verdict.ok for verdict in verdicts))
 
@@ -246,7 +253,7 @@ def stage(options: Namespace, rules: RulesFile) -> int:
         rules,
         checkout=options.jax,
         compile=not options.no_compile,
-        ulps=options.ulps,
+        allowed=_tolerance(options),
         timeout=options.timeout,
     )
     print(patch, file=sys.stdout if output else sys.stderr)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import pickle
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
@@ -88,7 +89,9 @@ def compile_module(
         if complaint := answer.read_text(encoding="utf-8"):
             raise out_of_memory(complaint, target, location) or failures.refused(complaint)
         if keep_ptx is not None:
-            max(Path(folder).glob("*.ptx"), key=lambda ptx: ptx.stat().st_size).replace(keep_ptx)
+            shutil.copy(
+                max(Path(folder).glob("*.ptx"), key=lambda ptx: ptx.stat().st_size), keep_ptx
+            )
         return _device_code(Path(folder), platform) if count else None
 
 

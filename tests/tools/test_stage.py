@@ -73,7 +73,8 @@ def test_a_gap_of_upstream_is_filled(op, target, tmp_path, capsys):
     (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_bytes(original)
     git_apply(patch.read_text(), tmp_path)
-    assert f"(lax.{op}_p)\ndef _{op}_lowering_rule(" in (tmp_path / path).read_text()
+    added = (tmp_path / path).read_text()
+    assert (f'"__nv_{op}f"' if target == "triton" else f"(lax.{op}_p)\ndef _{op}_") in added
     regression_test = tmp_path / f"tests/pallas/{target}_{op}_lowering_test.py"
     compile(regression_test.read_text(), regression_test, "exec")
 
@@ -108,6 +109,10 @@ def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
             "wrong in the simulator: for -?[02].5 it gives",
         ),
         (
+            lowering.expand("expm1", lambda x: jnp.exp(x) - 1, dtypes="float32"),
+            "wrong in the simulator: .* ULPs out",
+        ),
+        (
             lowering.expand("erfc", lambda x: 1 - lax.erf(x), dtypes="float32"),
             "with the patch, .* fails: .*Unimplemented primitive .* erf",
         ),
@@ -116,6 +121,16 @@ def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
 def test_a_rule_that_fails_its_proof_gives_no_patch(rule, words):
     with pytest.raises(pl.ToolError, match=f"cannot be proved: .*{words}"):
         stage(rule.op, "triton", rule)
+
+
+def test_a_checkout_gets_the_test_among_its_op_tests(tmp_path):
+    shutil.copytree(INSTALLED / "jax", tmp_path / "jax")
+    (tests := tmp_path / "tests/pallas/ops_test.py").parent.mkdir(parents=True)
+    tests.write_text("class OpsTest(Base):\n  def test_a(self):\n    pass\n\n\nx = 1\n")
+    git_apply(stage("erfc", "triton", checkout=tmp_path).diff, tmp_path)
+    methods = ast.parse(tests.read_text()).body[0].body
+    assert [method.name for method in methods] == ["test_a", "test_erfc_on_triton"]
+    assert "lax.erfc_p: erfc_dispatch_table," in (tmp_path / BACKENDS["triton"].path).read_text()
 
 
 def test_an_op_that_upstream_has_needs_no_patch():

@@ -54,7 +54,7 @@ def test_explain_shows_the_rules_of_each_line(command, files):
 
 def test_colour_and_progress_only_on_a_terminal(files):
     reader, terminal = pty.openpty()
-    words = [sys.executable, "-m", "minipallas", "verify", *files[1:]]
+    words = [sys.executable, "-m", "minipallas", "verify", *files[1:], "--atol", "1e-6"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "TERM": "xterm", "NO_COLOR": ""}
     with subprocess.Popen(words, stdout=terminal, stderr=terminal, env=environment):
         os.close(terminal)
@@ -178,6 +178,65 @@ def test_verify_finds_the_smallest_failing_input(command, write, target):
     good, bad = json.loads(out)
     assert status == 1 and good["ok"] and good["cases"] > 50
     assert not bad["ok"] and all(x.startswith("float32[1] ") for x in bad["failure"]["inputs"])
+
+
+NAIVE = """
+    import jax.numpy as jnp
+    from minipallas.lowering import expand
+
+    rule = expand("{}", lambda x: {}, "tpu", "float32")
+"""
+
+
+@pytest.mark.parametrize(
+    ("op", "body", "remedy"),
+    [
+        ("expm1", "jnp.exp(x) - 1", ["--atol", "1e-6"]),
+        ("cosh", "(jnp.exp(x) + jnp.exp(-x)) / 2", ["--range", "-8.8e1", "88"]),
+        ("cos", "jnp.sin(x + jnp.pi / 2)", ["--range", "-1", "1"]),
+    ],
+    ids=["small results", "overflow", "zeros"],
+)
+def test_verify_counts_true_ulps(command, write, op, body, remedy):
+    words = "verify", "--rules", write("r.py", NAIVE.format(op, body)), "--json"
+    (status, out, _), (excused, said, _) = command(*words), command(*words, *remedy)
+    assert status == 1 and float(json.loads(out)[0]["largest_errors"][0]["ulps"]) > 1000
+    [error] = json.loads(said)[0]["largest_errors"]
+    assert excused == 0 and error["ulps"] <= 32 and len(error["inputs"]) == 1
+
+
+def test_rewrites_and_passes_are_verified_explained_and_compared(command, write):
+    rules = """
+        import jax.numpy as jnp
+        from jax import lax
+        from minipallas.lowering import ir_pass, rewrite
+
+        def by_rsqrt(a, b):
+            return a * lax.rsqrt(b)
+
+        def drop_sines(graph):
+            for op in graph.ops:
+                if op.name == "sin":
+                    graph.replace(op, lambda x: x, *op.operands)
+
+        RULES = [
+            rewrite(lambda a, b: a / jnp.sqrt(b), by_rsqrt, dtypes="float32"),
+            ir_pass(drop_sines, examples=[lambda x: jnp.sin(x)]),
+        ]
+    """
+    script = """
+        import jax.numpy as jnp, minipallas as pl
+        x = jnp.full((8, 128), 3.0)
+        pl.pallas_call(lambda x, o: o.set(x[...] / jnp.sqrt(x[...] + 1)), x)(x)
+    """
+    words = "--rules", write("r.py", rules), "-t", "tpu"
+    good, bad = json.loads(command("verify", *words, "--json")[1])
+    assert good["ok"] and good["largest_errors"][0]["ulps"] < 2 and not bad["ok"]
+    assert (
+        "div float32: rewrite by_rsqrt (r.py:5)"
+        in command("explain", write("k.py", script), *words)[1]
+    )
+    assert "rsqrt" in command("diff", "k.py", *words, "--no-compile")[1]
 
 
 def test_verify_does_not_pass_a_rule_that_it_never_reached(command, write):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -81,8 +82,18 @@ def horner(x: Array, coefficients: Sequence[Any]) -> Array:
 
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return np.polynomial.chebyshev.cheb2poly(series.coef).tolist()
+    """In exact arithmetic: in float64, the fit's own rounding would cost a hundred ULPs."""
+    middle, half = (low + high) / 2, (high - low) / 2
+    places = middle + half * np.polynomial.chebyshev.chebpts1(degree + 1)
+    nodes = [(Fraction(x) - Fraction(middle)) / Fraction(half) for x in places.tolist()]
+    slopes = [Fraction(function(x)) for x in places.tolist()]
+    for order in range(1, degree + 1):  # Newton's divided differences.
+        for n in range(degree, order - 1, -1):
+            slopes[n] = (slopes[n] - slopes[n - 1]) / (nodes[n] - nodes[n - order])
+    powers: list[Any] = []
+    for node, slope in zip(nodes[::-1], slopes[::-1]):
+        powers = [a - node * b for a, b in zip([slope, *powers], [*powers, 0])]
+    return [float(x) for x in powers]
 
 
 def approximate(

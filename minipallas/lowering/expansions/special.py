@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import statistics
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -79,7 +80,7 @@ def erf_inv(x: Array) -> Array:
     return x * choose(lax.abs(x) == 1, math.inf, ratio)
 
 
-# The gamma functions step up to where Stirling's series converges, and reflect below a half.
+# The gamma functions use Stirling's series where it converges, and reflect below a half.
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
 
@@ -89,20 +90,47 @@ def _stirling_plan(x: Array) -> tuple[int, tuple[float, ...]]:
     return (10, _BERNOULLI) if x.dtype == np.float64 else (4, _BERNOULLI[:3])
 
 
+def _lgamma_near_2(t: float) -> float:
+    """lgamma(2 + t) / t, by its series, whose terms have the zeta function less 1."""
+
+    def zeta_less_1(k: int) -> float:
+        tail = 200 ** (1 - k) / (k - 1) + 200**-k / 2 + k * 200 ** (-k - 1) / 12
+        tail -= k * (k + 1) * (k + 2) * 200 ** (-k - 3) / 720
+        return math.fsum([tail, *(n**-k for n in range(2, 200))])
+
+    terms = ((-1) ** k * zeta_less_1(k) / k * t ** (k - 1) for k in range(2, 32))
+    return math.fsum([1, -np.euler_gamma, *terms])
+
+
 @float_function("lgamma")
 def lgamma(x: Array) -> Array:
+    """A small argument steps to within a half of 2, so that the zeros at 1 and 2 stay exact."""
     steps, bernoulli = _stirling_plan(x)
     reflected = x < 0.5
     z = choose(reflected, 1 - x, x)
-    small = z < steps
-    product = choose(small, math.prod((z + step for step in range(1, steps)), start=z), 1)
-    shifted = choose(small, z + steps, z)
+    whole = lax.floor(z + 0.5)
+    t = z - whole
+    factors = (choose(whole > n, t + n, 1) for n in range(2, steps + 2))
+    logarithm = lax.log(choose(whole == 1, z, math.prod(factors, start=like(x, 1))))
+    near_2 = t * approximate(_lgamma_near_2, t, (-0.5, 0.5), (8, 18))
+    small = choose(whole == 1, near_2 - logarithm, near_2 + logarithm)
     terms = [number / (2 * k * (2 * k - 1)) for k, number in enumerate(bernoulli, 1)]
-    series = horner(1 / (shifted * shifted), terms) / shifted
-    value = (shifted - 0.5) * (lax.log(shifted) - 1) + (math.log(2 * math.pi) - 1) / 2 + series
-    value = choose((z == 1) | (z == 2), 0, value - lax.log(product))
+    series = horner(1 / (z * z), terms) / z
+    large = (z - 0.5) * (lax.log(z) - 1) + (math.log(2 * math.pi) - 1) / 2 + series
+    value = choose(whole <= steps + 2, small, large)
     mirrored = math.log(math.pi) - lax.log(lax.abs(sinpi(x))) - value
     return choose(jnp.isinf(x), math.inf, choose(reflected, mirrored, value))
+
+
+# The positive zero of digamma, and what float64 leaves over of it.
+_ROOT, _ROOT_REST = 1.4616321449683622, 9.549995429965697e-17
+
+
+def _digamma_over_distance(z: float) -> float:
+    """digamma(z) / (z - root), which is the sum of 1 / ((n + z) (n + root)) over all n."""
+    a, b = z + 1000, _ROOT + 1000
+    tail = math.log1p((z - _ROOT) / b) / (z - _ROOT) + (0.5 + (1 / a + 1 / b) / 12) / (a * b)
+    return math.fsum([tail, *(1 / ((n + z) * (n + _ROOT)) for n in range(1000))])
 
 
 @float_function("digamma")
@@ -116,6 +144,13 @@ def digamma(x: Array) -> Array:
     value = lax.log(shifted) - 0.5 / shifted - horner(inverse_square, terms) * inverse_square
     for step in range(steps):
         value = value - 1 / (z + step)
+    root = float(np.array(_ROOT, x.dtype))
+    distance = z - root - (_ROOT - root + _ROOT_REST)
+    near_root = distance * approximate(_digamma_over_distance, z, (1, 2), (10, 21))
+    value = choose(lax.abs(z - 1.5) < 0.5, near_root, value)
     sine = sinpi(x)
     mirrored = choose(sine == 0, math.nan, value - math.pi * cospi(x) / sine)
-    return choose(reflected, mirrored, value)
+    with jax.ensure_compile_time_eval():
+        has_pole = not np.isnan(lax.digamma(np.float32(0)))  # Only in newer versions of JAX.
+    value = choose(reflected, mirrored, value)
+    return choose(x == 0, -1 / x, value) if has_pole else value

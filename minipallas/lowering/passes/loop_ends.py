@@ -243,7 +243,8 @@ class _Sinker(Rewriter):
         else:
             self.add("for", operands, (), op.params, regions=[region])
         found = dict(zip(kept, results))
-        self.mapping.update((value, found[n]) for value, n in carried.items())
+        inner = {*body.args, *(x for each in body.ops for x in each.results)}
+        self.mapping.update((value, found[n]) for value, n in carried.items() if value in inner)
         for n, recipe in recipes.items():
             self.rewrite_ops(recipe)
             (found[n],) = self.lookup([body.results[n]])

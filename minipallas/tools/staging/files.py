@@ -42,6 +42,11 @@ class SourceFile:
     def append(self, code: str) -> None:
         self.text = f"{self.text.rstrip()}\n\n\n{code}" if self.text else code
 
+    def insert(self, line: int, code: str) -> None:
+        """After so many lines."""
+        lines = re.findall(r".*\n|.+", self.text)
+        self.text = "".join([*lines[:line], code, *lines[line:]])
+
     def module(self, module: str) -> str:
         """How this file refers to `module`, which is imported if it was not yet."""
         imports = [x for x in ast.parse(self.text).body if isinstance(x, _IMPORTS)]
@@ -54,9 +59,7 @@ class SourceFile:
             name = self.claim(f"_{name.replace('.', '_')}")
             line = f"import {module} as {name}"
         self.names.add(name.partition(".")[0])
-        lines = self.text.splitlines(keepends=True)
-        lines.insert(_place_among(imports, module), line + "\n")
-        self.text = "".join(lines)
+        self.insert(_place_among(imports, module), line + "\n")
         return name
 
     @property

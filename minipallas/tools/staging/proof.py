@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from ...core.errors import CompilerError, MinipallasError
+from ...core.errors import CompilerError
 from ...core.subprocesses import summary
-from ...lowering.ir import is_64_bit
 from ...lowering.target import Target
 from .. import probes
+from ..accuracy import Error, Judge, worst
 from ..compilers import compile_module, run_python
 from ..modules import Module, types_from_json
 from ..targets import platform_of
@@ -116,30 +115,15 @@ def _together(modules: Sequence[Module], target: Target) -> Module:
     return Module(text, inputs, [x for module in modules for x in module.outputs])
 
 
-def wrong_value(case: Case, module: Module) -> str | None:
-    """How upstream's IR, run in our simulator, differs from plain JAX, if it does."""
-    for edges in (False,) if case.accumulates else (False, True):
-        inputs = probes.inputs_for(case.dtype, SHAPE, case.probe.arity, edges, seed=0)
-        with jax.enable_x64(is_64_bit(case.dtype)):
-            expected = jax.tree.leaves(jax.jit(case.probe.fn)(*inputs))
-        try:
-            actual = module.simulate(inputs)
-        except MinipallasError as error:
-            return error.summary
-        for got, wanted in zip(actual, map(np.asarray, expected), strict=True):
-            wrong = np.argwhere(~_close(case, got, wanted))
-            if len(wrong):
-                at = tuple(wrong[0])
-                is_elementwise = got.shape == SHAPE and not case.accumulates
-                given = ", ".join(str(x[at]) for x in inputs)
-                place = f"for {given}" if is_elementwise else f"at {list(map(int, at))}"
-                return f"{place} it gives {got[at]!s}, and plain JAX {wanted[at]!s}"
-    return None
-
-
-def _close(case: Case, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    if not case.tolerance:
-        return probes.ulps(actual, expected) == 0
-    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1) if case.accumulates else 1
-    return np.isclose(got, wanted, case.tolerance, case.tolerance * scale, equal_nan=True)
+def largest_error(case: Case, module: Module) -> Error:
+    """That of upstream's IR in our simulator, whose own errors it raises."""
+    judge = Judge(case.op, case.probe, case.allowed)
+    usual = (
+        probes.inputs_for(case.dtype, SHAPE, case.probe.arity, x, seed=0) for x in (False, True)
+    )
+    errors = []
+    for inputs in (*map(judge.admitted, usual), *judge.sweep(case.dtype, SHAPE)):
+        errors.append(judge.error(inputs, module.simulate(inputs)))
+        if not errors[-1].is_allowed:
+            break
+    return worst(errors)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from ...lowering.ir import is_64_bit
 from ...lowering.table import Rule
 from ...lowering.target import Target
 from .. import probes
+from ..accuracy import Tolerance
 from ..probes import Probe
 from ..targets import abstract_device, platform_of
 from .backends import BACKENDS
@@ -26,34 +29,27 @@ _USUAL_DTYPES = tuple(map(jnp.dtype, ("float32", "int32", "bfloat16")))
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`ulps` is the error that the user allows, if they said."""
-
     op: str
     probe: Probe
     dtype: np.dtype
-    ulps: float | None
+    allowed: Tolerance
 
     def __str__(self) -> str:
         return f"{self.probe.source} on {self.dtype}"
 
     @property
-    def accumulates(self) -> bool:
-        """Whether the result depends on the order of additions, and more so at the extremes."""
-        return self.op.startswith(("reduce_sum", "reduce_prod", "cum", "dot"))
-
-    @property
     def tolerance(self) -> float:
-        """The error allowed, relative to the result or to 1; for a sum, to the largest result."""
+        """What the regression test allows, relative to the result or to 1."""
         with jax.enable_x64(is_64_bit(self.dtype)):
             args = [jax.ShapeDtypeStruct(SHAPE, self.dtype)] * self.probe.arity
             dtype = jax.tree.leaves(jax.eval_shape(self.probe.fn, *args))[0].dtype
         if not is_float(dtype):
             return 0
-        ulps = (2 if dtype.itemsize < 4 else 32) if self.ulps is None else self.ulps
-        return float(f"{ulps * float(jnp.finfo(dtype).eps):.1e}")
+        relative = self.allowed.ulps_for(dtype) * float(jnp.finfo(dtype).eps)
+        return float(f"{max(relative, self.allowed.atol):.1e}")
 
 
-def cases_for(rule: Rule, target: Target, ulps: float | None) -> list[Case]:
+def cases_for(rule: Rule, target: Target, allowed: Tolerance) -> list[Case]:
     dtypes = (
         _USUAL_DTYPES if rule.dtypes is None else [x for x in probes.DTYPES if x in rule.dtypes]
     )
@@ -61,7 +57,7 @@ def cases_for(rule: Rule, target: Target, ulps: float | None) -> list[Case]:
     for dtype in filter(target.matrix.holds, dtypes):
         with jax.enable_x64(is_64_bit(dtype)):
             uses = (x for x in probes.probes_of(rule.op) if probes.uses(x, rule.op, dtype, SHAPE))
-            cases += [Case(rule.op, probe, dtype, ulps) for probe in uses]
+            cases += [Case(rule.op, probe, dtype, allowed) for probe in uses]
     return cases
 
 
@@ -111,7 +107,7 @@ class {title}LoweringTest(jtu.JaxTestCase):
   @jtu.run_on_devices({platform!r})
   def test_values(self, fn, arity, dtype, tolerance):
     with jax.enable_x64(dtype.endswith('64')):
-      args = self.rng().uniform(0, 4, (arity, *SHAPE))
+      args = self.rng().uniform({low}, {high}, (arity, *SHAPE))
       args = [jnp.asarray(x).astype(dtype) for x in args]
       expected = jax.tree.leaves(fn(*args))
       self.assertAllClose(list(in_a_kernel(fn, *args)), expected, atol=tolerance, rtol=tolerance)
@@ -121,16 +117,48 @@ if __name__ == '__main__':
 """
 
 
-def _kernels(cases: Sequence[Case], target: Target) -> str:
-    rows = [
+_OP_TESTS = "tests/pallas/ops_test.py"
+_OP_TEST = """
+class _:
+  @parameterized.named_parameters({cases})
+  def {name}(self, fn, arity, dtype, tolerance):
+    if not jtu.test_device_matches([{platform!r}]):
+      self.skipTest('Only the {title} lowering is tested')
+    {skip}
+    if dtype.endswith('64') and not jax.config.x64_enabled:
+      self.skipTest('64-bit types require x64_enabled')
+
+    def kernel(*refs):
+      results = jax.tree.leaves(fn(*(ref[...] for ref in refs[:arity])))
+      for ref, result in zip(refs[arity:], results):
+        ref[...] = result
+
+    args = self.rng().uniform({low}, {high}, (arity, *{shape}))
+    args = [jnp.asarray(x).astype(dtype) for x in args]
+    out_shape = jax.tree.leaves(jax.eval_shape(fn, *args))
+    actual = self.pallas_call(kernel, out_shape=out_shape)(*args)
+    self.assertAllClose(list(actual), jax.tree.leaves(fn(*args)), atol=tolerance, rtol=tolerance)
+"""
+
+
+def _rows(cases: Sequence[Case]) -> str:
+    return "".join(
         f"('{case.dtype}_{number}', lambda {', '.join('xyz'[: case.probe.arity])}: "
-        f"{case.probe.source}, {case.probe.arity}, '{case.dtype}', {case.tolerance})"
+        f"{case.probe.source}, {case.probe.arity}, '{case.dtype}', {case.tolerance}),"
         for number, case in enumerate(cases)
-    ]
+    )
+
+
+def _limits(cases: Sequence[Case]) -> dict[str, float]:
+    low, high = cases[0].allowed.limits or (0, 4)
+    return {"low": max(low, min(high, 0) - 1000), "high": min(high, max(low, 0) + 1000)}
+
+
+def _kernels(cases: Sequence[Case], target: Target) -> str:
     device, platform = abstract_device(target), platform_of(target)
     return _KERNELS.format(
         shape=SHAPE,
-        cases=", ".join(rows),
+        cases=_rows(cases),
         label=target.label,
         device=f"{device.device_kind!r}, {device.num_cores}, {platform!r}",
         platform=platform,
@@ -143,12 +171,39 @@ def script(cases: Sequence[Case], target: Target) -> str:
     return imports + _kernels(cases, target)
 
 
+def op_test(stem: str, cases: Sequence[Case], target: Target, root: Path) -> SourceFile | None:
+    """Upstream's op tests, with one more. None if they are not under `root`, as in a wheel."""
+    if not (root / _OP_TESTS).is_file():
+        return None
+    file = SourceFile(_OP_TESTS, root)
+    classes = (x for x in ast.parse(file.text).body if isinstance(x, ast.ClassDef))
+    if (tests := next((x for x in classes if x.name == "OpsTest"), None)) is None:
+        return None
+    backend = BACKENDS[target.name]
+    skips = target.name == "triton" and "def skip_if_mosaic_gpu" in file.text
+    file.names.update(getattr(member, "name", "") for member in tests.body)
+    source = _OP_TEST.format(
+        cases=_rows(cases),
+        name=file.claim(f"test_{stem}_on_{backend.face}"),
+        platform="gpu" if target.name == "triton" else "tpu",
+        title=backend.title,
+        skip="self.skip_if_mosaic_gpu()" if skips else "",
+        shape=SHAPE,
+        **_limits(cases),
+    )
+    file.insert(tests.end_lineno or 0, "\n" + lay_out(source).partition("\n")[2])
+    return file
+
+
 def regression_test(stem: str, cases: Sequence[Case], target: Target, licence: str) -> SourceFile:
+    """A file of its own."""
     backend = BACKENDS[target.name]
     imports = _IMPORTS.format(
         face=backend.face, test_imports="from jax._src import test_util as jtu\n"
     )
-    tests = _TESTS.format(title=stem.title().replace("_", ""), platform=platform_of(target))
+    tests = _TESTS.format(
+        title=stem.title().replace("_", ""), platform=platform_of(target), **_limits(cases)
+    )
     file = SourceFile(f"tests/pallas/{backend.face}_{stem}_lowering_test.py")
     file.append(
         f'{licence}\n"""Tests the {backend.title} lowering of lax.{stem}_p."""\n\n'

@@ -9,21 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.errors import CompilerError, ToolError
+from ...core.errors import CompilerError, MinipallasError, ToolError
 from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.table import Expand, Rule
 from ...lowering.target import Target
 from .. import compilers
+from ..accuracy import Error, Tolerance
 from ..modules import Module
 from ..rules_file import RulesFile
 from ..targets import platform_of
 from ..text import plural, tool_error
-from . import backends, selection
+from . import backends, library, selection
 from .backends import BACKENDS, Backend, Primitive
 from .files import SourceFile
 from .porting import NotPortable, port
-from .proof import Outcome, Workshop, wrong_value
-from .reproducer import Case, cases_for, regression_test
+from .proof import Outcome, Workshop, largest_error
+from .reproducer import Case, cases_for, op_test, regression_test
 
 Outcomes = Mapping[Case, Outcome]
 
@@ -38,6 +39,8 @@ class Patch:
     before: Outcomes
     after: Outcomes
     compiled: bool
+    errors: Mapping[Case, Error]
+    test: str
 
     def __str__(self) -> str:
         works = "compiles" if self.compiled else "lowers (not compiled)"
@@ -49,11 +52,12 @@ class Patch:
                 f"    before: {f'fails: {before}' if isinstance(before, str) else works}",
                 f"    after:  still fails: {after}"
                 if isinstance(after, str)
-                else f"    after:  {works}, and the simulator gives plain JAX's values",
+                else f"    after:  {works}, and the simulator gives the right values",
             ]
+            lines += [f"    largest error: {self.errors[case]}"] if case in self.errors else []
         fixed = sum(isinstance(self.before[case], str) for case in _working(self.after))
         verdict = f"fixes {plural(fixed, 'case')}" if fixed else "replaces a rule that works"
-        return "\n".join([*lines, f"The patch {verdict}."])
+        return "\n".join([*lines, f"The patch {verdict}. Its test is in {self.test}."])
 
 
 def stage(
@@ -63,7 +67,7 @@ def stage(
     *,
     checkout: Path | None = None,
     compile: bool = True,
-    ulps: float | None = None,
+    allowed: Tolerance | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Patch:
     """The patch for the rule called `name`. Unless it is proved, a `ToolError` says why not."""
@@ -73,7 +77,7 @@ def stage(
     rule, lowering, helper = _port_first(selection.find_rules(name, rules, target), backend, root)
     attribute = selection.attribute_in_lax(rule)
     assert attribute is not None and isinstance(rule.action, Expand)
-    if not (cases := cases_for(rule, target, ulps)):
+    if not (cases := cases_for(rule, target, allowed or Tolerance())):
         raise _unproved(rule, f"minipallas knows no kernel that uses {rule.op} in its dtypes")
     if compile and (platform_of(target) == "rocm" or not compilers.is_installed(target)):
         remedy = "Install the compilers, or prove the values alone with --no-compile."
@@ -84,16 +88,27 @@ def stage(
         workshop.copy_from(root)
         primitive, before = workshop.run(attribute, cases)
         dtypes = _dtypes_to_patch(rule, rule in rules.rules, primitive, before)
-        backends.register(lowering, backend, primitive, rule.action, helper, dtypes)
+        unchanged = SourceFile(backend.path, root)
+        is_gap = rule not in rules.rules and not primitive.has_rule
+        if is_gap and library.has_row_for(rule.op, target, unchanged):
+            library.add_row(rule.op, attribute, lowering := unchanged)
+            library_name = "the function of libdevice and ocml"
+            rule = dataclasses.replace(rule, name=library_name, location=None)
+        else:
+            assert isinstance(rule.action, Expand)
+            backends.register(lowering, backend, primitive, rule.action, helper, dtypes)
         workshop.apply(lowering)
         _, after = workshop.run(attribute, [x for x in cases if not dtypes or x.dtype in dtypes])
-    _judge(rule, before, after)
+    errors = _judge(rule, before, after)
 
-    stem = attribute.removesuffix("_p")
-    test = regression_test(stem, list(_working(after)), target, lowering.licence)
-    if (root / test.path).exists():
-        raise tool_error(root / test.path, "exists already", "Revert the earlier patch first.")
-    return Patch(rule, target, lowering.diff() + test.diff(), before, after, compile)
+    stem, working = attribute.removesuffix("_p"), list(_working(after))
+    if (test := op_test(stem, working, target, root)) is None:
+        test = regression_test(stem, working, target, lowering.licence)
+        if (root / test.path).exists():
+            raise tool_error(root / test.path, "exists already", "Revert the earlier patch first.")
+    return Patch(
+        rule, target, lowering.diff() + test.diff(), before, after, compile, errors, test.path
+    )
 
 
 def _port_first(
@@ -138,7 +153,7 @@ def _working(outcomes: Outcomes) -> dict[Case, Module]:
     return {case: x for case, x in outcomes.items() if isinstance(x, Module)}
 
 
-def _judge(rule: Rule, before: Outcomes, after: Outcomes) -> None:
+def _judge(rule: Rule, before: Outcomes, after: Outcomes) -> dict[Case, Error]:
     """Something must work, nothing may have broken, and no value may be wrong."""
     working = _working(after)
     for case, outcome in after.items():
@@ -148,13 +163,23 @@ def _judge(rule: Rule, before: Outcomes, after: Outcomes) -> None:
                 f"with the patch, {case} fails: {outcome}",
                 "Use only ops that upstream lowers, or stage and apply the missing one first.",
             )
+    errors = {}
     for case, module in working.items():
-        if problem := wrong_value(case, module):
+        wrong = f"with the patch, {case} is wrong in the simulator"
+        try:
+            error = errors[case] = largest_error(case, module)
+        except MinipallasError as fault:
+            raise _unproved(rule, f"{wrong}: {fault.summary}") from None
+        if not error.is_allowed:
+            given = f"for {', '.join(map(str, error.inputs))} " if error.inputs else ""
             raise _unproved(
                 rule,
-                f"with the patch, {case} is wrong in the simulator: {problem}",
-                "Try the rule with `minipallas verify`, or allow an approximation with --ulps.",
+                f"{wrong}: {given}it gives {error.actual!s} and not {float(error.true):.9g}, "
+                f"which is {error.ulps:.3g} ULPs out",
+                "Try the rule with `minipallas verify`. Allow an approximation with --ulps, --atol "
+                "or --range.",
             )
+    return errors
 
 
 def _unproved(rule: Rule, reason: str, remedy: str = "") -> ToolError:

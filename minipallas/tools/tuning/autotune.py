@@ -18,6 +18,7 @@ import jax
 from ...core import compat
 from ...core.errors import ArgumentError, ToolError
 from ...core.location import kernel_name
+from ...core.refs import is_ref
 from ...lowering.target import Target
 from ..check import Signature, tracing_for
 from ..targets import attached_target, get_target
@@ -114,6 +115,9 @@ class Tuned:
 
 class _Search:
     def __init__(self, tuned: Tuned, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if any(map(is_ref, jax.tree.leaves((args, dict(kwargs))))):
+            problem = "is a jax.Ref, which the trials would change"
+            raise ArgumentError(function="autotune", argument="an argument", problem=problem)
         self._tuned, self._signature = tuned, Signature(args, kwargs)
         self._space = {name: values for name, values in tuned._space.items() if name not in kwargs}
         target = tuned._target
@@ -127,9 +131,6 @@ class _Search:
 
     def run(self) -> Ranking:
         arrays = self._signature.arrays
-        if any(isinstance(x, jax.Ref) for x in arrays):
-            problem = "is a jax.Ref, which the trials would change"
-            raise ArgumentError(function="autotune", argument="an argument", problem=problem)
         with compat.outside_any_trace():
             if self._absent:
                 given = [_struct(x) if _has_no_value(x) else x for x in arrays]

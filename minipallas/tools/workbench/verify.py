@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ...core import errors, hostcall
 from ...core.dtypes import is_float
 from ...core.launch import call_p
-from ...lowering.ir import Trait, is_64_bit, names_with
+from ...lowering.ir import is_64_bit
 from ...lowering.op_names import require_known_op
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import SEVERAL_OPS, Rule
 from ...lowering.target import Target
 from .. import probes
+from ..accuracy import Error, Judge, Tolerance, worst
 from ..check import launches_of
 from ..probes import Probe
 from ..rules_file import RulesFile
@@ -27,8 +27,8 @@ from ..targets import get_target, retarget
 from ..text import paint, plural, progress
 
 _RULE_FAULTS = (errors.RuleCycleError, errors.RuleDepthError, errors.RuleResultError)
-_SUMMING = (*names_with(Trait.REDUCTION, Trait.SCAN), "dot_general")
 _SEEDS = 4
+_SWEEP_SHAPE = (64, 128)
 _MOST_SIMPLIFIED = 24
 
 Arrays = list[np.ndarray]
@@ -51,6 +51,7 @@ class Verdict:
     target: str
     cases: int
     failure: Failure | None
+    errors: Sequence[Error] = ()  # The largest for each float dtype.
 
     @property
     def ok(self) -> bool:
@@ -63,22 +64,24 @@ class Verdict:
             "problem": self.failure.problem,
         }
         fields = {"rule": self.rule.name, "op": self.rule.op, "target": self.target, "ok": self.ok}
-        return {**fields, "cases": self.cases, "failure": failure}
+        errors = [error.to_json() for error in self.errors]
+        return {**fields, "cases": self.cases, "failure": failure, "largest_errors": errors}
 
     def __str__(self) -> str:
         head = f"{self.rule} for {self.rule.op} on {self.target}"
+        errors = "".join(f"\n      largest error: {error}" for error in self.errors)
         if self.failure is not None and not self.cases:
             return f"{paint('FAIL', 'red')}  {head} is unverified: {self.failure.problem}"
         if self.rule.kind == "reject":
             return f"{paint('skip', 'dim')}  {head}: it computes nothing"
         if self.ok:
-            return f"{paint('pass', 'green')}  {head}: {plural(self.cases, 'case')}"
+            return f"{paint('pass', 'green')}  {head}: {plural(self.cases, 'case')}{errors}"
         if self.failure is None:
-            return (
-                f"{paint('FAIL', 'red')}  {head}: no trial reached this rule, so it is unverified"
-            )
+            advice = ". Give it `examples`" if self.rule.kind == "pass" else ""
+            unreached = f"no trial reached this rule, so it is unverified{advice}"
+            return f"{paint('FAIL', 'red')}  {head}: {unreached}"
         lines = "".join(f"\n        {line}" for line in self.failure.lines())
-        return f"{paint('FAIL', 'red')}  {head}. The smallest failing input:{lines}"
+        return f"{paint('FAIL', 'red')}  {head}. The smallest failing input:{lines}{errors}"
 
 
 def _array_text(array: np.ndarray) -> str:
@@ -87,7 +90,7 @@ def _array_text(array: np.ndarray) -> str:
     return f"{array.dtype}{list(array.shape)} {elements}"
 
 
-def verify(rules: RulesFile, target: Target | None, tolerance: float | None) -> list[Verdict]:
+def verify(rules: RulesFile, target: Target | None, tolerance: Tolerance) -> list[Verdict]:
     """A rule runs in the simulator of its own backend, or else of `target`, or else on the CPU."""
     mistyped = {rule: failure for rule in rules.rules if (failure := _unknown_op(rule))}
     # With one of those in force, no kernel would be lowered at all.
@@ -97,12 +100,12 @@ def verify(rules: RulesFile, target: Target | None, tolerance: float | None) -> 
     verdicts = []
     for rule in rules.rules:
         own = target if target and rule.target in (None, target.name) else None
-        own = own or get_target(rule.target or "cpu")
-        if rule in mistyped:
-            verdicts.append(Verdict(rule, own.label, 0, mistyped[rule]))
-            continue
         with usable.scope():
-            verdicts.append(_verify_rule(rule, own, tolerance))
+            own = own or get_target(rule.target or "cpu")
+            if rule in mistyped:
+                verdicts.append(Verdict(rule, own.label, 0, mistyped[rule]))
+            else:
+                verdicts.append(_verify_rule(rule, own, tolerance))
     return verdicts
 
 
@@ -115,28 +118,44 @@ def _unknown_op(rule: Rule) -> Failure | None:
     return None
 
 
-def _verify_rule(rule: Rule, target: Target, tolerance: float | None) -> Verdict:
+def _verify_rule(rule: Rule, target: Target, tolerance: Tolerance) -> Verdict:
     dtypes = [x for x in probes.DTYPES if rule.dtypes is None or x in rule.dtypes]
     dtypes += [x for x in rule.dtypes or () if x not in dtypes]
     if rule.dtypes is None:  # The exotic ones are tried only if the rule names them.
         dtypes = [x for x in dtypes if "float8" not in x.name and "int4" not in x.name]
     uses = probes.probes_for(rule)
-    cases = 0
-    for shape, dtype, probe in progress(
-        rule.name, list(itertools.product(probes.SHAPES, dtypes, uses))
+    trials = [_Trial(rule, target, probe, tolerance) for probe in uses]
+    cases, failure = 0, None
+    for shape, dtype, trial in progress(
+        rule.name, list(itertools.product((*probes.SHAPES, _SWEEP_SHAPE), dtypes, trials))
     ):
+        # After a failure only the sweep goes on, to find how bad it gets.
         with jax.enable_x64(is_64_bit(dtype)):
-            trial = _Trial(rule, target, probe, tolerance)
-            if not probes.uses(probe, rule.op, dtype, shape):
-                continue
-            for inputs in _inputs(dtype, shape, probe.arity):
-                problem = trial.run(inputs)
-                if problem is None:
+            for inputs in (
+                trial.inputs(dtype, shape) if not failure or shape == _SWEEP_SHAPE else ()
+            ):
+                if (problem := trial.run(inputs)) is None:
                     break
                 cases += 1
-                if problem:
-                    return Verdict(rule, target.label, cases, trial.smallest(inputs, problem))
-    return Verdict(rule, target.label, cases, None)
+                if problem and failure is None:
+                    failure = trial.smallest(inputs, problem)
+                if problem and shape != _SWEEP_SHAPE:
+                    break
+    errors = [error for trial in trials for error in trial.errors if is_float(error.dtype)]
+    groups = [
+        [x for x in errors if x.dtype == each] for each in dict.fromkeys(x.dtype for x in errors)
+    ]
+    return Verdict(rule, target.label, cases, failure, list(map(worst, groups)))
+
+
+def sweep(rule: Rule, target: Target, dtype: np.dtype, tolerance: Tolerance) -> Error | None:
+    """The largest error of a rule that is in force, if it is reached in this dtype."""
+    trials = [_Trial(rule, target, probe, tolerance) for probe in probes.probes_for(rule)]
+    with jax.enable_x64(is_64_bit(dtype)):
+        for trial in trials:
+            for inputs in trial.inputs(dtype, _SWEEP_SHAPE):
+                trial.run(inputs)
+    return max((x for trial in trials for x in trial.errors), key=lambda x: x.ulps, default=None)
 
 
 def _inputs(dtype: np.dtype, shape: tuple[int, ...], arity: int) -> Iterator[Arrays]:
@@ -150,16 +169,22 @@ def _inputs(dtype: np.dtype, shape: tuple[int, ...], arity: int) -> Iterator[Arr
 class _Trial:
     """One probe, in a kernel and in plain JAX."""
 
-    def __init__(self, rule: Rule, target: Target, probe: Probe, tolerance: float | None) -> None:
+    def __init__(self, rule: Rule, target: Target, probe: Probe, tolerance: Tolerance) -> None:
         self._rule, self._target, self._probe, self._tolerance = rule, target, probe, tolerance
         self._compiled: dict[Any, Callable[..., Any] | None] = {}
-        exact = {"xla_allow_excess_precision": False}
-        self._jit = lambda fn: jax.jit(fn, compiler_options=exact)
-        self._plain = self._jit(lambda *arrays: jax.tree.leaves(probe.fn(*arrays)))
+        self._judge = Judge(rule.op, probe, tolerance)
+        self.errors: list[Error] = []
+
+    def inputs(self, dtype: np.dtype, shape: tuple[int, ...]) -> Iterable[Arrays]:
+        if not probes.uses(self._probe, self._rule.op, dtype, shape):
+            return []
+        if shape == _SWEEP_SHAPE:
+            return self._judge.sweep(dtype, shape)
+        return map(self._judge.admitted, _inputs(dtype, shape, self._probe.arity))
 
     def _kernel(self, inputs: Arrays) -> Callable[..., Any] | None:
         """None if the rule has no part in it, or the target refuses it for another reason."""
-        if inputs[0].shape not in self._compiled:
+        if (key := (inputs[0].shape, inputs[0].dtype)) not in self._compiled:
             (launch,) = launches_of(probes.as_kernel(self._probe.fn), inputs)
             launch = retarget(launch, self._target, simulate=True)
             pipeline = Pipeline(launch, self._target, collect=True)
@@ -167,14 +192,15 @@ class _Trial:
             for problem in pipeline.problems:
                 if isinstance(problem, _RULE_FAULTS) and self._rule in pipeline.rules_used:
                     raise problem
-            call = self._jit(lambda *arrays: call_p.bind(*arrays, launch=launch))
-            self._compiled[inputs[0].shape] = call if usable else None
-        return self._compiled[inputs[0].shape]
+            exact = {"xla_allow_excess_precision": False}
+            call = jax.jit(lambda *xs: call_p.bind(*xs, launch=launch), compiler_options=exact)
+            self._compiled[key] = call if usable else None
+        return self._compiled[key]
 
     def run(self, inputs: Arrays) -> str | None:
         """What is wrong, "" if nothing is, or None if this is no test of the rule."""
         try:
-            expected = list(map(np.asarray, self._plain(*inputs)))
+            expected = self._judge.plain(inputs)
         except (NotImplementedError, TypeError, ValueError):
             return None
         try:
@@ -185,32 +211,11 @@ class _Trial:
                 actual = list(map(np.asarray, kernel(*inputs)))
         except errors.MinipallasError as problem:
             return f"{type(problem).__name__}: {problem.summary}"
-        for got, wanted in zip(actual, expected):
-            if not self._close(got, wanted, inputs).all():
-                worst = probes.ulps(got, wanted).max()
-                return (
-                    f"plain JAX gives {_array_text(wanted)}\n"
-                    f"the rule gives  {_array_text(got)}\nlargest error: {worst:g} ULPs"
-                )
-        return ""
-
-    def _close(self, actual: np.ndarray, expected: np.ndarray, inputs: Arrays) -> np.ndarray:
-        distance = probes.ulps(actual, expected)
-        if not is_float(expected.dtype):
-            return distance == 0
-        allowed = (
-            (2 if expected.itemsize < 4 else 32) if self._tolerance is None else self._tolerance
-        )
-        # Near a zero of the function, or after cancellation, ULPs of the result are too strict.
-        scale = 1.0
-        if self._rule.op in _SUMMING:
-            sizes = np.abs(np.concatenate([x.ravel() for x in (expected, *inputs)], dtype=float))
-            scale = sizes[np.isfinite(sizes)].max(initial=1)
-        with np.errstate(all="ignore"):
-            error = np.abs(actual.astype(float) - expected.astype(float))
-            return (distance <= allowed) | (
-                error <= allowed * float(jnp.finfo(expected.dtype).eps) * scale
-            )
+        self.errors.append(error := self._judge.error(inputs, actual))
+        if error.is_allowed:
+            return ""
+        wanted, got = (", ".join(map(_array_text, arrays)) for arrays in (expected, actual))
+        return f"plain JAX gives {wanted}\nthe rule gives  {got}\nerror: {error.ulps:.3g} ULPs"
 
     def smallest(self, inputs: Arrays, problem: str) -> Failure:
         while True:
@@ -223,7 +228,10 @@ class _Trial:
             inputs, problem = step
 
     def _accepts(self, inputs: Arrays) -> bool:
-        return probes.uses(self._probe, self._rule.op, inputs[0].dtype, inputs[0].shape)
+        is_in_range = all(self._tolerance.holds(x).all() for x in inputs)
+        return is_in_range and probes.uses(
+            self._probe, self._rule.op, inputs[0].dtype, inputs[0].shape
+        )
 
 
 def _simpler(inputs: Sequence[np.ndarray]) -> Iterator[Arrays]:

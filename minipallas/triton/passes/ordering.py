@@ -72,4 +72,5 @@ def _declared_parallel(dependences: Dependences, memory: Value) -> list[int]:
         return []
     # Only a GPU has atomics, so a kernel that uses one was written to run in parallel.
     has_atomics = any(op.has(Trait.ATOMIC) for op in kernel.body.walk())
-    return list(range(len(kernel.grid))) if has_atomics else kernel.parallel_axes
+    is_derived = any(axis.independent is not None for axis in kernel.grid)
+    return list(range(len(kernel.grid))) if has_atomics and not is_derived else kernel.parallel_axes

@@ -1,0 +1,251 @@
+"""How far a result is from the true one, in ULPs, and the inputs at which to look."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core.dtypes import is_float
+from ..lowering.ir import Trait, is_64_bit, names_with
+from ..lowering.table import SEVERAL_OPS
+from . import probes
+from .probes import Probe
+
+Arrays = list[np.ndarray]
+# Their error is counted in ULPs of what they give for the magnitudes of their operands.
+_SUMS = ("reduce_sum", "cumsum", "cumlogsumexp", "dot_general")
+_IN_ANY_ORDER = (*_SUMS, "reduce_prod", "cumprod")
+_PER_BINADE, _MOST_CROSSINGS, _NEIGHBOURS = 4, 128, 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """`ulps` is 32 by default, or 2 under 32 bits. `limits` are those of the inputs to try."""
+
+    ulps: float | None = None
+    atol: float = 0
+    limits: tuple[float, float] | None = None
+
+    def ulps_for(self, dtype: np.dtype) -> float:
+        return (2 if dtype.itemsize < 4 else 32) if self.ulps is None else self.ulps
+
+    def holds(self, array: np.ndarray) -> np.ndarray:
+        """Where an input is within the limits."""
+        if self.limits is None or array.dtype == np.bool_:
+            return np.ones(array.shape, bool)
+        return (array.astype(float) >= self.limits[0]) & (array.astype(float) <= self.limits[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Error:
+    """That of one element. `inputs` are its operands, if it has just one of each.
+
+    Attributes:
+        is_allowed: whether it is within the tolerance of the true value, or of plain JAX's.
+    """
+
+    ulps: float
+    dtype: np.dtype
+    inputs: tuple[Any, ...]
+    actual: Any
+    true: Any
+    is_allowed: bool
+
+    def __str__(self) -> str:
+        given = ", ".join(f"{name} = {x!s}" for name, x in zip("xyz", self.inputs))
+        place = f" at {given}" if given and self.ulps else ""
+        return f"{self.ulps:.3g} ULPs in {self.dtype}{place}"
+
+    def to_json(self) -> dict[str, Any]:
+        ulps = self.ulps if np.isfinite(self.ulps) else "inf"
+        return {"ulps": ulps, "dtype": str(self.dtype), "inputs": list(map(str, self.inputs))}
+
+
+def worst(errors: Sequence[Error]) -> Error:
+    return max(errors, key=lambda error: (not error.is_allowed, error.ulps))
+
+
+def true_ulps(actual: np.ndarray, true: np.ndarray, scale: np.ndarray | None = None) -> np.ndarray:
+    """In the spacing of `actual`'s dtype at `scale`, or else at the true value.
+
+    Infinity is the number after the largest. Where XLA flushes subnormal numbers, they are all 0.
+    """
+    info, wide = jnp.finfo(actual.dtype), np.longdouble
+    least, beyond = wide(info.smallest_normal), wide(2) ** info.maxexp
+    with np.errstate(all="ignore"):
+        got, wanted = (np.clip(x.astype(wide), -beyond, beyond) for x in (_plain(actual), true))
+        size = np.maximum(np.abs(wanted if scale is None else scale.astype(wide)), least)
+        spacing = np.ldexp(wide(info.eps), np.frexp(np.minimum(size, wide(info.max)))[1] - 1)
+        distance = np.abs(got - wanted) / spacing
+        if info.nexp >= 8:
+            distance = np.where(np.maximum(np.abs(got), np.abs(wanted)) <= least, 0, distance)
+        nans = np.isnan(got), np.isnan(wanted)
+        return np.where(nans[0] | nans[1], np.where(nans[0] & nans[1], 0, np.inf), distance).astype(
+            float
+        )
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype == np.float64 else array.astype(np.float64)
+
+
+class Judge:
+    """Holds the results of one probe of `op` against the true ones."""
+
+    def __init__(self, op: str, probe: Probe, tolerance: Tolerance) -> None:
+        self._op, self._probe, self._tolerance = op, probe, tolerance
+        exact = {"xla_allow_excess_precision": False}
+        self._jitted = jax.jit(lambda *xs: jax.tree.leaves(probe.fn(*xs)), compiler_options=exact)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self._op == SEVERAL_OPS or self._op in names_with(Trait.ELEMENTWISE)
+
+    def plain(self, inputs: Arrays) -> Arrays:
+        """What JAX gives in the same dtype."""
+        with jax.enable_x64(is_64_bit(inputs[0].dtype)):
+            return list(map(np.asarray, self._jitted(*inputs)))
+
+    def _true(self, inputs: Arrays, plain: Arrays) -> Arrays:
+        """In float64; and for that, in NumPy's long double where it has the function."""
+        dtype = inputs[0].dtype
+        keeps_dtype = all(x.dtype == dtype for x in plain)
+        is_bound = self._op in names_with(Trait.FORMAT_BOUND) and self._op != "dot_general"
+        if not (is_float(dtype) and keeps_dtype) or is_bound:
+            return plain
+        if dtype == np.float64:
+            function = _LONG_FUNCTIONS.get(self._op)
+            with np.errstate(all="ignore"):
+                return [function(*(x.astype(np.longdouble) for x in inputs))] if function else plain
+        return self.plain(list(map(_plain, inputs)))
+
+    def error(self, inputs: Arrays, actual: Arrays) -> Error:
+        """The worst of any element."""
+        plain = self.plain(inputs)
+        true, scales = self._true(inputs, plain), [None] * len(plain)
+        if self._op in _SUMS and is_float(inputs[0].dtype):
+            scales = self._true(list(map(np.abs, inputs)), plain)  # type: ignore[assignment]
+        return worst([self._error_in(inputs, *each) for each in zip(actual, plain, true, scales)])
+
+    def _error_in(
+        self, inputs: Arrays, actual: np.ndarray, plain: np.ndarray, true: np.ndarray, scale: Any
+    ) -> Error:
+        if not actual.size:
+            return Error(0, actual.dtype, (), None, None, True)
+        if is_float(actual.dtype):
+            true, most = (
+                true if true.dtype == np.longdouble else _plain(true),
+                self._tolerance.ulps_for(actual.dtype),
+            )
+            ulps = true_ulps(actual, true, scale)
+            with np.errstate(all="ignore"):
+                is_near = np.abs(_plain(actual) - true) <= self._tolerance.atol
+            ulps = np.where(is_near, 0, ulps)
+            is_allowed = (ulps <= most) | (true_ulps(actual, _plain(plain), scale) == 0)
+        else:
+            ulps = probes.ulps(actual, plain)
+            is_allowed = ulps == 0
+        at = np.unravel_index(
+            np.where(is_allowed.all() | ~is_allowed, ulps, -1).argmax(), ulps.shape
+        )
+        own = (
+            tuple(x[at] for x in inputs)
+            if self.is_pointwise and actual.shape == inputs[0].shape
+            else ()
+        )
+        return Error(float(ulps[at]), actual.dtype, own, actual[at], true[at], bool(is_allowed[at]))
+
+    # Inputs
+
+    def admitted(self, inputs: Arrays) -> Arrays:
+        """With other values in place of those outside the limits.
+
+        Where the order of a sum or a product is free, so is what happens at the largest numbers.
+        """
+        rng, found = np.random.default_rng(0), []
+        for array in inputs:
+            is_kept = self._tolerance.holds(array)
+            if self._op in _IN_ANY_ORDER and is_float(array.dtype):
+                size = np.abs(_plain(array))
+                is_kept &= ~np.isfinite(size) | (size == 0) | ((size > 1e-4) & (size < 1e4))
+            low, high = np.clip(self._tolerance.limits or (1, 2), -1e30, 1e30)
+            others = np.asarray(rng.uniform(low, high, array.shape)).astype(array.dtype)
+            found.append(np.where(is_kept, array, others))
+        return found
+
+    def sweep(self, dtype: np.dtype, shape: tuple[int, ...]) -> list[Arrays]:
+        """Inputs of this shape, from every binade. There are none unless it is pointwise on floats.
+
+        A function of one operand also gets those at which it changes sign, overflows or underflows.
+        """
+        if not (self.is_pointwise and is_float(dtype)):
+            return []
+        rng, values = np.random.default_rng(0), _spread(dtype, self._tolerance.limits)
+        values = values[self._tolerance.holds(values)]
+        if self._probe.arity == 1 and dtype.itemsize > 2 and self._op != SEVERAL_OPS:
+            values = np.concatenate([values, self._crossings(values)])
+            values = values[self._tolerance.holds(values)]
+        size = int(np.prod(shape))
+        count = -(-len(values) // size)
+        columns = [values, *(rng.permutation(values) for _ in range(self._probe.arity - 1))]
+        return [list(x) for x in zip(*(np.resize(column, (count, *shape)) for column in columns))]
+
+    def _crossings(self, values: np.ndarray) -> np.ndarray:
+        """The floats around each change of kind among the sorted `values`, by bisection."""
+        info, bits = jnp.finfo(values.dtype), np.dtype(f"int{8 * values.itemsize}")
+
+        def kind(x: np.ndarray) -> np.ndarray:
+            y = self.plain([_plain(x)])[0].astype(np.float64)
+            with np.errstate(all="ignore"):
+                sizes = 1 + (np.abs(y) >= info.smallest_normal) + 2 * (np.abs(y) > info.max)
+            return np.where(np.isnan(y), 0, np.where(y < 0, -sizes, sizes))
+
+        changes = np.flatnonzero(
+            np.diff(kind(values)) * (np.sign(values[1:]) == np.sign(values[:-1]))
+        )
+        changes = changes[np.argsort(np.abs(values[changes]))][:_MOST_CROSSINGS]
+        if not len(changes):
+            return values[:0]
+        low, high = (np.resize(values[changes + n], _MOST_CROSSINGS).view(bits) for n in (0, 1))
+        first = kind(low.view(values.dtype))
+        for _ in range(info.nmant + 2):
+            middle = low + (high - low) // 2
+            is_same = kind(middle.view(values.dtype)) == first
+            low, high = np.where(is_same, middle, low), np.where(is_same, high, middle)
+        steps = np.concatenate([[0], *([2**n, -(2**n)] for n in range(0, 3 * _NEIGHBOURS, 3))])
+        near = np.unique((low[:, None] + steps.astype(bits)).view(values.dtype))
+        return near[np.abs(near) >= info.smallest_normal]
+
+
+@functools.cache
+def _spread(dtype: np.dtype, limits: tuple[float, float] | None) -> np.ndarray:
+    """Sorted finite numbers: all of a narrow dtype, or some of each binade and of usual sizes."""
+    info, rng = jnp.finfo(dtype), np.random.default_rng(0)
+    if dtype.itemsize <= 2:
+        numbers = _plain(np.arange(2**info.bits, dtype=f"uint{8 * dtype.itemsize}").view(dtype))
+    else:
+        fractions = 1 + rng.random((info.maxexp - info.minexp, _PER_BINADE))
+        fractions[:, 0], fractions[:, 1] = 1, 2 - info.eps
+        sizes = np.ldexp(fractions, np.arange(info.minexp, info.maxexp)[:, None]).ravel()
+        low, high = np.clip(limits or (-100, 100), -1e30, 1e30)
+        usual = [rng.uniform(low, high, 1024), rng.uniform(-8, 8, 2048), rng.uniform(-1, 1, 1024)]
+        numbers = np.concatenate([sizes, -sizes, [0, low, high], *usual])
+    is_normal = (np.abs(numbers) >= info.smallest_normal) | (numbers == 0) | (info.nexp < 8)
+    return np.unique(numbers[np.isfinite(numbers) & is_normal]).astype(dtype)
+
+
+_LONG_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    **{x: getattr(np, x) for x in "exp exp2 expm1 log log2 log1p sqrt cbrt".split()},
+    **{x: getattr(np, x) for x in "sin cos tan sinh cosh tanh".split()},
+    **{f"a{x}": getattr(np, f"arc{x}") for x in "sin cos tan tan2 sinh cosh tanh".split()},
+    # These have no long double. The C library's are nearer than JAX's.
+    **{x: np.vectorize(getattr(math, x), otypes=[np.float64]) for x in ("erf", "erfc")},
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
