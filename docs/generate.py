@@ -1,12 +1,17 @@
 """Writes the parts of the manual that come from the code: `python docs/generate.py`."""
 
+import enum
+import importlib
 import inspect
+import itertools
 import re
+import textwrap
 from pathlib import Path
 
 import minipallas as pl
-from minipallas import tpu, triton
+from minipallas import lowering, tpu, triton
 from minipallas.core import deprecation, errors
+from minipallas.tools import check
 from minipallas.tools.workbench import matrix
 
 DOCS = Path(__file__).parent
@@ -84,9 +89,73 @@ def names():
     return "\n\n".join(parts)
 
 
+def reference_entries():
+    """The title and the object of each entry. What JAX defines, and the errors, have none."""
+    tuning = ("profiles", "Profile"), ("autotune", "Tuned"), ("ranking", "Ranking")
+    results = [
+        getattr(importlib.import_module(f"minipallas.tools.tuning.{x}"), n) for x, n in tuning
+    ]
+    results += [check.Report, check.Result]
+    seen = {id(error) for error in (errors.MinipallasError, *errors.catalogue())}
+    for prefix, face in {**FACES, "lowering": lowering}.items():
+        for name in sorted(face.__all__, key=str.lower):
+            value = getattr(face, name)
+            is_own = str(getattr(value, "__module__", "")).startswith("minipallas")
+            if (
+                is_own
+                and (inspect.isclass(value) or inspect.isfunction(value))
+                and id(value) not in seen
+            ):
+                seen.add(id(value))
+                yield prefix, f"{prefix}.{name}", value
+    yield from (("Results", value.__name__, value) for value in results)
+
+
+def arguments(value):
+    """Those that a user gives. Classes that only minipallas makes have none."""
+    made_for_users = (lowering.Graph, lowering.Rule, lowering.Target, pl.CompilerParams)
+    is_result = value.__module__.startswith("minipallas.tools") and inspect.isclass(value)
+    if value in made_for_users or is_result or isinstance(value, enum.EnumType):
+        return None
+    parameters = inspect.signature(value).parameters.values()
+    bare = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
+    return inspect.Signature(bare)
+
+
+def entry(title, value):
+    signature = "" if arguments(value) is None else str(arguments(value))
+    text, _, listed = re.split(
+        r"(?m)(^(?:Args|Attributes):\n|\Z)", inspect.getdoc(value), maxsplit=1
+    )
+    listed, _, after = listed.partition("\n\n")
+    items = (
+        re.split(r":\s", x, maxsplit=1) for x in re.split(r"\n(?=\S)", textwrap.dedent(listed)) if x
+    )
+    bullets = "\n".join(f"- {code(names.split(', '))}: {' '.join(x.split())}" for names, x in items)
+    members = f"Members: {code(value.__members__)}." if isinstance(value, enum.EnumType) else ""
+    head = f"`{title}{re.sub(r' at 0x[0-9a-f]+', '', signature)}`"
+    return "\n\n".join(filter(None, [f"**{head}**", text.strip(), bullets, after, members]))
+
+
+def reference():
+    parts = []
+    for heading, entries in itertools.groupby(reference_entries(), lambda each: each[0]):
+        parts.append(f"## {heading}")
+        for _, title, value in entries:
+            parts.append(entry(title, value))
+            methods = vars(value).items() if inspect.isclass(value) else ()
+            parts += [
+                entry(f"{title.rpartition('.')[2]}.{name}", x)
+                for name, x in methods
+                if inspect.isfunction(x) and "Args:" in (x.__doc__ or "") and name[0] != "_"
+            ]
+    return "\n\n".join(parts)
+
+
 def pages():
     """The text that each page should have. What is generated lies between two markers."""
     sections = {"matrix.md": matrices, "errors.md": catalogue, "compatibility.md": names}
+    sections["api.md"] = reference
     for name, section in sections.items():
         start, rest = re.split(r"(?<=<!-- generated -->\n)", (DOCS / name).read_text("utf-8"))
         yield DOCS / name, f"{start}\n{section()}\n\n{rest[rest.index('<!-- end -->') :]}"

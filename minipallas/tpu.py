@@ -145,7 +145,12 @@ SUBCORE_PARALLEL = GridDimensionSemantics.SUBCORE_PARALLEL
 
 
 def load(ref: Any, *, mask: Any = None) -> Any:
-    """Reads a ref or a view where `mask` is true. The other elements are undefined."""
+    """Reads a ref or a view where `mask` is true. The other elements are undefined.
+
+    Args:
+        ref: a ref, or `ref.at[index]`.
+        mask: booleans that broadcast to its shape.
+    """
     return access.load(ref, mask=mask)
 
 

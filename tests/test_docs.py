@@ -14,8 +14,11 @@ WITH_CODE = [page for page in PAGES if re.search("```(python|console)", page.rea
 @pytest.mark.compilers
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
-    if re.search(r"\$ minipallas (stage|diff|check .*--compile)", page.read_text("utf-8")):
-        require_compilers("tpu", "triton")
+    for command in re.findall(
+        r"\$ minipallas (?:stage|diff|.* --compile).*", page.read_text("utf-8")
+    ):
+        if "--no-compile" not in command:
+            require_compilers(*re.findall(r"--target (\w+)", command) or ["tpu", "triton"])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     python("-m", "tests.docs_runner", page, cwd=tmp_path)
 
@@ -35,6 +38,13 @@ def test_links_lead_somewhere(page):
 def test_generated_pages_are_current():
     stale = [path.name for path, text in generate.pages() if path.read_text("utf-8") != text]
     assert not stale, "run `make docs`"
+
+
+def test_each_public_docstring_gives_its_arguments():
+    for _, title, value in generate.reference_entries():
+        signature, text = generate.arguments(value), generate.entry(title, value).partition("\n")[2]
+        for name in signature.parameters if signature else ():
+            assert re.search(rf"`[^`]*\b{name}\b[^`]*`", text), f"{title} omits {name}"
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,12 @@ def _atomic_update(kind: str, meaning: str, integer_only: bool = False) -> Calla
         return _atomic(operands, [_aval(view)], kind=kind)[0]
 
     update.__name__ = update.__qualname__ = name
-    update.__doc__ = f"Atomically sets `ref[idx]` to {meaning}, and returns the old value."
+    update.__doc__ = f"""Atomically sets `ref[idx]` to {meaning}, and returns the old value.
+
+    Args:
+        x_ref_or_view: the ref. `idx` may be None, for all of it.
+        mask: booleans that say which elements to update.
+    """
     return update
 
 

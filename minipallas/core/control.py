@@ -41,6 +41,9 @@ def loop(
     """Decorates `body(i)`, and runs it at once for each i in range(lower, upper, step).
 
     With `init_carry`, the body is `body(i, carry) -> carry` and the result is the last carry.
+
+    Args:
+        unroll: how many rounds to write out in each, or True for all.
     """
     if any(isinstance(bound, compat.Tracer) for bound in (lower, upper, step)):
         dtype = jnp.result_type(lower, upper, step)
@@ -83,7 +86,12 @@ def run_scoped(
     collective_axes: Hashable | tuple[Hashable, ...] = (),
     **kw_types: Any,
 ) -> Any:
-    """Calls `f` with new scratch refs of the given types, which live until it returns."""
+    """Calls `f` with new scratch refs of the given types, which live until it returns.
+
+    Args:
+        types, kw_types: such as `pltpu.VMEM(shape, dtype)`. Each ref comes as its type was given.
+        collective_axes: accepted, with no effect.
+    """
     leaves, tree = jax.tree.flatten((types, kw_types))
     result_trees = []
 
@@ -102,7 +110,12 @@ def run_scoped(
 def with_scoped(
     *types: Any, collective_axes: Hashable | tuple[Hashable, ...] = (), **kw_types: Any
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates a function so that each call gets new scratch refs after its own arguments."""
+    """Decorates a function so that each call gets new scratch refs after its own arguments.
+
+    Args:
+        types, kw_types: such as `pltpu.VMEM(shape, dtype)`. Each ref comes as its type was given.
+        collective_axes: accepted, with no effect.
+    """
 
     def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
         def scoped(*args: Any, **kwargs: Any) -> Any:

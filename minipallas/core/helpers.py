@@ -38,12 +38,20 @@ def next_power_of_2(x: int) -> int:
 
 
 def strides_from_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """The strides, in elements, of a row-major array."""
+    """The strides, in elements, of a row-major array.
+
+    Args:
+        shape: the array's.
+    """
     return tuple(int(math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
 
 
 def empty(shape: Sequence[int], dtype: Any, *, out_sharding: Any = None) -> Any:
-    """An array with undefined contents."""
+    """An array with undefined contents.
+
+    Args:
+        shape, dtype, out_sharding: as for `jnp.zeros`.
+    """
     return lax.empty(tuple(shape), jnp.dtype(dtype), out_sharding=out_sharding)
 
 
@@ -67,7 +75,13 @@ def dot(
     allow_tf32: bool | None = None,
     precision: Any = None,
 ) -> Any:
-    """The product of two matrices, accumulated in int32, float32 or float64."""
+    """The product of two matrices, accumulated in int32, float32 or float64.
+
+    Args:
+        a, b: the matrices.
+        trans_a, trans_b: whether to transpose each first.
+        allow_tf32, precision: how float32 is rounded. Give at most one.
+    """
     for name, matrix in (("a", a), ("b", b)):
         if matrix.ndim != 2:
             problem = f"must be a matrix, but has shape {matrix.shape}"

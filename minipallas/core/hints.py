@@ -19,7 +19,12 @@ _delay = kernel_primitive("delay")
 
 
 def debug_print(fmt: str, *args: Any) -> None:
-    """Prints `fmt` with each `{}` replaced by a value, or followed by the values if it has none."""
+    """Prints `fmt` with each `{}` replaced by a value, or followed by the values if it has none.
+
+    Args:
+        fmt: text, with a `{}` for each value or with none.
+        args: scalars or arrays.
+    """
     fields = [field for _, field, _, _ in string.Formatter().parse(fmt) if field is not None]
     if fields and not any(fields) and len(fields) != len(args):
         problem = f"has {len(fields)} placeholders for {len(args)} values"

@@ -18,7 +18,12 @@ from .refs import KernelRef
 
 @dataclasses.dataclass(frozen=True)
 class MemoryRef:
-    """The type of a buffer in a memory space, as `pltpu.VMEM(shape, dtype)` returns it."""
+    """The type of a buffer in a memory space, as `pltpu.VMEM(shape, dtype)` returns it.
+
+    Attributes:
+        inner_aval: its shape and dtype.
+        memory_space: such as `pltpu.VMEM`.
+    """
 
     inner_aval: Any
     memory_space: Any

@@ -36,6 +36,9 @@ def kernel(
     HBM, unless `with_memory_space_constraint` or `out_type` names another memory. An argument that
     is a `jax.Ref` is updated in place. `out_shape` and `scratch_shapes` are older names for
     `out_type` and `scratch_types`, and `options` are as for `pallas_call`.
+
+    Args:
+        compiler_params, name: as for `pallas_call`.
     """
     if isinstance(mesh, Sequence) and len(mesh) == 1 and isinstance(body, Sequence):
         (body,), (mesh,) = body, mesh
@@ -102,7 +105,13 @@ def lower_as_mlir(
     dynamic_shapes: bool = False,
     **kwargs: Any,
 ) -> str:
-    """The StableHLO text of `f` for `platforms`, by default the TPU. Shapes must be static."""
+    """The StableHLO text of `f` for `platforms`, by default the TPU. Shapes must be static.
+
+    Args:
+        args, kwargs: those of `f`. Arrays need only a shape and a dtype.
+        static_argnames: as for `jax.jit`.
+        dynamic_shapes: must be False.
+    """
     if dynamic_shapes:
         raise OutOfScopeError(
             feature="kernels with symbolic shapes", remedy="Lower the function once for each shape."

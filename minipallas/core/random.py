@@ -18,7 +18,11 @@ _bits = kernel_primitive("prng_random_bits")
 
 
 def prng_seed(*seeds: Any) -> None:
-    """Seeds this core's generator with integers, or with the words of a key."""
+    """Seeds this core's generator with integers, or with the words of a key.
+
+    Args:
+        seeds: scalars, or one key.
+    """
     words = []
     for seed in map(jnp.asarray, seeds):
         if is_key(seed.dtype):
@@ -28,5 +32,9 @@ def prng_seed(*seeds: Any) -> None:
 
 
 def prng_random_bits(shape: Sequence[int]) -> Any:
-    """The generator's next int32s. Their stream differs between the CPU and a chip."""
+    """The generator's next int32s. Their stream differs between the CPU and a chip.
+
+    Args:
+        shape: that of the result.
+    """
     return _bits([], [compat.ShapedArray(tuple(shape), np.int32)])[0]

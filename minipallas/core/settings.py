@@ -170,6 +170,9 @@ def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
     """Sends every kernel that runs on the CPU in this block down one path, "native" or "xla".
 
     What native code does not cover still goes through XLA. None lifts an enclosing choice.
+
+    Args:
+        path: "native", "xla" or None.
     """
     return _cpu_path(_parse_choice(path, _CPU_PATHS, "force_cpu_path", "path"))
 
@@ -177,12 +180,20 @@ def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
 def force_tpu_interpret_mode(
     params: InterpretParams | None = InterpretParams(),
 ) -> contextlib.AbstractContextManager[None]:
-    """Runs every kernel called in this block in checked mode; None lifts that again."""
+    """Runs every kernel called in this block in checked mode; None lifts that again.
+
+    Args:
+        params: an `InterpretParams`, or None.
+    """
     return _forced_mode(params and parse_mode(params, "force_tpu_interpret_mode", "params"))
 
 
 def set_tpu_interpret_mode(params: InterpretParams | None = InterpretParams()) -> None:
-    """Like `force_tpu_interpret_mode`, for the whole process."""
+    """Like `force_tpu_interpret_mode`, for the whole process.
+
+    Args:
+        params: an `InterpretParams`, or None.
+    """
     _forced_mode.set_global(params and parse_mode(params, "set_tpu_interpret_mode", "params"))
 
 

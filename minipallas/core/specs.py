@@ -15,14 +15,23 @@ from .grid import GridAxis
 
 @dataclasses.dataclass(frozen=True)
 class Blocked:
-    """A block dimension whose index map counts blocks. A plain int means this."""
+    """A block dimension whose index map counts blocks. A plain int means this.
+
+    Attributes:
+        block_size: the elements in a block.
+    """
 
     block_size: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Element:
-    """A block dimension whose index map counts elements of the array, padded by (low, high)."""
+    """A block dimension whose index map counts elements of the array, padded by (low, high).
+
+    Attributes:
+        block_size: the elements in a block.
+        padding: how many undefined elements lie before and after the array.
+    """
 
     block_size: int
     padding: tuple[int, int] = (0, 0)
@@ -40,6 +49,9 @@ class BoundedSlice:
     """A dimension for which the index map returns a `pl.ds` of at most this size.
 
     Only `emit_pipeline` takes it.
+
+    Attributes:
+        block_size: the most elements in a slice.
     """
 
     block_size: int
@@ -58,7 +70,15 @@ class RevisitMode(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Buffered:
-    """How many buffers a TPU pipeline gives an operand."""
+    """How many buffers a TPU pipeline gives an operand.
+
+    Attributes:
+        buffer_count: 1 or 2. `emit_pipeline` takes more, or a pair for in and out.
+        use_lookahead: in `emit_pipeline`, fetch the next blocks that differ, and not just the next
+            steps'.
+        revisit: `RevisitMode.ANY` lets the grid come back to an output's block.
+        prefetched_count: in `emit_pipeline`, how many of the first blocks are in place already.
+    """
 
     buffer_count: int | tuple[int, int]
     use_lookahead: bool = False
@@ -74,6 +94,9 @@ class BlockSpec:
         block_shape: an int, None or `BlockDim` for each dimension; by default the whole array.
         index_map: takes the grid indices, then any scalar-prefetch refs, and returns the block's
             index in each dimension; by default all zeros.
+        memory_space: where the kernel has the block, such as `pltpu.SMEM`. In `pl.ANY` it stays in
+            HBM.
+        pipeline_mode: a `Buffered`.
     """
 
     block_shape: Sequence[BlockDim | int | None] | None
@@ -167,7 +190,13 @@ class GridSpec:
 
 
 class PrefetchScalarGridSpec(GridSpec):
-    """A `GridSpec` whose first arguments go to SMEM whole, where index maps can read them."""
+    """A `GridSpec` whose first arguments go to SMEM whole, where index maps can read them.
+
+    Attributes:
+        num_scalar_prefetch: how many. The kernel and each index map get a ref to each.
+        grid, in_specs, out_specs, scratch_shapes: as for `pallas_call`. Those arguments have no
+            spec.
+    """
 
     def __init__(
         self,
@@ -183,7 +212,12 @@ class PrefetchScalarGridSpec(GridSpec):
 
 @dataclasses.dataclass(frozen=True)
 class CostEstimate:
-    """What a call costs, for XLA's scheduler."""
+    """What a call costs, for XLA's scheduler.
+
+    Attributes:
+        flops, transcendentals: the arithmetic, and the exponentials and their like.
+        bytes_accessed, remote_bytes_transferred: to and from HBM, and to other devices.
+    """
 
     flops: int
     transcendentals: int

@@ -121,7 +121,16 @@ def semaphore_signal(
     device_id_type: DeviceIdType | None = None,
     core_index: Any = None,
 ) -> None:
-    """Adds `inc` to a semaphore, on this device or on `device_id`."""
+    """Adds `inc` to a semaphore, on this device or on `device_id`.
+
+    Args:
+        sem_or_view: one semaphore.
+        device_id: an index along each axis of the mesh, or a dict of those that differ from its
+            own.
+        device_id_type: with `DeviceIdType.LOGICAL`, `device_id` may be one number in the whole
+            mesh.
+        core_index: the core on that device.
+    """
     device, core = _destination("semaphore_signal", device_id, device_id_type)
     core = core if core_index is None else core_index
     core = None if core is None else jnp.asarray(core, jnp.int32)
@@ -134,14 +143,23 @@ def semaphore_signal(
 
 @takes_selected_refs
 def semaphore_wait(sem_or_view: Any, value: Any = 1, *, decrement: bool = True) -> None:
-    """Waits until a semaphore reaches `value`, and subtracts that unless told not to."""
+    """Waits until a semaphore reaches `value`, and subtracts that unless told not to.
+
+    Args:
+        sem_or_view: one semaphore.
+        decrement: whether to subtract `value`.
+    """
     sem = _semaphore(sem_or_view, "semaphore_wait")
     _wait([sem, jnp.asarray(value, jnp.int32)], decrement=decrement)
 
 
 @takes_selected_refs
 def semaphore_read(sem_or_view: Any) -> Any:
-    """A semaphore's count, as an int32."""
+    """A semaphore's count, as an int32.
+
+    Args:
+        sem_or_view: one semaphore.
+    """
     sem = _semaphore(sem_or_view, "semaphore_read", allows_dma=True)
     return _read([sem], [compat.ShapedArray((), np.int32)])[0]
 
@@ -254,7 +272,13 @@ class _SelectedCopy(AsyncCopy):
 
 
 def make_async_copy(src_ref: Any, dst_ref: Any, sem: Any, *, src_sem: Any = None) -> AsyncCopy:
-    """Describes a DMA within this device, without starting it."""
+    """Describes a DMA within this device, without starting it.
+
+    Args:
+        src_ref, dst_ref: refs or views of one shape and dtype.
+        sem: the DMA semaphore that counts what has arrived.
+        src_sem: one that counts what has been read.
+    """
     function = "make_async_copy"
     if any(isinstance(x, SelectedRef) for x in (src_ref, dst_ref, sem, src_sem)):
         return _SelectedCopy(src_ref, dst_ref, sem, src_sem)
@@ -275,7 +299,15 @@ def async_copy(
     priority: int = 0,
     add: bool = False,
 ) -> AsyncCopy:
-    """Starts a DMA within this device."""
+    """Starts a DMA within this device.
+
+    Args:
+        src_ref, dst_ref: refs or views of one shape and dtype.
+        sem: the DMA semaphore that counts what has arrived.
+        src_sem: one that counts what has been read.
+        priority: the queue that a TPU puts it in.
+        add: whether to add to what `dst_ref` holds.
+    """
     copy = make_async_copy(src_ref, dst_ref, sem, src_sem=src_sem)
     copy.start(priority, add=add)
     return copy
@@ -289,7 +321,13 @@ def make_async_remote_copy(
     device_id: Any,
     device_id_type: DeviceIdType | None = None,
 ) -> AsyncCopy:
-    """Describes a DMA into `dst_ref` on another device, without starting it."""
+    """Describes a DMA into `dst_ref` on another device, without starting it.
+
+    Args:
+        src_ref, dst_ref: refs or views of one shape and dtype.
+        send_sem, recv_sem: DMA semaphores, on this device and on the other.
+        device_id, device_id_type: as for `semaphore_signal`.
+    """
     local = make_async_copy(src_ref, dst_ref, recv_sem, src_sem=send_sem)
     return dataclasses.replace(local, device_id=device_id, device_id_type=device_id_type)
 
@@ -302,14 +340,25 @@ def async_remote_copy(
     device_id: Any,
     device_id_type: DeviceIdType | None = None,
 ) -> AsyncCopy:
-    """Starts a DMA into `dst_ref` on another device."""
+    """Starts a DMA into `dst_ref` on another device.
+
+    Args:
+        src_ref, dst_ref: refs or views of one shape and dtype.
+        send_sem, recv_sem: DMA semaphores, on this device and on the other.
+        device_id, device_id_type: as for `semaphore_signal`.
+    """
     copy = make_async_remote_copy(src_ref, dst_ref, send_sem, recv_sem, device_id, device_id_type)
     copy.start()
     return copy
 
 
 def sync_copy(src_ref: Any, dst_ref: Any, *, add: bool = False) -> None:
-    """Copies a ref, or a pytree of refs, and waits for it."""
+    """Copies a ref, or a pytree of refs, and waits for it.
+
+    Args:
+        src_ref, dst_ref: refs or views of one shape and dtype.
+        add: whether to add to what `dst_ref` holds.
+    """
     pairs = jax.tree.structure(src_ref).flatten_up_to(dst_ref)
 
     def copy_all(sem: Any) -> None:

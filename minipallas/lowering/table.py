@@ -189,7 +189,15 @@ def expand(
     guard: Guard | None = None,
     name: str | None = None,
 ) -> Rule:
-    """A rule that replaces `primitive` with `fn(*operands, **params)`, a JAX function."""
+    """A rule that replaces `primitive` with `fn(*operands, **params)`, a JAX function.
+
+    Args:
+        primitive: one of JAX's or your own, or its name.
+        target: a backend's name. None means all.
+        dtypes: those of the first operand for which the rule applies. None means all.
+        guard: takes `(op, target)`, and returns None or the reason why the rule does not apply.
+        name: for errors and `explain`.
+    """
     if not callable(fn):
         raise ArgumentError(function="expand", argument="fn", problem="must be a function")
     return make_rule("expand", primitive, target, dtypes, Expand(fn), guard, name)
@@ -205,7 +213,12 @@ def native(
     name: str | None = None,
     cell: Cell | None = None,
 ) -> Rule:
-    """A rule that emits `primitive` with `emit(context, op, *operands)`, in the target's IR."""
+    """A rule that emits `primitive` with `emit(context, op, *operands)`, in the target's IR.
+
+    Args:
+        primitive, target, dtypes, guard, name: as for `expand`.
+        cell: gives for an op the (row, dtype) of the matrix on which the rule depends.
+    """
     if target is None:
         raise ArgumentError(function="native", argument="target", problem="must name a backend")
     return make_rule("native", primitive, target, dtypes, Native(emit, cell), guard, name)
@@ -220,7 +233,12 @@ def widen(
     guard: Guard | None = None,
     name: str | None = None,
 ) -> Rule:
-    """A rule that computes `primitive` in a wider dtype, by default of 32 bits, and narrows."""
+    """A rule that computes `primitive` in a wider dtype, by default of 32 bits, and narrows.
+
+    Args:
+        primitive, target, dtypes, guard, name: as for `expand`.
+        to: the wider dtype.
+    """
     action = Widen(None if to is None else jnp.dtype(to))
     return make_rule("widen", primitive, target, dtypes, action, guard, name)
 
@@ -236,7 +254,13 @@ def reject(
     name: str | None = None,
     error: Callable[[Op, Target], MinipallasError] | None = None,
 ) -> Rule:
-    """A rule that refuses `primitive` with a direct error."""
+    """A rule that refuses `primitive` with a direct error.
+
+    Args:
+        primitive, target, dtypes, guard, name: as for `expand`.
+        reason, remedy: for the error's message.
+        error: takes `(op, target)`, and returns another error to raise.
+    """
     return make_rule(
         "reject", primitive, target, dtypes, Reject(reason, remedy, error), guard, name
     )

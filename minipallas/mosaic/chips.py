@@ -67,7 +67,17 @@ class SparseCoreInfo:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TpuInfo:
-    """The sizes and speeds of one TensorCore. A rate of 0 means that the dtype is emulated."""
+    """The sizes and speeds of one TensorCore. A rate of 0 means that the dtype is emulated.
+
+    Attributes:
+        chip_version, generation, num_cores: the chip, and how many of its cores are this device.
+        num_lanes, num_sublanes: the columns and rows of a vector register.
+        mxu_column_size, num_mxus, num_accumulators: the matrix units.
+        vmem_capacity_bytes, smem_capacity_bytes, cmem_capacity_bytes, hbm_capacity_bytes: memories.
+        mem_bw_bytes_per_second: that of HBM.
+        bf16_ops_per_second, fp8_ops_per_second, int8_ops_per_second, int4_ops_per_second: peaks.
+        sparse_core: its SparseCores, if it has any.
+    """
 
     chip_version: ChipVersion
     generation: int
@@ -235,7 +245,12 @@ def get_tpu_info() -> TpuInfo:
 def get_tpu_info_for_chip(
     chip_version: ChipVersion, num_tensor_cores_per_logical_device: int
 ) -> TpuInfo:
-    """Describes a TensorCore of `chip_version`. Only megacore chips may have two per device."""
+    """Describes a TensorCore of `chip_version`. Only megacore chips may have two per device.
+
+    Args:
+        chip_version: a `ChipVersion`.
+        num_tensor_cores_per_logical_device: 1 or 2.
+    """
     function = "get_tpu_info_for_chip"
     if not isinstance(chip_version, ChipVersion):
         problem = f"must be a pltpu.ChipVersion, not {chip_version!r}"

@@ -26,7 +26,12 @@ class CoreType(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TensorCoreMesh:
-    """A mesh for `pl.kernel`, with one named axis over the device's cores."""
+    """A mesh for `pl.kernel`, with one named axis over the device's cores.
+
+    Attributes:
+        axis_name: for `lax.axis_index`.
+        num_cores: by default, all that the device has.
+    """
 
     axis_name: Hashable
     num_cores: int = dataclasses.field(default_factory=lambda: get_tpu_info().num_cores)
@@ -57,12 +62,21 @@ def create_tensorcore_mesh(
 
 
 def run_on_first_core(core_axis_name: Hashable) -> Callable[[Callable[[], None]], None]:
-    """Decorates a function of no arguments, and runs it at once on core 0 alone."""
+    """Decorates a function of no arguments, and runs it at once on core 0 alone.
+
+    Args:
+        core_axis_name: that of the mesh of cores.
+    """
     return when(lax.axis_size(core_axis_name) == 1 or lax.axis_index(core_axis_name) == 0)
 
 
 def core_barrier(sem: Any, *, core_axis_name: Hashable) -> None:
-    """Waits until every core on the axis has reached this line."""
+    """Waits until every core on the axis has reached this line.
+
+    Args:
+        sem: a regular semaphore.
+        core_axis_name: that of the mesh of cores.
+    """
     cores = lax.axis_size(core_axis_name)
     for distance in range(1, cores):
         semaphore_signal(sem, core_index=(lax.axis_index(core_axis_name) + distance) % cores)

@@ -18,6 +18,9 @@ def einshape(
 
     `sizes` gives all but one of the parts of each axis that is split. No layout is promised, so
     `assert_is_tile_preserving` has no effect.
+
+    Args:
+        equation: the axes before and after, with a letter for each part.
     """
 
     def refuse(problem: str) -> NoReturn:

@@ -63,9 +63,12 @@ class CompilerParams:
       flags: libtpu flags for this kernel; each value is a bool, an int or a float.
       internal_scratch_in_bytes: VMEM set aside for the compiler's own temporaries.
       emulate_int64: lowers int64 and uint64, exactly, as pairs of 32-bit words.
+      disable_bounds_checks, disable_semaphore_checks, skip_device_barrier: drop checks and waits.
+      allow_collective_id_without_custom_barrier: takes a `collective_id` with no barrier semaphore.
+      shape_invariant_numerics, needs_layout_passes, fuse_transposed_lhs_in_matmul: for libtpu.
+      serialization_format: must be 1.
 
-    The other fields reach libtpu as they are, except `use_tc_tiling_on_sc` and `opt_level`,
-    which only SparseCore kernels may set.
+    Only SparseCore kernels may set `use_tc_tiling_on_sc` and `opt_level`.
     """
 
     backend: ClassVar[str] = "mosaic"

@@ -75,7 +75,12 @@ def roll(
     stride: int | None = None,
     stride_axis: int | None = None,
 ) -> Array:
-    """`jnp.roll`. With a stride, slice i along `stride_axis` rolls by `shift + i * stride`."""
+    """`jnp.roll`. With a stride, slice i along `stride_axis` rolls by `shift + i * stride`.
+
+    Args:
+        x: an array.
+        axis: the one along which it rolls.
+    """
     axis = _axis("roll", "axis", axis, x.ndim)
     if (stride is None) != (stride_axis is None):
         _refuse("roll", "stride", "and stride_axis must be given together")
@@ -116,7 +121,13 @@ _bitcast_p = _tpu_primitive("packed_bitcast", bitcast_meaning)
 
 
 def bitcast(x: Array, ty: DTypeLike, dim: int = -2) -> Array:
-    """Reinterprets bits as the TPU packs them: a change of width scales dimension `dim`."""
+    """Reinterprets bits as the TPU packs them: a change of width scales dimension `dim`.
+
+    Args:
+        x: an array.
+        ty: the new dtype.
+        dim: one of the last two.
+    """
     ty = as_dtype(ty)
     if np.bool_ in (x.dtype, ty):
         _refuse("bitcast", "x", "cannot be cast to or from bool, which has no bits in a register")
@@ -138,7 +149,13 @@ reciprocal_p = _tpu_primitive("reciprocal", reciprocal_meaning)
 
 
 def reciprocal(x: Array, *, approx: bool = False, full_range: bool = True) -> Array:
-    """1 / x. A TPU is faster with `approx`, or if x and the result are finite and not 0."""
+    """1 / x. A TPU is faster with `approx`, or if x and the result are finite and not 0.
+
+    Args:
+        x: floats.
+        approx: allows a less accurate result.
+        full_range: False promises that `x` and the result are finite and not 0.
+    """
     if not is_float(jnp.result_type(x)):
         _refuse("reciprocal", "x", f"must be a float, not {jnp.result_type(x)}")
     return reciprocal_p.bind(x, approx=approx, full_range=full_range)
@@ -165,7 +182,12 @@ _pack_p = _tpu_primitive("pack_elementwise", pack_meaning)
 
 
 def pack_elementwise(xs: Sequence[Array], *, packed_dtype: DTypeLike) -> Array:
-    """Narrows each array and packs them into unsigned words, the first in the low bits."""
+    """Narrows each array and packs them into unsigned words, the first in the low bits.
+
+    Args:
+        xs: as many arrays of one type as fit in a word.
+        packed_dtype: a narrower integer, or bfloat16 for float32.
+    """
     function, packed = "pack_elementwise", as_dtype(packed_dtype)
     if len({(x.shape, x.dtype) for x in xs}) != 1:
         _refuse(function, "xs", "must be arrays of one shape and dtype")
@@ -192,7 +214,12 @@ _unpack_p = _tpu_primitive("unpack_elementwise", unpack_meaning)
 def unpack_elementwise(
     x: Array, *, index: int, packed_dtype: DTypeLike, unpacked_dtype: DTypeLike
 ) -> Array:
-    """Widens field number `index` of each word that `pack_elementwise` made."""
+    """Widens field number `index` of each word that `pack_elementwise` made.
+
+    Args:
+        x: the words.
+        packed_dtype, unpacked_dtype: those of a field and of the result.
+    """
     function, packed, unpacked = (
         "unpack_elementwise",
         *map(as_dtype, (packed_dtype, unpacked_dtype)),
@@ -219,7 +246,12 @@ _stochastic_round_p = _tpu_primitive("stochastic_round", stochastic_round_meanin
 
 
 def stochastic_round(x: Array, random_bits: Array, *, target_dtype: DTypeLike) -> Array:
-    """Rounds float32 up or down at random, so that the expected result is `x`."""
+    """Rounds float32 up or down at random, so that the expected result is `x`.
+
+    Args:
+        random_bits: 32 for each element.
+        target_dtype: a narrower float.
+    """
     function, dtype = "stochastic_round", as_dtype(target_dtype)
     if x.dtype != np.float32 or bit_width(dtype) >= 32:
         _refuse(function, "x", f"must go from float32 to a narrower type, not {x.dtype} to {dtype}")
@@ -243,7 +275,12 @@ def skip_tracing(value: Array) -> None:
 
 
 def trace_value(label: str, value: ArrayLike) -> None:
-    """Attaches a 32-bit scalar to the profile of the kernel."""
+    """Attaches a 32-bit scalar to the profile of the kernel.
+
+    Args:
+        label: its name in the profile.
+        value: the scalar.
+    """
     value = jnp.asarray(value)
     if value.shape or value.dtype not in (np.int32, np.float32):
         _refuse("trace_value", "value", "must be one int32 or float32")
@@ -258,7 +295,12 @@ def annotate(
     no_hazard: bool = False,
     no_hazard_no_deps: bool = False,
 ) -> Any:
-    """Checks promises about how `ref` is accessed, and returns it. They do not reach libtpu."""
+    """Checks promises about how `ref` is accessed, and returns it. They do not reach libtpu.
+
+    Args:
+        no_store, no_hazard, no_hazard_no_deps: at most one may be set, and the last two need VMEM.
+        no_bank_conflict: may be set with any of them.
+    """
     view = as_view(ref, "pltpu.annotate")
     if no_store + no_hazard + no_hazard_no_deps > 1:
         _refuse("annotate", "no_store,", "no_hazard and no_hazard_no_deps exclude each other")
@@ -269,5 +311,9 @@ def annotate(
 
 
 def touch(ref: Any) -> None:
-    """Marks a ref as used. minipallas never drops a kernel's operands, so that is all it takes."""
+    """Marks a ref as used. minipallas never drops a kernel's operands, so that is all it takes.
+
+    Args:
+        ref: a ref or a view.
+    """
     as_view(ref, "pltpu.touch")

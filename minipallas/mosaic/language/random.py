@@ -68,7 +68,11 @@ compat.OWN_GENERATORS.update({x.name: x for x in (_KEYED, _STATEFUL)})
 
 
 def to_pallas_key(key: jax.Array) -> jax.Array:
-    """Turns JAX keys into keys with which `jax.random`, in a kernel, uses the TPU's generator."""
+    """Turns JAX keys into keys with which `jax.random`, in a kernel, uses the TPU's generator.
+
+    Args:
+        key: one key, or an array of them.
+    """
     draw: Any = functools.partial(jax.random.bits, shape=_KEY_SHAPE, dtype=np.uint32)
     for _ in range(key.ndim if is_key(key.dtype) else key.ndim - 1):
         draw = jax.vmap(draw)
@@ -81,7 +85,8 @@ def _stateful(sampler: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return sampler(unused_key, *args, **kwargs)
 
     sample.__name__ = sample.__qualname__ = f"stateful_{sampler.__name__}"
-    sample.__doc__ = f"`jax.random.{sampler.__name__}` without a key: it follows `prng_seed`."
+    name = f"jax.random.{sampler.__name__}"
+    sample.__doc__ = f"`{name}` of `args` and `kwargs`, with no key: it follows `prng_seed`."
     return sample
 
 
@@ -104,6 +109,11 @@ def sample_block(
 
     Each tile is drawn with its row-major number folded into the key, so `tile_size` must divide
     every block size in use. `block_index` defaults to the program ids.
+
+    Args:
+        sampler_fn: such as `jax.random.uniform`. It also gets `kwargs`.
+        global_key: the key of the whole array.
+        block_size, total_size: the shapes of the block and of the whole array.
     """
     if len(block_size) != len(tile_size) or any(b % t for b, t in zip(block_size, tile_size)):
         problem = f"is {tuple(tile_size)}, which does not divide block_size {tuple(block_size)}"

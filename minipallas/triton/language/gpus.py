@@ -81,7 +81,11 @@ def _info(arch_name: str, version: Any = None) -> GpuInfo:
 
 
 def get_gpu_info_from_version(gpu_version: Any) -> GpuInfo:
-    """The architecture of a `GpuVersion`."""
+    """The architecture of a `GpuVersion`.
+
+    Args:
+        gpu_version: such as `GpuVersion.H100`.
+    """
     if not isinstance(gpu_version, GpuVersion):
         raise ArgumentError(
             function="get_gpu_info_from_version",

@@ -49,7 +49,11 @@ def load(
 
 
 def store(ref: Any, val: Any, *, mask: Any = None, eviction_policy: str | None = None) -> None:
-    """Writes `val` to `ref`, or to a view of it, where `mask` is true."""
+    """Writes `val` to `ref`, or to a view of it, where `mask` is true.
+
+    Args:
+        eviction_policy: a hint for the GPU's cache.
+    """
     access.store(ref, None, val, mask=mask, eviction_policy=eviction_policy)
 
 
@@ -95,7 +99,11 @@ def _exact_tanh(x: Any) -> Any:
 
 
 def approx_tanh(x: Any) -> Any:
-    """The GPU's one-instruction tanh, good to about 11 bits. Other targets compute the true one."""
+    """The GPU's one-instruction tanh, good to about 11 bits. Other targets compute the true one.
+
+    Args:
+        x: floats.
+    """
     if not is_float(jnp.result_type(x)):
         problem = f"must be a float, not {jnp.result_type(x)}"
         raise ArgumentError(function="approx_tanh", argument="x", problem=problem)

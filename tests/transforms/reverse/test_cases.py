@@ -21,7 +21,7 @@ def runs(*modes):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [*runs(True, "mosaic"), *sampled(runs("triton", "checked"), 16)]
+    ("name", "mode"), [*runs(True), *sampled(runs("mosaic", "triton", "checked"), 36)]
 )
 def test_gradient(name, mode):
     program = CASES[name][0]()

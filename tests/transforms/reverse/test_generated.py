@@ -9,7 +9,7 @@ import minipallas as pl
 from tests.transforms.reverse.generator import Generator
 from tests.transforms.reverse.programs import assert_close, gradient
 
-SEEDS = [pytest.param(n, marks=() if n < 8 else pytest.mark.exhaustive) for n in range(300)]
+SEEDS = [pytest.param(n, marks=() if n < 4 else pytest.mark.exhaustive) for n in range(300)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

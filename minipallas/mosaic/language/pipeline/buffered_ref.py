@@ -96,6 +96,7 @@ class BufferedRef:
         sem_recvs, sem_sends: a DMA semaphore for each buffer.
         copy_in_slot, wait_in_slot, copy_out_slot, wait_out_slot: how many blocks have passed each
             of the four stages.
+        spec, buffer_type, use_lookahead: as they were given to `create`.
     """
 
     spec: BlockSpec = dataclasses.field(metadata=_STATIC)

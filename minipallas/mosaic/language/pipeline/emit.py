@@ -219,6 +219,7 @@ def emit_pipeline(
         no_pipelining: waits for each copy at once, for debugging.
         _explicit_indices: passes `body` a `PipelineStep` first, and leaves `program_id` alone.
         tiling, trace_scopes, output_wait_read_only: accepted, with no effect.
+        in_specs, out_specs: a `BlockSpec` for each ref.
     """
     sizes = grid_sizes(grid)
     if core_axis is not None and core_axis_name is not None:
@@ -246,6 +247,9 @@ def emit_pipeline_with_allocations(
     """Returns `emit_pipeline`'s function, and one that describes its `allocations` from its refs.
 
     Several runs of the pipeline can then share buffers that `run_scoped` has made once.
+
+    Args:
+        body, in_specs, out_specs, options: as for `emit_pipeline`.
     """
     pipeline = emit_pipeline(body, in_specs=in_specs, out_specs=out_specs, **options)
     return pipeline, functools.partial(_allocations, in_specs=in_specs, out_specs=out_specs)
