@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,6 +29,19 @@ from .transforms.reverse import rules as _reverse  # noqa: F401
 from .triton import backend as _triton  # noqa: F401
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Passes make so many objects that looking for garbage among them takes a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collections()
 def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[Any]:
     target = target_for(launch, platform)
     whole = functools.partial(_lower_whole, values=values, target=target, platform=platform)

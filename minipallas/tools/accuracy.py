@@ -93,7 +93,8 @@ def true_ulps(actual: np.ndarray, true: np.ndarray, scale: np.ndarray | None = N
 
 
 def _plain(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype == np.float64 else array.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # Of a signalling NaN.
+        return array.astype(np.float64, copy=False)
 
 
 class Judge:

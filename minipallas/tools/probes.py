@@ -129,7 +129,9 @@ def uses(probe: Probe, op: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool
         traced = jax.make_jaxpr(probe.fn)(*[jax.ShapeDtypeStruct(shape, dtype)] * probe.arity)
     except Exception:  # However JAX or a user's primitive chooses to refuse.
         return False
-    return op == SEVERAL_OPS or op in set(_op_names(compat.open_jaxpr(traced)[0]))
+    if op == SEVERAL_OPS:  # A function of floats is not tried on what it would convert to them.
+        return is_float(dtype) or not any(is_float(x.dtype) for x in traced.out_avals)
+    return op in set(_op_names(compat.open_jaxpr(traced)[0]))
 
 
 def _op_names(jaxpr: Any) -> Iterator[str]:
