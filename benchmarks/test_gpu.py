@@ -6,7 +6,7 @@ import importlib
 import jax
 import pytest
 
-from benchmarks.gpu_kernels import WORKLOADS, assert_close, operands
+from benchmarks.gpu_kernels import PORTED, WORKLOADS, assert_close, operands
 from tests.triton.harness import require_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -29,6 +29,8 @@ def implementation(name, side):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_speed(benchmark, name, side):
     require_gpu()
+    if name in PORTED and side != "minipallas":
+        pytest.skip("it is shown beside the same workload, written for Triton")
     fn, args = implementation(name, side), jax.device_put(operands(name, SIZE))
 
     def several_calls():
@@ -36,6 +38,7 @@ def test_speed(benchmark, name, side):
             result = fn(*args)
         return result.block_until_ready()
 
-    benchmark.group = f"{name}, {CALLS_PER_ROUND} calls on {jax.devices()[0].device_kind}"
+    device = jax.devices()[0].device_kind
+    benchmark.group = f"{PORTED.get(name, name)}, {CALLS_PER_ROUND} calls on {device}"
     result = benchmark.pedantic(several_calls, rounds=30, warmup_rounds=3)
     assert_close(result, implementation(name, "xla")(*args))

@@ -39,7 +39,12 @@ def test_generated_pages_are_current():
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("demo", "Triton on sm_90"), ("switching", "TPU v6e"), ("prototyping", "right values")],
+    [
+        ("demo", "Triton on sm_90"),
+        ("switching", "TPU v6e"),
+        ("prototyping", "right values"),
+        ("porting", "These fit"),
+    ],
 )
 def test_examples_run(name, words):
     assert words in python(ROOT / "examples" / f"{name}.py").stdout

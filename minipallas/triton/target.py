@@ -104,8 +104,10 @@ class TritonTarget(Gpu):
         ]
 
     def schedule(self, kernel: Kernel) -> str | None:
-        reasons = kernel.ordered_axes.items()
-        parts = [f"in order over {axes_text(kernel.grid, [axis])}: {why}" for axis, why in reasons]
+        parts = [
+            f"in order over {axes_text(kernel.grid, [axis])}: {why.reason}"
+            for axis, why in kernel.ordered_axes.items()
+        ]
         return "; ".join(parts) or None
 
     def warning(self, kernel: Kernel) -> str | None:
@@ -123,7 +125,7 @@ class TritonTarget(Gpu):
             return str(build_module(kernel, Signature.of(kernel), self))
 
     def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
-        if ordering.is_surprising(kernel):
+        if any(why.is_avoidable for why in kernel.ordered_axes.values()):
             warnings.warn(
                 f"{self.label} runs the kernel {kernel.name} ({kernel.location}) "
                 f"{self.schedule(kernel)}. That may be slow. If the steps are independent, pass "

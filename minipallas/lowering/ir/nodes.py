@@ -279,6 +279,13 @@ class Buffer:
         return unpadded and at_zero and self.block_shape == self.array.shape
 
 
+class Ordering(NamedTuple):
+    """Why an axis runs in order. It `is_avoidable` if the user may just have left out a promise."""
+
+    reason: str
+    is_avoidable: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """A whole call. Its arrays are the dynamic grid bounds, then one for each of `operands`.
@@ -287,7 +294,7 @@ class Kernel:
         buffers: prefetch, inputs, outputs and scratch, in that order.
         extras: for each of the last inputs, which lowering added: its contents, or the position
             of the operand of which it is a copy.
-        ordered_axes: on a GPU, those that each program goes through in order, with the reasons.
+        ordered_axes: on a GPU, those that each program goes through in order.
         mesh: names and sizes of the axes of the enclosing `shard_map`.
     """
 
@@ -296,7 +303,7 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     body: Region
     extras: tuple[np.ndarray | int, ...] = ()
-    ordered_axes: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    ordered_axes: Mapping[int, Ordering] = dataclasses.field(default_factory=dict)
     mesh: tuple[tuple[Hashable, int], ...] = ()
     compiler_params: Any = None
     cost_estimate: CostEstimate | None = None

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...lowering.analysis.dependence import Dependences, Verdict, takes_locks
-from ...lowering.ir import Kernel, Trait, Value
+from ...lowering.ir import Kernel, Ordering, Trait, Value
 
 _PLAIN_SPACES = ("", "default", "any")
-_VERBS = {Verdict.CARRIED: "depend", Verdict.UNKNOWN: "may depend"}
 
 
 def has_several_steps(kernel: Kernel) -> bool:
@@ -27,19 +26,22 @@ def is_for_a_tpu(kernel: Kernel) -> bool:
 
 
 def order_axes(kernel: Kernel) -> Kernel:
-    dependences, reasons = Dependences(kernel), dict[int, str]()
-    # A proved dependence is the better reason, as no declaration would overrule it.
-    doubts = sorted(_doubts(dependences), key=lambda doubt: doubt[2] is not Verdict.CARRIED)
-    for memory, axis, verdict in doubts:
+    dependences, orderings = Dependences(kernel), dict[int, Ordering]()
+
+    def is_avoidable(memory: Value, verdict: Verdict) -> bool:
+        """Whether `plt.CompilerParams` would settle the doubt."""
+        is_shared = not dependences.is_scratch(memory)
+        return verdict is Verdict.UNKNOWN and is_shared and not is_for_a_tpu(kernel)
+
+    for memory, axis, verdict in _doubts(dependences):
         name = next(x.ref.name for x in dependences.footprints.of(memory) if x.writes)
-        reasons.setdefault(axis, f"its steps {_VERBS[verdict]} on each other through {name}")
-    return kernel.replace(ordered_axes=dict(sorted(reasons.items()))) if reasons else kernel
-
-
-def is_surprising(kernel: Kernel) -> bool:
-    """Whether a call that may be meant for a GPU has an axis in order that need not be."""
-    in_doubt = any(_VERBS[Verdict.UNKNOWN] in why for why in kernel.ordered_axes.values())
-    return in_doubt and not is_for_a_tpu(kernel)
+        verb = "depend" if verdict is Verdict.CARRIED else "may depend"
+        found = Ordering(
+            f"its steps {verb} on each other through {name}", is_avoidable(memory, verdict)
+        )
+        if axis not in orderings or orderings[axis].is_avoidable > found.is_avoidable:
+            orderings[axis] = found
+    return kernel.replace(ordered_axes=dict(sorted(orderings.items()))) if orderings else kernel
 
 
 def _doubts(dependences: Dependences) -> Iterator[tuple[Value, int, Verdict]]:
