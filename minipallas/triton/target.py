@@ -84,8 +84,8 @@ class TritonTarget(Gpu):
         )
         return [
             Check(limits.check_call),
-            Pass("dma", lower_local_dma, when=has_semaphores),
             Pass("lanes", drop_repeated_lanes, when=lambda kernel: is_for_a_tpu),
+            Pass("dma", lower_local_dma, when=has_semaphores),
             Legalise(),
             Check(untouched_dtypes),
             Pass("order", ordering.order_axes, when=ordering.has_several_steps),
