@@ -54,6 +54,7 @@ def test_each_public_docstring_gives_its_arguments():
         ("switching", "TPU v6e"),
         ("prototyping", "right values"),
         ("gradients", "matches"),
+        ("porting", "These fit"),
     ],
 )
 def test_examples_run(name, words):
