@@ -4,6 +4,8 @@ A kernel's first two arguments are the `pl` and `plt` modules of an implementati
 ported ones are written for a TPU, so only minipallas runs them on a GPU.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -198,6 +200,21 @@ WORKLOADS = {
 PORTED = {"ported matmul": "matmul", "ported attention": "attention"}
 WORKLOADS["ported matmul"] = (ported_matmul, *WORKLOADS["matmul"][1:])
 WORKLOADS["ported attention"] = (ported_attention, *WORKLOADS["attention"][1:])
+
+
+def _gradient(fn):
+    """That of half the sum of the result's squares, by each of the three operands."""
+
+    def run(*args, **options):
+        out, pull_back = jax.vjp(functools.partial(fn, *args[:-3], **options), *args[-3:])
+        return jnp.stack(pull_back(out))
+
+    return run
+
+
+# The backward kernels of these are derived.
+DERIVED = ["attention's gradient"]
+WORKLOADS[DERIVED[0]] = (*map(_gradient, WORKLOADS["attention"][:2]), *WORKLOADS["attention"][2:])
 
 
 def operands(name, size):

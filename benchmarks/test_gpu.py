@@ -6,7 +6,7 @@ import importlib
 import jax
 import pytest
 
-from benchmarks.gpu_kernels import PORTED, WORKLOADS, assert_close, operands
+from benchmarks.gpu_kernels import DERIVED, PORTED, WORKLOADS, assert_close, operands
 from tests.triton.harness import require_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -29,6 +29,8 @@ def implementation(name, side):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_speed(benchmark, name, side):
     require_gpu()
+    if name in DERIVED and side == "upstream":
+        pytest.skip("upstream has no reverse mode")
     if name in PORTED and side != "minipallas":
         pytest.skip("it is shown beside the same workload, written for Triton")
     fn, args = implementation(name, side), jax.device_put(operands(name, SIZE))

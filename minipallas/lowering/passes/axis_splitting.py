@@ -53,8 +53,11 @@ def split_axis(kernel: Kernel, axis: int) -> Kernel | None:
     for period in sorted(periods - {0} | {1}, reverse=True):
         if period < strides[-1] and not strides[-1] % period:
             strides.append(period)
-    if len(strides) < 3:
-        return None
+    return divide_axis(kernel, axis, strides) if len(strides) > 2 else None
+
+
+def divide_axis(kernel: Kernel, axis: int, strides: list[int]) -> Kernel:
+    """An axis for each stride but the first, which is the size of `axis`. The last is 1."""
     return drop_dead_code(_Lineariser(_Splitter(kernel, axis, strides).run()).run())
 
 
@@ -72,15 +75,15 @@ def _stride(atom: Atom, axis: int) -> int:
 
 
 class _Splitter(Rewriter):
-    """`strides` run from the axis's size down to 1."""
-
     def __init__(self, kernel: Kernel, axis: int, strides: list[int]) -> None:
         own, parts = axis_labels(kernel.grid)[axis], []
         for outer, stride in itertools.pairwise(strides):
             how = f"% {outer}" if outer < strides[0] else ""
             if stride > 1:
                 how += f" // {stride}"
-            parts.append(GridAxis(outer // stride, Part(own, how.strip())))
+            parts.append(
+                GridAxis(outer // stride, Part(own, how.strip()), kernel.grid[axis].batched)
+            )
         super().__init__(
             kernel.replace(grid=(*kernel.grid[:axis], *parts, *kernel.grid[axis + 1 :]))
         )

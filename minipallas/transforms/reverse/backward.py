@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +19,10 @@ from ...lowering.failures import reporting_failures
 from ...lowering.ir import ArrayType, Kernel
 from ..export import export
 from . import accumulators
-from .assembly import Assembled, assemble
+from .assembly import assemble
 from .flow import Flow
 from .order import groups
+from .parts import in_parts
 from .preparation import prepare
 from .step import Padding, Source, Step
 
@@ -68,6 +69,8 @@ def backward_of(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]
 
 
 class _Direct(Backward):
+    """A call for each group of operands that want one order of the grid."""
+
     def __init__(
         self,
         dependences: Dependences,
@@ -78,28 +81,49 @@ class _Direct(Backward):
         flow = Flow(dependences.footprints)
         steps = [whole := Step(dependences, flow, varied, seeded)]
         # Each kernel would have to repeat a replay.
-        if len(parts := groups(whole)) > 1 and not (whole.tapes and whole.carried):
-            steps = [Step(dependences, flow, part, seeded) for part in parts]
-        steps = [x for x in steps if any(slot.gradient is not None for slot in x.slots)]
+        if len(found := groups(whole)) > 1 and not (whole.tapes and whole.carried):
+            steps = [Step(dependences, flow, group, seeded) for group in found]
         self._passed = whole.passed
-        self._calls = [(x, export(x.kernel, settings)) for x in map(assemble, steps)]
-        self.gives = {x.gradient for x in whole.slots if x.gradient is not None}
-        slots = (x for step in steps for x in step.slots if _is_read(step, x))
-        self.reads = {x.source.position for x in slots if x.source and x.source.kind == "operand"}
+        self._calls = [_Call(step, settings, seeded) for step in steps if step.gradients]
+        self.gives = whole.gradients
+        self.reads = set[int]().union(*(step.operands_read for step in steps))
 
     def __call__(self, arguments: Arguments) -> dict[int, Any]:
         terms = [(i, arguments.cotangents[output]) for i, output in self._passed.items()]
-        for assembled, launch in self._calls:
-            results = _call(assembled, launch, arguments)
-            terms += [
-                (slot.gradient, _unpadded(result, slot.padding))
-                for slot, result in zip(assembled.outputs, results)
-                if slot.gradient is not None
-            ]
+        terms += (term for call in self._calls for term in call.terms(arguments))
         return _summed(terms, arguments.operands)
 
 
+class _Call:
+    def __init__(self, step: Step, settings: Launch, seeded: Collection[int]) -> None:
+        self._copies: dict[int, int] = {}
+        if (parts := in_parts(step)) is not None:
+            self._copies, dependences = (
+                dict.fromkeys(parts.positions, parts.copies),
+                Dependences(parts.kernel),
+            )
+            step = Step(dependences, Flow(dependences.footprints), step.gradients, seeded)
+        self._assembled = assemble(step)
+        self._launch = export(self._assembled.kernel, settings)
+
+    def terms(self, arguments: Arguments) -> Iterator[tuple[int, Any]]:
+        """Its results, each with the position of the operand to whose cotangent it adds."""
+        operands = list(arguments.operands)
+        for position, count in self._copies.items():
+            operands[position] = lax.broadcast(operands[position], [count])
+        given, assembled = dataclasses.replace(arguments, operands=operands), self._assembled
+        axes = [axis for axis in assembled.axes if axis is not None]
+        bounds = [arguments.bounds[axis] for axis in axes if axis in arguments.bounds]
+        inputs = [_array(x.source, x.buffer.array, given) for x in assembled.inputs if x.source]
+        for slot, result in zip(assembled.outputs, _bind(self._launch, [*bounds, *inputs])):
+            if slot.gradient is not None:
+                term = _unpadded(result, slot.padding)
+                yield slot.gradient, term.sum(0) if slot.gradient in self._copies else term
+
+
 class _ThroughTotals(Backward):
+    """Goes back through the halves that `accumulators.split` gives."""
+
     def __init__(
         self,
         halves: accumulators.Halves,
@@ -135,17 +159,6 @@ class _ThroughTotals(Backward):
 
 def _as_plain_call(kernel: Kernel) -> Kernel:
     return kernel.replace(grid=tuple(GridAxis(x.size, independent=False) for x in kernel.grid))
-
-
-def _is_read(step: Step, slot: Any) -> bool:
-    return slot.buffer.role != "prefetch" or slot.buffer.ref in step.used
-
-
-def _call(assembled: Assembled, launch: Launch, arguments: Arguments) -> Sequence[Any]:
-    axes = [axis for axis in assembled.axes if axis is not None]
-    bounds = [arguments.bounds[axis] for axis in axes if axis in arguments.bounds]
-    inputs = [_array(x.source, x.buffer.array, arguments) for x in assembled.inputs if x.source]
-    return _bind(launch, [*bounds, *inputs])
 
 
 def _bind(launch: Launch, operands: Sequence[Any]) -> Sequence[Any]:

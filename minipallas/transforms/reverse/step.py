@@ -94,6 +94,16 @@ class Step:
         ]
         self.carried = self._carried_axes(dependences)
 
+    @property
+    def gradients(self) -> set[int]:
+        """The positions of the operands whose cotangents it computes."""
+        return {slot.gradient for slot in self.slots if slot.gradient is not None}
+
+    @property
+    def operands_read(self) -> set[int]:
+        slots = (x for x in self.slots if x.buffer.role != "prefetch" or x.buffer.ref in self.used)
+        return {x.source.position for x in slots if x.source and x.source.kind == "operand"}
+
     def _position(self, operand: Buffer) -> int:
         """That of the call's operand which it holds, or holds a copy of."""
         operands, extras = self.kernel.operands, self.kernel.extras

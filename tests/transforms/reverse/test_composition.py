@@ -92,6 +92,17 @@ def test_vmap_on_a_chip(mode):
     assert_close(*(jax.jit(gradient(AROUND["vmap of one operand"](f)))(X, GAIN) for f in fs))
 
 
+@pytest.mark.parametrize("mode", [True, "mosaic", "triton"])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_long_sum_is_made_in_parts(mode, is_mapped):
+    x = normal(24, 12, 128) if is_mapped else normal(24 * 8 - 3, 128)
+    around = (lambda f: jax.vmap(f, (0, None))) if is_mapped else (lambda f: f)
+    ours, whole = (gradient(around(f)) for f in (functools.partial(scaled, mode=mode), plain))
+    assert_close(jax.jit(ours)(x, GAIN), whole(x, GAIN))
+    grid = launches_of(ours, (x, GAIN))[-1].grid
+    assert [(axis.size, axis.independent) for axis in grid[:2]] == [(3, True), (8, False)]
+
+
 def test_the_hessian_where_the_cotangent_is_zero():
     def curvature(f):
         loss = lambda gain: jnp.sum((f(X, gain) - lax.stop_gradient(f(X, GAIN))) ** 2)
