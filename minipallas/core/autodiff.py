@@ -139,6 +139,7 @@ def _with_tangent_refs(launch: Launch, inputs: list[int], outputs: list[int]) ->
         ),
         cost_estimate=launch.cost_estimate and launch.cost_estimate.scaled(2),
         order=launch.order + 1,
+        linear=frozenset(range(len(launch.inputs), num_inputs)),
     )
     _check_derivative(launch, derived)
     return derived

@@ -105,6 +105,7 @@ class Launch:
         origins: in one device's share of a call, grid axes with their sizes in the whole call.
             The last prefetched operand holds the index at which the device starts along each.
         order: how many derivatives it is from the user's call. A derivative prints nothing.
+        linear: the positions of inputs in which, taken together, a derivative is linear.
     """
 
     name: str
@@ -129,6 +130,7 @@ class Launch:
     origins: tuple[tuple[int, int], ...] = ()
     gather: Gather | None = None
     order: int = 0
+    linear: frozenset[int] = frozenset()
 
     @property
     def num_dynamic_bounds(self) -> int:

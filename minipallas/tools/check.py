@@ -189,7 +189,7 @@ def check(
 @contextlib.contextmanager
 def tracing_for(target: Target) -> Iterator[None]:
     """The scope in which code sees `target` as its chip."""
-    is_derived = not any(target is own for own in named_targets().values())
+    is_derived = target.is_chip and not any(target is x for x in named_targets().values())
     # `device_scope` would hide the mesh of a `jax.set_mesh`, so where it can the CPU poses.
     posing = as_chip(target) if jax.default_backend() == "cpu" else device_scope(target)
     with posing, override(target) if is_derived else contextlib.nullcontext():

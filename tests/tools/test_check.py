@@ -164,3 +164,9 @@ def test_matrix(command):
     assert "int64" not in matrices["v5e"]["dtypes"]
     assert set(matrices["v5e"]["native"]) == set(pl.get_target("v5e").matrix.rows)
     assert "TPU v5e" in command("matrix")[1]
+
+
+def test_the_cpus_path_is_reported_as_a_call_would_take_it():
+    with pl.force_cpu_path("native"):
+        [result] = pl.check(elementwise(jnp.sin), f32(8, 128), targets="cpu").results
+    assert "rules" not in result.path

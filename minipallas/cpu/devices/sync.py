@@ -204,6 +204,9 @@ class SyncLowering(Hoisting):
 
 
 def never_ends(root: Value, place: str, position: Any, count: Any, amount: Any) -> MinipallasError:
+    if not 0 <= position < root.size:
+        problem = f"has {root.size} semaphores, and this wait is for one outside them, {place}"
+        return SemaphoreError(semaphore=root.name, problem=problem)
     name = root.name + "".join(f"[{i}]" for i in np.unravel_index(int(position), root.shape))
     problem = (
         f"has {count} of the {amount} that this wait needs, and the wait can never end, {place}"

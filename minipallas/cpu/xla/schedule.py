@@ -100,6 +100,8 @@ def _reason_for_order(region: Region, guarded: bool) -> str:
             return "it prints"
         if op.effectful and op.primitive is not None:
             return f"{op.name} has an effect"
+        if op.name == "ragged_dot_general":
+            return "JAX cannot vectorise its ragged_dot"
         if guarded and _may_run_long(op):
             return "a loop of unknown length is under a condition"
         # The finished lanes of a vectorised loop go on running its body.

@@ -19,7 +19,9 @@ def normalise(
 ) -> tuple[list[Value], Params]:
     """The operands and parameters of an op that computes the same. `result` is its first."""
     params = dict(given)
-    if params.get("accuracy") is lax.AccuracyMode.DEFAULT:
+    # Some of JAX's derivative rules ask for more than the kernel itself did.
+    is_derived = importer.order and params.get("accuracy") is lax.AccuracyMode.HIGHEST
+    if is_derived or params.get("accuracy") is lax.AccuracyMode.DEFAULT:
         params["accuracy"] = None
     if "reduction_order" in params and _is_moot(params["reduction_order"], name, result):
         del params["reduction_order"]

@@ -5,6 +5,7 @@ backward kernel need nothing from each other, and can take the order that suits 
 
 The two give the kernel's results if each total is loaded only at the last step of its run, after
 all that is written to it; and if nothing that is written to it depends on any changing memory.
+The loads keep their notes, so it is still known which totals may come of blanks.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from ...lowering.analysis.linear import Linear
 from ...lowering.analysis.overlap import may_come_after
 from ...lowering.ir import Kernel, Region, Value
 from ...lowering.rewriter import Rewriter
+from .flow import Flow
 from .preparation import MOST_PAIRS, carried_axes
 from .pruning import prune
 from .stacks import stacked_buffer, total_bytes
@@ -49,6 +51,8 @@ def split(dependences: Dependences) -> Halves | None:
     if math.prod(outer.values()) * size_in_bytes(totals) > _MOST_SHARE * total_bytes(kernel):
         return None
     if not all(_is_total(dependences, ref, run) for ref in totals):
+        return None
+    if not Flow(dependences.footprints).unset.isdisjoint(totals):
         return None
     summing = Rewriter(kernel).rewrite_region(kernel.body)
     changing = dependences.footprints.written

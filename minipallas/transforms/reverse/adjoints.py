@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,6 @@ from jax import lax
 
 from ...core.helpers import next_power_of_2
 from ...lowering.analysis.forms import Forms
-from ...lowering.analysis.integers import stays_inside
 from ...lowering.analysis.linear import Lane
 from ...lowering.importer import Importer
 from ...lowering.importer.indexers import positions
@@ -88,27 +86,6 @@ class Place:
         access = Access.unpack([view, *builder.lookup(op.operands[1:])], op.params)
         self._access = access.replace(values=(), other=None)
 
-    def keep_inside(self) -> None:
-        """A load may stray from its ref, as long as what it finds is not used. A store may not."""
-        builder, access, known = self._builder, self._access, Access.of(self._op)
-        if self._notes:  # Neither may a DMA.
-            return
-        dims, strays = list(access.index.dims), []
-        for axis, (dim, size) in enumerate(zip(known.index.dims, known.ref.shape)):
-            if stays_inside(dim, size):
-                continue
-            if isinstance(dim, Point) and isinstance(dim.index, Value):
-                dims[axis] = Point(builder.apply(lax.clamp, 0, dims[axis].start, size - 1))
-            else:
-                strays.append((axis, size))
-        index = Index(tuple(dims), access.index.array_shape, access.index.array_position)
-        mask = access.mask
-        if strays:
-            static, fields = index.flatten()
-            (inside,) = builder.call(_inside, *fields, index=static, sizes=tuple(strays))
-            mask = inside if mask is None else builder.apply(lax.bitwise_and, mask, inside)
-        self._access = access.replace(index=index, mask=mask)
-
     def read(self) -> Value:
         """Zeros where the mask is off."""
         access = self._access
@@ -150,12 +127,6 @@ class Place:
 
     def _zeros(self) -> Value:
         return self._builder.full(self._access.index.shape, 0, self._access.ref.dtype)
-
-
-def _inside(*fields: Any, index: Index, sizes: tuple[tuple[int, int], ...]) -> Any:
-    places = positions(index.fill(iter(fields)))
-    tests = [(places[axis] >= 0) & (places[axis] < size) for axis, size in sizes]
-    return functools.reduce(lax.bitwise_and, tests)
 
 
 def _of_winners(value: Any, *operands: Any, index: Index) -> Any:

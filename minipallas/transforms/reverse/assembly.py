@@ -41,6 +41,7 @@ from .tapes import size_in_bytes
 _MOST_SCRATCH_BYTES = 1 << 20
 # So that programs can run together, each gets a tape, up to this many times the call's arrays.
 _MOST_TAPE_SHARE = 8
+_ROLES = ("prefetch", "input", "output", "scratch")
 _REVISITED = Buffered(1, revisit=RevisitMode.ANY)
 
 
@@ -73,6 +74,7 @@ class _Assembler(Rewriter):
         self.grid = tuple(GridAxis(2 if x is None else step.kernel.sizes[x]) for x in self._axes)
         self._point: dict[int, Value] = {}
         self._rows: dict[Value, Value] = {}  # For each tape that is scratch: its rows in a step.
+        self._lengths = {x: self._most_steps(x) for x in step.carried if self._has_phases}
         self._sizes: Slot | None = None
         if any(step.kernel.sizes[axis] is None for axis in step.carried):
             type_ = RefType((step.kernel.num_dynamic_bounds,), np.dtype(np.int32), "smem")
@@ -82,11 +84,11 @@ class _Assembler(Rewriter):
         for slot in (slot for slot in step.slots if any(map(_is_whole, slot.reads))):
             if (axes := tiling_axes(step, slot.buffer, [*self._outer, *step.carried])) is not None:
                 self._started[slot] = axes
+        self._all = [*([self._sizes] if self._sizes else []), *self._slots(), *self._tape_slots()]
+        self._all.sort(key=lambda slot: _ROLES.index(slot.buffer.role))
 
     def assembled(self) -> Assembled:
-        slots = [*([self._sizes] if self._sizes else []), *self._slots(), *self._tape_slots()]
-        roles = ("prefetch", "input", "output", "scratch")
-        slots.sort(key=lambda slot: roles.index(slot.buffer.role))
+        slots = self._all
         buffers = [
             dataclasses.replace(
                 slot.buffer,
@@ -107,7 +109,7 @@ class _Assembler(Rewriter):
         )
         once = {slot.buffer.ref for slot in self._started}
         kernel = scheduled(drop_dead_code(simplify(kernel)), len(self._outer), once)
-        inputs = [slot for slot in slots if slot.buffer.role in roles[:2]]
+        inputs = [slot for slot in slots if slot.buffer.role in _ROLES[:2]]
         return Assembled(
             kernel, self._axes, inputs, [x for x in slots if x.buffer.role == "output"]
         )
@@ -129,8 +131,7 @@ class _Assembler(Rewriter):
     def _tape_slots(self) -> list[Slot]:
         if not self._has_phases:
             return []
-        lengths = {axis: self._most_steps(axis) for axis in self._step.carried}
-        self._lengths, steps = lengths, math.prod(lengths.values())
+        steps = math.prod(self._lengths.values())
         refs = [tape.ref for tape in self._step.tapes]
         is_small = steps * size_in_bytes(refs) <= _MOST_SCRATCH_BYTES
         apart = self._axes_with_own_tapes(steps * size_in_bytes(refs))
@@ -141,7 +142,7 @@ class _Assembler(Rewriter):
                 buffer = whole_buffer("scratch", type_, ref.name, "scratch")
                 self._rows[ref] = buffer.ref
             else:
-                buffer = stacked_buffer(self.kernel, "output", ref, {**apart, **lengths})
+                buffer = stacked_buffer(self.kernel, "output", ref, {**apart, **self._lengths})
             slots.append(Slot(buffer))
         return slots
 
@@ -218,9 +219,9 @@ class _Assembler(Rewriter):
     def _index_map(self, slot: Slot) -> Region:
         place = _backwards
         if self._has_phases:
-            refs = {slot.buffer.ref}
-            if slot.partner is not None or slot.buffer.ref not in self._step.used:
-                refs.update(x.buffer.ref for x in self._pair_of(slot))
+            # An aliased pair moves together.
+            pairs = (x for x in self._all if slot is x.partner or slot.partner is x)
+            refs = {slot.buffer.ref, *(x.buffer.ref for x in pairs)}
             replays, reverses = (not refs.isdisjoint(x) for x in self._used_by_phase)
             place = _there_and_back if replays and reverses else _there if replays else _back
         with self.region() as region:
@@ -228,10 +229,6 @@ class _Assembler(Rewriter):
             self.rewrite_ops(slot.buffer.index_map.ops)
             region.results = tuple(self.lookup(slot.buffer.index_map.results))
         return region
-
-    def _pair_of(self, slot: Slot) -> list[Slot]:
-        partners = [x for x in self._step.slots if x.partner is slot]
-        return [slot.partner] if slot.partner else partners
 
     @functools.cached_property
     def _used_by_phase(self) -> list[set[Value | None]]:
@@ -260,6 +257,9 @@ class _Assembler(Rewriter):
 
     def _replay(self) -> None:
         self._go_to(_forwards)
+        for ref in (x.buffer.ref for x in self._step.slots if x.buffer.role == "scratch"):
+            if ref in self._step.unset:
+                self._clear_at_first(ref, self._step.carried)
         self.rewrite_ops(self._step.replay.ops)
 
     def _way_back(self) -> None:

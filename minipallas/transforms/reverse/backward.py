@@ -20,11 +20,12 @@ from ...lowering.ir import ArrayType, Kernel
 from ..export import export
 from . import accumulators
 from .assembly import assemble
+from .blanks import Filled, Padding
 from .flow import Flow
 from .order import groups
 from .parts import in_parts
 from .preparation import prepare
-from .step import Padding, Source, Step
+from .step import Source, Step
 
 # Arrays, by the position of the operand or the result to which each belongs.
 Arrays = Mapping[int, Any]
@@ -57,15 +58,44 @@ def backward_of(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]
     """It takes the cotangents of the `seeded` results to those of the `varied` operands."""
     reserve_stack()
     like = launch.outputs[seeded[0]]
-    settings = dataclasses.replace(launch, outputs=(like,), order=launch.order + 1)
+    settings = dataclasses.replace(
+        launch, outputs=(like,), order=launch.order + 1, linear=frozenset()
+    )
     with (
         reporting_failures(launch, "the backward pass"),
         compat.lowering_scope(False, named_axes(launch.grid)),
     ):
-        dependences = Dependences(prepare(launch))
+        return _Padded(prepare(launch), len(launch.inputs), settings, varied, seeded)
+
+
+class _Padded(Backward):
+    """Pads the arrays for a prepared kernel, and takes the padding off its cotangents."""
+
+    def __init__(
+        self,
+        prepared: Filled,
+        num_operands: int,
+        settings: Launch,
+        varied: Collection[int],
+        seeded: Collection[int],
+    ) -> None:
+        self._paddings, self._num_operands = prepared.paddings, num_operands
+        dependences = Dependences(prepared.kernel)
+        self._inner: Backward
         if (halves := accumulators.split(dependences)) is not None:
-            return _ThroughTotals(halves, settings, varied, seeded)
-        return _Direct(dependences, settings, varied, seeded)
+            self._inner = _ThroughTotals(halves, settings, varied, seeded)
+        else:
+            self._inner = _Direct(dependences, settings, varied, seeded)
+        self.reads = self._inner.reads
+
+    def __call__(self, arguments: Arguments) -> dict[int, Any]:
+        def padded(position: int, array: Any) -> Any:
+            return jnp.pad(array, self._paddings[position]) if position in self._paddings else array
+
+        operands = [padded(*each) for each in enumerate(arguments.operands)]
+        cotangents = {n: padded(self._num_operands + n, x) for n, x in arguments.cotangents.items()}
+        found = self._inner(Arguments(arguments.bounds, operands, cotangents))
+        return {n: _unpadded(x, self._paddings.get(n, ())) for n, x in found.items()}
 
 
 class _Direct(Backward):
@@ -104,7 +134,9 @@ class _Call:
             )
             step = Step(dependences, Flow(dependences.footprints), step.gradients, seeded)
         self._assembled = assemble(step)
-        self._launch = export(self._assembled.kernel, settings)
+        sources = enumerate(slot.source for slot in self._assembled.inputs)
+        linear = frozenset(n for n, source in sources if source and source.kind == "cotangent")
+        self._launch = dataclasses.replace(export(self._assembled.kernel, settings), linear=linear)
 
     def terms(self, arguments: Arguments) -> Iterator[tuple[int, Any]]:
         """Its results, each with the position of the operand to whose cotangent it adds."""
@@ -117,8 +149,7 @@ class _Call:
         inputs = [_array(x.source, x.buffer.array, given) for x in assembled.inputs if x.source]
         for slot, result in zip(assembled.outputs, _bind(self._launch, [*bounds, *inputs])):
             if slot.gradient is not None:
-                term = _unpadded(result, slot.padding)
-                yield slot.gradient, term.sum(0) if slot.gradient in self._copies else term
+                yield slot.gradient, result.sum(0) if slot.gradient in self._copies else result
 
 
 class _ThroughTotals(Backward):
@@ -174,8 +205,7 @@ def _array(source: Source, type_: ArrayType, arguments: Arguments) -> Any:
         return jnp.stack(list(arguments.bounds.values()))
     if source.kind == "zeros":
         return jnp.zeros(type_.shape, type_.dtype)
-    cotangent = lax.convert_element_type(arguments.cotangents[source.position], type_.dtype)
-    return jnp.pad(cotangent, source.padding) if source.padding else cotangent
+    return lax.convert_element_type(arguments.cotangents[source.position], type_.dtype)
 
 
 def _unpadded(array: Any, padding: Padding) -> Any:

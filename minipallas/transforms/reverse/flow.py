@@ -1,4 +1,4 @@
-"""Which values and memories a derivative passes through, and which may hold something undefined."""
+"""Which values and memories a derivative passes through, and which may come of blanks."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from ...core.derivatives import has_tangent
 from ...lowering.analysis.coverage import is_written_first
 from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import resting_axes
-from ...lowering.analysis.integers import stays_inside
-from ...lowering.ir import Buffer, Op, Trait, Value
+from ...lowering.ir import Op, Trait, Value
 from ...lowering.ir.indexing import Access
+
+# A note on a load: some elements that it gives may stand for undefined ones, or come of such.
+FINDS_BLANKS = "finds_blanks"
 
 
 class Flow:
@@ -37,23 +39,23 @@ class Flow:
         forward = _reached(map(self.memory, varied), edges)
         return forward & _reached(map(self.memory, seeded), [edge[::-1] for edge in edges])
 
-    @functools.cached_property
-    def undefined(self) -> set[Value]:
-        """The values of which some element may be undefined, or computed from one that is."""
-        kernel = self._footprints.kernel
-        sources = [
-            self.memory(x.ref)
-            for x in kernel.buffers
-            if any(map(any, overhang(x, self._footprints)))
-        ]
-        sources += filter(self._may_be_unset, self._scratch_and_outputs())
-        sources += (op.result for op in kernel.body.walk() if _makes_undefined(op))
+    def reached_from(self, sources: Iterable[Value]) -> set[Value]:
+        """These values and memories, and all that is computed from them."""
         return _reached(sources, [(source, target) for _, source, target in self._edges])
 
-    def _scratch_and_outputs(self) -> list[Value]:
+    @functools.cached_property
+    def unset(self) -> set[Value]:
+        """The refs that may be read where nothing has written. The backward pass clears them."""
         kernel = self._footprints.kernel
         refs = [x.ref for x in kernel.with_role("output", "scratch") if x.alias is None]
-        return refs + [op.result for op in kernel.body.walk() if op.name == "alloc"]
+        refs += (op.result for op in kernel.body.walk() if op.name == "alloc")
+        return set(filter(self._may_be_unset, refs))
+
+    @functools.cached_property
+    def of_blanks(self) -> set[Value]:
+        """The values of which some element may be computed from one that stands for nothing."""
+        ops = self._footprints.kernel.body.walk()
+        return self.reached_from([*self.unset, *(op.result for op in ops if _gives_blanks(op))])
 
     def _may_be_unset(self, ref: Value) -> bool:
         buffer = self._footprints.buffers.get(ref)
@@ -80,32 +82,14 @@ class Flow:
             yield from ((operand, result) for operand in op.operands for result in op.results)
 
 
-def overhang(buffer: Buffer, footprints: Footprints) -> list[tuple[int, int]]:
-    """For each dimension, how far some block may hang over the start and the end of the array."""
-    found = []
-    spans = footprints.whole_block(buffer.ref).block
-    for dim, span, size in zip(buffer.block, spans, buffer.array.shape):
-        low, high = getattr(dim, "padding", (0, 0))
-        most = high + dim.block_size - 1 if hasattr(dim, "padding") else -size % dim.block_size
-        found.append((low, min(max(span.bounds[1] + 1 - size, 0), most)))
-    return found
-
-
 def _stops(op: Op) -> bool:
     return op.name == "custom" and op.params["function"].name == "stop_gradient"
 
 
-def _makes_undefined(op: Op) -> bool:
+def _gives_blanks(op: Op) -> bool:
     if op.name == "constant":  # As `pl.empty` gives.
         return has_tangent(op.result) and bool(np.isnan(op.params["value"]).any())
-    if op.name != "load":
-        return False
-    access = Access.of(op)
-    if any(view.name == "ref_pad" for view in access.ref.views):
-        return True
-    if access.mask is not None and access.other is None:
-        return True
-    return not all(map(stays_inside, access.index.dims, access.ref.shape))
+    return FINDS_BLANKS in op.params
 
 
 def _reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[Value]:

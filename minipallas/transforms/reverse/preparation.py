@@ -1,4 +1,4 @@
-"""Brings a kernel to the few forms that are differentiated. Its results stay the same.
+"""Brings a kernel to the few forms that are differentiated. Its results stay, but for padding.
 
 What is left touches memory with `load`, `store` and `addupdate`, and has no `scope`. An aliased
 pair of refs is one memory at every moment, and a scratch buffer carries something between steps.
@@ -19,12 +19,13 @@ from ...lowering.analysis.overlap import may_come_after, may_follow
 from ...lowering.importer import import_kernel
 from ...lowering.ir import Buffer, Kernel, Op, Region, Trait, Value
 from ...lowering.ir.definition import FOREIGN
-from ...lowering.ir.indexing import Access, Index, all_written, views_written
+from ...lowering.ir.indexing import Access, Index, all_read, all_written, views_written
 from ...lowering.passes.local_dma import lower_local_dma
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.rewriter import Rewriter, drop_dead_code
 from ..export import BY_DMA
+from .blanks import Filled, fill_blanks
 from .custom import RuleKeeper
 from .refusals import refusal
 
@@ -32,7 +33,7 @@ from .refusals import refusal
 MOST_PAIRS = 4096
 
 
-def prepare(launch: Launch) -> Kernel:
+def prepare(launch: Launch) -> Filled:
     if (operand := launch.symbolic_operand) is not None:
         reason = f"{operand.label} has the shape {operand.aval.shape}, which must be static"
         raise refusal(launch.name, reason, launch.location, "Export it once for each shape.")
@@ -42,14 +43,29 @@ def prepare(launch: Launch) -> Kernel:
     kernel = _Normaliser(kernel).run()
     if any(op.name == "dma_start" for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
+    kernel, paddings = fill_blanks(kernel)
+    kernel = snapshot_stale_inputs(_with_own_copies(_with_steady_tables(kernel)))
+    return Filled(_with_local_scratch(drop_dead_code(_Sums(kernel).run())), paddings)
+
+
+def _with_steady_tables(kernel: Kernel) -> Kernel:
+    """A prefetched operand that the kernel uses as its own state becomes a plain input."""
     written = all_written(kernel.body)
-    for table in kernel.with_role("prefetch"):
-        if table.ref in written or any(source is table for source, _ in kernel.aliases):
+    read_by_maps = set[Value]().union(*(all_read(x.index_map) for x in kernel.buffers))
+    for position in range(len(kernel.with_role("prefetch"))):
+        table = kernel.buffers[position]
+        is_aliased = any(source is table for source, _ in kernel.aliases)
+        if is_aliased or (table.ref in written and table.ref in read_by_maps):
             reason = f"it changes the prefetched operand {table.label}"
             remedy = "Keep what changes in SMEM scratch, or in an output of its own."
             raise refusal(kernel.name, reason, kernel.location, remedy)
-    kernel = snapshot_stale_inputs(_with_own_copies(kernel))
-    return _with_local_scratch(drop_dead_code(_Sums(kernel).run()))
+        if table.ref in written:
+            wider = kernel.with_copy_of(table, dataclasses.replace(table, role="input"))
+            unused = dataclasses.replace(table, ref=Value(table.ref.type, name=table.ref.name))
+            kernel = wider.replace(
+                buffers=tuple(unused if x is table else x for x in wider.buffers)
+            )
+    return kernel
 
 
 class _Normaliser(Rewriter):

@@ -19,11 +19,11 @@ from ...lowering.ir import Op, RefType, Region, Trait, Value
 from ...lowering.ir.indexing import Access
 from .adjoints import Place, fill_with_zeros
 from .flow import Flow
+from .guards import guard
 from .pullbacks import pullback
 from .refusals import CUSTOM_VJP, refusal
 from .sweeps import Sweeper
 from .tapes import MOST_BYTES, Round, Tape, size_in_bytes
-from .undefined import guard
 
 Cotangents = dict[Value, Value]
 # A loop that is too long for a tape is taken in stretches of about this many bytes of carries.
@@ -64,8 +64,8 @@ class Reverser(Sweeper):
         active: set[Value],
         adjoints: Mapping[Value, Adjoint],
     ) -> None:
-        super().__init__(footprints)
-        self._active, self._adjoints, self._undefined = active, dict(adjoints), flow.undefined
+        super().__init__(footprints, flow.unset)
+        self._active, self._adjoints, self._of_blanks = active, dict(adjoints), flow.of_blanks
 
     def step_back(self) -> Region:
         with self.region() as step:
@@ -118,7 +118,7 @@ class Reverser(Sweeper):
         with self.region() as region:
             region.results = tuple(self.splice(traced, [*operands, *seeds.values()]))
         self.inner_grids = []
-        if not self._undefined.isdisjoint(op.operands):
+        if not self._of_blanks.isdisjoint(op.operands):
             region = guard(self.kernel, region, list(seeds.values()))
         self.ops += region.ops
         for position, term in zip(varied, region.results):
@@ -154,7 +154,6 @@ class Reverser(Sweeper):
         self._require_derivative(op)
         place = Place(self, self.forms, op, adjoint.ref)
         if given and given[0]:
-            place.keep_inside()
             (place.add if adjoint.sums else place.write)(given[0])
         elif op.name == "addupdate":
             self._add(cotangents, access.values[0], place.read())

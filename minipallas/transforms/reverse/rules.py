@@ -62,7 +62,7 @@ def _pull_back(
             terms = {source: seeds[x] for source, x in launch.aliases if x in seeds}
         else:
             backward = backward_of(launch, tuple(varied), tuple(seeds))
-            if must_be_linear and (needed := backward.reads.intersection(varied)):
+            if must_be_linear and (needed := backward.reads.intersection(varied) - launch.linear):
                 raise _not_linear(launch, launch.inputs[min(needed)].label)
             terms = backward(Arguments(bounds, operands, seeds))
         for position in terms.keys() & varied.keys():

@@ -6,15 +6,13 @@ import dataclasses
 from collections.abc import Collection, Iterator
 from typing import Literal
 
-from ...core.specs import Element
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprint
-from ...lowering.analysis.integers import stays_inside
 from ...lowering.analysis.overlap import may_come_after, may_follow, step_distances
 from ...lowering.ir import ArrayType, Buffer, Op, RefType, Trait, Value
-from ...lowering.ir.indexing import Access, Point
+from ...lowering.ir.indexing import Access
 from .adjoints import may_repeat
-from .flow import Flow, overhang
+from .flow import Flow
 from .preparation import MOST_PAIRS, carried_axes
 from .pruning import prune
 from .refusals import refusal
@@ -22,19 +20,16 @@ from .reversal import Adjoint, Reverser, adjoint_type
 from .sweeps import GENERATOR, seeds_first
 from .tapes import MOST_BYTES
 
-Padding = tuple[tuple[int, int], ...]
-
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """An array that a backward kernel is given, once it is padded with zeros and converted.
+    """An array that a backward kernel is given, once it is converted.
 
     `position` is that of an operand or a result of the forward call. "sizes" are its bounds.
     """
 
     kind: Literal["operand", "cotangent", "zeros", "sizes"]
     position: int = 0
-    padding: Padding = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,7 +47,6 @@ class Slot:
     source: Source | None = None
     partner: Slot | None = None
     gradient: int | None = None
-    padding: Padding = ()
     reads: list[Footprint] = dataclasses.field(default_factory=list)
 
 
@@ -63,6 +57,7 @@ class Step:
         replay, back: a step of the replay, which is empty if nothing needs it, and of the way back.
         tapes: those that the replay fills.
         carried: the axes that have to run forwards in the replay, and then backwards.
+        unset: the forward kernel's refs that have to start as zeros.
         passed: for each operand whose cotangent is just that of its aliased output, the output.
     """
 
@@ -73,6 +68,7 @@ class Step:
         self._varied = [x for x in self.kernel.operands if self._position(x) in varied]
         self._seeded = {x: n for n, x in enumerate(self.kernel.outputs) if n in seeded}
         self._active = flow.active([x.ref for x in self._varied], [x.ref for x in self._seeded])
+        self.unset = flow.unset
         self.adjoints: dict[Value, Adjoint] = {}
         self.passed: dict[int, int] = {}
         slots = [*self._primal_slots(), *self._adjoint_slots()]
@@ -119,7 +115,7 @@ class Step:
         return sorted(axes)
 
     def _refuse_what_remains(self, too_long: list[Op]) -> None:
-        for op in too_long:
+        if (op := next(iter(too_long), None)) is not None:
             raise refusal(
                 self.kernel.name,
                 f"it would have to keep what this {op.name} gives in every round of a loop, which "
@@ -140,7 +136,8 @@ class Step:
         slots = [Slot(x, Source("operand", self._position(x))) for x in self.kernel.operands]
         for output in self.kernel.outputs:
             partner = None if output.alias is None else slots[output.alias]
-            slots.append(Slot(dataclasses.replace(output, discarded=True), partner=partner))
+            source = Source("zeros") if output.ref in self.unset else None
+            slots.append(Slot(output, source, partner))
         return slots + list(map(Slot, self.kernel.with_role("scratch")))
 
     def _adjoint_slots(self) -> Iterator[Slot]:
@@ -158,9 +155,7 @@ class Step:
     def _input_slot(self, buffer: Buffer) -> Slot:
         gradient = self._position(buffer) if buffer in self._varied else None
         if buffer.ref in self.footprints.written:
-            padding = self._padding([buffer])
-            adjoint = self._adjoint_of(buffer, "output", padding)
-            return Slot(adjoint, Source("zeros"), gradient=gradient, padding=padding)
+            return Slot(self._adjoint_of(buffer, "output"), Source("zeros"), gradient=gradient)
         reads = [x for x in self.footprints.of(buffer.ref) if x.op and x.op.result in self._active]
         is_once = len(reads) == 1 and self._touches_once(reads[0])
         adjoint = self._adjoint_of(buffer, "output", sums=not is_once, changes=False)
@@ -170,9 +165,6 @@ class Step:
         """Whether the whole call loads no element twice with this op."""
         assert read.op is not None
         access = Access.of(read.op)
-        dims = zip(access.index.dims, access.ref.shape)
-        if any(isinstance(dim, Point) and not stays_inside(dim, size) for dim, size in dims):
-            return False
         if read.place.loops or may_repeat(self.footprints.forms, access.index):
             return False
         return all(x == (0, 0) for x in step_distances(self.footprints, read, read) or ())
@@ -181,21 +173,20 @@ class Step:
         source = None if output.alias is None else self.kernel.buffers[output.alias]
         is_used = source is not None and bool(self.footprints.through(source.ref))
         gradient = self._position(source) if source and source in self._varied else None
-        padding = self._padding([output, source] if source and is_used else [output])
         seed = Source("zeros")
         if output in self._seeded:
-            seed = Source("cotangent", self._seeded[output], padding)
+            seed = Source("cotangent", self._seeded[output])
         if not self._adjoint_changes(output, gradient is not None):
             if gradient is not None:
                 self.passed[gradient] = seed.position
-            yield Slot(self._adjoint_of(output, "input", padding, sums=False, changes=False), seed)
+            yield Slot(self._adjoint_of(output, "input", sums=False, changes=False), seed)
             return
-        adjoint = self._adjoint_of(output, "output", padding)
+        adjoint = self._adjoint_of(output, "output")
         if source is not None and is_used:
-            partner = Slot(self._adjoint_of(source, "input", padding), seed)
-            yield from (partner, Slot(adjoint, None, partner, gradient, padding))
+            partner = Slot(self._adjoint_of(source, "input"), seed)
+            yield from (partner, Slot(adjoint, None, partner, gradient))
         else:
-            yield Slot(adjoint, seed, None, gradient, padding)
+            yield Slot(adjoint, seed, None, gradient)
 
     def _adjoint_changes(self, output: Buffer, starts_varied: bool) -> bool:
         """It does not if no value is read back from the output, or is overwritten there."""
@@ -214,21 +205,10 @@ class Step:
             for write in writes
         )
 
-    def _padding(self, buffers: list[Buffer]) -> Padding:
-        """Enough to hold every block. An adjoint that is read must have zeros there."""
-        first, *others = (overhang(buffer, self.footprints) for buffer in buffers)
-        for other in others:
-            if [low for low, _ in other] != [low for low, _ in first]:
-                reason = f"{buffers[0].label} is aliased to an input with other low padding"
-                raise refusal(self.kernel.name, reason, buffers[0].location, "Pad both alike.")
-            first = [max(pair) for pair in zip(first, other)]
-        return tuple(first) if any(map(any, first)) else ()
-
     def _adjoint_of(
         self,
         buffer: Buffer,
         role: Literal["input", "output", "scratch"],
-        padding: Padding = (),
         sums: bool = True,
         changes: bool = True,
     ) -> Buffer:
@@ -238,16 +218,12 @@ class Step:
             adjoint_type(buffer.ref) if sums else type_, name=f"cotangent of {buffer.ref.name}"
         )
         self.adjoints[buffer.ref] = Adjoint(ref, sums, changes)
-        shape, block = buffer.array.shape, buffer.block
-        if padding:
-            shape = tuple(low + size + high for size, (low, high) in zip(shape, padding))
-            block = tuple(Element(x.block_size) if isinstance(x, Element) else x for x in block)
         return Buffer(
             role=role,
             ref=ref,
             origin=buffer.origin,
-            array=ArrayType(shape, ref.dtype),
-            block=block,
+            array=ArrayType(buffer.array.shape, ref.dtype),
+            block=buffer.block,
             index_map=buffer.index_map,
             location=buffer.location,
             batch_dims=buffer.batch_dims,

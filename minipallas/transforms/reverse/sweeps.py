@@ -22,7 +22,7 @@ from ...lowering.analysis.integers import counter_facts
 from ...lowering.ir import Op, RefType, Region, Trait, Value
 from ...lowering.ir.indexing import Access
 from ...lowering.rewriter import Rewriter
-from .adjoints import Place, rebased
+from .adjoints import Place, fill_with_zeros, rebased
 from .custom import RuleKeeper
 from .tapes import MOST_BYTES, Round, Tape, most_rounds, size_in_bytes
 
@@ -45,14 +45,18 @@ def seeds_first(region: Region) -> bool:
 
 class Sweeper(Rewriter, RuleKeeper):
     """
+    Args:
+        unset: the refs that may be read before they are written.
+
     Attributes:
         tapes: all that were made, by their refs. Those of the replay have no `alloc`.
         rounds: those of the loops around the op at hand, the outermost first.
     """
 
-    def __init__(self, footprints: Footprints) -> None:
+    def __init__(self, footprints: Footprints, unset: set[Value]) -> None:
         super().__init__(footprints.kernel)
         self.kernel_name, self.forms = self.kernel.name, footprints.forms
+        self.order, self._unset = 1, unset
         self.tapes: dict[Value, Tape] = {}
         self.rounds: list[Round] = []
         written = footprints.written
@@ -120,6 +124,10 @@ class Sweeper(Rewriter, RuleKeeper):
             return op.results
         if op.name == "alloc":
             self._real.add(op.result)
+            (ref,) = self.copy(op, operands)
+            if op.result in self._unset:
+                fill_with_zeros(self, ref)
+            return [ref]
         if op.has(Trait.LOOP):
             return self._loop(op, operands)
         if memory is None:

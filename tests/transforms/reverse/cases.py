@@ -68,6 +68,26 @@ def padding_meets_a_shared_weight():
 
 
 @case()
+def padding_chooses():
+    def kernel(k, x, w, o):
+        y = x[...] * w[...]
+        is_best = lax.broadcasted_iota(np.int32, TILE, 1) == jnp.argmax(y, 1, keepdims=True)
+        o[...] = jax.nn.relu(y) + jnp.where(is_best, lax.erf(y), 0)
+
+    x = normal(20, 128)
+    return Program(kernel, [x, normal(*TILE)], [x], (3,), [ROWS, FIXED], [ROWS])
+
+
+@case("mosaic", "triton")
+def padding_is_convolved():
+    def kernel(k, x, w, o):
+        o[...] = jax.vmap(lambda row: jnp.convolve(1 / (row * row), w[...], "same"))(x[...])
+
+    x = 1 + normal(20, 128) ** 2
+    return Program(kernel, [x, normal(3)], [x], (3,), [ROWS, pl.BlockSpec()], [ROWS])
+
+
+@case()
 def padding_is_masked_out_of_a_sum():
     def kernel(k, x, w, o):
         clear_at(k, k.id(0) == 0, o)
@@ -229,6 +249,18 @@ def a_total_that_is_loaded_before_its_last_term():
     return matmul(kernel, scratch=[STATE])
 
 
+@case()
+def a_total_with_padding():
+    def kernel(k, a, b, o, total):
+        clear_at(k, k.id(2) == 0, total)
+        total[...] += (a[...] / jnp.abs(a[...]).max(1, keepdims=True)) @ b[...] / 9
+        k.when(k.id(2) == 2)(lambda: o.__setitem__(..., jnp.tanh(total[...])))
+
+    program = matmul(kernel, scratch=[STATE])
+    program.args[0], program.out_shapes = program.args[0][:12], [f32(12, 256)]
+    return program
+
+
 def recurrence(k, x, w, o, state):
     clear_at(k, k.id(0) == 0, state)
     state[...] = jnp.tanh(state[...] * w[...]) + x[...]
@@ -348,6 +380,16 @@ def input_used_as_scratch():
 
     y = normal(24, 128)
     return Program(kernel, [normal(*TILE), y], [y], (3,), [FIXED, ROWS], [ROWS])
+
+
+@case()
+def table_used_as_a_counter():
+    def kernel(k, count, x, o):
+        count[0] = count[0] * 2
+        o[...] = jnp.sin(x[...] * count[0])
+
+    x = normal(24, 128)
+    return Program(kernel, [x], [x], (3,), [ROWS], [ROWS], tables=[ints(1)])
 
 
 # Inside a step

@@ -81,6 +81,19 @@ def test_the_gradient_of(name):
     assert_close(*(jax.jit(gradient(AROUND[name](f)))(X, GAIN) for f in (scaled, plain)))
 
 
+@pytest.mark.parametrize("mode", ["mosaic", "triton", "checked"])
+def test_nothing_undefined_reaches_a_second_derivative(mode):
+    fs = (functools.partial(scaled, mode=mode), plain)
+    assert_close(*(jax.jit(gradient(gradient(f)))(X, GAIN) for f in fs))
+
+
+def test_a_pullback_is_transposed():
+    pull_back = jax.vjp(scaled, X, GAIN)[1]
+    assert_close(
+        jax.linear_transpose(pull_back, X)((X, GAIN))[0], jax.jvp(plain, *[(X, GAIN)] * 2)[1]
+    )
+
+
 def test_eagerly_and_with_vjp():
     cotangent = normal(12, 128, seed=1)
     assert_close(*(jax.vjp(f, X, GAIN)[1](cotangent) for f in (scaled, plain)))

@@ -34,7 +34,7 @@ def bitcast_view(x_ref, o_ref, _):
 
 
 def op_without_a_rule(x_ref, o_ref, _):
-    o_ref[...] = lax.nextafter(x_ref[...], x_ref[...])  # here
+    o_ref[...] = lax.zeta(x_ref[...], x_ref[...])  # here
 
 
 def scratch_in_a_loop_of_any_length(x_ref, o_ref, scratch, most=None):
@@ -60,7 +60,7 @@ def as_call(kernel):
         (atomic_maximum, "atomic_max"),
         (old_value_of_an_atomic, "what atomic_add returns"),
         (bitcast_view, "ref_bitcast"),
-        (op_without_a_rule, "nextafter float32"),
+        (op_without_a_rule, "zeta float32"),
         (scratch_in_a_loop_of_any_length, "jnp.minimum"),
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -28,6 +29,7 @@ _REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 _SCANS = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 # The processor waits for each step, unless several run side by side. A longer recipe runs alone.
 _CHEAP, _CHAINS = 64, 4
+_LONGEST_SUM = 256
 
 Combine = Callable[[Reg, Reg], Reg]
 
@@ -48,11 +50,25 @@ def _only(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
 @emits(*_REDUCTIONS, cell=own_row)
 def reduce(context: Emitter, op: Op, x: Array) -> Array:
     name, axes = _REDUCTIONS[op.name], op.params["axes"]
+    if name == "add" and _is_long(context, x, axes):
+        return _in_float64(context, x, lambda wide: _reduced(context, name, wide, axes))
     if name not in ("max", "min") or x.dtype not in FLOATS or not x.size:
         return _reduced(context, name, x, axes)
     ranks = _Ranks(context.code, x.dtype, name)
     extreme = _reduced(context, name, mapped(ranks.of, signed_dtype(x.dtype), [x], 0), axes)
     return context.store(mapped(ranks.value_at, x.dtype, [extreme]))
+
+
+def _is_long(context: Emitter, x: Array, axes: Sequence[int]) -> bool:
+    """Whether one lane would add so many float32s in a row that their rounding shows."""
+    lanes = context.positions.width_for(x.shape, _CHAINS) if lane_axis(x.shape) in axes else 1
+    return x.dtype == np.float32 and math.prod(_only(x.shape, axes)) > _LONGEST_SUM * lanes
+
+
+def _in_float64(context: Emitter, x: Array, total: Callable[[Array], Array]) -> Array:
+    cast = context.code.cast
+    wide = mapped(lambda each: cast("fpext", each, "double"), np.dtype(np.float64), [x], 1)
+    return mapped(lambda each: cast("fptrunc", each, "float"), x.dtype, [total(wide)], 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +141,8 @@ def _across(code: Code, step: Combine, x: Reg) -> Reg:
 
 @emits(*_SCANS, cell=own_row)
 def scan(context: Emitter, op: Op, x: Array) -> Array:
+    if op.name == "cumsum" and _is_long(context, x, [op.params["axis"]]):
+        return _in_float64(context, x, functools.partial(scan, context, op))
     result, axis = context.temporary(x.shape, x.dtype), op.params["axis"]
     step, identity = _combiner(context.code, _SCANS[op.name], x.dtype)
     along = _scan_along_lanes if axis == lane_axis(x.shape) else _scan_across_lanes
