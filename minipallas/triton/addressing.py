@@ -12,11 +12,9 @@ import numpy as np
 from ..core.helpers import strides_from_shape
 from ..core.specs import BlockDim, Blocked, Element, Squeezed
 from ..lowering.analysis.integers import bounds_of
-from ..lowering.ir import ArrayType, RefType
 from ..lowering.ir.indexing import Gather, Index, Point
 from . import builder as b
 from .bindings import arith, tt
-from .capabilities import NIBBLES
 
 # The least and the greatest, which may be infinite.
 Bounds = tuple[float, float]
@@ -176,19 +174,20 @@ def block_ref(pointer: b.Value, extents: Sequence[Extent], index_dtype: np.dtype
 
 def window(
     pointer: b.Value,
-    array: ArrayType | RefType,
+    shape: Sequence[int],
+    packed: bool,
     block: Sequence[BlockDim],
     indices: Sequence[Position],
     index_dtype: np.dtype,
 ) -> Ref:
     """The block of an array that an index map chooses."""
-    extents = list(map(_extent, block, array.shape, indices))
+    extents = list(map(_extent, block, shape, indices))
     ref = block_ref(pointer, extents, index_dtype)
-    if array.dtype not in NIBBLES:
+    if not packed:
         return ref
     as_bytes, last = None, block[-1] if block else None
-    if isinstance(last, Blocked) and last.block_size % 2 == array.shape[-1] % 2 == 0:
-        halved = _extent(Blocked(last.block_size // 2), array.shape[-1] // 2, indices[-1])
+    if isinstance(last, Blocked) and last.block_size % 2 == shape[-1] % 2 == 0:
+        halved = _extent(Blocked(last.block_size // 2), shape[-1] // 2, indices[-1])
         as_bytes = block_ref(pointer, [*extents[:-1], halved], index_dtype)
     return dataclasses.replace(ref, packed=True, as_bytes=as_bytes)
 

@@ -7,38 +7,43 @@ the size of a block to shrink with that block.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from ..lowering.ir import Buffer, Kernel, Op, Value
+from ..lowering.ir import Kernel, Op, Value
 from .builder import padded, padded_size
 from .capabilities import REGISTERS
 from .hardware import Gpu
 
 _LEAST_SIZE = 8
-# Which dimensions of a block may shrink: at best, only those that the grid goes over already.
-_CHOICES: tuple[Callable[[Buffer, int], bool], ...] = (
-    lambda buffer, dim: buffer.block_shape[dim] < buffer.array.shape[dim],
-    lambda buffer, dim: dim != len(buffer.block) - 1 or _CHOICES[0](buffer, dim),
-    lambda buffer, dim: True,
-)
 
 
 def smaller_blocks(kernel: Kernel, target: Gpu) -> str | None:
     """A remedy that names them, if some are found."""
     ops = list(kernel.body.walk())
-    blocks = [x for x in kernel.with_role("input", "output") if x.is_windowed]
     sizes = {size for op in ops for value in _arrays(op) for size in value.shape}
-    dims = [(x, dim) for x in blocks for dim in x.visible_dims]
-    for may_shrink in _CHOICES:
-        free = sizes & {x.block_shape[dim] for x, dim in dims}
-        free -= {x.block_shape[dim] for x, dim in dims if not may_shrink(x, dim)}
+    for refs, fixed in _choices(kernel):
+        free = sizes & {size for ref in refs for size in ref.shape} - fixed
         most = padded_size(max(free, default=1)) // 2
         while most >= _LEAST_SIZE:
             smaller = {size: most for size in free if size > most}
             if all(_fits(op, smaller, target) for op in ops):
-                return _remedy(blocks, smaller)
+                return _remedy(refs, smaller)
             most //= 2
     return None
+
+
+def _choices(kernel: Kernel) -> Iterator[tuple[list[Value], set[int]]]:
+    """Refs to shrink, and sizes to leave alone. The least change to the kernel comes first."""
+    blocks = [x for x in kernel.with_role("input", "output") if x.is_windowed]
+    refs = [x.ref for x in blocks]
+    dims = [(x.block_shape, x.array.shape, dim) for x in blocks for dim in x.visible_dims]
+    whole = [(block, dim) for block, array, dim in dims if block[dim] >= array[dim]]
+    yield refs, {block[dim] for block, dim in whole}
+    yield refs, {block[dim] for block, dim in whole if dim == len(block) - 1}
+    yield refs, set()
+    # A kernel that moves its own data, as with `emit_pipeline`, has its blocks in scratch.
+    scratch = [x.ref for x in kernel.with_role("scratch")]
+    yield refs + scratch + [op.result for op in kernel.body.walk() if op.name == "alloc"], set()
 
 
 def _arrays(op: Op) -> Iterator[Value]:
@@ -61,11 +66,11 @@ def _fits(op: Op, smaller: dict[int, int], target: Gpu) -> bool:
     return all(2 * elements(value) <= REGISTERS for value in _arrays(op))
 
 
-def _remedy(blocks: Sequence[Buffer], smaller: dict[int, int]) -> str:
+def _remedy(refs: Sequence[Value], smaller: dict[int, int]) -> str:
     changes = [
-        f"{new} for {x.ref.name}, in place of {x.ref.shape}"
-        for x in blocks
-        if (new := _shrunk(x.ref.shape, smaller)) != x.ref.shape
+        f"{new} for {ref.name}, in place of {ref.shape}"
+        for ref in refs
+        if (new := _shrunk(ref.shape, smaller)) != ref.shape
     ]
     return (
         f"Use smaller blocks, with the grid and the scratch to match. These fit: "

@@ -14,6 +14,7 @@ from ..lowering.ir import Buffer, Kernel, Region, Value
 from . import builder as b
 from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of, window
 from .bindings import arith, ir, scf, tt
+from .capabilities import NIBBLES
 from .grid import WORKER, LaunchGrid, unravel
 from .hardware import Gpu
 from .signature import Signature
@@ -138,7 +139,7 @@ class Context:
             )
         emitted = self.emit_region(buffer.index_map)
         indices = [position_of(*pair, dtype) for pair in zip(emitted, buffer.index_map.results)]
-        return window(pointer, array, buffer.block, indices, dtype)
+        return window(pointer, array.shape, array.dtype in NIBBLES, buffer.block, indices, dtype)
 
 
 def _location(location: Location | None) -> ir.Location:

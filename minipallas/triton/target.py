@@ -45,14 +45,22 @@ from .signature import Signature
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TritonTarget(Gpu):
-    """With `runs_ptx`, a simulated kernel is compiled first."""
+    """
+    Attributes:
+        runs_ptx: whether a simulated kernel is compiled first.
+        ports: whether the kernel at hand was written for a TPU.
+    """
 
     runs_ptx: bool = False
+    ports: bool = False
 
     exports_symbolic_shapes = False
 
     def for_launch(self, launch: Launch) -> TritonTarget:
         return dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
+
+    def for_kernel(self, launch: Launch, kernel: Kernel) -> TritonTarget:
+        return dataclasses.replace(self, ports=True) if ordering.is_for_a_tpu(kernel) else self
 
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype.kind == "c":
@@ -70,21 +78,17 @@ class TritonTarget(Gpu):
         return True
 
     def stages(self, kernel: Kernel) -> list[Stage]:
-        is_for_a_tpu = ordering.is_for_a_tpu(kernel)
-
         def is_ordered(kernel: Kernel) -> bool:
             return bool(kernel.ordered_axes)
 
         def is_ported(kernel: Kernel) -> bool:
-            return is_for_a_tpu or is_ordered(kernel)
+            return self.ports or is_ordered(kernel)
 
         room = 4 * capabilities.REGISTERS
-        loops = functools.partial(
-            loop_over_ordered_axes, most_bytes=room, keeps_padding=is_for_a_tpu
-        )
+        loops = functools.partial(loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports)
         return [
             Check(limits.check_call),
-            Pass("lanes", drop_repeated_lanes, when=lambda kernel: is_for_a_tpu),
+            Pass("lanes", drop_repeated_lanes, when=lambda kernel: self.ports),
             Pass("dma", lower_local_dma, when=has_semaphores),
             Legalise(),
             Check(untouched_dtypes),
@@ -96,7 +100,7 @@ class TritonTarget(Gpu):
             Pass("promote", functools.partial(promote_scratch, most_bytes=room), when=is_ported),
             Pass("sink", sink_results, when=is_ordered),
             Pass("simplify", simplify, when=is_ported),
-            Pass("masks", mask_over_reads, when=lambda kernel: is_for_a_tpu),
+            Pass("masks", mask_over_reads, when=lambda kernel: self.ports),
             Legalise(only_new=True, when=lambda kernel: not all(op.rule for op in kernel.walk())),
             Pass("barriers", functools.partial(insert_barriers, target=self)),
             Pass("scratch", hoist_allocations, when=has_allocations),

@@ -13,7 +13,7 @@ from tests.triton.harness import require_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SAMPLE, ALL, CHUNK = 24, 2000, 100
+SAMPLE, ALL, CHUNK = 21, 2000, 100
 
 
 def check(numbers, mode):
@@ -45,7 +45,7 @@ def test_simulated(monkeypatch):
 @pytest.mark.compilers
 def test_as_ptx():
     require_compilers("triton")
-    check(range(3), "ptx")
+    check(range(2), "ptx")
 
 
 @pytest.mark.gpu

@@ -349,3 +349,16 @@ def test_blocks_that_are_too_large_get_ones_that_fit(blocks):
     assert isinstance(problem, pl.MemoryLimitError)
     named = re.findall(r"\((\d+), (\d+)\) for [ab],", problem.remedy)
     compile_for("sm90", product(*(tuple(map(int, block)) for block in named)), *operands)
+
+
+def test_a_pipeline_whose_blocks_are_too_large_gets_buffers_that_fit():
+    def kernel(x, o):
+        spec = pl.BlockSpec((512, 512), lambda i: (i, 0))
+        body = lambda x, o: o.set(x[...] @ x[...])
+        pltpu.emit_pipeline(body, grid=(2,), in_specs=[spec], out_specs=[spec])(x, o)
+
+    x = jax.ShapeDtypeStruct((1024, 512), jnp.float32)
+    assert (
+        "(2, 128, 128)"
+        in refusal(pl.pallas_call(kernel, x, in_specs=[HBM], out_specs=HBM), x).remedy
+    )

@@ -19,6 +19,15 @@ SMALL = {**kernels.CASES, **kernels.MENDED_CASES}
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(
+    "run",
+    [
+        "simulated",
+        pytest.param("compiled", marks=[pytest.mark.compilers, pytest.mark.exhaustive]),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
 def test_small_kernels(run, name):
     case = SMALL[name](pl, pltpu)
     kernels.assert_same(run(functools.partial(case.call, pl), *case.operands), case.expected)

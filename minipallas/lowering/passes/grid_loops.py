@@ -89,9 +89,9 @@ class _Looper(Rewriter):
         return overhangs and any(x.reads for x in self._footprints.through(buffer.ref))
 
     def run(self) -> Kernel:
+        buffers = tuple(self._arrays.get(x) or self.rewrite_buffer(x) for x in self.kernel.buffers)
         with self.region() as body:
             self._nest(0)
-        buffers = tuple(self._arrays.get(x, x) for x in self.kernel.buffers)
         return self.kernel.replace(buffers=buffers, body=body)
 
     def _nest(self, depth: int) -> None:

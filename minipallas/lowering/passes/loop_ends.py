@@ -227,7 +227,9 @@ class _Sinker(Rewriter):
             return self.copy(op, operands)
         body = op.regions[0]
         used = {x for inner in body.ops for x in _inputs(inner)} | set(body.results)
-        carried = {body.results[n]: n for n, arg in enumerate(body.args[1:]) if arg in used}
+        own = {*body.args, *(x for inner in body.ops for x in inner.results)}
+        pairs = enumerate(zip(body.args[1:], body.results))
+        carried = {result: n for n, (arg, result) in pairs if arg in used and result in own}
         recipes = {
             n: recipe
             for n, arg in enumerate(body.args[1:])

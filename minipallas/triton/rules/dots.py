@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ from .registry import emitter, expansion, only_if, padded_bytes, reject_beyond_t
 DOT = "dot_general"
 # A dot with fewer products than one tile of a tensor core is not worth padding to a tile.
 _TILE = 16
-_MOST_UNROLLED = 1 << 16
+_MOST_UNROLLED, _MOST_UNROLLED_FLOATS = 1 << 16, 1 << 19
 
 
 def _sizes(op: Op) -> tuple[int, ...]:
@@ -125,6 +126,8 @@ def _is_too_large(op: Op, target: Any) -> str | None:
     sizes = b.padded(_sizes(op))
     overfills = sum(map(padded_bytes, op.operands)) > target.shared_memory
     unrolls = op.dtype in (b.INT32, b.INT64) and math.prod(sizes) > _MOST_UNROLLED
+    if target.ports and op.dtype == np.float32 and _is_highest(op):
+        unrolls = math.prod(sizes) > _MOST_UNROLLED_FLOATS  # A TPU's least tile is more than that.
     return only_if((overfills or unrolls) and sizes[2] > _least_sizes(op.operands[0].dtype)[1])
 
 
@@ -163,5 +166,9 @@ def _input_precision(op: Op) -> Any:
         return tt.InputPrecision.IEEE
     if precision == Preset.TF32_TF32_F32_X3:
         return tt.InputPrecision.TF32x3
-    is_highest = precision is not None and lax.Precision.HIGHEST in precision
-    return tt.InputPrecision.IEEE if is_highest else tt.InputPrecision.TF32
+    return tt.InputPrecision.IEEE if _is_highest(op) else tt.InputPrecision.TF32
+
+
+def _is_highest(op: Op) -> bool:
+    precision = op.params["precision"]
+    return isinstance(precision, Sequence) and lax.Precision.HIGHEST in precision

@@ -12,7 +12,7 @@ import numpy as np
 from ...core import compat
 from ...core.helpers import strides_from_shape
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.ir import ArrayType, Op
+from ...lowering.ir import Op
 from ...lowering.ir import Value as IrValue
 from ...lowering.ir.indexing import Access, Point
 from .. import builder as b
@@ -66,8 +66,8 @@ def _index_view(context: Context, op: Op, *operands: Any) -> Ref:
 @_view_emitter("ref_block")
 def _block_view(context: Context, op: Op, array: Ref, *indices: Value) -> Ref:
     positions = list(map(array.position, indices, op.operands[1:]))
-    type_ = op.operands[0].type if array.packed else ArrayType(op.operands[0].shape, b.INT8)
-    return window(array.pointer, type_, op.params["block"], positions, array.index_dtype)
+    shape, block = op.operands[0].shape, op.params["block"]
+    return window(array.pointer, shape, array.packed, block, positions, array.index_dtype)
 
 
 @_view_emitter("ref_transpose")

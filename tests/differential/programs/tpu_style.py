@@ -22,10 +22,12 @@ class TpuBuilder(Builder):
         self.x64, self.body = False, Body(rng, False, self.features)
         self.grid = Grid(rng, self.features, least_rank=rng.choice([1, 1, 2]))
         through_operands = [x for x in DEPENDENCES if not x.startswith("scratch")]
-        self.dependence = rng.choice([""] * 6 + ["output kept"] * 3 + through_operands)
+        self.dependence = rng.choice([""] * 9 + ["output kept"] * 3 + through_operands)
         self.features |= {self.dependence} - {""}
         # Whether a step may depend on one that differs along an axis other than the last.
         self.crosses_runs = bool(self.dependence)
+        # Whether nothing acts outside its three branches: to set up, for a step, and to finish.
+        self.is_tidy = not self.dependence and rng.random() < 0.7
         self.updates = []  # Functions that emit what the steps do, unless they are skipped.
 
     def allocate(self, name, shape, space="VMEM"):
@@ -47,7 +49,8 @@ class TpuBuilder(Builder):
         shape = (slots, 8, 128) if slots else (8, 128)
         self.allocate("total_ref", shape)
         buffer, first = Buffer("total_ref", slots=slots), self.at_first_step()
-        kind = body.one_of("reset to a number", "reset to tiles", "reset by where")
+        kinds = ["reset to a number", "reset to tiles", "reset by where"]
+        kind = body.one_of(*(kinds[:2] if self.is_tidy else kinds))
         if kind == "reset by where":
             body.emit(f"total_ref[...] = jnp.where({first}, 1, total_ref[...])")
         else:
@@ -187,7 +190,11 @@ class TpuBuilder(Builder):
         self.name_the_indices()
         self.plain_input()
         self.total()
-        for part, chance in ((self.statistic, 0.4), (self.counter, 0.2), (self.copies_in, 0.3)):
+        for part, chance in (
+            (self.statistic, 0.4),
+            (self.counter, 0.2),
+            (self.copies_in, 0.0 if self.is_tidy else 0.4),
+        ):
             if rng.random() < chance:
                 part()
         if dependence.startswith("output"):
@@ -210,12 +217,12 @@ class TpuBuilder(Builder):
         def finish():
             body.fill(result, body.mix(*map(body.load_tile, self.shown)))
 
-        if rng.random() < 0.5:
+        if not self.is_tidy and rng.random() < 0.6:
             step()
         else:
             with body.when(self.is_not_skipped()):
                 step()
-        if rng.random() < 0.35:
+        if not self.is_tidy and rng.random() < 0.5:
             self.features.add("result stored at each step")
             finish()
         else:
