@@ -73,7 +73,7 @@ class Migration:
 
 def migrate(path: Path) -> Migration:
     before = read_file(path)
-    if path.suffix == ".ipynb":
+    if path.suffix.lower() == ".ipynb":
         return _migrate_notebook(path, before)
     try:
         head = re.sub(rb"\r\n?", b"\n", before)

@@ -182,7 +182,7 @@ def module_program(module: str, arguments: Sequence[str]) -> Program:
 
 def file_program(path: Path, arguments: Sequence[str]) -> Program:
     """A file that imports from the package which it is in runs as a module of that."""
-    if path.suffix == ".ipynb":
+    if path.suffix.lower() == ".ipynb":
         return _Notebook(path, arguments)
     tree, root, names = parse_python(path), path.resolve().parent, [path.stem]
     while (root / "__init__.py").exists():
