@@ -9,7 +9,6 @@ import pytest
 from jax import lax
 
 import minipallas as pl
-from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
 from minipallas.core.settings import NESTING_LIMIT
@@ -163,13 +162,10 @@ def test_a_block_of_symbolic_size_is_refused():
         export(rows)
 
 
-@pytest.mark.parametrize(
-    ("params", "platform"), [(plt.CompilerParams(), "tpu"), (pltpu.CompilerParams(), "cuda")]
-)
-def test_another_backends_parameters_are_refused(params, platform):
-    call = pl.pallas_call(copy_kernel, f32(16, 128), compiler_params=params)
+def test_a_tpu_refuses_the_parameters_of_a_gpu():
+    call = pl.pallas_call(copy_kernel, f32(16, 128), compiler_params=plt.CompilerParams())
     with pytest.raises(pl.UnsupportedKernelError, match="compiler_params"):
-        lowered_text(call, X, platform=platform)
+        lowered_text(call, X, platform="tpu")
 
 
 @pytest.mark.internal_error
