@@ -18,6 +18,7 @@ from .waste import wasteful_axes
 
 # Under a branch, vectorised programs all run a loop that only some of them reach.
 _LONGEST_GUARDED_LOOP = 1 << 16
+_NOT_FOR_VMAP = ("ragged_dot_general",)  # JAX's own ops, which the IR does not define.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +101,8 @@ def _reason_for_order(region: Region, guarded: bool) -> str:
             return "it prints"
         if op.effectful and op.primitive is not None:
             return f"{op.name} has an effect"
-        if op.name == "ragged_dot_general":
-            return "JAX cannot vectorise its ragged_dot"
+        if op.name in _NOT_FOR_VMAP:
+            return f"JAX cannot vectorise its {op.name}"
         if guarded and _may_run_long(op):
             return "a loop of unknown length is under a condition"
         # The finished lanes of a vectorised loop go on running its body.

@@ -69,7 +69,7 @@ def ir_pass(
 
 def _before_any_target(kind: str, action: Any, target: Any, dtypes: Any, name: str | None) -> Rule:
     if target == "native":
-        problem = "is 'native', but the rule runs before the CPU chooses its path"
+        problem = "is 'native', but the rule runs before native code is chosen"
         raise ArgumentError(function=kind, argument="target", problem=problem, remedy="Use None.")
     is_nameless = getattr(action.fn, "__name__", "<").startswith("<")
     name = name or (kind if is_nameless else None)

@@ -21,6 +21,7 @@ from ...lowering.ir import ArrayType, Buffer, Kernel, Op, Value
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.rewriter import Rewriter
 from ..export import BY_DMA
+from .custom import is_custom
 from .flow import FINDS_BLANKS, Flow
 from .refusals import refusal
 
@@ -42,7 +43,7 @@ def fill_blanks(kernel: Kernel) -> Filled:
     sources = [footprints.memory[kernel.buffers[position].ref] for position in paddings]
     sources += (op.result for op in ops if op.name == "load" and _has_blanks(op))
     # In a backward kernel, the padding has become a part of the arrays.
-    if any(op.name == "custom" and op.params["function"].name == "drop_blanks" for op in ops):
+    if any(is_custom(op, "drop_blanks") for op in ops):
         sources += (op.result for op in ops if op.name == "load")
     filled = _Filler(kernel, Flow(footprints).reached_from(sources)).run()
     buffers = (

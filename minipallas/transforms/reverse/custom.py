@@ -13,7 +13,7 @@ from ...core.derivatives import has_tangent
 from ...core.dtypes import is_key
 from ...core.grid import inner_grid
 from ...lowering.importer.walker import Importer, type_of
-from ...lowering.ir import Value
+from ...lowering.ir import Op, Value
 from .refusals import refusal
 
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "stop_gradient", "drop_blanks")
@@ -57,6 +57,17 @@ class Custom:
         own, indices, sizes = self.split(operands)
         with inner_grid(indices, sizes):
             return self.apply(*own)
+
+
+def custom_of(op: Op) -> Custom | None:
+    """The function that a `custom` op stands for. Any other op has none."""
+    function = op.params.get("function")
+    return function if isinstance(function, Custom) else None
+
+
+def is_custom(op: Op, name: str) -> bool:
+    custom = custom_of(op)
+    return custom is not None and custom.name == name
 
 
 class RuleKeeper(Importer):

@@ -14,6 +14,7 @@ from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import resting_axes
 from ...lowering.ir import Op, Trait, Value
 from ...lowering.ir.indexing import Access
+from .custom import is_custom
 
 # A note on a load: some elements that it gives may stand for undefined ones, or come of such.
 FINDS_BLANKS = "finds_blanks"
@@ -34,7 +35,7 @@ class Flow:
         edges = [
             (source, target)
             for op, source, target in self._edges
-            if has_tangent(source) and has_tangent(target) and not _stops(op)
+            if has_tangent(source) and has_tangent(target) and not is_custom(op, "stop_gradient")
         ]
         forward = _reached(map(self.memory, varied), edges)
         return forward & _reached(map(self.memory, seeded), [edge[::-1] for edge in edges])
@@ -80,10 +81,6 @@ class Flow:
                 yield from zip(end, op.results)
         elif not op.has(Trait.VIEW):
             yield from ((operand, result) for operand in op.operands for result in op.results)
-
-
-def _stops(op: Op) -> bool:
-    return op.name == "custom" and op.params["function"].name == "stop_gradient"
 
 
 def _gives_blanks(op: Op) -> bool:

@@ -13,6 +13,7 @@ from ...core.grid import GridAxis, tracing_grid
 from ...lowering.importer.walker import Traced, trace
 from ...lowering.ir import Op, Type
 from ..export import evaluate
+from .custom import custom_of
 
 
 def pullback(op: Op, varied: Sequence[int], seeded: Sequence[int]) -> Traced:
@@ -47,7 +48,7 @@ def _traced(
     meaning: _Meaning, types: tuple[Type, ...], varied: tuple[int, ...], seeded: tuple[int, ...]
 ) -> Traced:
     op, count = meaning.op, len(types) - len(seeded)
-    custom = op.params["function"] if op.name == "custom" else None
+    custom = custom_of(op)
     function: Callable[..., list[Any]] = custom.apply if custom else lambda *xs: evaluate(op, xs)
     if op.name == "tile" and all(op.params["reps"]):
         function = functools.partial(_tile, **op.params)

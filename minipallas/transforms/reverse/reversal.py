@@ -18,6 +18,7 @@ from ...lowering.importer.control import counted_loop
 from ...lowering.ir import Op, RefType, Region, Trait, Value
 from ...lowering.ir.indexing import Access
 from .adjoints import Place, fill_with_zeros
+from .custom import custom_of
 from .flow import Flow
 from .guards import guard
 from .pullbacks import pullback
@@ -111,8 +112,8 @@ class Reverser(Sweeper):
                 raise
             raise self._no_derivative(op, failure) from None
         operands = self.lookup(op.operands)
-        if op.name == "custom":
-            _, indices, sizes = op.params["function"].split(operands)
+        if custom := custom_of(op):
+            _, indices, sizes = custom.split(operands)
             sizes = [x if isinstance(x, Value) else self.constant(x, np.int32) for x in sizes]
             self.inner_grids = [[*indices, *sizes]]
         with self.region() as region:
@@ -125,9 +126,8 @@ class Reverser(Sweeper):
             self._add(cotangents, op.operands[position], term)
 
     def _no_derivative(self, op: Op, failure: Exception) -> MinipallasError:
-        what = (
-            f"the rule of a {op.params['function'].name}" if op.name == "custom" else op.describe()
-        )
+        custom = custom_of(op)
+        what = f"the rule of a {custom.name}" if custom else op.describe()
         return refusal(
             self.kernel.name,
             f"differentiating {what} {failure_summary(failure)}",
