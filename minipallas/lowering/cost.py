@@ -17,10 +17,12 @@ from ..core.specs import CostEstimate
 from .analysis.counts import Counts
 from .failures import reporting_failures
 from .importer import import_kernel
-from .ir import Op, Trait
+from .ir import Kernel, Op, Trait
 from .rewriter import drop_dead_code
 
-_ARITHMETIC = frozenset("add sub mul div max min and or xor not neg floor ceil round".split())
+_ARITHMETIC = frozenset(
+    "add sub mul square div max min and or xor not neg floor ceil round".split()
+)
 _TRANSCENDENTAL = frozenset(
     """sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh sinpi cospi tanpi exp exp2
     expm1 log log2 log1p logistic sqrt rsqrt cbrt pow erf erfc erf_inv""".split()
@@ -41,7 +43,8 @@ def estimate_cost(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> CostEst
         args: arrays, or anything with a shape and a dtype.
         kwargs: are passed to `fun` as they are.
     """
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+    typed = jax.tree.map(lambda x: x if hasattr(x, "shape") else jax.typeof(x), args)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), typed)
     jaxpr, _ = compat.open_jaxpr(jax.make_jaxpr(functools.partial(fun, **kwargs))(*shapes))
     arrays = [*jax.tree.leaves(shapes), *(result.aval for result in jaxpr.outvars)]
     flops, transcendentals = map(round, _of_jaxpr(jaxpr))
@@ -67,12 +70,17 @@ def effort_of(launch: Launch) -> float:
     return sum(runs * effort(op) for runs, op in _runs(launch))
 
 
-def _runs(launch: Launch) -> list[tuple[float, Op]]:
+def as_written(launch: Launch) -> Kernel:
+    """Its kernel, for no target."""
     with (
         reporting_failures(launch, "an estimate"),
         compat.lowering_scope(False, named_axes(launch.grid)),
     ):
-        kernel = drop_dead_code(import_kernel(launch))
+        return drop_dead_code(import_kernel(launch))
+
+
+def _runs(launch: Launch) -> list[tuple[float, Op]]:
+    kernel = as_written(launch)
     counts = Counts(kernel)
     return [(counts.runs(op), op) for op in kernel.body.walk()]
 
@@ -95,7 +103,11 @@ def _work(name: str, params: Mapping[str, Any], operands: Sequence[Any], size: i
     if name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]
         return Work(2 * size * math.prod(operands[0].shape[axis] for axis in contracted))
+    if name == "conv_general_dilated":
+        filters, features = operands[1], params["dimension_numbers"].rhs_spec[0]
+        return Work(2 * size * filters.size // max(filters.shape[features], 1))
     if name == "integer_pow" and (power := params["y"]) not in (0, 1):
+        # Upstream's count, which is one more than the least.
         squarings = abs(power).bit_length() - 1
         return Work(size * (squarings + power.bit_count() + (power < 0)))
     return Work(size * (name in _ARITHMETIC))

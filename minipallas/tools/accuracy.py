@@ -16,25 +16,42 @@ from ..core.dtypes import is_float
 from ..lowering.ir import Trait, is_64_bit, names_with
 from ..lowering.table import SEVERAL_OPS
 from . import probes
+from .conditioning import SUMS, error_scales
 from .probes import Probe
 
 Arrays = list[np.ndarray]
-# Their error is counted in ULPs of what they give for the magnitudes of their operands.
-_SUMS = ("reduce_sum", "cumsum", "cumlogsumexp", "dot_general")
-_IN_ANY_ORDER = (*_SUMS, "reduce_prod", "cumprod")
+_IN_ANY_ORDER = (*SUMS, "reduce_prod", "cumprod")
+# Their operands are kept within these sizes, so that no order overflows.
+_MODEST_SIZES = 1e-4, 1e4
+_WIDEST_DRAW = 1e30  # Limits may be infinite.
+# These do not round. The first ones also have a sign for a result of 0.
+_SIGNED = ("neg", "abs", "sign", "floor", "ceil", "round")
+_EXACT = (
+    *_SIGNED,
+    "max",
+    "min",
+    "clamp",
+    "select_n",
+    "reduce_max",
+    "reduce_min",
+    "cummax",
+    "cummin",
+)
 _PER_BINADE, _MOST_CROSSINGS, _NEIGHBOURS = 4, 128, 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Tolerance:
-    """`ulps` is 32 by default, or 2 under 32 bits. `limits` are those of the inputs to try."""
+    """`limits` are those of the inputs to try."""
 
     ulps: float | None = None
     atol: float = 0
     limits: tuple[float, float] | None = None
 
-    def ulps_for(self, dtype: np.dtype) -> float:
-        return (2 if dtype.itemsize < 4 else 32) if self.ulps is None else self.ulps
+    def ulps_for(self, op: str, dtype: np.dtype) -> float:
+        if self.ulps is not None:
+            return self.ulps
+        return 0 if op in _EXACT else 2 if dtype.itemsize < 4 else 32
 
     def holds(self, array: np.ndarray) -> np.ndarray:
         """Where an input is within the limits."""
@@ -49,6 +66,7 @@ class Error:
 
     Attributes:
         is_allowed: whether it is within the tolerance of the true value, or of plain JAX's.
+        is_excused: whether it is allowed only because plain JAX has it too.
     """
 
     ulps: float
@@ -57,11 +75,14 @@ class Error:
     actual: Any
     true: Any
     is_allowed: bool
+    is_excused: bool = False
 
     def __str__(self) -> str:
         given = ", ".join(f"{name} = {x!s}" for name, x in zip("xyz", self.inputs))
         place = f" at {given}" if given and self.ulps else ""
-        return f"{self.ulps:.3g} ULPs in {self.dtype}{place}"
+        return (
+            f"{self.ulps:.3g} ULPs in {self.dtype}{place}" + ", as in plain JAX" * self.is_excused
+        )
 
     def to_json(self) -> dict[str, Any]:
         ulps = self.ulps if np.isfinite(self.ulps) else "inf"
@@ -104,6 +125,7 @@ class Judge:
         self._op, self._probe, self._tolerance = op, probe, tolerance
         exact = {"xla_allow_excess_precision": False}
         self._jitted = jax.jit(lambda *xs: jax.tree.leaves(probe.fn(*xs)), compiler_options=exact)
+        self._scales = jax.jit(functools.partial(error_scales, probe.fn))
 
     @property
     def is_pointwise(self) -> bool:
@@ -130,9 +152,14 @@ class Judge:
     def error(self, inputs: Arrays, actual: Arrays) -> Error:
         """The worst of any element."""
         plain = self.plain(inputs)
-        true, scales = self._true(inputs, plain), [None] * len(plain)
-        if self._op in _SUMS and is_float(inputs[0].dtype):
-            scales = self._true(list(map(np.abs, inputs)), plain)  # type: ignore[assignment]
+        true = self._true(inputs, plain)
+        scales: Sequence[Any] = [None] * len(plain)
+        if self._op in SUMS and is_float(inputs[0].dtype):
+            scales = self._true(list(map(np.abs, inputs)), plain)
+        elif self._op == SEVERAL_OPS and all(is_float(x.dtype) for x in (*inputs, *plain)):
+            with jax.enable_x64():
+                found = self._scales(*map(_plain, inputs))
+            scales = [None if x is None else np.asarray(x) for x in found]
         return worst([self._error_in(inputs, *each) for each in zip(actual, plain, true, scales)])
 
     def _error_in(
@@ -141,27 +168,27 @@ class Judge:
         if not actual.size:
             return Error(0, actual.dtype, (), None, None, True)
         if is_float(actual.dtype):
-            true, most = (
-                true if true.dtype == np.longdouble else _plain(true),
-                self._tolerance.ulps_for(actual.dtype),
-            )
-            ulps = true_ulps(actual, true, scale)
-            with np.errstate(all="ignore"):
-                is_near = np.abs(_plain(actual) - true) <= self._tolerance.atol
-            ulps = np.where(is_near, 0, ulps)
-            is_allowed = (ulps <= most) | (true_ulps(actual, _plain(plain), scale) == 0)
+            true = true if true.dtype == np.longdouble else _plain(true)
+            ulps = self._float_ulps(actual, true, scale)
+            is_near = ulps <= self._tolerance.ulps_for(self._op, actual.dtype)
+            is_allowed = is_near | (self._float_ulps(actual, _plain(plain), scale) == 0)
         else:
             ulps = probes.ulps(actual, plain)
-            is_allowed = ulps == 0
-        at = np.unravel_index(
-            np.where(is_allowed.all() | ~is_allowed, ulps, -1).argmax(), ulps.shape
-        )
-        own = (
-            tuple(x[at] for x in inputs)
-            if self.is_pointwise and actual.shape == inputs[0].shape
-            else ()
-        )
-        return Error(float(ulps[at]), actual.dtype, own, actual[at], true[at], bool(is_allowed[at]))
+            is_near = is_allowed = ulps == 0
+        counted = ulps if is_allowed.all() else np.where(is_allowed, -1, ulps)
+        at = np.unravel_index(counted.argmax(), ulps.shape)
+        has_own = self.is_pointwise and all(x.shape == actual.shape for x in inputs)
+        own = tuple(x[at] for x in inputs) if has_own else ()
+        verdict = bool(is_allowed[at]), bool(is_allowed[at] and not is_near[at])
+        return Error(float(ulps[at]), actual.dtype, own, actual[at], true[at], *verdict)
+
+    def _float_ulps(self, actual: np.ndarray, true: np.ndarray, scale: Any) -> np.ndarray:
+        """Within `atol` there are none. A zero of the wrong sign is one, where that is defined."""
+        ulps, got = true_ulps(actual, true, scale), _plain(actual)
+        if self._op in _SIGNED:
+            ulps = np.where((got == true) & (np.signbit(got) != np.signbit(true)), 1, ulps)
+        with np.errstate(all="ignore"):
+            return np.where(np.abs(got - true) < self._tolerance.atol, 0, ulps)
 
     # Inputs
 
@@ -175,22 +202,25 @@ class Judge:
             is_kept = self._tolerance.holds(array)
             if self._op in _IN_ANY_ORDER and is_float(array.dtype):
                 size = np.abs(_plain(array))
-                is_kept &= ~np.isfinite(size) | (size == 0) | ((size > 1e-4) & (size < 1e4))
-            low, high = np.clip(self._tolerance.limits or (1, 2), -1e30, 1e30)
+                is_modest = (size > _MODEST_SIZES[0]) & (size < _MODEST_SIZES[1])
+                is_kept &= ~np.isfinite(size) | (size == 0) | is_modest
+            low, high = np.clip(self._tolerance.limits or (1, 2), -_WIDEST_DRAW, _WIDEST_DRAW)
             others = np.asarray(rng.uniform(low, high, array.shape)).astype(array.dtype)
             found.append(np.where(is_kept, array, others))
         return found
 
     def sweep(self, dtype: np.dtype, shape: tuple[int, ...]) -> list[Arrays]:
-        """Inputs of this shape, from every binade. There are none unless it is pointwise on floats.
+        """Inputs of this shape, from every binade. There are none unless it is pointwise.
 
         A function of one operand also gets those at which it changes sign, overflows or underflows.
         """
-        if not (self.is_pointwise and is_float(dtype)):
+        if not (self.is_pointwise and (is_float(dtype) or jnp.issubdtype(dtype, jnp.integer))):
             return []
-        rng, values = np.random.default_rng(0), _spread(dtype, self._tolerance.limits)
+        rng, spread = np.random.default_rng(0), _spread if is_float(dtype) else _integers
+        values = spread(dtype, self._tolerance.limits)
         values = values[self._tolerance.holds(values)]
-        if self._probe.arity == 1 and dtype.itemsize > 2 and self._op != SEVERAL_OPS:
+        is_unary = self._probe.arity == 1 and self._op != SEVERAL_OPS
+        if is_unary and is_float(dtype) and dtype.itemsize > 2:
             values = np.concatenate([values, self._crossings(values)])
             values = values[self._tolerance.holds(values)]
         size = int(np.prod(shape))
@@ -235,11 +265,24 @@ def _spread(dtype: np.dtype, limits: tuple[float, float] | None) -> np.ndarray:
         fractions = 1 + rng.random((info.maxexp - info.minexp, _PER_BINADE))
         fractions[:, 0], fractions[:, 1] = 1, 2 - info.eps
         sizes = np.ldexp(fractions, np.arange(info.minexp, info.maxexp)[:, None]).ravel()
-        low, high = np.clip(limits or (-100, 100), -1e30, 1e30)
+        low, high = np.clip(limits or (-100, 100), -_WIDEST_DRAW, _WIDEST_DRAW)
         usual = [rng.uniform(low, high, 1024), rng.uniform(-8, 8, 2048), rng.uniform(-1, 1, 1024)]
         numbers = np.concatenate([sizes, -sizes, [0, low, high], *usual])
     is_normal = (np.abs(numbers) >= info.smallest_normal) | (numbers == 0) | (info.nexp < 8)
     return np.unique(numbers[np.isfinite(numbers) & is_normal]).astype(dtype)
+
+
+@functools.cache
+def _integers(dtype: np.dtype, limits: tuple[float, float] | None) -> np.ndarray:
+    """Powers of two with their neighbours, and random numbers of every width and both signs."""
+    bits, rng = jnp.iinfo(dtype).bits, np.random.default_rng(0)
+    powers = np.uint64(1) << np.arange(bits, dtype=np.uint64)
+    shifts = rng.integers(64 - bits, 64, 3072, np.uint64)
+    drawn = rng.integers(2**64, size=len(shifts), dtype=np.uint64) >> shifts
+    sizes = np.concatenate([powers - 1, powers, powers + 1, drawn])
+    low, high = np.clip(limits or (-100, 100), -(2**62), 2**62)
+    usual = rng.uniform(low, high, 1024).astype(np.int64)
+    return np.concatenate([sizes, -sizes, usual.view(np.uint64)]).astype(dtype)
 
 
 _LONG_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {

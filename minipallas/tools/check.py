@@ -260,9 +260,10 @@ class Signature:
         given = iter(arrays)
         return self._tree.unflatten([next(given) if _is_array(x) else x for x in self._leaves])
 
-    def types(self) -> Any:
-        """The (args, kwargs), with the text of its type in place of each array."""
-        return self._with(f"{x.dtype}{list(x.shape)}" for x in self.arrays)
+    def parts(self) -> list[Any]:
+        """Its structure, and then its leaves, with the text of its type in place of each array."""
+        leaves = (f"{x.dtype}{list(x.shape)}" if _is_array(x) else x for x in self._leaves)
+        return [self._tree, *leaves]
 
     def of_arrays(self, fn: Callable[..., Any]) -> Callable[..., list[Any]]:
         """`fn` as a function from the arrays alone to those of its result."""

@@ -14,13 +14,14 @@ from .text import tool_error
 # Cell magics whose cell is still Python.
 _PYTHON_CELLS = re.compile(r"\s*%%(time|timeit|capture|prun)\b")
 # A line that is IPython's: a magic or a shell command, perhaps assigned, or a request for help.
-_MAGIC = re.compile(r"(?m)^([ \t]*)((?:\w+ *= *)?(?:%%?[A-Za-z]|![^=]).*|\?*[\w.]+\?+|\?+[\w.]+)$")
-_TIMED = re.compile(r"(?m)^([ \t]*)%time(?:it)?(?: +-[nr] *\d+)* +(?!-)")
+_COMMAND = r"(?:(?:\w+ *= *)?(?:%%?[A-Za-z]|![^=])|(?:pip|conda) +\w)(?:.*\\\n)*.*"
+_MAGIC = re.compile(rf"(?m)^([ \t]*)({_COMMAND}|\?*[\w.]+\?+|\?+[\w.]+)$")
+_TIMED = re.compile(r"(?m)^([ \t]*(?:\w+ *= *)?)%time(?:it)?(?: +-[nrp] *\d+| +-[qotc]+)* +(?!-)")
 
 
 def as_python(source: str) -> str:
     """A cell with `0` for each line that only IPython takes. Every line keeps its length."""
-    return _MAGIC.sub(lambda line: line[1] + "0".ljust(len(line[2])), source)
+    return _MAGIC.sub(lambda line: line[1] + "0" + re.sub(".", " ", line[2][1:]), source)
 
 
 def as_program(source: str) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import asyncio
 import contextlib
 import importlib.util
+import inspect
 import linecache
 import os
 import runpy
@@ -159,7 +161,8 @@ class _Notebook(Program):
             for number, source in cells.items():
                 file = f"{self.name.absolute()}[cell {number}]"
                 linecache.cache[file] = len(source), None, source.splitlines(True), file
-                exec(_compile_cell(source, file), vars(module))
+                if inspect.iscoroutine(awaited := eval(_compile_cell(source, file), vars(module))):
+                    asyncio.run(awaited)
         return vars(module)
 
     def tests(self) -> None:
@@ -168,10 +171,12 @@ class _Notebook(Program):
 
 def _compile_cell(source: str, file: str) -> types.CodeType:
     """Python's own lines may look like magics, as `% n` does where it goes on a line before."""
-    try:
-        return compile(source, file, "exec", dont_inherit=True)
-    except SyntaxError:
-        return compile(notebooks.as_program(source), file, "exec", dont_inherit=True)
+    for text in (source, notebooks.as_program(source)):
+        try:
+            return compile(text, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        except SyntaxError as error:
+            problem = f"is not valid Python ({error.msg}, line {error.lineno})"
+    raise tool_error(file, problem)
 
 
 def module_program(module: str, arguments: Sequence[str]) -> Program:

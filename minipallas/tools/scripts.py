@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import importlib.util
 import inspect
 import re
 import sys
@@ -56,9 +57,14 @@ def files_to_try(folder: Path) -> Iterator[Path]:
     """The tests in a folder, and the scripts and notebooks that speak of Pallas."""
     for path in source_files([folder], (".py", ".ipynb")):
         if path.name not in ("setup.py", "conftest.py", "__init__.py", "__main__.py"):
-            is_test = re.search(r"(^|_)tests?(_|$)", path.stem)
-            if is_test or b"pallas" in read_file(path):
+            if _is_named_as_tests(path) or b"pallas" in read_file(path):
                 yield path
+            else:
+                print(f"{path} is not run, as it does not have the word pallas.", file=sys.stderr)
+
+
+def _is_named_as_tests(path: Path) -> bool:
+    return bool(re.search(r"(^|_)tests?(_|$)", path.stem))
 
 
 class NoKernels(ToolError):
@@ -179,12 +185,18 @@ def _run(script: Script, recording: Recording) -> str | None:
                 else:
                     recording.launches = _traced(function, script.args)
             return None
+    tests = program.tests()
+    wants_tests = _is_named_as_tests(program.name) and bool(importlib.util.find_spec("pytest"))
     try:
         program.run(as_main=True)
     except SystemExit as stop:
         if stop.code and not recording.blanked:
             raise tool_error(program.name, f"exited with {stop.code!r}") from None
-    if not recording.written and (tests := program.tests()) is not None:
+        wants_tests = False  # It has run them itself.
+    except ImportError:  # pytest's settings may add to the path.
+        if tests is None or not wants_tests:
+            raise
+    if tests is not None and (wants_tests or not recording.written):
         tests.run(as_main=True)
     return script.function
 

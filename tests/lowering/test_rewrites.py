@@ -21,8 +21,9 @@ SQUARE = np.random.default_rng(1).uniform(1, 2, (128, 128)).astype(np.float32)
 def marked(pattern, **options):
     """A rule whose work shows: it gives 7."""
     count = pattern.__code__.co_argcount
-    seven = [lambda a: a * 0 + 7, lambda a, b: a * 0 + 7, lambda a, b, c: jnp.float32(7)][count - 1]
-    return lowering.rewrite(pattern, seven, **options)
+    seven = np.float32(7)
+    replacement = [lambda a: seven, lambda a, b: seven, lambda a, b, c: seven][count - 1]
+    return lowering.rewrite(pattern, replacement, **options)
 
 
 def run(rule, fn, *args, mode=True):
@@ -63,6 +64,11 @@ def test_a_rewrite_sees_through_a_broadcast(mode):
         (lambda a: a * a, lambda x, y: (lambda v: v[:, None] * v[None])(x.sum(0)), False),
         (lambda a, b, c: a @ b + c, lambda x, y: x + x @ y, True),
         (lambda a, b, c: a @ b + c, lambda x, y: x + jnp.dot(x, y, precision="highest"), False),
+        (lambda a: a.sum(-1, keepdims=True), lambda x, y: x.sum(-1, keepdims=True), True),
+        (lambda m, a, b: jnp.where(m, a, b), lambda x, y: jnp.where(x > y, x, y), True),
+        (lambda a, b: (a + b).sum(-1), lambda x, y: (x + y).sum(-1), True),
+        (lambda a, b: (a + b).sum(-1), lambda x, y: (x + y[:, :1]).sum(-1), False),
+        (lambda a, b: a.sum(-1) + b, lambda x, y: x.sum(-1) + y[0, 0], True),
         (lambda a, b: jnp.where(a > b, a, b), lambda x, y: jnp.where(x > y, x, y), True),
         (
             lambda a: jnp.sin(jnp.cos(a)),
@@ -106,6 +112,15 @@ def test_dtypes_targets_and_examples_choose_where_it_applies():
     assert run(marked(pattern, target="tpu"), fn, X, mode="mosaic").min() == 7
     choice = marked(lambda c, a, b: lax.select(c, a, b), like=[X > 0, X, X])
     assert run(choice, lambda x, y: jnp.where(x > y, x, y), X, Y).min() == 7
+
+
+@pytest.mark.parametrize("factor", [lambda y: y[0, 0], lambda y: y[:1], lambda y: y])
+def test_inside_a_dot_an_argument_is_broadcast_as_its_example_is(factor):
+    like = [SQUARE, np.float32(1), SQUARE]
+    rule = lowering.rewrite(lambda a, s, b: (a * s) @ b, lambda a, s, b: -(a @ b) * s, like=like)
+    fn = lambda x, y: (x * factor(y)) @ y
+    sign = 1 if factor(SQUARE).ndim else -1
+    assert_allclose(run(rule, fn, SQUARE, SQUARE.T), sign * fn(SQUARE, SQUARE.T), rtol=1e-4)
 
 
 def test_what_was_known_of_a_changed_integer_is_forgotten():

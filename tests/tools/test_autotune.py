@@ -37,16 +37,57 @@ def timings(monkeypatch):
     return taken
 
 
-def test_wrong_and_failing_candidates_are_passed_over(timings, capsys):
-    ranking = pl.autotune(doubled, {"rows": [24, 0, 16, 32]}).search(X)
-    assert [x.keywords["rows"] for x in ranking] == [16, 32, 24, 0] and ranking.best == {"rows": 16}
+def masked(x, rows):
+    """It is wrong for 4 rows, beside numbers that dwarf the error."""
+    return jnp.where(np.arange(128) < 100, -1e30, doubled(x, rows, 3 if rows == 4 else 2))
+
+
+@pytest.mark.parametrize("x", [X, 0 * X, f32(64, 128)], ids=["given", "zeros", "made up"])
+def test_wrong_and_failing_candidates_are_passed_over(timings, capsys, x):
+    ranking = pl.autotune(masked, {"rows": [4, 0, 16, 32]}).search(x)
+    assert [x.keywords["rows"] for x in ranking] == [16, 32, 4, 0] and ranking.best == {"rows": 16}
     assert "differ from those of rows=16" in ranking[2].reason and "Zero" in ranking[3].reason
     assert ranking.measured and "[4/4] rows=32" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("target", [None, "v6e"])
+def test_a_grid_that_falls_short_never_wins(timings, target):
+    tuned = pl.autotune(doubled, {"rows": [24, 48, 56, 128, 8]}, target)
+    np.testing.assert_array_equal(jax.jit(tuned)(np.int32(X)), 2 * X)
+    reasons = [x.reason for x in tuned.search(jax.ShapeDtypeStruct(X.shape, np.int32))]
+    assert "miss the last 16 of x_ref" in reasons[1] and "no steps" in reasons[4]
+
+
+def test_arguments_are_told_apart_whatever_they_print(timings):
+    @jax.tree_util.register_pytree_node_class
+    class Box:
+        def __init__(self, x):
+            self.x, self.length = x, x.shape[0]
+
+        tree_flatten = lambda self: ((self.x,), None)
+        tree_unflatten = classmethod(lambda cls, _, leaves: cls(*leaves))
+
+    class Part:
+        def __init__(self, length):
+            self.length = length
+
+    tuned = pl.autotune(
+        lambda box, part, rows: doubled(box.x[: part.length], rows), {"rows": [32, 8]}
+    )
+    whole = Part(64)
+    for x, part in (X, whole), (X[:40], whole), (X, Part(40)):
+        np.testing.assert_array_equal(tuned(Box(x), part), 2 * x[: part.length])
+
+
+def test_a_derived_chip_does_not_get_a_result_that_it_refuses():
+    chip, space = pl.get_target("v6e"), {"rows": [8, 64]}
+    assert pl.autotune(doubled, space, chip).search(X).best == {"rows": 64}
+    assert pl.autotune(doubled, space, chip.with_memory(vmem=1 << 15)).search(X).best == {"rows": 8}
+
+
 def test_no_majority_and_no_survivor_are_errors():
-    with pytest.raises(pl.ToolError, match="rows=24 and rows=32 give different results"):
-        pl.autotune(doubled, {"rows": [24, 32]}).search(X)
+    with pytest.raises(pl.ToolError, match="rows=4 and rows=32 give different results"):
+        pl.autotune(masked, {"rows": [4, 32]}).search(X)
     with pytest.raises(pl.ToolError, match="(?s)no candidate works.*TilingError"):
         pl.autotune(doubled, {"rows": [4]}, target="v6e").search(X)
 

@@ -110,6 +110,19 @@ def test_what_data_decides_is_a_stated_guess():
     assert not known.guesses and "Assumed: the length of a loop is 5" in str(guessed)
 
 
+def test_a_pipeline_moves_a_block_only_when_it_changes():
+    def kernel(x_ref, o_ref):
+        run = pltpu.emit_pipeline(copy_kernel, grid=(4, 3), in_specs=[ROWS], out_specs=[ROWS])
+        run(x_ref, o_ref)
+
+    far = pl.BlockSpec(memory_space=pl.ANY)
+    call = pl.pallas_call(kernel, f32(32, 128), in_specs=[far], out_specs=far)
+    [found] = pl.profile(call, f32(32, 128))
+    assert found.bytes_moved == 8 * 4096 and not found.guesses
+    [looped] = pl.profile(lambda x: lax.while_loop(lambda x: x[0, 0] < 9, call, x), f32(32, 128))
+    assert "while_loop around" in str(looped)
+
+
 def test_calls_in_a_scan_and_a_gradient():
     call = pl.pallas_call(lambda x, o: o.set(jnp.sin(x[...])), f32(*TILE))
     scanned = lambda x: lax.scan(lambda x, _: (call(x), None), x, length=5)[0]

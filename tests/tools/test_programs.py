@@ -65,12 +65,23 @@ def test_a_package(command, write, tmp_path, words):
 def test_a_folder_with_tests_a_notebook_and_a_broken_script(write, tmp_path):
     write("library.py", LIBRARY), write("test_it.py", TESTS)
     write("broken.py", "import no_such_pallas"), write("deploy.py", "open('deployed', 'w')")
-    calls = "!pip install x\nfor n in [32]:\n    %time double(jnp.ones((n, 128)))\ndouble?"
-    write("book.ipynb", notebook(LIBRARY, "%%bash\nls", calls))
+    setup = "!pip install \\\n  x\npip install y\nimport asyncio\nawait asyncio.sleep(0)"
+    calls = "for n in [32]:\n    t = %timeit -o -n 1 double(jnp.ones((n, 128)))\ndouble?"
+    write("book.ipynb", notebook(LIBRARY, "%%bash\nls", setup, calls))
     done = python("-m", "minipallas", "check", ".", "-t", "tpu", cwd=tmp_path, check=False)
     assert done.returncode == 2 and "broken.py: raised ModuleNotFoundError" in done.stderr
     assert done.stdout.count(" ok") == 2 and done.stdout.count("TilingError") == 1
     assert "book.ipynb[cell 2]:" in done.stdout and not (tmp_path / "deployed").exists()
+    assert "deploy.py is not run" in done.stderr
+
+
+@pytest.mark.parametrize("folder", [".", "src"])
+def test_tests_run_after_a_call_at_import_and_with_pytests_path(write, tmp_path, folder):
+    (tmp_path / "src").mkdir()
+    write(f"{folder}/library.py", LIBRARY), write("test_it.py", TESTS + CALL)
+    write("pytest.ini", "[pytest]\npythonpath = src")
+    done = python("-m", "minipallas", "check", "test_it.py", "-t", "tpu", cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "TilingError" in done.stdout, done.stderr
 
 
 def test_each_target_is_the_backend_of_its_own_run(command, write):

@@ -205,6 +205,28 @@ def test_verify_counts_true_ulps(command, write, op, body, remedy):
     assert excused == 0 and error["ulps"] <= 32 and len(error["inputs"]) == 1
 
 
+def test_verify_sees_integers_signs_and_cancellation(command, write):
+    rules = """
+        import jax.numpy as jnp
+        from minipallas.lowering import expand, rewrite
+
+        bit_13_ignored = lambda x: sum(x >> i & 1 for i in range(32) if i != 13) + (x >> 14 & 1)
+        late_error = lambda x: -jnp.ceil(-x) + jnp.where(abs(x) > 2**22, 1.0, -0.0)
+        x, s = jnp.ones((8, 8)), jnp.float32(1)
+        RULES = [
+            expand("population_count", bit_13_ignored, dtypes="uint32"),
+            expand("neg", lambda x: 0 - x, dtypes="float32"),
+            expand("floor", late_error, dtypes="float32"),
+            rewrite(lambda a: jnp.exp(a) - 1, lambda a: jnp.expm1(a), dtypes="float32"),
+            rewrite(lambda a: jnp.log1p(a), lambda a: jnp.log(1 + a), dtypes="float32"),
+            rewrite(lambda a, s: (a * s).sum(), lambda a, s: a.sum() * s, like=[x, s]),
+        ]
+    """
+    verdicts = json.loads(command("verify", "--rules", write("r.py", rules), "--json")[1])
+    assert [x["ok"] for x in verdicts] == [False, False, False, True, False, True]
+    assert all(x["cases"] for x in verdicts)
+
+
 def test_rewrites_and_passes_are_verified_explained_and_compared(command, write):
     rules = """
         import jax.numpy as jnp

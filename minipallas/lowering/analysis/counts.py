@@ -19,6 +19,7 @@ from .forms import Forms
 from .linear import Atom, Linear, Opaque, evaluate
 
 _MOST_POINTS = 1 << 18
+_MOST_ROUNDS = 1 << 10  # The carries of a longer loop are not followed.
 
 
 class _Points(NamedTuple):
@@ -136,7 +137,36 @@ class Counts:
         offsets = (number + self._rng.random(len(run)) * (stride > 1)) * stride
         rounds = points.taken(run)
         rounds.indices[counter] = first[run] + offsets.astype(np.int64)
+        if (kept == counts).all() and counts.max() <= _MOST_ROUNDS:
+            rounds.indices.update(self._carries(loop, points, rounds, run, number))
         return _Points(rounds.indices, rounds.weights * stride)
+
+    def _carries(
+        self, loop: Op, points: _Points, rounds: _Points, run: np.ndarray, number: np.ndarray
+    ) -> dict[Atom, np.ndarray]:
+        """The integers that a loop carries, where they follow from what is known.
+
+        Each of `rounds` is round `number` of the run that starts at `points[run]`.
+        """
+        body, of = loop.regions[0], self._forms.of
+        now, following = {}, {}
+        for arg, first, last in zip(body.args[1:], loop.operands[2:], body.results):
+            if arg.shape == () and arg.dtype.kind in "biu" and (atom := of(arg).atom) is not None:
+                start = self._value(of(first), points)
+                if start is not None:
+                    now[atom], following[atom] = start.copy(), of(last)
+        found = {atom: np.zeros(len(run), np.int64) for atom in now}
+        for step in range(number.max(initial=-1) + 1):
+            which = np.flatnonzero(number == step)
+            here = rounds.taken(which)
+            for atom, values in now.items():
+                here.indices[atom] = found[atom][which] = values[run[which]]
+            for atom in list(now):
+                if (value := self._value(following[atom], here)) is None:
+                    del now[atom]
+                else:
+                    now[atom][run[which]] = value
+        return {atom: found[atom] for atom in now}
 
     def _or_most(self, form: Linear, points: _Points, what: str) -> np.ndarray:
         """Where data decides, its bound if that is a modest one, and otherwise 1."""

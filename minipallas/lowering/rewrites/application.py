@@ -77,7 +77,7 @@ class Rewrites:
     def _rewrite(
         self, editor: _Editor, op: Op, patterns: dict[Rule, Pattern]
     ) -> Sequence[Value] | None:
-        if len(op.results) != 1 or op.name in ("broadcast_in_dim", "constant") or op.result.is_ref:
+        if len(op.results) != 1 or op.name == "constant" or op.result.is_ref:
             return None
         for rule, pattern in patterns.items():
             if rule.dtypes is not None and op.result.dtype not in rule.dtypes:
@@ -193,18 +193,23 @@ class _Editor(Rewriter):
         return new
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        """A rule may change an integer, so nothing that was known of one is kept."""
         results = self._edit(self, op)
         if results is None:
-            changes = {}
-            if op.name == "for":
-                counter, *carry = args = list(map(self.like, op.regions[0].args))
-                counter.facts = counter_facts(*operands[:2])
-                self.mapping.update(zip(op.regions[0].args, args))
-                changes["regions"] = (self.rewrite_region(op.regions[0], [counter, *carry]),)
-            results = self.copy(op, operands, **changes)
-            for result in results if op.operands and op.name != "load" else ():
-                result.facts = None
-            self.infer_facts(self.ops[-1])
+            results = self._copy_with_fresh_facts(op, operands)
         self.visible.update(op.results)
+        return results
+
+    def _copy_with_fresh_facts(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        """A rule may have changed an integer, so what followed from the operands is found anew."""
+        changes = {}
+        if op.name == "for":
+            counter, *carry = args = list(map(self.like, op.regions[0].args))
+            counter.facts = counter_facts(*operands[:2])
+            self.mapping.update(zip(op.regions[0].args, args))
+            changes["regions"] = (self.rewrite_region(op.regions[0], [counter, *carry]),)
+        results = self.copy(op, operands, **changes)
+        if op.operands and op.name != "load":
+            for result in results:
+                result.facts = None
+        self.infer_facts(self.ops[-1])
         return results

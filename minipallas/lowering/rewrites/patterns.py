@@ -66,6 +66,29 @@ class _Expression:
     args: Sequence[Value]
     result: Value
 
+    def inner_broadcasts(self) -> set[tuple[int, tuple[int, ...]]]:
+        """Each argument that is broadcast on its way into a sum, a dot or the like, and its axes.
+
+        What holds for arrays of one shape need not hold for those: a column has another sum.
+        """
+        found, seen = set(), set()
+        start = Spread.of(self.result)
+        pending: list[tuple[Spread, tuple[int, ...] | None]] = [(start, None)]
+        while pending:
+            if (top := pending.pop()) in seen:
+                continue
+            seen.add(top)
+            place, whole = top
+            if (op := place.value.producer) is None:
+                if whole not in (None, place.axes):
+                    axes = tuple(axis - place.rank for axis in place.axes)
+                    found.add((self.args.index(place.value), axes))
+            elif op.has(Trait.ELEMENTWISE):
+                pending += [(operand, whole) for operand in _operands(place)]
+            else:
+                pending += zip(_operands(place), map(_long_axes, op.operands))
+        return found
+
 
 Bindings = dict[Value, Spread]
 
@@ -86,9 +109,12 @@ class Pattern:
         self._tries, place = 0, Spread.of(op.result)
         sketches = map(self._expression, self._examples(op.result.dtype))
         for sketch in (x for x in sketches if isinstance(x, _Expression)):
-            for found in self._match(Spread.of(sketch.result), place, {}, exact=False):
+            own = Spread.of(sketch.result)
+            if op.name == "broadcast_in_dim" and own.value is sketch.result:
+                continue  # Only a pattern that ends in a broadcast, as with keepdims, ends here.
+            for found in self._match(own, place, {}, exact=False):
                 args = [found[arg] for arg in sketch.args]
-                if self._is_exactly(args, place):
+                if self._is_exactly(sketch, args, place):
                     return args
         return None
 
@@ -97,13 +123,15 @@ class Pattern:
         if like is not None:
             return [tuple(ArrayType(x.shape, np.dtype(x.dtype)) for x in like)]
         dtypes = dict.fromkeys([dtype, np.dtype(np.float32), np.dtype(np.int32)])
-        return [(ArrayType(_EXAMPLE_SHAPE, each),) * count for each in dtypes]
+        alike = [(ArrayType(_EXAMPLE_SHAPE, each),) * count for each in dtypes]
+        mask = ArrayType(_EXAMPLE_SHAPE, np.dtype(np.bool_))
+        return [*alike, *((*alike[0][:n], mask, *alike[0][n + 1 :]) for n in range(count))]
 
-    def _is_exactly(self, args: Sequence[Spread], place: Spread) -> bool:
+    def _is_exactly(self, sketch: _Expression, args: Sequence[Spread], place: Spread) -> bool:
         exact = self._expression(tuple(ArrayType(x.shape, x.value.dtype) for x in args))
         if not isinstance(exact, _Expression) or exact.result.ndim not in (0, place.rank):
             return False
-        return any(
+        return exact.inner_broadcasts() == sketch.inner_broadcasts() and any(
             all(found[own].value is given.value for own, given in zip(exact.args, args))
             for found in self._match(Spread.of(exact.result), place, {}, exact=True)
         )
@@ -132,7 +160,10 @@ class Pattern:
         return _Expression(args, results[0])
 
     def _match(self, own: Spread, its: Spread, found: Bindings, exact: bool) -> Iterator[Bindings]:
-        """Each way to extend `found` so that the pattern's `own` is the kernel's `its`."""
+        """Each way to extend `found` so that the pattern's `own` is the kernel's `its`.
+
+        For a sketch only the ops' names count. If `exact`, so do types, layouts and parameters.
+        """
         self._tries += 1
         mine, theirs = own.value.producer, its.value.producer
         is_alike = (own.axes, own.value.dtype) == (its.axes, its.value.dtype)

@@ -29,7 +29,8 @@ def rewrite(
         target: a backend's name. None means all.
         dtypes: those of the pattern's result for which the rule applies. None means all.
         like: arguments that the pattern takes, if it does not take square matrices of one dtype.
-            Only their shapes and dtypes count, and the rule is not limited to those.
+            The rule is not limited to their sizes or dtypes. Inside a sum or a dot, the kernel
+            must broadcast an argument just as these are.
         name: for errors and `explain`.
     """
     counts = [_arity(pattern, "pattern"), _arity(replacement, "replacement")]
@@ -39,7 +40,7 @@ def rewrite(
             function="rewrite",
             argument="pattern",
             problem=f"takes {counts[0]} arrays, the replacement takes {counts[1]}{given}",
-            remedy="Give each of them the same arguments, at least one.",
+            remedy="Write both as lambdas with the same arguments, at least one.",
         )
     examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like or ())
     action = Rewrite(replacement, pattern, counts[0], examples or None)

@@ -45,7 +45,7 @@ class Case:
             dtype = jax.tree.leaves(jax.eval_shape(self.probe.fn, *args))[0].dtype
         if not is_float(dtype):
             return 0
-        relative = self.allowed.ulps_for(dtype) * float(jnp.finfo(dtype).eps)
+        relative = self.allowed.ulps_for(self.op, dtype) * float(jnp.finfo(dtype).eps)
         return float(f"{max(relative, self.allowed.atol):.1e}")
 
 

@@ -18,6 +18,10 @@ from ..check import trace_function
 # No larger array is computed to find a table or a bound.
 _MOST_ELEMENTS = 1 << 20
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+_GUESSES = {
+    "while": ("the while_loop around the call has one round",),
+    "cond": ("the branch that makes the call is taken",),
+}
 # Gives a value, or None if it cannot be had cheaply.
 _Lazy = Callable[[], Any]
 
@@ -29,6 +33,7 @@ class Call:
     launch: Launch
     times: int = 1
     arrays: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    guesses: tuple[str, ...] = ()
 
 
 def is_table(aval: Any) -> bool:
@@ -56,21 +61,22 @@ class _Walk:
         self._makers = {x: eqn for eqn in self._jaxpr.eqns for x in eqn.outvars}
         self._results: dict[int, Sequence[Any]] = {}
 
-    def calls(self, times: int) -> Iterator[Call]:
+    def calls(self, times: int, guesses: tuple[str, ...] = ()) -> Iterator[Call]:
         for eqn in compat.live_equations(self._jaxpr):
             if (launch := launch_of(eqn)) is not None:
                 given = eqn.invars[: launch.num_dynamic_bounds + len(launch.inputs)]
                 found = {n: self._value(x) for n, x in enumerate(given) if is_table(x.aval)}
-                yield Call(
-                    launch, times, {n: np.asarray(x) for n, x in found.items() if x is not None}
-                )
+                arrays = {n: np.asarray(x) for n, x in found.items() if x is not None}
+                yield Call(launch, times, arrays, guesses)
             elif eqn.primitive.name in _CALLS:
                 callee = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
                 args = [functools.partial(self._value, atom) for atom in eqn.invars]
-                yield from _Walk(callee, args).calls(times)
+                yield from _Walk(callee, args).calls(times, guesses)
             else:
+                repeats = times * eqn.params.get("length", 1)
+                more = (*guesses, *_GUESSES.get(eqn.primitive.name, ()))
                 for inner in compat.jaxprs_in_params(eqn.params):
-                    yield from _Walk(inner, None).calls(times * eqn.params.get("length", 1))
+                    yield from _Walk(inner, None).calls(repeats, more)
 
     def _value(self, atom: Any) -> Any:
         needed, pending = set(), [atom]

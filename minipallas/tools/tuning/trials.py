@@ -20,6 +20,7 @@ from .ranking import Candidate, keywords_text
 # Takes the keywords, and gives a function of the arrays.
 Build = Callable[[dict[str, Any]], Callable[..., Any]]
 _FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 50, 0.2
+_SAMPLE, _WIDEST_RANGE = 1 << 20, 1e6
 
 
 def made_up(like: Any, seed: int) -> Any:
@@ -30,6 +31,11 @@ def made_up(like: Any, seed: int) -> Any:
         return jnp.zeros(like.shape, like.dtype)
     numbers = np.random.default_rng(seed).standard_normal(like.shape, np.float32)
     return jnp.asarray(numbers).astype(like.dtype)
+
+
+def is_blank(array: Any) -> bool:
+    """Whether it is floats that are all 0, as in a warm-up. Any candidates would agree on those."""
+    return jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.any(array)
 
 
 def estimated(
@@ -107,5 +113,12 @@ def _are_close(a: Any, b: Any) -> bool:
     is_rough = a.dtype.itemsize < 4 or jax.default_backend() != "cpu"
     tolerance = max(2e-2 if is_rough else 1e-3, 2 * float(jnp.finfo(a.dtype).eps))
     a, b = (x.astype(np.float32) if x.dtype.itemsize < 4 else x for x in (a, b))
-    largest = jnp.max(jnp.abs(a), initial=0, where=jnp.isfinite(a))
-    return bool(jnp.allclose(a, b, rtol=0, atol=tolerance * largest, equal_nan=True))
+    atol = tolerance * _scale(a)
+    return bool(jnp.allclose(a, b, rtol=tolerance, atol=atol, equal_nan=True))
+
+
+def _scale(array: Any) -> float:
+    """The largest magnitude in a sample, but for masks such as -1e30, which dwarf the rest."""
+    sizes = np.abs(np.asarray(array.ravel()[:: array.size // _SAMPLE | 1]))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(sizes[sizes / _WIDEST_RANGE <= np.quantile(sizes, 0.1)].max()) if len(sizes) else 0

@@ -166,6 +166,15 @@ def _inputs(dtype: np.dtype, shape: tuple[int, ...], arity: int) -> Iterator[Arr
         yield probes.inputs_for(dtype, shape, arity, edges, seed)
 
 
+def _inputs_like(like: Sequence[Any], dtype: np.dtype) -> Iterator[Arrays]:
+    """Those of a rewrite's own examples, in the turn of any dtype that they have."""
+    for seed in range(_SEEDS if any(x.dtype == dtype for x in like) else 0):
+        yield [
+            probes.inputs_for(x.dtype, x.shape, len(like), False, seed)[n]
+            for n, x in enumerate(like)
+        ]
+
+
 class _Trial:
     """One probe, in a kernel and in plain JAX."""
 
@@ -176,6 +185,8 @@ class _Trial:
         self.errors: list[Error] = []
 
     def inputs(self, dtype: np.dtype, shape: tuple[int, ...]) -> Iterable[Arrays]:
+        if (like := getattr(self._rule.action, "like", None)) and shape == probes.SHAPES[0]:
+            return map(self._judge.admitted, _inputs_like(like, dtype))
         if not probes.uses(self._probe, self._rule.op, dtype, shape):
             return []
         if shape == _SWEEP_SHAPE:
@@ -184,7 +195,7 @@ class _Trial:
 
     def _kernel(self, inputs: Arrays) -> Callable[..., Any] | None:
         """None if the rule has no part in it, or the target refuses it for another reason."""
-        if (key := (inputs[0].shape, inputs[0].dtype)) not in self._compiled:
+        if (key := tuple((x.shape, x.dtype) for x in inputs)) not in self._compiled:
             (launch,) = launches_of(probes.as_kernel(self._probe.fn), inputs)
             launch = retarget(launch, self._target, simulate=True)
             pipeline = Pipeline(launch, self._target, collect=True)
@@ -236,6 +247,8 @@ class _Trial:
 
 def _simpler(inputs: Sequence[np.ndarray]) -> Iterator[Arrays]:
     """Smaller arrays, and then the same ones with an element made plainer."""
+    if len({(x.shape, x.dtype) for x in inputs}) > 1:
+        return
     for axis, size in enumerate(inputs[0].shape):
         if size == 1 and inputs[0].ndim > 1:
             yield [x.squeeze(axis) for x in inputs]
