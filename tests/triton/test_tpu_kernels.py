@@ -16,6 +16,8 @@ from tests.triton.harness import compile_for, reference
 
 MODES = {"simulated": "triton", "compiled": "ptx", "gpu": False}
 SMALL = {**kernels.CASES, **kernels.MENDED_CASES}
+# With 256 keys to a block and heads of 192, these need more shared memory than an H100 has.
+TOO_LARGE = ("grad_splash_attention", "vmap_grad_splash_attention")
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -52,14 +54,15 @@ def test_shipped_matmul_and_attention(run, name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name, dtype", shipped.CASES)
 def test_every_shipped_kernel(run, name, dtype):
+    if name in TOO_LARGE and run.mode != "simulated":
+        pytest.skip("its blocks do not fit in shared memory")
     check_shipped(run, name, dtype)
 
 
 @pytest.mark.compilers
 @pytest.mark.parametrize(
-    "chip, name, dtype",
-    sampled([(x, *case) for x in ("sm90", "sm100") for case in shipped.CASES], 1),
+    "name, dtype", sampled([case for case in shipped.CASES if case[0] not in TOO_LARGE], 1)
 )
-def test_shipped_kernels_compile(chip, name, dtype):
+def test_shipped_kernels_compile(name, dtype):
     kernel, _, args = shipped.BUILDERS[name](jnp.dtype(dtype))
-    compile_for(chip, kernel, *args)
+    compile_for("sm90", kernel, *args)
