@@ -9,7 +9,6 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from tests.helpers import sampled
 from tests.mosaic import kernels
 from tests.mosaic import test_shipped_kernels as shipped
 from tests.triton.harness import compile_for, reference
@@ -60,9 +59,8 @@ def test_every_shipped_kernel(run, name, dtype):
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize(
-    "name, dtype", sampled([case for case in shipped.CASES if case[0] not in TOO_LARGE], 1)
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name, dtype", [x for x in shipped.CASES if x[0] not in TOO_LARGE])
 def test_shipped_kernels_compile(name, dtype):
     kernel, _, args = shipped.BUILDERS[name](jnp.dtype(dtype))
     compile_for("sm90", kernel, *args)
