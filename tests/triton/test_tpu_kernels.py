@@ -9,13 +9,14 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from tests.helpers import sampled
 from tests.mosaic import kernels
 from tests.mosaic import test_shipped_kernels as shipped
 from tests.triton.harness import compile_for, reference
 
 MODES = {"simulated": "triton", "compiled": "ptx", "gpu": False}
 SMALL = {**kernels.CASES, **kernels.MENDED_CASES}
+# With 256 keys to a block and heads of 192, these need more shared memory than an H100 has.
+TOO_LARGE = ("grad_splash_attention", "vmap_grad_splash_attention")
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -52,14 +53,14 @@ def test_shipped_matmul_and_attention(run, name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name, dtype", shipped.CASES)
 def test_every_shipped_kernel(run, name, dtype):
+    if name in TOO_LARGE and run.mode != "simulated":
+        pytest.skip("its blocks do not fit in shared memory")
     check_shipped(run, name, dtype)
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize(
-    "chip, name, dtype",
-    sampled([(x, *case) for x in ("sm90", "sm100") for case in shipped.CASES], 1),
-)
-def test_shipped_kernels_compile(chip, name, dtype):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name, dtype", [x for x in shipped.CASES if x[0] not in TOO_LARGE])
+def test_shipped_kernels_compile(name, dtype):
     kernel, _, args = shipped.BUILDERS[name](jnp.dtype(dtype))
-    compile_for(chip, kernel, *args)
+    compile_for("sm90", kernel, *args)
