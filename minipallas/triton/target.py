@@ -60,7 +60,9 @@ class TritonTarget(Gpu):
         return dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
 
     def for_kernel(self, launch: Launch, kernel: Kernel) -> TritonTarget:
-        return dataclasses.replace(self, ports=True) if ordering.is_for_a_tpu(kernel) else self
+        has_tables = launch.num_prefetch > bool(launch.origins) and kernel.compiler_params is None
+        ports = has_tables or ordering.is_for_a_tpu(kernel)
+        return dataclasses.replace(self, ports=True) if ports else self
 
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype.kind == "c":
@@ -86,6 +88,7 @@ class TritonTarget(Gpu):
 
         room = 4 * capabilities.REGISTERS
         loops = functools.partial(loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports)
+        aliases = functools.partial(separate_stale_inputs, over_reads=self.ports)
         return [
             Check(limits.check_call),
             Pass("lanes", drop_repeated_lanes, when=lambda kernel: self.ports),
@@ -93,7 +96,7 @@ class TritonTarget(Gpu):
             Legalise(),
             Check(untouched_dtypes),
             Pass("order", ordering.order_axes, when=ordering.has_several_steps),
-            Pass("aliases", separate_stale_inputs, when=lambda kernel: kernel.aliases),
+            Pass("aliases", aliases, when=lambda kernel: kernel.aliases),
             Pass("loops", loops, when=is_ported),
             Pass("peel", peel_branches, when=is_ordered),
             Pass("trim", trim_idle_rounds, when=is_ordered),

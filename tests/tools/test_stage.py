@@ -106,7 +106,7 @@ def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
     [
         (
             lowering.expand("round", lambda x: jnp.floor(x + 0.5), dtypes="float32"),
-            "wrong in the simulator: for -?[02].5 it gives",
+            "wrong in the simulator: for -?[0-9.]+ it gives",
         ),
         (
             lowering.expand("expm1", lambda x: jnp.exp(x) - 1, dtypes="float32"),

@@ -204,6 +204,40 @@ def test_padding_holds_what_was_written_while_its_block_stays(run):
     assert_array_equal(narrow, wide[:, :1])
 
 
+def test_a_load_past_the_end_of_an_aliased_input_is_not_moved(run):
+    def kernel(x, o):
+        shift = pl.program_id(0) + 1
+        o[...] = jnp.zeros_like(o)
+        o[...] += jnp.where(jnp.arange(8)[:, None] < 8 - shift, x[pl.ds(shift, 8)], 0)
+
+    options = dict(in_specs=[rows()], out_specs=rows(), compiler_params=semantics("arbitrary"))
+    result = run.call(kernel, like(X), X, grid=4, input_output_aliases={0: 0}, **options)
+    moved = [np.pad(block[n:], ((0, n), (0, 0))) for n, block in enumerate(BLOCKS, 1)]
+    assert_array_equal(result, np.concatenate(moved))
+
+
+def test_a_prefetched_table_may_be_read_ahead(run):
+    def kernel(table, o):
+        i = pl.program_id(0)
+        o[i] = jnp.where(i < 3, table[i + 1], -1)
+
+    spec = pltpu.PrefetchScalarGridSpec(1, (4,))
+    result = run.call(kernel, i32(4), np.int32([4, 5, 6, 7]), grid_spec=spec)
+    assert_array_equal(result, [5, 6, 7, -1])
+
+
+def test_a_large_block_may_overhang():
+    def kernel(o):
+        o[:8] = jnp.zeros((8, 1024), np.int32)
+        o[:8] += 1
+
+    block = pl.BlockSpec((2048, 1024), lambda i: (i, 0))
+    params = semantics("parallel")
+    assert checked(
+        pl.pallas_call(kernel, i32(2100, 1024), grid=2, out_specs=block, compiler_params=params)
+    ).ok
+
+
 def test_a_load_past_the_end_is_harmless_as_on_a_tpu(run):
     def kernel(table, o):
         position = pl.program_id(0) * 1000 + 1

@@ -23,14 +23,16 @@ from ..ir.indexing import Access, views_written
 from ..rewriter import Rewriter
 from .promotion import is_one_value
 
+_MOST_MIRRORED = 1 << 18  # In elements. A block is copied as one value.
+
 
 def loop_over_ordered_axes(kernel: Kernel, most_bytes: int, keeps_padding: bool) -> Kernel:
     """A dynamic one among those axes must have a step.
 
     Args:
         most_bytes: no larger block is worth a local copy.
-        keeps_padding: whether what is written to a block's padding can be read back while the block
-            stays. That is undefined, but it works on a TPU, and kernels for one rely on it.
+        keeps_padding: whether what is written to a block's padding can be read back. That is
+            undefined, but it works on a TPU, and kernels for one rely on it.
     """
     looper = _Looper(kernel, most_bytes, keeps_padding)
     return looper.run() if kernel.ordered_axes or looper.mirrored else kernel
@@ -39,6 +41,9 @@ def loop_over_ordered_axes(kernel: Kernel, most_bytes: int, keeps_padding: bool)
 class _Looper(Rewriter):
     """Two kinds of buffer get a local copy. `kept` ones are written back whole when their block
     moves on. For `mirrored` ones, each write goes to the block too.
+
+    A copy lasts for one round of the innermost loop with which its block may move. No other
+    ref may reach the array: the copy would miss its writes, and only plain stores are mirrored.
     """
 
     def __init__(self, kernel: Kernel, most_bytes: int, keeps_padding: bool) -> None:
@@ -86,7 +91,10 @@ class _Looper(Rewriter):
     def _rereads_padding(self, buffer: Buffer) -> bool:
         dims = zip(buffer.block, buffer.array.shape)
         overhangs = any(isinstance(x, Element) or size % max(x.block_size, 1) for x, size in dims)
-        return overhangs and any(x.reads for x in self._footprints.through(buffer.ref))
+        is_modest = buffer.ref.size <= _MOST_MIRRORED
+        return (
+            overhangs and is_modest and any(x.reads for x in self._footprints.through(buffer.ref))
+        )
 
     def run(self) -> Kernel:
         buffers = tuple(self._arrays.get(x) or self.rewrite_buffer(x) for x in self.kernel.buffers)

@@ -138,7 +138,10 @@ class _Peeler(Rewriter):
         return writes.isdisjoint(other_reads | other_writes) and reads.isdisjoint(other_writes)
 
     def _effects(self, ops: Sequence[Op]) -> tuple[set[Value | None], set[Value | None]]:
-        """The memories that are read, and those written. Any unusual effect writes None."""
+        """The memories that are read, and those written.
+
+        None is a memory that each access reads and any unusual effect writes, to keep their order.
+        """
         reads: set[Value | None] = set()
         writes: set[Value | None] = set()
         for op in (inner for each in ops for inner in _within(each)):
@@ -188,10 +191,10 @@ class _Trimmer(Rewriter):
             form = pending.pop()
             if all(map(is_steady, form.terms)):
                 continue
-            atom = form.atom or (Linear(1) - form).atom
+            atom = form.atom or (Linear(1) - form).atom  # The second is a negation.
             if not isinstance(atom, Computed):
                 return False
-            if atom.name == "and" and atom.type == BOOL and form.atom:
+            if atom.name == "and" and atom.type == BOOL and form.atom:  # Not a negated one.
                 pending += atom.args
             elif atom.name != "lt" or not all(
                 x is counter or is_steady(x) for x in atom.args[0].terms
@@ -222,6 +225,8 @@ def _widened(holds: Any, counter: Any, first: Any, end: Any) -> tuple[Any, Any]:
 
 
 class _Sinker(Rewriter):
+    """Drops each carry that no round reads, if it follows cheaply from those that are `carried`."""
+
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not _always_runs(op) or not op.results:
             return self.copy(op, operands)
@@ -245,8 +250,7 @@ class _Sinker(Rewriter):
         else:
             self.add("for", operands, (), op.params, regions=[region])
         found = dict(zip(kept, results))
-        inner = {*body.args, *(x for each in body.ops for x in each.results)}
-        self.mapping.update((value, found[n]) for value, n in carried.items() if value in inner)
+        self.mapping.update((value, found[n]) for value, n in carried.items())
         for n, recipe in recipes.items():
             self.rewrite_ops(recipe)
             (found[n],) = self.lookup([body.results[n]])

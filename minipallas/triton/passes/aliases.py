@@ -16,14 +16,19 @@ from ...lowering.ir import Buffer, Kernel, Op, Value
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.passes.snapshots import snapshot, stale_inputs
 from ...lowering.rewriter import Rewriter
+from .over_reads import may_leave_its_ref
 
 _MOST_BYTES_IN_REGISTERS = 1 << 14
 
 
-def separate_stale_inputs(kernel: Kernel) -> Kernel:
-    """A small block is read at once. Another is copied: step by step, or with its whole array."""
+def separate_stale_inputs(kernel: Kernel, over_reads: bool) -> Kernel:
+    """A small block is read at once. Another is copied: step by step, or with its whole array.
+
+    Args:
+        over_reads: whether a load may go past its ref. A slice of a value would be moved back.
+    """
     stale = stale_inputs(Footprints(kernel))
-    if small := [source for source in stale if _fits_in_registers(kernel, source.ref)]:
+    if small := [x for x in stale if _fits_in_registers(kernel, x.ref, over_reads)]:
         kernel = _EarlyReader(kernel).reading(small)
         stale = [source for source in stale if source not in small]
     if stale and kernel.ordered_axes:
@@ -43,11 +48,13 @@ def _redirected(kernel: Kernel, source: Buffer, copy: Buffer) -> Kernel:
     return kernel.replace(body=rewriter.rewrite_region(kernel.body))
 
 
-def _fits_in_registers(kernel: Kernel, ref: Value) -> bool:
+def _fits_in_registers(kernel: Kernel, ref: Value, over_reads: bool) -> bool:
     """It is small, and each use is a load that a slice of its value can stand for."""
     uses = (op for op in kernel.body.walk() if ref in op.operands)
     return ref.size * ref.dtype.itemsize <= _MOST_BYTES_IN_REGISTERS and all(
-        op.name == "load" and not (op.params["masked"] or op.params["index"].has_arrays)
+        op.name == "load"
+        and not (op.params["masked"] or op.params["index"].has_arrays)
+        and not (over_reads and may_leave_its_ref(op))
         for op in uses
     )
 

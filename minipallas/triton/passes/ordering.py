@@ -39,7 +39,7 @@ def order_axes(kernel: Kernel) -> Kernel:
         found = Ordering(
             f"its steps {verb} on each other through {name}", is_avoidable(memory, verdict)
         )
-        if axis not in orderings or orderings[axis].is_avoidable > found.is_avoidable:
+        if axis not in orderings or (orderings[axis].is_avoidable and not found.is_avoidable):
             orderings[axis] = found
     return kernel.replace(ordered_axes=dict(sorted(orderings.items()))) if orderings else kernel
 

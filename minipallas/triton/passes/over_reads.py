@@ -11,10 +11,10 @@ from ...lowering.rewriter import Rewriter
 
 
 def mask_over_reads(kernel: Kernel) -> Kernel:
-    return _Masker(kernel).run() if any(map(_may_leave_its_ref, kernel.walk())) else kernel
+    return _Masker(kernel).run() if any(map(may_leave_its_ref, kernel.walk())) else kernel
 
 
-def _may_leave_its_ref(op: Op) -> bool:
+def may_leave_its_ref(op: Op) -> bool:
     if op.name != "load":
         return False
     access = Access.of(op)
@@ -23,7 +23,7 @@ def _may_leave_its_ref(op: Op) -> bool:
 
 class _Masker(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if _may_leave_its_ref(op):
+        if may_leave_its_ref(op):
             # A padded view masks what lies outside its parent, even if it has no padding.
             operands[:1] = self.add("ref_pad", operands[:1], [operands[0].type])
         return self.copy(op, operands)
