@@ -53,7 +53,7 @@ def busy(x_ref, o_ref):
     o_ref[...] = (x @ x.T) * rows / (jnp.arange(128) % 3 + 1)
 
 
-ROWS = [(name, row) for name in ("v5e", "sm90") for row in pl.get_target(name).matrix.rows]
+ROWS = [(name, row) for name in ("v5e", "sm90") for row in sorted(pl.get_target(name).matrix.rows)]
 
 
 @pytest.mark.parametrize(("name", "row"), sampled(ROWS, 16))
