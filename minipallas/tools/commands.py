@@ -26,7 +26,7 @@ from .install import install
 from .programs import as_program, parse_python, run_file, source_files
 from .rules_file import RulesFile
 from .runs import Run, runs_of
-from .scripts import NoKernels, Recording, Script, files_to_try
+from .scripts import Recording, Script, files_to_try, has_no_kernels
 from .targets import chosen_targets, default_names, get_target, platform_of
 from .text import plural, tool_error
 from .workbench.diff import compare_script
@@ -67,11 +67,10 @@ def _recordings(options: Namespace, rules: RulesFile, keep_inputs: bool = False)
         try:
             yield from runs(str(path))
             found += 1
-        except NoKernels:
-            pass
         except ToolError as error:
-            print(error, file=sys.stderr)
-            options.failed.append(path)
+            if not has_no_kernels(error):
+                print(error, file=sys.stderr)
+                options.failed.append(path)
     if not found:
         raise tool_error(options.file, "no script, notebook or test in it has called a kernel")
 

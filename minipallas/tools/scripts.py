@@ -29,6 +29,9 @@ from .text import tool_error
 # A kernel of more `effort_of` than this is not executed. Looking for faults is slower.
 _MOST_EFFORT, _MOST_INTERPRETED_EFFORT = 1e11, 1e10
 _TYPE = re.compile(r"(\w+)\[([\d, ]*)\]")
+_NO_KERNELS_REMEDY = (
+    "Name code that calls its kernels, or FILE:FUNCTION --args 'float32[8,128]' ..."
+)
 _ABBREVIATIONS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
@@ -67,8 +70,9 @@ def _is_named_as_tests(path: Path) -> bool:
     return bool(re.search(r"(^|_)tests?(_|$)", path.stem))
 
 
-class NoKernels(ToolError):
-    """The code ran, and called none."""
+def has_no_kernels(error: ToolError) -> bool:
+    """Whether it says that the code ran, and called none."""
+    return error.remedy == _NO_KERNELS_REMEDY
 
 
 @dataclasses.dataclass
@@ -160,13 +164,8 @@ def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True)
     kept = distinct(x for x in recording.inputs if _belongs(x, wanted))
     recording.inputs = {launch: recording.inputs[launch] for launch in kept}
     if not recording.launches and recording.failure is None:
-        error = NoKernels(
-            subject=str(name),
-            problem=f"no kernel was called{f' by {script.function}' if script.function else ''}",
-            remedy="Name code that calls its kernels, or FILE:FUNCTION --args 'float32[8,128]' ...",
-        )
-        error.location = None
-        raise error
+        caller = f" by {script.function}" if script.function else ""
+        raise tool_error(name, f"no kernel was called{caller}", _NO_KERNELS_REMEDY)
     return recording
 
 
