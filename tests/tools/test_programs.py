@@ -145,7 +145,12 @@ def test_ctrl_c_ends_a_script_that_is_stuck_in_xla(write, tmp_path):
             except BaseException:
                 pass
     """
-    words = [sys.executable, "-m", "minipallas", "check", write("k.py", script)]
+    # A shell's background job ignores SIGINT, and so would a child of these tests.
+    as_in_a_terminal = (
+        "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "runpy.run_module('minipallas', run_name='__main__')"
+    )
+    words = [sys.executable, "-c", as_in_a_terminal, "check", write("k.py", script)]
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(words, stderr=subprocess.PIPE, env=environment) as process:
         try:
