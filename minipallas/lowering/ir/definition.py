@@ -28,6 +28,7 @@ class Trait(enum.StrEnum):
     REORDERS = "where an element goes depends on the values"
     MODULAR = "the low bits of an integer result depend only on the low bits of the operands"
     EXACT = "it gives the same in any integer type in which its operands and result fit"
+    JUMPS = "it is not linear in a float, though its slope is the same wherever it has one"
     FORMAT_BOUND = "it means something else in a wider dtype"
     HINT = "it returns its operand, and promises the compiler something about it"
     GRID = "it asks about the grid's `axis`"

@@ -16,7 +16,7 @@ from ...core.launch import OBSERVERS, Launch, call_p
 from ...core.settings import reserve_stack
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.failures import reporting_failures
-from ...lowering.ir import ArrayType, Kernel
+from ...lowering.ir import ArrayType, Kernel, Op
 from ..export import export
 from . import accumulators
 from .assembly import assemble
@@ -25,7 +25,7 @@ from .flow import Flow
 from .order import groups
 from .parts import in_parts
 from .preparation import prepare
-from .step import Source, Step
+from .step import Source, Step, operand_positions
 
 # Arrays, by the position of the operand or the result to which each belongs.
 Arrays = Mapping[int, Any]
@@ -54,7 +54,7 @@ class Backward:
 
 
 @compat.cache_like_jit
-def backward_of(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]) -> Backward:
+def backward_of(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]) -> _Padded:
     """It takes the cotangents of the `seeded` results to those of the `varied` operands."""
     reserve_stack()
     like = launch.outputs[seeded[0]]
@@ -86,7 +86,14 @@ class _Padded(Backward):
             self._inner = _ThroughTotals(halves, settings, varied, seeded)
         else:
             self._inner = _Direct(dependences, settings, varied, seeded)
-        self.reads = self._inner.reads
+        self.reads, self._footprints = self._inner.reads, dependences.footprints
+
+    def first_jump(self, positions: Collection[int]) -> Op | None:
+        """An op that is not linear in one of these operands, though `reads` does not show it."""
+        operands = operand_positions(self._footprints.kernel)
+        return Flow(self._footprints).first_jump(
+            x.ref for x in operands if operands[x] in positions
+        )
 
     def __call__(self, arguments: Arguments) -> dict[int, Any]:
         def padded(position: int, array: Any) -> Any:

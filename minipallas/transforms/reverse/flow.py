@@ -44,6 +44,12 @@ class Flow:
         """These values and memories, and all that is computed from them."""
         return _reached(sources, [(source, target) for _, source, target in self._edges])
 
+    def first_jump(self, varied: Iterable[Value]) -> Op | None:
+        """An op that is not linear in a `varied` ref, though its pullback needs no value of it."""
+        reached = self.reached_from(map(self.memory, varied))
+        ops = (op for op, source, _ in self._edges if source in reached and has_tangent(source))
+        return next(filter(_jumps, ops), None)
+
     @functools.cached_property
     def unset(self) -> set[Value]:
         """The refs that may be read where nothing has written. The backward pass clears them."""
@@ -81,6 +87,13 @@ class Flow:
                 yield from zip(end, op.results)
         elif not op.has(Trait.VIEW):
             yield from ((operand, result) for operand in op.operands for result in op.results)
+
+
+def _jumps(op: Op) -> bool:
+    if op.has(Trait.ACCESS) or op.regions:
+        return False
+    is_discrete = not all(map(has_tangent, op.results))
+    return is_discrete or op.has(Trait.JUMPS) or is_custom(op, "stop_gradient")
 
 
 def _gives_blanks(op: Op) -> bool:

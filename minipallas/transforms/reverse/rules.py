@@ -15,6 +15,7 @@ from ...core.autodiff import Tangent, tangent_p
 from ...core.derivatives import has_tangent
 from ...core.errors import TransformationError
 from ...core.launch import Launch, call_p
+from ...core.location import Location
 from .backward import Arguments, backward_of
 
 
@@ -62,8 +63,11 @@ def _pull_back(
             terms = {source: seeds[x] for source, x in launch.aliases if x in seeds}
         else:
             backward = backward_of(launch, tuple(varied), tuple(seeds))
-            if must_be_linear and (needed := backward.reads.intersection(varied) - launch.linear):
-                raise _not_linear(launch, launch.inputs[min(needed)].label)
+            if must_be_linear and (unproved := varied.keys() - launch.linear):
+                if needed := backward.reads & unproved:
+                    raise _not_linear(launch, launch.inputs[min(needed)].label)
+                if jump := backward.first_jump(unproved):
+                    raise _not_linear(launch, "what it takes at this line", jump.location)
             terms = backward(Arguments(bounds, operands, seeds))
         for position in terms.keys() & varied.keys():
             term = _with_type(terms[position], varied[position])
@@ -87,14 +91,16 @@ def _with_type(cotangent: Any, aval: Any) -> Any:
     return cotangent
 
 
-def _not_linear(launch: Launch, operand: str) -> TransformationError:
+def _not_linear(
+    launch: Launch, operand: str, location: Location | None = None
+) -> TransformationError:
     return TransformationError(
         transformation="transposition",
         kernel=launch.name,
         reason=f"it is not seen to be linear in {operand}",
         remedy="Take jax.vjp of it. In a custom_jvp rule, give a tangent only to a kernel that "
         "adds, moves and scales it.",
-        location=launch.location,
+        location=location or launch.location,
     )
 
 

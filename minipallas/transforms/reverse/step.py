@@ -9,7 +9,7 @@ from typing import Literal
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprint
 from ...lowering.analysis.overlap import may_come_after, may_follow, step_distances
-from ...lowering.ir import ArrayType, Buffer, Op, RefType, Trait, Value
+from ...lowering.ir import ArrayType, Buffer, Kernel, Op, RefType, Trait, Value
 from ...lowering.ir.indexing import Access
 from .adjoints import may_repeat
 from .flow import Flow
@@ -50,6 +50,12 @@ class Slot:
     reads: list[Footprint] = dataclasses.field(default_factory=list)
 
 
+def operand_positions(kernel: Kernel) -> dict[Buffer, int]:
+    """For each operand, the position of the call's which it holds, or holds a copy of."""
+    positions = [*range(len(kernel.operands) - len(kernel.extras)), *kernel.extras]
+    return dict(zip(kernel.operands, map(int, positions)))
+
+
 class Step:
     """Pulls the cotangents of the `seeded` outputs back to the `varied` operands.
 
@@ -65,7 +71,8 @@ class Step:
         self, dependences: Dependences, flow: Flow, varied: Collection[int], seeded: Collection[int]
     ) -> None:
         self.kernel, self.footprints = dependences.kernel, dependences.footprints
-        self._varied = [x for x in self.kernel.operands if self._position(x) in varied]
+        self._positions = operand_positions(self.kernel)
+        self._varied = [x for x, position in self._positions.items() if position in varied]
         self._seeded = {x: n for n, x in enumerate(self.kernel.outputs) if n in seeded}
         self._active = flow.active([x.ref for x in self._varied], [x.ref for x in self._seeded])
         self.unset = flow.unset
@@ -100,12 +107,6 @@ class Step:
         slots = (x for x in self.slots if x.buffer.role != "prefetch" or x.buffer.ref in self.used)
         return {x.source.position for x in slots if x.source and x.source.kind == "operand"}
 
-    def _position(self, operand: Buffer) -> int:
-        """That of the call's operand which it holds, or holds a copy of."""
-        operands, extras = self.kernel.operands, self.kernel.extras
-        positions = [*range(len(operands) - len(extras)), *extras]
-        return int(positions[operands.index(operand)])
-
     def _carried_axes(self, dependences: Dependences) -> list[int]:
         changing = (ref for ref, x in self.adjoints.items() if x.changes and x.ref in self.used)
         memories = {self.footprints.memory.get(ref) for ref in (*self.used, *changing)}
@@ -133,7 +134,7 @@ class Step:
     # Slots
 
     def _primal_slots(self) -> list[Slot]:
-        slots = [Slot(x, Source("operand", self._position(x))) for x in self.kernel.operands]
+        slots = [Slot(x, Source("operand", self._positions[x])) for x in self.kernel.operands]
         for output in self.kernel.outputs:
             partner = None if output.alias is None else slots[output.alias]
             source = Source("zeros") if output.ref in self.unset else None
@@ -153,7 +154,7 @@ class Step:
                 yield self._input_slot(buffer)
 
     def _input_slot(self, buffer: Buffer) -> Slot:
-        gradient = self._position(buffer) if buffer in self._varied else None
+        gradient = self._positions[buffer] if buffer in self._varied else None
         if buffer.ref in self.footprints.written:
             return Slot(self._adjoint_of(buffer, "output"), Source("zeros"), gradient=gradient)
         reads = [x for x in self.footprints.of(buffer.ref) if x.op and x.op.result in self._active]
@@ -172,7 +173,7 @@ class Step:
     def _output_slots(self, output: Buffer) -> Iterator[Slot]:
         source = None if output.alias is None else self.kernel.buffers[output.alias]
         is_used = source is not None and bool(self.footprints.through(source.ref))
-        gradient = self._position(source) if source and source in self._varied else None
+        gradient = self._positions[source] if source and source in self._varied else None
         seed = Source("zeros")
         if output in self._seeded:
             seed = Source("cotangent", self._seeded[output])

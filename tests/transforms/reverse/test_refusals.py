@@ -106,6 +106,34 @@ def test_a_call_that_is_not_linear_has_no_transpose():
         jax.linear_transpose(elementwise(jnp.sin), X)(X)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        jnp.floor,
+        jnp.sign,
+        lax.round,
+        lax.stop_gradient,
+        lambda x: lax.rem(x, 2.0),
+        lambda x: (x > 0).astype(x.dtype),
+        lambda x: x.astype(np.int32).astype(x.dtype),
+        lambda x: jnp.argmax(x, 1, keepdims=True).astype(x.dtype),
+    ],
+)
+def test_a_call_that_jumps_has_no_transpose_though_its_slope_is_constant(step):
+    def kernel(x_ref, o_ref, scratch):
+        scratch[...] = 2 * x_ref[...]
+        o_ref[...] = x_ref[...] + step(scratch[...])
+
+    with pytest.raises(pl.TransformationError, match="linear in") as caught:
+        jax.linear_transpose(as_call(kernel), X)(X)
+    assert caught.value.location.text.startswith(("lambda", "o_ref"))
+
+
+def test_a_call_may_jump_in_an_operand_that_is_not_transposed():
+    call = pl.pallas_call(lambda x, y, o: o.set(x[...] * jnp.floor(y[...])), X)
+    assert_close(jax.linear_transpose(lambda x: call(x, 3 * X), X)(X)[0], X * np.floor(3 * X))
+
+
 def test_a_targets_refusal_of_a_backward_op_has_the_forward_line():
     def kernel(x_ref, o_ref):
         o_ref[...] = lax.lgamma(x_ref[...])  # here
