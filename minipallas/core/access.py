@@ -13,7 +13,7 @@ from . import compat
 from .dtypes import is_float
 from .effects import KERNEL_PRIMITIVES, kernel_primitive
 from .errors import ArgumentError
-from .refs import View, as_view
+from .refs import View, as_view, require_static_size
 from .selection import takes_selected_refs
 
 _load = kernel_primitive("masked_load", writes=False)
@@ -26,7 +26,9 @@ _compare_and_swap = kernel_primitive("atomic_cas")
 
 def _view(ref: Any, index: Any, function: str) -> View:
     view = as_view(ref, function)
-    return view if index is None else view.at[index]
+    view = view if index is None else view.at[index]
+    require_static_size(view)
+    return view
 
 
 def _aval(view: View) -> Any:
@@ -136,6 +138,6 @@ atomic_xor = _atomic_update("xor", "its bitwise xor with `val`", integer_only=Tr
 @takes_selected_refs
 def atomic_cas(ref: Any, cmp: Any, val: Any) -> Any:
     """Atomically sets `ref` to `val` where it equals `cmp`, and returns the old value."""
-    view = as_view(ref, "atomic_cas")
+    view = _view(ref, None, "atomic_cas")
     operands = [view, _stored(cmp, view, "atomic_cas", "cmp"), _stored(val, view, "atomic_cas")]
     return _compare_and_swap(operands, [_aval(view)])[0]

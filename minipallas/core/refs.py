@@ -74,22 +74,39 @@ class View(compat.TransformedRef):
         return _At(self)
 
     def bitcast(self, dtype: Any) -> View:
+        require_static_size(self, "bitcast")
         return as_view(super().bitcast(dtype))
 
     def reshape(self, *shape: Any) -> View:
+        require_static_size(self, "reshaped")
         if len(shape) == 1 and isinstance(shape[0], list):
             shape = tuple(shape[0])
         return as_view(super().reshape(*shape))
 
     def transpose(self, permutation: Sequence[int]) -> View:
+        require_static_size(self, "transposed")
         return as_view(super().transpose(permutation))
+
+    def get(self, idx: Any = ()) -> Any:
+        require_static_size(self)
+        return super().get(idx)
+
+    def set(self, value: Any, idx: Any = ()) -> None:
+        require_static_size(self)
+        super().set(value, idx)
+
+    def swap(self, value: Any, idx: Any = ()) -> Any:
+        require_static_size(self)
+        return super().swap(value, idx)
 
     def __getitem__(self, index: Any) -> Any:
         selection = _Selection.parse(self, index)
+        require_static_size(selection.view)
         return selection.after_read(jax.ref.get(selection.view))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         selection = _Selection.parse(self, index)
+        require_static_size(selection.view)
         jax.ref.set(selection.view, None, selection.before_write(value))
 
 
@@ -153,6 +170,17 @@ def as_view(ref: Any, function: str = "indexing", argument: str = "ref") -> View
     )
 
 
+def require_static_size(view: View, how: str | None = None) -> None:
+    """For a view that is to be loaded or stored, unless `how` says what else is done to it."""
+    if any(isinstance(size, compat.Tracer) for size in view.shape):
+        remedy = "Take the slice of computed size last." if how else "Use a static size and a mask."
+        raise IndexingError(
+            ref=describe(view),
+            problem=f"a slice of computed size cannot be {how or 'loaded or stored'}",
+            remedy=f"{remedy} Only a DMA takes a computed size.",
+        )
+
+
 def describe(view: Any) -> str:
     sizes = ",".join(str(size) if isinstance(size, int) else "?" for size in view.shape)
     return f"a ref of {view.dtype}[{sizes}]"
@@ -170,6 +198,7 @@ class _Selection:
     def parse(cls, view: View, index: Any) -> _Selection:
         if index is ...:
             return cls(view)
+        require_static_size(view, "indexed again")
         if isinstance(index, compat.NDIndexer):
             index = index.indices
         written = index if isinstance(index, tuple) else (index,)

@@ -1,5 +1,6 @@
 """Bad input gets a catalogued error that names the argument and the user's line."""
 
+import operator
 import pickle
 
 import jax
@@ -72,6 +73,34 @@ CASES = {
 def test_bad_input(options, error, words):
     with pytest.raises(error, match=words) as caught:
         pl.pallas_call(**{"kernel": copy_kernel, "out_shape": X, **options})(X)
+    assert "tests" in caught.value.location.file
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda ref, rows: ref[rows],
+        lambda ref, rows: ref.at[rows][...],
+        lambda ref, rows: ref.at[rows].get(),
+        lambda ref, rows: ref.at[rows].set(ref[:1]),
+        lambda ref, rows: ref.at[rows].swap(ref[:1]),
+        lambda ref, rows: operator.setitem(ref, rows, 1.0),
+        lambda ref, rows: plt.load(ref.at[rows]),
+        lambda ref, rows: plt.atomic_add(ref, rows, 1.0),
+        lambda ref, rows: plt.atomic_cas(ref.at[rows], 0.0, 1.0),
+        lambda ref, rows: ref.at[rows].at[:, :64],
+        lambda ref, rows: ref.at[rows].bitcast(jnp.int32),
+        lambda ref, rows: ref.at[rows].reshape(-1, 64),
+        lambda ref, rows: ref.at[rows].T,
+    ],
+)
+def test_a_slice_of_computed_size_is_only_for_a_dma(use):
+    def kernel(x_ref, o_ref):
+        use(o_ref, pl.ds(0, pl.program_id(0) + 1))
+
+    with pytest.raises(pl.IndexingError, match="computed size") as caught:
+        pl.pallas_call(kernel, X, grid=2)(X)
     assert "tests" in caught.value.location.file
 
 
