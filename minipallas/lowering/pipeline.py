@@ -140,9 +140,12 @@ class Pipeline:
                 kernel = self._record("legalise", self._legalise(kernel, stage))
         return kernel
 
-    def refuse(self, problem: MinipallasError) -> None:
+    def improve_remedy(self, problem: MinipallasError) -> None:
         if (kernel := self.stages.get("import")) is not None:
             problem.remedy = self.target.better_remedy(problem, kernel) or problem.remedy
+
+    def refuse(self, problem: MinipallasError) -> None:
+        self.improve_remedy(problem)
         if not self._collect:
             raise problem
         if not any(str(problem) == str(earlier) for earlier in self.problems):

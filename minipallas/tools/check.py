@@ -218,6 +218,7 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
                 module, target, mesh=launch.mesh, timeout=timeout, location=launch.location
             )
         except MinipallasError as problem:
+            pipeline.improve_remedy(problem)
             problems.append(problem)
         compiled = not problems
     return Result(

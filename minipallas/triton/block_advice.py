@@ -7,6 +7,7 @@ the size of a block to shrink with that block.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from ..lowering.ir import Kernel, Op, Value
@@ -15,25 +16,44 @@ from .capabilities import REGISTERS
 from .hardware import Gpu
 
 _LEAST_SIZE = 8
+_MOST_NAMED = 4
 
 
 def smaller_blocks(kernel: Kernel, target: Gpu) -> str | None:
     """A remedy that names them, if some are found."""
+    ops = list(kernel.body.walk())
+    for refs, smaller in _shrinkings(kernel):
+        if all(_fits(op, smaller, target) for op in ops):
+            return _remedy(refs, smaller, "These fit")
+    return None
+
+
+def blocks_for_shared_memory(kernel: Kernel, target: Gpu, complaint: str) -> str | None:
+    """The same, if XLA says how much shared memory it lacks. Most of that is for dots' operands."""
+    if (sizes := re.search(r"Shared memory.*requested (\d+), available: (\d+)", complaint)) is None:
+        return None
+    ops = list(kernel.body.walk())
+    room = sum(_operand_bytes(op, {}) for op in ops) * int(sizes[2]) / int(sizes[1])
+    for refs, smaller in _shrinkings(kernel):
+        if sum(_operand_bytes(op, smaller) for op in ops) < room:
+            return _remedy(refs, smaller, "By the compiler's figure, these should fit")
+    return None
+
+
+def _shrinkings(kernel: Kernel) -> Iterator[tuple[list[Value], dict[int, int]]]:
+    """Refs to shrink, and the new size for each old one. The least change comes first."""
     ops = list(kernel.body.walk())
     sizes = {size for op in ops for value in _arrays(op) for size in value.shape}
     for refs, fixed in _choices(kernel):
         free = sizes & {size for ref in refs for size in ref.shape} - fixed
         most = padded_size(max(free, default=1)) // 2
         while most >= _LEAST_SIZE:
-            smaller = {size: most for size in free if size > most}
-            if all(_fits(op, smaller, target) for op in ops):
-                return _remedy(refs, smaller)
+            yield refs, {size: most for size in free if size > most}
             most //= 2
-    return None
 
 
 def _choices(kernel: Kernel) -> Iterator[tuple[list[Value], set[int]]]:
-    """Refs to shrink, and sizes to leave alone. The least change to the kernel comes first."""
+    """Refs to shrink, and sizes to leave alone."""
     blocks = [x for x in kernel.with_role("input", "output") if x.is_windowed]
     refs = [x.ref for x in blocks]
     dims = [(x.block_shape, x.array.shape, dim) for x in blocks for dim in x.visible_dims]
@@ -54,25 +74,32 @@ def _shrunk(shape: Sequence[int], smaller: dict[int, int]) -> tuple[int, ...]:
     return tuple(smaller.get(size, size) for size in shape)
 
 
+def _elements(value: Value, smaller: dict[int, int]) -> int:
+    return math.prod(padded(_shrunk(value.shape, smaller)))
+
+
+def _operand_bytes(op: Op, smaller: dict[int, int]) -> int:
+    """Those of a dot. Any other op has none."""
+    operands = op.operands if op.name == "dot_general" else ()
+    return sum(_elements(x, smaller) * x.dtype.itemsize for x in operands)
+
+
 def _fits(op: Op, smaller: dict[int, int], target: Gpu) -> bool:
     """With room to spare: half of the registers for a value, and a dot's operands not split."""
-
-    def elements(value: Value) -> int:
-        return math.prod(padded(_shrunk(value.shape, smaller)))
-
-    operands = op.operands if op.name == "dot_general" else ()
-    if sum(elements(x) * x.dtype.itemsize for x in operands) > target.shared_memory:
+    if _operand_bytes(op, smaller) > target.shared_memory:
         return False
-    return all(2 * elements(value) <= REGISTERS for value in _arrays(op))
+    return all(2 * _elements(value, smaller) <= REGISTERS for value in _arrays(op))
 
 
-def _remedy(refs: Sequence[Value], smaller: dict[int, int]) -> str:
+def _remedy(refs: Sequence[Value], smaller: dict[int, int], claim: str) -> str:
     changes = [
         f"{new} for {ref.name}, in place of {ref.shape}"
         for ref in refs
         if (new := _shrunk(ref.shape, smaller)) != ref.shape
     ]
+    if len(changes) > _MOST_NAMED + 1:
+        changes[_MOST_NAMED:] = [f"and likewise for {len(changes) - _MOST_NAMED} more"]
     return (
-        f"Use smaller blocks, with the grid and the scratch to match. These fit: "
+        f"Use smaller blocks, with the grid and the scratch to match. {claim}: "
         f"{'; '.join(changes)}."
     )

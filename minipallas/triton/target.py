@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ..core import hostcall, settings
-from ..core.errors import MemoryLimitError, MinipallasError
+from ..core.errors import CompilerError, MemoryLimitError, MinipallasError
 from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
@@ -28,7 +28,7 @@ from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
-from .block_advice import smaller_blocks
+from .block_advice import blocks_for_shared_memory, smaller_blocks
 from .grid import LaunchGrid
 from .hardware import Gpu
 from .language.gpus import get_gpu_info
@@ -70,10 +70,14 @@ class TritonTarget(Gpu):
         return "Convert it outside the kernel to a dtype of at least 8 bits, such as bfloat16."
 
     def better_remedy(self, problem: MinipallasError, kernel: Kernel) -> str | None:
-        if not isinstance(problem, MemoryLimitError) or problem.memory == limits.SCRATCH_MEMORY:
+        if isinstance(kernel.compiler_params, CompilerParams):
             return None
-        is_for_triton = isinstance(kernel.compiler_params, CompilerParams)
-        return None if is_for_triton else smaller_blocks(kernel, self)
+        if isinstance(problem, CompilerError):
+            return blocks_for_shared_memory(kernel, self, problem.outcome)
+        is_too_large = isinstance(problem, MemoryLimitError)
+        if is_too_large and problem.memory != limits.SCRATCH_MEMORY:
+            return smaller_blocks(kernel, self)
+        return None
 
     def takes(self, compiler_params: Any) -> bool:
         """A TPU's say which axes are parallel. The rest of them tune a TPU, and change no value."""

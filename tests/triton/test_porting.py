@@ -14,7 +14,7 @@ import minipallas as pl
 from benchmarks.gpu_kernels import ported_matmul
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from tests.helpers import i32, like, ramp
+from tests.helpers import f32, i32, like, ramp, require_compilers
 from tests.triton.harness import compile_for, lower_for, payload_of, triton_ir
 
 X = ramp(32, 16, dtype=np.int32)
@@ -383,6 +383,27 @@ def test_blocks_that_are_too_large_get_ones_that_fit(blocks):
     assert isinstance(problem, pl.MemoryLimitError)
     named = re.findall(r"\((\d+), (\d+)\) for [ab],", problem.remedy)
     compile_for("sm90", product(*(tuple(map(int, block)) for block in named)), *operands)
+
+
+@pytest.mark.compilers
+def test_blocks_for_which_xla_lacks_shared_memory_get_ones_that_fit():
+    def kernel(x, weights, o):
+        held = [weights[layer] for layer in range(3)]
+
+        @pl.loop(0, 4)
+        def _(i):
+            o[...] = functools.reduce(jnp.dot, held, x[...] + i)
+
+    def problems(size):
+        square = pl.BlockSpec((size, size), lambda i: (i, i))
+        specs = [square, pl.BlockSpec((3, size, size), lambda i: (0, i, i))]
+        x = f32(1024, 1024)
+        call = pl.pallas_call(kernel, x, grid=1024 // size, in_specs=specs, out_specs=square)
+        return pl.check(call, x, f32(3, 1024, 1024), targets="sm80", compile=True).problems
+
+    require_compilers("triton")
+    [problem] = problems(128)
+    assert not problems(int(re.search(r"(\d+)\) for x,", problem.remedy)[1]))
 
 
 def test_a_pipeline_whose_blocks_are_too_large_gets_buffers_that_fit():
