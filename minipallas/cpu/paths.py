@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ..core.launch import Launch
 from ..lowering.ir import Kernel, Trait
+from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from .native.machines import host
-from .native.schedule import plan
+from .native.schedule import count_programs
 from .work import work_of
 
 # Tests compare small calls bit for bit with plain JAX, and these take under a millisecond anyway.
@@ -37,7 +38,7 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     work = work_of(kernel)
     if work.total < LEAST_WORK:
         return "as the call is small"
-    if work.largest >= _LARGE_OP and plan(kernel).programs < _FEW_PROGRAMS:
+    if work.largest >= _LARGE_OP and _has_few_programs(kernel):
         return "which shares large ops among threads"
     slow = (
         op
@@ -45,6 +46,10 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
         if op.has(Trait.REORDERS) or op.name == "conv_general_dilated"
     )
     return next((f"whose {op.name} is faster" for op in slow if op.results[0].size > 1024), None)
+
+
+def _has_few_programs(kernel: Kernel) -> bool:
+    return count_programs(give_scratch_to_outputs(kernel, count_programs)) < _FEW_PROGRAMS
 
 
 def _has_rules_for_xla(launch: Launch) -> bool:

@@ -24,6 +24,7 @@ from ..lowering.passes.local_dma import has_semaphores, lower_local_dma
 from ..lowering.passes.loop_ends import peel_branches, sink_results, trim_idle_rounds
 from ..lowering.passes.promotion import promote_scratch
 from ..lowering.passes.repeated_lanes import drop_repeated_lanes
+from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
@@ -93,8 +94,10 @@ class TritonTarget(Gpu):
         room = 4 * capabilities.REGISTERS
         loops = functools.partial(loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports)
         aliases = functools.partial(separate_stale_inputs, over_reads=self.ports)
+        outputs = functools.partial(give_scratch_to_outputs, programs=_possible_programs)
         return [
             Check(limits.check_call),
+            Pass("outputs", outputs, when=lambda kernel: self.ports),
             Pass("lanes", drop_repeated_lanes, when=lambda kernel: self.ports),
             Pass("dma", lower_local_dma, when=has_semaphores),
             Legalise(),
@@ -189,6 +192,12 @@ class TritonTarget(Gpu):
             num_warps=tuning.num_warps(kernel, self),
             num_stages=tuning.num_stages(kernel, self),
         )
+
+
+def _possible_programs(kernel: Kernel) -> int:
+    """How many it would have, or 0 if there is no room for the scratch of so many."""
+    ordered = ordering.order_axes(kernel)
+    return math.prod(LaunchGrid.of(ordered).shape) if limits.scratch_fits(ordered) else 0
 
 
 @functools.cache

@@ -53,6 +53,10 @@ def plan(kernel: Kernel) -> Schedule:
     return _plans[kernel]
 
 
+def count_programs(kernel: Kernel) -> float:
+    return plan(kernel).programs
+
+
 def _plan(kernel: Kernel) -> Schedule:
     dependences, for_all = Dependences(kernel), _reason_for_order(kernel)
     axes = [axis for axis, size in enumerate(kernel.sizes) if size != 1]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from ...core.errors import MinipallasError, UnsupportedKernelError
 from ...core.launch import Launch
 from ...lowering.ir import Kernel
+from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.stages import Check, Legalise, Pass, Stage
 from ...lowering.table import has_ops_for
@@ -23,7 +24,7 @@ from .machines import AVX2, Machine, host
 from .messages import blocked_targets
 from .module import build_module
 from .padding import keep_used_padding
-from .schedule import plan
+from .schedule import count_programs, plan
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,8 +55,9 @@ class NativeTarget(Target):
         yield Check(blocked_targets)
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
+        yield Pass("outputs", lambda kernel: give_scratch_to_outputs(kernel, count_programs))
         yield Pass("padding", keep_used_padding)
-        yield Pass("axes", lambda kernel: split_axes(kernel, lambda each: plan(each).programs))
+        yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
         yield Legalise()
         yield Pass("arrivals", Hoisting.as_pass(), lambda kernel: kernel.communicates)
         yield Pass("hints", HintLowering.as_pass(), has_ops_for("hints"))

@@ -63,9 +63,8 @@ def check_sizes(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
                 location=op.location,
             )
             break
-    programs = math.prod(LaunchGrid.of(kernel).shape)
-    each = sum(x.ref.size * x.ref.dtype.itemsize for x in kernel.with_role("scratch"))
-    if programs * each > _MOST_SCRATCH_BYTES:
+    if not scratch_fits(kernel):
+        programs, each = _scratch_of(kernel)
         yield errors.MemoryLimitError(
             target=target.label,
             limit=f"{_MOST_SCRATCH_BYTES >> 30} GiB",
@@ -75,3 +74,13 @@ def check_sizes(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
             remedy="Keep intermediate results in values instead of refs.",
             location=kernel.location,
         )
+
+
+def scratch_fits(kernel: Kernel) -> bool:
+    return math.prod(_scratch_of(kernel)) <= _MOST_SCRATCH_BYTES
+
+
+def _scratch_of(kernel: Kernel) -> tuple[int, int]:
+    """The number of programs, and the bytes that each has."""
+    each = sum(x.ref.size * x.ref.dtype.itemsize for x in kernel.with_role("scratch"))
+    return math.prod(LaunchGrid.of(kernel).shape), each
