@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from ...core.errors import MinipallasError, UnsupportedKernelError
 from ...core.launch import Launch
 from ...lowering.ir import Kernel
+from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.stages import Check, Legalise, Pass, Stage
@@ -56,6 +57,7 @@ class NativeTarget(Target):
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("outputs", lambda kernel: give_scratch_to_outputs(kernel, count_programs))
+        yield Pass("lanes", drop_repeated_lanes)
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
         yield Legalise()
