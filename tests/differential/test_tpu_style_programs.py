@@ -1,10 +1,11 @@
-"""Programs in the manner of a TPU's have, on a GPU, the value of their grid run in order."""
+"""Programs in the manner of a TPU's have the value of their grid run in order, off a TPU too."""
 
 import collections
 
 import jax
 import pytest
 
+import minipallas as pl
 from minipallas.lowering.pipeline import Pipeline
 from tests.differential.programs.tpu_style import program
 from tests.differential.test_generated_programs import compare, expected_of
@@ -40,6 +41,14 @@ def test_simulated(monkeypatch):
     assert all(changed[name] for name in ("lanes", "dma", "peel", "trim", "promote", "sink")), (
         changed
     )
+
+
+@pytest.mark.parametrize(
+    "numbers", [range(SAMPLE), pytest.param(range(SAMPLE, 3 * CHUNK), marks=pytest.mark.exhaustive)]
+)
+def test_in_native_code(numbers):
+    with pl.force_cpu_path("native"):
+        check(numbers, "cpu")
 
 
 @pytest.mark.compilers

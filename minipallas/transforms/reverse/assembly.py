@@ -19,7 +19,7 @@ from jax import lax
 
 from ...core.grid import GridAxis
 from ...core.specs import Buffered, RevisitMode
-from ...lowering.analysis.footprints import Footprints
+from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import has_a_block_for_each_run
 from ...lowering.analysis.integers import DYNAMIC_SIZE_FACTS
 from ...lowering.analysis.linear import Axis
@@ -30,7 +30,7 @@ from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.passes.simplification import simplify
 from ...lowering.rewriter import Rewriter, drop_dead_code
 from .adjoints import fill_with_zeros
-from .order import outer_axes, summed_axes, tiling_axes
+from .order import outer_axes, tiling_axes
 from .refusals import refusal
 from .stacks import stacked_buffer, total_bytes
 from .step import Slot, Source, Step
@@ -147,11 +147,14 @@ class _Assembler(Rewriter):
         return slots
 
     def _axes_with_own_tapes(self, size: int) -> dict[int, int]:
-        sums = [summed_axes(self._step, slot) for slot in self._step.slots if slot.reads]
+        """The first outer axes, up to one along which programs may add to the same cotangent."""
+        reads = [read for slot in self._step.slots for read in without_repeats(slot.reads)]
+        distances = [step_distances(self._step.footprints, read, read) for read in reads]
         found, budget = {}, _MOST_TAPE_SHARE * total_bytes(self.kernel)
         for axis in self._outer:
             count = self.kernel.sizes[axis]
-            if count is None or any(axis in each for each in sums) or size * count > budget:
+            is_shared = any(each and each[axis] != (0, 0) for each in distances)
+            if count is None or is_shared or size * count > budget:
                 break
             found[axis], size = count, size * count
         return found
