@@ -47,6 +47,9 @@ class KernelRef(compat.AbstractRef):
     T = compat.aval_property(lambda tracer: View(tracer, ()).T)
     bitcast = compat.aval_method(lambda tracer, dtype: View(tracer, ()).bitcast(dtype))
     reshape = compat.aval_method(lambda tracer, *shape: View(tracer, ()).reshape(*shape))
+    get = compat.aval_method(lambda tracer, idx=(): View(tracer, ()).get(idx))
+    set = compat.aval_method(lambda tracer, value, idx=(): View(tracer, ()).set(value, idx))
+    swap = compat.aval_method(lambda tracer, value, idx=(): View(tracer, ()).swap(value, idx))
 
 
 def _not_loaded(aval: Any, ref: Any, *_: Any) -> Any:
@@ -88,16 +91,22 @@ class View(compat.TransformedRef):
         return as_view(super().transpose(permutation))
 
     def get(self, idx: Any = ()) -> Any:
-        require_static_size(self)
+        self._require_static_part(idx)
         return super().get(idx)
 
     def set(self, value: Any, idx: Any = ()) -> None:
-        require_static_size(self)
+        self._require_static_part(idx)
         super().set(value, idx)
 
     def swap(self, value: Any, idx: Any = ()) -> Any:
-        require_static_size(self)
+        self._require_static_part(idx)
         return super().swap(value, idx)
+
+    def _require_static_part(self, index: Any) -> None:
+        terms = index if isinstance(index, tuple) else (index,)
+        sizes = (term.size for term in terms if isinstance(term, compat.Slice))
+        is_computed = any(isinstance(size, compat.Tracer) for size in sizes)
+        require_static_size(self.at[index] if is_computed else self)
 
     def __getitem__(self, index: Any) -> Any:
         selection = _Selection.parse(self, index)

@@ -82,6 +82,9 @@ def test_bad_input(options, error, words):
     [
         lambda ref, rows: ref[rows],
         lambda ref, rows: ref.at[rows][...],
+        lambda ref, rows: ref.get(rows),
+        lambda ref, rows: ref.set(1.0, rows),
+        lambda ref, rows: ref.at[:, :64].swap(1.0, (rows, ...)),
         lambda ref, rows: ref.at[rows].get(),
         lambda ref, rows: ref.at[rows].set(ref[:1]),
         lambda ref, rows: ref.at[rows].swap(ref[:1]),
