@@ -336,6 +336,12 @@ class Kernel:
         return [axis.size for axis in self.grid]
 
     @property
+    def total_bytes(self) -> int:
+        """Those of the call's operands and results."""
+        arrays = (buffer.array for buffer in (*self.operands, *self.outputs))
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+    @property
     def parallel_axes(self) -> list[int]:
         """Those that are declared parallel, whatever the truth."""
         return parallel_axes(self.grid, self.compiler_params)

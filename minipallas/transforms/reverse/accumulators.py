@@ -22,7 +22,7 @@ from ...lowering.rewriter import Rewriter
 from .flow import Flow
 from .preparation import MOST_PAIRS, carried_axes
 from .pruning import prune
-from .stacks import stacked_buffer, total_bytes
+from .stacks import stacked_buffer
 from .sweeps import memory_used
 from .tapes import size_in_bytes
 
@@ -48,7 +48,7 @@ def split(dependences: Dependences) -> Halves | None:
     outer = {axis: size for axis, size in enumerate(sizes) if axis not in run}
     if any(axis > min(run) and size > 1 for axis, size in outer.items()):
         return None
-    if math.prod(outer.values()) * size_in_bytes(totals) > _MOST_SHARE * total_bytes(kernel):
+    if math.prod(outer.values()) * size_in_bytes(totals) > _MOST_SHARE * kernel.total_bytes:
         return None
     if not all(_is_total(dependences, ref, run) for ref in totals):
         return None

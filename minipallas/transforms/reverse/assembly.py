@@ -32,7 +32,7 @@ from ...lowering.rewriter import Rewriter, drop_dead_code
 from .adjoints import fill_with_zeros
 from .order import outer_axes, tiling_axes
 from .refusals import refusal
-from .stacks import stacked_buffer, total_bytes
+from .stacks import stacked_buffer
 from .step import Slot, Source, Step
 from .sweeps import memory_used
 from .tapes import size_in_bytes
@@ -150,7 +150,7 @@ class _Assembler(Rewriter):
         """The first outer axes, up to one along which programs may add to the same cotangent."""
         reads = [read for slot in self._step.slots for read in without_repeats(slot.reads)]
         distances = [step_distances(self._step.footprints, read, read) for read in reads]
-        found, budget = {}, _MOST_TAPE_SHARE * total_bytes(self.kernel)
+        found, budget = {}, _MOST_TAPE_SHARE * self.kernel.total_bytes
         for axis in self._outer:
             count = self.kernel.sizes[axis]
             is_shared = any(each and each[axis] != (0, 0) for each in distances)

@@ -22,6 +22,7 @@ from . import accumulators
 from .assembly import assemble
 from .blanks import Filled, Padding
 from .flow import Flow
+from .linearity import first_jump
 from .order import groups
 from .parts import in_parts
 from .preparation import prepare
@@ -79,7 +80,7 @@ class _Padded(Backward):
         varied: Collection[int],
         seeded: Collection[int],
     ) -> None:
-        self._paddings, self._num_operands = prepared.paddings, num_operands
+        self._paddings, self._num_operands, self._seeded = prepared.paddings, num_operands, seeded
         dependences = Dependences(prepared.kernel)
         self._inner: Backward
         if (halves := accumulators.split(dependences)) is not None:
@@ -90,10 +91,9 @@ class _Padded(Backward):
 
     def first_jump(self, positions: Collection[int]) -> Op | None:
         """An op that is not linear in one of these operands, though `reads` does not show it."""
-        operands = operand_positions(self._footprints.kernel)
-        return Flow(self._footprints).first_jump(
-            x.ref for x in operands if operands[x] in positions
-        )
+        kernel = self._footprints.kernel
+        varied = [x.ref for x, n in operand_positions(kernel).items() if n in positions]
+        return first_jump(self._footprints, varied, [kernel.outputs[n].ref for n in self._seeded])
 
     def __call__(self, arguments: Arguments) -> dict[int, Any]:
         def padded(position: int, array: Any) -> Any:

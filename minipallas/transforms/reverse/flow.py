@@ -37,18 +37,12 @@ class Flow:
             for op, source, target in self._edges
             if has_tangent(source) and has_tangent(target) and not is_custom(op, "stop_gradient")
         ]
-        forward = _reached(map(self.memory, varied), edges)
-        return forward & _reached(map(self.memory, seeded), [edge[::-1] for edge in edges])
+        forward = reached(map(self.memory, varied), edges)
+        return forward & reached(map(self.memory, seeded), [edge[::-1] for edge in edges])
 
     def reached_from(self, sources: Iterable[Value]) -> set[Value]:
         """These values and memories, and all that is computed from them."""
-        return _reached(sources, [(source, target) for _, source, target in self._edges])
-
-    def first_jump(self, varied: Iterable[Value]) -> Op | None:
-        """An op that is not linear in a `varied` ref, though its pullback needs no value of it."""
-        reached = self.reached_from(map(self.memory, varied))
-        ops = (op for op, source, _ in self._edges if source in reached and has_tangent(source))
-        return next(filter(_jumps, ops), None)
+        return reached(sources, [(source, target) for _, source, target in self._edges])
 
     @functools.cached_property
     def unset(self) -> set[Value]:
@@ -89,27 +83,20 @@ class Flow:
             yield from ((operand, result) for operand in op.operands for result in op.results)
 
 
-def _jumps(op: Op) -> bool:
-    if op.has(Trait.ACCESS) or op.regions:
-        return False
-    is_discrete = not all(map(has_tangent, op.results))
-    return is_discrete or op.has(Trait.JUMPS) or is_custom(op, "stop_gradient")
-
-
 def _gives_blanks(op: Op) -> bool:
     if op.name == "constant":  # As `pl.empty` gives.
         return has_tangent(op.result) and bool(np.isnan(op.params["value"]).any())
     return FINDS_BLANKS in op.params
 
 
-def _reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[Value]:
+def reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[Value]:
     successors: dict[Value, list[Value]] = collections.defaultdict(list)
     for source, target in edges:
         successors[source].append(target)
-    reached: set[Value] = set()
+    found: set[Value] = set()
     pending = list(starts)
     while pending:
-        if (node := pending.pop()) not in reached:
-            reached.add(node)
+        if (node := pending.pop()) not in found:
+            found.add(node)
             pending += successors[node]
-    return reached
+    return found

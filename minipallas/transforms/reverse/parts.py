@@ -15,7 +15,6 @@ from ...lowering.importer import Importer
 from ...lowering.ir import ArrayType, Buffer, Kernel, Region
 from ...lowering.passes.axis_splitting import divide_axis
 from .order import outer_axes, summed_axes
-from .stacks import total_bytes
 from .step import Step
 
 # Enough programs for a large GPU, and the fewest steps that are worth a part.
@@ -50,7 +49,7 @@ def in_parts(step: Step) -> Parts | None:
     most = min(
         _PROGRAMS // math.prod(sizes[x] for x in outer if x not in summed),
         sizes[axis] // _FEWEST_STEPS,
-        int(_MOST_SHARE * total_bytes(kernel)) // max(size, 1),
+        int(_MOST_SHARE * kernel.total_bytes) // max(size, 1),
     )
     count = next((n for n in range(most, 1, -1) if sizes[axis] % n == 0), None)
     if count is None:

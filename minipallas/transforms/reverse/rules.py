@@ -17,6 +17,7 @@ from ...core.errors import TransformationError
 from ...core.launch import Launch, call_p
 from ...core.location import Location
 from .backward import Arguments, backward_of
+from .custom import custom_of
 
 
 def _transpose_tangent(cotangents: Sequence[Any], *args: Any, tangent: Tangent) -> list[Any]:
@@ -67,7 +68,8 @@ def _pull_back(
                 if needed := backward.reads & unproved:
                     raise _not_linear(launch, launch.inputs[min(needed)].label)
                 if jump := backward.first_jump(unproved):
-                    raise _not_linear(launch, "what it takes at this line", jump.location)
+                    name = (custom_of(jump) or jump).name
+                    raise _not_linear(launch, f"what it gives to {name}", jump.location)
             terms = backward(Arguments(bounds, operands, seeds))
         for position in terms.keys() & varied.keys():
             term = _with_type(terms[position], varied[position])

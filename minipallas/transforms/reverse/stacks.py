@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Literal
 
@@ -31,9 +30,3 @@ def stacked_buffer(
         location=kernel.location,
         batch_dims=tuple(range(len(lengths))),
     )
-
-
-def total_bytes(kernel: Kernel) -> int:
-    """Those of a call's operands and results."""
-    arrays = (buffer.array for buffer in (*kernel.operands, *kernel.outputs))
-    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)

@@ -106,6 +106,10 @@ def test_a_call_that_is_not_linear_has_no_transpose():
         jax.linear_transpose(elementwise(jnp.sin), X)(X)
 
 
+straight_through = jax.custom_jvp(lambda x: jnp.round(x))
+straight_through.defjvps(lambda tangent, *_: tangent)
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -117,6 +121,8 @@ def test_a_call_that_is_not_linear_has_no_transpose():
         lambda x: (x > 0).astype(x.dtype),
         lambda x: x.astype(np.int32).astype(x.dtype),
         lambda x: jnp.argmax(x, 1, keepdims=True).astype(x.dtype),
+        lambda x: lax.sort((x, lax.broadcasted_iota(x.dtype, x.shape, 1)), num_keys=1)[1],
+        lambda x: straight_through(x),
     ],
 )
 def test_a_call_that_jumps_has_no_transpose_though_its_slope_is_constant(step):
@@ -127,6 +133,36 @@ def test_a_call_that_jumps_has_no_transpose_though_its_slope_is_constant(step):
     with pytest.raises(pl.TransformationError, match="linear in") as caught:
         jax.linear_transpose(as_call(kernel), X)(X)
     assert caught.value.location.text.startswith(("lambda", "o_ref"))
+
+
+def under_a_condition(x_ref, o_ref):
+    o_ref[...] = x_ref[...]
+    pl.when(x_ref[0, 0] > 0)(lambda: o_ref.set(jnp.zeros_like(X)))
+
+
+def as_an_index(x_ref, o_ref):
+    o_ref[...] = x_ref[...]
+    o_ref.at[(x_ref[0, 0] > 0).astype(np.int32)][...] = jnp.zeros_like(X[0])
+
+
+def as_bits(x_ref, o_ref):
+    o_ref[...] = x_ref[...] + x_ref.bitcast(np.int32)[...].astype(X.dtype)
+
+
+@pytest.mark.parametrize("kernel", [under_a_condition, as_an_index, as_bits])
+def test_a_jump_counts_however_it_reaches_the_result(kernel):
+    with pytest.raises(pl.TransformationError, match="linear in"):
+        jax.linear_transpose(pl.pallas_call(kernel, X), X)(X)
+
+
+def test_a_call_may_jump_where_the_transposed_result_does_not_follow():
+    def kernel(x_ref, o_ref, signs_ref):
+        pl.debug_check(jnp.isfinite(x_ref[...]).all(), "it is finite")
+        o_ref[...] = 2 * x_ref[...]
+        signs_ref[...] = jnp.sign(x_ref[...])
+
+    call = pl.pallas_call(kernel, [X, X])
+    assert_close(jax.linear_transpose(lambda x: call(x)[0], X)(X)[0], 2 * X)
 
 
 def test_a_call_may_jump_in_an_operand_that_is_not_transposed():
