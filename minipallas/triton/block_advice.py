@@ -20,7 +20,7 @@ _MOST_NAMED = 4
 
 
 def smaller_blocks(kernel: Kernel, target: Gpu) -> str | None:
-    """A remedy that names them, if some are found."""
+    """A remedy that names blocks whose values fit, if some are found."""
     ops = list(kernel.body.walk())
     for refs, smaller in _shrinkings(kernel):
         if all(_fits(op, smaller, target) for op in ops):
@@ -29,11 +29,12 @@ def smaller_blocks(kernel: Kernel, target: Gpu) -> str | None:
 
 
 def blocks_for_shared_memory(kernel: Kernel, target: Gpu, complaint: str) -> str | None:
-    """The same, if XLA says how much shared memory it lacks. Most of that is for dots' operands."""
-    if (sizes := re.search(r"Shared memory.*requested (\d+), available: (\d+)", complaint)) is None:
+    """A remedy for XLA's `complaint` of too little of it. Most of it holds dots' operands."""
+    if (found := re.search(r"Shared memory.*requested (\d+), available: (\d+)", complaint)) is None:
         return None
+    requested, available = map(int, found.groups())
     ops = list(kernel.body.walk())
-    room = sum(_operand_bytes(op, {}) for op in ops) * int(sizes[2]) / int(sizes[1])
+    room = sum(_operand_bytes(op, {}) for op in ops) * available / requested
     for refs, smaller in _shrinkings(kernel):
         if sum(_operand_bytes(op, smaller) for op in ops) < room:
             return _remedy(refs, smaller, "By the compiler's figure, these should fit")
@@ -41,11 +42,11 @@ def blocks_for_shared_memory(kernel: Kernel, target: Gpu, complaint: str) -> str
 
 
 def _shrinkings(kernel: Kernel) -> Iterator[tuple[list[Value], dict[int, int]]]:
-    """Refs to shrink, and the new size for each old one. The least change comes first."""
+    """Refs to shrink, and the new size for each old one. Milder choices come first."""
     ops = list(kernel.body.walk())
     sizes = {size for op in ops for value in _arrays(op) for size in value.shape}
     for refs, fixed in _choices(kernel):
-        free = sizes & {size for ref in refs for size in ref.shape} - fixed
+        free = (sizes & {size for ref in refs for size in ref.shape}) - fixed
         most = padded_size(max(free, default=1)) // 2
         while most >= _LEAST_SIZE:
             yield refs, {size: most for size in free if size > most}
@@ -58,6 +59,7 @@ def _choices(kernel: Kernel) -> Iterator[tuple[list[Value], set[int]]]:
     refs = [x.ref for x in blocks]
     dims = [(x.block_shape, x.array.shape, dim) for x in blocks for dim in x.visible_dims]
     whole = [(block, dim) for block, array, dim in dims if block[dim] >= array[dim]]
+    # A dimension that a block covers whole may have to stay so, and most often the last one.
     yield refs, {block[dim] for block, dim in whole}
     yield refs, {block[dim] for block, dim in whole if dim == len(block) - 1}
     yield refs, set()

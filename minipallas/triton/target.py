@@ -94,7 +94,8 @@ class TritonTarget(Gpu):
         room = 4 * capabilities.REGISTERS
         loops = functools.partial(loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports)
         aliases = functools.partial(separate_stale_inputs, over_reads=self.ports)
-        outputs = functools.partial(give_scratch_to_outputs, programs=_possible_programs)
+        programs = functools.partial(limits.programs_with_room, target=self)
+        outputs = functools.partial(give_scratch_to_outputs, programs=programs)
         return [
             Check(limits.check_call),
             Pass("outputs", outputs, when=lambda kernel: self.ports),
@@ -192,12 +193,6 @@ class TritonTarget(Gpu):
             num_warps=tuning.num_warps(kernel, self),
             num_stages=tuning.num_stages(kernel, self),
         )
-
-
-def _possible_programs(kernel: Kernel) -> int:
-    """How many it would have, or 0 if there is no room for the scratch of so many."""
-    ordered = ordering.order_axes(kernel)
-    return math.prod(LaunchGrid.of(ordered).shape) if limits.scratch_fits(ordered) else 0
 
 
 @functools.cache

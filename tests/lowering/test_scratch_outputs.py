@@ -1,8 +1,10 @@
 """An output that a kernel uses as scratch ends as it would in order, with programs run together."""
 
+import functools
 import random
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -118,3 +120,38 @@ def test_each_member_of_a_batch_gets_its_own_area():
     program = Program((3, 2), moving=[], fresh=[1])
     areas, _ = jax.vmap(program.call(interpret="triton"))(np.stack([program.x, 0 * program.x]))
     assert_array_equal(areas, [program.expected()[0], 0 * areas[1]])
+
+
+def with_an_area(steps, shape, scoped_rows=8):
+    """It sets the area a slice at a time, and passes one of those through `run_scoped` memory."""
+
+    def kernel(area, o_ref):
+        @pl.loop(0, shape[0])
+        def _(i):
+            area[i] = jnp.full(shape[1:], i + pl.program_id(0))
+
+        @functools.partial(pl.run_scoped, scoped=pltpu.VMEM((scoped_rows, 128), np.int32))
+        def _(scoped):
+            row = pl.program_id(0) % scoped_rows
+            scoped[row] = jnp.full(128, area[0].max())
+            o_ref[...] = scoped[row]
+
+    specs = [pl.BlockSpec(), pl.BlockSpec((128,), lambda i: (i,))]
+    shapes = [i32(*shape), i32(128 * steps)]
+    options = {"out_specs": specs, "compiler_params": pltpu.CompilerParams()}
+    return pl.pallas_call(kernel, shapes, grid=(steps,), **options)
+
+
+@pytest.mark.parametrize(
+    "call, stays_in_order",
+    [
+        (with_an_area(4096, (8, 128)), False),
+        (with_an_area(4096, (2048, 128)), True),
+        (with_an_area(8192, (8, 128), scoped_rows=2048), True),
+        (with_an_area(2, (33, 5, 5, 257)), True),  # Rounded up, it is too large for one tensor.
+    ],
+)
+def test_a_gpu_gives_scratch_only_where_there_is_room(call, stays_in_order):
+    (result,) = pl.check(call, targets="triton").results
+    assert not result.problems
+    assert ("in order" in (result.schedule or "")) == stays_in_order

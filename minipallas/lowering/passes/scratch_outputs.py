@@ -28,7 +28,7 @@ _MOST_ELEMENTS = 1 << 18  # A block is copied as one value.
 
 
 def give_scratch_to_outputs(kernel: Kernel, programs: Callable[[Kernel], float]) -> Kernel:
-    """Only if more `programs` can then run together."""
+    """`programs` counts those that can run together. Unless that grows, the kernel is kept."""
     read = all_read(kernel.body)
     outputs = [x for x in kernel.outputs if x.ref in read and x.alias is None and x.is_windowed]
     if not outputs or 0 in kernel.sizes or kernel.communicates:
@@ -43,14 +43,15 @@ def give_scratch_to_outputs(kernel: Kernel, programs: Callable[[Kernel], float])
 
 
 def _is_started_afresh(footprints: Footprints, output: Buffer, stay: Sequence[int]) -> bool:
-    """Whether it is, at each index of the first axis of its `stay`. That axis is the one gained."""
+    """Whether each index of the first axis of `stay` fills the block, and reads only its own."""
     uses, sizes = footprints.through(output.ref), footprints.kernel.sizes
     is_plain = all(x.op and x.op.has(Trait.ACCESS) and not x.op.has(Trait.ATOMIC) for x in uses)
     if not stay or not is_plain or any(sizes[axis] is None for axis in stay):
         return False
     reads = without_repeats([use for use in uses if use.reads])
-    return is_filled(footprints, footprints.whole_block(output.ref), stay[1:]) and all(
-        is_written_first(footprints, read, stay[1:]) for read in reads
+    within_a_program = stay[1:]
+    return is_filled(footprints, footprints.whole_block(output.ref), within_a_program) and all(
+        is_written_first(footprints, read, within_a_program) for read in reads
     )
 
 
@@ -71,7 +72,9 @@ def _with_scratch(kernel: Kernel, stays: dict[Buffer, list[int]]) -> Kernel:
 
 @contextlib.contextmanager
 def _at_last_step(rewriter: Rewriter, axis: int) -> Iterator[None]:
-    last = rewriter.constant((rewriter.kernel.sizes[axis] or 0) - 1, np.int32)
+    size = rewriter.kernel.sizes[axis]
+    assert size is not None
+    last = rewriter.constant(size - 1, np.int32)
     is_last = rewriter.apply(lax.eq, rewriter.grid_query("program_id", axis), last)
     with rewriter.region() as otherwise:
         pass

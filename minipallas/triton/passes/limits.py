@@ -13,9 +13,13 @@ from .. import capabilities
 from ..builder import padded
 from ..grid import MOST_ON_X, LaunchGrid
 from ..hardware import Gpu
+from .ordering import order_axes
+from .scratch import hoist_allocations
 
 SCRATCH_MEMORY = "scratch memory"
 _MOST_SCRATCH_BYTES = 1 << 32
+# Scratch is modest up to this many bytes, or this many times those of the call's arrays.
+_MODEST_BYTES, _MODEST_SHARE = 1 << 26, 8
 
 
 def check_call(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
@@ -63,8 +67,8 @@ def check_sizes(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
                 location=op.location,
             )
             break
-    if not scratch_fits(kernel):
-        programs, each = _scratch_of(kernel)
+    programs, each = _scratch_of(kernel)
+    if programs * each > _MOST_SCRATCH_BYTES:
         yield errors.MemoryLimitError(
             target=target.label,
             limit=f"{_MOST_SCRATCH_BYTES >> 30} GiB",
@@ -76,8 +80,12 @@ def check_sizes(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
         )
 
 
-def scratch_fits(kernel: Kernel) -> bool:
-    return math.prod(_scratch_of(kernel)) <= _MOST_SCRATCH_BYTES
+def programs_with_room(kernel: Kernel, target: Gpu) -> int:
+    """How many it would have, or 0 if it is past a limit or their scratch is not modest."""
+    kernel = hoist_allocations(order_axes(kernel))
+    programs, each = _scratch_of(kernel)
+    is_modest = programs * each <= max(_MODEST_BYTES, _MODEST_SHARE * kernel.total_bytes)
+    return programs if is_modest and not any(check_sizes(kernel, target)) else 0
 
 
 def _scratch_of(kernel: Kernel) -> tuple[int, int]:
