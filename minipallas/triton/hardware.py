@@ -11,10 +11,15 @@ from . import capabilities
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gpu(Target):
-    """`capability` is CUDA's compute capability, such as 90, or `capabilities.ROCM`."""
+    """
+    Attributes:
+        capability: CUDA's compute capability, such as 90, or `capabilities.ROCM`.
+        ports: whether the kernel at hand was written for a TPU.
+    """
 
     capability: int
     own_shared_memory: int | None = dataclasses.field(default=None, kw_only=True)
+    ports: bool = dataclasses.field(default=False, kw_only=True)
 
     memories = ("shared",)
 

@@ -46,14 +46,9 @@ from .signature import Signature
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TritonTarget(Gpu):
-    """
-    Attributes:
-        runs_ptx: whether a simulated kernel is compiled first.
-        ports: whether the kernel at hand was written for a TPU.
-    """
+    """`runs_ptx` says whether a simulated kernel is compiled first."""
 
     runs_ptx: bool = False
-    ports: bool = False
 
     exports_symbolic_shapes = False
 

@@ -17,6 +17,8 @@ _USUAL_WARPS = 4
 _MOST_THREADS = 1024
 # Code grows with the elements that each thread holds, and compile time with their square.
 _MOST_ELEMENTS_PER_WARP = 32 * 256
+# The same, summed over all ops. Nobody has chosen a ported kernel's blocks with that in mind.
+_MOST_RESULTS_PER_WARP = 32 * 8192
 # What the loops over a grid carry stays in registers. This is a quarter of each thread's.
 _MOST_CARRIED_BYTES_PER_WARP = 32 * 64 * 4
 # More warps would leave each thread too few registers for a tensor core's accumulator.
@@ -46,6 +48,10 @@ def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
     if any(_changes_threads(op) and padded_bytes(op.result) > target.shared_memory for op in ops):
         most = _USUAL_WARPS  # Each moves 32 KiB through shared memory at a time.
     wanted = largest // _MOST_ELEMENTS_PER_WARP
+    if target.ports:
+        computed = (op.result for op in ops if op.has(Trait.ELEMENTWISE))
+        results = sum(math.prod(padded(value.shape)) for value in computed)
+        wanted = max(wanted, padded_size(results // _MOST_RESULTS_PER_WARP))
     if kernel.ordered_axes:
         loops = (op for op in ops if op.has(Trait.LOOP))
         carried = max((sum(map(padded_bytes, op.results)) for op in loops), default=0)

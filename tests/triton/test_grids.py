@@ -98,6 +98,19 @@ def test_a_very_large_value_gets_more_warps():
     assert payload_of(lower_for("sm90", on_values(jnp.exp), x[:64])).num_warps == 4
 
 
+@pytest.mark.parametrize("params, warps", [(pltpu.CompilerParams(), 32), (None, 8)])
+def test_a_long_ported_kernel_gets_more_warps(params, warps):
+    def kernel(x_ref, o_ref):
+        x = x_ref[...]
+        for _ in range(50):
+            x = x * x + 1
+        o_ref[...] = x
+
+    x = np.ones((256, 256), np.float32)
+    call = pl.pallas_call(kernel, x, compiler_params=params)
+    assert payload_of(lower_for("sm90", call, x)).num_warps == warps
+
+
 X = np.arange(64, dtype=np.float32).reshape(4, 16)
 
 
