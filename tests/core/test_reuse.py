@@ -20,7 +20,7 @@ from minipallas import triton as plt
 from minipallas.core import reuse
 from minipallas.core.fingerprint import CONSTANT_BYTES_LIMIT, fingerprint
 from minipallas.core.launch import OBSERVERS, Observer
-from tests.helpers import copy_kernel, elementwise, every_mode, f32, ramp
+from tests.helpers import copy_kernel, elementwise, every_mode, f32, ramp, sampled
 
 X = ramp(8, 128)
 OFFSET = 0.0
@@ -147,7 +147,7 @@ STEPS = [
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed",), sampled([(seed,) for seed in range(3)], 1))
 def test_kernels_that_differ_in_one_choice(seed, compiled):
     """A random walk through kernels: each gives the bits that it gives with no reuse."""
     rng, x = random.Random(seed), jnp.arange(1, 9, dtype=jnp.bfloat16).reshape(4, 2)

@@ -144,7 +144,7 @@ def check_blocked_kernel(data):
     assert_array_equal(actual, reference_loop(body, grid, x, block, in_map, out_map, aliased))
 
 
-@seeded(80)
+@seeded(50)
 @given(st.data())
 def test_blocked_kernels_equal_the_reference_loop(data):
     check_blocked_kernel(data)

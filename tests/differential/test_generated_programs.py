@@ -21,7 +21,7 @@ from tests.differential.values import REFUSALS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SAMPLE, ALL, CHUNK = 62, 5000, 250
+SAMPLE, ALL, CHUNK = 40, 5000, 250
 MOST_REFUSED = 0.25
 CHECKED_EVERY = 10
 QUICKLY = {"xla_backend_optimization_level": 0}

@@ -12,6 +12,7 @@ from jax import lax
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas.tools.probes import as_kernel
+from tests.helpers import sampled
 
 MODES = [True, "mosaic", "triton"]
 Preset = lax.DotAlgorithmPreset
@@ -203,8 +204,9 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("source", "tolerance"), CASES, ids=[source for source, _ in CASES])
+@pytest.mark.parametrize(
+    ("source", "tolerance", "mode"), sampled([(*x, mode) for x in CASES for mode in MODES], 140)
+)
 def test_a_parameter_is_honoured_or_refused(source, tolerance, mode):
     fn = eval(f"lambda {', '.join(NAMES)}: jax.tree.leaves(({source}))", SCOPE)
     call = as_kernel(fn, interpret=mode)

@@ -104,9 +104,10 @@ def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("rule", "words"),
     [
-        (
+        pytest.param(
             lowering.expand("round", lambda x: jnp.floor(x + 0.5), dtypes="float32"),
             "wrong in the simulator: for -?[0-9.]+ it gives",
+            marks=pytest.mark.exhaustive,
         ),
         (
             lowering.expand("expm1", lambda x: jnp.exp(x) - 1, dtypes="float32"),

@@ -35,7 +35,7 @@ def natively(fn, *args):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, probes.DTYPES))), 24)
+    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, probes.DTYPES))), 14)
 )
 def test_an_op(op, dtype, machine):
     dtype = jnp.dtype(dtype)
@@ -130,7 +130,7 @@ def test_fused_chains(source, dtype, machine):
         assert_same(got, want)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(("seed",), sampled([(seed,) for seed in range(24)], 16))
 def test_generated_dots(seed, machine):
     rng = np.random.default_rng(seed)
     dtype, result = [

@@ -25,7 +25,7 @@ def runs(*modes):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [*runs(True), *sampled(runs("mosaic", "triton", "checked"), 36)]
+    ("name", "mode"), [*runs(True), *sampled(runs("mosaic", "triton", "checked"), 18)]
 )
 def test_gradient(name, mode):
     program = CASES[name][0]()

@@ -126,7 +126,12 @@ def test_the_hessian_where_the_cotangent_is_zero():
 
 
 @pytest.mark.parametrize(
-    "name", ["state_with_padding", "loop_with_bounds_from_the_grid", "sums_in_scratch"]
+    "name",
+    [
+        "state_with_padding",
+        pytest.param("loop_with_bounds_from_the_grid", marks=pytest.mark.exhaustive),
+        pytest.param("sums_in_scratch", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_the_second_derivative_of(name):
     program = CASES[name][0]()
