@@ -203,9 +203,13 @@ REFUSED = {
     "lax.dot(x, y.T, reduction_order='linear')": "cannot honour reduction_order",
 }
 
+RUNS = [(*case, mode) for case in CASES for mode in MODES]
+REFUSED_RUNS = [run for run in RUNS if run[0] in REFUSED]
+
 
 @pytest.mark.parametrize(
-    ("source", "tolerance", "mode"), sampled([(*x, mode) for x in CASES for mode in MODES], 140)
+    ("source", "tolerance", "mode"),
+    [*REFUSED_RUNS, *sampled([run for run in RUNS if run not in REFUSED_RUNS], 134)],
 )
 def test_a_parameter_is_honoured_or_refused(source, tolerance, mode):
     fn = eval(f"lambda {', '.join(NAMES)}: jax.tree.leaves(({source}))", SCOPE)

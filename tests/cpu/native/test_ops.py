@@ -130,7 +130,7 @@ def test_fused_chains(source, dtype, machine):
         assert_same(got, want)
 
 
-@pytest.mark.parametrize(("seed",), sampled([(seed,) for seed in range(24)], 16))
+@pytest.mark.parametrize("seed", range(24))
 def test_generated_dots(seed, machine):
     rng = np.random.default_rng(seed)
     dtype, result = [

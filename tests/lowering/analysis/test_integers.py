@@ -19,7 +19,7 @@ def within(numbers, bounds):
     return all(bounds[0] <= x <= bounds[1] for x in np.asarray(numbers, object).flat)
 
 
-@seed_ranges(50)
+@seed_ranges(50, chunks=17)
 def test_facts_hold_before_and_after_simplification(seeds):
     counts = collections.Counter()
 
@@ -80,7 +80,7 @@ class FormChecker:
         return value.producer and value.producer.name in ("load", "num_programs")
 
 
-@seed_ranges(50)
+@seed_ranges(50, chunks=17)
 @pytest.mark.parametrize("shallow", [False, True])
 def test_a_form_evaluates_to_its_value(seeds, shallow):
     counts = collections.Counter()
@@ -95,7 +95,7 @@ def test_a_form_evaluates_to_its_value(seeds, shallow):
     assert counts["opaque"] < counts["all"] * (0.8 if shallow else 0.35)
 
 
-@seed_ranges(50)
+@seed_ranges(50, chunks=17)
 def test_true_assumptions_give_true_bounds(seeds):
     counts = collections.Counter()
     for seed in seeds:
