@@ -176,9 +176,10 @@ def register_ref_subclasses(aval: type, view: type) -> None:
     ad_util.aval_zeros_likers[aval] = ad_util.aval_zeros_likers[AbstractRef]
     # A view is a pytree to jit and to control flow, but a leaf to `jax.tree.map`.
     tree_util.tracing_registry.register_dataclass_node(view, ["ref", "transforms"], [])
-    tree_util._registry[view] = tree_util._RegistryEntry(
-        lambda x: ((x.ref, x.transforms), None), lambda _, children: view(*children)
-    )
+    if hasattr(tree_util, "_registry"):  # Up to 0.12.1, JAX keeps a second registry in Python.
+        tree_util._registry[view] = tree_util._RegistryEntry(
+            lambda x: ((x.ref, x.transforms), None), lambda _, children: view(*children)
+        )
 
 
 def print_as_indexing(primitive: Primitive) -> None:
