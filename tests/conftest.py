@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):  # 
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.pop("MINIPALLAS_INTERPRET", None)
+os.environ.setdefault("MINIPALLAS_KERNEL_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -129,10 +129,11 @@ def _environment_mode() -> Mode | None:
 
 def over_reads() -> OverReads:
     """What `force_interpret` has chosen, or else the environment."""
-    return _over_reads.value or _choice_in_environment(_OVER_READS_VARIABLE, _OVER_READS)
+    return _over_reads.value or choice_in_environment(_OVER_READS_VARIABLE, _OVER_READS)
 
 
-def _choice_in_environment(variable: str, words: tuple[str, str]) -> Any:
+def choice_in_environment(variable: str, words: tuple[str, str]) -> Any:
+    """Which of `words` the variable holds, or None if it is not set."""
     word = os.environ.get(variable, "").strip().lower() or None
     return _parse_choice(word, words, "the environment", variable)
 
@@ -163,7 +164,7 @@ def force_interpret(
 
 def cpu_path() -> CpuPath:
     """What `force_cpu_path` has chosen, or else the environment."""
-    return _cpu_path.value or _choice_in_environment(_CPU_PATH_VARIABLE, _CPU_PATHS)
+    return _cpu_path.value or choice_in_environment(_CPU_PATH_VARIABLE, _CPU_PATHS)
 
 
 def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:

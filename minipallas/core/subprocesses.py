@@ -49,16 +49,16 @@ def has_compiler(platform: str) -> bool:
 def start_python(
     arguments: Sequence[str],
     log: IO[bytes],
-    environment: Mapping[str, str] | None = None,
+    environment: Mapping[str, str | None] | None = None,
     descriptors: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
-    """Starts this Python offline, with its output in `log`."""
+    """Starts this Python offline, with its output in `log`. None in `environment` unsets a name."""
     paths = os.pathsep.join(path or os.getcwd() for path in sys.path)
-    variables = {**os.environ, **OFFLINE_ENVIRONMENT, "PYTHONPATH": paths, **(environment or {})}
-    variables.pop("MINIPALLAS_INTERPRET", None)
+    own = {**OFFLINE_ENVIRONMENT, "PYTHONPATH": paths, "MINIPALLAS_INTERPRET": None}
+    variables = {**os.environ, **own, **(environment or {})}
     process = subprocess.Popen(
         [sys.executable, "-P", *arguments],
-        env=variables,
+        env={name: value for name, value in variables.items() if value is not None},
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
@@ -102,16 +102,18 @@ class Failures:
             target=self._target, outcome=outcome, remedy=remedy, location=self._location
         )
 
-    def missing(self) -> CompilerError:
-        remedy = 'Install the compilers: pip install ".[compilers]" in a checkout of minipallas.'
-        return self.other("is not installed", remedy)
+    def missing(self, extra: str, outcome: str = "is not installed") -> CompilerError:
+        remedy = f'Install the extra {extra}: pip install ".[{extra}]" in a checkout of minipallas.'
+        return self.other(outcome, remedy)
 
     def silent(self, timeout: float, remedy: str) -> CompilerError:
         return self.other(f"gave no answer in {timeout:g} s", remedy)
 
     def crashed(self, status: int, output: str) -> CompilerError:
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        fatal = re.search(r"(?m)^(F\d{4} .*|.*(Check failed|LLVM ERROR|Error:).*)$", output)
+        fatal = re.search(
+            r"(?m)^(F\d{4} .*|.*(Check failed|LLVM ERROR|Assertion|[Ee]rror:).*)$", output
+        )
         return self.other(f"crashed ({how}): {summary(fatal[0] if fatal else '')}", _REPORT)
 
     def refused(self, complaint: str) -> CompilerError:

@@ -86,6 +86,10 @@ class Target:
         """Itself, held to code that XLA can store, partition and run on any platform."""
         return self
 
+    def for_reading(self) -> Target:
+        """Itself, held to a lowered call that carries the kernel's IR, for a tool to read."""
+        return self
+
     def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:
         """The target to try first, once the shared stages have shown what the kernel does."""
         return self

@@ -14,11 +14,10 @@ from typing import Any
 from ..core.errors import MinipallasError, ToolError
 from ..core.launch import Launch
 from ..core.settings import ENVIRONMENT_VARIABLE, forced_mode, rule_overlay
-from ..core.subprocesses import Failures, has_compiler
 from ..lowering.table import Overlay
 from ..lowering.target import Target
+from . import compilers, staging
 from . import migrate as migration
-from . import staging
 from .accuracy import Tolerance
 from .check import Report, Result, check_launch, identity
 from .disguise import process_as_chip
@@ -27,7 +26,7 @@ from .programs import as_program, parse_python, run_file, source_files
 from .rules_file import RulesFile
 from .runs import Run, runs_of
 from .scripts import Recording, Script, files_to_try, has_no_kernels
-from .targets import chosen_targets, default_names, get_target, platform_of
+from .targets import chosen_targets, default_names, get_target
 from .text import plural, tool_error
 from .workbench.diff import compare_script
 from .workbench.explain import Explanation, Listing
@@ -105,7 +104,7 @@ def check(options: Namespace, rules: RulesFile) -> int:
                 continue
             seen.add(key)
             results.append(check_launch(launch, name, target, timeout))
-            if timeout and platform_of(target) != "rocm" and not has_compiler(platform_of(target)):
+            if timeout and not compilers.is_installed(target):
                 lacking.add(name)
         failure = recording.failure
         if failure is not None and str(failure) not in map(str, Report(tuple(results)).problems):
@@ -128,8 +127,8 @@ def profile(options: Namespace, rules: RulesFile) -> int:
         for launch, _, target in _pairs(options, _complete(recording), targets):
             arrays = {n: x for n, x in enumerate(recording.inputs.get(launch, ())) if is_table(x)}
             timeout = options.timeout if options.compile else None
-            if timeout and not has_compiler(platform_of(target)):
-                raise Failures(target.label, launch.location).missing()
+            if timeout:
+                compilers.require_installed(target, launch.location)
             try:
                 profiles.append(profile_call(Call(launch, 1, arrays), target, timeout))
             except MinipallasError as refusal:

@@ -1,4 +1,4 @@
-"""The subprocess of `compilers.compile_module`: `python -m ... JOB ANSWER`.
+"""The subprocess of `compilers.compile_module`, for libtpu: `python -m ... JOB ANSWER`.
 
 It writes the compiler's complaint to ANSWER, or nothing if the module compiled.
 """
@@ -16,7 +16,6 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from ..triton.offline import COMPILER_OPTIONS, offline_gpu
 from .compilers import Job
 
 _TOPOLOGIES = {
@@ -28,33 +27,26 @@ _TOPOLOGIES = {
 }
 
 
-def offline_devices(platform: str, chip: Any) -> list[Any]:
-    """Devices that JAX can compile for, though they are not there."""
-    if platform == "tpu":
-        return list(topologies.get_topology_desc(_TOPOLOGIES[chip], "tpu").devices)
-    if platform == "cpu":
+def offline_devices(chip: str | None) -> list[Any]:
+    """The TPUs that JAX can compile for though they are not there, or with no `chip` the CPU."""
+    if chip is None:
         return jax.devices("cpu")
-    return [offline_gpu(chip)]
+    return list(topologies.get_topology_desc(_TOPOLOGIES[chip], "tpu").devices)
 
 
 def compile_job(job: Job) -> None:
-    devices = offline_devices(job.platform, job.chip)
+    devices = offline_devices(job.chip)
     fn: Any = job.module.call
     sharding: Any = jax.sharding.SingleDeviceSharding(devices[0])
-    if job.platform == "tpu" and job.mesh:
+    if job.chip and job.mesh:
         # The kernel has its mesh's shape built in; the compiler needs only some other devices.
         count = min(math.prod(size for _, size in job.mesh), len(devices))
         mesh = jax.sharding.Mesh(np.array(devices[:count]), ("devices",))
         sharding = jax.NamedSharding(mesh, jax.P())
         fn = jax.shard_map(fn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    options: dict[str, Any] = {}
-    if job.platform == "cuda":
-        options = dict(COMPILER_OPTIONS)
-        if job.dump:
-            options |= {"xla_dump_to": job.dump, "xla_dump_emitter_re": "ptx"}
     with jax.enable_x64(job.module.needs_x64):
         args = [x.update(sharding=sharding) for x in job.module.arguments]
-        jax.jit(fn, out_shardings=sharding).lower(*args).compile(options)
+        jax.jit(fn, out_shardings=sharding).lower(*args).compile()
 
 
 def main(job: str, answer: str) -> None:

@@ -1,20 +1,21 @@
-"""Runs libtpu or XLA's CUDA plugin with no chip, in a subprocess that may crash or hang."""
+"""Runs a vendor's compiler with no chip, in a subprocess that may crash or hang."""
 
 from __future__ import annotations
 
 import dataclasses
 import pickle
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..core.location import Location
 from ..core.subprocesses import DEFAULT_TIMEOUT, Failures, has_compiler, start_python, stop
 from ..lowering.target import Target
+from ..mosaic.hardware import Tpu
+from ..triton.compilers import Compiled, Request, compiler_for
+from ..triton.hardware import Gpu
 from .modules import Module
 from .out_of_memory import out_of_memory
 from .targets import platform_of
@@ -22,17 +23,26 @@ from .targets import platform_of
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """`chip` is a TPU's name or a GPU's compute capability."""
+    """`chip` is a TPU's name, or None for the CPU."""
 
     module: Module
-    platform: str
-    chip: Any
+    chip: str | None
     mesh: Sequence[tuple[Hashable, int]] = ()
-    dump: str | None = None
 
 
 def is_installed(target: Target) -> bool:
+    if isinstance(target, Gpu):
+        return compiler_for(target).is_installed(target)
     return has_compiler(platform_of(target))
+
+
+def require_installed(target: Target, location: Location | None) -> None:
+    """Raises a `CompilerError`, which says what to install, unless `target` can be compiled for."""
+    if not is_installed(target):
+        failures = Failures(target.label, location)
+        if isinstance(target, Gpu):
+            raise compiler_for(target).missing(target, failures)
+        raise failures.missing("tpu-compiler")
 
 
 def run_python(
@@ -58,24 +68,21 @@ def compile_module(
     mesh: Sequence[tuple[Hashable, int]] = (),
     timeout: float = DEFAULT_TIMEOUT,
     count: bool = False,
-    keep_ptx: Path | None = None,
     location: Location | None = None,
 ) -> int | None:
     """Raises a `CompilerError` or a `MemoryLimitError` unless the module compiles.
 
-    With `count`, returns the kernel's number of TPU bundles or PTX instructions. Then the PTX
-    can be kept in a file.
+    With `count`, returns the kernel's number of TPU bundles or GPU instructions.
     """
-    failures, platform = Failures(target.label, location), platform_of(target)
-    if platform == "rocm":
-        raise failures.other("cannot run without the GPU", "Check for ROCm without compiling.")
-    if not is_installed(target):
-        raise failures.missing()
-    info = getattr(target, "info", None)
-    chip = str(info.chip_version) if info else getattr(target, "capability", None)
+    if isinstance(target, Gpu):
+        kernels = compile_for_gpu(module, target, location, timeout)
+        return sum(kernel.instructions for kernel in kernels) if count else None
+    require_installed(target, location)
+    failures = Failures(target.label, location)
+    chip = str(target.info.chip_version) if isinstance(target, Tpu) else None
     with tempfile.TemporaryDirectory() as folder:
         job, answer = Path(folder, "job"), Path(folder, "answer")
-        job.write_bytes(pickle.dumps(Job(module, platform, chip, mesh, folder if count else None)))
+        job.write_bytes(pickle.dumps(Job(module, chip, mesh)))
         dumps = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
         status, output = run_python(
             ["-m", f"{__package__}.compile_worker", str(job), str(answer)],
@@ -88,17 +95,18 @@ def compile_module(
             raise failures.crashed(status, output)
         if complaint := answer.read_text(encoding="utf-8"):
             raise out_of_memory(complaint, target, location) or failures.refused(complaint)
-        if keep_ptx is not None:
-            shutil.copy(
-                max(Path(folder).glob("*.ptx"), key=lambda ptx: ptx.stat().st_size), keep_ptx
-            )
-        return _device_code(Path(folder), platform) if count else None
+        return _bundles(Path(folder)) if count else None
 
 
-def _device_code(dump: Path, platform: str) -> int:
-    if platform == "cuda":
-        statements = (line.strip() for ptx in dump.glob("*.ptx") for line in ptx.open())
-        return sum(";" in line and not line.startswith((".", "//")) for line in statements)
+def compile_for_gpu(
+    module: Module, gpu: Gpu, location: Location | None, timeout: float
+) -> list[Compiled]:
+    """Each kernel that the module calls."""
+    compiler = compiler_for(gpu)
+    return [compiler.compile(Request(call, gpu, location, timeout)) for call in module.gpu_calls()]
+
+
+def _bundles(dump: Path) -> int:
     total = 0
     for report in dump.glob("*schedule-analysis_final_bundles.txt"):
         text = report.read_text(errors="replace")

@@ -17,6 +17,7 @@ from ..core import compat, hostcall
 from ..core.launch import Launch, call_p
 from ..lowering.ir import ArrayType
 from ..lowering.target import Target
+from ..triton.payload import CustomCall
 from .probes import DTYPES
 from .targets import needs_x64, operand_types, platform_of, retarget
 
@@ -45,7 +46,7 @@ class Module:
 
     @classmethod
     def of(cls, launch: Launch, target: Target) -> Module:
-        launch = retarget(launch, target)
+        launch = retarget(launch, target.for_reading())
         inputs = operand_types(launch)
         # Outside its shard_map, a result no longer varies over the mesh.
         plain = [compat.ShapedArray(x.aval.shape, x.aval.dtype) for x in launch.outputs]
@@ -90,6 +91,12 @@ class Module:
             results = jax.jit(functools.partial(self.call, simulate=True, ptx_of=ptx_of))(*arrays)
             return [np.asarray(result) for result in results]
 
+    def gpu_calls(self) -> list[CustomCall]:
+        """Its calls of Triton kernels."""
+        with compat.new_mlir_context():
+            module = ir.Module.parse(self.text)
+            return list(map(_gpu_call, _kernel_calls(module)))
+
     def kernel_ops(self) -> list[str]:
         """The name of each op in the kernel's own MLIR."""
         from ..mosaic import bindings as mosaic
@@ -103,7 +110,7 @@ class Module:
         for each in payloads:
             is_mosaic = isinstance(each, str)
             with (mosaic if is_mosaic else triton).new_context():
-                kernel = payload.decode(each) if is_mosaic else ir.Module.parse(each.bytecode)
+                kernel = payload.decode(each) if is_mosaic else ir.Module.parse(each.text)
                 names += [op.name for op in _walk(kernel.operation)][1:]
         return names
 
@@ -125,44 +132,54 @@ def _kernel_calls(module: Any) -> Iterator[Any]:
 
 
 def _payload(op: Any) -> Any:
-    from ..triton.payload import Payload
+    from ..triton.compilers.xla import payload_in
 
     if op.attributes["call_target_name"].value == "tpu_custom_call":
         return op.attributes["backend_config"].value
     key = "mhlo.backend_config" if "mhlo.backend_config" in op.attributes else "backend_config"
-    return Payload.from_backend_config(ir.DictAttr(op.attributes[key]))
+    return payload_in(ir.DictAttr(op.attributes[key]))
 
 
-def _simulate_in_place(ctx: Any, op: Any, ptx_of: Any) -> None:
+def _array_types(values: Sequence[Any]) -> tuple[ArrayType, ...]:
+    dtypes = {str(compat.dtype_to_ir_type(dtype)): dtype for dtype in DTYPES}
+    return tuple(ArrayType(tuple(x.type.shape), dtypes[str(x.type.element_type)]) for x in values)
+
+
+def _aliases(op: Any) -> dict[int, int]:
     from jaxlib.mlir.dialects import stablehlo
 
-    from ..mosaic import simulator as mosaic
-    from ..triton import simulator as triton
-    from ..triton.payload import CustomCall
-    from ..triton.ptx.call import runner
-
-    dtypes = {str(compat.dtype_to_ir_type(dtype)): dtype for dtype in DTYPES}
-
-    def aval(value: Any) -> Any:
-        return compat.ShapedArray(tuple(value.type.shape), dtypes[str(value.type.element_type)])
-
-    payload, results = _payload(op), list(map(aval, op.results))
     has_aliases = "output_operand_aliases" in op.attributes
     declared = op.attributes["output_operand_aliases"] if has_aliases else ()
-    aliases = {
+    return {
         alias.operand_index: (alias.output_tuple_indices or [0])[0]
         for alias in map(stablehlo.OutputOperandAlias, declared)
     }
-    operands = list(map(aval, op.operands))
+
+
+def _gpu_call(op: Any) -> CustomCall:
+    types = _array_types(op.operands), _array_types(op.results)
+    has_effect = "has_side_effect" in op.attributes and op.attributes["has_side_effect"].value
+    return CustomCall(_payload(op), *types, tuple(_aliases(op).items()), has_effect)
+
+
+def _simulate_in_place(ctx: Any, op: Any, ptx_of: Any) -> None:
+    from ..mosaic import simulator as mosaic
+    from ..triton import simulator as triton
+    from ..triton.compilers import Request
+    from ..triton.ptx.call import runner
+
+    operands, results = (
+        [compat.ShapedArray(x.shape, x.dtype) for x in _array_types(values)]
+        for values in (op.operands, op.results)
+    )
+    payload, aliases = _payload(op), _aliases(op)
     simulator: Any = mosaic if isinstance(payload, str) else triton
 
     def run(*values: np.ndarray) -> list[np.ndarray]:
         return simulator.run(payload, values, results, aliases)
 
     if ptx_of is not None:
-        types = (tuple(ArrayType(x.shape, x.dtype) for x in xs) for xs in (operands, results))
-        call = CustomCall(payload, next(types), next(types), tuple(aliases.items()))
-        run = runner(call, ptx_of.capability, ptx_of.label)  # type: ignore[assignment]
+        run = runner(Request(_gpu_call(op), ptx_of))  # type: ignore[assignment]
 
     def simulated(*arrays: Any) -> list[Any]:
         return hostcall.host_call(run, arrays, results)

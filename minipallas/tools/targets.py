@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,8 @@ from ..lowering.backends import BACKENDS
 from ..lowering.ir import is_64_bit
 from ..lowering.table import Overlay
 from ..lowering.target import Target
+from ..triton.hardware import Gpu
+from .text import tool_error
 
 
 def named_targets() -> dict[str, Target]:
@@ -96,6 +99,23 @@ def platform_of(target: Target) -> str:
     if target.name == "triton":
         return "rocm" if getattr(target, "is_rocm", False) else "cuda"
     return {"mosaic": "tpu"}.get(target.name, "cpu")
+
+
+def require_upstream_backend(target: Target) -> None:
+    """Raises unless upstream Pallas, in the installed JAX, lowers kernels for `target`."""
+    if not target.is_chip:
+        raise tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
+    if target.name == "triton" and importlib.util.find_spec("jaxlib.triton") is None:
+        raise tool_error(
+            f"jax {jax.__version__}",
+            "has no Triton backend to compare with, as upstream has dropped it",
+            "Use --target tpu, or install jax 0.12.1 or older.",
+        )
+
+
+def as_upstream_compiles(target: Target) -> Target:
+    """`target`, with the compiler that upstream's kernels get: on a GPU, that is always XLA."""
+    return dataclasses.replace(target, compiler="xla") if isinstance(target, Gpu) else target
 
 
 def retarget(launch: Launch, target: Target, simulate: bool = False) -> Launch:

@@ -1,5 +1,7 @@
 """The Triton target's part of the language, usually imported as `plt`."""
 
+from typing import Any as _Any
+
 from ..core.access import (
     atomic_add,
     atomic_and,
@@ -28,7 +30,6 @@ from .language.primitives import (
     max_contiguous,
     store,
 )
-from .payload import CUSTOM_CALL_TARGET_NAME
 
 __all__ = [
     "CUSTOM_CALL_TARGET_NAME",
@@ -55,6 +56,15 @@ __all__ = [
     "store",
 ]
 
-__getattr__ = _module_getattr(
-    "plt", {"TritonCompilerParams": ("plt.CompilerParams", CompilerParams)}
-)
+_removed = _module_getattr("plt", {"TritonCompilerParams": ("plt.CompilerParams", CompilerParams)})
+
+CUSTOM_CALL_TARGET_NAME: str  # It depends on the compiler, so it is found when it is asked for.
+
+
+def __getattr__(name: str) -> _Any:
+    if name != "CUSTOM_CALL_TARGET_NAME":
+        return _removed(name)
+    from .compilers import compiler_for
+    from .target import current_target
+
+    return compiler_for(current_target()).call_target

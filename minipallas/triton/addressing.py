@@ -14,7 +14,8 @@ from ..core.specs import BlockDim, Blocked, Element, Squeezed
 from ..lowering.analysis.integers import bounds_of
 from ..lowering.ir.indexing import Gather, Index, Point
 from . import builder as b
-from .bindings import arith, tt
+from . import dialect as tt
+from .bindings import arith
 
 # The least and the greatest, which may be infinite.
 Bounds = tuple[float, float]
@@ -133,11 +134,11 @@ class Ref:
     def pointers(self, offset: Position, shape: Sequence[int]) -> b.Value:
         pointer = self.pointer
         if (uniform := offset.uniform(self.index_dtype)) is not None:
-            pointer = tt.addptr(pointer.type, pointer, uniform)
+            pointer = tt.addptr(pointer, uniform)
         pointer = b.broadcast(pointer, shape)
         if offset.tensor is None:
             return pointer
-        return tt.addptr(pointer.type, pointer, b.broadcast(offset.tensor, shape))
+        return tt.addptr(pointer, b.broadcast(offset.tensor, shape))
 
 
 def position_of(emitted: Any, source: Any, dtype: np.dtype) -> Position:
@@ -201,7 +202,7 @@ def _extent(dim: Any, size: int, index: Position) -> Extent:
 
 def pointer_type(dtype: np.dtype) -> Any:
     """A pointer to global memory, where a bool takes a byte."""
-    return tt.PointerType.get(b.element_type(b.INT8 if dtype == b.BOOL else dtype), 1)
+    return tt.pointer_to(b.element_type(b.INT8 if dtype == b.BOOL else dtype))
 
 
 def pointer_as(pointer: b.Value, dtype: np.dtype) -> b.Value:

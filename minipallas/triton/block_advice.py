@@ -7,7 +7,6 @@ the size of a block to shrink with that block.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 from ..lowering.ir import Kernel, Op, Value
@@ -28,13 +27,10 @@ def smaller_blocks(kernel: Kernel, target: Gpu) -> str | None:
     return None
 
 
-def blocks_for_shared_memory(kernel: Kernel, target: Gpu, complaint: str) -> str | None:
-    """A remedy for XLA's `complaint` of too little of it. Most of it holds dots' operands."""
-    if (found := re.search(r"Shared memory.*requested (\d+), available: (\d+)", complaint)) is None:
-        return None
-    requested, available = map(int, found.groups())
+def blocks_for_shared_memory(kernel: Kernel, needed: int, available: int) -> str | None:
+    """A remedy for a kernel that needs too many bytes of it, most of which hold dots' operands."""
     ops = list(kernel.body.walk())
-    room = sum(_operand_bytes(op, {}) for op in ops) * available / requested
+    room = sum(_operand_bytes(op, {}) for op in ops) * available / needed
     for refs, smaller in _shrinkings(kernel):
         if sum(_operand_bytes(op, smaller) for op in ops) < room:
             return _remedy(refs, smaller, "By the compiler's figure, these should fit")

@@ -3,7 +3,7 @@
 Triton's tensors have power-of-two sizes. A value of any other shape lives in the next larger
 tensor, and its extra lanes hold garbage. Elementwise ops ignore that. An emitter whose op lets
 lanes meet (a reduction, a dot, a reshape, an access to memory) masks them with `real_lanes`.
-Shapes passed to these builders are logical unless a name says otherwise.
+Shapes passed to these builders are logical unless a name says otherwise. `shape_of` is padded.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ..core.dtypes import is_float
-from .bindings import arith, ir, tt
+from . import dialect as tt
+from .bindings import arith, ir
 from .capabilities import OPAQUE_FLOAT8
+from .dialect import Value, element_of, shape_of
 
 Shape = Sequence[int]
-Value = Any  # An `ir.Value`, whose stubs differ between versions of jaxlib.
 
 BOOL, INT8, INT32, INT64 = map(np.dtype, (np.bool_, np.int8, np.int32, np.int64))
 
@@ -46,22 +47,11 @@ def element_type(dtype: np.dtype) -> Any:
 
 
 def shaped(element: ir.Type, shape: Shape) -> ir.Type:
-    return ir.RankedTensorType.get(padded(shape), element) if shape else element
+    return tt.tensor_or_scalar(element, padded(shape))
 
 
 def value_type(dtype: Any, shape: Shape) -> ir.Type:
     return shaped(element_type(dtype), shape)
-
-
-def shape_of(value: Value) -> tuple[int, ...]:
-    """The padded shape."""
-    type_ = value.type
-    return tuple(type_.shape) if isinstance(type_, ir.RankedTensorType) else ()
-
-
-def element_of(value: Value) -> Any:
-    type_ = value.type
-    return type_.element_type if isinstance(type_, ir.RankedTensorType) else type_
 
 
 def with_dtype(value: Value, dtype: Any) -> ir.Type:
@@ -97,14 +87,13 @@ def broadcast(value: Value, shape: Shape, dimensions: Iterable[int] | None = Non
     source, target = shape_of(value), padded(shape)
     if source == target:
         return value
-    type_ = shaped(element_of(value), target)
     if not source:
-        return tt.splat(type_, value)
+        return tt.splat(value, target)
     kept = set(range(len(target) - len(source), len(target)) if dimensions is None else dimensions)
     for axis in range(len(target)):
         if axis not in kept:
             value = tt.expand_dims(value, axis)
-    return value if shape_of(value) == target else tt.broadcast(type_, value)
+    return value if shape_of(value) == target else tt.broadcast(value, target)
 
 
 def reshape(value: Value, padded_shape: Shape) -> Value:
@@ -116,7 +105,7 @@ def reshape(value: Value, padded_shape: Shape) -> Value:
         return broadcast(value, padded_shape)
     if not padded_shape:
         return tt.unsplat(value)
-    return tt.reshape(shaped(element_of(value), padded_shape), value)
+    return tt.reshape(value, padded_shape)
 
 
 def transpose(value: Value, order: Iterable[int]) -> Value:
@@ -125,7 +114,7 @@ def transpose(value: Value, order: Iterable[int]) -> Value:
 
 
 def arange(size: int) -> Value:
-    return tt.make_range(value_type(INT32, [size]), 0, padded_size(size))
+    return tt.make_range(padded_size(size))
 
 
 def iota(shape: Shape, axis: int) -> Value:
@@ -159,11 +148,6 @@ def low_nibble(value: Value, dtype: np.dtype) -> Value:
 def bitcast(value: Value, dtype: np.dtype) -> Value:
     type_ = with_dtype(value, dtype)
     return value if type_ == value.type else tt.bitcast(type_, value)
-
-
-def join(first: Value, second: Value) -> Value:
-    """Stacks two tensors along a new last axis."""
-    return tt.join(shaped(element_of(first), (*shape_of(first), 2)), first, second)
 
 
 def broadcasting(build: Callable[[Value, Value], Value], x: Value | None, y: Value | None) -> Value:
@@ -210,17 +194,17 @@ Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 
 
 def reduce(values: Sequence[Value], axis: int, combine: Combine) -> list[Value]:
-    return _with_combiner(tt.ReduceOp(values, axis), values, combine, tt.reduce_return)
+    return _with_combiner(tt.reduce(values, axis), values, combine)
 
 
 def scan(values: Sequence[Value], axis: int, reverse: bool, combine: Combine) -> list[Value]:
-    return _with_combiner(tt.ScanOp(values, axis, reverse), values, combine, tt.scan_return)
+    return _with_combiner(tt.scan(values, axis, reverse), values, combine)
 
 
-def _with_combiner(op: Any, values: Sequence[Value], combine: Combine, finish: Any) -> list[Value]:
+def _with_combiner(op: Any, values: Sequence[Value], combine: Combine) -> list[Value]:
     types = [element_of(value) for value in values]
     block = op.regions[0].blocks.append(*types, *types)
     arguments = list(block.arguments)
     with ir.InsertionPoint(block):
-        finish(combine(arguments[: len(values)], arguments[len(values) :]))
+        tt.end_combiner(op, combine(arguments[: len(values)], arguments[len(values) :]))
     return list(op.results)

@@ -38,12 +38,12 @@ ENOUGH_PROGRAMS = 100
 ROCM = 0  # In place of a compute capability.
 # The generations on which the tests hold every cell against XLA's compiler.
 COMPILED = (80, 90, 100)
-OLDEST = 80
+OLDEST = 75
 
 
 def shared_memory(capability: int) -> int:
     """The bytes of shared memory that one program may use."""
-    kibibytes = {ROCM: 64, 80: 163, 87: 163, 90: 227}.get(capability, 99)
+    kibibytes = {ROCM: 64, 75: 64, 80: 163, 87: 163, 90: 227}.get(capability, 99)
     return 1024 * (227 if 100 <= capability < 120 else kibibytes)
 
 

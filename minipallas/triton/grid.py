@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from ..lowering.ir import Kernel
 from . import builder as b
-from .bindings import arith, tt
+from . import dialect as tt
+from .bindings import arith
 
 MOST_ON_X = 2**31 - 1
 MOST_ON_Y_AND_Z = 2**16 - 1

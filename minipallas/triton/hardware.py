@@ -15,11 +15,13 @@ class Gpu(Target):
     Attributes:
         capability: CUDA's compute capability, such as 90, or `capabilities.ROCM`.
         ports: whether the kernel at hand was written for a TPU.
+        compiler: "triton" or "xla". With None, the environment or JAX's version decides.
     """
 
     capability: int
     own_shared_memory: int | None = dataclasses.field(default=None, kw_only=True)
     ports: bool = dataclasses.field(default=False, kw_only=True)
+    compiler: str | None = dataclasses.field(default=None, kw_only=True)
 
     memories = ("shared",)
 

@@ -12,15 +12,15 @@ from ..core.location import Location
 from ..lowering.emission import emit_op
 from ..lowering.ir import Buffer, Kernel, Region, Value
 from . import builder as b
+from . import dialect as tt
 from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of, window
-from .bindings import arith, ir, scf, tt
+from .bindings import arith, ir, scf
 from .capabilities import NIBBLES
 from .grid import WORKER, LaunchGrid, unravel
 from .hardware import Gpu
+from .payload import ALIGNMENT
 from .signature import Signature
 from .visibility import barrier, expose, keep_in_order
-
-_ALIGNMENT = 16  # Bytes; XLA aligns every buffer at least this well.
 
 
 def function_name(kernel: Kernel) -> str:
@@ -36,14 +36,10 @@ def build_module(kernel: Kernel, signature: Signature, target: Gpu) -> ir.Module
     with context.location(kernel.location):
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            function_type = ir.TypeAttr.get(ir.FunctionType.get(types, []))
-            function = tt.FuncOp(function_name(kernel), function_type, sym_visibility="public")
-        aligned = {"tt.divisibility": ir.IntegerAttr.get(b.element_type(b.INT32), _ALIGNMENT)}
-        function.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(aligned)] * len(types))
-        entry = function.body.blocks.append(*types)
+            entry = tt.function(function_name(kernel), types, ALIGNMENT)
         with ir.InsertionPoint(entry):
             context.emit_kernel(list(entry.arguments))
-            tt.return_([])
+            tt.return_()
     return module
 
 

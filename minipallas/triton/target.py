@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import io
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ..core import hostcall, settings
-from ..core.errors import CompilerError, MemoryLimitError, MinipallasError
+from ..core.errors import MemoryLimitError, MinipallasError
 from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
@@ -30,6 +29,7 @@ from ..lowering.stages import Check, Legalise, Pass, Stage
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
+from .compilers import SHARED_MEMORY, Request, compiler_for, xla
 from .grid import LaunchGrid
 from .hardware import Gpu
 from .language.gpus import get_gpu_info
@@ -46,14 +46,22 @@ from .signature import Signature
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TritonTarget(Gpu):
-    """`runs_ptx` says whether a simulated kernel is compiled first."""
+    """
+    Attributes:
+        runs_ptx: whether a simulated kernel is compiled first.
+        keeps_ir: whether a lowered call carries the kernel's IR, whichever compiler it is for.
+    """
 
     runs_ptx: bool = False
+    keeps_ir: bool = False
 
     exports_symbolic_shapes = False
 
     def for_launch(self, launch: Launch) -> TritonTarget:
         return dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
+
+    def for_reading(self) -> TritonTarget:
+        return dataclasses.replace(self, keeps_ir=True)
 
     def for_kernel(self, launch: Launch, kernel: Kernel) -> TritonTarget:
         has_tables = launch.num_prefetch > bool(launch.origins) and kernel.compiler_params is None
@@ -68,12 +76,12 @@ class TritonTarget(Gpu):
     def better_remedy(self, problem: MinipallasError, kernel: Kernel) -> str | None:
         if isinstance(kernel.compiler_params, CompilerParams):
             return None
-        if isinstance(problem, CompilerError):
-            return blocks_for_shared_memory(kernel, self, problem.outcome)
-        is_too_large = isinstance(problem, MemoryLimitError)
-        if is_too_large and problem.memory != limits.SCRATCH_MEMORY:
-            return smaller_blocks(kernel, self)
-        return None
+        if not isinstance(problem, MemoryLimitError) or problem.memory == limits.SCRATCH_MEMORY:
+            return None
+        if problem.memory == SHARED_MEMORY:
+            needed, available = (int(x.split()[0]) for x in (problem.needed, problem.limit))
+            return blocks_for_shared_memory(kernel, needed, available)
+        return smaller_blocks(kernel, self)
 
     def takes(self, compiler_params: Any) -> bool:
         """A TPU's say which axes are parallel. The rest of them tune a TPU, and change no value."""
@@ -163,8 +171,10 @@ class TritonTarget(Gpu):
         if simulate:
             run = self._simulator(kernel, signature, call)
             results = hostcall.host_call(run, operands, signature.results[: len(kernel.outputs)])
+        elif self.keeps_ir:
+            results = xla.bind(call, operands)
         else:
-            results = call.bind(operands)
+            results = compiler_for(self).launch(Request(call, self, kernel.location), operands)
         return [x.astype(output.array.dtype) for x, output in zip(results, kernel.outputs)]
 
     def _simulator(
@@ -173,17 +183,16 @@ class TritonTarget(Gpu):
         if self.runs_ptx:
             from .ptx.call import Legend, runner
 
-            return runner(call, self.capability, self.label, Legend.of(kernel, signature))
+            return runner(Request(call, self, kernel.location), Legend.of(kernel, signature))
         rest = call.results, signature.aliases, len(kernel.outputs), settings.over_reads()
         return lambda *arrays: simulator.run(call.payload, arrays, *rest)
 
     def _payload(self, kernel: Kernel, signature: Signature) -> Payload:
-        bytecode = io.BytesIO()
         with new_context():
-            build_module(kernel, signature, self).operation.write_bytecode(bytecode)
+            text = build_module(kernel, signature, self).operation.get_asm(enable_debug_info=True)
         return Payload(
             name=function_name(kernel),
-            bytecode=bytecode.getvalue(),
+            text=text,
             grid=LaunchGrid.of(kernel).shape,
             num_warps=tuning.num_warps(kernel, self),
             num_stages=tuning.num_stages(kernel, self),

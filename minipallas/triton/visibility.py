@@ -11,7 +11,8 @@ from typing import Any
 
 from ..lowering.ir import Kernel, Region
 from . import builder as b
-from .bindings import ir, tt
+from . import dialect as tt
+from .bindings import ir
 from .hardware import Gpu
 
 
@@ -34,10 +35,10 @@ def shares_between_threads(kernel: Kernel) -> bool:
 
 def keep_in_order(loop: Any) -> None:
     """Stops the pipelining of an `scf.for`."""
-    loop.attributes["tt.num_stages"] = ir.IntegerAttr.get(b.element_type(b.INT32), 1)
+    loop.attributes["tt.num_stages"] = tt.attribute(1)
 
 
 def expose(pointer: b.Value, target: Gpu) -> None:
     """Hands a pointer to assembly of no instructions. From then on, any barrier may use it."""
     constraints = "=v,v" if target.is_rocm else "=l,l"
-    tt.ElementwiseInlineAsmOp([pointer.type], "", constraints, False, 1, [pointer])
+    tt.inline_assembly([pointer.type], [pointer], "", constraints, is_pure=False)

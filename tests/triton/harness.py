@@ -8,10 +8,13 @@ import pytest
 
 import minipallas as pl
 from minipallas import triton as plt
+from minipallas.core.subprocesses import has_compiler
+from minipallas.tools.check import launches_of
+from minipallas.tools.modules import Module
 from minipallas.tools.targets import device_scope
 from minipallas.triton.bindings import ir, new_context
-from minipallas.triton.offline import COMPILER_OPTIONS, offline_gpu
-from minipallas.triton.payload import Payload
+from minipallas.triton.compilers import COMPILERS, compiler_for
+from minipallas.triton.compilers.offline import COMPILER_OPTIONS, offline_gpu
 from minipallas.triton.target import TARGETS
 from tests.differential.values import assert_same, strictly
 from tests.helpers import like
@@ -60,36 +63,37 @@ def lower_for(chip, fn, *args):
 
 
 def compile_for(chip, fn, *args):
+    """The triton package compiles during lowering. Where it can, XLA then builds the program."""
+    target = TARGETS[chip]
+    if target.is_rocm or not has_compiler("cuda"):
+        assert compiler_for(target) is COMPILERS["triton"]
+        assert COMPILERS["triton"].call_target in lower_for(chip, fn, *args).as_text()
+        return
     one_device = getattr(jax.sharding, "make_single_device_sharding", None)
-    sharding = (one_device or jax.sharding.SingleDeviceSharding)(
-        offline_gpu(TARGETS[chip].capability)
-    )
+    sharding = (one_device or jax.sharding.SingleDeviceSharding)(offline_gpu(target.capability))
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args]
     with targeting(chip):
         lowered = jax.jit(fn, out_shardings=sharding).lower(*specs)
-    assert plt.CUSTOM_CALL_TARGET_NAME in lowered.as_text()
+        assert plt.CUSTOM_CALL_TARGET_NAME in lowered.as_text()
     lowered.compile(COMPILER_OPTIONS)
 
 
-def payload_of(lowered):
-    """What the only Triton custom call in a lowered function carries."""
-    found = []
+def call_for(chip, fn, *args):
+    """The only kernel that `fn` calls, as a compiler gets it."""
+    with targeting(chip):
+        [launch] = launches_of(fn, args)
+        [call] = Module.of(launch, TARGETS[chip]).gpu_calls()
+    return call
 
-    def visit(op):
-        attributes = op.attributes
-        if op.name == "stablehlo.custom_call" and "triton" in attributes["call_target_name"].value:
-            found.append(Payload.from_backend_config(attributes["mhlo.backend_config"]))
-        return ir.WalkResult.ADVANCE
 
-    lowered.compiler_ir().operation.walk(visit)
-    [payload] = found
-    return payload
+def payload_for(chip, fn, *args):
+    return call_for(chip, fn, *args).payload
 
 
 def triton_ir(fn, *args, chip="sm90"):
-    bytecode = payload_of(lower_for(chip, fn, *args)).bytecode
+    """Without its locations."""
     with new_context():
-        return str(ir.Module.parse(bytecode))
+        return str(ir.Module.parse(payload_for(chip, fn, *args).text))
 
 
 class Runner:

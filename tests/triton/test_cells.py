@@ -10,7 +10,7 @@ from minipallas.lowering.table import Native
 from minipallas.triton import capabilities, module
 from tests.helpers import sampled
 from tests.triton import cells
-from tests.triton.harness import Runner, compile_for, lower_for, on_values, targeting
+from tests.triton.harness import Runner, compile_for, lower_for, on_values, payload_for, targeting
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -77,7 +77,7 @@ def test_the_cases_reach_every_cell_of_the_matrix(monkeypatch):
     for family, dtype in KERNELS:
         if cells.valid_cases(family, dtype):
             call = on_values(cells.as_one_function(family, dtype))
-            lower_for("sm90", call, *cells.operands(dtype, "odd"))
+            payload_for("sm90", call, *cells.operands(dtype, "odd"))
     missed = {
         (row, dtype.name)
         for row, dtypes in capabilities.matrix(90).rows.items()

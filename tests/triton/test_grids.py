@@ -12,7 +12,7 @@ from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
 from tests.helpers import like
-from tests.triton.harness import lower_for, on_values, payload_of
+from tests.triton.harness import lower_for, on_values, payload_for
 
 
 def numbering(grid, **options):
@@ -41,7 +41,7 @@ def test_five_axes(run):
     ],
 )
 def test_launches_are_within_cudas_limits(grid, launched):
-    assert payload_of(lower_for("sm90", numbering(grid))).grid == launched
+    assert payload_for("sm90", numbering(grid)).grid == launched
 
 
 def test_a_grid_too_large_to_fold_is_refused():
@@ -85,17 +85,17 @@ def test_a_dynamic_grid_with_scalar_prefetch(run):
 
 def test_compiler_params_reach_the_call():
     call = numbering((2,), compiler_params=plt.CompilerParams(num_warps=8, num_stages=2))
-    payload = payload_of(lower_for("sm90", call))
+    payload = payload_for("sm90", call)
     assert (payload.num_warps, payload.num_stages) == (8, 2)
-    assert payload_of(lower_for("rocm", numbering((2,)))).num_stages == 1
+    assert payload_for("rocm", numbering((2,))).num_stages == 1
     with pytest.raises(errors.ArgumentError, match="num_warps must be a power of two"):
         plt.CompilerParams(num_warps=3)
 
 
 def test_a_very_large_value_gets_more_warps():
     x = np.ones((512, 512), np.float32)
-    assert payload_of(lower_for("sm90", on_values(jnp.exp), x)).num_warps == 32
-    assert payload_of(lower_for("sm90", on_values(jnp.exp), x[:64])).num_warps == 4
+    assert payload_for("sm90", on_values(jnp.exp), x).num_warps == 32
+    assert payload_for("sm90", on_values(jnp.exp), x[:64]).num_warps == 4
 
 
 @pytest.mark.parametrize("params, warps", [(pltpu.CompilerParams(), 32), (None, 8)])
@@ -108,7 +108,7 @@ def test_a_long_ported_kernel_gets_more_warps(params, warps):
 
     x = np.ones((256, 256), np.float32)
     call = pl.pallas_call(kernel, x, compiler_params=params)
-    assert payload_of(lower_for("sm90", call, x)).num_warps == warps
+    assert payload_for("sm90", call, x).num_warps == warps
 
 
 X = np.arange(64, dtype=np.float32).reshape(4, 16)

@@ -15,7 +15,7 @@ from benchmarks.gpu_kernels import ported_matmul
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from tests.helpers import f32, i32, like, ramp, require_compilers
-from tests.triton.harness import compile_for, lower_for, payload_of, triton_ir
+from tests.triton.harness import compile_for, payload_for, triton_ir
 
 X = ramp(32, 16, dtype=np.int32)
 BLOCKS = X.reshape(4, 8, 16)
@@ -52,7 +52,7 @@ def scatter(kind):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("kind", "programs"), [("parallel", 4), ("arbitrary", 1)])
 def test_an_axis_in_doubt_is_ordered_unless_it_is_declared_parallel(kind, programs):
-    assert payload_of(lower_for("sm90", scatter(kind), i32(4), X)).grid == (programs, 1, 1)
+    assert payload_for("sm90", scatter(kind), i32(4), X).grid == (programs, 1, 1)
 
 
 def test_an_arbitrary_axis_that_is_proved_independent_is_not_ordered():

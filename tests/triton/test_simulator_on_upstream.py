@@ -8,11 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import minipallas as pl
 from minipallas.lowering.ir import ArrayType
+from minipallas.tools.targets import as_upstream_compiles
 from minipallas.triton import simulator
+from minipallas.triton.compilers import Request
 from minipallas.triton.payload import CustomCall
 from minipallas.triton.ptx.call import runner
+from tests.helpers import needs_upstream_triton
 from tests.triton import upstream_kernels
+
+pytestmark = needs_upstream_triton
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +52,7 @@ def test_upstream_kernel_as_ptx(name, capability, lowered):
         pytest.skip("the compiler aborts, as this GPU has no float8")
     payload, args, expected, aliases = lowered[name]
     types = (tuple(ArrayType(x.shape, x.dtype) for x in arrays) for arrays in (args, expected))
-    run = runner(CustomCall(payload, *types, tuple(aliases.items())), capability, "a GPU")
+    call = CustomCall(payload, *types, tuple(aliases.items()))
+    run = runner(Request(call, as_upstream_compiles(pl.get_target(f"sm{capability}"))))
     is_tf32 = name in ("transposed_dot", "tiled_matmul")
     assert_values(run(*args), expected, 2e-2 if is_tf32 else 1e-5)

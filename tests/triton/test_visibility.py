@@ -18,7 +18,7 @@ from minipallas.triton import module, signature
 from minipallas.triton.passes import barriers
 from minipallas.triton.rules import control
 from tests.helpers import like
-from tests.triton.harness import lower_for, payload_of, targeting, triton_ir
+from tests.triton.harness import payload_for, targeting, triton_ir
 
 S = jax.ShapeDtypeStruct
 
@@ -275,8 +275,8 @@ def test_rocm_launches_at_most_1024_threads(params):
 
     x = S((512, 512), jnp.float32)
     call = pl.pallas_call(kernel, x, compiler_params=params)
-    assert payload_of(lower_for("rocm", call, x)).num_warps == 16
-    assert payload_of(lower_for("sm90", call, x)).num_warps == 32
+    assert payload_for("rocm", call, x).num_warps == 16
+    assert payload_for("sm90", call, x).num_warps == 32
 
 
 @pytest.mark.parametrize("spelling", ["ref", "view", "scratch", "value"])

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tests.triton.harness import lower_for, payload_of
+from minipallas.tools.modules import Module
+from minipallas.tools.upstream_ir import text_of
+from tests.triton.harness import lower_for
 
 CASES = {}
 
@@ -180,10 +182,10 @@ def lower_all():
         kernel, args, expected, options = build(pl, plt)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), expected)
         call = pl.pallas_call(kernel, shapes, compiler_params=plt.CompilerParams(), **options)
-        lowered = lower_for("sm90", call, *args)
+        [kernel] = Module(text_of(lower_for("sm90", call, *args)), (), ()).gpu_calls()
         expected = [np.asarray(leaf) for leaf in jax.tree.leaves(expected)]
         aliases = options.get("input_output_aliases", {})
-        yield name, (payload_of(lowered), args, expected, aliases)
+        yield name, (kernel.payload, args, expected, aliases)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 import re
 import subprocess
 import sys
@@ -23,13 +24,19 @@ def verbatim(text: str) -> ast.expr:
     return ast.Name(text)
 
 
+def require_ruff() -> None:
+    if importlib.util.find_spec("ruff") is None:
+        remedy = 'Install the extra stage: pip install ".[stage]" in a checkout of minipallas.'
+        raise tool_error("ruff", "is not installed, and it formats the patch", remedy)
+
+
 def lay_out(tree: ast.Module | str) -> str:
     source = tree if isinstance(tree, str) else ast.unparse(ast.fix_missing_locations(tree))
     command = [sys.executable, "-m", "ruff", *_RUFF]
     done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8")
     if done.returncode:
         problem = f"did not format the patch ({summary(done.stderr)})"
-        raise tool_error("ruff", problem, "minipallas depends on it: pip install ruff.")
+        raise tool_error("ruff", problem, "Install a newer ruff.")
     text = _DOCSTRING.sub(_docstring, done.stdout)
     return _COMMENT.sub(lambda comment: _wrapped(comment[2], comment[1]), text)
 

@@ -17,11 +17,12 @@ from .. import compilers
 from ..accuracy import Error, Tolerance
 from ..modules import Module
 from ..rules_file import RulesFile
-from ..targets import platform_of
+from ..targets import as_upstream_compiles, require_upstream_backend
 from ..text import plural, tool_error
 from . import backends, library, selection
 from .backends import BACKENDS, Backend, Primitive
 from .files import SourceFile
+from .layout import require_ruff
 from .porting import NotPortable, port
 from .proof import Outcome, Workshop, largest_error
 from .reproducer import Case, cases_for, op_test, regression_test
@@ -71,15 +72,16 @@ def stage(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Patch:
     """The patch for the rule called `name`. Unless it is proved, a `ToolError` says why not."""
-    if target.name not in BACKENDS:
-        raise tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
+    require_upstream_backend(target)
+    require_ruff()
+    target = as_upstream_compiles(target)
     backend, root = BACKENDS[target.name], selection.find_checkout(checkout, target)
     rule, lowering, helper = _port_first(selection.find_rules(name, rules, target), backend, root)
     attribute = selection.attribute_in_lax(rule)
     assert attribute is not None and isinstance(rule.action, Expand)
     if not (cases := cases_for(rule, target, allowed or Tolerance())):
         raise _unproved(rule, f"minipallas knows no kernel that uses {rule.op} in its dtypes")
-    if compile and (platform_of(target) == "rocm" or not compilers.is_installed(target)):
+    if compile and not compilers.is_installed(target):
         remedy = "Install the compilers, or prove the values alone with --no-compile."
         raise CompilerError(target=target.label, outcome="is not available", remedy=remedy)
 

@@ -16,6 +16,8 @@ from typing import Any
 import jax
 from jax import lax
 
+text_of = runpy.run_path(str(Path(__file__).parents[1] / "upstream_ir.py"))["text_of"]
+
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
@@ -46,7 +48,7 @@ def lowered(reproducer: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield {"refusal": f"{type(error).__name__}: {error}"}
         else:
             outputs = [[x.shape, str(x.dtype)] for x in jax.tree.leaves(module.out_info)]
-            yield {"text": module.as_text(), "outputs": outputs}
+            yield {"text": text_of(module), "outputs": outputs}
 
 
 def main(job: dict[str, Any]) -> None:

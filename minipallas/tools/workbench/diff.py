@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ...core import hostcall
-from ...core.errors import CompilerError, MinipallasError
+from ...core.errors import CompilerError, MemoryLimitError, MinipallasError
 from ...core.launch import Launch, call_p
 from ...lowering.target import Target
 from .. import compilers, probes
@@ -19,7 +19,7 @@ from ..check import place_json
 from ..modules import Module
 from ..rules_file import RulesFile
 from ..scripts import Recording
-from ..targets import needs_x64, platform_of
+from ..targets import as_upstream_compiles, needs_x64, platform_of
 from ..text import paint, table
 from .upstream import Upstream
 
@@ -150,7 +150,7 @@ def compare_script(
         if theirs is None:
             before = trial.side("built-in rules", _lowered(plain, target))
         else:
-            before = trial.side("upstream", theirs.module(launch, target))
+            before = trial.side("upstream", theirs.module(launch, target), is_upstream=True)
         comparisons.append(
             Comparison(launch, target, before, trial.side(ours, _lowered(launch, target)))
         )
@@ -175,7 +175,7 @@ class _Trial:
         timeout: float | None,
         ptx: bool,
     ) -> None:
-        self._ptx_of = target if ptx and platform_of(target) == "cuda" else None
+        self._as_ptx = ptx and platform_of(target) == "cuda"
         self._launch, self._target, self._timeout = launch, target, timeout
         # A kernel that talks to other devices cannot run alone.
         self._inputs = None if launch.mesh else inputs
@@ -190,10 +190,11 @@ class _Trial:
         except MinipallasError:
             return None
 
-    def side(self, name: str, module: Module | str) -> Side:
+    def side(self, name: str, module: Module | str, is_upstream: bool = False) -> Side:
         if isinstance(module, str):
             return Side(name, refusal=module)
-        side, target = Side(name), self._target
+        side = Side(name)
+        target = as_upstream_compiles(self._target) if is_upstream else self._target
         if target.name != "cpu":
             side.ops = collections.Counter(module.kernel_ops())
         if self._timeout and platform_of(target) != "cpu" and compilers.is_installed(target):
@@ -201,12 +202,12 @@ class _Trial:
                 side.device_code = compilers.compile_module(
                     module, target, mesh=self._launch.mesh, timeout=self._timeout, count=True
                 )
-            except CompilerError as error:
+            except (CompilerError, MemoryLimitError) as error:
                 side.refusal = error.summary
                 return side
         if self._inputs is not None:
             try:
-                side.values = module.simulate(self._inputs, self._ptx_of)
+                side.values = module.simulate(self._inputs, target if self._as_ptx else None)
             except MinipallasError as fault:
                 side.fault = f"{type(fault).__name__}: {fault.summary}"
         side.ulps = largest_error(side.values, self._reference)

@@ -9,20 +9,32 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib
+import importlib.util
 import inspect
 import json
 import os
 import runpy
 import sys
+import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+text_of = runpy.run_path(str(Path(__file__).parents[1] / "upstream_ir.py"))["text_of"]
+
 
 def _types(arrays: Any) -> list[Any]:
     return [[list(x.shape), str(x.dtype)] for x in jax.tree.leaves(arrays)]
+
+
+class _Absent(types.ModuleType):
+    """Stands for a backend that this JAX has dropped, so that a script can still import it."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"jax {jax.__version__} has no {self.__name__}, and so no {name}")
 
 
 class Recorder:
@@ -30,9 +42,7 @@ class Recorder:
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._job = job
-        self._pl, self._plt = (
-            importlib.import_module(f"jax.experimental.pallas{face}") for face in ("", ".triton")
-        )
+        self._pl, self._plt = sys.modules["minipallas"], sys.modules["minipallas.triton"]
         self._original = self._pl.pallas_call
         self._seen: set[str] = set()
 
@@ -86,7 +96,7 @@ class Recorder:
         try:
             with _device_scope(device):
                 traced = jax.jit(flat, keep_unused=True).trace(*inputs)
-                text = traced.lower(lowering_platforms=(device["platform"],)).as_text()
+                text = text_of(traced.lower(lowering_platforms=(device["platform"],)))
         except Exception as error:
             return {"inputs": _types(inputs), "refusal": f"{type(error).__name__}: {error}"}
         return {"inputs": _types(inputs), "outputs": _types(traced.out_info), "text": text}
@@ -105,7 +115,9 @@ def _device_scope(device: dict[str, Any]) -> Iterator[None]:
 
 def main(job: dict[str, Any]) -> None:
     for face in ("", ".tpu", ".triton"):
-        sys.modules[f"minipallas{face}"] = importlib.import_module(f"jax.experimental.pallas{face}")
+        name = f"jax.experimental.pallas{face}"
+        module = importlib.import_module(name) if importlib.util.find_spec(name) else _Absent(name)
+        sys.modules[f"minipallas{face}"] = sys.modules[name] = module
     sys.modules["minipallas"].pallas_call = Recorder(job)  # type: ignore[attr-defined]
     sys.argv = [job["path"], *job["arguments"]]
     sys.path.insert(0, os.path.dirname(os.path.realpath(job["path"])))

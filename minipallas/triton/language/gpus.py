@@ -33,6 +33,9 @@ _OTHER_MODELS = {
     "8.9": r"L20|L40S|RTX 40\d0|RTX \d{4} Ada",
     "9.0": "H20|H800",
     "12.0": r"RTX 50\d0",
+    "gfx90a": r"MI2[15]0X?",
+    "gfx942": r"MI3(0[08]|25)[AX]?",
+    "gfx950": r"MI35[05]X?",
 }
 _PLATFORMS = ("gpu", "cuda", "rocm")
 _BRANDS = {"T4": "Tesla", "RTX 4090": "NVIDIA GeForce"}
@@ -137,6 +140,12 @@ def get_gpu_info() -> GpuInfo:
     for target in overriding_targets("triton"):
         return _info("gfx942" if target.is_rocm else "{}.{}".format(*divmod(target.chip, 10)))
     return get_gpu_info_from_version(GpuVersion.H100)
+
+
+def amd_architecture() -> str:
+    """That of the AMD GPU that JAX is compiling for, or "gfx942" where it names none."""
+    name = get_gpu_info().arch_name
+    return name.partition(":")[0] if name.startswith("gfx") else "gfx942"
 
 
 def kind_with(capability: int) -> str:

@@ -11,6 +11,7 @@ from ...lowering.ir import Kernel
 from ...lowering.legaliser import describe_in_context
 from .. import capabilities
 from ..builder import padded
+from ..compilers import ENVIRONMENT_VARIABLE, compiler_for
 from ..grid import MOST_ON_X, LaunchGrid
 from ..hardware import Gpu
 from .ordering import order_axes
@@ -33,7 +34,10 @@ def check_call(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
         )
 
     if not target.is_rocm and target.capability < capabilities.OLDEST:
-        yield unsupported("XLA's Triton needs compute capability 8.0", "Use an A100 or later.")
+        yield unsupported("Triton needs compute capability 7.5", "Use a T4 or a later GPU.")
+    elif not (compiler := compiler_for(target)).serves(target):
+        remedy = f"Unset {ENVIRONMENT_VARIABLE}, and install the extra triton."
+        yield unsupported(f"{compiler.label} compiles no Triton for this GPU", remedy)
     if (programs := LaunchGrid.of(kernel).shape[0]) > MOST_ON_X:
         reason = (
             f"its grid folds into {programs} programs on one axis, and the limit is {MOST_ON_X}"

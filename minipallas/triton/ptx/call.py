@@ -12,20 +12,19 @@ import numpy as np
 from ...core import compat
 from ...core.errors import MinipallasError
 from ...core.location import Location, without_caller
-from ...core.subprocesses import Failures
 from ...lowering.ir import ArrayType, Kernel, Op, Trait
 from ...lowering.ir.indexing import Gather, Range, views_written
 from ...lowering.undefined import filler
-from ..payload import CustomCall
+from ..compilers import Request, compiler_for
 from ..signature import Signature
 from . import launch
-from .compiler import compile_call
+from .block import Dimensions
 from .memory import Kind, Memory
 
 
 @dataclasses.dataclass(frozen=True)
 class Legend:
-    """What messages say in place of addresses, since XLA strips all locations from the PTX.
+    """What messages say in place of addresses, and of the lines that XLA strips from the PTX.
 
     Attributes:
         names: for each parameter, those of the refs that it stands for.
@@ -34,7 +33,6 @@ class Legend:
             stay, but in the PTX that store's instructions look like separate stores that race.
     """
 
-    location: Location | None = None
     names: Sequence[tuple[int, str]] = ()
     lines: Sequence[tuple[int, Kind, Location | None]] = ()
     scattered: frozenset[int] = frozenset()
@@ -51,7 +49,7 @@ class Legend:
                 if kind is Kind.WRITE and _may_repeat(op):
                     scattered.add(number)
         names = [(number, ref.name) for ref, number in numbers.items()]
-        return cls(kernel.location, names, lines, frozenset(scattered))
+        return cls(names, lines, frozenset(scattered))
 
     def memory(self, numbers: Sequence[int], array: np.ndarray, writable: bool) -> Memory:
         """The memory that the parameters with these numbers point to."""
@@ -72,15 +70,16 @@ def _may_repeat(store: Op) -> bool:
     )
 
 
-def runner(
-    call: CustomCall, capability: int, label: str, legend: Legend = Legend()
-) -> Callable[..., list[np.ndarray]]:
+def runner(request: Request, legend: Legend = Legend()) -> Callable[..., list[np.ndarray]]:
     """Compiles and decodes at once, so that those errors come before anything runs."""
-    compiled = compile_call(call, capability, Failures(label, legend.location))
-    if (ptx := compiled.ptx) is None:
+    if request.gpu.is_rocm:
+        raise request.failures.other("makes no PTX", 'Use interpret="triton" for ROCm.')
+    call, compiled = request.call, compiler_for(request.gpu).compile(request)
+    if not (ptx := compiled.assembly):
         return lambda *_: [np.empty(result.shape, result.dtype) for result in call.results]
-    with _blaming(legend.location):
-        without_caller(launch.load, ptx, compiled.dimensions.threads)
+    dimensions = Dimensions(call.payload.grid, compiled.threads, compiled.shared_bytes)
+    with _blaming(request.location):
+        without_caller(launch.load, ptx, compiled.threads)
     first = len(call.operands)
 
     def run(*operands: np.ndarray) -> list[np.ndarray]:
@@ -95,8 +94,8 @@ def runner(
                 blank = np.full(result.shape, filler(result.dtype), result.dtype)
                 memories[number] = legend.memory([number], blank, True)
         parameters = [memories[number] for number in sorted(memories)]
-        with _blaming(legend.location):
-            launch.run(ptx, compiled.dimensions, parameters)
+        with _blaming(request.location):
+            launch.run(ptx, dimensions, parameters, compiled.null_parameters)
         return [_unpacked(x.data, result) for x, result in zip(parameters[first:], call.results)]
 
     return run

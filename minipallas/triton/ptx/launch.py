@@ -22,17 +22,21 @@ def load(ptx: str, threads: int) -> Program:
     return link(ptx, threads)
 
 
-def run(ptx: str, dimensions: Dimensions, parameters: Sequence[Memory]) -> None:
-    """Changes the buffers in place. One that is listed twice is passed at the same address."""
+def run(ptx: str, dimensions: Dimensions, parameters: Sequence[Memory], nulls: int = 0) -> None:
+    """Changes the buffers in place, and passes `nulls` null pointers after them.
+
+    A buffer that is listed twice is passed at the same address.
+    """
     program = load(ptx, dimensions.threads)
-    if len(parameters) != len(program.parameters):
+    if len(parameters) + nulls != len(program.parameters):
         raise gap(f"a kernel of {len(program.parameters)} parameters for {len(parameters)} buffers")
     first = FIRST_GLOBAL + len(program.constants)
     windows = {buffer: window for window, buffer in enumerate(parameters, first)}
     shared = np.empty(program.static_shared_bytes + dimensions.shared_bytes, np.uint8)
     local = np.full((dimensions.threads, program.local_bytes), GARBAGE, np.uint8)
-    for offset, buffer in zip(program.parameters, parameters):
-        local.view(np.uint64)[:, offset // 8] = base_of(windows[buffer])
+    addresses = [base_of(windows[buffer]) for buffer in parameters] + [0] * nulls
+    for offset, address in zip(program.parameters, addresses):
+        local.view(np.uint64)[:, offset // 8] = address
     memories = {
         SHARED: Memory("shared memory", shared),
         LOCAL: Memory("local memory", local.reshape(-1)),

@@ -14,7 +14,8 @@ from ...lowering.expansions import casts
 from ...lowering.expansions.casts import CONVERT
 from ...lowering.ir import Op
 from .. import builder as b
-from ..bindings import arith, tt
+from .. import dialect as tt
+from ..bindings import arith
 from ..bindings import math as math_dialect
 from ..builder import Value
 from ..capabilities import FLOAT8, NIBBLES, OPAQUE_FLOAT8, cast_row
@@ -41,7 +42,7 @@ def _convert(context: Context, op: Op, x: Value) -> Value:
 def _float_to_float(x: Value, source: np.dtype, target: np.dtype) -> Value:
     type_ = b.with_dtype(x, target)
     if source in FLOAT8:
-        return tt.fp_to_fp(type_, x)
+        return tt.extend_float8(type_, x)
     if target in FLOAT8:
         return _to_float8(x, source, target)
     return (arith.extf if target.itemsize > source.itemsize else arith.truncf)(type_, x)
@@ -49,7 +50,7 @@ def _float_to_float(x: Value, source: np.dtype, target: np.dtype) -> Value:
 
 def _to_float8(x: Value, source: np.dtype, target: np.dtype) -> Value:
     """The instruction saturates, but in JAX an overflow gives infinity, or NaN if there is none."""
-    rounded = tt.fp_to_fp(b.with_dtype(x, target), x, rounding=tt.RoundingMode.RTNE)
+    rounded = tt.round_to_float8(b.with_dtype(x, target), x)
     info = jnp.finfo(target)
     halfway = float(info.max) + float(info.eps) * 2.0 ** (info.maxexp - 2)
     halfway_fits = np.isfinite(np.float32(halfway).astype(target))

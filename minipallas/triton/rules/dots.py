@@ -18,7 +18,7 @@ from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimens
 from ...lowering.expansions.movement import extend
 from ...lowering.ir import Op
 from .. import builder as b
-from ..bindings import tt
+from .. import dialect as tt
 from ..builder import Value
 from ..capabilities import MOST_ELEMENTS
 from ..module import Context
@@ -156,17 +156,17 @@ def _dot(context: Context, op: Op, x: Value, y: Value) -> Value:
     x = b.fill_padding(x, lhs.shape, [lhs.ndim - 1], 0)
     y = b.fill_padding(y, rhs.shape, [rhs.ndim - 2], 0)
     zeros = b.constant(0, op.result.dtype, op.result.shape)
-    return tt.dot(x, y, zeros, input_precision=_input_precision(op))
+    return tt.dot(x, y, zeros, _input_precision(op))
 
 
-def _input_precision(op: Op) -> Any:
+def _input_precision(op: Op) -> tt.Precision:
     """As everywhere in JAX on a GPU, float32 is multiplied as TF32 unless the highest is asked."""
     precision = op.params["precision"]
     if op.dtype != np.float32:
-        return tt.InputPrecision.IEEE
+        return tt.Precision.IEEE
     if precision == Preset.TF32_TF32_F32_X3:
-        return tt.InputPrecision.TF32x3
-    return tt.InputPrecision.IEEE if _is_highest(op) else tt.InputPrecision.TF32
+        return tt.Precision.TF32X3
+    return tt.Precision.IEEE if _is_highest(op) else tt.Precision.TF32
 
 
 def _is_highest(op: Op) -> bool:

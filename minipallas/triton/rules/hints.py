@@ -11,7 +11,8 @@ from ...lowering.expansions.dots import accumulator_dtype
 from ...lowering.importer import ir_op
 from ...lowering.ir import Op
 from .. import builder as b
-from ..bindings import ir, tt
+from .. import dialect as tt
+from ..bindings import ir
 from ..builder import Value
 from ..module import Context
 from .registry import any_dtype_emitter, expansion, only_if, reject
@@ -59,8 +60,7 @@ def _print(context: Context, op: Op, *operands: Value) -> None:
 
 
 def _print_values(text: str, values: list[tuple[Value, bool]]) -> None:
-    signs = ir.DenseI32ArrayAttr.get([int(is_signed) for _, is_signed in values])
-    tt.print_(f" {text.strip()} ", hex=False, args=[x for x, _ in values], is_signed=signs)
+    tt.print_(f" {text.strip()} ", [x for x, _ in values], [is_signed for _, is_signed in values])
 
 
 @expansion("debug_print")

@@ -10,17 +10,13 @@ from jax import lax
 
 from ...lowering.ir import Op
 from .. import builder as b
-from ..bindings import tt
+from .. import dialect as tt
 from ..builder import Value
 from ..capabilities import FULL_FLOATS, LIBRARY_OPS, NIBBLES
 from ..module import Context
 from .registry import any_dtype_emitter, emitter, only_if, widen
 
 _PTX_TYPES = {"float32": ("f32", "f"), "float16": ("f16", "h"), "bfloat16": ("bf16", "h")}
-
-
-def _call(symbol: str, result: Any, operands: Sequence[Value]) -> Value:
-    return tt.extern_elementwise(result, operands, libname="", libpath="", symbol=symbol, pure=True)
 
 
 def _all_floats(op: Op, target: object) -> str | None:
@@ -35,21 +31,21 @@ def _library_function(context: Context, op: Op, *operands: Value) -> Value:
         name = "rint"
     bits = 8 * op.result.dtype.itemsize
     if context.target.is_rocm:
-        return _call(f"__ocml_{name}_f{bits}", operands[0].type, operands)
-    return _call(f"__nv_{name}{'f' if bits == 32 else ''}", operands[0].type, operands)
+        return tt.call_library(operands[0].type, f"__ocml_{name}_f{bits}", operands)
+    return tt.call_library(operands[0].type, f"__nv_{name}{'f' if bits == 32 else ''}", operands)
 
 
 @emitter("population_count", "clz")
 def _count_bits(context: Context, op: Op, x: Value) -> Value:
     name = "clz" if op.name == "clz" else "popc"
     suffix = "ll" if op.result.dtype.itemsize == 8 else ""
-    count = _call(f"__nv_{name}{suffix}", b.with_dtype(x, b.INT32), [x])
+    count = tt.call_library(b.with_dtype(x, b.INT32), f"__nv_{name}{suffix}", [x])
     return b.resize_integer(count, op.result.dtype, signed=False)
 
 
 def _assembly(op: Op, operands: Sequence[Value], text: str, constraints: str, pack: int) -> Any:
     types = [b.value_type(result.dtype, result.shape) for result in op.results]
-    return list(tt.ElementwiseInlineAsmOp(types, text, constraints, True, pack, operands).results)
+    return tt.inline_assembly(types, operands, text, constraints, pack)
 
 
 @emitter("approx_tanh")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,9 +16,11 @@ from ...lowering.expansions.numerics import signed_dtype
 from ...lowering.ir import Op, Trait, names_with
 from ...lowering.ir.indexing import Access, Index, Range
 from .. import builder as b
+from .. import dialect as tt
 from ..addressing import Position, Ref, pointer_as
-from ..bindings import arith, ir, tt
+from ..bindings import arith, ir
 from ..builder import Value
+from ..compilers import compiler_for
 from ..module import Context
 from ..visibility import barrier
 from .arithmetic import compare
@@ -57,47 +58,38 @@ def _knows_the_hints(op: Op, target: Any) -> str | None:
     return None
 
 
-@functools.cache
-def _takes_one_policy() -> bool:
-    return "cache_policy" in inspect.signature(tt.load).parameters
-
-
-def _cache_options(op: Op) -> dict[str, Any]:
+def _cache_hints(context: Context, op: Op) -> dict[str, Any]:
     """PTX takes one of these at a time: volatile, else the cache modifier, else the policy."""
     if op.params.get("volatile") or op.params.keys().isdisjoint(_HINTS):
         return {}
-    cache = op.params.get("cache_modifier", "none").removeprefix(".")
-    eviction = op.params["eviction_policy"] if cache == "none" else "evict_normal"
-    if _takes_one_policy():
-        policy = f"#tt.cache_policy<cache_modifier = {cache}, eviction_policy = {eviction}>"
-        return {"cache_policy": ir.Attribute.parse(policy)}
-    return {
-        "cache": tt.CacheModifier[cache.upper()],
-        "evict": next(policy for policy in tt.EvictionPolicy if str(policy) == eviction),
-    }
+    modifier = op.params.get("cache_modifier", "none").removeprefix(".")
+    eviction = op.params["eviction_policy"] if modifier == "none" else "evict_normal"
+    return tt.cache_hints(modifier, eviction, compiler_for(context.target).takes_one_cache_policy)
 
 
 def _in_memory(op: Op, value: Value) -> Value:
     return b.resize_integer(value, b.INT8, signed=False) if op.dtype == b.BOOL else value
 
 
-def _read(op: Op, pointers: Value, mask: Value | None, other: Value | None = None) -> Value:
+def _read(
+    context: Context, op: Op, pointers: Value, mask: Value | None, other: Value | None = None
+) -> Value:
     other = None if mask is None or other is None else _in_memory(op, other)
     volatile = op.params.get("volatile", False)
-    value = tt.load(pointers, mask=mask, other=other, is_volatile=volatile, **_cache_options(op))
+    value = tt.load(pointers, mask, other, volatile, _cache_hints(context, op))
     return b.compare("ne", value, 0) if op.dtype == b.BOOL else value
 
 
 @any_dtype_emitter("load", guard=_knows_the_hints)
 def _load(context: Context, op: Op, *operands: Any) -> Value:
     if operands[0].packed:
-        return _load_nibbles(op, Access.unpack(operands, op.params))
+        return _load_nibbles(context, op, Access.unpack(operands, op.params))
     if operands[0].pieces:
         access = Access.unpack(operands, op.params)
-        value = _load_pieces(op, access)
+        value = _load_pieces(context, op, access)
         return value if access.other is None else arith.select(access.mask, value, access.other)
     access, pointers, mask = _address(op, operands)
-    return _read(op, pointers, mask, access.other)
+    return _read(context, op, pointers, mask, access.other)
 
 
 def _pieces(op: Op, access: Access) -> Iterator[tuple[Value, Value | None, int]]:
@@ -108,37 +100,41 @@ def _pieces(op: Op, access: Access) -> Iterator[tuple[Value, Value | None, int]]
         yield piece.pointers(offset, access.index.shape), mask, number * width
 
 
-def _load_pieces(op: Op, access: Access) -> Value:
+def _load_pieces(context: Context, op: Op, access: Access) -> Value:
     parts = []
     for pointers, mask, lowest in _pieces(op, access):
-        bits = b.resize_integer(_read(op, pointers, mask), signed_dtype(op.result.dtype), False)
+        bits = b.resize_integer(
+            _read(context, op, pointers, mask), signed_dtype(op.result.dtype), False
+        )
         parts.append(arith.shli(bits, b.full_like(bits, lowest)))
     return b.bitcast(functools.reduce(arith.ori, parts), op.result.dtype)
 
 
-def _store_pieces(op: Op, access: Access) -> None:
+def _store_pieces(context: Context, op: Op, access: Access) -> None:
     dtype = op.operands[0].dtype
     bits = b.bitcast(access.values[0], signed_dtype(dtype))
     narrow = np.dtype(f"i{dtype.itemsize // len(access.ref.pieces)}")
     for pointers, mask, lowest in _pieces(op, access):
         part = b.resize_integer(arith.shrui(bits, b.full_like(bits, lowest)), narrow, False)
-        tt.store(pointers, part, mask=mask, **_cache_options(op))
+        tt.store(pointers, part, mask, _cache_hints(context, op))
 
 
-def _load_nibbles(op: Op, access: Access) -> Value:
+def _load_nibbles(context: Context, op: Op, access: Access) -> Value:
     """XLA packs two 4-bit elements in each byte, the first in the low half."""
     ref, index, source = access.ref, access.index, Access.of(op).index
     if ref.as_bytes is not None and access.mask is None and _reads_whole_bytes(index):
         # Reading each byte once keeps the addresses contiguous, so that the load is vectorised.
         halved = _halved(index)
         offset, mask = _locate(ref.as_bytes, halved, _halved(source), None)
-        low = _read(op, ref.pointers(offset, halved.shape), mask)
-        both = b.join(low, arith.shrui(low, b.full_like(low, 4)))
+        low = _read(context, op, ref.pointers(offset, halved.shape), mask)
+        both = tt.join(low, arith.shrui(low, b.full_like(low, 4)))
         return b.low_nibble(b.reshape(both, b.padded(index.shape)), op.result.dtype)
     offset, mask = _locate(ref, index, source, access.mask)
     element = b.broadcast(offset.total(ref.index_dtype), index.shape)
     one = b.full_like(element, 1)
-    byte = _read(op, ref.pointers(Position.of(arith.shrsi(element, one)), index.shape), mask)
+    byte = _read(
+        context, op, ref.pointers(Position.of(arith.shrsi(element, one)), index.shape), mask
+    )
     is_high = b.compare("ne", arith.andi(element, one), 0)
     nibble = arith.select(is_high, arith.shrui(byte, b.full_like(byte, 4)), byte)
     value = b.low_nibble(nibble, op.result.dtype)
@@ -170,14 +166,14 @@ def _is_one_access(op: Op, target: Any) -> str | None:
 @any_dtype_emitter("swap", guard=_is_one_access)
 def _store(context: Context, op: Op, *operands: Any) -> Value | None:
     if operands[0].pieces:
-        _store_pieces(op, Access.unpack(operands, op.params))
+        _store_pieces(context, op, Access.unpack(operands, op.params))
         return None
     access, pointers, mask = _address(op, operands)
     [value], old = access.values, None
     if op.name == "swap":
-        old = _read(op, pointers, mask, value)
+        old = _read(context, op, pointers, mask, value)
         barrier()  # Several threads may hold one element, and all must read it first.
-    tt.store(pointers, _in_memory(op, value), mask=mask, **_cache_options(op))
+    tt.store(pointers, _in_memory(op, value), mask, _cache_hints(context, op))
     return old
 
 
@@ -200,14 +196,6 @@ def _atomic_cell(op: Op) -> tuple[str, Any]:
     return f"atomic ({_kind(op)})", op.dtype
 
 
-def _ordering() -> dict[str, Any]:
-    return {"sem": tt.MemSemantic.ACQUIRE_RELEASE, "scope": tt.MemSyncScope.GPU}
-
-
-def _update(name: str, pointers: Value, value: Value, mask: Value | None) -> Value:
-    return tt.atomic_rmw(value.type, tt.RMWOp[name], pointers, value, mask=mask, **_ordering())
-
-
 def _has_whole_elements(op: Op, target: Any) -> str | None:
     reason = "it goes through a view whose elements are made of several narrower ones"
     return only_if(not is_in_pieces(op.operands[0]), reason)
@@ -218,24 +206,24 @@ def _atomic(context: Context, op: Op, *operands: Any) -> Value:
     access, pointers, mask = _address(op, operands)
     [value], kind, dtype = access.values, _kind(op), op.operands[0].dtype
     if not is_float(dtype):
-        unsigned = "U" if kind in ("max", "min") and not b.is_signed(dtype) else ""
-        return _update(unsigned + kind.upper(), pointers, value, mask)
+        unsigned = "u" if kind in ("max", "min") and not b.is_signed(dtype) else ""
+        return tt.atomic_rmw(unsigned + kind, pointers, value, mask)
     if kind == "add":
-        return _update("FADD", pointers, value, mask)
+        return tt.atomic_rmw("fadd", pointers, value, mask)
     integer = signed_dtype(dtype)
     pointers, bits = pointer_as(pointers, integer), b.bitcast(value, integer)
     if kind == "xchg":
-        return b.bitcast(_update("XCHG", pointers, bits, mask), dtype)
+        return b.bitcast(tt.atomic_rmw("xchg", pointers, bits, mask), dtype)
     # Positive floats are ordered like signed integers, and negative ones against unsigned ones.
     # The NaN with every bit set wins each minimum, and the same without its sign each maximum.
     winning_nan = b.full_like(bits, np.iinfo(integer).max if kind == "max" else -1)
     bits = arith.select(compare("ne", dtype, value, value), winning_nan, bits)
     positive, negative = b.compare("sge", bits, 0), b.compare("slt", bits, 0)
-    opposite, shape = "UMIN" if kind == "max" else "UMAX", access.index.shape
+    opposite, shape = "umin" if kind == "max" else "umax", access.index.shape
     old = arith.select(
         positive,
-        _update(kind.upper(), pointers, bits, b.all_of([mask, positive], shape)),
-        _update(opposite, pointers, bits, b.all_of([mask, negative], shape)),
+        tt.atomic_rmw(kind, pointers, bits, b.all_of([mask, positive], shape)),
+        tt.atomic_rmw(opposite, pointers, bits, b.all_of([mask, negative], shape)),
     )
     return b.bitcast(old, dtype)
 
@@ -249,7 +237,7 @@ def _compare_and_swap(context: Context, op: Op, *operands: Any) -> Value:
         # The instruction has no mask, so idle lanes offer the first element a 0 for a 0.
         pointers = arith.select(mask, pointers, b.broadcast(access.ref.pointer, op.result.shape))
         expected, new = (arith.select(mask, x, b.full_like(x, 0)) for x in (expected, new))
-    old = tt.atomic_cas(new.type, pointer_as(pointers, integer), expected, new, **_ordering())
+    old = tt.atomic_cas(pointer_as(pointers, integer), expected, new)
     return b.bitcast(old, op.result.dtype)
 
 

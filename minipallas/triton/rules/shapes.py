@@ -20,7 +20,8 @@ from ...lowering.expansions.movement import positions, resized, take_along
 from ...lowering.expansions.sorting import precedes
 from ...lowering.ir import Op
 from .. import builder as b
-from ..bindings import arith, tt
+from .. import dialect as tt
+from ..bindings import arith
 from ..builder import Value
 from ..module import Context
 from .registry import (
@@ -184,7 +185,9 @@ def _halves(x: Value, axis: int) -> Sequence[Value]:
 
 def _joined(first: Value, second: Value, axis: int) -> Value:
     shape = b.shape_of(first)
-    pairs = b.transpose(b.join(first, second), [*range(axis), len(shape), *range(axis, len(shape))])
+    pairs = b.transpose(
+        tt.join(first, second), [*range(axis), len(shape), *range(axis, len(shape))]
+    )
     return b.reshape(pairs, resized(shape, axis, 2 * shape[axis]))
 
 

@@ -31,7 +31,7 @@ def run(
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
     With `used`, only so many are checked and returned, and the others may hold undefined values.
     """
-    program, takes_turns = _load(payload.bytecode)
+    program, takes_turns = _load(payload.text)
     inputs = [
         memory.Buffer.holding(np.asarray(operand), f"input {index}")
         for index, operand in enumerate(operands)
@@ -61,8 +61,8 @@ def run(
 
 
 @functools.lru_cache(maxsize=64)
-def _load(bytecode: bytes) -> tuple[sim.Program, bool]:
+def _load(text: str) -> tuple[sim.Program, bool]:
     with new_context():
-        module = sim.parse(ir.Module.parse(bytecode))
+        module = sim.parse(ir.Module.parse(text))
     takes_turns = any(map(memory.may_synchronise, module.functions.values()))
     return sim.Program(module, _HANDLERS, "Triton"), takes_turns

@@ -2,7 +2,6 @@
 
 import linecache
 import os
-import signal
 import textwrap
 
 import jax
@@ -11,9 +10,8 @@ import pytest
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.core import subprocesses
 from minipallas.tools.cli import main
-from minipallas.triton.ptx import compiler, launch
+from minipallas.triton.ptx import launch
 from tests.helpers import python
 from tests.triton.harness import targeting
 
@@ -145,30 +143,6 @@ def test_a_result_with_no_elements(prints):
     assert pl.pallas_call(kernel, X[:0], interpret="ptx")(X).shape == (0,)
 
 
-class TestTheCompiler:
-    """Each kernel has a name of its own, so that no earlier answer is reused."""
-
-    def test_is_missing(self, monkeypatch):
-        monkeypatch.setattr(subprocesses, "has_compiler", lambda platform: False)
-        with pytest.raises(pl.CompilerError, match=r"pip install.*\[compilers\]") as caught:
-            doubled(X, name="missing", interpret="ptx")
-        assert caught.value.location.file == __file__
-
-    def test_makes_no_ptx_for_rocm(self):
-        with targeting("rocm"), pytest.raises(pl.CompilerError, match='interpret="triton"'):
-            doubled(X, interpret="ptx")
-
-    @pytest.mark.compilers
-    def test_is_started_again_after_a_time_limit_or_a_crash(self, monkeypatch):
-        with monkeypatch.context() as patch:
-            patch.setattr(compiler, "TIMEOUT", 0)
-            compiler.stop_worker()
-            with pytest.raises(pl.CompilerError, match="no answer in 0 s"):
-                doubled(X, name="slow", interpret="ptx")
-        worker = compiler._workers[os.getpid()] = compiler._Worker()
-        worker.process.send_signal(signal.SIGKILL)
-        with pytest.raises(pl.CompilerError, match=r"crashed \(SIGKILL\)"):
-            doubled(X, name="slow", interpret="ptx")
-        # The new one is not put off by the user's own choice of what to dump.
-        monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_module_re=other --xla_dump_hlo_as_proto")
-        np.testing.assert_array_equal(doubled(X, name="slow", interpret="ptx"), 2 * X)
+def test_there_is_no_ptx_for_rocm():
+    with targeting("rocm"), pytest.raises(pl.CompilerError, match='interpret="triton"'):
+        doubled(X, interpret="ptx")

@@ -1,4 +1,4 @@
-"""The subprocess of `compiler.py`: `python -m ... DESCRIPTOR`."""
+"""The subprocess of `xla.py`: `python -m ... DESCRIPTOR`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from pathlib import Path
 
 import jax
 
-from ..offline import COMPILER_OPTIONS, offline_gpu
 from ..payload import CustomCall
-from .block import Dimensions
-from .compiler import Compiled
+from .interface import Compiled
+from .offline import COMPILER_OPTIONS, offline_gpu
+from .xla import bind
 
 # These also override what the user's XLA_FLAGS say about dumps.
 _DUMPS = {"xla_dump_emitter_re": "ptx", "xla_dump_hlo_module_re": "", "xla_dump_hlo_as_text": True}
@@ -24,7 +24,7 @@ _DUMPS = {"xla_dump_emitter_re": "ptx", "xla_dump_hlo_module_re": "", "xla_dump_
 def compile_call(call: CustomCall, capability: int) -> Compiled:
     sharding = jax.sharding.SingleDeviceSharding(offline_gpu(capability))
     arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in call.operands]
-    lowered = jax.jit(lambda *arrays: call.bind(arrays), out_shardings=sharding).lower(*arguments)
+    lowered = jax.jit(lambda *arrays: bind(call, arrays), out_shardings=sharding).lower(*arguments)
     with tempfile.TemporaryDirectory() as folder:
         lowered.compile({**COMPILER_OPTIONS, **_DUMPS, "xla_dump_to": folder})
         modules, thunks = (
@@ -35,13 +35,13 @@ def compile_call(call: CustomCall, capability: int) -> Compiled:
     name = re.escape(call.payload.name)
     own = [text for text in modules if re.search(rf"\.entry {name}\(", text)]
     if not own and all(0 in result.shape for result in call.results):
-        return Compiled(None, Dimensions(call.payload.grid, 0, 0))
+        return Compiled("", 0, 0)
     launch = rf"[ =]{name}[ ,].*threads\D+(\d+).*(?:shared_memory: |shmem_bytes=)(\d+)"
     launches = re.findall(launch, "".join(thunks))
     if len(own) != 1 or len(launches) != 1:
         raise LookupError(f"it dumped {len(own)} kernels and {len(launches)} launches of that name")
     [ptx], [(threads, shared_bytes)] = own, launches
-    return Compiled(ptx, Dimensions(call.payload.grid, int(threads), int(shared_bytes)))
+    return Compiled(ptx, int(threads), int(shared_bytes))
 
 
 def serve(connection: Connection) -> None:

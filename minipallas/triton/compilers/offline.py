@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from .capabilities import shared_memory
-from .language.gpus import kind_with
+from ..capabilities import shared_memory
+from ..language.gpus import kind_with
 
 COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0}  # Tuning would need the GPU.
 

@@ -1,0 +1,109 @@
+"""What the Triton target asks of a compiler."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ...core.errors import CompilerError, MemoryLimitError
+from ...core.location import Location
+from ...core.subprocesses import DEFAULT_TIMEOUT, Failures
+from ..hardware import Gpu
+from ..payload import CustomCall
+
+SHARED_MEMORY = "shared memory for each program"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A call to compile, the user's line for errors, and the seconds that the compiler has."""
+
+    call: CustomCall
+    gpu: Gpu
+    location: Location | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+    @property
+    def failures(self) -> Failures:
+        return Failures(self.gpu.label, self.location)
+
+    def lacks_shared_memory(self, needed: int, available: int) -> MemoryLimitError:
+        return MemoryLimitError(
+            target=self.gpu.label,
+            limit=f"{available} bytes",
+            memory=SHARED_MEMORY,
+            needed=f"{needed} bytes",
+            detail="the compiler's own figure",
+            remedy="Use smaller blocks. Most of that memory holds the operands of dots.",
+            location=self.location,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """A kernel as its GPU gets it.
+
+    Attributes:
+        assembly: PTX, or AMD's assembly. It is empty where XLA drops a call that has no effect.
+        threads: how many run each program.
+        null_parameters: how many null pointers the kernel takes after the call's buffers.
+        code_object: what an AMD GPU loads. For NVIDIA's, XLA assembles the PTX.
+        report: what ptxas said of the PTX, if the compiler has shown that.
+    """
+
+    assembly: str = dataclasses.field(repr=False)
+    threads: int
+    shared_bytes: int
+    null_parameters: int = 0
+    code_object: bytes = dataclasses.field(default=b"", repr=False)
+    report: str = dataclasses.field(default="", repr=False)
+
+    @property
+    def instructions(self) -> int:
+        """How many its assembly has."""
+        if self.code_object:
+            return len(re.findall(r"(?m)^\t[a-z]+_\w+", self.assembly))
+        lines = (line.partition("//")[0].strip() for line in self.assembly.splitlines())
+        return sum(";" in line and not line.startswith(".") for line in lines)
+
+
+class Compiler(abc.ABC):
+    """A way from Triton IR to a kernel that XLA launches.
+
+    Attributes:
+        label: how messages name it.
+        call_target: the name of the custom call that it leaves in a program.
+        rounds_to_tf32: whether it rounds the operands of a TF32 dot, which the GPU would truncate.
+    """
+
+    label: ClassVar[str]
+    call_target: ClassVar[str]
+    rounds_to_tf32: ClassVar[bool]
+
+    @property
+    @abc.abstractmethod
+    def takes_one_cache_policy(self) -> bool:
+        """Whether its version of the IR has one attribute for an access's cache hints, not two."""
+
+    @abc.abstractmethod
+    def serves(self, gpu: Gpu) -> bool:
+        """Whether it has code generation for that generation of GPU."""
+
+    @abc.abstractmethod
+    def is_installed(self, gpu: Gpu) -> bool:
+        """Whether `compile` can work for `gpu` on this machine."""
+
+    @abc.abstractmethod
+    def missing(self, gpu: Gpu, failures: Failures) -> CompilerError:
+        """The error for when it is not installed, which says what to do."""
+
+    @abc.abstractmethod
+    def compile(self, request: Request) -> Compiled:
+        """Compiles in a subprocess, with no GPU. Whatever goes wrong there is a direct error."""
+
+    @abc.abstractmethod
+    def launch(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
+        """The results of the call on its GPU, as a JAX function of `arrays`."""
