@@ -8,12 +8,18 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from . import _platforms, lowering  # noqa: F401  (_platforms lowers the call)
+from .core.errors import importing_from_jax as _importing_from_jax
+
+# These connect the call to JAX, and so use all that minipallas needs of it when it is imported.
+with _importing_from_jax():
+    from . import _platforms, lowering  # noqa: F401
+    from .core import autodiff as _autodiff  # noqa: F401
+    from .core import batching as _batching  # noqa: F401
+
 from .core import access as _access
-from .core import autodiff as _autodiff  # noqa: F401  (it differentiates the call)
-from .core import batching as _batching  # noqa: F401  (it batches the call)
 from .core import deprecation as _deprecation
 from .core import helpers as _helpers
+from .core import memory as _memory
 from .core import meshes as _meshes
 from .core.call import pallas_call
 from .core.compat import Slice, broadcast_to, dslice, run_state
@@ -29,6 +35,7 @@ from .core.errors import (
     HazardError,
     IndexingError,
     InternalError,
+    JaxVersionError,
     KernelSignatureError,
     MemoryLimitError,
     MemorySpaceError,
@@ -62,7 +69,7 @@ from .core.helpers import (
     strides_from_shape,
 )
 from .core.hints import debug_check, debug_print, delay, multiple_of
-from .core.memory import HOST, MemoryRef, MemorySpace, semaphore
+from .core.memory import MemoryRef, MemorySpace, RefUnion, semaphore
 from .core.meshes import kernel, lower_as_mlir
 from .core.refs import pad_ref
 from .core.selection import select_ref
@@ -91,6 +98,7 @@ from .tools.install import kept_submodule as _kept_submodule
 from .tools.targets import get_target
 
 if _TYPE_CHECKING:
+    from .core.memory import HOST
     from .tools.tuning.autotune import autotune
     from .tools.tuning.profile import profile
 
@@ -116,6 +124,7 @@ __all__ = [
     "HazardError",
     "IndexingError",
     "InternalError",
+    "JaxVersionError",
     "KernelSignatureError",
     "MemoryLimitError",
     "MemoryRef",
@@ -126,6 +135,7 @@ __all__ = [
     "OutOfBoundsError",
     "OutOfScopeError",
     "RaceError",
+    "RefUnion",
     "RevisitMode",
     "RuleCycleError",
     "RuleDepthError",
@@ -225,6 +235,8 @@ _removed = _deprecation.module_getattr(
 def __getattr__(name: str) -> _Any:
     if name in ("tpu", "triton"):
         return _importlib.import_module(f".{name}", __name__)
+    if name == "HOST":
+        return _memory.callable_host()
     if name in ("autotune", "profile"):  # They need every backend.
         return getattr(_importlib.import_module(f".tools.tuning.{name}", __name__), name)
     return _kept_submodule(name) or _removed(name)

@@ -15,7 +15,7 @@ from .core.errors import MinipallasError
 from .core.grid import named_axes
 from .core.launch import OBSERVERS, Launch, call_p
 from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
-from .cpu.native import machines, runtime
+from .cpu.native import handler
 from .lowering.backends import BACKENDS, target_for
 from .lowering.failures import reporting_failures
 from .lowering.ir import Kernel, is_64_bit
@@ -24,7 +24,7 @@ from .lowering.pipeline import Pipeline
 from .lowering.target import Target
 from .lowering.undefined import filler
 from .mosaic import backend as _mosaic  # noqa: F401
-from .transforms import partitioning, propagation
+from .transforms import partitioning
 from .transforms.reverse import rules as _reverse  # noqa: F401
 from .triton import backend as _triton  # noqa: F401
 
@@ -101,9 +101,8 @@ def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
-if machines.host() is not None:  # An executable from a file is loaded with nothing lowered.
-    runtime.register()
 call_p.def_effectful_abstract_eval(partitioning.sharded_abstract_eval)
-compat.around_program_lowering(propagation.lower_with_answers)
 for _platform in (name for backend in BACKENDS for name in backend.platforms):
     compat.register_lowering(call_p, functools.partial(_lower, platform=_platform), _platform)
+# JAX holds those rules for good, and through them all that this hands to XLA.
+handler.register()

@@ -180,7 +180,7 @@ has_memory_space = Unimplemented("pltpu.has_memory_space", "Name the space in th
 request_p_state = Unimplemented("pltpu.request_p_state")
 Tiling = Unimplemented("pltpu.Tiling")
 
-__getattr__ = deprecation.module_getattr(
+_removed = deprecation.module_getattr(
     "pltpu",
     {
         "ANY": ("pl.ANY", memory.MemorySpace.ANY),
@@ -197,3 +197,8 @@ __getattr__ = deprecation.module_getattr(
         "semaphore_wait": ("pl.semaphore_wait", sync.semaphore_wait),
     },
 )
+
+
+def __getattr__(name: str) -> Any:
+    value = _removed(name)
+    return memory.callable_host() if value is memory.HOST else value

@@ -1,92 +1,121 @@
-"""The only file that imports JAX's private modules. It hides the drift between JAX versions."""
+"""The only file that imports JAX's private modules. It hides the drift between JAX versions.
+
+A name comes from a public module if every tested release has it there. `jax.extend` does not count,
+since importing it loads upstream Pallas. Private names are imported one by one, so that a JAX which
+lacks one is refused when minipallas is imported, and not in the middle of a user's program.
+"""
+
+# ruff: noqa: F401  (the other files take some of the imported names from here)
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax._src import (
-    api,
-    api_util,
-    callback,
-    config,
-    core,
-    custom_derivatives,
-    debugging,
-    dispatch,
-    dtypes,
-    effects,
-    linear_util,
-    pretty_printer,
-    sharding_impls,
-    source_info_util,
-    tree_util,
-    util,
+from jax import api_util
+from jax._src import config as _config
+from jax._src import tree_util as _tree_util
+from jax._src.ad_util import aval_zeros_likers
+from jax._src.callback import _callback_op_sharding
+from jax._src.config import (
+    _check_vma,
+    jax_pallas_enable_debug_checks,
+    mutable_array_checks,
+    trace_context,
 )
-from jax._src.interpreters import ad, batching, mlir, partial_eval
-from jax._src.lib import xla_client
-from jax._src.random import prng
-from jax._src.state import discharge, indexing
-from jax._src.state import primitives as state_primitives
-from jax._src.state import types as state_types
+from jax._src.core import (
+    Jaxpr,
+    Literal,
+    NamedAxisEffect,
+    Primitive,
+    TraceTag,
+    aval_mapping_handlers,
+    extend_axis_env_nd,
+    get_cur_mesh_sharding,
+    jaxprs_in_params,
+    physical_aval,
+    pp_eqn_rules,
+    pp_var,
+    pp_vars,
+    set_current_trace,
+    take_current_trace,
+    trace_state_clean,
+)
+from jax._src.debugging import merge_callback_args
+from jax._src.dtypes import ExtendedDType
+from jax._src.effects import Effect, custom_derivatives_allowed_effects, remat_allowed_effects
+from jax._src.interpreters.mlir import (
+    _lowerings,
+    _platform_specific_lowerings,
+    custom_call,
+    eval_dynamic_shape_as_tensor,
+)
+from jax._src.interpreters.partial_eval import _default_dce_rule
+from jax._src.linear_util import WrappedFun, wrap_init
+from jax._src.pretty_printer import text as printed_text
+from jax._src.random import prng as _prng
+from jax._src.random.prng import (
+    PRNGImpl,
+    random_bits_impl_base,
+    random_fold_in_impl_base,
+    random_seed_impl_base,
+    random_split_impl_base,
+)
+from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.source_info_util import Scope, raw_frame_to_frame, user_context
+from jax._src.state.discharge import run_state
+from jax._src.state.indexing import NDIndexer, Slice
+from jax._src.state.primitives import broadcast_to, pp_ref_transforms
+from jax._src.state.types import (
+    BitcastTransform,
+    ReadEffect,
+    ReshapeTransform,
+    TransposeTransform,
+    WriteEffect,
+)
+from jax._src.tree_util import tracing_registry
+from jax._src.util import weakref_cache_key_types, weakref_lru_cache
+from jax.experimental import hijax
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
+from .errors import importing_from_jax
 from .location import Location, is_user_file
 
 PRIVATE_PACKAGE = sys.modules["jax._src"]
-Client: TypeAlias = xla_client.Client
-Primitive: TypeAlias = core.Primitive
-Jaxpr: TypeAlias = core.Jaxpr
-Literal = core.Literal
-ShapedArray = core.ShapedArray
-Tracer = core.Tracer
-Effect = effects.Effect
+Client: TypeAlias = xla.Backend
+ShapedArray = jax.core.ShapedArray
+Tracer = jax.core.Tracer
 Zero = ad.Zero
 LoweringContext: TypeAlias = mlir.LoweringRuleContext
-PRNGImpl: TypeAlias = prng.PRNGImpl
-JAXPR_TYPES = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
+JAXPR_TYPES = (Jaxpr, getattr(PRIVATE_PACKAGE.core, "ClosedJaxpr", Jaxpr))
 # Immutable parts of a jaxpr whose own equality is exact.
-INTERNAL_ATOMS = (
-    core.Primitive,
-    core.ShapedArray,
-    dtypes.ExtendedDType,
-    prng.PRNGImpl,
-    sharding_impls.UnspecifiedValue,
-)
+INTERNAL_ATOMS = (Primitive, ShapedArray, ExtendedDType, PRNGImpl, UnspecifiedValue)
 
-AbstractRef = state_types.AbstractRef
-TransformedRef = state_types.TransformedRef
-BitcastTransform = state_types.BitcastTransform
-ReshapeTransform = state_types.ReshapeTransform
-TransposeTransform = state_types.TransposeTransform
-ReadEffect = state_types.ReadEffect
-WriteEffect = state_types.WriteEffect
-NDIndexer = indexing.NDIndexer
-Slice = indexing.Slice
-dslice = indexing.dslice
-run_state = discharge.run_state
-broadcast_to = state_primitives.broadcast_to
+AbstractRef = jax.ref.AbstractRef
+TransformedRef = hijax.TransformedRef
+dslice = jax.ds
 
-aval_method = core.aval_method
-aval_property = core.aval_property
-eval_jaxpr = core.eval_jaxpr
-jaxprs_in_params = core.jaxprs_in_params
-extend_axis_env = core.extend_axis_env_nd
-current_sharding = core.get_cur_mesh_sharding
-outside_any_trace = core.eval_context
-is_top_level = core.trace_state_clean
-jit_settings = config.trace_context
+aval_method = hijax.aval_method
+aval_property = hijax.aval_property
+eval_jaxpr = jax.core.eval_jaxpr
+extend_axis_env = extend_axis_env_nd
+current_sharding = get_cur_mesh_sharding
+outside_any_trace = jax.core.eval_context
+is_top_level = trace_state_clean
+jit_settings = trace_context
 # Holds its first argument weakly, has `jit_settings` in its key, and obeys `jax.clear_caches`.
-cache_like_jit = util.weakref_lru_cache
-physical_aval = core.physical_aval
-itemsize_bits = dtypes.itemsize_bits
-debug_checks = config.jax_pallas_enable_debug_checks
-poison_buffers = getattr(config, "jax_pallas_poison_buffers", None)
-checks_varying_axes = config._check_vma
-merge_print_arguments = debugging.merge_callback_args
+cache_like_jit = weakref_lru_cache
+itemsize_bits = jax.dtypes.itemsize_bits
+debug_checks = jax_pallas_enable_debug_checks
+poison_buffers = getattr(_config, "jax_pallas_poison_buffers", None)
+checks_varying_axes = _check_vma
+merge_print_arguments = merge_callback_args
 
 jvp_rules = ad.primitive_jvps
 transpose_rules = ad.primitive_transposes
@@ -97,10 +126,15 @@ register_lowering = mlir.register_lowering
 lower_fun = mlir.lower_fun
 new_mlir_context = mlir.make_ir_context
 merge_modules = mlir.merge_mlir_modules
-custom_call = mlir.custom_call
 dtype_to_ir_type = mlir.dtype_to_ir_type
 
-
+_GENERATOR_OPS = {
+    "random_bits": random_bits_impl_base,
+    "random_fold_in": random_fold_in_impl_base,
+    "random_seed": random_seed_impl_base,
+    "random_split": random_split_impl_base,
+    "raw_bits": getattr(_prng, "raw_bits_impl_base", None),  # Only a newer JAX has the primitive.
+}
 _ACCESS_PLUMBING = ("operand_tree", "results")
 # By name, the generators of this package that stand in for upstream's, whose keys are the same.
 OWN_GENERATORS: dict[str, PRNGImpl] = {}
@@ -136,23 +170,23 @@ def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
 
 def inlined_jit(fn: Callable[..., Any]) -> Any:
     """`jit(fn)`, which leaves no trace of itself in an enclosing jaxpr."""
-    return jax.jit(fn, inline=api.Inline.JAX_EARLY if hasattr(api, "Inline") else True)
+    return jax.jit(fn, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 
 
 def hold_weakly_in_caches(parameter_type: type) -> None:
     """Stops JAX's cache of result types from keeping such parameters of ops alive."""
-    util.weakref_cache_key_types.add(parameter_type)
+    weakref_cache_key_types.add(parameter_type)
 
 
 def run_eagerly_through_jit(primitive: Primitive) -> None:
-    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 
 
 def on_unused_results(primitive: Primitive, rule: Callable[..., dict[str, Any]]) -> None:
     """When JAX removes dead code, `rule(used, **params)` gives a surviving op's new parameters."""
 
     def dce_rule(used: list[bool], *rest: Any) -> Any:
-        used_operands, eqn = partial_eval._default_dce_rule(used, *rest)
+        used_operands, eqn = _default_dce_rule(used, *rest)
         return used_operands, eqn and eqn.replace(params=rule(used, **eqn.params))
 
     partial_eval.dce_rules[primitive] = dce_rule
@@ -160,24 +194,22 @@ def on_unused_results(primitive: Primitive, rule: Callable[..., dict[str, Any]])
 
 def allow_effect_everywhere(effect: type) -> None:
     for allowed in (
-        effects.lowerable_effects,
-        effects.control_flow_allowed_effects,
-        effects.remat_allowed_effects,
-        effects.custom_derivatives_allowed_effects,
+        mlir.lowerable_effects,
+        hijax.control_flow_allowed_effects,
+        remat_allowed_effects,
+        custom_derivatives_allowed_effects,
     ):
         allowed.add_type(effect)
 
 
 def register_ref_subclasses(aval: type, view: type) -> None:
     """Makes JAX treat subclasses of `AbstractRef` and `TransformedRef` as it treats those."""
-    from jax._src import ad_util
-
-    core.aval_mapping_handlers[aval] = core.aval_mapping_handlers[AbstractRef]
-    ad_util.aval_zeros_likers[aval] = ad_util.aval_zeros_likers[AbstractRef]
+    aval_mapping_handlers[aval] = aval_mapping_handlers[AbstractRef]
+    aval_zeros_likers[aval] = aval_zeros_likers[AbstractRef]
     # A view is a pytree to jit and to control flow, but a leaf to `jax.tree.map`.
-    tree_util.tracing_registry.register_dataclass_node(view, ["ref", "transforms"], [])
-    if hasattr(tree_util, "_registry"):  # Up to 0.12.1, JAX keeps a second registry in Python.
-        tree_util._registry[view] = tree_util._RegistryEntry(
+    tracing_registry.register_dataclass_node(view, ["ref", "transforms"], [])
+    if hasattr(_tree_util, "_registry"):  # Up to 0.12.1, JAX keeps a second registry in Python.
+        _tree_util._registry[view] = _tree_util._RegistryEntry(
             lambda x: ((x.ref, x.transforms), None), lambda _, children: view(*children)
         )
 
@@ -187,23 +219,18 @@ def print_as_indexing(primitive: Primitive) -> None:
 
     def rule(eqn: Any, context: Any, settings: Any) -> Any:
         view, *others = eqn.params["operand_tree"].unflatten(eqn.invars)
-        place = state_primitives.pp_ref_transforms(context, view.ref, view.transforms).format()
-        result = core.pp_vars(eqn.outvars, context, print_shapes=settings.print_shapes).format()
-        names = ["_" if x is None else core.pp_var(x, context) for x in others]
+        place = pp_ref_transforms(context, view.ref, view.transforms).format()
+        result = pp_vars(eqn.outvars, context, print_shapes=settings.print_shapes).format()
+        names = ["_" if x is None else pp_var(x, context) for x in others]
         if primitive.name == "masked_load":
             text, optional = f"{result} <- {place}", dict(zip(("mask", "other"), names))
         else:
             text, optional = f"{result}, {place} <- {place}, {names[0]}", {"mask": names[1]}
         given = {key: value for key, value in eqn.params.items() if key not in _ACCESS_PLUMBING}
         notes = [f" {key}={x}" for key, x in {**optional, **given}.items() if x and x != "_"]
-        return pretty_printer.text(text + "".join(notes))
+        return printed_text(text + "".join(notes))
 
-    core.pp_eqn_rules[primitive] = rule
-
-
-def make_spaces_callable(describe: Callable[..., Any]) -> None:
-    """Lets one of JAX's own memory spaces describe a buffer, as `pl.HOST(shape, dtype)` does."""
-    jax.memory.Space.__call__ = describe  # type: ignore[method-assign]
+    pp_eqn_rules[primitive] = rule
 
 
 def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
@@ -213,8 +240,8 @@ def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr
     """
     info = api_util.debug_info("minipallas", fn, tuple(avals), {})
     info = info._replace(arg_names=None, result_paths=None)
-    wrapped = linear_util.wrap_init(fn, debug_info=info)
-    with config.mutable_array_checks(False), config._check_vma(False):
+    wrapped = wrap_init(fn, debug_info=info)
+    with mutable_array_checks(False), _check_vma(False):
         jaxpr, _, constants = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
     if jaxpr.constvars:
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
@@ -223,7 +250,7 @@ def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr
 
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """Splits a jaxpr parameter, which may or may not be closed, into (jaxpr, constants)."""
-    inner = jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+    inner = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
     return inner, getattr(jaxpr, "consts", None) or ()
 
 
@@ -252,18 +279,18 @@ def live_equations(jaxpr: Jaxpr) -> list[Any]:
 
 def derivative_rules(eqn: Any) -> tuple[str, ...]:
     """The names of the parameters of `eqn` that only differentiation reads."""
-    if eqn.primitive is custom_derivatives.custom_jvp_call_p:
+    if eqn.primitive is jax.custom_derivatives.custom_jvp_call_p:
         return ("jvp_jaxpr_fun",)
-    if eqn.primitive is custom_derivatives.custom_vjp_call_p:
+    if eqn.primitive is jax.custom_derivatives.custom_vjp_call_p:
         return ("fwd_jaxpr_thunk", "bwd", "out_trees")
     return ()
 
 
 def blank_rule(rule: Any) -> Any:
     """A stand-in for one of those parameters, which prints as it does and cannot be called."""
-    if not isinstance(rule, linear_util.WrappedFun):
+    if not isinstance(rule, WrappedFun):
         return None
-    return linear_util.wrap_init(_no_rule, debug_info=rule.debug_info)
+    return wrap_init(_no_rule, debug_info=rule.debug_info)
 
 
 def _no_rule(*args: Any) -> Any:
@@ -279,12 +306,12 @@ def call_with_tangents(
     fn: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
     """Like `jax.jvp` of a flat function, but it takes refs, and a tangent may be None."""
-    with core.take_current_trace() as parent:
-        jvp_trace = ad.JVPTrace(parent, core.TraceTag())
+    with take_current_trace() as parent:
+        jvp_trace = ad.JVPTrace(parent, TraceTag())
         args = [
             x if t is None else ad.JVPTracer(jvp_trace, x, t) for x, t in zip(primals, tangents)
         ]
-        with core.set_current_trace(jvp_trace):
+        with set_current_trace(jvp_trace):
             pairs = [jvp_trace.to_primal_tangent_pair(result) for result in fn(*args)]
     return [x for x, _ in pairs], [ad.instantiate_zeros(t) for _, t in pairs]
 
@@ -299,10 +326,10 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
 
 def user_location(eqn: Any) -> Location | None:
     """The innermost line of user code that was running when `eqn` was traced."""
-    traceback = eqn.source_info.traceback
-    if traceback is None:
+    stack = eqn.source_info.traceback
+    if stack is None:
         return None
-    for code, offset in zip(*traceback.raw_frames()):
+    for code, offset in zip(*stack.raw_frames()):
         if is_user_file(code.co_filename):
             return _location(code, offset)
         if code is trace.__code__:
@@ -312,20 +339,18 @@ def user_location(eqn: Any) -> Location | None:
 
 def as_if_from(eqn: Any) -> Any:
     """A scope in which whatever is traced gets the source lines of `eqn`."""
-    return source_info_util.user_context(eqn.source_info.traceback)
+    return user_context(eqn.source_info.traceback)
 
 
 def named_scopes(eqn: Any) -> tuple[str, ...]:
     """Those that were opened around `eqn` while its own jaxpr was traced."""
     stack = eqn.source_info.name_stack.stack
-    return tuple(x.name for x in stack if isinstance(x, source_info_util.Scope))
+    return tuple(x.name for x in stack if isinstance(x, Scope))
 
 
 @functools.lru_cache(maxsize=4096)
 def _code_location(file: str, code: Any, offset: int) -> Location:
-    return Location(
-        file, source_info_util.raw_frame_to_frame(code, offset).start_line, code.co_name
-    )
+    return Location(file, raw_frame_to_frame(code, offset).start_line, code.co_name)
 
 
 def _location(code: Any, offset: int) -> Location:
@@ -341,11 +366,11 @@ def is_user_function(jaxpr: Jaxpr) -> bool:
 
 def has_xla_lowering(primitive: Primitive) -> bool:
     """Whether plain JAX can compile `primitive` for the CPU."""
-    return primitive in mlir._lowerings or primitive in mlir._platform_specific_lowerings["cpu"]
+    return primitive in _lowerings or primitive in _platform_specific_lowerings["cpu"]
 
 
 def named_axes_used(eqn: Any) -> list[Any]:
-    return [effect.name for effect in eqn.effects if isinstance(effect, core.NamedAxisEffect)]
+    return [effect.name for effect in eqn.effects if isinstance(effect, NamedAxisEffect)]
 
 
 def key_impl(dtype: Any) -> PRNGImpl:
@@ -363,7 +388,7 @@ def lower_high_level(eqn: Any) -> Callable[..., Any] | None:
 
 def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Sequence[Any]:
     """Emits a call of `fn` on NumPy arrays, which XLA neither drops nor merges with another."""
-    results, _, wrapper = callback.emit_python_callback(
+    results, _, wrapper = mlir.emit_python_callback(
         ctx,
         fn,
         None,
@@ -372,9 +397,7 @@ def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) 
         ctx.avals_out,
         has_side_effect=True,
         returns_token=False,
-        sharding=callback._callback_op_sharding(
-            ctx.module_context.axis_context, None, ctx.avals_out
-        ),
+        sharding=_callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out),
     )
     if wrapper is not None:  # A TPU keeps its callbacks in another way.
         ctx.module_context.host_callbacks[-1] = functools.partial(_without_traceback, wrapper)
@@ -401,9 +424,9 @@ def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.default_matmul_precision(None),
-        config.disable_jit(False),
-        config.check_tracer_leaks(False),
-        config._check_vma(False),
+        jax.disable_jit(False),
+        jax.check_tracer_leaks(False),
+        _check_vma(False),
         extend_axis_env(axes),
     ):
         yield
@@ -411,7 +434,7 @@ def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[
 
 def generator_op(name: str, first: Any, data: Sequence[Any], params: dict[str, Any]) -> Any:
     """What a primitive of `jax.random` does to keys' data. `first` types its first operand."""
-    implementation = getattr(prng, f"{name}_impl_base")
+    implementation = _GENERATOR_OPS[name]
     generator = params["impl"] if name == "random_seed" else key_impl(first.dtype)
     generator = OWN_GENERATORS.get(generator.name, generator)
     if name == "random_seed":
@@ -438,9 +461,10 @@ def checkify_conditions(eqn: Any, operands: Sequence[Any]) -> list[tuple[Any, st
 
 def mosaic_ir_version(ctx: LoweringContext) -> int | None:
     """The Mosaic IR version that the libtpu in use, or an export, needs. None is the newest."""
-    from jax._src import tpu_custom_call
+    with importing_from_jax():  # It loads Mosaic's dialect, which only a TPU's kernel needs.
+        from jax._src.tpu_custom_call import get_ir_version
 
-    return tpu_custom_call.get_ir_version(ctx)
+    return get_ir_version(ctx)
 
 
 def spans_unmapped_devices(ctx: LoweringContext) -> bool:
@@ -462,28 +486,60 @@ def is_for_export(ctx: LoweringContext) -> bool:
 
 
 def uses_shardy() -> bool:
-    return config.use_shardy_partitioner.value
+    return jax.config.jax_use_shardy_partitioner
 
 
 def tensor_type(aval: Any) -> Any:
     dynamic = mlir.ir.ShapedType.get_dynamic_size()
-    shape = [size if core.is_constant_dim(size) else dynamic for size in aval.shape]
+    shape = [dynamic if jax.export.is_symbolic_dim(size) else size for size in aval.shape]
     return mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(aval.dtype))
 
 
 def symbolic_result_shapes(ctx: LoweringContext) -> list[Any] | None:
     """What `custom_call` needs to know of its results, if `jax.export` left their shapes open."""
-    if all(core.is_constant_shape(aval.shape) for aval in ctx.avals_out):
+    if not any(jax.export.is_symbolic_dim(size) for x in ctx.avals_out for size in x.shape):
         return None
-    return [mlir.eval_dynamic_shape_as_tensor(ctx, aval.shape) for aval in ctx.avals_out]
+    return [eval_dynamic_shape_as_tensor(ctx, aval.shape) for aval in ctx.avals_out]
 
 
-def around_program_lowering(wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-    """Has JAX lower each whole program as `wrapper(lower)`. JAX has no hook for this."""
-    lower = mlir.lower_jaxpr_to_module
+def program_notes(ctx: LoweringContext) -> dict[Any, Any]:
+    """A dictionary that all the rules which lower one program share. Use a key of your own."""
+    return ctx.module_context.cached_primitive_lowerings
 
-    @functools.wraps(lower)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(lambda: lower(*args, **kwargs))
 
-    mlir.lower_jaxpr_to_module = wrapped
+def lower_enclosing_program() -> Any:
+    """From inside a lowering rule, lowers the rule's whole program to a second MLIR module.
+
+    JAX tells a rule nothing of the program around it, and has no hook there. Reading its arguments
+    from the stack needs no change to JAX. Returns None if no whole program is being lowered.
+    """
+    lower = inspect.unwrap(mlir.lower_jaxpr_to_module)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    given = next((frame.f_locals for frame in frames if frame.f_code is lower.__code__), None)
+    if given is None:
+        return None
+    arguments = {name: given[name] for name in inspect.signature(lower).parameters if name in given}
+    # JAX has consumed these two by now. Donation has no bearing on how arrays are sharded.
+    arguments.update(donated_args=[False] * len(given["in_avals"]), input_output_aliases=None)
+    return lower(**arguments).module
+
+
+def count_namesakes(primitive: Primitive) -> int:
+    """How many other primitives of its name JAX can lower: one for each copy of this package."""
+    others = (x for x in list(_platform_specific_lowerings["cpu"]) if x is not primitive)
+    return sum(x.name == primitive.name for x in others)
+
+
+def keeps_subnormals() -> bool:
+    """Whether the user has told XLA not to flush subnormal numbers to zero on the CPU."""
+    return not getattr(jax.config, "jax_cpu_flush_subnormals", True)
+
+
+def passes_pipeline_steps() -> bool:
+    """Whether the user has told JAX to give a `PipelineStep` to the body of every pipeline."""
+    return getattr(jax.config, "jax_pallas_tpu_pipeline_explicit_indices", False)
+
+
+def stops_gradients(ref_type: Any) -> bool:
+    """Whether a ref was made with `grad=False`, or with the older spelling of that."""
+    return ref_type.kind == "no_grad_no_remat" or not getattr(ref_type.kind, "grad", True)

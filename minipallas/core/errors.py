@@ -7,12 +7,15 @@ in the same situation, so that existing `except` clauses keep working.
 
 from __future__ import annotations
 
+import contextlib
 import string
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import jax
 from jax.errors import JaxRuntimeError
 
+from . import releases
 from .location import Location, caller
 
 _LONGEST_SOURCE_LINE = 160
@@ -216,10 +219,18 @@ class RuleResultError(MinipallasError, TypeError):
 
 
 class InternalError(MinipallasError, RuntimeError):
-    """A bug in minipallas. The exception behind it is its `__cause__`."""
+    """A bug in minipallas. The exception behind it is its `__cause__`.
+
+    With a release of JAX that is not tested, it says so too.
+    """
 
     template = "minipallas has a bug: lowering {subject} for {target} {problem}"
     default_remedy = "Please report it with this kernel. Another spelling of the line may avoid it."
+
+    def __init__(self, **arguments: Any):
+        super().__init__(**arguments)
+        if not releases.is_tested():
+            self.remedy += f"\nThe cause may be jax {jax.__version__}: {releases.advice()}"
 
 
 # Faults found while running, by a simulator or in checked mode
@@ -277,3 +288,31 @@ class ToolError(MinipallasError, RuntimeError):
     """A command could not do its job with the file or the installation that it was given."""
 
     template = "{subject}: {problem}"
+
+
+# The installation
+
+
+class JaxVersionError(MinipallasError, ImportError):
+    """The installed JAX lacks something that minipallas needs, most likely as it is too new.
+
+    Usually `import minipallas` raises it, so catch it as `ImportError`.
+    """
+
+    template = "minipallas does not work with the installed jax {version}: {problem}"
+
+
+@contextlib.contextmanager
+def importing_from_jax() -> Iterator[None]:
+    """Turns a failure to find JAX as the imports in this block expect it into a direct error."""
+    try:
+        yield
+    except MinipallasError:
+        raise
+    except Exception as failure:
+        if releases.is_tested() and not isinstance(failure, ImportError | AttributeError):
+            raise
+        problem = f"{type(failure).__name__}: {failure}"
+        raise JaxVersionError(
+            version=jax.__version__, problem=problem, remedy=releases.advice()
+        ) from None

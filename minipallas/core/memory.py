@@ -46,6 +46,48 @@ class MemoryRef:
         return self
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class RefUnion(Sequence[Any]):
+    """Groups of scratch buffers that are never in use at the same time, and so may share memory.
+
+    In place of it, `run_scoped` or a kernel gets a sequence of the groups' refs. Here each buffer
+    has its own memory, so all of them count against a chip's limit.
+
+    Args:
+        refs: for each group, a pytree of buffers in one memory space.
+    """
+
+    def __init__(self, *refs: Any) -> None:
+        leaves = jax.tree.leaves(refs)
+        spaces = {getattr(leaf, "memory_space", None) for leaf in leaves}
+        if len(spaces) != 1 or not all(isinstance(leaf, MemoryRef) for leaf in leaves):
+            raise ArgumentError(
+                function="RefUnion",
+                argument="refs",
+                problem=f"must be buffers in one memory space, not {refs!r}",
+                remedy="Write pl.RefUnion(pltpu.VMEM(shape, dtype), pltpu.VMEM(shape, dtype)).",
+            )
+        self.refs = refs
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.refs[index]
+
+    def __len__(self) -> int:
+        return len(self.refs)
+
+    def __repr__(self) -> str:
+        return f"RefUnion{self.refs!r}"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.SequenceKey(i), group) for i, group in enumerate(self.refs)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, groups: Sequence[Any]) -> RefUnion:
+        union = cls.__new__(cls)  # Its leaves may be refs by now, which the constructor refuses.
+        union.refs = tuple(groups)
+        return union
+
+
 class _Space(enum.Enum):
     def __call__(self, shape: Sequence[int], dtype: Any) -> MemoryRef:
         return self.from_type(compat.ShapedArray(tuple(shape), as_dtype(dtype)))
@@ -87,9 +129,6 @@ class TpuMemorySpace(_Space):
 
 
 HOST = jax.memory.Space.Host
-compat.make_spaces_callable(
-    lambda space, shape, dtype: MemoryRef(compat.ShapedArray(tuple(shape), as_dtype(dtype)), space)
-)
 # The kernel sees arrays in these spaces whole, and moves their contents itself.
 UNWINDOWED_SPACES = ("any", "hbm", "host", "semaphore")
 
@@ -121,6 +160,21 @@ class SemaphoreType(enum.Enum):
 
     def get_ref_aval(self) -> KernelRef:
         return self(()).get_ref_aval()
+
+
+def callable_host() -> Any:
+    """`HOST`, after making it describe a buffer as the other spaces do: `pl.HOST(shape, dtype)`.
+
+    It is JAX's own object, so that `jax.device_put` takes it. So its class gains a method, but only
+    in a program that asks for `pl.HOST`.
+    """
+
+    def describe(space: Any, shape: Sequence[int], dtype: Any) -> MemoryRef:
+        return MemoryRef(compat.ShapedArray(tuple(shape), as_dtype(dtype)), space)
+
+    if not callable(HOST):
+        type(HOST).__call__ = describe  # type: ignore[method-assign]
+    return HOST
 
 
 def as_dtype(dtype: Any) -> Any:

@@ -25,17 +25,18 @@ class KernelRef(compat.AbstractRef):
         return KernelRef(updated.inner_aval, updated.memory_space, updated.kind)
 
     def to_tangent_aval(self) -> Any:
-        return self.update(self.inner_aval.to_tangent_aval())
+        tangent = super().to_tangent_aval()
+        return KernelRef(tangent.inner_aval, tangent.memory_space, tangent.kind)
+
+    def _plain(self) -> Any:
+        return compat.AbstractRef(self.inner_aval, self.memory_space, self.kind)
 
     # JAX rebuilds plain AbstractRefs in places, and then compares them with these.
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, compat.AbstractRef) and (self.inner_aval, self.memory_space) == (
-            other.inner_aval,
-            other.memory_space,
-        )
+        return self._plain() == (other._plain() if isinstance(other, KernelRef) else other)
 
     def __hash__(self) -> int:
-        return hash((compat.AbstractRef, self.inner_aval, self.memory_space))
+        return hash(self._plain())
 
     def _getitem(self, tracer: Any, index: Any) -> Any:
         return View(tracer, ())[index]

@@ -36,7 +36,7 @@ class InterpretParams:
         skip_floating_point_ops: every float that the kernel loads or computes is infinity.
         allow_hbm_allocation_in_run_scoped: which no TPU allows.
         buffer_bounds: with "padded", an access may stray into the padding of a buffer's tiles.
-        vector_clock_size, logging_mode: accepted, with no effect.
+        vector_clock_size, exact_dma_clock_slots, logging_mode: accepted, with no effect.
     """
 
     detect_races: bool = False
@@ -52,6 +52,7 @@ class InterpretParams:
     logging_mode: Any = None
     allow_hbm_allocation_in_run_scoped: bool = False
     buffer_bounds: Literal["logical", "padded"] = "logical"
+    exact_dma_clock_slots: int | None = None
 
     def __post_init__(self) -> None:
         choices = {

@@ -120,6 +120,7 @@ def semaphore_signal(
     device_id: Any = None,
     device_id_type: DeviceIdType | None = None,
     core_index: Any = None,
+    _unsafe_no_write_effect: bool = False,
 ) -> None:
     """Adds `inc` to a semaphore, on this device or on `device_id`.
 
@@ -130,6 +131,7 @@ def semaphore_signal(
         device_id_type: with `DeviceIdType.LOGICAL`, `device_id` may be one number in the whole
             mesh.
         core_index: the core on that device.
+        _unsafe_no_write_effect: accepted, with no effect.
     """
     device, core = _destination("semaphore_signal", device_id, device_id_type)
     core = core if core_index is None else core_index
@@ -142,12 +144,19 @@ def semaphore_signal(
 
 
 @takes_selected_refs
-def semaphore_wait(sem_or_view: Any, value: Any = 1, *, decrement: bool = True) -> None:
+def semaphore_wait(
+    sem_or_view: Any,
+    value: Any = 1,
+    *,
+    decrement: bool = True,
+    _unsafe_no_write_effect: bool = False,
+) -> None:
     """Waits until a semaphore reaches `value`, and subtracts that unless told not to.
 
     Args:
         sem_or_view: one semaphore.
         decrement: whether to subtract `value`.
+        _unsafe_no_write_effect: accepted, with no effect.
     """
     sem = _semaphore(sem_or_view, "semaphore_wait")
     _wait([sem, jnp.asarray(value, jnp.int32)], decrement=decrement)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
+
+from ..core import compat
 from ..core.launch import Launch
 from ..lowering.ir import Kernel, Trait
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
+from .native.handler import why_unavailable
 from .native.machines import host
 from .native.schedule import count_programs
 from .work import work_of
@@ -20,16 +24,20 @@ _FEW_PROGRAMS = 2
 
 def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     """The reason to stay with XLA. Without one, native code is tried, and may still refuse."""
-    machine = host()
     if launch.cpu_path == "xla":
         return "as asked"
     if launch.mode not in ("device", "cpu"):
         return "for checked mode"
     if _has_rules_for_xla(launch):
         return "for your rules"
-    if machine is None:
-        return 'as the extra "native" is not installed'
-    if machine.vectors is None or not (machine.is_proven or launch.cpu_path):
+    if compat.keeps_subnormals():
+        return "as native code counts subnormal numbers as zero"
+    if problem := why_unavailable():
+        if launch.cpu_path == "native":
+            _warn_of_missing_native_code(launch, problem)
+        return f"as {problem}"
+    machine = host()
+    if machine is None or machine.vectors is None or not (machine.is_proven or launch.cpu_path):
         return "as native code is not made for this machine"
     if launch.cpu_path == "native":
         return None
@@ -46,6 +54,15 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
         if op.has(Trait.REORDERS) or op.name == "conv_general_dilated"
     )
     return next((f"whose {op.name} is faster" for op in slow if op.results[0].size > 1024), None)
+
+
+def _warn_of_missing_native_code(launch: Launch, problem: str) -> None:
+    file, line = (launch.location.file, launch.location.line) if launch.location else ("", 0)
+    text = (
+        f"Native code was asked for, but {launch.name} goes through XLA, as {problem}. "
+        'To get the llvmlite that it needs, run: pip install "minipallas[native]"'
+    )
+    warnings.warn_explicit(text, RuntimeWarning, file, line)
 
 
 def _has_few_programs(kernel: Kernel) -> bool:

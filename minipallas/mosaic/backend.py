@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..core.errors import OutOfScopeError
 from ..core.launch import Launch
 from ..core.settings import GPU_SIMULATORS
 from ..lowering.backends import Backend, register
@@ -22,7 +23,11 @@ def _claim(launch: Launch, platform: str) -> Target | None:
 def _targets() -> dict[str, Target]:
     from .target import TARGETS, current_target
 
-    return {"tpu": current_target(), "mosaic": current_target(), **TARGETS, "tpu7x": TARGETS["7x"]}
+    try:
+        current = dict.fromkeys(("tpu", "mosaic"), current_target())
+    except OutOfScopeError:  # Beside an unknown TPU, every other target can still be named.
+        current = {}
+    return {**current, **TARGETS, "tpu7x": TARGETS["7x"]}
 
 
 register(Backend(("mosaic", "tpu"), ("tpu",), _claim, _targets))

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax.experimental.mosaic import dialects
 from jax.interpreters import mlir
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, cf, func, math, memref, scf, vector
-from jaxlib.mlir.passmanager import PassManager
+
+from ..core.errors import importing_from_jax
+
+with importing_from_jax():
+    from jax.experimental.mosaic import dialects
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import arith, cf, func, math, memref, scf, vector
+    from jaxlib.mlir.passmanager import PassManager
+
+    tpu: Any = dialects.tpu
 
 __all__ = [
     "PassManager",
@@ -23,8 +29,6 @@ __all__ = [
     "tpu",
     "vector",
 ]
-
-tpu: Any = dialects.tpu
 
 
 def new_context() -> ir.Context:

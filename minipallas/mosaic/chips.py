@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..core.errors import ArgumentError
+from ..core.errors import ArgumentError, OutOfScopeError
 from ..core.settings import overriding_targets
 
 LANES = 128
@@ -223,11 +223,15 @@ def _current_device() -> Any:
 
 def is_tpu_device() -> bool:
     """Whether the abstract mesh in force, or else the default device, is a TPU."""
-    return chip_of(_current_device().device_kind) is not None
+    return _is_tpu(_current_device())
+
+
+def _is_tpu(device: Any) -> bool:
+    return getattr(device, "platform", None) == "tpu" or device.device_kind.startswith("TPU")
 
 
 def get_tpu_info() -> TpuInfo:
-    """Describes the TPU being compiled for, or a v5e when there is none.
+    """Describes the TPU being compiled for, or a v5e when there is none. It refuses unknown TPUs.
 
     To describe another chip with none attached, enter `jax.sharding.use_abstract_mesh` with a
     mesh whose abstract device names it. A target in `lowering.override` describes its own chip.
@@ -237,6 +241,13 @@ def get_tpu_info() -> TpuInfo:
     for target in overriding_targets("mosaic"):
         if chip in (None, target.chip):
             return target.info
+    if chip is None and _is_tpu(device):
+        kinds = ", ".join(f'"{x}"' for sheet in _DATASHEETS.values() for x in sheet.device_kinds)
+        raise OutOfScopeError(
+            feature=f'the TPU "{device.device_kind}", whose memories and units it does not know',
+            remedy=f"The known device kinds are {kinds}. To treat this chip as one of those, "
+            'enter `with pl.lowering.override(pl.get_target("v6e"))`, with that chip\'s name.',
+        )
     if chip is None:
         return _describe(DEFAULT_CHIP, 1)
     return _describe(chip, getattr(device, "num_cores", None) or 1)

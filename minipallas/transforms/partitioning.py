@@ -55,7 +55,7 @@ def lower_shared(
         if propagation.is_asking():
             types = [compat.tensor_type(aval) for aval in ctx.avals_out]
             return propagation.placeholder(launch, values[bounds:], types)
-        if (answer := propagation.next_answer()) is None:
+        if (answer := propagation.next_answer(ctx)) is None:
             return lower_whole(ctx, launch)
         if mesh.empty or (answer.sizes and not mesh.manual_axes):
             sizes = answer.sizes or {"devices": compat.device_count(ctx)}

@@ -1,8 +1,9 @@
 """Asks JAX's partitioner how it will shard a call's operands over automatic axes.
 
-Shardy decides that after lowering, and libtpu cannot call back into Python while it does. So a
-program with such a call is lowered twice. The first time the call is a placeholder that tells
-Shardy which dimensions go together. Shardy then runs here, and the second lowering has its answers.
+Shardy decides that after lowering, and libtpu cannot call back into Python while it does. So the
+first such call in a program has the whole program lowered once more, as a trial. There each call is
+a placeholder that tells Shardy which dimensions go together. Shardy then runs on the trial, and the
+real lowering goes on with its answers.
 Any answer gives the right value, since XLA moves an operand that is not where the call expects it.
 """
 
@@ -11,7 +12,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,44 +38,40 @@ class Answer(NamedTuple):
 class _Lowering:
     """One pass over a program. Its calls are numbered in the order in which they are lowered."""
 
-    answers: dict[int, Answer] | None = None
+    answers: dict[int, Answer] = dataclasses.field(default_factory=dict)
     calls: int = 0
 
 
-_current: contextvars.ContextVar[_Lowering | None] = contextvars.ContextVar("pass", default=None)
-
-
-def lower_with_answers(lower: Callable[[], Any]) -> Any:
-    """Lowers a whole program, again if any of its calls asked."""
-    first = _Lowering()
-    token = _current.set(first)
-    try:
-        result = lower()
-        if not first.calls:
-            return result
-        _current.set(_Lowering(_propagate(result.module)))
-        return lower()
-    finally:
-        _current.reset(token)
+_trial: contextvars.ContextVar[_Lowering | None] = contextvars.ContextVar("trial", default=None)
 
 
 def is_asking() -> bool:
     """Whether a call should be lowered to a `placeholder`."""
-    lowering = _current.get()
-    return lowering is not None and lowering.answers is None and compat.uses_shardy()
+    return _trial.get() is not None
 
 
-def next_answer() -> Answer | None:
-    lowering = _current.get()
-    if lowering is None or lowering.answers is None:
-        return None
+def next_answer(ctx: Any) -> Answer | None:
+    """The shardings of the call that is being lowered, or None if Shardy has not said."""
+    notes = compat.program_notes(ctx)
+    if _Lowering not in notes:
+        notes[_Lowering] = _Lowering(_answers_from_a_trial() if compat.uses_shardy() else {})
+    lowering = notes[_Lowering]
     lowering.calls += 1
     return lowering.answers.get(lowering.calls)
 
 
+def _answers_from_a_trial() -> dict[int, Answer]:
+    token = _trial.set(_Lowering())
+    try:
+        module = compat.lower_enclosing_program()
+    finally:
+        _trial.reset(token)
+    return {} if module is None else _propagate(module)
+
+
 def placeholder(launch: Launch, inputs: Sequence[ir.Value], types: Sequence[ir.Type]) -> list[Any]:
     """Each input first goes through an op of its own, on which Shardy will write its sharding."""
-    lowering = _current.get()
+    lowering = _trial.get()
     assert lowering is not None
     lowering.calls += 1
 

@@ -1,4 +1,4 @@
-"""Every public name of upstream's three modules works here, or says directly that it does not."""
+"""Every public name of upstream's modules works here, or says directly that it does not."""
 
 import inspect
 import json
@@ -19,9 +19,12 @@ FACES = {"pl": pl, "pltpu": tpu, "plt": triton}
 def upstream():
     """For each name of the installed JAX's modules, its parameters if it is a function or class."""
     source = """
-        import inspect, json, types
+        import importlib.util, inspect, json, types
         from jax.experimental import pallas as pl
-        from jax.experimental.pallas import tpu as pltpu, triton as plt
+        from jax.experimental.pallas import tpu as pltpu
+        faces = dict(pl=pl, pltpu=pltpu)
+        if importlib.util.find_spec("jax.experimental.pallas.triton"):
+            faces["plt"] = importlib.import_module("jax.experimental.pallas.triton")
         def parameters(value):
             try:
                 return [x for x in inspect.signature(value).parameters if x[0] != "_"]
@@ -29,7 +32,7 @@ def upstream():
                 return []
         print(json.dumps({
             f"{prefix}.{name}": parameters(vars(face).get(name))
-            for prefix, face in dict(pl=pl, pltpu=pltpu, plt=plt).items()
+            for prefix, face in faces.items()
             for name in [*vars(face), *getattr(face, "_deprecations", ())]
             if name[0] != "_" and not isinstance(vars(face).get(name), types.ModuleType)
         }))
@@ -57,7 +60,8 @@ def test_every_name_works_or_is_refused(upstream):
 def test_functions_take_upstreams_keywords(upstream):
     lacking = {}
     for name, theirs in upstream.items():
-        if inspect.isfunction(value := ours(name)):
+        value = ours(name)
+        if inspect.isfunction(value) or name.endswith("Params"):
             own = inspect.signature(value).parameters.values()
             by_position = sum(p.kind is p.POSITIONAL_ONLY for p in own)
             if all(p.kind is not p.VAR_KEYWORD for p in own):

@@ -15,7 +15,7 @@ from ...core.hostcall import host_call
 from ...lowering.ir import Buffer, Kernel
 from ..devices.arrivals import Arrivals
 from ..options import Options
-from . import runtime
+from . import handler
 from .elements import is_nibble, is_signed
 from .emitter import FAULT_DETAILS, Fault
 from .links import Link, close_link, open_link
@@ -44,7 +44,7 @@ def launch(
         jax.ShapeDtypeStruct(x.array.shape, _carrier(x.array.dtype)) for x in signature.returned
     ]
     call = jax.ffi.ffi_call(
-        runtime.CUSTOM_CALL_TARGET, [record, *types], input_output_aliases=signature.aliases
+        handler.CUSTOM_CALL_TARGET, [record, *types], input_output_aliases=signature.aliases
     )
     record, *results = call(*bounds, device, record, *given, module=module.text)
     if module.services:

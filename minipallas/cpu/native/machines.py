@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.util
-import os
+import re
 
+_OLDEST_LLVMLITE = (0, 50)
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"})
 
@@ -56,9 +57,25 @@ NEON = Machine("aarch64-unknown-linux-gnu", "generic", "+neon")
 
 
 @functools.cache
+def llvmlite_problem() -> str | None:
+    """Why llvmlite cannot be used, or None if it can. Other packages may pin an old one."""
+    if importlib.util.find_spec("llvmlite") is None:
+        return 'the extra "native" is not installed'
+    try:
+        version = importlib.import_module("llvmlite").__version__
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_LLVMLITE:
+            oldest = ".".join(map(str, _OLDEST_LLVMLITE))
+            return f"llvmlite {version} is installed, and native code needs {oldest}"
+        importlib.import_module("llvmlite.binding")
+    except (ImportError, OSError) as failure:
+        return f"llvmlite does not load ({failure})"
+    return None
+
+
+@functools.cache
 def host() -> Machine | None:
-    """This machine, or None without llvmlite or POSIX."""
-    if os.name != "posix" or importlib.util.find_spec("llvmlite") is None:
+    """This machine, or None without a usable llvmlite."""
+    if llvmlite_problem():
         return None
     from llvmlite import binding
 

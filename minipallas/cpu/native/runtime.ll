@@ -30,8 +30,8 @@
 ; The table follows. A site is one call in an executable, and holds the address of its %Program.
 %Job = type {i64, i64, i64, i64, i64, ptr, ptr, i64, ptr, ptr, ptr, i64}
 
+; The number that XLA gave to the type of a site. handler.py sets it.
 @type_id = global i64 0
-@type_info = global {i64, ptr, ptr} {i64 24, ptr null, ptr @release}
 @no_memory = private constant [76 x i8] c"minipallas: no memory for a kernel's blocks and values. Use smaller blocks.\00"
 
 declare ptr @load_program(ptr, i64, ptr)
@@ -43,7 +43,7 @@ declare i32 @usleep(i32)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(ptr)
 
-define internal void @release(ptr %site) {
+define void @release(ptr %site) {
   %program = load ptr, ptr %site
   atomicrmw add ptr %program, i64 1 seq_cst
   call void @free(ptr %site)

@@ -1,4 +1,4 @@
-"""Registers the handler in `runtime.ll` with XLA, and loads the programs that it asks for.
+"""Compiles the handler in `runtime.ll`, and loads the programs that it asks for.
 
 A call carries its module as text. So an executable that comes from the persistent cache, or was
 serialised, needs nothing but the handler.
@@ -8,21 +8,17 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import functools
 import hashlib
 import importlib.resources
 import threading
+from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 from . import machines
 from .compiler import compile_ir, link
 from .links import call_host
 from .machines import Machine
 
-# The number stands for the layout of `%Program` and for the first line of a module.
-CUSTOM_CALL_TARGET = "minipallas_native_1"
 # So many programs stay loaded though no executable uses them.
 KEPT_UNUSED = 32
 
@@ -76,10 +72,10 @@ def _link(text: str) -> Any:
             f"it was made for a processor with {', '.join(sorted(lacking))}, which this one lacks. "
             "Compile the function again on this machine."
         )
-    return link(compile_ir(text, wanted), ["program"], {"call_host": _address(call_host)})
+    return link(compile_ir(text, wanted), ["program"], {"call_host": address_of(call_host)})
 
 
-def _address(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -88,23 +84,21 @@ def _load_program(text: int, length: int, message: Any) -> int | None:
     try:
         return _load(ctypes.string_at(text, length))
     except BaseException as failure:  # Nothing can be raised through XLA.
-        reason = str(failure)[:500] or type(failure).__name__
-        _this_thread.message = f"minipallas cannot load a native kernel: {reason}".encode()
+        _this_thread.message = load_failure(failure)
         message[0] = _this_thread.message
         return None
 
 
-@functools.cache
-def register() -> Any:
-    """Returns the handler's code, which the cache keeps loaded."""
-    machine = machines.host()
-    assert machine is not None
+def load_failure(failure: BaseException) -> bytes:
+    """The message with which XLA refuses an executable."""
+    reason = str(failure)[:500] or type(failure).__name__
+    return f"minipallas cannot load a native kernel: {reason}".encode()
+
+
+def compile_handler(exports: Sequence[str]) -> Any:
+    """Gives the address of each export by its name. The code is freed with the result."""
+    if (machine := machines.host()) is None:
+        raise RuntimeError(machines.llvmlite_problem())
     text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
-    names = "type_id", "type_info", "instantiate", "execute"
-    imports = {"load_program": _address(_load_program)}
-    library = link(compile_ir(text, machine, optimise=False), names, imports)
-    capsules: Any = {name: jax.ffi.pycapsule(library[name]) for name in names}
-    state: Any = {name: capsules.pop(name) for name in names[:2]}
-    jax.ffi.register_ffi_type(CUSTOM_CALL_TARGET, state)
-    jax.ffi.register_ffi_target(CUSTOM_CALL_TARGET, capsules)
-    return library
+    imports = {"load_program": address_of(_load_program)}
+    return link(compile_ir(text, machine, optimise=False), exports, imports)

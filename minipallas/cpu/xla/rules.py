@@ -14,6 +14,7 @@ from jax import lax
 
 from ...core import compat
 from ...core.hostcall import host_call
+from ...lowering.expansions.dots import Preset, by_algorithm
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import Op, Region, Trait, names_with
@@ -28,6 +29,8 @@ from .windows import own_copy, read_window, write_window
 
 cpu = functools.partial(emitter, target="cpu", cell=None)
 
+# JAX lowers it for the CPU, and XLA then fails to compile the whole program.
+_SCALED_DOT = "dot_general_ext"
 _COMBINERS: dict[str, Any] = {
     "add": jnp.add,
     "max": jnp.maximum,
@@ -49,6 +52,8 @@ def _xla_has_it(op: Op, target: Target) -> str | None:
         return ""
     if op.params.get("ordered") or "Ordered" in type(op.params.get("effect")).__name__:
         return "a callback in a kernel cannot have ordered=True"
+    if op.name == _SCALED_DOT:
+        return "XLA has no block scaling or sparsity there. Apply them first, and use a plain dot"
     return None if compat.has_xla_lowering(op.primitive) else "JAX cannot compile it for the CPU"
 
 
@@ -68,6 +73,22 @@ TABLE.add(
         guard=lambda op, target: None if op.result.size > _MOST_KEY_WORDS else "",
     )
 )
+
+
+# JAX refuses the other algorithms of a dot on the CPU.
+_XLA_ALGORITHMS = (
+    *(Preset.DEFAULT, Preset.F16_F16_F16, Preset.F32_F32_F32, Preset.F64_F64_F64),
+    *(Preset.BF16_BF16_F32, Preset.BF16_BF16_F32_X3, Preset.BF16_BF16_F32_X6),
+)
+
+
+def _xla_lacks_its_algorithm(op: Op, target: Target) -> str | None:
+    precision = op.params["precision"]
+    is_algorithm = isinstance(precision, Preset | lax.DotAlgorithm)
+    return None if is_algorithm and precision not in _XLA_ALGORITHMS else ""
+
+
+TABLE.add(expand("dot_general", by_algorithm, target="cpu", guard=_xla_lacks_its_algorithm))
 
 
 @cpu("constant")

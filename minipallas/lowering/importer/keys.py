@@ -10,6 +10,7 @@ import numpy as np
 
 from ...core import compat
 from ...core.dtypes import is_key
+from ...core.errors import OutOfScopeError
 from ..ir import Trait, Value, is_64_bit, names_with
 from .walker import KEYED, Importer, imports, trace, type_of
 
@@ -26,6 +27,13 @@ def _same_data(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[
 
 @imports("random_seed", "random_split", "random_fold_in", "random_bits", "raw_bits")
 def _generator_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    if eqn.params.get("order") not in (None, "unordered"):
+        raise OutOfScopeError(
+            feature=f"random bits in the order {eqn.params['order']}",
+            remedy="Leave the order out.",
+            location=importer.location,
+        )
+
     def on_data(*data: Any) -> Any:
         return compat.generator_op(eqn.primitive.name, eqn.invars[0].aval, data, eqn.params)
 

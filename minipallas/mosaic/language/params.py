@@ -67,6 +67,7 @@ class CompilerParams:
       allow_collective_id_without_custom_barrier: takes a `collective_id` with no barrier semaphore.
       shape_invariant_numerics, needs_layout_passes, fuse_transposed_lhs_in_matmul: for libtpu.
       serialization_format: must be 1.
+      use_compiler_pipeline_emitter: accepted, with no effect. `emit_pipeline` always makes a loop.
 
     Only SparseCore kernels may set `use_tc_tiling_on_sc` and `opt_level`.
     """
@@ -93,6 +94,7 @@ class CompilerParams:
     fuse_transposed_lhs_in_matmul: bool = False
     opt_level: Any = None
     emulate_int64: bool = False
+    use_compiler_pipeline_emitter: bool = False
 
     def __post_init__(self) -> None:
         normalisers = {

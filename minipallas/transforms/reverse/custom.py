@@ -70,12 +70,20 @@ def is_custom(op: Op, name: str) -> bool:
     return custom is not None and custom.name == name
 
 
+def _accesses_a_ref_without_gradients(eqn: Any) -> bool:
+    """A loop or a call only passes its refs on."""
+    refs = (x.aval for x in eqn.invars if isinstance(x.aval, compat.AbstractRef))
+    return any(map(compat.stops_gradients, refs)) and not any(compat.jaxprs_in_params(eqn.params))
+
+
 class RuleKeeper(Importer):
     """An importer for a kernel that is to be differentiated."""
 
     kernel_name = ""
 
     def equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+        if _accesses_a_ref_without_gradients(eqn):
+            return self._without_gradients(eqn, operands)
         has_rule = eqn.primitive.name in _WITH_RULES or compat.lower_high_level(eqn) is not None
         if not has_rule or not any(has_tangent(x.aval) for x in eqn.outvars):
             return super().equation(eqn, operands)
@@ -92,6 +100,18 @@ class RuleKeeper(Importer):
         operands = [*operands, *indices, *(x for x in sizes if x.constant is None)]
         types = [type_of(variable.aval) for variable in eqn.outvars]
         return self.add("custom", operands, types, {"function": Custom(eqn, static)})
+
+    def _without_gradients(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+        """What is read from a `jax.new_ref(..., grad=False)` is a constant."""
+        if sum(x.is_ref and has_tangent(x) for x in operands) > 1:
+            raise refusal(
+                self.kernel_name,
+                "it copies to or from a ref that was made with grad=False",
+                self.location,
+                "Load the value, and store it.",
+            )
+        results = super().equation(eqn, operands)
+        return [x if x.is_ref else self.apply(jax.lax.stop_gradient, x) for x in results]
 
     def _own_grid(self) -> tuple[list[Value], list[Value]]:
         if self.inner_grids:

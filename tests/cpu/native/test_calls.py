@@ -11,7 +11,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from minipallas.cpu.native import runtime
+from minipallas.cpu.native import handler, runtime
 from minipallas.lowering import expand, override
 from tests.helpers import lowered_text, python, ramp, run_source
 
@@ -32,7 +32,7 @@ def rowwise(fn, **options):
 
 def path_of(call, x=LARGE):
     (result,) = pl.check(call, x, targets="cpu").results
-    assert (runtime.CUSTOM_CALL_TARGET in lowered_text(call, x, platform="cpu")) == (
+    assert (handler.CUSTOM_CALL_TARGET in lowered_text(call, x, platform="cpu")) == (
         result.path.startswith("native code")
     )
     return result.path
@@ -72,7 +72,7 @@ def test_a_rule_for_every_target_applies():
 
 def test_an_export_is_portable():
     exported = jax.export.export(jax.jit(rowwise(jnp.negative)))(LARGE)
-    assert runtime.CUSTOM_CALL_TARGET not in exported.mlir_module()
+    assert handler.CUSTOM_CALL_TARGET not in exported.mlir_module()
 
 
 @pytest.mark.quick
@@ -86,7 +86,7 @@ def test_donation_and_sharding():
 
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
     sharded = jax.device_put(np.tile(LARGE, (4, 1)), jax.NamedSharding(mesh, jax.P("x")))
-    assert runtime.CUSTOM_CALL_TARGET in lowered_text(negate, sharded, platform="cpu")
+    assert handler.CUSTOM_CALL_TARGET in lowered_text(negate, sharded, platform="cpu")
     np.testing.assert_array_equal(negate(sharded), -sharded)
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from minipallas.cpu.native import links, runtime
+from minipallas.cpu.native import handler, links
 from tests.helpers import ramp
 
 ANY = pl.BlockSpec(memory_space=pl.ANY)
@@ -38,7 +38,7 @@ def ring(kernel, *arrays, devices=4, is_native=True, **options):
 
     mesh, spec = jax.sharding.Mesh(jax.devices("cpu")[:devices], "x"), jax.P("x")
     mapped = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
-    assert (runtime.CUSTOM_CALL_TARGET in mapped.lower(*arrays).as_text()) == is_native
+    assert (handler.CUSTOM_CALL_TARGET in mapped.lower(*arrays).as_text()) == is_native
     return mapped
 
 

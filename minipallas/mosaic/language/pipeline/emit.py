@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import jax
 from jax import lax
 
+from ....core import compat
 from ....core.blocks import arity_mismatch
 from ....core.control import run_scoped, when
 from ....core.errors import ArgumentError, KernelSignatureError
@@ -204,7 +205,7 @@ def emit_pipeline(
     trace_scopes: bool = True,
     no_pipelining: bool = False,
     output_wait_read_only: bool = False,
-    _explicit_indices: bool = False,
+    _explicit_indices: bool | None = None,
 ) -> Callable[..., None]:
     """Returns a function that, inside a kernel, does what `pallas_call` does outside one.
 
@@ -218,6 +219,7 @@ def emit_pipeline(
             share out one of the axes that `dimension_semantics` calls parallel.
         no_pipelining: waits for each copy at once, for debugging.
         _explicit_indices: passes `body` a `PipelineStep` first, and leaves `program_id` alone.
+            By default, JAX's option `jax_pallas_tpu_pipeline_explicit_indices` decides.
         tiling, trace_scopes, output_wait_read_only: accepted, with no effect.
         in_specs, out_specs: a `BlockSpec` for each ref.
     """
@@ -237,7 +239,9 @@ def emit_pipeline(
         core_axis_name,
         parallel,
         overlaps=not no_pipelining,
-        passes_step=_explicit_indices,
+        passes_step=compat.passes_pipeline_steps()
+        if _explicit_indices is None
+        else _explicit_indices,
     )
 
 
