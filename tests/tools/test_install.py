@@ -79,15 +79,15 @@ def test_the_pytest_plugin(write, tmp_path):
 SPELLINGS = """
     import jax.experimental.pallas as a
     import jax.experimental.pallas.tpu as b
-    import jax.experimental.pallas.triton
+    import jax.experimental.pallas.tpu
     from jax.experimental import pallas as c
     from jax.experimental.pallas import tpu as d, pallas_call
     from jax.experimental.pallas.tpu import VMEM
     from jax._src.pallas.core import BlockSpec
 
     def owners():
-        from jax.experimental.pallas import triton as e
-        f = jax.experimental.pallas.triton
+        from jax.experimental.pallas import tpu as e
+        f = jax.experimental.pallas.tpu
         found = [a.pallas_call, b.roll, c.when, d.roll, pallas_call, type(VMEM), e.load, f.load]
         return {x.__module__.partition(".")[0] for x in [*found, BlockSpec]}
 
@@ -126,6 +126,64 @@ def test_upstream_for_leaves_those_modules_on_upstream(write, tmp_path):
         assert gather.owners() == {"jax"}
     """
     assert run_source(source, cwd=tmp_path) == "4.0\n"
+
+
+TRITON_SPELLINGS = """
+    import importlib
+    import jax.experimental.pallas.triton
+    import jax.experimental.pallas.triton as a
+    import jax._src.pallas.triton.core as b
+    from jax.experimental.pallas import triton as c
+    from jax.experimental.pallas.triton import CompilerParams
+    from jax._src.pallas import triton as d
+    from jax._src.pallas.triton import core as e, lowering
+    from jax._src.pallas.triton.primitives import atomic_add
+
+    FOUND = [a, b, c, d.core, e, jax.experimental.pallas.triton, jax._src.pallas.triton.core]
+    assert all(module.CompilerParams is CompilerParams for module in FOUND)
+    OWNERS = {x.__module__.partition(".")[0] for x in (CompilerParams, atomic_add)}
+"""
+
+
+@pytest.mark.quick
+def test_the_triton_backend_is_there_whether_or_not_jax_has_one(write, tmp_path):
+    write("ours.py", TRITON_SPELLINGS)
+    write("theirs.py", TRITON_SPELLINGS)
+    source = """
+        import importlib, sys, jax, numpy as np, pytest, minipallas
+        minipallas.install(upstream_for=["theirs"])
+        import ours, jax.pallas.triton
+        from jax.pallas import triton as plt
+        from jax.pallas.triton import load
+        assert ours.OWNERS == {"minipallas"} and load is plt.load is jax.pallas.triton.load
+        for root in ("jax.pallas", "jax.experimental.pallas"):
+            assert importlib.import_module(root + ".triton") is minipallas.triton
+
+        def kernel(x_ref, _, total_ref):
+            ours.atomic_add(total_ref, 0, x_ref[...].sum())
+
+        x, total = np.ones(8, np.float32), np.zeros(1, np.float32)
+        options = dict(input_output_aliases={1: 0}, compiler_params=ours.CompilerParams())
+        print(minipallas.pallas_call(kernel, total, grid=3, **options)(x, total))
+
+        assert ours.lowering.register_lowering(jax.lax.zeta_p)(len) is len
+        if jax.__version_info__ < (0, 12, 2):
+            import theirs
+            assert theirs.OWNERS == {"jax"}
+            sys.exit()
+        assert importlib.import_module("jax._src.pallas.triton.core") is ours.b
+        with pytest.raises(minipallas.OutOfScopeError, match="lowering._add.* no longer") as error:
+            ours.lowering._add(1, 2)
+        assert "upstream_for" not in str(error.value)
+        with pytest.raises(ImportError):
+            from jax._src.pallas.triton.core import no_such_name
+        with pytest.raises(ModuleNotFoundError, match="triton"):
+            import theirs
+        minipallas.uninstall()
+        with pytest.raises(ModuleNotFoundError):
+            import jax._src.pallas.triton
+    """
+    assert run_source(source, cwd=tmp_path) == "[24.]\n"
 
 
 @pytest.mark.quick

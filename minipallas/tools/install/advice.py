@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ...core.errors import OutOfScopeError
+from . import removed
 
 
 class Adviser:
@@ -21,6 +22,8 @@ class Adviser:
 
     def advise(self, error: OutOfScopeError) -> None:
         """Adds to the remedy, and warns once, as a library may catch the error and go on."""
+        if error.feature.startswith(removed.MODULES):  # Upstream lacks it too.
+            return
         if not (modules := self._modules_behind(error)):
             return
         advice = f"To leave it on upstream Pallas, call minipallas.install(upstream_for={modules})."

@@ -24,6 +24,7 @@ import jax.experimental
 
 from ...core import compat
 from ...core.errors import ArgumentError, OutOfScopeError
+from . import removed
 from .advice import Adviser
 from .internals import internal_module, is_internal
 from .kept import KEPT, kept_spec
@@ -54,6 +55,8 @@ class _Installation(importlib.abc.MetaPathFinder):
     def module_for(self, name: str, asker: str) -> ModuleType:
         """What the module `asker` gets for `name`, which is a part of Pallas."""
         if self.stays_upstream(asker):
+            if name in removed.MODULES:
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
             return importlib.import_module(name) if is_internal(name) else self.upstream.get(name)
         if asker.partition(".")[0] not in sys.stdlib_module_names:
             self.adviser.served.add(asker)
@@ -110,6 +113,8 @@ _installation: _Installation | None = None
 def install(*, upstream_for: Iterable[str] = ()) -> None:
     """Makes `jax.experimental.pallas` and `jax.pallas`, with `.tpu` and `.triton`, be minipallas.
 
+    That includes `.triton` on a JAX that has none.
+
     Call it before importing the code that uses them. Modules that have already imported upstream
     Pallas keep it, and a warning names them. Calling it again only adds to `upstream_for`, and
     `uninstall` undoes it.
@@ -137,6 +142,7 @@ def install(*, upstream_for: Iterable[str] = ()) -> None:
         for name in installation.replaced:
             del sys.modules[name]
         sys.modules.update({root + face: faces[face] for root in ROOTS for face in _FACES})
+        sys.modules.update({name: internal_module(name) for name in removed.MODULES})
         for parent in _PARENTS:
             parent.__class__ = _Parent
         sys.meta_path.insert(0, installation)
@@ -156,7 +162,7 @@ def uninstall() -> None:
         sys.meta_path.remove(_installation)
         for parent in _PARENTS:
             parent.__class__ = ModuleType
-        for name in [name for name in sys.modules if is_public(name)]:
+        for name in [name for name in sys.modules if is_public(name) or name in removed.MODULES]:
             del sys.modules[name]
         sys.modules.update(_installation.replaced)
         for name in KEPT:

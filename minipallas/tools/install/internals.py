@@ -9,6 +9,7 @@ from typing import Any
 
 from ...core import access, compat, helpers, meshes, sync
 from ...core.deprecation import Unimplemented
+from . import removed
 from .upstream import spec_in_jax
 
 ROOT = f"{compat.PRIVATE_PACKAGE.__name__}.pallas"
@@ -45,15 +46,23 @@ class _Internal(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         full = f"{self.__name__}.{name}"
-        if spec_in_jax(full):
+        if _exists(full):
             return internal_module(full)
         ours = _counterpart(full.removeprefix(ROOT + "."))
-        return getattr(importlib.import_module(self.__name__), name) if ours is None else ours
+        if ours is not None:
+            return ours
+        if self.__name__ in removed.MODULES:
+            return removed.stand_in(self.__name__, name)
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+def _exists(name: str) -> bool:
+    return name in removed.MODULES or spec_in_jax(name) is not None
 
 
 @functools.cache
 def internal_module(name: str) -> ModuleType:
-    if spec_in_jax(name) is None:
+    if not _exists(name):
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
     return _Internal(name)
 
