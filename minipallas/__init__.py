@@ -12,6 +12,9 @@ from .core.errors import importing_from_jax as _importing_from_jax
 
 # These connect the call to JAX, and so use all that minipallas needs of it when it is imported.
 with _importing_from_jax():
+    from .core import copies as _copies
+
+    _copies.restore_an_earlier_import()
     from . import _platforms, lowering  # noqa: F401
     from .core import autodiff as _autodiff  # noqa: F401
     from .core import batching as _batching  # noqa: F401
@@ -69,6 +72,7 @@ from .core.helpers import (
     strides_from_shape,
 )
 from .core.hints import debug_check, debug_print, delay, multiple_of
+from .core.launch import call_p as _call_p
 from .core.memory import MemoryRef, MemorySpace, RefUnion, semaphore
 from .core.meshes import kernel, lower_as_mlir
 from .core.refs import pad_ref
@@ -240,3 +244,6 @@ def __getattr__(name: str) -> _Any:
     if name in ("autotune", "profile"):  # They need every backend.
         return getattr(_importlib.import_module(f".tools.tuning.{name}", __name__), name)
     return _kept_submodule(name) or _removed(name)
+
+
+_copies.remember(_call_p)

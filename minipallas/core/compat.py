@@ -524,10 +524,9 @@ def lower_enclosing_program() -> Any:
     return lower(**arguments).module
 
 
-def count_namesakes(primitive: Primitive) -> int:
-    """How many other primitives of its name JAX can lower: one for each copy of this package."""
-    others = (x for x in list(_platform_specific_lowerings["cpu"]) if x is not primitive)
-    return sum(x.name == primitive.name for x in others)
+def cpu_primitives() -> list[Primitive]:
+    """Those that have a lowering rule of their own for the CPU."""
+    return list(_platform_specific_lowerings["cpu"])
 
 
 def keeps_subnormals() -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.export import is_symbolic_dim
 
-from . import compat
+from . import compat, copies
 from .effects import KernelEffect
 from .errors import MinipallasError
 from .grid import GridAxis
@@ -252,8 +252,7 @@ def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch
     return {"launch": dataclasses.replace(launch, outputs=tuple(outputs))}
 
 
-# Under the name "pallas_call", lowering it would load upstream Pallas.
-call_p = compat.new_primitive("minipallas_call", abstract_eval)
+call_p = compat.new_primitive(copies.CALL_NAME, abstract_eval)
 compat.hold_weakly_in_caches(Launch)
 compat.run_eagerly_through_jit(call_p)
 compat.on_unused_results(call_p, _note_discarded)

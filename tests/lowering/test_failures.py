@@ -122,3 +122,14 @@ def test_no_primitive_of_jaxs_or_ours_is_taken_for_a_users():
         print(len(found) > 300, [x for x in found if not is_built_in(x)])
     """
     assert run_source(source) == "True []\n"
+
+
+@pytest.mark.internal_error
+@pytest.mark.parametrize(("version", "is_blamed"), [("0.99.0", True), ("0.12.2", False)])
+def test_a_bug_on_an_untested_jax_names_the_tested_ones(version, is_blamed, monkeypatch):
+    monkeypatch.setattr(jax, "__version__", version)
+    monkeypatch.setattr(memory, "resolve", None)
+    with pytest.raises(pl.InternalError) as caught:
+        elementwise(lambda x: x + len(version))(X)
+    assert (f"jax {version}" in str(caught.value)) == is_blamed
+    assert ("tested with jax 0.10.2, 0.11.2" in str(caught.value)) == is_blamed

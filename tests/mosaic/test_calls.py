@@ -8,7 +8,8 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from tests.helpers import copy_kernel, elementwise, f32, ramp
+from tests import helpers
+from tests.helpers import copy_kernel, elementwise, f32, lowered_text, ramp
 from tests.mosaic import harness
 from tests.mosaic.harness import CHIPS, COMPILED, HBM, MODES, SMEM, check, compile_for, numbers
 
@@ -27,6 +28,23 @@ def test_tpu_info_follows_the_abstract_mesh(chip):
         info = pltpu.get_tpu_info()
         assert pltpu.is_tpu_device()
     assert (str(info.chip_version), info.num_cores) == (chip, 1 + (chip in ("v4", "v5p")))
+
+
+@pytest.mark.parametrize("kind", ["TPU v6", "TPU v9"])
+def test_an_unknown_tpu_is_refused_unless_a_known_one_stands_in(kind):
+    device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=1, platform="tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        assert pltpu.is_tpu_device()
+        for ask in (pltpu.get_tpu_info, lambda: lowered_text(copy(), X, platform="tpu")):
+            with pytest.raises(
+                pl.OutOfScopeError, match=f'TPU "{kind}"(?s:.*)TPU v6 lite'
+            ) as error:
+                ask()
+            assert error.value.location.file in (__file__, helpers.__file__)
+        np.testing.assert_array_equal(copy()(X), X)
+        with pl.lowering.override(pl.get_target("v6e")):
+            assert pltpu.get_tpu_info().generation == 6
+            assert "tpu_custom_call" in lowered_text(copy(), X, platform="tpu")
 
 
 def test_tpu_info_with_no_tpu():

@@ -355,3 +355,14 @@ def test_checked_mode_inside_a_shard_map_of_some_axes(mesh):
     fn = jax.shard_map(lambda x: numbered_rows(x[0], "checked")[None], **options)
     x = whole(2, 32, 128)
     np.testing.assert_array_equal(jax.jit(fn)(put(mesh, x, "x")), [*map(with_row_numbers, x)])
+
+
+@pytest.mark.quick
+def test_donated_operands_of_a_program_whose_shardings_are_all_given():
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    rows, x = NamedSharding(mesh, P("x")), whole(64, 128)
+    fn = jax.jit(numbered_rows, in_shardings=rows, out_shardings=rows, donate_argnums=0)
+    given = put(mesh, x, "x")
+    assert not COLLECTIVES.search(fn.lower(given).compile().as_text())
+    np.testing.assert_array_equal(fn(given), with_row_numbers(x))
+    assert given.is_deleted()

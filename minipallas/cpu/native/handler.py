@@ -14,14 +14,13 @@ from typing import Any
 
 import jax
 
-from ...core import compat
-from ...core.launch import call_p
+from ...core import copies
 from . import machines, runtime
 from .trampoline import Trampoline
 
 # The first number stands for the layout of `%Program` and for the first line of a module. XLA takes
 # each name once, so a further copy of the package in one process adds a second number.
-_EARLIER_COPIES = compat.count_namesakes(call_p)
+_EARLIER_COPIES = len(copies.earlier_calls())
 CUSTOM_CALL_TARGET = "minipallas_native_1" + (f"_{_EARLIER_COPIES}" if _EARLIER_COPIES else "")
 
 _ASKS_FOR_METADATA = 1

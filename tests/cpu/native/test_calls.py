@@ -164,6 +164,9 @@ def test_executables_from_the_cache_and_from_a_file(tmp_path):
     assert run_source(SCRIPT.format(traces=True), cwd=tmp_path) == "3072.0\n"
     assert run_source(SCRIPT.format(traces=False), cwd=tmp_path) == "3072.0\n"
     assert run_source(SCRIPT.format(traces=True), cwd=tmp_path) == "hit\n3072.0\n"
+    (tmp_path / "llvmlite.py").write_text("__version__ = '0.44.0'")
+    with pytest.raises(AssertionError, match="cannot load a native kernel: llvmlite 0.44.0"):
+        run_source(SCRIPT.format(traces=False), cwd=tmp_path)
 
 
 def test_without_llvmlite():
