@@ -16,7 +16,10 @@ from minipallas.tools.workbench import matrix
 
 DOCS = Path(__file__).parent
 FACES = {"pl": pl, "pltpu": tpu, "plt": triton}
-CHIPS = {"TPU": ["v4", "v5e", "v5p", "v6e", "7x"], "GPU": ["sm80", "sm90", "sm100", "rocm"]}
+CHIPS = {
+    "TPU": ["v4", "v5e", "v5p", "v6e", "7x"],
+    "GPU": ["sm75", "sm80", "sm90", "sm100", "sm120", "rocm"],
+}
 
 
 def table(header, rows):

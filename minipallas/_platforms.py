@@ -78,7 +78,11 @@ def _lower_whole(
         if 0 in kernel.sizes:
             return _untouched_results(imported, operands)
         extras = (operands[x] if isinstance(x, int) else jnp.asarray(x) for x in kernel.extras)
-        return target.launch(kernel, [*arrays, *extras], simulate)
+        try:
+            return target.launch(kernel, [*arrays, *extras], simulate)
+        except MinipallasError as refusal:  # A vendor's compiler may run in there.
+            pipeline.improve_remedy(refusal)
+            raise
 
     dtypes = {x.dtype for op in (*imported.walk(), *kernel.walk()) for x in op.results}
     dtypes |= {buffer.array.dtype for buffer in imported.buffers}

@@ -32,6 +32,7 @@ OFFLINE_ENVIRONMENT = {
 }
 _COMPILERS = {"tpu": ["libtpu"], "cuda": ["jax_cuda13_plugin", "jax_cuda12_plugin"]}
 _REPORT = "minipallas should have refused this kernel itself. Simplify it, and report the case."
+_LAST_WORDS = re.compile(r"(?m)^(F\d{4} .*|.*(Check failed|LLVM ERROR|Assertion|[Ee]rror:).*)$")
 _LONGEST_COMPLAINT = 300
 _started: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
@@ -87,7 +88,7 @@ def stop_all() -> None:
 def summary(message: str) -> str:
     """The first line of a compiler's message, without any IR."""
     line = next((line for line in message.splitlines() if line.strip()), "no reason given")
-    line = re.split(r"%\w+ = |\bloc\(", line)[0].strip()
+    line = re.split(r"%\w+ = |\bloc\(|, #ttg\.", line)[0].strip()
     return line if len(line) <= _LONGEST_COMPLAINT else line[:_LONGEST_COMPLAINT] + "..."
 
 
@@ -111,9 +112,7 @@ class Failures:
 
     def crashed(self, status: int, output: str) -> CompilerError:
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        fatal = re.search(
-            r"(?m)^(F\d{4} .*|.*(Check failed|LLVM ERROR|Assertion|[Ee]rror:).*)$", output
-        )
+        fatal = _LAST_WORDS.search(output)
         return self.other(f"crashed ({how}): {summary(fatal[0] if fatal else '')}", _REPORT)
 
     def refused(self, complaint: str) -> CompilerError:

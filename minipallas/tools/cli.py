@@ -20,7 +20,7 @@ from .interrupts import INTERRUPTED, certain_interrupts
 from .rules_file import RulesFile
 
 Parser = argparse.ArgumentParser
-_TARGETS = "cpu, tpu, triton, v4, v5e, v5p, v6e, 7x, sm80, sm90, sm100 or rocm"
+_TARGETS = "cpu, tpu, triton, v4, v5e, v5p, v6e, 7x, sm75, sm80, sm90, sm100, sm120 or rocm"
 
 
 def _positive(text: str) -> float:

@@ -55,12 +55,14 @@ def _gpu(backend: str, kind: str, capability: str, cores: int) -> _Chip:
 
 
 _GPUS = {
+    "t4": _gpu("cuda", "Tesla T4", "7.5", 40),
     "a100": _gpu("cuda", "NVIDIA A100-SXM4-80GB", "8.0", 108),
     "h100": _gpu("cuda", "NVIDIA H100 80GB HBM3", "9.0", 132),
     "b200": _gpu("cuda", "NVIDIA B200", "10.0", 148),
+    "rtx5090": _gpu("cuda", "NVIDIA GeForce RTX 5090", "12.0", 170),
     "mi300x": _gpu("rocm", "AMD Instinct MI300X", "gfx942", 304),
 }
-_GPU_OF_CAPABILITY = {80: "a100", 90: "h100", 100: "b200", 0: "mi300x"}
+_GPU_OF_CAPABILITY = {75: "t4", 80: "a100", 90: "h100", 100: "b200", 120: "rtx5090", 0: "mi300x"}
 
 # It is part of jit's cache key, so a function that was traced for another chip is traced again.
 _chip = jax.make_user_context(None)
@@ -75,7 +77,8 @@ def as_chip(name: str | Target, interpret: Any = None) -> Iterator[None]:
     """In this block, code on the CPU sees the chip `name` in JAX's devices and default backend.
 
     Args:
-        name: a target, such as "v6e" or "sm90", or one of "a100", "h100", "b200" and "mi300x".
+        name: a target, such as "v6e" or "sm90", or one of "t4", "a100", "h100", "b200", "rtx5090"
+            and "mi300x".
         interpret: if given, the mode of every kernel, as with `force_interpret`.
     """
     chip = _chip_named(name)

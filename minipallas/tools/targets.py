@@ -26,7 +26,7 @@ def named_targets() -> dict[str, Target]:
 
 
 def get_target(name: str | Target) -> Target:
-    """The target called cpu, tpu, triton, a TPU (v4 ... 7x) or a GPU (sm80 ... sm100, rocm).
+    """The target called cpu, tpu, triton, a TPU (v4 ... 7x) or a GPU (sm75 ... sm120, rocm).
 
     Args:
         name: one of those, or a `Target`, which is returned as it is.

@@ -24,7 +24,8 @@ from .dialect import Value, element_of, shape_of
 
 Shape = Sequence[int]
 
-BOOL, INT8, INT32, INT64 = map(np.dtype, (np.bool_, np.int8, np.int32, np.int64))
+BOOL, INT8 = np.dtype(np.bool_), np.dtype(np.int8)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def padded_size(size: int) -> int:

@@ -1,4 +1,4 @@
-"""What XLA's Triton compiler does natively on each generation of GPU."""
+"""What Triton's compiler does natively on each generation of GPU."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ REGISTERS = 1 << 16  # Of 32 bits each, for all the threads of a program.
 # About one for each multiprocessor: an A100 has 108, and an H100 132.
 ENOUGH_PROGRAMS = 100
 ROCM = 0  # In place of a compute capability.
-# The generations on which the tests hold every cell against XLA's compiler.
-COMPILED = (80, 90, 100)
+# The generations on which the tests hold every cell against the compilers.
+COMPILED = (75, 80, 90, 100, 120)
 OLDEST = 75
 
 
@@ -51,14 +51,21 @@ def cast_row(source: np.dtype) -> str:
     return f"convert_element_type (from {source})"
 
 
-def _casts(float8: DTypes) -> dict[str, DTypes]:
+def _casts(float8: DTypes, is_rocm: bool) -> dict[str, DTypes]:
     integers = INTEGERS | NIBBLES
+    # On ROCm, a conversion between 16 and 64 bits has to go by way of float32.
+    halves_to_float64 = frozenset() if is_rocm else HALVES
     rows = {cast_row(source): integers | FULL_FLOATS for source in integers | BOOL}
-    rows |= {cast_row(source): FULL_FLOATS for source in HALVES}
-    rows |= {cast_row(source): dtype_set("float32") for source in float8}
+    rows |= {cast_row(source): dtype_set("float32") for source in HALVES | float8}
+    rows |= {cast_row(source): FULL_FLOATS for source in halves_to_float64}
     rows[cast_row(np.dtype("float32"))] = integers | FLOATS | float8
-    rows[cast_row(np.dtype("float64"))] = integers | FLOATS
+    rows[cast_row(np.dtype("float64"))] = integers | FULL_FLOATS | halves_to_float64
     return rows
+
+
+def has_tensor_cores(capability: int) -> bool:
+    """A T4 has some, but Triton does not use them."""
+    return capability == ROCM or capability >= 80
 
 
 def _ops(trait: Trait) -> str:
@@ -69,6 +76,7 @@ def _ops(trait: Trait) -> str:
 def matrix(capability: int) -> CapabilityMatrix:
     float8 = FLOAT8 if capability >= 89 else frozenset()
     bfloat16 = dtype_set("bfloat16") if capability >= 90 else frozenset()
+    narrow_dots = HALVES | float8 | dtype_set("int8") if has_tensor_cores(capability) else set()
     groups = {
         "add sub mul neg max min": NUMBERS,
         "abs": FLOATS | dtype_set("int8 int16 int32 int64"),
@@ -86,7 +94,7 @@ def matrix(capability: int) -> CapabilityMatrix:
         "reduce_sum reduce_prod cumsum cumprod": INTEGERS | FULL_FLOATS,
         "reduce_max reduce_min cummax cummin": NUMBERS,
         "reduce_and reduce_or reduce_xor": INTEGERS,
-        "dot_general": FLOATS | float8 | dtype_set("int8 int32 int64"),
+        "dot_general": FULL_FLOATS | dtype_set("int32 int64") | narrow_dots,
         "debug_print": WORDS | FULL_FLOATS,
         "atomic_cas": WORDS | FULL_FLOATS,
     }
@@ -94,4 +102,5 @@ def matrix(capability: int) -> CapabilityMatrix:
     rows["atomic (add)"] = WORDS | FULL_FLOATS | dtype_set("float16") | bfloat16
     rows |= {f"atomic ({kind})": WORDS | FULL_FLOATS for kind in ("max", "min", "xchg")}
     rows |= {f"atomic ({kind})": WORDS for kind in ("and", "or", "xor")}
-    return CapabilityMatrix(DTYPES, rows | _casts(float8), compiled=capability in COMPILED)
+    rows |= _casts(float8, capability == ROCM)
+    return CapabilityMatrix(DTYPES, rows, compiled=capability in (*COMPILED, ROCM))

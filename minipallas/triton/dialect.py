@@ -1,7 +1,7 @@
 """Builders of the ops of Triton's `tt` dialect.
 
-jaxlib has no bindings for this dialect, so its ops are built as unregistered ones: a name, operands,
-attributes and result types. They print in MLIR's generic form, which every Triton compiler parses.
+jaxlib has no bindings for this dialect, so each op is built as an unregistered one, from its name,
+operands, attributes and types. It prints in MLIR's generic form, which both compilers parse.
 MLIR cannot infer or check their types, so each builder here works out those of its results.
 """
 

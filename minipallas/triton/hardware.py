@@ -37,6 +37,10 @@ class Gpu(Target):
         return self.capability == capabilities.ROCM
 
     @property
+    def has_tensor_cores(self) -> bool:
+        return capabilities.has_tensor_cores(self.capability)
+
+    @property
     def warp_size(self) -> int:
         """Some of AMD's GPUs have 32 threads in a warp, but 64 is safe for all."""
         return 64 if self.is_rocm else 32

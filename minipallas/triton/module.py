@@ -22,11 +22,16 @@ from .payload import ALIGNMENT
 from .signature import Signature
 from .visibility import barrier, expose, keep_in_order
 
+# Words of PTX, and symbols that the compilers put beside the kernel.
+_RESERVED_NAME = re.compile(
+    r"WARP_SZ|function_name|inlined_at|global_smem|vprintf|(printf|assert)[A-Z][a-z]+_\d+"
+)
+
 
 def function_name(kernel: Kernel) -> str:
-    """PTX allows fewer characters in a name than Python does."""
+    """PTX allows fewer names than Python does."""
     name = re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
-    return name if name[:1].isalpha() else f"kernel_{name}"
+    return name if name[:1].isalpha() and not _RESERVED_NAME.fullmatch(name) else f"kernel_{name}"
 
 
 def build_module(kernel: Kernel, signature: Signature, target: Gpu) -> ir.Module:

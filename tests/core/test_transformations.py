@@ -358,14 +358,14 @@ def test_a_dead_call_is_dropped_unless_it_has_effects(platform, name):
 @pytest.mark.quick
 def test_one_export_serves_every_platform():
     x = operand(None)
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(plt.CUSTOM_CALL_TARGET_NAME)]
     exported = jax.export.export(
         jax.jit(blocked(False, name="waves")),
         platforms=["cpu", "tpu", "cuda"],
         disabled_checks=allowed,
     )(x, x)
     text = exported.mlir_module()
-    assert "@tpu_custom_call" in text and "xla.gpu.triton" in text and '"waves"' in text
+    assert "@tpu_custom_call" in text and plt.CUSTOM_CALL_TARGET_NAME in text and "waves" in text
     close(exported.call(x, x), plain(x, x))
 
 

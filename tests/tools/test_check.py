@@ -89,7 +89,7 @@ class TestCompiling:
 
     def test_without_the_compilers(self, monkeypatch):
         monkeypatch.setattr(compilers, "is_installed", lambda target: False)
-        assert "[compilers]" in self.problem()
+        assert "[tpu-compiler]" in self.problem()
 
     def test_a_hang(self, monkeypatch):
         monkeypatch.setattr(compilers, "is_installed", lambda target: True)

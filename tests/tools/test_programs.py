@@ -9,7 +9,6 @@ import textwrap
 
 import pytest
 
-from minipallas.tools import commands
 from tests.helpers import ROOT, python
 
 LIBRARY = """
@@ -128,7 +127,6 @@ def test_what_cannot_be_run(command, write, words, complaint):
 
 
 def test_a_missing_compiler_is_status_2(command, write, monkeypatch):
-    monkeypatch.setattr(commands, "has_compiler", lambda _: False)
     monkeypatch.setattr("minipallas.tools.compilers.has_compiler", lambda _: False)
     assert verdicts(command, write("k.py", LIBRARY + CALL), "-t", "tpu", "--compile")[0] == 2
 

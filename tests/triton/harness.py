@@ -1,5 +1,6 @@
 """Runs functions of whole arrays as Triton kernels, and compiles kernels with no GPU."""
 
+import dataclasses
 import functools
 
 import jax
@@ -23,6 +24,11 @@ from tests.helpers import like
 def require_gpu():
     if jax.default_backend() != "gpu":
         pytest.skip("there is no GPU")
+
+
+def uses_xla():
+    """Whether XLA compiles for an H100 in this run, and not the triton package."""
+    return compiler_for(TARGETS["sm90"]) is COMPILERS["xla"]
 
 
 def on_values(fn, **options):
@@ -66,8 +72,8 @@ def compile_for(chip, fn, *args):
     """The triton package compiles during lowering. Where it can, XLA then builds the program."""
     target = TARGETS[chip]
     if target.is_rocm or not has_compiler("cuda"):
-        assert compiler_for(target) is COMPILERS["triton"]
-        assert COMPILERS["triton"].call_target in lower_for(chip, fn, *args).as_text()
+        with pl.lowering.override(dataclasses.replace(target, compiler="triton")):
+            assert COMPILERS["triton"].call_target in lower_for(chip, fn, *args).as_text()
         return
     one_device = getattr(jax.sharding, "make_single_device_sharding", None)
     sharding = (one_device or jax.sharding.SingleDeviceSharding)(offline_gpu(target.capability))
@@ -97,7 +103,7 @@ def triton_ir(fn, *args, chip="sm90"):
 
 
 class Runner:
-    """Runs kernels on a GPU, in the simulator, or as the PTX that XLA compiles them to."""
+    """Runs kernels on a GPU, in the simulator, or as the PTX that they compile to."""
 
     def __init__(self, mode):
         self.mode = mode

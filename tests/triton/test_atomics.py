@@ -13,6 +13,7 @@ import minipallas as pl
 from minipallas import triton as plt
 from minipallas.core import errors
 from minipallas.triton import capabilities
+from minipallas.triton.target import TARGETS
 from tests.differential.values import assert_same, edge_values
 from tests.helpers import like
 from tests.triton.harness import compile_for, lower_for
@@ -70,11 +71,11 @@ def test_native_cells(run, kind):
 
 @pytest.mark.compilers
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("capability", capabilities.COMPILED)
+@pytest.mark.parametrize("chip", TARGETS)
 @pytest.mark.parametrize("kind", MEANINGS)
-def test_native_cells_compile(kind, capability):
-    dtypes = native_dtypes(kind, capability)
-    compile_for(f"sm{capability}", updating(kind, dtypes), *arguments(dtypes))
+def test_native_cells_compile(kind, chip):
+    dtypes = native_dtypes(kind, TARGETS[chip].capability)
+    compile_for(chip, updating(kind, dtypes), *arguments(dtypes))
 
 
 @pytest.mark.parametrize("kind", MEANINGS)

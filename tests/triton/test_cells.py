@@ -8,6 +8,7 @@ import pytest
 from minipallas.core import errors
 from minipallas.lowering.table import Native
 from minipallas.triton import capabilities, module
+from minipallas.triton.target import TARGETS
 from tests.helpers import sampled
 from tests.triton import cells
 from tests.triton.harness import Runner, compile_for, lower_for, on_values, payload_for, targeting
@@ -38,7 +39,8 @@ def test_values(family, dtype, shape):
 
 
 @pytest.mark.parametrize(
-    ("chip", "family", "dtype"), sampled([(c, *k) for c in ("sm80", "rocm") for k in KERNELS], 4)
+    ("chip", "family", "dtype"),
+    sampled([(c, *k) for c in ("sm75", "sm80", "rocm") for k in KERNELS], 4),
 )
 def test_values_with_another_matrix(chip, family, dtype):
     with targeting(chip):
@@ -47,12 +49,14 @@ def test_values_with_another_matrix(chip, family, dtype):
 
 @pytest.mark.compilers
 @pytest.mark.parametrize(
-    ("capability", "family", "dtype"),
-    sampled([(c, *k) for c in capabilities.COMPILED for k in KERNELS], 8),
+    ("chip", "family", "dtype"), sampled([(c, *k) for c in TARGETS for k in KERNELS], 16)
 )
-def test_compiles(capability, family, dtype):
-    call = on_values(kernel_or_skip(family, dtype))
-    compile_for(f"sm{capability}", call, *cells.operands(dtype, "odd"))
+def test_compiles(chip, family, dtype):
+    """Where the code is PTX, it is also run."""
+    compile_for(chip, on_values(kernel_or_skip(family, dtype)), *cells.operands(dtype, "odd"))
+    if chip != "rocm":
+        with targeting(chip):
+            check("compiled", family, dtype, "odd")
 
 
 @pytest.mark.gpu
@@ -89,7 +93,7 @@ def test_the_cases_reach_every_cell_of_the_matrix(monkeypatch):
     assert not missed, sorted(missed)
 
 
-@pytest.mark.parametrize("chip", ["sm80", "sm90", "sm100", "rocm"])
+@pytest.mark.parametrize("chip", TARGETS)
 @pytest.mark.parametrize("dtype", ["int2", "uint2", "float4_e2m1fn", "float8_e8m0fnu", "complex64"])
 def test_the_other_dtypes_are_refused(chip, dtype):
     with pytest.raises(errors.UnsupportedDtypeError, match=f"has no {dtype}"):

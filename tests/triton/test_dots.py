@@ -9,8 +9,9 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import triton as plt
+from minipallas.triton.dialect import Precision
 from tests.helpers import like
-from tests.triton.harness import on_values, triton_ir
+from tests.triton.harness import on_values, targeting, triton_ir
 
 Preset = lax.DotAlgorithmPreset
 
@@ -93,9 +94,9 @@ def test_precisions(run, precision, error):
 @pytest.mark.parametrize(
     ("precision", "spelling", "count"),
     [
-        (None, "inputPrecision = tf32 ", 1),
-        ("highest", "inputPrecision", 0),
-        (Preset.TF32_TF32_F32_X3, "tf32x3", 1),
+        (None, f"inputPrecision = {Precision.TF32}", 1),
+        ("highest", f"inputPrecision = {Precision.IEEE}", 1),
+        (Preset.TF32_TF32_F32_X3, f"inputPrecision = {Precision.TF32X3}", 1),
         (Preset.BF16_BF16_F32_X6, "tt.dot", 6),
     ],
 )
@@ -103,6 +104,22 @@ def test_the_precision_reaches_the_compiler(precision, spelling, count):
     """The simulator multiplies in float32 whatever is asked, so only the IR can show this."""
     call = on_values(functools.partial(jnp.dot, precision=precision))
     assert triton_ir(call, whole(16, 16), whole(16, 16)).count(spelling) == count
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8", "float8_e4m3fn", "float32"])
+def test_a_t4_multiplies_without_tensor_cores(dtype):
+    a, b = whole(32, 64, dtype=dtype), whole(64, 16, dtype=dtype, seed=1)
+    with targeting("sm75"):
+        product = on_values(plt.dot, interpret="ptx")(a, b)
+    np.testing.assert_array_equal(product, a.astype(np.float64) @ b.astype(np.float64))
+
+
+def test_a_t4_takes_a_large_dot_in_a_loop():
+    """Each product is an instruction there, and too many would take minutes to compile."""
+    x = whole(128, 64, dtype="float16")
+    loops = ["scf.for" in triton_ir(on_values(plt.dot), x, x.T, chip=c) for c in ("sm75", "sm80")]
+    assert loops == [True, False]
 
 
 def test_infinity_survives_the_split_into_bfloat16_pieces(run):

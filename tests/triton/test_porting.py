@@ -386,7 +386,7 @@ def test_blocks_that_are_too_large_get_ones_that_fit(blocks):
 
 
 @pytest.mark.compilers
-def test_blocks_for_which_xla_lacks_shared_memory_get_ones_that_fit():
+def test_blocks_for_which_the_compiler_lacks_shared_memory_get_ones_that_fit():
     def kernel(x, weights, o):
         held = [weights[layer] for layer in range(3)]
 

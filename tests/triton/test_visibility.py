@@ -18,9 +18,12 @@ from minipallas.triton import module, signature
 from minipallas.triton.passes import barriers
 from minipallas.triton.rules import control
 from tests.helpers import like
-from tests.triton.harness import payload_for, targeting, triton_ir
+from tests.triton.harness import payload_for, targeting, triton_ir, uses_xla
 
 S = jax.ShapeDtypeStruct
+marks_pointers_noalias = pytest.mark.skipif(
+    jax.__version_info__ < (0, 12) or not uses_xla(), reason="only a newer XLA acts on noalias"
+)
 
 
 def whole(*shape, dtype=np.float32, seed=0):
@@ -196,9 +199,10 @@ def test_values(run, case):
 
 
 @pytest.mark.compilers
+@pytest.mark.parametrize("chip", ["sm75", "sm80", "sm120"])
 @pytest.mark.parametrize("case", [large_dot, powers_in_a_for_loop, sum_under_a_lock])
-def test_values_on_an_a100(case):
-    with targeting("sm80"):
+def test_values_on_other_gpus(case, chip):
+    with targeting(chip):
         check(case, as_ptx)
 
 
@@ -224,19 +228,21 @@ class TestWithoutTheFix:
             check(large_dot, as_ptx)
         assert "a_ref[...] @ b_ref[...]" in caught.value.location.text
 
-    @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its accesses are opaque assembly")
+    @marks_pointers_noalias
     def test_llvm_drops_a_store(self, monkeypatch):
         monkeypatch.setattr(module, "expose", lambda *_: None)
         with pytest.raises(AssertionError, match="Mismatched elements: 12\\d / 128"):
             check(shift_through_scratch, as_ptx)
 
-    @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its accesses are opaque assembly")
+    @marks_pointers_noalias
     def test_llvm_takes_an_alias_for_another_memory(self, monkeypatch):
         monkeypatch.setattr(signature, "shares_between_threads", lambda kernel: False)
         with pytest.raises(AssertionError, match="Mismatched elements"):
             check(one_memory_under_two_names, as_ptx)
 
-    @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="its releases have a barrier")
+    @pytest.mark.skipif(
+        jax.__version_info__ >= (0, 11) or not uses_xla(), reason="its releases have a barrier"
+    )
     def test_a_lock_is_released_early(self, monkeypatch):
         monkeypatch.setattr(barriers, "_signals", lambda kernel: set())
         with pytest.raises(pl.RaceError, match=r"program \(0, 0, 0\) writes"):
@@ -258,7 +264,7 @@ def test_a_kernel_that_shares_nothing_keeps_its_pipelining():
     x = whole(64, 64)
     text = triton_ir(pl.pallas_call(kernel, x, input_output_aliases={2: 0}), x, x, x)
     assert "scf.for" in text
-    assert not [word for word in ("num_stages", "inline_asm", "barrier") if word in text]
+    assert not [word for word in ("num_stages", 'asm_string = ""', "barrier") if word in text]
 
 
 def test_a_large_dot_waits_once_and_is_pipelined():

@@ -231,7 +231,7 @@ def _compare_floats(op: Op, program: Program) -> Step:
 
     def compare(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         if predicate in (_FALSE, _UNORDERED, _ORDERED, _TRUE):
-            related = np.bool_(predicate in (_ORDERED, _TRUE))
+            related: Any = np.bool_(predicate in (_ORDERED, _TRUE))
         else:
             related = _FLOAT_RELATIONS[predicate % _ORDERED - 1](x, y)
         return np.where(np.isnan(x) | np.isnan(y), predicate > _ORDERED, related)

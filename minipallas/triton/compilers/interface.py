@@ -30,6 +30,13 @@ class Request:
     def failures(self) -> Failures:
         return Failures(self.gpu.label, self.location)
 
+    def refused(self, complaint: str) -> CompilerError:
+        """The error for a compiler's complaint, which may be one of NVIDIA's assembler."""
+        if found := re.search(r"ptxas\S* \S+, line \d+; (?:error|fatal) *: (.*)", complaint):
+            remedy = "Correct the kernel's inline assembly. If it has none, report the case."
+            return self.failures.other(f"could not assemble the kernel: {found[1]}", remedy)
+        return self.failures.refused(complaint)
+
     def lacks_shared_memory(self, needed: int, available: int) -> MemoryLimitError:
         return MemoryLimitError(
             target=self.gpu.label,

@@ -140,14 +140,11 @@ def _amd_architecture(request: Request) -> str:
 
 def _refusal(request: Request, exception: str, output: str) -> CompilerError:
     """Triton's exceptions seldom give a reason. It prints that, often with the line at fault."""
-    if found := re.search(r"(?m)^(.+):(\d+):\d+: error: (.*)", output):
+    if found := re.search(r"(?m)^(.+):(\d+):\d+: error: (?!Failures have been)(.*)", output):
         is_users = is_user_file(found[1]) and not found[1].endswith(".ttir")
         line = Location(found[1], int(found[2]), "") if is_users else request.location
         return Failures(request.gpu.label, line).refused(found[3])
-    if found := re.search(r"(?m)^ptxas .*?(?:error|fatal) *: (.*)", exception):
-        remedy = "Correct the kernel's inline assembly. If it has none, report the case."
-        return request.failures.other(f"could not assemble the kernel: {found[1]}", remedy)
-    return request.failures.refused(exception)
+    return request.refused(exception)
 
 
 def _lacks_tensor_memory(request: Request, columns: int) -> MemoryLimitError:

@@ -54,15 +54,20 @@ def compile_kernel(
         assembly = stages["amdgcn"](module, metadata)
         code_object = stages["hsaco"](assembly, metadata)
     else:
-        assembly, code_object = _without_file_names(stages["ptx"](module, metadata)), b""
+        assembly, code_object = _with_plain_file_names(stages["ptx"](module, metadata)), b""
         stages["cubin"](assembly, metadata)  # XLA does this again, but has no time limit.
     threads = metadata["num_warps"] * target.warp_size
     return {**sizes, "threads": threads, "assembly": assembly, "code_object": code_object.hex()}
 
 
-def _without_file_names(ptx: str) -> str:
-    """Drops the comments that name source files, since ptxas stops at any letter beyond ASCII."""
-    return re.sub(r"(?m)^(\s*\.loc\s[^/\n]*?)\s*//.*", r"\1", ptx)
+def _with_plain_file_names(ptx: str) -> str:
+    """ptxas stops at a letter beyond ASCII, even in a comment, and at an escaped quotation mark."""
+    ptx = re.sub(r"(?m)^(\s*\.loc\s[^/\n]*?)\s*//.*", r"\1", ptx)
+
+    def in_octal(directive: re.Match[str]) -> str:
+        return re.sub(r'\\([\\"])', lambda escape: f"\\{ord(escape[1]):03o}", directive[0])
+
+    return re.sub(r"(?m)^\s*\.file\s.*", in_octal, ptx)
 
 
 def serve(connection: Connection) -> None:

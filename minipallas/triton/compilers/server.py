@@ -18,7 +18,7 @@ class _Process:
     """It ends when its connection closes, so also if this process is killed."""
 
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str | None]) -> None:
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self.child = subprocesses.start_python(
@@ -37,7 +37,7 @@ class _Process:
     def _new_output(self) -> str:
         self._log.seek(0)
         output = self._log.read().decode(errors="replace")
-        self._log.truncate(0)
+        self._log.truncate(self._log.seek(0))  # The subprocess shares this position.
         return output
 
     def close(self) -> None:

@@ -55,7 +55,7 @@ class XlaCall(Compiler):
             return answer
         if sizes := re.search(r"Shared memory.*requested (\d+), available: (\d+)", answer):
             raise request.lacks_shared_memory(*map(int, sizes.groups()))
-        raise failures.refused(answer)
+        raise request.refused(answer)
 
     def launch(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
         return bind(request.call, arrays)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
+import os
 import re
 from collections.abc import Iterator
 
 from ...core.errors import SimulatorGapError
 from ...core.location import Location
 
-_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_FILE = re.compile(rf"\.file\s+(\d+)\s+({_STRING})")
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _PIECE = re.compile(
     r"""\s*(?:
         (?P<brace>[{}])
@@ -93,8 +98,10 @@ class Module:
 
 
 def parse(ptx: str) -> Module:
-    text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), ptx)
-    files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text))
+    # LLVM counts the lines of inline assembly as if they stood in the source, after their op's.
+    text = _INLINE_ASSEMBLY.sub(lambda found: re.sub(r"\.loc\s.*", "", found[0]), ptx)
+    text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    files = {number: _unescaped(name) for number, name in _FILE.findall(text)}
     scopes, functions, entries = [Scope()], dict[str, Function](), list[Function]()
     next_scope, location, line, counted = Scope(), None, 1, 0
     for piece in _PIECE.finditer(text):
@@ -109,7 +116,7 @@ def parse(ptx: str) -> Module:
         elif piece["label"]:
             scopes[-1].items.append(Label(piece["label"]))
         elif found := re.match(r"\.loc\s+(\d+)\s+(\d+)", piece["line"] or ""):
-            location = Location(files[found[1]], int(found[2]), "")
+            location = Location(files[found[1]], int(found[2]), "") if int(found[2]) else None
         elif piece["kind"] and not piece[0].endswith(";"):
             function = _function(piece["header"], next_scope)
             functions[function.name] = function
@@ -121,6 +128,11 @@ def parse(ptx: str) -> Module:
         raise gap(f"a module of {len(entries)} kernels")
     variables = [item for item in scopes[0].items if isinstance(item, Variable)]
     return Module(entries[0], functions, variables)
+
+
+def _unescaped(string: str) -> str:
+    """LLVM writes a string as C does, with each byte beyond ASCII in octal."""
+    return os.fsdecode(ast.literal_eval(f"b{string}"))
 
 
 def members(operand: str) -> list[str]:

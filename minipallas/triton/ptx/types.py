@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +40,7 @@ class Type:
         return TYPES[f"{self.name[0]}{2 * self.bits}"]
 
 
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     "pred": np.bool_,
     **{f"{kind}{8 * size}": f"u{size}" for kind in "bu" for size in (1, 2, 4, 8)},
     **{f"s{8 * size}": f"i{size}" for size in (1, 2, 4, 8)},

@@ -19,8 +19,11 @@ from ...lowering.expansions.movement import extend
 from ...lowering.ir import Op
 from .. import builder as b
 from .. import dialect as tt
+from ..bindings import ir
 from ..builder import Value
 from ..capabilities import MOST_ELEMENTS
+from ..compilers import compiler_for
+from ..hardware import Gpu
 from ..module import Context
 from .registry import emitter, expansion, only_if, padded_bytes, reject_beyond_the_registers
 
@@ -66,6 +69,17 @@ expansion(DOT, guard=_names_an_algorithm)(dots.by_algorithm)
 expansion(DOT, guard=_is_small_or_a_vector)(dots.by_multiplying)
 reject_beyond_the_registers(DOT, remedy="Compute the product in tiles, one for each program.")
 expansion(DOT, guard=_is_not_a_matmul)(dots.as_matmul)
+
+
+def _must_widen(op: Op, target: Any) -> str | None:
+    return only_if(not target.has_tensor_cores and _lacks_dtypes(op, target) is None)
+
+
+@expansion(DOT, guard=_must_widen)
+def _in_the_accumulators_dtype(lhs: Any, rhs: Any, **params: Any) -> Any:
+    """Without tensor cores, only 32 and 64 bits are multiplied."""
+    result = params["preferred_element_type"] or lhs.dtype
+    return dots.in_dtype(accumulator_dtype(lhs.dtype, rhs.dtype, result), lhs, rhs, **params)
 
 
 @expansion(DOT, guard=_lacks_dtypes)
@@ -126,7 +140,8 @@ def _is_too_large(op: Op, target: Any) -> str | None:
     sizes = b.padded(_sizes(op))
     overfills = sum(map(padded_bytes, op.operands)) > target.shared_memory
     unrolls = op.dtype in (b.INT32, b.INT64) and math.prod(sizes) > _MOST_UNROLLED
-    if target.ports and op.dtype == np.float32 and _is_highest(op):
+    is_ported_in_full = target.ports and op.dtype == np.float32 and _is_highest(op)
+    if is_ported_in_full or (is_float(op.dtype) and not target.has_tensor_cores):
         unrolls = math.prod(sizes) > _MOST_UNROLLED_FLOATS  # A TPU's least tile is more than that.
     return only_if((overfills or unrolls) and sizes[2] > _least_sizes(op.operands[0].dtype)[1])
 
@@ -155,14 +170,28 @@ def _dot(context: Context, op: Op, x: Value, y: Value) -> Value:
     # Zero times garbage may be NaN, so both operands are cleared.
     x = b.fill_padding(x, lhs.shape, [lhs.ndim - 1], 0)
     y = b.fill_padding(y, rhs.shape, [rhs.ndim - 2], 0)
-    zeros = b.constant(0, op.result.dtype, op.result.shape)
-    return tt.dot(x, y, zeros, _input_precision(op))
+    precision, target = _input_precision(op, context.target), context.target
+    if precision == tt.Precision.TF32 and not (
+        target.is_rocm or compiler_for(target).rounds_to_tf32
+    ):
+        x, y = _rounded_to_tf32(x), _rounded_to_tf32(y)
+    return tt.dot(x, y, b.constant(0, op.result.dtype, op.result.shape), precision)
 
 
-def _input_precision(op: Op) -> tt.Precision:
+def _rounded_to_tf32(x: Value) -> Value:
+    """A tensor core drops the low bits, which would bias every product toward zero.
+
+    The mark is for the simulator, which multiplies in float32 and so passes this step over.
+    """
+    [rounded] = tt.inline_assembly([x.type], [x], "cvt.rna.tf32.f32 $0, $1;", "=r,r")
+    rounded.owner.attributes["minipallas.dot_operand"] = ir.UnitAttr.get()
+    return rounded
+
+
+def _input_precision(op: Op, target: Gpu) -> tt.Precision:
     """As everywhere in JAX on a GPU, float32 is multiplied as TF32 unless the highest is asked."""
     precision = op.params["precision"]
-    if op.dtype != np.float32:
+    if op.dtype != np.float32 or not target.has_tensor_cores:
         return tt.Precision.IEEE
     if precision == Preset.TF32_TF32_F32_X3:
         return tt.Precision.TF32X3

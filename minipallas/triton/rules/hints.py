@@ -60,7 +60,9 @@ def _print(context: Context, op: Op, *operands: Value) -> None:
 
 
 def _print_values(text: str, values: list[tuple[Value, bool]]) -> None:
-    tt.print_(f" {text.strip()} ", [x for x, _ in values], [is_signed for _, is_signed in values])
+    """The compiler makes the prefix a part of printf's format, where a % has a meaning."""
+    prefix = f" {text.strip()} ".replace("%", "%%")
+    tt.print_(prefix, [x for x, _ in values], [is_signed for _, is_signed in values])
 
 
 @expansion("debug_print")

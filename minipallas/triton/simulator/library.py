@@ -68,6 +68,8 @@ def _inline_assembly(op: Op, program: Program) -> Step:
     text = op.attributes["asm_string"].strip()
     if not text and op.type.dtype is None:  # It only hides a pointer's uses from the compiler.
         return lambda frame, pointer: pointer
+    if "minipallas.dot_operand" in op.attributes:  # It rounds to TF32, which is not modelled.
+        return lambda frame, x: x
     match = re.fullmatch(r"(\w+)\.approx(\.ftz)?\.b?f\d\d(x2)?\s+\$0,\s*\$1;", text)
     if not match or match[1] not in _INSTRUCTIONS:
         raise program.gap(op, f"with the assembly {text[:80]!r}")
@@ -115,7 +117,7 @@ def _assert(op: Op, program: Program) -> Step:
 @HANDLERS.handles("tt.print")
 def _print(op: Op, program: Program) -> Step:
     """Prints one line per element, as the GPU does."""
-    prefix = op.attributes["prefix"]
+    prefix = op.attributes["prefix"].replace("%%", "%")
 
     def readable(value: Tensor, is_signed: int) -> Any:
         if bits.is_float(value.data.dtype):

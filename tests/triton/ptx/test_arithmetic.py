@@ -197,6 +197,41 @@ def test_floats_are_rounded_once(type_, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("narrow", ["f16", "bf16"])
+def test_mixed_precision(narrow, mode):
+    """Every operand but the last is narrow, and the result is a float32."""
+    half, full = FORMATS[narrow], FORMATS["f32"]
+    for name, function in {"add": operator.add, "sub": operator.sub, "fma": FLOAT["fma"]}.items():
+        operands = [*half.samples(2 if name == "fma" else 1), full.samples(3)[2]]
+
+        def reference(*row):
+            return full.rounded(function(*map(half.value, row[:-1]), full.value(row[-1])), mode)
+
+        assert_bits(f"{name}.{mode}.f32.{narrow}", 32, operands, reference)
+
+
+@pytest.mark.parametrize("name", FLOAT)
+def test_two_floats_at_once(name):
+    form, count = FORMATS["f32"], 3 if name == "fma" else 2
+    operands = [(64, [a << 32 | b for a, b in zip(x, reversed(x))]) for _, x in form.samples(count)]
+
+    def reference(*row):
+        halves = ([form.value(x >> shift & 0xFFFFFFFF) for x in row] for shift in (32, 0))
+        high, low = (form.rounded(FLOAT[name](*half), "rn") for half in halves)
+        return None if None in (high, low) else high << 32 | low
+
+    assert_bits(f"{name}.rn.f32x2", 64, operands, reference)
+
+
+@pytest.mark.parametrize(("suffix", "size"), [("", lambda x: x), (".abs", abs)])
+@pytest.mark.parametrize("choose", [min, max])
+def test_the_extreme_of_three(choose, suffix, size):
+    form = FORMATS["f32"]
+    reference = lambda *row: form.rounded(choose(size(form.value(x)) for x in row), "rn")
+    assert_bits(f"{choose.__name__}{suffix}.f32", 32, form.samples(3), reference)
+
+
+@pytest.mark.parametrize("mode", MODES)
 def test_division(mode):
     form = FORMATS["f32"]
     reference = lambda a, b: form.rounded(form.value(b) and form.value(a) / form.value(b), mode)

@@ -13,7 +13,7 @@ from minipallas import triton as plt
 from minipallas.tools.cli import main
 from minipallas.triton.ptx import launch
 from tests.helpers import python
-from tests.triton.harness import targeting
+from tests.triton.harness import targeting, uses_xla
 
 X = np.arange(8, dtype=np.float32)
 
@@ -108,14 +108,16 @@ class TestFaults:
             pl.pallas_call(kernel, X[:4], interpret="ptx")(X, np.int32([6]))
         assert "# fault" in caught.value.location.text
 
-    def test_several_lines_are_all_named(self):
+    def test_one_of_several_lines(self):
         def kernel(x_ref, start_ref, o_ref):
             first = x_ref[:4]
             o_ref[...] = first + x_ref[pl.ds(start_ref[0], 4)]
 
         line = kernel.__code__.co_firstlineno + 1
         assert "first =" in linecache.getline(__file__, line)
-        with pytest.raises(pl.UndefinedBehaviorError, match=f"for line {line} or {line + 1}"):
+        # XLA strips the PTX of its lines, so there every candidate is named.
+        words = f"for line {line} or {line + 1}" if uses_xla() else f"test_mode.py:{line + 1}"
+        with pytest.raises(pl.UndefinedBehaviorError, match=words):
             pl.pallas_call(kernel, X[:4], interpret="ptx")(X, np.int32([6]))
 
     def test_a_counter_hides_no_race(self):

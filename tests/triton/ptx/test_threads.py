@@ -61,6 +61,23 @@ def test_exchanges_within_a_warp(instruction, expected):
     assert run(f"{instruction}; {STORE}").tolist() == list(map(expected, range(64)))
 
 
+@pytest.mark.parametrize(
+    "modifiers, expected",
+    [
+        ("max", [0.0, 63]),
+        ("min", [-31, 32]),
+        ("max.abs", [31, 63]),
+        ("min.NaN", [-31, np.nan]),
+    ],
+)
+def test_a_warp_reduces_floats(modifiers, expected):
+    x = np.float32([0.0, -0.0, *range(-2, -32, -1), 32, np.nan, *range(34, 64)])
+    body = f"ld.global.f32 %r1, [%in]; redux.sync.{modifiers}.f32 %r0, %r1, -1; {STORE}"
+    result = run(body, x, np.zeros_like(x))
+    np.testing.assert_array_equal(result, np.repeat(expected, 32))
+    assert not np.signbit(result[result == 0]).any()
+
+
 def test_an_atomic_gives_each_thread_its_own_ticket():
     body = """atom.global.add.u32 %r0, [%outputs], 1;
         mad.wide.u32 %d0, %r0, 4, %outputs; st.global.b32 [%d0+4], %r0;"""

@@ -8,13 +8,18 @@ import numpy as np
 
 from .. import rounding
 from ..decoding import Instruction, Step, decodes_floats
-from ..types import F64, PRED, Type
+from ..types import F64, PRED, TYPES, Type
 
 MODES = ("rn", "rz", "rm", "rp")
 
 
-def _arithmetic(op: Instruction, type_: Type, function: Callable[..., np.ndarray]) -> Step:
-    """The step for `function`, with the modifiers that any such instruction may have."""
+def _arithmetic(
+    op: Instruction, type_: Type, function: Callable[..., np.ndarray], narrow: Type | None = None
+) -> Step:
+    """The step for `function`, with the modifiers that any such instruction may have.
+
+    In an instruction of mixed precision, every operand but the last has the type `narrow`.
+    """
     flushes, saturates, rectifies = op.take("ftz"), op.take("sat"), op.take("relu")
 
     def compute(*operands: np.ndarray) -> np.ndarray:
@@ -27,7 +32,7 @@ def _arithmetic(op: Instruction, type_: Type, function: Callable[..., np.ndarray
             result = np.where(result < 0, result.dtype.type(0), result)
         return rounding.canonical(result)
 
-    return op.computing(compute, *[type_] * len(op.operands))
+    return op.computing(compute, type_, *[narrow or type_] * (len(op.operands) - 2), type_)
 
 
 def saturated(x: np.ndarray) -> np.ndarray:
@@ -41,7 +46,8 @@ _NEAREST = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 @decodes_floats(*_NEAREST, "fma", "mad")
 def _exact(op: Instruction) -> Step:
     type_, mode = op.take_type(), op.take(*MODES) or "rn"
-    if mode == "rn" and op.opcode in _NEAREST:
+    narrow = TYPES.get(op.take("f16", "bf16") or "")
+    if mode == "rn" and op.opcode in _NEAREST and narrow is None:
         return _arithmetic(op, type_, _NEAREST[op.opcode])
 
     def as_fma(a: np.ndarray, b: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
@@ -51,7 +57,7 @@ def _exact(op: Instruction) -> Step:
             b, c = np.ones(a.shape), b if op.opcode == "add" else -b
         return rounding.fused(a, b, c, type_, mode)
 
-    return _arithmetic(op, type_, as_fma)
+    return _arithmetic(op, type_, as_fma, narrow)
 
 
 _IN_FLOAT64: dict[str, Callable[..., np.ndarray]] = {
@@ -102,9 +108,10 @@ def extreme(name: str, a: np.ndarray, b: np.ndarray, keeps_nan: bool) -> np.ndar
 
 @decodes_floats("min", "max")
 def _extreme(op: Instruction) -> Step:
-    keeps_nan = bool(op.take("NaN"))
+    keeps_nan, takes_magnitudes = bool(op.take("NaN")), op.take("abs")
 
-    def choose(result: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    def choose(*operands: np.ndarray) -> np.ndarray:
+        result, *others = map(np.abs, operands) if takes_magnitudes else operands
         for other in others:
             result = extreme(op.opcode, result, other, keeps_nan)
         return result

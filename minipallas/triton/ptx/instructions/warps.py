@@ -6,10 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .. import rounding
 from ..block import Block
 from ..decoding import Instruction, Step, decodes
 from ..races import WARP
-from ..types import PRED, U32
+from ..types import F32, PRED, U32
+from .floats import extreme
 
 _LANES = np.arange(WARP, dtype=np.uint32)
 
@@ -95,6 +97,8 @@ _FOLDS: dict[str, np.ufunc] = {
 @decodes("redux.sync", company="warp")
 def _reduce(op: Instruction) -> Step:
     name, type_ = op.need(*_FOLDS), op.take_type()
+    if type_ is F32:
+        return _reduce_floats(op, name)
     limits = np.iinfo(type_.dtype)
     neutral = {"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0)
     read, write = op.source(op.operands[1], type_), op.destination(op.operands[0], type_)
@@ -103,6 +107,25 @@ def _reduce(op: Instruction) -> Step:
     def step(block: Block) -> None:
         values, is_member = gather(block, read(block))
         write(block, _FOLDS[name].reduce(values, 1, type_.dtype, initial=neutral, where=is_member))
+
+    return step
+
+
+def _reduce_floats(op: Instruction, name: str) -> Step:
+    """The least or the greatest. A NaN is passed over, unless the instruction says otherwise."""
+    if name not in ("min", "max"):
+        raise op.gap()
+    takes_magnitudes, keeps_nan = op.take("abs"), bool(op.take("NaN"))
+    read, write = op.source(op.operands[1], F32), op.destination(op.operands[0], F32)
+    gather = _of_members(op)
+
+    def step(block: Block) -> None:
+        values, is_member = gather(block, np.abs(read(block)) if takes_magnitudes else read(block))
+        some_member = np.take_along_axis(values, is_member.argmax(1)[:, None], 1)
+        values = np.where(is_member, values, some_member)
+        while half := values.shape[1] // 2:
+            values = extreme(name, values[:, :half], values[:, half:], keeps_nan)
+        write(block, rounding.canonical(values[:, 0]))
 
     return step
 
