@@ -143,9 +143,10 @@ def test_an_llvmlite_that_cannot_be_used(version, cause, tmp_path):
             with pl.force_cpu_path("native"):
                 assert (doubled(pl) == 2 * X).all()
         print(caught[0].filename, caught[0].message)
+        print(pl.check(lambda x: doubled(pl, x), X, targets="cpu,native"))
     """
     out = run_with_kernels(source, cwd=tmp_path)
-    assert out.startswith("<string>") and cause in out and "minipallas[native]" in out
+    assert out.startswith("<string>") and out.count(cause) == 3 and "minipallas[native]" in out
 
 
 def private_imports():

@@ -254,7 +254,11 @@ class _Editor:
         if written is None:
             return
         root, _, rest = written.partition(".")
+        meaning = f"{self._meanings.get(root, '')}.{rest}"
         if root in self._meanings and not _gap(self._meanings[root]):
-            self._note(node.lineno, f"{self._meanings[root]}.{rest}")
+            self._note(node.lineno, meaning)
         if written in _ROOTS and self._imports_by_path and not stays:
             self._replace_path(self._span(node)[0], written, "minipallas")
+        elif meaning in _ROOTS and not stays:
+            reason = "is still upstream's, as no import of it is here to rewrite; write minipallas"
+            self.gaps.append((node.lineno, meaning, reason))

@@ -94,6 +94,15 @@ def test_each_use_of_a_missing_name_is_listed(command, write):
     ]
 
 
+def test_a_use_with_no_import_of_its_own_is_listed(command, write):
+    source = "import jax\nfrom jax import experimental as e\njax.pallas.when\ne.pallas.tpu.VMEM"
+    lines = command("migrate", write("a.py", source))[1].splitlines()
+    assert [line.split()[:2] for line in lines if "still upstream's" in line] == [
+        ["a.py:3:", "jax.pallas"],
+        ["a.py:4:", "jax.experimental.pallas"],
+    ]
+
+
 def test_a_file_that_does_not_parse_is_named_and_left_alone(command, write, tmp_path):
     write("broken.py", OLD + "\ndef f(:")
     write("good.py", OLD)

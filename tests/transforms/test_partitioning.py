@@ -366,3 +366,21 @@ def test_donated_operands_of_a_program_whose_shardings_are_all_given():
     assert not COLLECTIVES.search(fn.lower(given).compile().as_text())
     np.testing.assert_array_equal(fn(given), with_row_numbers(x))
     assert given.is_deleted()
+
+
+def test_a_call_after_one_that_is_inside_a_shard_map(mesh):
+    def fn(x, y):
+        inner = jax.shard_map(
+            numbered_rows,
+            mesh=mesh,
+            in_specs=P("x"),
+            out_specs=P("x"),
+            axis_names={"x"},
+            check_vma=False,
+        )
+        return inner(x), numbered_rows(jnp.cumsum(y, axis=1))
+
+    x = whole(64, 128)
+    first, second = run_without_collectives(fn, put(mesh, x, ("x", "y")), put(mesh, x, "x"))
+    np.testing.assert_array_equal(first, np.vstack([with_row_numbers(h) for h in np.split(x, 2)]))
+    np.testing.assert_array_equal(second, with_row_numbers(np.cumsum(x, axis=1)))

@@ -21,6 +21,7 @@ from ..hints import HintLowering
 from ..slices import find_slices
 from . import call, rules  # noqa: F401  (the rules fill the table)
 from .capabilities import MATRIX
+from .handler import why_unavailable
 from .machines import AVX2, Machine, host
 from .messages import blocked_targets
 from .module import build_module
@@ -70,7 +71,8 @@ class NativeTarget(Target):
 
     @property
     def path(self) -> str:
-        return f"native code for {self.machine.vectors}"
+        path, problem = f"native code for {self.machine.vectors}", why_unavailable()
+        return f"{path}, which cannot run here, as {problem}" if problem else path
 
     def emit(self, kernel: Kernel) -> str:
         return build_module(kernel, plan(kernel), self.machine).text
