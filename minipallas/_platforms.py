@@ -108,5 +108,4 @@ def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
 call_p.def_effectful_abstract_eval(partitioning.sharded_abstract_eval)
 for _platform in (name for backend in BACKENDS for name in backend.platforms):
     compat.register_lowering(call_p, functools.partial(_lower, platform=_platform), _platform)
-# JAX holds those rules for good, and through them all that this hands to XLA.
 handler.register()

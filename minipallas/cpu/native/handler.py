@@ -66,6 +66,8 @@ class _Handler:
             name: jax.ffi.pycapsule(self._functions[name].address)
             for name in ("instantiate", "execute")
         }
+        # XLA may release a kernel after Python has cleared its modules, so this is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         jax.ffi.register_ffi_type(CUSTOM_CALL_TARGET, state)
         jax.ffi.register_ffi_target(CUSTOM_CALL_TARGET, stages)
 
