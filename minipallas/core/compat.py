@@ -529,6 +529,12 @@ def cpu_primitives() -> list[Primitive]:
     return list(_platform_specific_lowerings["cpu"])
 
 
+def lowers_reduction_order(order: Any) -> bool:
+    """Whether plain JAX compiles a reduction in this order. From 0.12.2 on, none is fixed."""
+    is_free = order is None or getattr(order, "name", None) == "unordered"
+    return is_free or jax.__version_info__ < (0, 12, 2)
+
+
 def keeps_subnormals() -> bool:
     """Whether the user has told XLA not to flush subnormal numbers to zero on the CPU."""
     return not getattr(jax.config, "jax_cpu_flush_subnormals", True)

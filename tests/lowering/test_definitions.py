@@ -31,11 +31,14 @@ HANDLED = {
         """name inline keep_unused donated_invars compiler_options_kvs ctx_mesh in_layouts
         out_layouts in_shardings out_shardings""",
     ),
-    "closed_call eval_jaxpr xla_metadata_call": ("jaxpr call_jaxpr", "subfuns xla_metadata"),
+    "closed_call eval_jaxpr xla_metadata_call": (
+        "jaxpr call_jaxpr",
+        "subfuns xla_metadata ad_metadata",
+    ),
     "remat2": ("jaxpr", "differentiated policy prevent_cse"),
     "custom_jvp_call custom_vjp_call": ("call_jaxpr", "subfuns symbolic_zeros out_trees"),
     "custom_vmap_call": ("call", "rule in_tree out_tree"),
-    "new_ref empty_ref": ("ty memory_space", "kind pin"),
+    "new_ref empty_ref": ("ty memory_space kind", "pin"),
     "run_state": ("jaxpr is_initialized", "which_linear"),
     "debug_print": (
         "fmt in_tree static_args",
@@ -43,7 +46,7 @@ HANDLED = {
     ),
     "check": ("err_tree", "debug"),
     "random_seed random_wrap": ("impl", ""),
-    "random_split random_bits raw_bits": ("shape bit_width num_streams", ""),
+    "random_split random_bits raw_bits": ("shape bit_width num_streams order", ""),
     "name": ("", "name"),
     "device_put": ("", "devices srcs copy_semantics"),
     "pvary": ("", "axes"),

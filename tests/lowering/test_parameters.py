@@ -214,7 +214,14 @@ REFUSED_RUNS = [run for run in RUNS if run[0] in REFUSED]
 def test_a_parameter_is_honoured_or_refused(source, tolerance, mode):
     fn = eval(f"lambda {', '.join(NAMES)}: jax.tree.leaves(({source}))", SCOPE)
     call = as_kernel(fn, interpret=mode)
-    if source in REFUSED and mode is not True:
+    if "reduction_order='linear'" in source and jax.__version_info__ >= (0, 12, 2):
+        # Plain JAX refuses a fixed order. What is exact in any order still has a reference.
+        plain = source.replace("'linear'", "'unordered'")
+        fn = eval(f"lambda {', '.join(NAMES)}: jax.tree.leaves(({plain}))", SCOPE)
+        is_refused = source in REFUSED
+    else:
+        is_refused = source in REFUSED and mode is not True
+    if is_refused:
         with pytest.raises(pl.UnsupportedOpError, match=REFUSED[source]):
             call(*NAMES.values())
         return

@@ -52,6 +52,8 @@ def _xla_has_it(op: Op, target: Target) -> str | None:
         return ""
     if op.params.get("ordered") or "Ordered" in type(op.params.get("effect")).__name__:
         return "a callback in a kernel cannot have ordered=True"
+    if not compat.lowers_reduction_order(order := op.params.get("reduction_order")):
+        return f"it cannot honour reduction_order={order}"
     if op.name == _SCALED_DOT:
         return "XLA has no block scaling or sparsity there. Apply them first, and use a plain dot"
     return None if compat.has_xla_lowering(op.primitive) else "JAX cannot compile it for the CPU"
