@@ -35,8 +35,13 @@ $(VENV)/base: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[native]"
 	touch $@
 
+# A vendor's plugin may not be out yet for the newest JAX. The pin keeps pip from going back for one.
+SAME_JAX = "jax==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"
+
 $(VENV)/dev: $(VENV)/base
-	$(BIN)/python -m pip install --quiet --editable ".[gpu-compiler,test,lint]"
-	$(BIN)/python -m pip install --quiet --editable ".[tpu-compiler]" \
+	$(BIN)/python -m pip install --quiet --editable ".[triton,test,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[gpu-compiler]" $(SAME_JAX) \
+	    || echo "XLA's CUDA plugin could not be installed, so the tests that need it will skip."
+	$(BIN)/python -m pip install --quiet --editable ".[tpu-compiler]" $(SAME_JAX) \
 	    || echo "libtpu could not be installed, so the tests that need it will skip."
 	touch $@

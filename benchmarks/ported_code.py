@@ -1,6 +1,6 @@
 """Counts the PTX instructions of kernels for a TPU, beside their counterparts for Triton.
 
-Run `python -m benchmarks.ported_code`. It needs XLA's CUDA plugin, and no GPU.
+Run `python -m benchmarks.ported_code`. It needs a GPU compiler, and no GPU.
 """
 
 import functools

@@ -1,5 +1,6 @@
 """What has to be set before JAX is imported, checked in every test, and cleared between tests."""
 
+import importlib.util
 import os
 import weakref
 from pathlib import Path
@@ -32,6 +33,11 @@ def forget_failed_programs():
     from jax._src import dispatch
 
     dispatch.runtime_tokens.clear()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("upstream_triton") and not importlib.util.find_spec("jaxlib.triton"):
+        pytest.skip("this JAX has no Triton backend")
 
 
 def pytest_configure(config):

@@ -1,6 +1,5 @@
 """What many tests share."""
 
-import importlib.util
 import os
 import random
 import subprocess
@@ -20,9 +19,6 @@ from minipallas.tools.check import launches_of
 
 ROOT = Path(__file__).parent.parent
 every_mode = pytest.mark.parametrize("mode", [True, "checked", "mosaic", "triton"])
-needs_upstream_triton = pytest.mark.skipif(
-    importlib.util.find_spec("jaxlib.triton") is None, reason="this JAX has no Triton backend"
-)
 tpu_modes = pytest.mark.parametrize("mode", [True, "checked", "mosaic"])
 
 

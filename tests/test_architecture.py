@@ -136,6 +136,16 @@ def test_one_file_touches_jaxs_private_modules():
     assert not [x for x in imports() if x[1].startswith(("jax.extend", "jax.experimental.pallas"))]
 
 
+def test_only_a_subprocess_imports_the_triton_package_or_jaxlibs_bindings():
+    assert {str(file) for file, name in imports() if name.startswith("triton")} == {
+        "triton/compilers/package_server.py"
+    }
+    sources = {path.name: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
+    assert [name for name, text in sources.items() if "jaxlib.triton." in text] == [
+        "upstream_ir.py"
+    ]
+
+
 @pytest.mark.quick
 def test_running_and_lowering_load_no_upstream_pallas():
     source = (

@@ -26,7 +26,7 @@ from .programs import as_program, parse_python, run_file, source_files
 from .rules_file import RulesFile
 from .runs import Run, runs_of
 from .scripts import Recording, Script, files_to_try, has_no_kernels
-from .targets import chosen_targets, default_names, get_target
+from .targets import chosen_targets, default_names, get_target, lack_in_upstream
 from .text import plural, tool_error
 from .workbench.diff import compare_script
 from .workbench.explain import Explanation, Listing
@@ -212,20 +212,38 @@ def lower(options: Namespace, rules: RulesFile) -> int:
 
 
 def diff(options: Namespace, rules: RulesFile) -> int:
-    comparisons = []
+    comparisons, upstream = [], options.upstream or not options.rules
+    lacks: dict[str, ToolError] = {}
     for recording, targets in _recordings(options, rules, keep_inputs=True):
         recording.launches = list(_complete(recording).inputs) or recording.launches
+        pairs = [(launch, target) for launch, _, target in _pairs(options, recording, targets)]
+        if upstream:
+            pairs = _that_upstream_lowers(pairs, lacks)
+        if lacks and options.targets:
+            raise next(iter(lacks.values()))
         comparisons += compare_script(
             recording,
-            [(launch, target) for launch, _, target in _pairs(options, recording, targets)],
+            pairs,
             rules,
-            upstream=options.upstream or not options.rules,
+            upstream=upstream,
             compile=not options.no_compile,
             timeout=options.timeout,
             ptx="ptx" in (options.interpret, forced_mode()),
         )
+    if lacks and not comparisons:
+        raise next(iter(lacks.values()))
     _show(options, comparisons)
+    for label, lack in lacks.items():
+        print(f"Nothing was compared for {label}. {lack.summary}.", file=sys.stderr)
     return int(not all(comparison.ok for comparison in comparisons))
+
+
+def _that_upstream_lowers(
+    pairs: list[tuple[Launch, Target]], lacks: dict[str, ToolError]
+) -> list[tuple[Launch, Target]]:
+    """Adds to `lacks` each target that is left out, with the reason."""
+    lacks |= {target.label: lack for _, target in pairs if (lack := lack_in_upstream(target))}
+    return [(launch, target) for launch, target in pairs if target.label not in lacks]
 
 
 def _tolerance(options: Namespace) -> Tolerance:

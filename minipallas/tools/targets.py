@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.errors import ArgumentError
+from ..core.errors import ArgumentError, ToolError
 from ..core.launch import Launch
 from ..lowering.backends import BACKENDS
 from ..lowering.ir import is_64_bit
@@ -101,16 +101,15 @@ def platform_of(target: Target) -> str:
     return {"mosaic": "tpu"}.get(target.name, "cpu")
 
 
-def require_upstream_backend(target: Target) -> None:
-    """Raises unless upstream Pallas, in the installed JAX, lowers kernels for `target`."""
+def lack_in_upstream(target: Target) -> ToolError | None:
+    """Why upstream Pallas, in the installed JAX, lowers no kernel for `target`; None if it does."""
     if not target.is_chip:
-        raise tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
-    if target.name == "triton" and importlib.util.find_spec("jaxlib.triton") is None:
-        raise tool_error(
-            f"jax {jax.__version__}",
-            "has no Triton backend to compare with, as upstream has dropped it",
-            "Use --target tpu, or install jax 0.12.1 or older.",
-        )
+        return tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
+    if isinstance(target, Gpu) and importlib.util.find_spec("jaxlib.triton") is None:
+        problem = "has no Triton backend to compare with, as upstream has dropped it"
+        remedy = "Use --target tpu, or install jax 0.12.1 or older."
+        return tool_error(f"jax {jax.__version__}", problem, remedy)
+    return None
 
 
 def as_upstream_compiles(target: Target) -> Target:

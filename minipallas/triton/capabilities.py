@@ -77,6 +77,7 @@ def matrix(capability: int) -> CapabilityMatrix:
     float8 = FLOAT8 if capability >= 89 else frozenset()
     bfloat16 = dtype_set("bfloat16") if capability >= 90 else frozenset()
     narrow_dots = HALVES | float8 | dtype_set("int8") if has_tensor_cores(capability) else set()
+    integer_dots = dtype_set("int32 int64") if capability != ROCM else set()
     groups = {
         "add sub mul neg max min": NUMBERS,
         "abs": FLOATS | dtype_set("int8 int16 int32 int64"),
@@ -94,7 +95,7 @@ def matrix(capability: int) -> CapabilityMatrix:
         "reduce_sum reduce_prod cumsum cumprod": INTEGERS | FULL_FLOATS,
         "reduce_max reduce_min cummax cummin": NUMBERS,
         "reduce_and reduce_or reduce_xor": INTEGERS,
-        "dot_general": FULL_FLOATS | dtype_set("int32 int64") | narrow_dots,
+        "dot_general": FULL_FLOATS | integer_dots | narrow_dots,
         "debug_print": WORDS | FULL_FLOATS,
         "atomic_cas": WORDS | FULL_FLOATS,
     }

@@ -7,6 +7,7 @@ import math
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -53,8 +54,8 @@ def git_apply(diff, folder):
     ("op", "target"),
     [
         ("cumsum", "tpu"),
-        pytest.param("erf", "triton", marks=pytest.mark.exhaustive),
-        pytest.param("round", "triton", marks=pytest.mark.quick),
+        pytest.param("erf", "triton", marks=[pytest.mark.exhaustive, pytest.mark.upstream_triton]),
+        pytest.param("round", "triton", marks=[pytest.mark.quick, pytest.mark.upstream_triton]),
     ],
 )
 def test_a_gap_of_upstream_is_filled(op, target, tmp_path, capsys):
@@ -79,6 +80,7 @@ def test_a_gap_of_upstream_is_filled(op, target, tmp_path, capsys):
     compile(regression_test.read_text(), regression_test, "exec")
 
 
+@pytest.mark.upstream_triton
 def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
     checkout, rules = tmp_path / "checkout", tmp_path / "clamping.py"
     shutil.copytree(INSTALLED / "jax", checkout / "jax")
@@ -119,11 +121,13 @@ def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
         ),
     ],
 )
+@pytest.mark.upstream_triton
 def test_a_rule_that_fails_its_proof_gives_no_patch(rule, words):
     with pytest.raises(pl.ToolError, match=f"cannot be proved: .*{words}"):
         stage(rule.op, "triton", rule)
 
 
+@pytest.mark.upstream_triton
 def test_a_checkout_gets_the_test_among_its_op_tests(tmp_path):
     shutil.copytree(INSTALLED / "jax", tmp_path / "jax")
     (tests := tmp_path / "tests/pallas/ops_test.py").parent.mkdir(parents=True)
@@ -134,6 +138,7 @@ def test_a_checkout_gets_the_test_among_its_op_tests(tmp_path):
     assert "lax.erfc_p: erfc_dispatch_table," in (tmp_path / BACKENDS["triton"].path).read_text()
 
 
+@pytest.mark.upstream_triton
 def test_an_op_that_upstream_has_needs_no_patch():
     with pytest.raises(pl.ToolError, match="works in this JAX already"):
         stage("tanh", "triton")
@@ -152,9 +157,15 @@ def counting(x):
 @pytest.mark.parametrize(
     ("name", "target", "rule", "words"),
     [
-        ("rev", "triton", None, "needs the primitive take_along"),
-        ("transpose", "triton", None, "an emitter"),
-        ("neg", "triton", lowering.expand("neg", abs, guard=lambda *_: None), "has a guard"),
+        pytest.param(
+            "rev",
+            "triton",
+            None,
+            "needs the primitive take_along",
+            marks=pytest.mark.upstream_triton,
+        ),
+        pytest.param("transpose", "triton", None, "an emitter", marks=pytest.mark.upstream_triton),
+        ("neg", "tpu", lowering.expand("neg", abs, guard=lambda *_: None), "has a guard"),
         ("sin", "tpu", lowering.widen("sin"), "only changes a dtype"),
         ("sin", "tpu", lowering.expand(OWN_PRIMITIVE, abs), "jax.lax has no primitive sin"),
         ("sin", "tpu", lowering.expand("sin", lambda x: pytest.approx(x)), "uses pytest, on which"),
@@ -172,11 +183,23 @@ def test_reasons(name, target, rule, words):
         stage(name, target, *filter(None, [rule]))
 
 
+def test_a_jax_without_the_backend_is_said_to_have_none(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxlib.triton", None)
+    with pytest.raises(pl.ToolError, match=f"jax {jax.__version__}.*has no Triton backend"):
+        stage("erf", "triton")
+
+
+def test_without_ruff_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ruff", None)
+    with pytest.raises(pl.ToolError, match=r"pip install .*\[stage\]"):
+        stage("cumsum", "tpu")
+
+
 def test_bad_paths(tmp_path, capsys):
-    assert cli.main(["stage", "erf", "-t", "triton", "--jax", str(tmp_path)]) == 2
-    assert cli.main(["stage", "erf", "-t", "triton", "-o", str(tmp_path / "no" / "patch")]) == 2
+    assert cli.main(["stage", "erf", "-t", "tpu", "--jax", str(tmp_path)]) == 2
+    assert cli.main(["stage", "erf", "-t", "tpu", "-o", str(tmp_path / "no" / "patch")]) == 2
     first, second = capsys.readouterr().err.split("minipallas.ToolError")[1:]
-    assert "has no jax/_src/pallas/triton/lowering.py" in first and "can be written" in second
+    assert "has no jax/_src/pallas/mosaic/lowering.py" in first and "can be written" in second
 
 
 # Porting

@@ -159,6 +159,25 @@ def test_diff_with_upstream(command, files):
     assert smooth["ulps"] == 0 and all(side["device_code"] > 0 for side in smooth["sides"])
 
 
+@pytest.mark.compilers
+@pytest.mark.upstream_triton
+def test_diff_with_upstream_on_a_gpu(command, files):
+    require_compilers("triton")
+    status, out, _ = command("diff", "script.py:smooth", "-t", "triton", "--json")
+    [smooth] = json.loads(out)
+    assert status == 0
+    assert smooth["ulps"] == 0 and all(side["device_code"] > 0 for side in smooth["sides"])
+
+
+def test_diff_says_when_upstream_has_no_triton_backend(command, files, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxlib.triton", None)
+    status, _, said = command("diff", "script.py:smooth", "-t", "tpu,triton", "--no-compile")
+    assert status == 2 and "has no Triton backend to compare with" in said
+    status, out, said = command("diff", "script.py:smooth", "--no-compile")
+    assert status == 0 and "on TPU v5e" in out and "Triton" not in out
+    assert "Nothing was compared for Triton on sm_90" in said and "no Triton backend" in said
+
+
 @pytest.mark.parametrize("target", ["cpu", "tpu", "triton"])
 def test_verify_finds_the_smallest_failing_input(command, write, target):
     rules = """

@@ -115,6 +115,15 @@ def test_a_t4_multiplies_without_tensor_cores(dtype):
     np.testing.assert_array_equal(product, a.astype(np.float64) @ b.astype(np.float64))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+def test_rocm_multiplies_wide_integers_without_a_dot(dtype):
+    a, b = (np.random.default_rng(n).integers(0, 2**31, (20, 20)).astype(dtype) for n in (0, 1))
+    assert "tt.dot" not in triton_ir(on_values(plt.dot), a, b, chip="rocm")
+    with targeting("rocm"):
+        product = on_values(plt.dot, interpret="triton")(a, b)
+    np.testing.assert_array_equal(product, a.astype(np.int32) @ b.astype(np.int32))
+
+
 def test_a_t4_takes_a_large_dot_in_a_loop():
     """Each product is an instruction there, and too many would take minutes to compile."""
     x = whole(128, 64, dtype="float16")

@@ -122,6 +122,7 @@ def check(run, name, dtype, transform):
         assert error <= TOLERANCES[dtype] * max(np.abs(wanted).max(), 1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "dtype", "transform"), sampled(CASES, 3))
 def test_on_triton(run, name, dtype, transform):
     check(run, name, dtype, transform)

@@ -15,10 +15,9 @@ from minipallas.triton import simulator
 from minipallas.triton.compilers import Request
 from minipallas.triton.payload import CustomCall
 from minipallas.triton.ptx.call import runner
-from tests.helpers import needs_upstream_triton
 from tests.triton import upstream_kernels
 
-pytestmark = needs_upstream_triton
+pytestmark = pytest.mark.upstream_triton
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from .. import compilers
 from ..accuracy import Error, Tolerance
 from ..modules import Module
 from ..rules_file import RulesFile
-from ..targets import as_upstream_compiles, require_upstream_backend
+from ..targets import as_upstream_compiles, lack_in_upstream
 from ..text import plural, tool_error
 from . import backends, library, selection
 from .backends import BACKENDS, Backend, Primitive
@@ -72,7 +72,8 @@ def stage(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Patch:
     """The patch for the rule called `name`. Unless it is proved, a `ToolError` says why not."""
-    require_upstream_backend(target)
+    if lack := lack_in_upstream(target):
+        raise lack
     require_ruff()
     target = as_upstream_compiles(target)
     backend, root = BACKENDS[target.name], selection.find_checkout(checkout, target)

@@ -140,7 +140,7 @@ def compare_script(
 ) -> list[Comparison]:
     """Compares each recorded launch with its lowering by upstream, or else without `rules`."""
     targets = list({target.label: target for _, target in pairs}.values())
-    theirs = Upstream.run(recording.script, targets, timeout) if upstream else None
+    theirs = Upstream.run(recording.script, targets, timeout) if upstream and pairs else None
     ours = "minipallas" if upstream else "with the rules"
     comparisons = []
     for launch, target in pairs:

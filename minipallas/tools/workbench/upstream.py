@@ -17,7 +17,7 @@ from ..compilers import run_python
 from ..modules import Module, types_from_json, types_of
 from ..programs import Program
 from ..scripts import Script
-from ..targets import abstract_device, operand_types, platform_of, require_upstream_backend
+from ..targets import abstract_device, operand_types, platform_of
 from ..text import tool_error
 
 WORKER = Path(__file__).with_name("upstream_worker.py")
@@ -32,8 +32,6 @@ class Upstream:
 
     @classmethod
     def run(cls, script: Script, targets: Sequence[Target], timeout: float) -> Upstream:
-        for target in targets:
-            require_upstream_backend(target)
         if type(script.program) is not Program or script.args is not None:
             remedy = "Write a script that calls the kernel."
             raise tool_error(script.program.name, "only a script can be run with upstream", remedy)

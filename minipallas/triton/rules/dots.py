@@ -71,6 +71,17 @@ reject_beyond_the_registers(DOT, remedy="Compute the product in tiles, one for e
 expansion(DOT, guard=_is_not_a_matmul)(dots.as_matmul)
 
 
+def _lacks_its_integers(op: Op, target: Any) -> str | None:
+    dtype = op.result.dtype
+    is_alike = dtype in (b.INT32, b.INT64) and all(x.dtype == dtype for x in op.operands)
+    return only_if(is_alike and not target.matrix.supports(DOT, dtype))
+
+
+@expansion(DOT, guard=_lacks_its_integers)
+def _as_outer_products(lhs: Any, rhs: Any) -> Any:
+    return _slab_by_slab(lhs, rhs, None, 1)
+
+
 def _must_widen(op: Op, target: Any) -> str | None:
     return only_if(not target.has_tensor_cores and _lacks_dtypes(op, target) is None)
 
@@ -148,8 +159,11 @@ def _is_too_large(op: Op, target: Any) -> str | None:
 
 @expansion(DOT, guard=_is_too_large)
 def _in_a_loop(lhs: Any, rhs: Any, *, precision: Any) -> Any:
-    """Puts the operands in scratch memory, and multiplies one slab of them at a time."""
-    slab = _least_sizes(lhs.dtype)[1]
+    return _slab_by_slab(lhs, rhs, precision, _least_sizes(lhs.dtype)[1])
+
+
+def _slab_by_slab(lhs: Any, rhs: Any, precision: Any, slab: int) -> Any:
+    """Puts the operands in scratch memory, and multiplies a slab of the summed axis at a time."""
     steps = -(-lhs.shape[-1] // slab)
     left, right = (
         jax.new_ref(extend(x, steps * slab, axis))
