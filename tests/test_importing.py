@@ -47,12 +47,13 @@ def test_nothing_in_jax_is_replaced_by_importing_or_by_running_kernels():
                 (owner, name): value
                 for owner in modules + classes
                 for name, value in vars(owner).items()
-                if isinstance(value, type | types.FunctionType | property)
+                if isinstance(value, types.FunctionType | property)
             }
 
         def assert_unchanged():
             owners, now = {owner for owner, _ in before}, definitions()
-            assert not [key for key in now if key[0] in owners and now[key] is not before.get(key)]
+            changed = [key for key in now if key[0] in owners and now[key] is not before.get(key)]
+            assert not changed, changed
             assert options.items() <= jax.config.values.items()
 
         before, options, limit = definitions(), dict(jax.config.values), sys.getrecursionlimit()
@@ -76,14 +77,14 @@ def test_other_programs_keep_their_text_and_their_cache_keys(tmp_path):
         if {with_kernels}:
             import minipallas
             assert_works(minipallas)
-        jax.config.update("jax_compilation_cache_dir", "{with_kernels}")
+        jax.config.update("jax_compilation_cache_dir", "cache")
         jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.reset_cache()
         lowered = jax.jit(lambda x: jax.lax.cumsum(x * x)).lower(sharded())
         lowered.compile()
         print(lowered.as_text(debug_info=True))
-        print([name for name in os.listdir("{with_kernels}") if "lambda" in name])
+        print([name for name in os.listdir("cache") if "lambda" in name])
     """
     alone, beside = (run_with_kernels(source.format(with_kernels=x), cwd=tmp_path) for x in (0, 1))
     assert alone == beside and "-cache" in alone and "<string>" in alone

@@ -368,7 +368,10 @@ def test_donated_operands_of_a_program_whose_shardings_are_all_given():
     assert given.is_deleted()
 
 
+@pytest.mark.parametrize("mesh", ["auto", "mixed"], indirect=True)
 def test_a_call_after_one_that_is_inside_a_shard_map(mesh):
+    """The first call starts the trial lowering, from inside the `shard_map`'s scopes."""
+
     def fn(x, y):
         inner = jax.shard_map(
             numbered_rows,
