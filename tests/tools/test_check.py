@@ -160,7 +160,7 @@ def test_a_script_that_cannot_be_checked(command, write, source, words):
 def test_matrix(command):
     status, out, _ = command("matrix", "--json", "-t", "v5e", "-t", "rocm")
     matrices = json.loads(out)
-    assert status == 0 and not matrices["rocm"]["compiled"]
+    assert status == 0 and matrices["rocm"]["compiled"]
     assert "int64" not in matrices["v5e"]["dtypes"]
     assert set(matrices["v5e"]["native"]) == set(pl.get_target("v5e").matrix.rows)
     assert "TPU v5e" in command("matrix")[1]
