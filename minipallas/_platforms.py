@@ -14,6 +14,7 @@ from .core import compat
 from .core.errors import MinipallasError
 from .core.grid import named_axes
 from .core.launch import OBSERVERS, Launch, call_p
+from .core.settings import lowering_on
 from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
 from .cpu.native import handler
 from .lowering.backends import BACKENDS, target_for
@@ -43,11 +44,12 @@ def _without_collections() -> Iterator[None]:
 
 @_without_collections()
 def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[Any]:
-    target = target_for(launch, platform)
-    whole = functools.partial(_lower_whole, values=values, target=target, platform=platform)
-    if compat.spans_unmapped_devices(ctx):
-        return partitioning.lower_shared(ctx, values, launch, target, whole)
-    return whole(ctx, launch)
+    with lowering_on(compat.first_device(ctx)):
+        target = target_for(launch, platform)
+        whole = functools.partial(_lower_whole, values=values, target=target, platform=platform)
+        if compat.spans_unmapped_devices(ctx):
+            return partitioning.lower_shared(ctx, values, launch, target, whole)
+        return whole(ctx, launch)
 
 
 def _lower_whole(

@@ -147,7 +147,7 @@ def test_an_llvmlite_that_cannot_be_used(version, cause, tmp_path):
         print(pl.check(lambda x: doubled(pl, x), X, targets="cpu,native"))
     """
     out = run_with_kernels(source, cwd=tmp_path)
-    assert out.startswith("<string>") and out.count(cause) == 3 and "minipallas[native]" in out
+    assert out.startswith("<string>") and out.count(cause) == 3 and ".[native]" in out
 
 
 def private_imports():

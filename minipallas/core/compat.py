@@ -503,8 +503,17 @@ def symbolic_result_shapes(ctx: LoweringContext) -> list[Any] | None:
 
 
 def program_notes(ctx: LoweringContext) -> dict[Any, Any]:
-    """A dictionary that all the rules which lower one program share. Use a key of your own."""
+    """A dictionary that all the rules which lower one program share. Use a key of your own.
+
+    It is one of JAX's own caches, borrowed because it lives exactly as long as the lowering.
+    """
     return ctx.module_context.cached_primitive_lowerings
+
+
+def first_device(ctx: LoweringContext) -> Any:
+    """The first device of the backend that holds the program's arguments. None in an export."""
+    backend = ctx.module_context.backend
+    return None if backend is None else (backend.local_devices() or backend.devices())[0]
 
 
 def lower_enclosing_program() -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import os
 import sys
@@ -133,13 +134,13 @@ def over_reads() -> OverReads:
     return _over_reads.value or choice_in_environment(_OVER_READS_VARIABLE, _OVER_READS)
 
 
-def choice_in_environment(variable: str, words: tuple[str, str]) -> Any:
+def choice_in_environment(variable: str, words: tuple[str, ...]) -> Any:
     """Which of `words` the variable holds, or None if it is not set."""
     word = os.environ.get(variable, "").strip().lower() or None
     return _parse_choice(word, words, "the environment", variable)
 
 
-def _parse_choice(value: Any, words: tuple[str, str], function: str, argument: str) -> Any:
+def _parse_choice(value: Any, words: tuple[str, ...], function: str, argument: str) -> Any:
     """One of `words`, or None."""
     if value not in (None, *words):
         problem = f'is {value!r}, not "{words[0]}" or "{words[1]}"'
@@ -217,6 +218,19 @@ def reserve_stack() -> None:
     wanted = min(depth, 1000) + NESTING_LIMIT * _FRAMES_PER_LEVEL
     if sys.getrecursionlimit() < wanted:
         sys.setrecursionlimit(wanted)
+
+
+# While JAX lowers a call, a device of the backend that will run it. It is None in an export.
+lowering_device: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=None)
+
+
+@contextlib.contextmanager
+def lowering_on(device: Any) -> Iterator[None]:
+    token = lowering_device.set(device)
+    try:
+        yield
+    finally:
+        lowering_device.reset(token)
 
 
 def overriding_targets(backend: str) -> list[Any]:

@@ -31,7 +31,10 @@ OFFLINE_ENVIRONMENT = {
     "TPU_LOG_DIR": "disabled",
 }
 _COMPILERS = {"tpu": ["libtpu"], "cuda": ["jax_cuda13_plugin", "jax_cuda12_plugin"]}
-_REPORT = "minipallas should have refused this kernel itself. Simplify it, and report the case."
+_REPORT = (
+    "Unless a native rule of your own made the op, minipallas should have refused this kernel "
+    "itself. Simplify it, and report the case."
+)
 _LAST_WORDS = re.compile(r"(?m)^(F\d{4} .*|.*(Check failed|LLVM ERROR|Assertion|[Ee]rror:).*)$")
 _LONGEST_COMPLAINT = 300
 _started: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()

@@ -60,7 +60,7 @@ def _warn_of_missing_native_code(launch: Launch, problem: str) -> None:
     file, line = (launch.location.file, launch.location.line) if launch.location else ("", 0)
     text = (
         f"Native code was asked for, but {launch.name} goes through XLA, as {problem}. "
-        'To get the llvmlite that it needs, run: pip install "minipallas[native]"'
+        'To get the llvmlite that it needs, run in a checkout: pip install ".[native]"'
     )
     warnings.warn_explicit(text, RuntimeWarning, file, line)
 

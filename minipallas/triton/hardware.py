@@ -11,7 +11,8 @@ from . import capabilities
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gpu(Target):
-    """
+    """A generation of GPU, and how a kernel is compiled for it.
+
     Attributes:
         capability: CUDA's compute capability, such as 90, or `capabilities.ROCM`.
         ports: whether the kernel at hand was written for a TPU.
@@ -42,7 +43,7 @@ class Gpu(Target):
 
     @property
     def warp_size(self) -> int:
-        """Some of AMD's GPUs have 32 threads in a warp, but 64 is safe for all."""
+        """jaxlib launches warps of 64 threads on every AMD GPU."""
         return 64 if self.is_rocm else 32
 
     @property

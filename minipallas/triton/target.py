@@ -46,7 +46,8 @@ from .signature import Signature
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TritonTarget(Gpu):
-    """
+    """A GPU, with the stages that lower a kernel for it.
+
     Attributes:
         runs_ptx: whether a simulated kernel is compiled first.
         keeps_ir: whether a lowered call carries the kernel's IR, whichever compiler it is for.

@@ -140,6 +140,16 @@ def test_the_cpu_spells_out_a_dot_algorithm_that_xla_lacks(name):
     assert_allclose(dot(X), X @ X.T)
 
 
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4])
+def test_the_cpu_multiplies_matrices_of_4_bit_integers(dtype):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = jnp.dot(x_ref[...], x_ref[...], preferred_element_type=jnp.int32)
+
+    x = np.arange(64 * 64, dtype=np.int32).reshape(64, 64) % 15 + jnp.iinfo(dtype).min
+    with pl.force_cpu_path("xla"):
+        np.testing.assert_array_equal(pl.pallas_call(kernel, x)(x.astype(dtype)), x @ x)
+
+
 @needs_0_12_2
 @every_mode
 def test_a_dot_with_block_scaling_is_refused(mode):

@@ -14,7 +14,8 @@ from minipallas.tools.check import launches_of
 from minipallas.tools.modules import Module
 from minipallas.tools.targets import device_scope
 from minipallas.triton.bindings import ir, new_context
-from minipallas.triton.compilers import COMPILERS, compiler_for
+from minipallas.triton.compilers import COMPILERS, Request, compiler_for
+from minipallas.triton.compilers.launcher import FIRST_JAX_WITH_CODE_OBJECTS
 from minipallas.triton.compilers.offline import COMPILER_OPTIONS, offline_gpu
 from minipallas.triton.target import TARGETS
 from tests.differential.values import assert_same, strictly
@@ -71,6 +72,12 @@ def lower_for(chip, fn, *args):
 def compile_for(chip, fn, *args):
     """The triton package compiles during lowering. Where it can, XLA then builds the program."""
     target = TARGETS[chip]
+    if target.is_rocm and jax.__version_info__ < FIRST_JAX_WITH_CODE_OBJECTS:
+        with pl.lowering.override(target := dataclasses.replace(target, compiler="triton")):
+            assert (
+                COMPILERS["triton"].compile(Request(call_for(chip, fn, *args), target)).code_object
+            )
+        return
     if target.is_rocm or not has_compiler("cuda"):
         with pl.lowering.override(dataclasses.replace(target, compiler="triton")):
             assert COMPILERS["triton"].call_target in lower_for(chip, fn, *args).as_text()

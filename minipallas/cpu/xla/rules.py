@@ -14,7 +14,7 @@ from jax import lax
 
 from ...core import compat
 from ...core.hostcall import host_call
-from ...lowering.expansions.dots import Preset, by_algorithm
+from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import Op, Region, Trait, names_with
@@ -91,6 +91,23 @@ def _xla_lacks_its_algorithm(op: Op, target: Target) -> str | None:
 
 
 TABLE.add(expand("dot_general", by_algorithm, target="cpu", guard=_xla_lacks_its_algorithm))
+
+
+def _has_sub_byte_integers(op: Op, target: Target) -> str | None:
+    """XLA's verifier rejects some dots of them."""
+    dtypes = [x.dtype for x in op.operands]
+    are_integers = all(jnp.issubdtype(x, np.integer) for x in dtypes)
+    return None if are_integers and max(jnp.iinfo(x).bits for x in dtypes) < 8 else ""
+
+
+TABLE.add(
+    expand(
+        "dot_general",
+        functools.partial(in_dtype, np.int8),
+        target="cpu",
+        guard=_has_sub_byte_integers,
+    )
+)
 
 
 @cpu("constant")

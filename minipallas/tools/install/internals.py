@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.machinery
 from types import ModuleType
 from typing import Any
 
@@ -64,7 +65,9 @@ def _exists(name: str) -> bool:
 def internal_module(name: str) -> ModuleType:
     if not _exists(name):
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-    return _Internal(name)
+    module = _Internal(name)
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    return module
 
 
 def _counterpart(path: str) -> Any:

@@ -88,6 +88,8 @@ class Comparison:
     def __str__(self) -> str:
         sides = self.before, self.after
         unit = "TPU bundles" if self.target.name == "mosaic" else "PTX instructions"
+        if getattr(self.target, "is_rocm", False):
+            unit = "AMD instructions"
         measures: dict[str, Callable[[Side], Any]] = {
             "result": lambda side: "refused" if side.refusal else "accepted",
             "ULPs from the CPU target": lambda side: side.ulps,

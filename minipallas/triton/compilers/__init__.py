@@ -28,7 +28,7 @@ _FIRST_JAX_WITHOUT_TRITON = (0, 12, 2)
 
 def compiler_for(gpu: Gpu) -> Compiler:
     """The one that the target or the environment names, or else the default for this JAX."""
-    name = gpu.compiler or settings.choice_in_environment(ENVIRONMENT_VARIABLE, ("triton", "xla"))
+    name = gpu.compiler or settings.choice_in_environment(ENVIRONMENT_VARIABLE, tuple(COMPILERS))
     if name is None:
         is_old_jax = jax.__version_info__ < _FIRST_JAX_WITHOUT_TRITON
         name = "xla" if is_old_jax and COMPILERS["xla"].serves(gpu) else "triton"

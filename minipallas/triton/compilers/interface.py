@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ...core.errors import CompilerError, MemoryLimitError
-from ...core.location import Location
+from ...core.location import Location, is_user_file
 from ...core.subprocesses import DEFAULT_TIMEOUT, Failures
 from ..hardware import Gpu
 from ..payload import CustomCall
 
 SHARED_MEMORY = "shared memory for each program"
+# Each finds a file, a line and a complaint.
+_PARSER_ERROR = re.compile(r'(?m)^loc\(.*?"([^"]+)":(\d+):\d+.*?\): error: (.*)')
+_PASS_ERROR = re.compile(r"(?m)(?:^|module: )([^:\n]+):(\d+):\d+: error: (?!Failures have)(.*)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Request:
         if found := re.search(r"ptxas\S* \S+, line \d+; (?:error|fatal) *: (.*)", complaint):
             remedy = "Correct the kernel's inline assembly. If it has none, report the case."
             return self.failures.other(f"could not assemble the kernel: {found[1]}", remedy)
+        if found := _PARSER_ERROR.search(complaint) or _PASS_ERROR.search(complaint):
+            is_users = is_user_file(found[1]) and not found[1].endswith(".ttir")
+            line = Location(found[1], int(found[2]), "") if is_users else self.location
+            return Failures(self.gpu.label, line).refused(found[3])
         return self.failures.refused(complaint)
 
     def lacks_shared_memory(self, needed: int, available: int) -> MemoryLimitError:

@@ -7,8 +7,7 @@ can be lowered and exported for a GPU on a machine that has neither.
 
 from __future__ import annotations
 
-import functools
-import tempfile
+import hashlib
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -21,29 +20,35 @@ from .interface import Compiled
 CALL_TARGET = "triton_kernel_call_ffi"
 # Triton gives every kernel two more pointers, for scratch of its own. The launcher supplies them.
 NULL_PARAMETERS = 2
+# An older launcher reads AMD's code from a file and deletes it, so a program could be loaded once.
+FIRST_JAX_WITH_CODE_OBJECTS = (0, 11, 2)
 
 # The fields of a message, each with its number in `triton.proto`.
 _Fields = Sequence[tuple[int, int | bytes]]
 
 
 def bind(call: CustomCall, compiled: Compiled, gpu: Gpu, arrays: Sequence[Any]) -> list[Any]:
-    code = _as_a_file(compiled.code_object) if gpu.is_rocm else compiled.assembly
-    opaque = zlib.compress(kernel_call(call, compiled, code, gpu))
+    opaque = zlib.compress(kernel_call(call, compiled, gpu))
     return call.bind(arrays, CALL_TARGET, lambda: {"opaque": ir.StringAttr.get(opaque)})
 
 
-def kernel_call(call: CustomCall, compiled: Compiled, code: str, gpu: Gpu) -> bytes:
-    """The serialised message. `code` is PTX, or the path of an AMD code object."""
-    name = call.payload.name.encode()
+def kernel_call(call: CustomCall, compiled: Compiled, gpu: Gpu) -> bytes:
+    """The serialised message."""
+    name, ptx, module_image = call.payload.name.encode(), compiled.assembly, b""
+    if gpu.is_rocm:
+        module_image = _message([(1, compiled.code_object), (2, name), (3, compiled.shared_bytes)])
+        # The launcher keeps loaded code under its PTX, so that field must tell kernels apart.
+        ptx = hashlib.sha256(compiled.code_object).hexdigest()
     warps, blocks_in_a_cluster = compiled.threads // gpu.warp_size, 1
     kernel = _message(
         [
             (1, name),
             (2, warps),
             (3, compiled.shared_bytes),
-            (4, code.encode()),
+            (4, ptx.encode()),
             (6, gpu.capability),
             (10, blocks_in_a_cluster),
+            (11, module_image),
         ]
     )
     aligned_array = _message([(1, _message([(2, ALIGNMENT)]))])
@@ -65,17 +70,3 @@ def _message(fields: _Fields) -> bytes:
 
 def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _as_a_file(code_object: bytes) -> str:
-    """On ROCm the launcher takes the path of a file, which it deletes once it has read it."""
-    folder = _code_objects().name
-    with tempfile.NamedTemporaryFile(suffix=".hsaco", dir=folder, delete=False) as file:
-        file.write(code_object)
-    return file.name
-
-
-@functools.cache
-def _code_objects() -> tempfile.TemporaryDirectory[str]:
-    """A folder that is removed when this process ends."""
-    return tempfile.TemporaryDirectory(prefix="minipallas-")

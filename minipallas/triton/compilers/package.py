@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from ...core.errors import CompilerError, MemoryLimitError
-from ...core.location import Location, is_user_file
 from ...core.subprocesses import Failures
 from ..capabilities import OLDEST
 from ..hardware import Gpu
@@ -24,7 +25,8 @@ _OLDEST_VERSION = (3, 6)
 _SCRIPT = Path(__file__).with_name("package_server.py")
 # XLA assembles the PTX with the user's own CUDA, which may be older than the package's. So each GPU
 # gets the oldest version of PTX that has all its instructions: 8.4 is that of CUDA 12.4.
-_PTX_VERSIONS = {**dict.fromkeys(range(100), 84), 100: 87, 103: 88, 110: 90, 120: 87, 121: 88}
+_PTX_BEFORE_BLACKWELL = 84
+_PTX_BY_CAPABILITY = {100: 87, 103: 88, 110: 90, 120: 87, 121: 88}
 _TENSOR_MEMORY_COLUMNS = 512
 # The variables that switch Triton's passes and options. They are meant for its own language.
 _SWITCH = re.compile(r"(TRITON|MLIR|LLVM|AMDGCN|NVPTX|PTXAS|DISABLE)_\w+|USE_IR_LOC")
@@ -81,11 +83,15 @@ class TritonPackage(Compiler):
         """Takes fewer stages than were asked for, if their buffers do not fit in shared memory."""
         if not self.is_installed(request.gpu):
             raise self.missing(request.gpu, request.failures)
-        stages, room, before = request.call.payload.num_stages, request.gpu.shared_memory, None
-        while (needed := (answer := _answer(request, stages))["shared"]) > room:
+        stages, room = request.call.payload.num_stages, request.gpu.shared_memory
+        answer = _answer(request, stages)
+        while answer["shared"] > room:
             if stages <= 1:
-                raise request.lacks_shared_memory(needed, room)
-            stages, before = 1 if needed == before else stages - 1, needed
+                raise request.lacks_shared_memory(answer["shared"], room)
+            needed_before, stages = answer["shared"], stages - 1
+            answer = _answer(request, stages)
+            if answer["shared"] == needed_before:  # Only an end to pipelining can help now.
+                stages, answer = 1, _answer(request, 1)
         if answer["tensor_memory"] > _TENSOR_MEMORY_COLUMNS:
             raise _lacks_tensor_memory(request, answer["tensor_memory"])
         return Compiled(
@@ -98,6 +104,11 @@ class TritonPackage(Compiler):
         )
 
     def launch(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
+        if request.gpu.is_rocm and jax.__version_info__ < launcher.FIRST_JAX_WITH_CODE_OBJECTS:
+            raise request.failures.other(
+                "makes a code object, which the launcher of this JAX cannot take",
+                "Use jax 0.11.2 or later, or set MINIPALLAS_GPU_COMPILER=xla.",
+            )
         return launcher.bind(request.call, self.compile(request), request.gpu, arrays)
 
 
@@ -109,7 +120,7 @@ def _answer(request: Request, stages: int) -> dict[str, Any]:
         "architecture": _amd_architecture(request) if gpu.is_rocm else gpu.capability,
         "num_warps": payload.num_warps,
         "num_stages": stages,
-        "ptx_version": _PTX_VERSIONS.get(gpu.capability),
+        "ptx_version": _ptx_version(gpu),
         "most_shared": gpu.shared_memory,
         "most_tensor_memory": _TENSOR_MEMORY_COLUMNS,
     }
@@ -117,9 +128,18 @@ def _answer(request: Request, stages: int) -> dict[str, Any]:
     if (answer := cache.read(key)) is None:
         answer, output = SERVER.ask(question, request.failures, request.timeout)
         if isinstance(answer, str):
-            raise _refusal(request, answer, output)
-        cache.write(key, answer := {**answer, "output": output})
+            # Triton's exceptions seldom give a reason. It prints that, often with the line.
+            raise request.refused(output if ": error: " in output else answer)
+        answer["output"] = output
+        cache.write(key, answer)
     return answer
+
+
+def _ptx_version(gpu: Gpu) -> int | None:
+    """None leaves the choice to the package."""
+    if gpu.is_rocm:
+        return None
+    return _PTX_BEFORE_BLACKWELL if gpu.capability < 100 else _PTX_BY_CAPABILITY.get(gpu.capability)
 
 
 @functools.cache
@@ -136,15 +156,6 @@ def _amd_architecture(request: Request) -> str:
             "Use an Instinct GPU. Or use jax 0.12.1 or older, with MINIPALLAS_GPU_COMPILER=xla.",
         )
     return architecture
-
-
-def _refusal(request: Request, exception: str, output: str) -> CompilerError:
-    """Triton's exceptions seldom give a reason. It prints that, often with the line at fault."""
-    if found := re.search(r"(?m)^(.+):(\d+):\d+: error: (?!Failures have been)(.*)", output):
-        is_users = is_user_file(found[1]) and not found[1].endswith(".ttir")
-        line = Location(found[1], int(found[2]), "") if is_users else request.location
-        return Failures(request.gpu.label, line).refused(found[3])
-    return request.refused(exception)
 
 
 def _lacks_tensor_memory(request: Request, columns: int) -> MemoryLimitError:

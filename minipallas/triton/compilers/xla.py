@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +19,9 @@ from .interface import Compiled, Compiler, Request
 from .server import Server
 
 _OLDEST_CAPABILITY = 80
+# XLA's code or its complaint, for each recent call and compute capability.
+_ANSWERS: dict[tuple[CustomCall, int], Compiled | str] = {}
+_MOST_ANSWERS = 64
 SERVER = Server(["-m", f"{__package__}.xla_server"])
 
 
@@ -49,9 +51,11 @@ class XlaCall(Compiler):
         if not self.is_installed(request.gpu):
             raise self.missing(request.gpu, failures)
         question = request.call, request.gpu.capability
-        if not (known := _place_for_the_answer(*question)):
-            known.append(SERVER.ask(question, failures, request.timeout)[0])
-        if isinstance(answer := known[0], Compiled):
+        if (answer := _ANSWERS.get(question)) is None:
+            if len(_ANSWERS) >= _MOST_ANSWERS:
+                _ANSWERS.clear()
+            answer = _ANSWERS[question] = SERVER.ask(question, failures, request.timeout)[0]
+        if isinstance(answer, Compiled):
             return answer
         if sizes := re.search(r"Shared memory.*requested (\d+), available: (\d+)", answer):
             raise request.lacks_shared_memory(*map(int, sizes.groups()))
@@ -59,12 +63,6 @@ class XlaCall(Compiler):
 
     def launch(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
         return bind(request.call, arrays)
-
-
-@functools.lru_cache(maxsize=64)
-def _place_for_the_answer(call: CustomCall, capability: int) -> list[Compiled | str]:
-    """It is empty until XLA has compiled the call, or has complained of it."""
-    return []
 
 
 def bind(call: CustomCall, arrays: Sequence[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from ...core.errors import ArgumentError
-from ...core.settings import overriding_targets
+from ...core.settings import lowering_device, overriding_targets
 
 _MODELS = {
     "7.5": ["T4"],
@@ -99,10 +99,17 @@ def get_gpu_info_from_version(gpu_version: Any) -> GpuInfo:
 
 
 def _devices() -> list[Any]:
-    """The device that JAX compiles for, if a mesh names one, and then the default device."""
+    """The device that a mesh names, if there is one, and then the real device."""
     default = jax.config.jax_default_device
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]
+    running = lowering_device.get()
+    if (
+        running is not None
+        and running.platform in _PLATFORMS
+        and default.platform not in _PLATFORMS
+    ):
+        default = running  # The arguments are on a GPU, though the default device is none.
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     return [default] if abstract is None else [abstract, default]
 

@@ -96,7 +96,13 @@ def _shift(context: Context, op: Op, x: Value, amount: Value) -> Value:
 
 @emitter("neg")
 def _negate(context: Context, op: Op, x: Value) -> Value:
-    return arith.negf(x) if is_float(op.dtype) else arith.subi(b.full_like(x, 0), x)
+    if not is_float(op.dtype):
+        return arith.subi(b.full_like(x, 0), x)
+    # XLA compiles `negf` as 0 - x, which loses the sign of zero, and triton 3.7 not at all.
+    # LLVM makes a negation of this change of the sign bit.
+    integer = np.dtype(f"int{8 * op.result.dtype.itemsize}")
+    bits = b.bitcast(x, integer)
+    return b.bitcast(arith.xori(bits, b.full_like(bits, np.iinfo(integer).min)), op.result.dtype)
 
 
 @emitter("abs")

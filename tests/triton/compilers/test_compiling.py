@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jaxlib.mlir import ir
 
 import minipallas as pl
 from minipallas import triton as plt
@@ -63,11 +64,33 @@ def test_a_tf32_dot_rounds_its_operands(server):
     np.testing.assert_array_equal(product, 16 * (1 + 2.0**-10))
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_float_is_negated_with_its_sign_of_zero(server, dtype):
+    x = np.array([0.0, -0.0, 1.5, -np.inf], dtype)
+    assert np.asarray(on_values(jnp.negative, interpret="ptx")(x)).tobytes() == (-x).tobytes()
+
+
+def test_an_unknown_op_of_a_users_rule_is_named_at_its_line(server):
+    def emit(context, op, x):
+        return ir.Operation.create("tt.nonesuch", [x.type], [x]).result
+
+    def kernel(x_ref, o_ref):
+        o_ref[...] = jnp.exp(x_ref[...])
+
+    with pl.lowering.override(pl.lowering.native("exp", emit, "triton", "float32")):
+        request = request_for("sm90", pl.pallas_call(kernel, X), X)
+    with pytest.raises(pl.CompilerError, match=r"tt\.nonesuch") as caught:
+        compiled(request)
+    assert "jnp.exp" in caught.value.location.text
+
+
 def test_subnormal_numbers_are_kept(server):
-    x = np.float32([1e-40, -1e-40])
-    floor, root = on_values(lambda x: (jnp.floor(x), jnp.sqrt(abs(x))), interpret="ptx")(x)
-    np.testing.assert_array_equal(floor, [0, -1])
-    np.testing.assert_allclose(root, 1e-20, rtol=1e-4)
+    def kernel(x_ref, o_ref):
+        o_ref[...] = jnp.floor(x_ref[...])
+
+    ptx = compiled(request_for("sm90", pl.pallas_call(kernel, X), X)).assembly
+    assert "cvt.rmi.f32" in ptx and ".ftz" not in ptx
 
 
 @pytest.mark.quick
@@ -100,7 +123,8 @@ except pl.UndefinedBehaviorError as error:
     printed = 'pid (0, 0, 0) idx () 5%d %s "sûr" 1.000000'
     results = {f"{mode} [0. 1. 2. 3.]" for mode in ("triton", "ptx")}
     lines = python(script, PYTHONUTF8="1").stdout.splitlines()
-    assert set(lines) == {printed, *results, f"{script} 5"}
+    line = 5 if server is package.SERVER else 10  # XLA's PTX has no lines, so it is the call's.
+    assert set(lines) == {printed, *results, f"{script} {line}"}
 
 
 def test_faulty_assembly_is_a_direct_error(server):

@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,9 @@ from jaxlib.mlir import ir
 
 import minipallas as pl
 from minipallas import triton as plt
+from minipallas.core.subprocesses import has_compiler
 from minipallas.triton.compilers import Compiled, launcher
+from minipallas.triton.compilers.offline import offline_gpu
 from minipallas.triton.ptx import launch
 from tests.helpers import copy_kernel
 from tests.triton.harness import call_for, compile_for, lower_for
@@ -53,7 +54,7 @@ def test_the_message_is_the_one_that_jaxlib_writes(metadata):
     kernel = gpu_triton.TritonKernel("kernel", 2, 1, 70000, code, "", 90)
     parameters = [gpu_triton.create_array_parameter(0, 16)] * 3
     theirs = gpu_triton.TritonKernelCall(kernel, 300, 2, 1, parameters)
-    ours = launcher.kernel_call(call, Compiled(code, 64, 70000), code, pl.get_target("sm90"))
+    ours = launcher.kernel_call(call, Compiled(code, 64, 70000), pl.get_target("sm90"))
     assert ours == theirs.to_proto("kernel", call.metadata_text.encode())
 
 
@@ -99,13 +100,26 @@ def test_rocm_gets_a_code_object_for_its_gpu(kind, architecture):
         o_ref[...] = jnp.exp(x_ref[...] @ x_ref[...])
 
     x = np.ones((32, 32), np.float32)
-    lowerings = (on_amd(kind, pl.pallas_call(kernel, x), x) for _ in range(2))
-    first, second = (re.search(rb"/[ -~]+\.hsaco", message_in(each))[0] for each in lowerings)
-    code = Path(first.decode()).read_bytes()
-    assert code.startswith(b"\x7fELF") and architecture.encode() in code
-    assert first != second  # The launcher deletes the file that it reads.
+    if jax.__version_info__ < launcher.FIRST_JAX_WITH_CODE_OBJECTS:
+        with pytest.raises(pl.CompilerError, match="launcher of this JAX cannot take"):
+            on_amd(kind, pl.pallas_call(kernel, x), x)
+        return
+    first, second = (message_in(on_amd(kind, pl.pallas_call(kernel, x), x)) for _ in range(2))
+    assert b"\x7fELF" in first and architecture.encode() in first
+    assert first == second  # So JAX's persistent cache finds the program again.
 
 
+@pytest.mark.skipif(not has_compiler("cuda"), reason="needs JAX's CUDA plugin")
+@pytest.mark.quick
+def test_the_code_is_for_the_gpu_that_holds_the_arguments():
+    mesh = jax.sharding.Mesh([offline_gpu(80)], "x")
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+    assert b".target sm_80" in message_in(jax.jit(adding()).lower(x, x))
+
+
+@pytest.mark.skipif(
+    jax.__version_info__ < launcher.FIRST_JAX_WITH_CODE_OBJECTS, reason="no AMD GPU is served"
+)
 def test_an_amd_gpu_with_narrow_warps_is_refused():
     with pytest.raises(pl.CompilerError, match="32 threads for gfx1100"):
         on_amd("gfx1100", pl.pallas_call(copy_kernel, X), X)
