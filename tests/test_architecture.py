@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from minipallas.lowering.ir.ops import DEFINITIONS
+from minipallas.lowering.ir import DEFINITIONS
 from minipallas.lowering.table import TABLE, Native
 from minipallas.tools.targets import named_targets
 from tests.helpers import ROOT, python, run_source

@@ -18,7 +18,7 @@ from ..core.errors import MinipallasError
 from ..core.helpers import cdiv
 from ..lowering.importer.indexers import positions
 from ..lowering.importer.kernel import whole_buffer
-from ..lowering.ir import ArrayType, Buffer, Kernel, RefType, Region, Type, Value
+from ..lowering.ir import ArrayType, Buffer, Kernel, RefBitcastOp, RefType, Region, Type, Value
 from ..lowering.ir.indexing import Access, Index
 from ..lowering.rewriter import Rewriter
 from .devices.mailbox import Mailbox
@@ -78,11 +78,13 @@ class Instrumenter(Rewriter):
     def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
         """The same access to the ref's twin, which starts as zeros; None through a repacking."""
         views = access.ref.views
-        if any(v.name == "ref_bitcast" and v.result.shape != v.operands[0].shape for v in views):
+        if any(
+            isinstance(v, RefBitcastOp) and v.result.shape != v.operands[0].shape for v in views
+        ):
             return None
         twin = self._twin_of_root(kind, access.ref.root, dtype)
         for view in reversed(views):
-            if view.name != "ref_bitcast":
+            if not isinstance(view, RefBitcastOp):
                 result = Value(RefType(view.result.shape, dtype, ZEROED))
                 (twin,) = self.copy(view, [twin, *view.operands[1:]], results=(result,))
         return Access(twin, access.index, mask=access.mask)

@@ -6,7 +6,7 @@ import warnings
 
 from ..core import compat
 from ..core.launch import Launch
-from ..lowering.ir import Kernel, Trait
+from ..lowering.ir import ConvolutionOp, DmaStartOp, Kernel, Trait
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from .native.handler import why_unavailable
 from .native.machines import host
@@ -41,7 +41,7 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
         return "as native code is not made for this machine"
     if launch.cpu_path == "native":
         return None
-    if sum(op.name == "dma_start" for op in kernel.body.walk()) >= _MANY_COPIES:
+    if sum(isinstance(op, DmaStartOp) for op in kernel.body.walk()) >= _MANY_COPIES:
         return None
     work = work_of(kernel)
     if work.total < LEAST_WORK:
@@ -49,9 +49,7 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     if work.largest >= _LARGE_OP and _has_few_programs(kernel):
         return "which shares large ops among threads"
     slow = (
-        op
-        for op in kernel.body.walk()
-        if op.has(Trait.REORDERS) or op.name == "conv_general_dilated"
+        op for op in kernel.body.walk() if op.has(Trait.REORDERS) or isinstance(op, ConvolutionOp)
     )
     return next((f"whose {op.name} is faster" for op in slow if op.results[0].size > 1024), None)
 

@@ -8,13 +8,13 @@ from jax import lax
 
 from ..lowering.analysis.forms import Forms
 from ..lowering.analysis.linear import Lane
-from ..lowering.ir import ArrayType, Kernel, Op, Trait, Value
+from ..lowering.ir import AccessOp, ArrayType, Kernel, Op, Value
 from ..lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
 from ..lowering.rewriter import Rewriter
 
 
 def find_slices(kernel: Kernel) -> Kernel:
-    accesses = (Access.of(op) for op in kernel.body.walk() if op.has(Trait.ACCESS))
+    accesses = (op.access for op in kernel.body.walk() if isinstance(op, AccessOp))
     return _SliceFinder(kernel).run() if any(a.index.has_arrays for a in accesses) else kernel
 
 
@@ -24,7 +24,7 @@ class _SliceFinder(Rewriter):
         self._forms = Forms(kernel, shallow=True)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if not op.has(Trait.ACCESS):
+        if not isinstance(op, AccessOp):
             return self.copy(op, operands)
         access = Access.unpack(operands, op.params)
         index = self._as_slices(access.index) if access.index.has_arrays else None

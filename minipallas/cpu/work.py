@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..lowering.analysis.integers import bounds_of
 from ..lowering.expansions.dots import matmul_sizes
-from ..lowering.ir import Kernel, Op, Region, Trait
+from ..lowering.ir import DmaStartOp, DotOp, ForOp, Kernel, Op, Region, Trait, WhileOp
 
 # A step in order costs XLA about as much as this much work.
 XLA_STEP = 1 << 14
@@ -35,18 +35,18 @@ def region_work(region: Region) -> int:
 
 
 def _rounds(op: Op) -> int:
-    if op.name != "for":
-        return _UNKNOWN if op.name == "while" else 1
+    if not isinstance(op, ForOp):
+        return _UNKNOWN if isinstance(op, WhileOp) else 1
     most = max(bounds_of(op.operands[1])[1] - bounds_of(op.operands[0])[0], 0)
     return most if most < 2**30 else _UNKNOWN
 
 
 def _own_work(op: Op) -> int:
-    if op.name == "dot_general":
+    if isinstance(op, DotOp):
         lhs, rhs = op.operands
         sizes = matmul_sizes(lhs.shape, rhs.shape, op.params["dimension_numbers"])
         return math.prod(sizes) // _PRODUCTS
-    if op.name == "dma_start":
+    if isinstance(op, DmaStartOp):
         return math.prod(_UNKNOWN if size is None else size for size in op.operands[0].shape)
     if op.regions or op.has(Trait.SPREADS):
         return 0

@@ -13,7 +13,17 @@ from jax import lax
 from ..core.location import Location
 from .analysis import integers
 from .analysis.arithmetic import int_type
-from .ir import ArrayType, Op, Region, Step, Trait, Type, Value, names_with
+from .ir import (
+    DEFINITIONS,
+    ArrayType,
+    HintOp,
+    Op,
+    Region,
+    Step,
+    Trait,
+    Type,
+    Value,
+)
 from .ir.indexing import Access
 
 
@@ -39,7 +49,7 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Appends an op and returns its results. `effectful` is for an effect it seldom has."""
         results = tuple(map(Value, types))
-        op = Op(
+        op = Op.make(
             name,
             tuple(operands),
             results,
@@ -122,13 +132,13 @@ class Builder:
         primitive: Any = None,
     ) -> Value:
         """Like `add` for a pure op with one result, but the op is left out if that is known."""
-        if (same := _forwarded(name, operands, result, params)) is not None:
+        if (same := DEFINITIONS[name].fold(operands, result, params)) is not None:
             return same
         if name == "convert_element_type" and _converts_exactly(operands[0], result.dtype):
             return self.full(result.shape, operands[0].constant, result.dtype, result.weak)
         (value,) = self.add(name, operands, [result], params, primitive=primitive)
         is_known = value.facts and value.facts.bounds[0] == value.facts.bounds[1]
-        if is_known and name != "broadcast_in_dim" and not self.ops[-1].has(Trait.HINT):
+        if is_known and name != "broadcast_in_dim" and not isinstance(self.ops[-1], HintOp):
             self.ops.pop()
             return self.full(result.shape, integers.bounds_of(value)[0], result.dtype)
         return value
@@ -146,7 +156,7 @@ class Builder:
 
     @contextlib.contextmanager
     def counting(self, count: Value) -> Iterator[Value]:
-        """Sends new ops to a loop of `count` rounds that carries nothing. Gives its counter."""
+        """Sends new ops to a loop of `count` iterations that carries nothing. Gives its counter."""
         zero = self.constant(0, count.dtype)
         counter = Value(ArrayType((), count.dtype), facts=integers.counter_facts(zero, count))
         with self.region([counter]) as body:
@@ -157,33 +167,6 @@ class Builder:
 def has_effect(op: Op) -> bool:
     """By its definition, or through the ops in its regions."""
     return op.has(Trait.EFFECT) or any(x.effectful for region in op.regions for x in region.ops)
-
-
-_REDUCTIONS = frozenset(names_with(Trait.REDUCTION))
-# For integer ops: the operand that changes nothing, and whether it may also be on the left.
-_NEUTRAL = {"add": (0, True), "sub": (0, False), "mul": (1, True), "div": (1, False)}
-
-
-def _forwarded(
-    name: str, operands: Sequence[Value], result: ArrayType, params: Mapping[str, Any]
-) -> Value | None:
-    """The operand that the op returns unchanged, if there is one."""
-    if name == "select_n" and (which := operands[0].constant) is not None:
-        return operands[1 + min(max(int(which), 0), len(operands) - 2)]
-    if name in _NEUTRAL and jnp.issubdtype(result.dtype, jnp.integer):
-        neutral, commutes = _NEUTRAL[name]
-        for kept, other in (operands, operands[::-1])[: 1 + commutes]:
-            if other.constant == neutral and kept.type == result:
-                return kept
-    if len(operands) != 1 or operands[0].type != result:
-        return None
-    unchanged = (
-        name in ("convert_element_type", "bitcast_convert_type", "broadcast_in_dim", "slice")
-        or (name == "reshape" and params.get("dimensions") is None)
-        or (name == "transpose" and list(params["permutation"]) == sorted(params["permutation"]))
-        or (name in _REDUCTIONS and params["axes"] == ())
-    )
-    return operands[0] if unchanged else None
 
 
 def _converts_exactly(value: Value, dtype: np.dtype) -> bool:

@@ -17,7 +17,7 @@ from ..core.specs import CostEstimate
 from .analysis.counts import Counts
 from .failures import reporting_failures
 from .importer import import_kernel
-from .ir import Kernel, Op, Trait
+from .ir import DotOp, Kernel, Op, ReductionOp, ScanOp, Trait
 from .rewriter import drop_dead_code
 
 _ARITHMETIC = frozenset(
@@ -63,7 +63,7 @@ def effort_of(launch: Launch) -> float:
     """Roughly how much a call asks of a CPU, in multiplications and additions of a dot."""
 
     def effort(op: Op) -> float:
-        if op.name == "dot_general":
+        if isinstance(op, DotOp):
             return work_of(op).flops
         return _DOT_SPEEDUP * max((x.size for x in op.results if not x.is_ref), default=1)
 
@@ -87,7 +87,7 @@ def _runs(launch: Launch) -> list[tuple[float, Op]]:
 
 def work_of(op: Op) -> Work:
     """That of one run. The arithmetic of scalar indices is left out."""
-    if op.has(Trait.REDUCTION) or op.has(Trait.SCAN):
+    if isinstance(op, ReductionOp | ScanOp):
         return Work(op.operands[0].size)
     if op.has(Trait.UPDATE):
         return Work(math.prod(op.params["index"].shape))

@@ -14,8 +14,7 @@ from ..core import errors
 from ..core.errors import MinipallasError
 from .failures import failure_summary
 from .importer import Traced, trace
-from .ir import ArrayType, Kernel, Op, Region, Step, Type, Value, is_64_bit
-from .ir.definition import FOREIGN
+from .ir import ArrayType, ConstantOp, ForeignOp, Kernel, Op, Region, Step, Type, Value, is_64_bit
 from .rewriter import Rewriter, drop_dead_code, drop_dead_ops
 from .table import TABLE, Defer, Expand, Native, Overlay, Reject, Rule, Widen
 from .target import Target
@@ -89,7 +88,12 @@ class Legaliser(Rewriter):
         target = self._target
         dtypes = [x.type.dtype for x in op.results + op.operands]
         missing = next(itertools.filterfalse(target.matrix.holds, dtypes), None)
-        if missing is None and op.name == "constant" and op.result.ndim and not target.is_plain_jax:
+        if (
+            missing is None
+            and isinstance(op, ConstantOp)
+            and op.result.ndim
+            and not target.is_plain_jax
+        ):
             return None
         reasons: list[str] = []
         native_dtypes: set[np.dtype] = set()
@@ -212,7 +216,7 @@ _OUTSIDE = "Compute it outside the kernel, or give it a rule with minipallas.low
 def _unmet_parameter(op: Op) -> str | None:
     """Why the built-in rules for a chip cannot serve `op`, if it has a parameter they ignore."""
     definition = op.definition
-    if definition is FOREIGN:
+    if isinstance(op, ForeignOp):
         return None
     for name, value in op.params.items():
         is_read = name in definition.params or name in definition.notes

@@ -9,7 +9,7 @@ from typing import Any
 from ..core import compat
 from ..core.errors import ArgumentError
 from ..core.location import Location
-from .ir.ops import DEFINITIONS
+from .ir import DEFINITIONS
 
 _primitive_names: set[str] = set()
 

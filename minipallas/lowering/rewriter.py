@@ -12,7 +12,7 @@ from .analysis.linear import Axis, Linear, Opaque
 from .builder import has_effect
 from .failures import blame
 from .importer import Importer
-from .ir import Buffer, Kernel, Op, Region, Type, Value
+from .ir import Buffer, Kernel, Op, Region, SwapOp, Type, Value
 
 
 class Rewriter(Importer):
@@ -112,9 +112,8 @@ def drop_dead_ops(region: Region, live: set[Value] | None = None) -> Region:
         used = not live.isdisjoint(op.results)
         if not used and not op.effectful:
             continue
-        if not used and op.name == "swap":
-            op = op.with_values(op.operands, ())
-            op.name = "store"
+        if not used and isinstance(op, SwapOp):
+            op = op.as_store()
         for inner in op.regions:
             drop_dead_ops(inner, live)
         live.update(op.operands)

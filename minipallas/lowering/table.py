@@ -15,8 +15,7 @@ from ..core import compat
 from ..core.errors import ArgumentError, MinipallasError
 from ..core.location import Location, caller, definition, is_user_file
 from .backends import backend_keys
-from .ir import Kernel, Op
-from .ir.ops import DEFINITIONS
+from .ir import DEFINITIONS, Kernel, Op
 from .matrix import DTypes, dtype_set
 from .op_names import op_name
 from .target import Target
@@ -24,9 +23,9 @@ from .target import Target
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Returns why a rule does not apply, or None if it does.
-Guard = Callable[[Op, Target], str | None]
+Guard = Callable[[Any, Target], str | None]
 # Returns the (row, dtype) of the capability matrix that decides whether an op is native.
-Cell = Callable[[Op], tuple[str, Any]]
+Cell = Callable[[Any], tuple[str, Any]]
 
 ANY_OP = "*"
 SEVERAL_OPS = "several ops"
@@ -88,7 +87,7 @@ class Reject:
 
     reason: str
     remedy: str
-    error: Callable[[Op, Target], MinipallasError] | None = None
+    error: Callable[[Any, Target], MinipallasError] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,7 +251,7 @@ def reject(
     *,
     guard: Guard | None = None,
     name: str | None = None,
-    error: Callable[[Op, Target], MinipallasError] | None = None,
+    error: Callable[[Any, Target], MinipallasError] | None = None,
 ) -> Rule:
     """A rule that refuses `primitive` with a direct error.
 

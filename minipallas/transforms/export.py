@@ -25,7 +25,32 @@ from ..core.refs import View, array_position, as_view, pad_ref
 from ..core.sync import sync_copy
 from ..lowering.importer.indexers import positions
 from ..lowering.importer.walker import aval_of, trace
-from ..lowering.ir import ArrayType, Buffer, Kernel, Op, Region, Trait, Type, Value, is_64_bit
+from ..lowering.ir import (
+    AccessOp,
+    AllocOp,
+    ArrayType,
+    Buffer,
+    CondOp,
+    ConstantOp,
+    DeviceIdOp,
+    ForOp,
+    IndexedOp,
+    Kernel,
+    LoadOp,
+    NumProgramsOp,
+    Op,
+    ProgramIdOp,
+    RefBitcastOp,
+    RefIndexOp,
+    RefPadOp,
+    RefTransposeOp,
+    Region,
+    StoreOp,
+    Type,
+    Value,
+    ViewOp,
+    is_64_bit,
+)
 from ..lowering.ir.indexing import Access, Index, Point, Range
 
 # A note on a load or store: its ref is in HBM, which a TPU reaches only with a DMA.
@@ -112,13 +137,13 @@ class _Exporter:
 
     def region(self, region: Region, *args: Any) -> list[Any]:
         self.values.update(zip(region.args, args))
-        allocated = [op.result for op in region.ops if op.name == "alloc"]
+        allocated = [op.result for op in region.ops if isinstance(op, AllocOp)]
         names = {f"{ref.name} #{number}": ref for number, ref in enumerate(allocated)}
 
         def run(**refs: Any) -> list[Any]:
             self.values.update((names[name], ref) for name, ref in refs.items())
             for op in region.ops:
-                if op.name != "alloc" and op not in self._copied:
+                if not isinstance(op, AllocOp) and op not in self._copied:
                     eqn = self._equations.get(op.location)
                     with compat.as_if_from(eqn) if eqn else contextlib.nullcontext():
                         self.values.update(zip(op.results, self._op(op)))
@@ -131,23 +156,23 @@ class _Exporter:
         return [self.values[value] for value in values]
 
     def _op(self, op: Op) -> Sequence[Any]:
-        if op in self._copies:
+        if isinstance(op, StoreOp) and op in self._copies:
             sync_copy(self._selected(self._copies[op]), self._selected(op))
             return []
         operands = self._lookup(op.operands)
         if op.regions:
             return self._control_flow(op, operands)
-        if op.has(Trait.ACCESS):
+        if isinstance(op, AccessOp):
             return _access(op, self._selected(op), Access.unpack(operands, op.params))
-        if op.has(Trait.VIEW):
-            return [self._selected(op) if op.name == "ref_index" else _view(op, operands[0])]
-        if op.name == "constant":
+        if isinstance(op, ViewOp):
+            return [self._selected(op) if isinstance(op, RefIndexOp) else _view(op, operands[0])]
+        if isinstance(op, ConstantOp):
             return [_constant(op)]
-        if op.name == "program_id":
+        if isinstance(op, ProgramIdOp):
             return [self._point[op.params["axis"]] if self._point else program_id(**op.params)]
-        if op.name == "num_programs":
+        if isinstance(op, NumProgramsOp):
             return [num_programs(**op.params)]
-        if op.name == "device_id":
+        if isinstance(op, DeviceIdOp):
             return [self._device_id()]
         if op.name in KERNEL_PRIMITIVES:
             tree, types = jax.tree.structure(operands), tuple(aval_of(x.type) for x in op.results)
@@ -162,18 +187,18 @@ class _Exporter:
 
     def _control_flow(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         regions: list[Callable[..., Any]] = [functools.partial(self.region, x) for x in op.regions]
-        if op.name == "cond" and op.operands[0].dtype == np.bool_:
+        if isinstance(op, CondOp) and op.operands[0].dtype == np.bool_:
             return lax.cond(operands[0], regions[1], regions[0])
-        if op.name == "cond":
+        if isinstance(op, CondOp):
             return lax.switch(operands[0], regions)
-        if op.name == "for":
+        if isinstance(op, ForOp):
             lower, upper, *carry = operands
             return lax.fori_loop(lower, upper, lambda i, state: regions[0](i, *state), carry)
         return lax.while_loop(lambda x: regions[0](*x)[0], lambda x: regions[1](*x), operands)
 
-    def _selected(self, op: Op) -> View:
+    def _selected(self, op: IndexedOp) -> View:
         """The part of its ref that an op with an index names."""
-        ref, *fields = self._lookup(op.operands[: 1 + len(Access.of(op).index.flatten()[1])])
+        ref, *fields = self._lookup(op.operands[: 1 + len(op.access.index.flatten()[1])])
         # A literal would be taken for an index that the user wrote, which has to be in bounds.
         computed = (x if isinstance(x, compat.Tracer) else lax.max(x, x) for x in fields)
         index: Index = op.params["index"].fill(computed)
@@ -206,28 +231,29 @@ def _constant(op: Op) -> Any:
 
 
 def _view(op: Op, ref: Any) -> View:
-    if op.name == "ref_transpose":
+    if isinstance(op, RefTransposeOp):
         return as_view(ref).transpose(op.params["permutation"])
-    if op.name == "ref_bitcast":
+    if isinstance(op, RefBitcastOp):
         return as_view(ref).bitcast(op.result.dtype)
-    if op.name == "ref_pad":
+    if isinstance(op, RefPadOp):
         return pad_ref(ref, op.result.shape)
     return as_view(ref).reshape(op.result.shape)
 
 
-def _copies(region: Region) -> dict[Op, Op]:
+def _copies(region: Region) -> dict[Op, LoadOp]:
     """For each store that is one DMA together with the load just before it, that load."""
     regions = [region, *(inner for op in region.walk() for inner in op.regions)]
     uses = collections.Counter(x for op in region.walk() for x in op.operands)
     uses.update(x for each in regions for x in each.results)
-    found = {}
+    found: dict[Op, LoadOp] = {}
     for each in regions:
-        accesses = [op for op in each.ops if op.effectful or op.regions or op.has(Trait.ACCESS)]
+        accesses = [op for op in each.ops if op.effectful or op.regions or isinstance(op, AccessOp)]
         for load, store in itertools.pairwise(accesses):
-            is_pair = (load.name, store.name) == ("load", "store")
-            if not is_pair or load.params["masked"] or store.params["masked"]:
+            if not (isinstance(load, LoadOp) and isinstance(store, StoreOp)):
                 continue
-            is_moved = Access.of(store).values == load.results and uses[load.result] == 1
+            if load.is_masked or store.is_masked:
+                continue
+            is_moved = store.access.values == load.results and uses[load.result] == 1
             if is_moved and (BY_DMA in load.params or BY_DMA in store.params):
                 found[store] = load
     return found
@@ -238,10 +264,10 @@ def _access(op: Op, view: View, access: Access) -> list[Any]:
         return _direct_access(op.name, view, access)
 
     def staged(block: Any) -> list[Any]:
-        if op.name != "store" or access.mask is not None:
+        if not isinstance(op, StoreOp) or access.mask is not None:
             sync_copy(view, block)
         results = _direct_access(op.name, as_view(block), access)
-        if op.name != "load":
+        if not isinstance(op, LoadOp):
             sync_copy(block, view)
         return results
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ..lowering.ir import Kernel, Op, Value
+from ..lowering.ir import AllocOp, DotOp, Kernel, Op, Value
 from .builder import padded, padded_size
 from .capabilities import REGISTERS
 from .hardware import Gpu
@@ -61,7 +61,10 @@ def _choices(kernel: Kernel) -> Iterator[tuple[list[Value], set[int]]]:
     yield refs, set()
     # A kernel that moves its own data, as with `emit_pipeline`, has its blocks in scratch.
     scratch = [x.ref for x in kernel.with_role("scratch")]
-    yield refs + scratch + [op.result for op in kernel.body.walk() if op.name == "alloc"], set()
+    yield (
+        refs + scratch + [op.result for op in kernel.body.walk() if isinstance(op, AllocOp)],
+        set(),
+    )
 
 
 def _arrays(op: Op) -> Iterator[Value]:
@@ -78,7 +81,7 @@ def _elements(value: Value, smaller: dict[int, int]) -> int:
 
 def _operand_bytes(op: Op, smaller: dict[int, int]) -> int:
     """Those of a dot. Any other op has none."""
-    operands = op.operands if op.name == "dot_general" else ()
+    operands = op.operands if isinstance(op, DotOp) else ()
     return sum(_elements(x, smaller) * x.dtype.itemsize for x in operands)
 
 

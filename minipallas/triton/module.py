@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.location import Location
 from ..lowering.emission import emit_op
-from ..lowering.ir import Buffer, Kernel, Region, Value
+from ..lowering.ir import Buffer, Kernel, RefBitcastOp, Region, Value
 from . import builder as b
 from . import dialect as tt
 from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of, window
@@ -58,7 +58,7 @@ class Context:
         self.device_id: b.Value = None
         self.location = functools.cache(_location)
         self._signature, self._grid = signature, LaunchGrid.of(kernel)
-        casts = (op for op in kernel.body.walk() if op.name == "ref_bitcast")
+        casts = (op for op in kernel.body.walk() if isinstance(op, RefBitcastOp))
         self._splits_elements = any(op.result.size > op.operands[0].size for op in casts)
         self._values: dict[Value, Any] = {}
 

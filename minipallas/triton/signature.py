@@ -7,8 +7,7 @@ import math
 
 import numpy as np
 
-from ..lowering.ir import ArrayType, Buffer, Kernel
-from ..lowering.ir.indexing import all_written
+from ..lowering.ir import ArrayType, Buffer, DeviceIdOp, Kernel
 from .capabilities import NIBBLES
 from .grid import LaunchGrid
 from .visibility import shares_between_threads
@@ -40,7 +39,7 @@ class Signature:
     def of(cls, kernel: Kernel) -> Signature:
         first = kernel.num_dynamic_bounds
         programs = math.prod(LaunchGrid.of(kernel).shape)
-        scratch, written = kernel.with_role("scratch"), all_written(kernel.body)
+        scratch, written = kernel.with_role("scratch"), kernel.body.refs_written()
         aliases = {x.alias: i for i, x in enumerate(kernel.outputs) if x.alias is not None}
         results = [_writable(x.array) for x in kernel.outputs]
         results += [
@@ -52,7 +51,7 @@ class Signature:
                 aliases[number] = len(results)
                 results.append(_writable(buffer.array))
             operands.append(_writable(buffer.array) if number in aliases else buffer.array)
-        takes_device = bool(kernel.mesh) and any(op.name == "device_id" for op in kernel.walk())
+        takes_device = bool(kernel.mesh) and any(isinstance(op, DeviceIdOp) for op in kernel.walk())
         operands += [_INT32_SCALAR] * takes_device
         positions = {x: i for i, x in enumerate(kernel.operands, first)}
         positions |= {x: i for i, x in enumerate((*kernel.outputs, *scratch), len(operands))}

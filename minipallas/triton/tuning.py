@@ -6,7 +6,19 @@ import math
 from collections.abc import Collection
 
 from ..lowering.analysis.variation import Variation
-from ..lowering.ir import Kernel, Op, Trait, Value
+from ..lowering.ir import (
+    ConvertOp,
+    DotOp,
+    ForOp,
+    Kernel,
+    LoadOp,
+    LoopOp,
+    Op,
+    SliceOp,
+    Trait,
+    TransposeOp,
+    Value,
+)
 from .builder import padded, padded_size
 from .hardware import Gpu
 from .language.params import MOST_WARPS, CompilerParams
@@ -43,7 +55,7 @@ def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
     shapes = {x.shape for op in ops for x in op.results if not x.is_ref}
     largest = max((math.prod(padded(shape)) for shape in shapes), default=1)
     most = MOST_WARPS
-    if any(op.name == "dot_general" for op in ops):
+    if any(isinstance(op, DotOp) for op in ops):
         most = _MOST_WARPS_WITH_DOTS
     if any(_changes_threads(op) and padded_bytes(op.result) > target.shared_memory for op in ops):
         most = _USUAL_WARPS  # Each moves 32 KiB through shared memory at a time.
@@ -53,14 +65,14 @@ def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
         results = sum(math.prod(padded(value.shape)) for value in computed)
         wanted = max(wanted, padded_size(results // _MOST_RESULTS_PER_WARP))
     if kernel.ordered_axes:
-        loops = (op for op in ops if op.has(Trait.LOOP))
+        loops = (op for op in ops if isinstance(op, LoopOp))
         carried = max((sum(map(padded_bytes, op.results)) for op in loops), default=0)
         wanted = max(wanted, padded_size(carried // _MOST_CARRIED_BYTES_PER_WARP))
     return min(max(wanted, _USUAL_WARPS), most)
 
 
 def _changes_threads(op: Op) -> bool:
-    return op.name == "transpose" or (op.name == "load" and op.params["index"].has_arrays)
+    return isinstance(op, TransposeOp) or (isinstance(op, LoadOp) and op.params["index"].has_arrays)
 
 
 def num_stages(kernel: Kernel, target: Gpu) -> int:
@@ -68,7 +80,9 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     stages = _given(kernel).num_stages
     if stages is None:
         stages = 1 if target.is_rocm else 3
-    loops = [x for x in kernel.body.walk() if x.name == "for" and not has_barrier(x.regions[0])]
+    loops = [
+        x for x in kernel.body.walk() if isinstance(x, ForOp) and not has_barrier(x.regions[0])
+    ]
     variation = Variation(kernel) if kernel.ordered_axes else None
 
     def needed(loop: Op) -> float:
@@ -87,8 +101,8 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
 def staged_bytes(kernel: Kernel, target: Gpu) -> int:
     """The least shared memory that a kernel takes: that in which its dots' operands wait."""
     stages, ops = num_stages(kernel, target), list(kernel.body.walk())
-    loops = [op for op in ops if op.name == "for" and not has_barrier(op.regions[0])]
-    once = (max(map(padded_bytes, op.operands)) for op in ops if op.name == "dot_general")
+    loops = [op for op in ops if isinstance(op, ForOp) and not has_barrier(op.regions[0])]
+    once = (max(map(padded_bytes, op.operands)) for op in ops if isinstance(op, DotOp))
     return int(max([*once, *(_staged_bytes(loop, stages, target) for loop in loops)], default=0))
 
 
@@ -107,11 +121,11 @@ def crowded_loops(kernel: Kernel, target: Gpu) -> list[Op]:
         needed = sum(map(padded_bytes, held)) + sum(changing[-_OPERANDS_AT_ONCE:])
         return bool(held) and needed > target.shared_memory
 
-    return [op for op in kernel.body.walk() if op.name == "for" and is_crowded(op)]
+    return [op for op in kernel.body.walk() if isinstance(op, ForOp) and is_crowded(op)]
 
 
 def _dot_operands(loop: Op) -> set[Value]:
-    return {x for op in loop.regions[0].walk() if op.name == "dot_general" for x in op.operands}
+    return {x for op in loop.regions[0].walk() if isinstance(op, DotOp) for x in op.operands}
 
 
 def _held_operands(loop: Op, variation: Variation) -> set[Value]:
@@ -122,9 +136,9 @@ def _held_operands(loop: Op, variation: Variation) -> set[Value]:
 def _staged_bytes(loop: Op, stages: int, target: Gpu, held: Collection[Value] = ()) -> float:
     """The shared memory in which a loop's loads wait for its dots, as XLA reports it."""
     ops = loop.regions[0].ops
-    loads = {op.result for op in ops if op.name == "load"}.difference(held)
+    loads = {op.result for op in ops if isinstance(op, LoadOp)}.difference(held)
     copies: dict[Value, float] = {}
-    for dot in (op for op in ops if op.name == "dot_general"):
+    for dot in (op for op in ops if isinstance(op, DotOp)):
         # From Hopper on, large tensor core ops read their operands where they wait.
         in_place = target.capability >= 90 and dot.result.shape[-2] >= _ROWS_OF_A_WARP_GROUP
         for load in loads.intersection(map(_source, dot.operands)):
@@ -136,7 +150,7 @@ def _staged_bytes(loop: Op, stages: int, target: Gpu, held: Collection[Value] = 
 def _other_bytes(loop: Op, stages: int) -> int:
     """Computed operands pass through shared memory, and the loads behind them may be staged."""
     ops, operands = loop.regions[0].ops, set(map(_source, _dot_operands(loop)))
-    loads, feeding = {op.result for op in ops if op.name == "load"}, set(operands)
+    loads, feeding = {op.result for op in ops if isinstance(op, LoadOp)}, set(operands)
     for op in reversed(ops):
         if not feeding.isdisjoint(op.results):
             feeding.update(op.operands)
@@ -145,6 +159,6 @@ def _other_bytes(loop: Op, stages: int) -> int:
 
 
 def _source(value: Value) -> Value:
-    while value.producer and value.producer.name in ("transpose", "convert_element_type", "slice"):
+    while isinstance(value.producer, TransposeOp | ConvertOp | SliceOp):
         value = value.producer.operands[0]
     return value

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..lowering.ir import Kernel, Region
+from ..lowering.ir import BarrierOp, Kernel, Region, SwapOp
 from . import builder as b
 from . import dialect as tt
 from .bindings import ir
@@ -22,7 +22,7 @@ def barrier() -> None:
 
 
 def has_barrier(region: Region) -> bool:
-    return any(op.name in ("debug_barrier", "swap") for op in region.walk())
+    return any(isinstance(op, BarrierOp | SwapOp) for op in region.walk())
 
 
 def shares_between_threads(kernel: Kernel) -> bool:

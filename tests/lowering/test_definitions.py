@@ -10,7 +10,8 @@ import pytest
 
 from minipallas.core.compat import Primitive
 from minipallas.lowering.importer.walker import _HANDLERS
-from minipallas.lowering.ir.ops import DEFINITIONS, SHARDING_PARAMS
+from minipallas.lowering.ir import DEFINITIONS
+from minipallas.lowering.ir.ops import SHARDING_PARAMS
 
 pytestmark = pytest.mark.quick
 

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import minipallas as pl
+from minipallas.lowering.ir import ConstantOp
 from minipallas.lowering.ir.printer import kernel_text
 from tests.helpers import elementwise, f32, lowered_text, stages_of
 
@@ -16,7 +17,9 @@ X = f32(8, 128)
 
 def names(fn, stage="import"):
     return [
-        op.name for op in stages_of(elementwise(fn), X)[stage].body.walk() if op.name != "constant"
+        op.name
+        for op in stages_of(elementwise(fn), X)[stage].body.walk()
+        if not isinstance(op, ConstantOp)
     ]
 
 

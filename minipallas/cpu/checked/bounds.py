@@ -15,7 +15,7 @@ from ...core.errors import MinipallasError, OutOfBoundsError
 from ...core.location import Location
 from ...lowering.analysis.index_maps import last_block_index
 from ...lowering.analysis.integers import bounds_of, stays_inside
-from ...lowering.ir import Buffer, Kernel, Op, Trait, Value
+from ...lowering.ir import AccessOp, Buffer, HostOp, Kernel, LoadOp, Op, RefIndexOp, Value
 from ...lowering.ir.indexing import Access, Index
 from ..instrument import Instrumenter, index_text
 from ..options import Options
@@ -107,13 +107,13 @@ class BoundsChecks(Instrumenter):
         self._report_windows()
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.regions or op.name == "host":
+        if op.regions or isinstance(op, HostOp):
             self._report_windows()
-        if op.has(Trait.ACCESS) and (self.options.check_reads or op.name != "load"):
+        if isinstance(op, AccessOp) and (self.options.check_reads or not isinstance(op, LoadOp)):
             access = Access.unpack(operands, op.params)
             for view in reversed(access.ref.views):
-                if view.name == "ref_index":
-                    self._check(Access.of(view), "the view")
+                if isinstance(view, RefIndexOp):
+                    self._check(view.access, "the view")
             self._check(access, op.params.get("what", f"the {op.name}"))
         return self.copy(op, operands)
 

@@ -10,8 +10,7 @@ from jax import lax
 
 from ...core import errors
 from ...lowering.analysis.footprints import Footprints
-from ...lowering.ir import Kernel, Op, Trait, Value
-from ...lowering.ir.indexing import all_written
+from ...lowering.ir import AccessOp, AllocOp, Kernel, Op, Value
 from ...lowering.passes.block_checks import revisit_hazard
 from ..instrument import Instrumenter, whole
 from ..options import FAR_SPACES, Options
@@ -24,11 +23,13 @@ def tpu_problems(kernel: Kernel, options: Options) -> Iterator[errors.Minipallas
     # The space in which a ref lives outside the call is not known here.
     captured = {buffer.ref for buffer in kernel.buffers if buffer.origin == "closed over"}
     for op in kernel.body.walk():
-        if op.has(Trait.ACCESS) and op.operands[0].root not in captured:
+        if isinstance(op, AccessOp) and op.operands[0].root not in captured:
             if op.operands[0].space in FAR_SPACES:
                 remedy = "Copy it to VMEM with pltpu.sync_copy, or use interpret=True."
                 yield _out_of_reach(op, op.operands[0], remedy)
-        elif op.name == "alloc" and op.result.space in FAR_SPACES and not options.allocates_hbm:
+        elif (
+            isinstance(op, AllocOp) and op.result.space in FAR_SPACES and not options.allocates_hbm
+        ):
             remedy = "Make it an output, or pass allow_hbm_allocation_in_run_scoped=True."
             yield _out_of_reach(op, op.result, remedy)
     footprints = Footprints(kernel)
@@ -62,7 +63,7 @@ class CoreSwitching(Instrumenter):
     """The cores take their turns one after another, and each starts with memory of its own."""
 
     def before_step(self) -> None:
-        written = all_written(self.kernel.body)
+        written = self.kernel.body.refs_written()
         private = [
             buffer
             for buffer in self.kernel.with_role("prefetch", "input", "scratch")

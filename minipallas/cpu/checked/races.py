@@ -11,7 +11,17 @@ from jax import lax
 
 from ...core.errors import MinipallasError, RaceError
 from ...lowering.analysis.dependence import takes_locks
-from ...lowering.ir import Kernel, Op, Trait, Value
+from ...lowering.ir import (
+    AccessOp,
+    CopyMarkOp,
+    CopyStartedOp,
+    CopyWaitedOp,
+    Kernel,
+    LoadOp,
+    Op,
+    StoreOp,
+    Value,
+)
 from ...lowering.ir.indexing import Access, Gather, Index, Point
 from ..instrument import INT32, INT64, Instrumenter, first_where, index_text
 from ..options import FAR_SPACES, Options
@@ -70,7 +80,7 @@ class WriteChecks(_RaceChecks):
             self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "store" and operands[0].root in self._shared:
+        if isinstance(op, StoreOp) and operands[0].root in self._shared:
             self._check(Access.unpack(operands, op.params))
         return self.copy(op, operands)
 
@@ -116,7 +126,7 @@ class WriteChecks(_RaceChecks):
 
 
 def has_copies(kernel: Kernel) -> bool:
-    return any(op.has(Trait.COPY_MARK) for op in kernel.body.walk())
+    return any(isinstance(op, CopyMarkOp) for op in kernel.body.walk())
 
 
 class CopyChecks(_RaceChecks):
@@ -128,29 +138,29 @@ class CopyChecks(_RaceChecks):
         self._marked: set[tuple[Value, bool]] = set()
         count = 0
         for op in kernel.body.walk():
-            if op.has(Trait.COPY_MARK):
+            if isinstance(op, CopyMarkOp):
                 root = op.operands[0].root
                 if root not in self._first_numbers:
                     self._first_numbers[root], count = count, count + root.size
-            if op.name == "copy_started":
+            if isinstance(op, CopyStartedOp):
                 self._marked.add((op.operands[4].root, op.params["writes"]))
         self._waited = self.state("bytes waited for", (max(count, 1),), INT64)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.has(Trait.COPY_MARK):
+        if isinstance(op, CopyMarkOp):
             number = self.apply(lax.add, operands[1], self._first_numbers[op.operands[0].root])
             total = Access(self._waited, Index((Point(number),)))
-            amounts = operands[2:4] if op.name == "copy_started" else operands[2:3]
+            amounts = operands[2:4] if isinstance(op, CopyStartedOp) else operands[2:3]
             reached = self.load(total)
             for amount in amounts:
                 reached = self.apply(lax.add, reached, self.convert(amount, INT64))
-            if op.name == "copy_waited":
+            if isinstance(op, CopyWaitedOp):
                 self.store(total, reached)
             elif marks := self._marks(Access.unpack(operands[4:], op.params), op.params["writes"]):
                 self.store(marks, self.apply(_mark, number, reached))
             return ()
-        if op.has(Trait.ACCESS):
-            for writes in (True,) if op.name == "load" else (True, False):
+        if isinstance(op, AccessOp):
+            for writes in (True,) if isinstance(op, LoadOp) else (True, False):
                 if (op.operands[0].root, writes) in self._marked:
                     self._check(op, Access.unpack(operands, op.params), writes)
         return self.copy(op, operands)
@@ -168,7 +178,7 @@ class CopyChecks(_RaceChecks):
             Index((Gather(numbers),), numbers.shape) if numbers.ndim else Index((Point(numbers),))
         )
         wrong = self.apply(_in_flight, mark, self.load(Access(self._waited, index)))
-        use = "read" if op.name == "load" else "written"
+        use = "read" if isinstance(op, LoadOp) else "written"
         direction = "into" if writes else "from"
 
         def error(place: str, name: str, index: str) -> MinipallasError:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...lowering.importer import Importer
-from ...lowering.ir import ArrayType, Op, Trait, Value
+from ...lowering.ir import ArrayType, DotOp, Op, ReductionOp, ScanOp, SelectOp, Trait, Value
 
 _INT64 = np.dtype(np.int64)
 # An operand with this value decides the result alone.
@@ -58,7 +58,7 @@ def propagate(
 ) -> Sequence[Value]:
     """The shadows of the results of `op`."""
     shadows = [shadow_of(operand) for operand in operands]
-    if op.name == "select_n":
+    if isinstance(op, SelectOp):
         return builder.call(_selected, operands[0], *shadows)
     if op.has(Trait.MOVES):
         types = [ArrayType(result.shape, _INT64) for result in op.results]
@@ -67,12 +67,12 @@ def propagate(
         return builder.add(op.name, moved, types, params, primitive=op.primitive)
     if op.name in _ABSORBING and not jnp.issubdtype(operands[0].dtype, jnp.inexact):
         return builder.call(_absorbed, *operands, *shadows, decisive=_ABSORBING[op.name])
-    if op.name == "dot_general":
+    if isinstance(op, DotOp):
         numbers = op.params["dimension_numbers"]
         return builder.call(_contracted, *shadows, numbers=numbers, shape=op.result.shape)
-    if op.has(Trait.REDUCTION):
+    if isinstance(op, ReductionOp):
         return builder.call(_reduced, *shadows, axes=tuple(op.params["axes"]))
-    if op.has(Trait.SCAN):
+    if isinstance(op, ScanOp):
         return builder.call(
             lax.cummax, *shadows, axis=op.params["axis"], reverse=op.params["reverse"]
         )

@@ -19,8 +19,21 @@ from ...core.location import Location
 from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import ArrayType, Buffer, Kernel, Op, Region, Trait, Value
-from ...lowering.ir.indexing import Access, Index, all_written
+from ...lowering.ir import (
+    AccessOp,
+    AllocOp,
+    ArrayType,
+    Buffer,
+    ForOp,
+    Kernel,
+    LoadOp,
+    Op,
+    Region,
+    StoreOp,
+    Value,
+    WhileOp,
+)
+from ...lowering.ir.indexing import Access, Index
 from ..instrument import INT64, Instrumenter, index_text, whole
 from ..options import ZEROED, Options
 from .shadows import propagate
@@ -76,7 +89,7 @@ class TaintChecks(Instrumenter):
         super().__init__(kernel, options)
         self._shadows: dict[Value, Value] = {}  # By new value. One that is absent is defined.
         self._sites: list[_Site] = []
-        self._written = all_written(kernel.body)
+        self._written = kernel.body.refs_written()
 
     def shadow(self, value: Value) -> Value:
         return self._shadows.get(value) or self.full(value.shape, 0, INT64)
@@ -90,9 +103,9 @@ class TaintChecks(Instrumenter):
         if op.regions:
             return self._control_flow(op, operands)
         results = self.copy(op, operands)
-        if op.has(Trait.ACCESS):
+        if isinstance(op, AccessOp):
             self._access(op, Access.unpack(operands, op.params), results)
-        elif op.name == "alloc" and (twin := self.twin("shadow", whole(results[0]), INT64)):
+        elif isinstance(op, AllocOp) and (twin := self.twin("shadow", whole(results[0]), INT64)):
             self.store(twin, self.constant(0, INT64))
         elif op.primitive is not None and any(x in self._shadows for x in operands):
             self._shadows.update(zip(results, propagate(self, op, operands, self.shadow)))
@@ -106,13 +119,13 @@ class TaintChecks(Instrumenter):
         is_written = op.operands[0].root in self._written
         twin = self.twin("shadow", access, INT64) if is_written else None
         if is_written and twin is None:
-            if op.name != "load":
+            if not isinstance(op, LoadOp):
                 self._mark_repacked(access.ref)
             return
-        old = None if op.name == "store" else self._read(access, twin)
+        old = None if isinstance(op, StoreOp) else self._read(access, twin)
         if results and old is not None:
             self._shadows[results[0]] = old
-        if op.name != "load" and twin is not None:
+        if not isinstance(op, LoadOp) and twin is not None:
             shadow = self.shadow(access.values[-1])
             if old is not None and op.params.get("kind") != "xchg":
                 shadow = self.apply(lax.max, shadow, old)
@@ -192,7 +205,7 @@ class TaintChecks(Instrumenter):
         for operand in operands[:count]:
             self._require_decided(operand)
         shadows = [self.shadow(operand) for operand in operands[count:]]
-        is_test = [op.name == "while" and region is op.regions[0] for region in op.regions]
+        is_test = [isinstance(op, WhileOp) and region is op.regions[0] for region in op.regions]
         regions = [self._region(op, *pair) for pair in zip(op.regions, is_test)]
         types = [result.type for result in op.results]
         types += [ArrayType(result.shape, INT64) for result in op.results]
@@ -202,7 +215,7 @@ class TaintChecks(Instrumenter):
 
     def _region(self, op: Op, old: Region, is_test: bool) -> Region:
         args = [Value(arg.type, facts=arg.facts) for arg in old.args]
-        carried = args[1:] if op.name == "for" else args
+        carried = args[1:] if isinstance(op, ForOp) else args
         shadows = [Value(ArrayType(arg.shape, INT64)) for arg in carried]
         self.mapping.update(zip(old.args, args))
         self._shadows.update(zip(carried, shadows))

@@ -8,14 +8,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.errors import MinipallasError, OutOfBoundsError
-from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir import (
+    AllocOp,
+    BarrierSemaphoreOp,
+    DmaStartOp,
+    DmaWaitOp,
+    Kernel,
+    Op,
+    SemaphoreReadOp,
+    SemaphoreSignalOp,
+    SemaphoreWaitOp,
+    Value,
+)
 from ..instrument import Instrumenter
 from ..options import Options
 
 
 def arrival(op: Op) -> Value:
     """The semaphores of which `op` signals one on the other device."""
-    return op.operands[2 if op.name == "dma_start" else 0].root
+    return op.operands[2 if isinstance(op, DmaStartOp) else 0].root
 
 
 def receiver(op: Op) -> Value:
@@ -43,17 +54,17 @@ class Arrivals:
     @classmethod
     def of(cls, kernel: Kernel) -> Arrivals:
         devices = math.prod(size for _, size in kernel.mesh)
-        ops = (op for op in kernel.body.walk() if op.name in ("dma_start", "semaphore_signal"))
+        ops = (op for op in kernel.body.walk() if isinstance(op, DmaStartOp | SemaphoreSignalOp))
         senders = tuple(op for op in ops if devices > 1 and op.params["has_device"])
-        targets = dict.fromkeys(op.operands[1].root for op in senders if op.name == "dma_start")
+        targets = dict.fromkeys(op.operands[1].root for op in senders if isinstance(op, DmaStartOp))
         return cls(devices, senders, frozenset(map(arrival, senders)), tuple(targets))
 
     def may_land_in(self, op: Op) -> bool:
         """Whether a copy from another device may be stored while `op` runs."""
         if not self.targets:
             return False
-        if op.name in ("dma_wait", "semaphore_wait", "semaphore_read"):
-            return op.operands[2 if op.name == "dma_wait" else 0].root in self.semaphores
+        if isinstance(op, DmaWaitOp | SemaphoreWaitOp | SemaphoreReadOp):
+            return op.operands[2 if isinstance(op, DmaWaitOp) else 0].root in self.semaphores
         return any(self.may_land_in(inner) for region in op.regions for inner in region.ops)
 
 
@@ -68,9 +79,9 @@ class Hoisting(Instrumenter):
         self.arrivals = Arrivals.of(kernel)
         barrier = None
         for op in kernel.body.walk():
-            if op.name == "get_barrier_semaphore":
+            if isinstance(op, BarrierSemaphoreOp):
                 self.mapping[op.result] = barrier = barrier or self._hoist(op.result)
-            elif op.name == "alloc" and self.hoists(op.result):
+            elif isinstance(op, AllocOp) and self.hoists(op.result):
                 self.mapping[op.result] = self._hoist(op.result)
 
     def hoists(self, ref: Value) -> bool:
@@ -80,7 +91,7 @@ class Hoisting(Instrumenter):
         return self.state(ref.name, ref.shape, ref.dtype, ref.space)
 
     def is_hoisted(self, op: Op) -> bool:
-        return op.name in ("alloc", "get_barrier_semaphore") and op.result in self.mapping
+        return isinstance(op, AllocOp | BarrierSemaphoreOp) and op.result in self.mapping
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         return self.lookup(op.results) if self.is_hoisted(op) else self.copy(op, operands)

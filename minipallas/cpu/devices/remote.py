@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, SemaphoreError
-from ...lowering.ir import ArrayType, Kernel, Op, Region, Value
+from ...lowering.ir import ArrayType, DmaStartOp, Kernel, Op, Region, Value
 from ..instrument import INT32, SCALAR, ConnectedKernel
 from ..options import Options
 from .arrivals import Arrivals, arrival, no_such_device, receiver
@@ -45,7 +45,7 @@ class RemoteLowering(SyncLowering):
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
-        self._copies = [op for op in self.arrivals.senders if op.name == "dma_start"]
+        self._copies: list[Op] = [op for op in self.arrivals.senders if isinstance(op, DmaStartOp)]
         self._signalled = set(map(self._arrival, self.arrivals.senders))
 
     def _arrival(self, op: Op) -> Value:

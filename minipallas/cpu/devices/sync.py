@@ -15,8 +15,9 @@ from ...core import compat
 from ...core.errors import MinipallasError, SemaphoreError
 from ...core.memory import dma_semaphore
 from ...lowering.analysis.integers import bounds_of
-from ...lowering.ir import Op, Value
+from ...lowering.ir import AllocOp, Op, ScopeOp, Value
 from ...lowering.ir.indexing import Access, Index, Point, Range
+from ...lowering.ir.ops.memory import all_of
 from ...lowering.table import is_deferred
 from ..instrument import INT32, first_where, whole
 from .arrivals import Hoisting
@@ -24,8 +25,7 @@ from .arrivals import Hoisting
 
 def selected(ref: Value) -> Access:
     """A view as an index of its parent."""
-    is_slice = ref.producer is not None and ref.producer.name == "ref_index"
-    return Access.of(ref.producer) if ref.producer and is_slice else whole(ref)
+    return all_of(ref)
 
 
 def _sizes(ref: Value) -> list[int | Value]:
@@ -66,8 +66,8 @@ class SyncLowering(Hoisting):
         if is_deferred(op, "sync"):
             return getattr(self, op.name)(op, *operands) or ()
         results = self.copy(op, operands)
-        if op.name == "scope":
-            for ref in self.lookup([x.result for x in op.regions[0].ops if x.name == "alloc"]):
+        if isinstance(op, ScopeOp):
+            for ref in self.lookup([x.result for x in op.regions[0].ops if isinstance(x, AllocOp)]):
                 if ref.space == "semaphore":
                     self._require_zero(ref, "its scope")
         return results

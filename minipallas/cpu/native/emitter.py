@@ -14,8 +14,7 @@ from ...core.location import Location
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Linear
 from ...lowering.emission import emit_op
-from ...lowering.ir import Bounds, Op, Region, Value
-from ...lowering.ir.indexing import all_written, views_written
+from ...lowering.ir import Bounds, DotOp, Op, Region, Value
 from ..devices.arrivals import Arrivals
 from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
@@ -127,7 +126,7 @@ class Emitter:
         if result.size == 1:
             return filled(result.shape, result.dtype, self.scalar(result))
         users = self.usage.users[value]
-        if result.fast_axis is not None and all(user.name == "dot_general" for user in users):
+        if result.fast_axis is not None and all(isinstance(user, DotOp) for user in users):
             return result  # A dot reads either way round.
         is_costly = result.cost > _CHEAP and self.usage.is_shared(value)
         is_awkward = result.depth > _DEEPEST or result.fast_axis is not None
@@ -138,7 +137,7 @@ class Emitter:
 
         Those of outer regions were stored before the op that holds this one.
         """
-        roots = {view.root for view in views_written(op)}.union(*map(all_written, op.regions))
+        roots = {view.root for view in op.writes}.union(*map(Region.refs_written, op.regions))
         if self.arrivals.may_land_in(op):
             roots.update(self.arrivals.targets)
         windows = (self.values.get(root) for root in roots)

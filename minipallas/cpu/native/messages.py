@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.errors import MinipallasError, UnsupportedOpError
 from ...lowering.analysis.linear import Linear
-from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir import DmaStartOp, Kernel, Op, Value
 from ..devices.arrivals import Arrivals, arrival, no_such_device, receiver
 from ..devices.mailbox import Message
 from ..devices.sync import never_ends
@@ -137,7 +137,7 @@ def blocked_targets(kernel: Kernel, target: object) -> Iterator[MinipallasError]
     """Offsets mean the same on every device only in memory that is not seen through a block."""
     blocks = {buffer.ref for buffer in kernel.buffers if not buffer.is_whole}
     for op in Arrivals.of(kernel).senders:
-        if op.name == "dma_start" and op.operands[1].root in blocks:
+        if isinstance(op, DmaStartOp) and op.operands[1].root in blocks:
             yield UnsupportedOpError(
                 target=LABEL,
                 op=op.describe(),

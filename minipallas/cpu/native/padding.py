@@ -12,8 +12,7 @@ import math
 from ...core.errors import UnsupportedOpError
 from ...core.helpers import align_to
 from ...core.specs import Element
-from ...lowering.ir import ArrayType, Buffer, Kernel, Op, Trait
-from ...lowering.ir.indexing import Access, all_written, views_read
+from ...lowering.ir import AddUpdateOp, ArrayType, Buffer, Kernel, LoadOp, Op, StoreOp, Trait
 from .emitter import LABEL
 from .usage import Usage
 
@@ -26,10 +25,10 @@ class PaddedBuffer(Buffer):
 
 
 def keep_used_padding(kernel: Kernel) -> Kernel:
-    written = all_written(kernel.body)
+    written = kernel.body.refs_written()
     suspects = [x for x in kernel.buffers if x.ref in written and _overhangs(x)]
     usage = Usage(kernel.body) if suspects else Usage()
-    reads = [(view.root, op) for op in kernel.body.walk() for view in views_read(op)]
+    reads = [(view.root, op) for op in kernel.body.walk() for view in op.reads]
     used = [x for x in suspects if any(x.ref is ref and _escapes(op, usage) for ref, op in reads)]
     padded: dict[Buffer, Buffer] = {}
     for buffer in used:
@@ -57,9 +56,9 @@ def _overhangs(buffer: Buffer) -> bool:
 
 def _escapes(read: Op, usage: Usage) -> bool:
     """Whether an element that is read can affect anything but its own place in its ref."""
-    if read.name != "load":
-        return read.name != "addupdate"
-    place, pending, seen = Access.of(read), [read.result], {read.result}
+    if not isinstance(read, LoadOp):
+        return not isinstance(read, AddUpdateOp)
+    place, pending, seen = read.access, [read.result], {read.result}
     while pending:
         if usage.is_returned(value := pending.pop()):
             return True
@@ -67,7 +66,7 @@ def _escapes(read: Op, usage: Usage) -> bool:
             if user.has(Trait.ELEMENTWISE):
                 pending += [x for x in user.results if x not in seen]
                 seen.update(user.results)
-            elif user.name != "store" or (Access.of(user).ref, Access.of(user).index) != (
+            elif not isinstance(user, StoreOp) or (user.access.ref, user.access.index) != (
                 place.ref,
                 place.index,
             ):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 
 from ...lowering.ir import Buffer, Kernel
-from ...lowering.ir.indexing import all_written
 from .schedule import Schedule
 
 
@@ -34,7 +33,7 @@ class Signature:
         blank = [
             x for n, x in enumerate(kernel.outputs) if x.alias is None and n not in schedule.covered
         ]
-        changed = all_written(kernel.body)
+        changed = kernel.body.refs_written()
         written = [x for x in kernel.operands if x.ref in changed and x not in outputs]
         return cls((*kernel.operands, *blank), (*outputs, *written), kernel.num_dynamic_bounds + 2)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable
 
-from ...lowering.ir import Op, Region, Trait, Value
+from ...lowering.ir import LoopOp, Op, Region, Trait, Value
 
 # These ask for an element of their operands any number of times.
 _REPEATING = ("tile", "gather", "take_along")
@@ -48,7 +48,7 @@ class Usage:
             self._loops[value].add((region, number))
         for op in reversed(region.ops):
             captured = set().union(*map(self._visit, op.regions))
-            if op.has(Trait.LOOP):
+            if isinstance(op, LoopOp):
                 self._repeated |= captured
             self._note_operands(op)
             roots = (x.root for x in op.operands if x.is_ref)

@@ -7,7 +7,19 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ...lowering.ir import Kernel, Op, Region, Trait, Value
+from ...lowering.ir import (
+    AllocOp,
+    CondOp,
+    DotOp,
+    Kernel,
+    LoopOp,
+    Op,
+    ReductionOp,
+    Region,
+    ScanOp,
+    SortOp,
+    Value,
+)
 from .schedule import Schedule
 
 # What the programs of one chunk may hold between them. It should fit in the processor's cache.
@@ -16,9 +28,9 @@ CHUNK_BYTES = 8 << 20
 
 def _reaches_memory(op: Op) -> bool:
     """Whether its operands and results do. XLA fuses other ops into their users."""
-    is_along_axes = op.has(Trait.REDUCTION) or op.has(Trait.SCAN)
-    is_control = op.has(Trait.LOOP) or op.name == "cond"
-    return is_along_axes or is_control or op.name in ("dot_general", "sort", "alloc")
+    is_along_axes = isinstance(op, ReductionOp | ScanOp)
+    is_control = isinstance(op, LoopOp | CondOp)
+    return is_along_axes or is_control or isinstance(op, DotOp | SortOp | AllocOp)
 
 
 def _bytes(value: Value) -> int:

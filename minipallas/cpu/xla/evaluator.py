@@ -19,15 +19,23 @@ from jax import lax
 
 from ...lowering.analysis.integers import stays_inside
 from ...lowering.emission import emit_op
-from ...lowering.ir import Kernel, Op, Region, Value
+from ...lowering.ir import (
+    AccessOp,
+    IndexedOp,
+    Kernel,
+    Op,
+    RefBitcastOp,
+    RefIndexOp,
+    RefPadOp,
+    RefTransposeOp,
+    Region,
+    Value,
+)
 from ...lowering.ir.indexing import (
     Access,
     Index,
     Point,
     Range,
-    all_read,
-    all_written,
-    views_written,
 )
 from . import memory
 from .memory import Selection
@@ -45,10 +53,10 @@ def large_refs(kernel: Kernel) -> set[Value]:
     """The written refs that must never be copied."""
     large = set()
     for op in kernel.body.walk():
-        for ref in (view.root for view in views_written(op)):
-            written = math.prod(Access.of(op).index.shape)
-            if ref.size > max(_SMALL_ARRAY, _SMALL_RATIO * written):
-                large.add(ref)
+        if isinstance(op, AccessOp) and op.writes:
+            written = math.prod(op.static_index.shape)
+            if op.ref.root.size > max(_SMALL_ARRAY, _SMALL_RATIO * written):
+                large.add(op.ref.root)
     return large
 
 
@@ -71,7 +79,7 @@ class Evaluator:
         self.used |= {x for op in kernel.body.walk() for r in op.regions for x in r.results}
         self._values: dict[Value, Any] = {}
         # The refs whose contents may be a reshape of another array: see `own_copy`.
-        self._borrowed = all_read(kernel.body) - self.large
+        self._borrowed = kernel.body.refs_read() - self.large
 
     def run(self, region: Region, args: Sequence[Any] = ()) -> list[Any]:
         values = self._values
@@ -88,7 +96,7 @@ class Evaluator:
         own.update(x for op in region.walk() for inner in op.regions for x in inner.args)
         used = dict.fromkeys(x for op in region.walk() for x in op.operands if x not in own)
         captured = {x: self._values[x] for x in used if x.ndim and not x.is_ref}
-        written = all_written(region)
+        written = region.refs_written()
         read = {x: self.arrays[x] for x in used if x in self.arrays and x not in written}
         values, arrays, _ = lax.optimization_barrier(
             (list(captured.values()), list(read.values()), counter)
@@ -103,7 +111,7 @@ class Evaluator:
 
     def changed_by(self, regions: Iterable[Region]) -> list[Value]:
         """The live refs that `regions` write."""
-        written = {ref for region in regions for ref in all_written(region)}
+        written = {ref for region in regions for ref in region.refs_written()}
         return [ref for ref in self.arrays if ref in written]
 
     def capture(self, refs: Sequence[Value]) -> State:
@@ -153,8 +161,8 @@ class Evaluator:
 
     # Memory
 
-    def selection(self, op: Op, access: Access) -> Selection:
-        inside = tuple(map(stays_inside, Access.of(op).index.dims, access.ref.shape))
+    def selection(self, op: IndexedOp, access: Access) -> Selection:
+        inside = tuple(map(stays_inside, op.access.index.dims, access.ref.shape))
         return Selection(access.index, inside, self.filler(access.ref))
 
     def load(self, ref: Value, selection: Selection) -> Any:
@@ -175,7 +183,7 @@ class Evaluator:
             selection = dataclasses.replace(selection, index=_delayed(selection.index, self.clock))
         self._replace(ref, change(contents, selection))
 
-    def _view_selection(self, view: Op) -> Selection:
+    def _view_selection(self, view: IndexedOp) -> Selection:
         operands = [x if x.is_ref else self._values[x] for x in view.operands]
         return self.selection(view, Access.unpack(operands, view.params))
 
@@ -185,7 +193,7 @@ class Evaluator:
         view = ref.producer
         assert view is not None
         parent = view.operands[0]
-        if view.name == "ref_index":
+        if isinstance(view, RefIndexOp):
             return memory.read(self._contents(parent), self._view_selection(view))
         return _as_type_of(self._contents(parent), ref, view, self.filler(ref))
 
@@ -194,7 +202,7 @@ class Evaluator:
             view = ref.producer
             assert view is not None
             ref = view.operands[0]
-            if view.name == "ref_index":
+            if isinstance(view, RefIndexOp):
                 contents = memory.write(self._contents(ref), self._view_selection(view), contents)
             else:
                 contents = _as_type_of(contents, ref, view, self.filler(ref))
@@ -212,14 +220,14 @@ def _delayed(index: Index, clock: Any) -> Index:
 
 def _as_type_of(array: Any, ref: Value, view: Op, filler: Any) -> Any:
     """Takes contents across `view`, in whichever direction ends at `ref`."""
-    if view.name == "ref_bitcast":
+    if isinstance(view, RefBitcastOp):
         return memory.reinterpret(array, ref.dtype, ref.shape)
-    if view.name == "ref_transpose":
+    if isinstance(view, RefTransposeOp):
         permutation = view.params["permutation"]
         return lax.transpose(
             array, permutation if ref.producer is view else np.argsort(permutation)
         )
-    if view.name == "ref_pad":
+    if isinstance(view, RefPadOp):
         return lax.pad(
             array, filler, [(0, new - old, 0) for new, old in zip(ref.shape, array.shape)]
         )

@@ -17,7 +17,7 @@ from ...core.hostcall import host_call
 from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import Op, Region, Trait, names_with
+from ...lowering.ir import AccessOp, AtomicCasOp, LoopOp, Op, Region, SyncOp, ViewOp, names_with
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.table import ANY_OP, TABLE, defer, emitter, expand, reject
 from ...lowering.target import Target
@@ -123,7 +123,7 @@ def dynamic_slice(context: Evaluator, op: Op, array: Any, *starts: Any) -> Any:
 @cpu("dynamic_update_slice")
 def dynamic_update_slice(context: Evaluator, op: Op, array: Any, update: Any, *starts: Any) -> Any:
     source = op.operands[0].producer
-    is_carried = source is None or source.has(Trait.LOOP) or source.name == op.name
+    is_carried = source is None or isinstance(source, LoopOp) or source.name == op.name
     return write_window(array if is_carried else own_copy(array), update, starts)
 
 
@@ -217,31 +217,31 @@ def allocate(context: Evaluator, op: Op) -> Any:
     return ref
 
 
-@cpu(*names_with(Trait.VIEW))
+@cpu(*names_with(ViewOp))
 def view(context: Evaluator, op: Op, *operands: Any) -> Any:
     """A view costs nothing until it is accessed."""
     return op.result
 
 
 @cpu("load")
-def load(context: Evaluator, op: Op, *operands: Any) -> Any:
+def load(context: Evaluator, op: AccessOp, *operands: Any) -> Any:
     access = Access.unpack(operands, op.params)
     value = context.load(access.ref, context.selection(op, access))
     return value if access.other is None else lax.select(access.mask, value, access.other)
 
 
 @cpu("store")
-def store(context: Evaluator, op: Op, *operands: Any) -> None:
+def store(context: Evaluator, op: AccessOp, *operands: Any) -> None:
     access = Access.unpack(operands, op.params)
     write = functools.partial(memory.write, value=access.values[0], mask=access.mask)
     context.update(access.ref, context.selection(op, access), write)
 
 
 @cpu("atomic", "atomic_cas", "addupdate")
-def read_modify_write(context: Evaluator, op: Op, *operands: Any) -> Any:
+def read_modify_write(context: Evaluator, op: AccessOp, *operands: Any) -> Any:
     access = Access.unpack(operands, op.params)
     selection = context.selection(op, access)
-    kind = op.params.get("kind", "cas" if op.name == "atomic_cas" else "add")
+    kind = op.params.get("kind", "cas" if isinstance(op, AtomicCasOp) else "add")
     if not access.index.has_arrays:
         return _modify(context, access, selection, kind)
     if kind in ("add", "max", "min") and context.used.isdisjoint(op.results):
@@ -329,6 +329,6 @@ TABLE.add(
 # These need state of their own, so passes turn them into loads, stores and host calls.
 _HINTS = ("multiple_of", "debug_check", "delay", "prng_seed", "prng_random_bits")
 TABLE.add(
-    *(defer(op, "sync", "cpu") for op in names_with(Trait.SYNC)),
+    *(defer(op, "sync", "cpu") for op in names_with(SyncOp)),
     *(defer(op, "hints", "cpu") for op in _HINTS),
 )

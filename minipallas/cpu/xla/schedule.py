@@ -11,7 +11,7 @@ from ...lowering.analysis.footprints import Span
 from ...lowering.analysis.forms import Forms
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Axis, Linear
-from ...lowering.ir import Kernel, Op, Region, Trait
+from ...lowering.ir import CondOp, ForOp, Kernel, Op, PrintOp, Region, Trait, WhileOp
 from ...lowering.passes.axis_splitting import axes_text
 from .storage import Storage, find_storage, padded_extent
 from .waste import wasteful_axes
@@ -97,7 +97,7 @@ def _reason_for_order(region: Region, guarded: bool) -> str:
             return "it uses atomics"
         if op.has(Trait.STATEFUL):
             return "it synchronises or checks as it runs"
-        if op.name == "debug_print":
+        if isinstance(op, PrintOp):
             return "it prints"
         if op.effectful and op.primitive is not None:
             return f"{op.name} has an effect"
@@ -106,7 +106,7 @@ def _reason_for_order(region: Region, guarded: bool) -> str:
         if guarded and _may_run_long(op):
             return "a loop of unknown length is under a condition"
         # The finished lanes of a vectorised loop go on running its body.
-        guards = op.name in ("cond", "while") or (op.name == "for" and not _is_static(op))
+        guards = isinstance(op, CondOp | WhileOp) or (isinstance(op, ForOp) and not _is_static(op))
         for inner in op.regions:
             if reason := _reason_for_order(inner, guarded or guards):
                 return reason
@@ -118,8 +118,8 @@ def _is_static(loop: Op) -> bool:
 
 
 def _may_run_long(op: Op) -> bool:
-    if op.name != "for" or _is_static(op):
-        return op.name == "while"
+    if not isinstance(op, ForOp) or _is_static(op):
+        return isinstance(op, WhileOp)
     return bounds_of(op.operands[1])[1] - bounds_of(op.operands[0])[0] > _LONGEST_GUARDED_LOOP
 
 

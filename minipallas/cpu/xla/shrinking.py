@@ -15,7 +15,24 @@ from typing import Any
 
 from ...core.specs import Blocked
 from ...lowering.analysis.index_maps import axes_used
-from ...lowering.ir import Buffer, Kernel, Op, Trait, Value
+from ...lowering.ir import (
+    BroadcastOp,
+    Buffer,
+    ChoiceOp,
+    DotOp,
+    ForOp,
+    IotaOp,
+    Kernel,
+    LoadOp,
+    Op,
+    ProgramIdOp,
+    ReductionOp,
+    ReshapeOp,
+    StoreOp,
+    Trait,
+    TransposeOp,
+    Value,
+)
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.rewriter import Rewriter
 
@@ -60,31 +77,31 @@ class _Links:
         params, operands = op.params, op.operands
         if op.has(Trait.ELEMENTWISE):
             self._alike(*op.results, *operands)
-        elif op.has(Trait.REDUCTION):
+        elif isinstance(op, ReductionOp):
             kept = [i for i in range(operands[0].ndim) if i not in params["axes"]]
             self._link(operands[0], op.result, zip(kept, range(len(kept))))
-        elif op.name == "broadcast_in_dim":
+        elif isinstance(op, BroadcastOp):
             moves = list(enumerate(params["broadcast_dimensions"]))
             self._link(operands[0], op.result, moves)
-        elif op.name == "transpose":
+        elif isinstance(op, TransposeOp):
             self._link(
                 operands[0], op.result, ((i, j) for j, i in enumerate(params["permutation"]))
             )
-        elif op.name == "reshape" and _long_sizes(operands[0]) == _long_sizes(op.result):
+        elif isinstance(op, ReshapeOp) and _long_sizes(operands[0]) == _long_sizes(op.result):
             pairs = [] if params["dimensions"] else [*zip(*map(_long_dims, (*operands, op.result)))]
             self._link(op.result, operands[0], ((j, i) for i, j in pairs))
             self._link(operands[0], op.result, pairs)
-        elif op.name == "iota":
+        elif isinstance(op, IotaOp):
             self.fixed.add((op.result, params["dimension"]))
-        elif op.name == "dot_general":
+        elif isinstance(op, DotOp):
             self._dot(op)
-        elif op.name in ("load", "store") and not params["index"].has_arrays:
-            self._access(Access.of(op), op.results)
-        elif op.name == "for":
+        elif isinstance(op, LoadOp | StoreOp) and not params["index"].has_arrays:
+            self._access(op.access, op.results)
+        elif isinstance(op, ForOp):
             (body,) = op.regions
             for carried in zip(op.results, operands[2:], body.args[1:], body.results):
                 self._alike(*carried)
-        elif op.has(Trait.PICKS_REGION):
+        elif isinstance(op, ChoiceOp):
             for results in zip(op.results, *(region.results for region in op.regions)):
                 self._alike(*results)
         else:
@@ -125,7 +142,7 @@ def _long_sizes(value: Value) -> list[int]:
 def _cut_dimension(buffer: Buffer, axis: int) -> int | None:
     """The dimension whose block index is the axis's own, if the index map uses that only so."""
     ops = list(buffer.index_map.walk())
-    own = {op.result for op in ops if op.name == "program_id" and op.params["axis"] == axis}
+    own = {op.result for op in ops if isinstance(op, ProgramIdOp) and op.params["axis"] == axis}
     found = [i for i, index in enumerate(buffer.index_map.results) if index in own]
     used = any(x in own for op in ops for x in op.operands)
     used |= any(x in own for op in ops for region in op.regions for x in region.results)
@@ -185,7 +202,7 @@ class _Resizer(Rewriter):
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         params = dict(op.params)
-        if op.name == "program_id":
+        if isinstance(op, ProgramIdOp):
             return [self.grid_query(op.name, params["axis"])]
         if op.name in _SHAPE_PARAMS:
             params[_SHAPE_PARAMS[op.name]] = self.like(op.result).shape

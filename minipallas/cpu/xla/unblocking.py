@@ -16,7 +16,18 @@ from ...lowering.analysis.integers import stays_inside
 from ...lowering.analysis.linear import Linear
 from ...lowering.importer.indexers import as_ref, positions
 from ...lowering.importer.kernel import whole_buffer
-from ...lowering.ir import Buffer, Kernel, Op, RefType, Trait, Value
+from ...lowering.ir import (
+    AccessOp,
+    Buffer,
+    IndexedOp,
+    Kernel,
+    LoadOp,
+    Op,
+    RefIndexOp,
+    RefType,
+    Value,
+    ViewOp,
+)
 from ...lowering.ir.indexing import (
     Access,
     Dim,
@@ -50,7 +61,7 @@ def validity(rewriter: Rewriter, index: Index, shape: Sequence[int]) -> Value | 
 
 def _index_of(op: Op) -> Index:
     """What an access or a view selects from its ref."""
-    return Access.of(op).index if "index" in op.params else Index.whole(op.operands[0].shape)
+    return op.access.index if isinstance(op, IndexedOp) else Index.whole(op.operands[0].shape)
 
 
 class Unblocker(Rewriter):
@@ -75,14 +86,14 @@ class Unblocker(Rewriter):
         return self.kernel.replace(buffers=tuple(self._tiles), body=body)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        is_access = op.has(Trait.ACCESS)
-        if not (is_access or op.has(Trait.VIEW)) or op.operands[0] not in self._places:
+        is_access = isinstance(op, AccessOp)
+        if not (is_access or isinstance(op, ViewOp)) or op.operands[0] not in self._places:
             return self.copy(op, operands)
         buffer, layout, tile = self._places[op.operands[0]]
         index = self._absolute(buffer, layout, _index_of(op))
         if not is_access:
             view = as_ref(self, Access(tile, index))
-            return [view] if op.name == "ref_index" else self.copy(op, [view])
+            return [view] if isinstance(op, RefIndexOp) else self.copy(op, [view])
         access = Access.unpack(operands, op.params)
         # Where the tile is the block, the evaluator keeps accesses inside it.
         same = buffer.is_whole and not layout.cuts
@@ -90,7 +101,7 @@ class Unblocker(Rewriter):
         return self._access(op, access.replace(ref=tile, index=index), valid)
 
     def _access(self, op: Op, access: Access, valid: Value | None) -> Sequence[Value]:
-        if valid is not None and op.name == "load":
+        if valid is not None and isinstance(op, LoadOp):
             value = self._emit(op, access.replace(mask=None, other=None))[0]
             outside = self.full(value.shape, self._filler(access.ref), value.dtype)
             value = self.apply(lax.select, valid, value, outside)

@@ -14,7 +14,16 @@ import numpy as np
 from jax import lax
 
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import Kernel, Op, Value
+from ...lowering.ir import (
+    Kernel,
+    Op,
+    RefBitcastOp,
+    RefIndexOp,
+    RefReshapeOp,
+    RefTransposeOp,
+    StoreOp,
+    Value,
+)
 from ...lowering.ir.indexing import Access, Gather, Index, Point, Range
 from ...lowering.rewriter import Rewriter
 
@@ -27,10 +36,10 @@ def bypass_views(kernel: Kernel) -> Kernel:
 
 
 def _is_costly(op: Op) -> bool:
-    if op.name != "store" or op.operands[0] is op.operands[0].root:
+    if not isinstance(op, StoreOp) or op.operands[0] is op.operands[0].root:
         return False
-    access = Access.of(op)
-    indices = [Access.of(view).index for view in access.ref.views if view.name == "ref_index"]
+    access = op.access
+    indices = [view.access.index for view in access.ref.views if isinstance(view, RefIndexOp)]
     plain = not any(index.has_arrays or None in index.shape for index in indices)
     return plain and access.ref.size > _SCATTER_COST * math.prod(access.index.shape) > 0
 
@@ -99,17 +108,17 @@ class _Bypass(Rewriter):
         for view in ref.views:
             ref, parent = view.result, view.operands[0]
             mask = self.apply(_inside, mask, *where, shape=ref.shape)
-            if view.name == "ref_reshape":
+            if isinstance(view, RefReshapeOp):
                 where = self.call(_reshaped, *where, view=ref.shape, parent=parent.shape)
-            elif view.name == "ref_transpose":
+            elif isinstance(view, RefTransposeOp):
                 where = [where[axis] for axis in np.argsort(view.params["permutation"])]
-            elif view.name == "ref_index":
-                index, dynamic = Access.of(view).index.flatten()
+            elif isinstance(view, RefIndexOp):
+                index, dynamic = view.access.index.flatten()
                 where = self.call(_sliced, *dynamic, *where, index=index)
-            elif view.name == "ref_bitcast" and ref.size > parent.size:
+            elif isinstance(view, RefBitcastOp) and ref.size > parent.size:
                 self._store_parts(parent, ref.size // parent.size, where, value, mask)
                 return
-            elif view.name == "ref_bitcast":
+            elif isinstance(view, RefBitcastOp):
                 value = self.apply(lax.bitcast_convert_type, value, new_dtype=parent.dtype)
                 if ref.size < parent.size:
                     mask, *where = self.call(_word_rows, mask, *where, parts=value.shape[-1])

@@ -13,8 +13,7 @@ from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.linear import Axis, evaluate
 from ...lowering.analysis.replay import is_known
 from ...lowering.analysis.variation import may_change_along
-from ...lowering.ir import Op, Trait
-from ...lowering.ir.indexing import Access, views_written
+from ...lowering.ir import AccessOp, CondOp, ForOp, LoopOp, Op
 from ..work import XLA_STEP, region_work
 
 _RARE = 8
@@ -25,25 +24,25 @@ def wasteful_axes(footprints: Footprints) -> dict[int, str]:
     """Each with the reason."""
     found, sizes = dict[int, str](), footprints.kernel.sizes
     for op in footprints.kernel.body.walk():
-        if op.has(Trait.LOOP) and _keeps_large_refs(op):
-            deciders = op.operands[:2] if op.name == "for" else op.regions[0].results
+        if isinstance(op, LoopOp) and _keeps_large_refs(op):
+            deciders = op.operands[:2] if isinstance(op, ForOp) else op.regions[0].results
             causes = footprints.variation.of(deciders)
             axes = (axis for axis in range(len(sizes)) if may_change_along(causes, axis))
             found |= dict.fromkeys(
                 axes, "a loop that writes has a different length in each program"
             )
-        elif op.name == "cond":
+        elif isinstance(op, CondOp):
             found |= dict.fromkeys(_rare_along(footprints, op), "few programs take a costly branch")
     return {axis: reason for axis, reason in found.items() if sizes[axis] != 1}
 
 
 def _keeps_large_refs(loop: Op) -> bool:
     """Each round would choose between the old and the new contents of all that it writes to."""
-    writes = (op for region in loop.regions for op in region.walk() if op.has(Trait.ACCESS))
+    writes = (op for region in loop.regions for op in region.walk() if isinstance(op, AccessOp))
     return any(
-        view.root.size > max(XLA_STEP, _RARE * math.prod(Access.of(op).index.shape))
+        view.root.size > max(XLA_STEP, _RARE * math.prod(op.access.index.shape))
         for op in writes
-        for view in views_written(op)
+        for view in op.writes
     )
 
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir import Buffer, Kernel, Op, Region, Value
-from ..ir.indexing import Access, all_written
+from ..ir import Buffer, CondOp, ForOp, Kernel, LoadOp, NumProgramsOp, Op, Region, Value, WhileOp
 from .footprints import block_spans
 from .forms import Forms
 from .linear import Atom, Linear, Opaque, evaluate
@@ -43,7 +42,7 @@ class Counts:
     """
 
     def __init__(self, kernel: Kernel, arrays: Mapping[int, np.ndarray] | None = None) -> None:
-        arrays, written = arrays or {}, all_written(kernel.body)
+        arrays, written = arrays or {}, kernel.body.refs_written()
         self.guesses: dict[str, None] = {}
         self._forms, self._rng = Forms(kernel), np.random.default_rng(0)
         self._tables = {
@@ -103,12 +102,12 @@ class Counts:
     def _visit(self, region: Region, points: _Points) -> None:
         for op in region.ops if len(points.weights) else ():
             self._points[op] = points
-            if op.name == "cond":
+            if isinstance(op, CondOp):
                 self._visit_branches(op, points)
-            elif op.name == "for":
+            elif isinstance(op, ForOp):
                 self._visit(op.regions[0], self._rounds(op, points))
             else:
-                if op.name == "while":
+                if isinstance(op, WhileOp):
                     self.guesses["a while_loop has one round"] = None
                 for inner in op.regions:
                     self._visit(inner, points)
@@ -186,10 +185,14 @@ class Counts:
 
     def _leaf(self, atom: Atom, points: _Points) -> Any:
         op = atom.value.producer if isinstance(atom, Opaque) and not atom.per_element else None
-        if op is not None and op.name == "num_programs":
+        if isinstance(op, NumProgramsOp):
             return self.sizes[op.params["axis"]]
-        if op is None or op.name != "load" or (table := self._tables.get(op.operands[0])) is None:
+        if (
+            op is None
+            or not isinstance(op, LoadOp)
+            or (table := self._tables.get(op.operands[0])) is None
+        ):
             return None
-        places = [self._value(self._forms.of(x.start), points) for x in Access.of(op).index.dims]
+        places = [self._value(self._forms.of(x.start), points) for x in op.access.index.dims]
         inside = [x.clip(0, size - 1) for x, size in zip(places, table.shape) if x is not None]
         return table[tuple(inside)].astype(np.int64) if len(inside) == table.ndim else None

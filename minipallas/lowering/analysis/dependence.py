@@ -20,9 +20,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from ..ir import Kernel, Op, Trait, Value
-from ..ir.definition import FOREIGN
-from ..ir.indexing import Access
+from ..ir import AccessOp, AtomicCasOp, ForeignOp, Kernel, Op, Trait, Value
 from .coverage import is_written_first
 from .footprints import Footprint, Footprints, Place, Span, without_repeats
 from .linear import Linear
@@ -95,8 +93,8 @@ class Dependences:
     def _value_causes(self, write: Footprint) -> Causes:
         """What the written value may change with."""
         assert write.op is not None
-        if write.op.has(Trait.ACCESS):
-            return self.footprints.variation.of(Access.of(write.op).values)
+        if isinstance(write.op, AccessOp):
+            return self.footprints.variation.of(write.op.access.values)
         return frozenset([write.memory])
 
     def _outlives_a_step(self, memory: Value) -> bool:
@@ -105,7 +103,7 @@ class Dependences:
     @functools.cached_property
     def _has_other_state(self) -> bool:
         def keeps_state(op: Op) -> bool:
-            return op.has(Trait.STATEFUL) or (op.effectful and op.definition is FOREIGN)
+            return op.has(Trait.STATEFUL) or (op.effectful and isinstance(op, ForeignOp))
 
         return any(map(keeps_state, self.kernel.body.walk()))
 
@@ -216,7 +214,7 @@ class Dependences:
 def takes_locks(kernel: Kernel) -> bool:
     """Whether programs may order their own accesses, which this analysis does not follow."""
     atomics = (op for op in kernel.body.walk() if op.has(Trait.ATOMIC))
-    return any(op.name == "atomic_cas" or op.params["kind"] == "xchg" for op in atomics)
+    return any(isinstance(op, AtomicCasOp) or op.params["kind"] == "xchg" for op in atomics)
 
 
 def _as_hulls(uses: Sequence[Footprint]) -> list[Footprint]:

@@ -10,9 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.specs import BlockDim, Element, Squeezed
-from ..ir import Bounds, Buffer, Kernel, Op, Region, Trait, Value
-from ..ir.definition import FOREIGN
-from ..ir.indexing import Access, Index, Range, views_read, views_written
+from ..ir import (
+    AccessOp,
+    Bounds,
+    Buffer,
+    CondOp,
+    ForeignOp,
+    ForOp,
+    Kernel,
+    Op,
+    RefBlockOp,
+    RefIndexOp,
+    RefTransposeOp,
+    Region,
+    Trait,
+    Value,
+    WhileOp,
+)
+from ..ir.indexing import Access, Index, Range
 from .assumptions import Assumptions, Condition
 from .forms import Forms
 from .integers import bounds_of
@@ -156,7 +171,7 @@ class Footprints:
         return [
             memory
             for memory, uses in self._uses.items()
-            if any(use.view in views_written(use.op) for use in uses)
+            if any(use.view in use.op.writes for use in uses)
         ]
 
     def of(self, memory: Value) -> list[Footprint]:
@@ -192,14 +207,14 @@ class Footprints:
         causes = variation.of(footprint.place.deciders).union(*map(variation.of_form, forms))
         if footprint.exact or footprint.op is None:
             return causes
-        values = Access.of(footprint.op).values if footprint.op.has(Trait.ACCESS) else ()
+        values = footprint.op.access.values if isinstance(footprint.op, AccessOp) else ()
         return causes | variation.of(x for x in footprint.op.operands if x not in values)
 
     def _collect(self, region: Region, around: _Around) -> None:
         for op in region.ops:
             self._count += 1
             position = self._count
-            for view in dict.fromkeys([*views_read(op), *views_written(op)]):
+            for view in dict.fromkeys([*op.reads, *op.writes]):
                 memory = self.memory.get(view.root, view.root)
                 self._uses.setdefault(memory, []).append(_Use(op, position, view, around))
             for number, inner in enumerate(op.regions):
@@ -210,13 +225,13 @@ class Footprints:
         if around not in self._places:
             outer, (op, position, number) = self._place(around[:-1]), around[-1]
             conditions, loops = outer.conditions, outer.loops
-            if op.name == "cond":
+            if isinstance(op, CondOp):
                 conditions += ((self.forms.of(op.operands[0]), number),)
-            elif op.name == "for":
+            elif isinstance(op, ForOp):
                 counter = Counter(*map(self.forms.of, (op.regions[0].args[0], *op.operands[:2])))
                 conditions += ((self.forms.compare("lt", counter.lower, counter.upper), 1),)
                 loops += (Loop(op, position, counter),)
-            elif op.name == "while":
+            elif isinstance(op, WhileOp):
                 loops += (Loop(op, position),)
             self._places[around] = Place(conditions, loops, outer.deciders + deciders(op))
         return self._places[around]
@@ -224,10 +239,10 @@ class Footprints:
     def _footprint(self, op: Op, position: int, view: Value, around: _Around) -> Footprint | None:
         """None if the op selects no element."""
         place = self._place(around)
-        if op.has(Trait.ACCESS):
-            access = Access.of(op)
-        elif view.producer is not None and view.producer.name == "ref_index":
-            access = Access.of(view.producer)
+        if isinstance(op, AccessOp):
+            access = op.access
+        elif isinstance(view.producer, RefIndexOp):
+            access = view.producer.access
         else:
             access = Access(view, Index.whole(view.shape))
         spans, exact = self._selection(access.index)
@@ -247,10 +262,10 @@ class Footprints:
         footprint = whole.replace(
             op=op,
             position=position,
-            reads=view in views_read(op),
-            writes=view in views_written(op),
+            reads=view in op.reads,
+            writes=view in op.writes,
             local=tuple(local),
-            exact=exact and op.definition is not FOREIGN,
+            exact=exact and not isinstance(op, ForeignOp),
             place=place,
         )
         is_remote = footprint.writes and (op.params.get("has_device") or op.params.get("has_core"))
@@ -294,23 +309,23 @@ class Footprints:
     def _in_parent(self, view: Op, spans: list[Span]) -> tuple[list[Span], bool]:
         """Spans of a view as spans of its parent, and whether they hold no more than before."""
         parent = view.operands[0]
-        if view.name == "ref_transpose":
+        if isinstance(view, RefTransposeOp):
             return [spans[axis] for axis in np.argsort(view.params["permutation"])], True
-        if view.name == "ref_block":
+        if isinstance(view, RefBlockOp):
             inner, found = iter(spans), []
             for dim, position in zip(view.params["block"], view.operands[1:]):
                 block = Span(block_start(dim, self.forms.of(position)), dim.block_size)
                 found.append(block if isinstance(dim, Squeezed) else _within(block, next(inner)))
             return found, False  # What is outside the block is not touched.
-        if view.name == "ref_index" and not (index := Access.of(view).index).has_arrays:
+        if isinstance(view, RefIndexOp) and not (index := view.access.index).has_arrays:
             outer, exact = self._selection(index)
             inner = iter(spans)
             pairs = zip(index.dims, outer)
             return [_within(x, next(inner)) if isinstance(d, Range) else x for d, x in pairs], exact
-        if view.name != "ref_index" and view.result.shape == parent.shape:
+        if not isinstance(view, RefIndexOp) and view.result.shape == parent.shape:
             return spans, True
         most = [_UNBOUNDED if size is None else size for size in parent.shape]
-        is_all = view.name != "ref_index" and tuple(spans) == _whole(view.result.shape)
+        is_all = not isinstance(view, RefIndexOp) and tuple(spans) == _whole(view.result.shape)
         return list(_whole(most)), is_all and None not in parent.shape
 
 

@@ -5,8 +5,25 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ..ir import Kernel, Op, Trait, Value
-from ..ir.indexing import all_written
+from ..ir import (
+    BroadcastOp,
+    ChoiceOp,
+    CondOp,
+    ConvertOp,
+    DeviceIdOp,
+    GridOp,
+    HintOp,
+    IotaOp,
+    Kernel,
+    LoadOp,
+    NumProgramsOp,
+    Op,
+    ProgramIdOp,
+    ScopeOp,
+    Trait,
+    TransposeOp,
+    Value,
+)
 from .algebra import Algebra
 from .arithmetic import BOOL, int_type
 from .integers import bounds_of, grid_index_facts, is_arithmetic
@@ -57,22 +74,22 @@ class Forms(Algebra):
         low, high = bounds_of(value)
         if op is None or low == high or not value.size:
             return None
-        if op.has(Trait.PICKS_REGION):
+        if isinstance(op, ChoiceOp):
             position = op.results.index(value)
             inner = [*op.operands, *(region.results[position] for region in op.regions)]
             return None if self._shallow else inner
-        if op.name == "load":
+        if isinstance(op, LoadOp):
             return op.operands[1:] if self._reads_a_constant(op) else None
-        if op.has(Trait.GRID) or op.name in ("device_id", "iota") or is_arithmetic(op):
+        if isinstance(op, GridOp | DeviceIdOp | IotaOp) or is_arithmetic(op):
             return op.operands
-        passes_on = op.name in ("convert_element_type", *_KEEPS_LANES) or op.has(Trait.HINT)
+        passes_on = op.name in ("convert_element_type", *_KEEPS_LANES) or isinstance(op, HintOp)
         return op.operands if passes_on and int_type(op.operands[0].dtype) else None
 
     @functools.cached_property
     def _constant_refs(self) -> set[Value]:
         kernel = self._kernel
         aliased = {source.ref for source, _ in kernel.aliases}
-        return {buffer.ref for buffer in kernel.operands} - aliased - all_written(kernel.body)
+        return {buffer.ref for buffer in kernel.operands} - aliased - kernel.body.refs_written()
 
     def _reads_a_constant(self, load: Op) -> bool:
         if self._shallow or load.effectful or load.result.ndim or load.params["masked"]:
@@ -82,26 +99,26 @@ class Forms(Algebra):
     def _derive(self, value: Value, args: list[Linear]) -> Linear | None:
         op, type_ = value.producer, int_type(value.dtype)
         assert op is not None and type_ is not None
-        if op.name == "program_id":
+        if isinstance(op, ProgramIdOp):
             return Linear.of(self.axis(op.params["axis"]))
-        if op.name == "iota":
+        if isinstance(op, IotaOp):
             axis = op.params["dimension"]
             return self.wrapped(Linear.of(Lane(axis, (0, value.shape[axis] - 1))), type_)
-        if op.name in ("load", "num_programs", "device_id"):
+        if isinstance(op, LoadOp | NumProgramsOp | DeviceIdOp):
             # These give the same each time that they are asked.
             key = op.name, op.operands[:1], op.params.get("index"), op.params.get("axis"), *args
             return None if self._shallow else self._intern(key, lambda: _opaque(value))
         if op.name in _KEEPS_LANES:
             return self._with_moved_lanes(op, args[0])
-        if op.name == "scope" or op.has(Trait.HINT):
+        if isinstance(op, ScopeOp | HintOp):
             return args[0]
-        if op.name == "convert_element_type" and type_ == BOOL:
+        if isinstance(op, ConvertOp) and type_ == BOOL:
             return self.compare("ne", args[0], Linear(0))
-        if op.name == "convert_element_type":
+        if isinstance(op, ConvertOp):
             return self.wrapped(args[0], type_)
         if op.has(Trait.COMPARISON):
             return self.compare(op.name, *args)
-        return self.apply("select_n" if op.name == "cond" else op.name, args, type_)
+        return self.apply("select_n" if isinstance(op, CondOp) else op.name, args, type_)
 
     def _with_moved_lanes(self, op: Op, form: Linear) -> Linear | None:
         if not form.per_element:
@@ -122,9 +139,9 @@ def _opaque(value: Value) -> Linear:
 
 def _moved_axes(op: Op) -> dict[int, int] | None:
     """Where each axis of the operand goes. None for a reshape that splits or joins some."""
-    if op.name == "broadcast_in_dim":
+    if isinstance(op, BroadcastOp):
         return dict(enumerate(op.params["broadcast_dimensions"]))
-    if op.name == "transpose":
+    if isinstance(op, TransposeOp):
         return {old: new for new, old in enumerate(op.params["permutation"])}
     source, result = op.operands[0].shape, op.result.shape
     before, after = ([i for i, n in enumerate(shape) if n > 1] for shape in (source, result))

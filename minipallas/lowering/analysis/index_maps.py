@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.specs import BlockDim, Element
-from ..ir import Buffer, Region
+from ..ir import Buffer, ProgramIdOp, Region
 from .footprints import Footprints
 from .forms import Forms
 from .linear import Atom, Axis, evaluate
@@ -17,7 +17,7 @@ from .replay import MOST_TOUCHES, is_known, replay
 
 
 def axes_used(region: Region) -> set[int]:
-    return {op.params["axis"] for op in region.walk() if op.name == "program_id"}
+    return {op.params["axis"] for op in region.walk() if isinstance(op, ProgramIdOp)}
 
 
 def last_block_index(dim: BlockDim, size: int) -> int:

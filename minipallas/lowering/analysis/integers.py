@@ -10,7 +10,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..ir import Bounds, Facts, Op, Trait, Value
+from ..ir import (
+    Bounds,
+    ChoiceOp,
+    ConstantOp,
+    ConvertOp,
+    Facts,
+    GatherOp,
+    HintOp,
+    IotaOp,
+    MultipleOfOp,
+    Op,
+    ReductionOp,
+    Trait,
+    Value,
+)
 from ..ir.indexing import Dim, Range
 from . import intervals
 from .arithmetic import BOOL, OPS, IntType, int_type
@@ -75,19 +89,19 @@ def infer(op: Op, position: int = 0) -> Facts | None:
     type_ = int_type(result.dtype)
     if type_ is None or result.is_ref or 0 in result.shape:
         return None
-    if op.name == "constant":
+    if isinstance(op, ConstantOp):
         value = op.params["value"]
         ends = (value.min(), value.max()) if value.ndim else (value, value)
         return between(*map(int, ends))
-    if op.has(Trait.PICKS_REGION):
+    if isinstance(op, ChoiceOp):
         return _any_of([region.results[position] for region in op.regions])
     if op.name in OPS:
         return _of_arithmetic(op, type_)
-    if op.has(Trait.MOVES) and op.name != "gather":
+    if op.has(Trait.MOVES) and not isinstance(op, GatherOp):
         return _any_of(op.data)
-    if op.has(Trait.HINT):
+    if isinstance(op, HintOp):
         return _of_hint(op)
-    if op.name == "convert_element_type":
+    if isinstance(op, ConvertOp):
         return _of_conversion(op.operands[0], type_)
     found = _bounds_from_shape(op, type_)
     return found and between(*intervals.wrapped(found, type_))
@@ -102,7 +116,7 @@ def _any_of(values: Sequence[Value]) -> Facts:
 def _of_hint(op: Op) -> Facts:
     facts = _any_of(op.operands)
     # In an array, the promise is only about the first of each run of consecutive integers.
-    if op.name != "multiple_of" or op.result.ndim:
+    if not isinstance(op, MultipleOfOp) or op.result.ndim:
         return facts
     promised = (known_multiple(int(factor)) for factor in op.params["values"] if factor)
     return facts._replace(alignment=max([facts.alignment, *promised]))
@@ -117,11 +131,11 @@ def _of_conversion(source: Value, type_: IntType) -> Facts | None:
 
 
 def _bounds_from_shape(op: Op, type_: IntType) -> Bounds | None:
-    if op.name == "iota":
+    if isinstance(op, IotaOp):
         return 0, op.result.shape[op.params["dimension"]] - 1
     if op.has(Trait.COUNTS_BITS):
         return 0, type_.bits
-    if not op.has(Trait.REDUCTION) or not op.operands[0].size:
+    if not isinstance(op, ReductionOp) or not op.operands[0].size:
         return None
     if op.has(Trait.LOCATES):
         return 0, op.operands[0].shape[op.params["axes"][0]]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..ir import Kernel, Op, Region, Trait, Value
-from ..ir.indexing import all_written, views_read
+from ..ir import ForOp, Kernel, LoopOp, Op, ProgramIdOp, Region, Value, WhileOp
 from .linear import Atom, Axis, Linear, Opaque
 
 # Grid axes, by number; loops; and state, which is written memory or the result of an effect.
@@ -27,7 +26,7 @@ class Variation:
 
     def __init__(self, kernel: Kernel) -> None:
         self._memory = memory_of(kernel)
-        self._written = {self._memory.get(ref, ref) for ref in all_written(kernel.body)}
+        self._written = {self._memory.get(ref, ref) for ref in kernel.body.refs_written()}
         self._causes: dict[Value, Causes] = {}
         self._of_atoms: dict[Atom, Causes] = {}
         for buffer in kernel.buffers:
@@ -56,14 +55,14 @@ class Variation:
 
     def _follow(self, region: Region, loops: Causes) -> None:
         for op in region.ops:
-            if op.has(Trait.LOOP):
+            if isinstance(op, LoopOp):
                 self._follow_loop(op, loops)
             elif op.regions:
                 for branch in op.regions:
                     self._follow(branch, loops)
                 for result, *cases in zip(op.results, *(branch.results for branch in op.regions)):
                     self._causes[result] = self.of([*op.operands, *cases])
-            elif op.name == "program_id":
+            elif isinstance(op, ProgramIdOp):
                 self._causes[op.result] = frozenset([op.params["axis"]])
             elif op.results:
                 causes = self.of(op.operands)
@@ -72,14 +71,14 @@ class Variation:
                 self._causes.update(dict.fromkeys(op.results, causes))
 
     def _state_read(self, op: Op) -> list[Value]:
-        memories = [self._memory.get(view.root, view.root) for view in views_read(op)]
+        memories = [self._memory.get(view.root, view.root) for view in op.reads]
         state = [memory for memory in memories if memory in self._written]
         return state or ([op.result] if op.effectful else [])
 
     def _follow_loop(self, loop: Op, outer: Causes) -> None:
         """One more round of the loop's carries. They only ever gain causes."""
         body, own, count = loop.regions[-1], frozenset([loop]), len(loop.results)
-        if loop.name == "for":
+        if isinstance(loop, ForOp):
             self._causes[body.args[0]] = self.of(loop.operands[:1]) | own
         before = [self.of(pair) | own for pair in zip(loop.data, body.results)]
         for region in loop.regions:
@@ -93,6 +92,6 @@ class Variation:
 
 def deciders(op: Op) -> tuple[Value, ...]:
     """The values that decide whether, and how often, the regions of `op` run."""
-    if op.name == "while":
+    if isinstance(op, WhileOp):
         return op.regions[0].results
     return op.operands[: len(op.operands) - len(op.data)]

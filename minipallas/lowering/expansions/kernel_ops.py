@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..importer import access_op
-from ..ir import Op, Trait, names_with
+from ..ir import AccessOp, HintOp, Op, names_with
 from ..ir.indexing import Access
 from ..table import expansion
 from ..target import Target
@@ -28,8 +28,8 @@ def load_then_store(*operands: Any, **params: Any) -> Any:
     return old if access.mask is None else jnp.where(access.mask, old, access.values[0])
 
 
-def _distinct_elements(op: Op, target: Target) -> str | None:
-    return "an index array may repeat an element" if Access.of(op).index.has_arrays else None
+def _distinct_elements(op: AccessOp, target: Target) -> str | None:
+    return "an index array may repeat an element" if op.access.index.has_arrays else None
 
 
 @expansion("addupdate", guard=_distinct_elements)
@@ -38,7 +38,7 @@ def load_add_store(*operands: Any, **params: Any) -> None:
     access_op("store", access.replace(values=(_read(access) + access.values[0],)))
 
 
-@expansion(*names_with(Trait.HINT))
+@expansion(*names_with(HintOp))
 def ignore_hint(x: Any) -> Any:
     return x
 

@@ -13,7 +13,6 @@ import numpy as np
 from jax import lax
 
 from ...core.dtypes import is_float
-from ..ir import Op
 from ..table import TABLE, Guard, expansion, widen
 
 Array: TypeAlias = jax.Array
@@ -122,7 +121,7 @@ def float_function(op: str, guard: Guard | None = None) -> Callable[[_F], _F]:
     return expansion(op, dtypes="float32 float64", guard=guard)
 
 
-def when(condition: Callable[[Op], Any]) -> Guard:
+def when(condition: Callable[[Any], Any]) -> Guard:
     """A guard that passes over its rule, giving no reason, unless `condition` holds."""
     return lambda op, target: None if condition(op) else ""
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from ...core import compat
 from ..analysis.integers import bounds_of, counter_facts
-from ..ir import ArrayType, Region, Value
+from ..ir import ArrayType, ConvertOp, Region, Value
 from ..ir.indexing import Index, Point
 from .indexers import as_ref, select
 from .walker import Importer, imports, type_of
@@ -52,7 +52,7 @@ def _cond(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
         with importer.nested():
             return importer.inline(branches[min(max(index.constant, 0), len(branches) - 1)], args)
     source = index.producer
-    from_bool = source and source.name == "convert_element_type" and source.dtype == np.bool_
+    from_bool = isinstance(source, ConvertOp) and source.dtype == np.bool_
     if source and from_bool and len(branches) == 2:
         index = source.operands[0]
     # A branch may guard an index that is written out of bounds, and never be taken.

@@ -14,7 +14,7 @@ from ...core import compat
 from ...core.errors import IndexingError, OutOfBoundsError, OutOfScopeError
 from ...core.refs import PadTransform, array_position
 from ..analysis.integers import bounds_of
-from ..ir import RefType, Value
+from ..ir import ConstantOp, RefIndexOp, RefType, Value
 from ..ir.indexing import Access, Dim, Gather, Index, Point, Range
 from .walker import Importer
 
@@ -32,8 +32,8 @@ def resolve(
     importer: Importer, ref: Value, transforms: Sequence[Any], masked: bool = False
 ) -> Access:
     """The ref and index that `transforms` select. Static indices must fit unless `masked`."""
-    if ref.producer is not None and ref.producer.name == "ref_index":
-        access = Access.of(ref.producer)
+    if isinstance(ref.producer, RefIndexOp):
+        access = ref.producer.access
     else:
         access = Access(ref, Index.whole(ref.shape))
     for transform in transforms:
@@ -116,7 +116,7 @@ class _Normaliser:
             self._require(size is None or -size <= number < size, f"index {number}", axis, size)
             return Point(number + size if size and -size <= number < 0 else number)
         source = term.producer
-        if size is not None and term.ndim and source is not None and source.name == "constant":
+        if size is not None and term.ndim and isinstance(source, ConstantOp):
             for end in bounds_of(term):
                 self._require(-size <= end < size, f"index {end}", axis, size)
         value = self._integer(term)

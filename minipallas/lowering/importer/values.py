@@ -14,8 +14,8 @@ from ...core import compat
 from ...core.dtypes import is_key
 from ...core.errors import ArgumentError
 from ..analysis.integers import between
-from ..ir import ArrayType, Trait, Value, names_with
-from ..ir.ops import DEFINITIONS, SHARDING_PARAMS
+from ..ir import DEFINITIONS, ArrayType, Trait, Value, names_with
+from ..ir.ops import SHARDING_PARAMS
 from ..op_names import op_name
 from ..undefined import filler
 from .keys import word_by_word

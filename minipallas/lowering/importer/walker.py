@@ -24,9 +24,8 @@ from ...core.settings import NESTING_LIMIT
 from ..analysis.integers import DYNAMIC_SIZE_FACTS, between, grid_index_facts
 from ..builder import Builder
 from ..failures import blame
-from ..ir import ArrayType, RefType, Trait, Type, Value, is_64_bit
+from ..ir import DEFINITIONS, ArrayType, RefType, Trait, Type, Value, is_64_bit
 from ..ir.indexing import Access
-from ..ir.ops import DEFINITIONS
 
 Handler = Callable[["Importer", Any, list[Value]], Sequence[Value]]
 # How to import the primitives that do not become one op of the same name.
@@ -250,7 +249,7 @@ def access_op(name: str, access: Access, **params: Any) -> Any:
 
 
 def access_results(name: str, access: Access) -> list[Type]:
-    if Trait.FETCHES not in DEFINITIONS[name].traits:
+    if not DEFINITIONS[name].op_class.fetches:
         return []
     return [ArrayType(access.index.shape, access.ref.dtype)]
 

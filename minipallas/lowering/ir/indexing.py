@@ -6,9 +6,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .definition import FOREIGN
-from .nodes import Op, Region, Value
-
 # In these three classes a field is a Python int if it is static. Otherwise it is an operand: an IR
 # value, a tracer or an MLIR value, as the case may be. Negative indices have been wrapped. Static
 # ones are in bounds unless the access is masked. Each selects within `extent` from its `start`.
@@ -164,11 +161,12 @@ class Access:
     other: Any = None
 
     @classmethod
-    def of(cls, op: Op) -> Access:
-        return cls.unpack(op.operands, op.params)
+    def whole(cls, ref: Any) -> Access:
+        return cls(ref, Index.whole(ref.shape))
 
     @classmethod
     def unpack(cls, operands: Sequence[Any], params: Mapping[str, Any]) -> Access:
+        """Names the operands of such an op, or whatever stands for them in a pass or an emitter."""
         remaining = iter(operands)
         ref = next(remaining)
         index = params["index"].fill(remaining)
@@ -190,29 +188,3 @@ class Access:
 
     def replace(self, **changes: Any) -> Access:
         return dataclasses.replace(self, **changes)
-
-
-def views_read(op: Op) -> list[Value]:
-    """The refs, as `op` is given them, whose data it reads. Its regions do not count."""
-    if op.name == "dma_start" and op.params["add"]:
-        return list(op.operands[:2])
-    return _views(op, op.definition.reads)
-
-
-def views_written(op: Op) -> list[Value]:
-    return _views(op, op.definition.writes)
-
-
-def _views(op: Op, positions: tuple[int, ...]) -> list[Value]:
-    if op.definition is FOREIGN:
-        return [operand for operand in op.operands if operand.is_ref]
-    return [op.operands[position] for position in positions]
-
-
-def all_read(region: Region) -> set[Value]:
-    """The buffers and allocations whose data is read anywhere in `region`."""
-    return {view.root for op in region.walk() for view in views_read(op)}
-
-
-def all_written(region: Region) -> set[Value]:
-    return {view.root for op in region.walk() for view in views_written(op)}

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...core.specs import Blocked, Squeezed
-from .nodes import Buffer, Kernel, Op, Region, Value
+from .kernel import Buffer, Kernel
+from .nodes import Op, Region, Value
 
 _LONGEST_PARAMETER = 80
 

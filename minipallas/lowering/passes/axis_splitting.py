@@ -10,7 +10,7 @@ from ...core.grid import GridAxis
 from ..analysis.arithmetic import int_type
 from ..analysis.forms import Forms
 from ..analysis.linear import Atom, Axis, Digit, Linear
-from ..ir import Kernel, Op, Trait, Value
+from ..ir import GridOp, Kernel, Op, Value
 from ..rewriter import Rewriter, drop_dead_code
 
 
@@ -91,7 +91,7 @@ class _Splitter(Rewriter):
         self._index = Linear(0, {Axis(axis + i): stride for i, stride in enumerate(strides[1:])})
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if not op.has(Trait.GRID) or op.params["axis"] < self._axis:
+        if not isinstance(op, GridOp) or op.params["axis"] < self._axis:
             return self.copy(op, operands)
         if op.params["axis"] == self._axis:
             return [self.compute(self._index, op.result.dtype)]

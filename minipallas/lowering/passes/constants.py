@@ -8,12 +8,12 @@ import numpy as np
 
 from ..importer.kernel import whole_buffer
 from ..importer.memory import read_whole
-from ..ir import Buffer, Kernel, Op, RefType, Value
+from ..ir import Buffer, ConstantOp, Kernel, Op, RefType, Value
 from ..rewriter import Rewriter
 
 
 def _is_array_constant(op: Op) -> bool:
-    return op.name == "constant" and op.result.ndim > 0
+    return isinstance(op, ConstantOp) and op.result.ndim > 0
 
 
 def hoist_constants(kernel: Kernel) -> Kernel:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir import Kernel, Op, Region, Trait, Value
-from ..ir.indexing import Access
+from ..ir import AccessOp, ChoiceOp, Kernel, LoopOp, Op, Region, Value
 from ..rewriter import Rewriter, drop_dead_code
 
 _IDENTITIES = {"reduce_prod": 1, "reduce_and": -1, "reduce_or": 0, "reduce_xor": 0}
@@ -29,9 +28,9 @@ def drop_empty_arrays(kernel: Kernel) -> Kernel:
 
 class _Dropper(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.has(Trait.ACCESS) and 0 in Access.of(op).index.shape:
+        if isinstance(op, AccessOp) and 0 in op.access.index.shape:
             return list(map(self._nothing, op.results))
-        if op.has(Trait.LOOP) or op.has(Trait.PICKS_REGION):
+        if isinstance(op, LoopOp | ChoiceOp):
             return self._control_flow(op, operands)
         if op.name in _IDENTITIES and _is_empty(operands[0]):
             return [self.full(op.result.shape, _IDENTITIES[op.name], op.result.dtype)]

@@ -18,8 +18,8 @@ from ..analysis.footprints import Footprints
 from ..analysis.overlap import step_distances
 from ..importer.kernel import whole_buffer
 from ..importer.memory import read_whole, write_whole
-from ..ir import Buffer, Kernel, Op, RefType, Trait, Value
-from ..ir.indexing import Access, views_written
+from ..ir import AccessOp, Buffer, Kernel, Op, ProgramIdOp, RefType, Value
+from ..ir.indexing import Access
 from ..rewriter import Rewriter
 from .promotion import is_one_value
 
@@ -68,7 +68,7 @@ class _Looper(Rewriter):
     def _is_written_alone(self, buffer: Buffer) -> bool:
         """Whether plain stores change it, and nothing else reaches its array."""
         uses = self._footprints.of(self._footprints.memory[buffer.ref])
-        is_alone = all(x.ref is buffer.ref and x.op and x.op.has(Trait.ACCESS) for x in uses)
+        is_alone = all(x.ref is buffer.ref and isinstance(x.op, AccessOp) for x in uses)
         return is_alone and any(x.writes for x in uses) and not any(x.commutes for x in uses)
 
     def _is_worth_keeping(self, buffer: Buffer, most_bytes: int) -> bool:
@@ -137,11 +137,11 @@ class _Looper(Rewriter):
         self._blocks[buffer.ref] = block
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "program_id" and op.params["axis"] in self._axes:
+        if isinstance(op, ProgramIdOp) and op.params["axis"] in self._axes:
             # An index map may hold one that its result does not change with.
             return [self._counters.get(op.params["axis"]) or self.constant(0, np.int32)]
         results = self.copy(op, operands)
-        if any(view.root in self.mirrored for view in views_written(op)):
+        if any(view.root in self.mirrored for view in op.writes):
             self._mirror(op.operands[0], Access.unpack(operands, op.params))
         return results
 

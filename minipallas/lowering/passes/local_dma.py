@@ -20,7 +20,16 @@ from ...core.memory import dma_semaphore
 from ..analysis.integers import bounds_of
 from ..importer.indexers import resolve, select
 from ..importer.memory import write_whole
-from ..ir import Kernel, Op, Trait, Value
+from ..ir import (
+    AllocOp,
+    BarrierSemaphoreOp,
+    Kernel,
+    Op,
+    SemaphoreReadOp,
+    SyncOp,
+    Value,
+    ViewOp,
+)
 from ..ir.indexing import Index, Range
 from ..rewriter import Rewriter
 
@@ -32,7 +41,7 @@ _Size = int | Value
 def is_local(op: Op) -> bool:
     """Whether it is a copy, or a use of a semaphore, that concerns no other device or core."""
     is_remote = op.params.get("has_device") or op.params.get("has_core")
-    return op.has(Trait.SYNC) and not is_remote and op.name != "get_barrier_semaphore"
+    return isinstance(op, SyncOp) and not is_remote and not isinstance(op, BarrierSemaphoreOp)
 
 
 def has_semaphores(kernel: Kernel) -> bool:
@@ -61,7 +70,7 @@ class _Copier(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         ops = list(kernel.body.walk())
-        self._counted = {op.operands[0].root for op in ops if op.name == "semaphore_read"}
+        self._counted = {op.operands[0].root for op in ops if isinstance(op, SemaphoreReadOp)}
         self._counted |= {x.ref for x in kernel.outputs} | {x.ref for x, _ in kernel.aliases}
 
     def run(self) -> Kernel:
@@ -70,7 +79,7 @@ class _Copier(Rewriter):
         with self.region() as body:
             self._zero_at_the_first_step([x for x in fresh if self._counts(x)])
             self.rewrite_ops(kernel.body.ops)
-        used = {x.root for op in body.walk() if not op.has(Trait.VIEW) for x in op.operands}
+        used = {x.root for op in body.walk() if not isinstance(op, ViewOp) for x in op.operands}
         idle = [x for x in kernel.with_role("scratch") if x.ref not in used]
         return kernel.replace(body=body, buffers=tuple(x for x in kernel.buffers if x not in idle))
 
@@ -78,7 +87,7 @@ class _Copier(Rewriter):
         if is_local(op):
             return getattr(self, f"_{op.name}")(op, *operands) or ()
         results = self.copy(op, operands)
-        if op.name == "alloc" and self._counts(op.result):
+        if isinstance(op, AllocOp) and self._counts(op.result):
             self._counted.add(results[0])
             self._zero(results[0])
         return results

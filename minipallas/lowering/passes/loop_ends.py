@@ -19,9 +19,7 @@ from ..analysis.forms import Forms
 from ..analysis.integers import between, bounds_of
 from ..analysis.linear import Atom, Computed, Linear
 from ..analysis.variation import Variation, memory_of
-from ..ir import Kernel, Op, Region, Trait, Value
-from ..ir.definition import FOREIGN
-from ..ir.indexing import all_written, views_read, views_written
+from ..ir import AccessOp, AllocOp, CondOp, ForeignOp, ForOp, Kernel, Op, Region, Trait, Value
 from ..rewriter import Rewriter
 
 
@@ -41,18 +39,20 @@ def sink_results(kernel: Kernel) -> Kernel:
 
 
 def _always_runs(op: Op) -> bool:
-    return op.name == "for" and bounds_of(op.operands[0])[1] < bounds_of(op.operands[1])[0]
+    return isinstance(op, ForOp) and bounds_of(op.operands[0])[1] < bounds_of(op.operands[1])[0]
 
 
 def _constant_refs(kernel: Kernel) -> set[Value]:
     """The operands whose arrays nothing writes."""
     memory = memory_of(kernel)
-    written = {memory.get(ref, ref) for ref in all_written(kernel.body)}
+    written = {memory.get(ref, ref) for ref in kernel.body.refs_written()}
     return {x.ref for x in kernel.operands} - written
 
 
 def _is_a_when(op: Op) -> bool:
-    return op.name == "cond" and not op.results and len(op.regions) == 2 and not op.regions[0].ops
+    return (
+        isinstance(op, CondOp) and not op.results and len(op.regions) == 2 and not op.regions[0].ops
+    )
 
 
 def _within(op: Op) -> list[Op]:
@@ -130,7 +130,7 @@ class _Peeler(Rewriter):
         ops, needed = _sources(body, _inputs(branch))
         if not needed.isdisjoint(body.args[1:]):
             return False
-        is_repeatable = not any(op.effectful or op.name == "alloc" for op in ops)
+        is_repeatable = not any(op.effectful or isinstance(op, AllocOp) for op in ops)
         return is_repeatable and self._commute(ops, body.ops)
 
     def _commute(self, these: Sequence[Op], those: Sequence[Op]) -> bool:
@@ -145,11 +145,11 @@ class _Peeler(Rewriter):
         reads: set[Value | None] = set()
         writes: set[Value | None] = set()
         for op in (inner for each in ops for inner in _within(each)):
-            for found, views in ((reads, views_read(op)), (writes, views_written(op))):
+            for found, views in ((reads, op.reads), (writes, op.writes)):
                 found.update(self._memory.get(view.root, view.root) for view in views)
-            if op.has(Trait.ACCESS):
+            if isinstance(op, AccessOp):
                 reads.add(None)
-            is_usual = op.regions or op.has(Trait.ACCESS) or not op.effectful
+            is_usual = op.regions or isinstance(op, AccessOp) or not op.effectful
             if not is_usual or op.has(Trait.ATOMIC) or op.params.get("volatile"):
                 writes.add(None)
         return reads, writes
@@ -162,7 +162,7 @@ class _Trimmer(Rewriter):
         self._constant_refs = _constant_refs(kernel)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name != "for" or op.results:
+        if not isinstance(op, ForOp) or op.results:
             return self.copy(op, operands)
         body = op.regions[0]
         acts = [x for x in body.ops if x.effectful]
@@ -171,7 +171,7 @@ class _Trimmer(Rewriter):
         if not self._holds_for_one_range(self._forms.of(branch.operands[0]), op):
             return self.copy(op, operands)
         test = _sources(body, branch.operands)[0]
-        read = (view for each in test for x in _within(each) for view in views_read(x))
+        read = (view for each in test for x in _within(each) for view in x.reads)
         if not all(view.root in self._constant_refs for view in read):
             return self.copy(op, operands)
         limits = self._range_where(body, test, branch.operands[0], *operands)
@@ -263,7 +263,7 @@ def _recipe(body: Region, value: Value, known: Iterable[Value]) -> list[Op] | No
     for op in reversed(body.ops):
         if not (needed - known).isdisjoint(op.results):
             is_cheap = op.has(Trait.ELEMENTWISE) or op.has(Trait.MOVES) or not op.operands
-            if not is_cheap or op.effectful or op.regions or op.definition is FOREIGN:
+            if not is_cheap or op.effectful or op.regions or isinstance(op, ForeignOp):
                 return None
             ops.append(op)
             needed.update(op.operands)

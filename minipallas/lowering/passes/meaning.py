@@ -8,8 +8,7 @@ from ...core.dtypes import is_float
 from ...core.errors import KernelSignatureError, MinipallasError, UninitializedReadError
 from ..analysis.footprints import Footprint, Footprints
 from ..analysis.overlap import may_come_after, may_follow, step_distances
-from ..ir import Kernel, Op, Trait, Value
-from ..ir.indexing import Access, views_written
+from ..ir import AccessOp, Kernel, LoadOp, Op, StoreOp, SyncOp, Trait, Value
 
 _MOST_TERMS = 16
 
@@ -21,7 +20,7 @@ def lost_writes(kernel: Kernel) -> Iterator[MinipallasError]:
     private = {buffer.ref for buffer in kernel.operands} - aliased
     first = None
     for op in kernel.body.walk():
-        written = [view.root for view in views_written(op)]
+        written = [view.root for view in op.writes]
         if not seen.isdisjoint(written) or _is_seen_outside(op):
             return
         if first is None and not private.isdisjoint(written):
@@ -37,9 +36,9 @@ def lost_writes(kernel: Kernel) -> Iterator[MinipallasError]:
 
 
 def _is_seen_outside(op: Op) -> bool:
-    if op.has(Trait.SYNC):
+    if isinstance(op, SyncOp):
         return bool(op.params.get("has_device"))
-    return op.effectful and not op.regions and not op.has(Trait.ACCESS)
+    return op.effectful and not op.regions and not isinstance(op, AccessOp)
 
 
 def uninitialised_sums(kernel: Kernel) -> Iterator[MinipallasError]:
@@ -61,9 +60,11 @@ def _sums(kernel: Kernel) -> dict[Op, list[Op]]:
     for op in kernel.body.walk():
         if op.has(Trait.UPDATE) and op.params.get("kind") != "xchg":
             sums[op] = [op]
-        elif op.name == "load" and not op.params["masked"] and op.operands[0].root not in given:
+        elif (
+            isinstance(op, LoadOp) and not op.params["masked"] and op.operands[0].root not in given
+        ):
             terms[op.result] = [op]
-        elif op.name == "store" and (loads := terms.get(Access.of(op).values[0])):
+        elif isinstance(op, StoreOp) and (loads := terms.get(op.access.values[0])):
             sums[op] = loads
         elif _passes_on_undefined(op):
             terms[op.result] = [x for each in op.operands for x in terms.get(each, ())][
@@ -121,7 +122,7 @@ def _output_reached(footprints: Footprints, total: Footprint, reads: list[Footpr
     for op in footprints.kernel.body.walk():
         if undefined.isdisjoint(op.operands):
             continue
-        if op.name == "store" and not op.params["masked"]:
+        if isinstance(op, StoreOp) and not op.params["masked"]:
             stores.add(op)
         elif _passes_on_undefined(op) or (op.name == "div" and is_float(op.result.dtype)):
             undefined.update(op.results)

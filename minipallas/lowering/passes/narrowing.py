@@ -12,7 +12,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..analysis.integers import fits
-from ..ir import ArrayType, Kernel, Op, Trait, Value, is_64_bit
+from ..ir import (
+    ArrayType,
+    ConstantOp,
+    ConvertOp,
+    CustomReductionOp,
+    ForOp,
+    HintOp,
+    IotaOp,
+    Kernel,
+    Op,
+    Trait,
+    Value,
+    WindowOp,
+    is_64_bit,
+)
 from ..rewriter import Rewriter
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
@@ -43,9 +57,9 @@ class _Narrower(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         proxies = [self._proxies.get(x) if x.dtype in self._dtypes else x for x in operands]
         known = [proxy for proxy in proxies if proxy is not None]
-        if op.name == "for" and operands[0].dtype == np.int64:
+        if isinstance(op, ForOp) and operands[0].dtype == np.int64:
             return self._loop(op, operands)
-        if op.has(Trait.WINDOW):
+        if isinstance(op, WindowOp):
             return self.copy(op, self._with_narrow_starts(op, operands))
         if len(known) < len(proxies) or len(op.results) != 1 or op.regions or op.effectful:
             return self.copy(op, operands)
@@ -55,7 +69,7 @@ class _Narrower(Rewriter):
                 self._proxies[result] = proxy
             return [result]
         if known != operands and self._can_use_proxies(op):
-            if op.name == "convert_element_type":
+            if isinstance(op, ConvertOp):
                 return [self.convert(known[0], op.result.dtype)]
             return self.copy(op, known)
         return self.copy(op, operands)
@@ -63,7 +77,7 @@ class _Narrower(Rewriter):
     def _can_use_proxies(self, op: Op) -> bool:
         """Whether an op whose result is not 64-bit gives the same from its operands' proxies."""
         wide = [x for x in op.operands if x.dtype in self._dtypes]
-        if op.name != "convert_element_type":
+        if not isinstance(op, ConvertOp):
             exact = all(_is_small(x) if x.dtype.kind == "i" else _is_weak(x) for x in wide)
             return op.has(Trait.EXACT) and exact
         if wide[0].dtype.kind == "f":
@@ -73,9 +87,9 @@ class _Narrower(Rewriter):
 
     def _proxy(self, op: Op, proxies: list[Value]) -> Value | None:
         dtype = self._dtypes[op.result.dtype]
-        if op.name == "constant":
+        if isinstance(op, ConstantOp):
             return self.constant(op.params["value"], dtype)
-        if op.name == "convert_element_type":
+        if isinstance(op, ConvertOp):
             source = op.operands[0]
             if dtype == _INT32 and source.dtype.kind not in "biu":
                 return None
@@ -100,9 +114,9 @@ class _Narrower(Rewriter):
     def _computes_in_32_bits(self, op: Op) -> bool:
         integers = [x for x in (*op.operands, op.result) if x.dtype == np.int64]
         indices = [x for x in op.definition.selectors(op.operands) if x.dtype == np.int64]
-        if op.has(Trait.MOVES) or op.has(Trait.HINT) or op.name == "iota":
+        if op.has(Trait.MOVES) or isinstance(op, HintOp | IotaOp):
             return all(map(_is_small, indices)) and "fill_value" not in op.params
-        if op.name == "reduce":  # Its function is traced for 64 bits.
+        if isinstance(op, CustomReductionOp):  # Its function is traced for 64 bits.
             return False
         if op.result.dtype.kind == "f":
             return _is_weak(op.result) and all(map(_is_small, integers))

@@ -15,8 +15,21 @@ from typing import NamedTuple
 from jax import lax
 
 from ...core.helpers import next_power_of_2
-from ..ir import ArrayType, Kernel, Op, Region, Trait, Value
-from ..ir.indexing import Access, Index, Range, all_written
+from ..ir import (
+    AccessOp,
+    AllocOp,
+    ArrayType,
+    BroadcastOp,
+    Kernel,
+    LoopOp,
+    Op,
+    Region,
+    StoreOp,
+    Trait,
+    Value,
+    WhileOp,
+)
+from ..ir.indexing import Access, Index, Range
 from ..rewriter import Rewriter
 
 _MOST_CELLS = 64
@@ -37,7 +50,7 @@ def promote_scratch(kernel: Kernel, most_bytes: int) -> Kernel:
     """
     uses = _uses(kernel)
     refs = [x.ref for x in kernel.with_role("scratch")]
-    refs += [op.result for op in kernel.body.walk() if op.name == "alloc"]
+    refs += [op.result for op in kernel.body.walk() if isinstance(op, AllocOp)]
     found = {ref: cells for ref in refs if (cells := _cells(kernel, ref, uses[ref])) is not None}
     chosen = {}
     for ref in sorted(found, key=lambda ref: _bytes(ref, found[ref])):
@@ -81,9 +94,9 @@ def _holds(outer: _Box, inner: _Box) -> bool:
 
 def _is_plain(op: Op, ref: Value) -> bool:
     """Whether it is an access to a static box of `ref`."""
-    if not op.has(Trait.ACCESS) or op.has(Trait.ATOMIC) or op.params.get("volatile"):
+    if not isinstance(op, AccessOp) or op.has(Trait.ATOMIC) or op.params.get("volatile"):
         return False
-    index = Access.of(op).index
+    index = op.access.index
     if index.flatten()[1] or 0 in index.shape:
         return False
     return _holds(_box(Index.whole(ref.shape)), _box(index))
@@ -91,23 +104,24 @@ def _is_plain(op: Op, ref: Value) -> bool:
 
 def _repeated(op: Op) -> Value | None:
     """The scalar with which a store fills all that it selects, if it does."""
-    if op.name != "store" or op.params["masked"]:
+    if not isinstance(op, StoreOp) or op.params["masked"]:
         return None
-    (value,) = Access.of(op).values
-    while value.producer is not None and value.producer.name == "broadcast_in_dim":
+    (value,) = op.access.values
+    while isinstance(value.producer, BroadcastOp):
         value = value.producer.operands[0]
     return None if value.ndim else value
 
 
 def _cells(kernel: Kernel, ref: Value, uses: Sequence[Op]) -> _Cells | None:
     """None if it cannot be promoted."""
-    tests = (op.regions[0] for op in kernel.body.walk() if op.name == "while")
-    if not all(_is_plain(op, ref) for op in uses) or any(ref in all_written(x) for x in tests):
+    tests = (op.regions[0] for op in kernel.body.walk() if isinstance(op, WhileOp))
+    if not all(_is_plain(op, ref) for op in uses) or any(ref in x.refs_written() for x in tests):
         return None
     cells: _Cells = {}
     fills = set()
     for op in uses:
-        index = Access.of(op).index
+        assert isinstance(op, AccessOp)
+        index = op.access.index
         if _repeated(op) is not None:
             fills.add(_box(index))
         elif (box := _box(index)) not in cells:
@@ -137,10 +151,10 @@ class _Promoter(Rewriter):
         return self.kernel.replace(buffers=kept, body=body)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "alloc" and op.result in self._cells:
+        if isinstance(op, AllocOp) and op.result in self._cells:
             self._allocate(op.result)
             return op.results
-        if op.has(Trait.ACCESS) and operands[0] in self._cells:
+        if isinstance(op, AccessOp) and operands[0] in self._cells:
             return self._access(op, Access.unpack(operands, op.params))
         if changed := [x for x in dict.fromkeys(self._written_in(op)) if x in self._held]:
             return self._control_flow(op, operands, changed)
@@ -192,12 +206,12 @@ class _Promoter(Rewriter):
 
     def _written_in(self, op: Op) -> Iterator[_Cell]:
         for inner in (x for region in op.regions for x in region.walk()):
-            if inner.has(Trait.ACCESS) and inner.definition.writes:
+            if isinstance(inner, AccessOp) and inner.writes:
                 yield from self._touched(inner) if inner.operands[0] in self._cells else ()
 
     def _control_flow(self, op: Op, operands: list[Value], cells: list[_Cell]) -> Sequence[Value]:
         """Adds the `cells` that its regions change to its results, and to a loop's carries."""
-        outer, is_loop, regions = self._held, op.has(Trait.LOOP), []
+        outer, is_loop, regions = self._held, isinstance(op, LoopOp), []
         before = [outer[cell] for cell in cells]
         for region in op.regions:
             self._held, args = dict(outer), [self.like(arg) for arg in region.args]

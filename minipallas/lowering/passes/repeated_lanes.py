@@ -12,7 +12,22 @@ import dataclasses
 from collections.abc import Sequence
 
 from ..importer.kernel import whole_buffer
-from ..ir import ArrayType, Kernel, Op, Trait, Value
+from ..ir import (
+    AccessOp,
+    AllocOp,
+    ArrayType,
+    BroadcastOp,
+    ConcatenateOp,
+    IotaOp,
+    Kernel,
+    LoadOp,
+    Op,
+    SliceOp,
+    StoreOp,
+    TileOp,
+    Trait,
+    Value,
+)
 from ..ir.indexing import Range
 from ..rewriter import Rewriter
 
@@ -20,12 +35,12 @@ from ..rewriter import Rewriter
 def drop_repeated_lanes(kernel: Kernel) -> Kernel:
     ops = list(kernel.body.walk())
     refs = {x.ref for x in kernel.with_role("scratch")}
-    refs |= {op.result for op in ops if op.name == "alloc"}
+    refs |= {op.result for op in ops if isinstance(op, AllocOp)}
     refs = {ref for ref in refs if ref.ndim > 1 and ref.shape[-1] > 1}
     refs -= {x for op in ops for x in op.operands if x in refs and not _takes_rows(op)}
     while refs:
         even = _even_values(ops, refs)
-        stores = (op for op in ops if op.name == "store" and op.operands[0] in refs)
+        stores = (op for op in ops if isinstance(op, StoreOp) and op.operands[0] in refs)
         uneven = {op.operands[0] for op in stores if not even.issuperset(_arrays(op))}
         if not uneven:
             return _Narrower(kernel, refs, even).run()
@@ -35,12 +50,12 @@ def drop_repeated_lanes(kernel: Kernel) -> Kernel:
 
 def _takes_rows(op: Op) -> bool:
     """Whether it stores whole rows, or loads the same columns of each row with no mask."""
-    if op.name not in ("load", "store") or op.params["index"].has_arrays:
+    if not isinstance(op, LoadOp | StoreOp) or op.params["index"].has_arrays:
         return False
     last, width = op.params["index"].dims[-1], op.operands[0].shape[-1]
     if not isinstance(last, Range) or last.start is None or not last.size:
         return False
-    return last == Range(0, width) if op.name == "store" else not op.params["masked"]
+    return last == Range(0, width) if isinstance(op, StoreOp) else not op.params["masked"]
 
 
 def _arrays(op: Op) -> list[Value]:
@@ -49,7 +64,7 @@ def _arrays(op: Op) -> list[Value]:
 
 def _spreads_over_lanes(op: Op) -> bool:
     last = op.result.ndim - 1
-    if op.name == "iota":
+    if isinstance(op, IotaOp):
         return op.params["dimension"] != last
     return last not in op.params["broadcast_dimensions"] or op.operands[0].shape[-1] == 1
 
@@ -60,15 +75,17 @@ def _even_values(ops: Sequence[Op], refs: set[Value]) -> set[Value]:
         if not op.results or not op.result.ndim or op.result.is_ref or not op.result.size:
             continue
         is_inherited = bool(op.operands) and even.issuperset(op.operands)
-        if op.name == "load":
+        if isinstance(op, LoadOp):
             is_even = op.operands[0] in refs
         elif op.has(Trait.SPREADS):
             is_even = is_inherited or _spreads_over_lanes(op)
-        elif op.name == "concatenate":  # Of one value, as in a tile.
+        elif isinstance(op, ConcatenateOp):  # Of one value, as in a tile.
             is_along_lanes = op.params["dimension"] == op.result.ndim - 1
             is_even = is_inherited and is_along_lanes and len(set(op.operands)) == 1
         else:
-            is_even = is_inherited and (op.has(Trait.ELEMENTWISE) or op.name in ("slice", "tile"))
+            is_even = is_inherited and (
+                op.has(Trait.ELEMENTWISE) or isinstance(op, SliceOp | TileOp)
+            )
         if is_even:
             even.update(op.results)
     return even
@@ -100,9 +117,9 @@ class _Narrower(Rewriter):
         return self.kernel.replace(buffers=tuple(buffers), body=body)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "alloc" and op.result in self._refs:
+        if isinstance(op, AllocOp) and op.result in self._refs:
             return self.copy(op, (), results=(_column(op.result),))
-        is_narrow = op.name == "store" and op.operands[0] in self._refs
+        is_narrow = isinstance(op, StoreOp) and op.operands[0] in self._refs
         if not is_narrow and self._even.isdisjoint(op.results):
             return self.copy(op, operands)
         operands = [self._columns.get(old, new) for old, new in zip(op.operands, operands)]
@@ -111,17 +128,17 @@ class _Narrower(Rewriter):
         return [self.broadcast(column, x.shape) for column, x in zip(columns, op.results)]
 
     def _on_columns(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "concatenate":
+        if isinstance(op, ConcatenateOp):
             return operands[:1]
         params = dict(op.params)
-        if op.has(Trait.ACCESS):
+        if isinstance(op, AccessOp):
             index = params["index"]
             params["index"] = dataclasses.replace(index, dims=(*index.dims[:-1], Range(0, 1)))
         for name, last in {"shape": 1, "reps": 1, "start_indices": 0, "limit_indices": 1}.items():
             if name in params:
                 params[name] = _ending(params[name], last)
         results = tuple(map(_column, op.results))
-        if op.name in ("broadcast_in_dim", "tile", "slice"):
+        if isinstance(op, BroadcastOp | TileOp | SliceOp):
             type_ = ArrayType(results[0].shape, op.result.dtype)
             return [self.fold(op.name, operands, type_, params, op.primitive)]
         return self.copy(op, operands, params=params, results=results)

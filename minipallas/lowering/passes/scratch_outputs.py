@@ -20,8 +20,7 @@ from ..analysis.footprints import Footprints, without_repeats
 from ..analysis.index_maps import resting_axes
 from ..importer.kernel import whole_buffer
 from ..importer.memory import read_whole, write_whole
-from ..ir import Buffer, Kernel, Trait
-from ..ir.indexing import all_read
+from ..ir import AccessOp, Buffer, Kernel, Trait
 from ..rewriter import Rewriter
 
 _MOST_ELEMENTS = 1 << 18  # A block is copied as one value.
@@ -29,7 +28,7 @@ _MOST_ELEMENTS = 1 << 18  # A block is copied as one value.
 
 def give_scratch_to_outputs(kernel: Kernel, programs: Callable[[Kernel], float]) -> Kernel:
     """`programs` counts those that can run together. Unless that grows, the kernel is kept."""
-    read = all_read(kernel.body)
+    read = kernel.body.refs_read()
     outputs = [x for x in kernel.outputs if x.ref in read and x.alias is None and x.is_windowed]
     if not outputs or 0 in kernel.sizes or kernel.communicates:
         return kernel
@@ -45,7 +44,7 @@ def give_scratch_to_outputs(kernel: Kernel, programs: Callable[[Kernel], float])
 def _is_started_afresh(footprints: Footprints, output: Buffer, stay: Sequence[int]) -> bool:
     """Whether each index of the first axis of `stay` fills the block, and reads only its own."""
     uses, sizes = footprints.through(output.ref), footprints.kernel.sizes
-    is_plain = all(x.op and x.op.has(Trait.ACCESS) and not x.op.has(Trait.ATOMIC) for x in uses)
+    is_plain = all(isinstance(x.op, AccessOp) and not x.op.has(Trait.ATOMIC) for x in uses)
     if not stay or not is_plain or any(sizes[axis] is None for axis in stay):
         return False
     reads = without_repeats([use for use in uses if use.reads])

@@ -20,8 +20,20 @@ import numpy as np
 from ..analysis.arithmetic import int_type
 from ..analysis.forms import Forms
 from ..analysis.integers import counter_facts, known_multiple, stays_inside
-from ..ir import Kernel, Op, Region, Trait, Value
-from ..ir.definition import FOREIGN
+from ..ir import (
+    AccessOp,
+    CondOp,
+    ForeignOp,
+    ForOp,
+    HintOp,
+    Kernel,
+    LoadOp,
+    LoopOp,
+    Op,
+    Region,
+    SelectOp,
+    Value,
+)
 from ..ir.indexing import Access
 from ..rewriter import Rewriter
 
@@ -47,7 +59,7 @@ class _Simplifier(Rewriter):
         self._scopes: list[_Scope] = []
         self._depths: dict[Value, int] = {}
         # A promise is attached to the op that makes its operand, so that op stays where it is.
-        self._promised = {op.operands[0] for op in kernel.walk() if op.has(Trait.HINT)}
+        self._promised = {op.operands[0] for op in kernel.walk() if isinstance(op, HintOp)}
 
     def rewrite_region(
         self, region: Region, args: Sequence[Value] | None = None, is_loop: bool = False
@@ -65,7 +77,7 @@ class _Simplifier(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.regions:
             results = self._control_flow(op, operands)
-        elif op.has(Trait.ACCESS):
+        elif isinstance(op, AccessOp):
             results = self._access(op, Access.unpack(operands, op.params))
         elif _is_pure(op) and self._promised.isdisjoint(op.results):
             results = self._value(op, operands)
@@ -95,7 +107,7 @@ class _Simplifier(Rewriter):
                     return [new]
             if not op.result.ndim:
                 keys.append((form, op.result.type))
-        if op.name == "select_n" and (which := operands[0].constant) is not None:
+        if isinstance(op, SelectOp) and (which := operands[0].constant) is not None:
             return [operands[1 + min(max(int(which), 0), len(operands) - 2)]]
         if found := self._find(op, keys):
             return found
@@ -137,13 +149,13 @@ class _Simplifier(Rewriter):
         mask = None if access.mask is None else access.mask.constant
         if mask is not None and not mask and not op.results:
             return ()
-        if mask is not None and not mask and op.name == "load" and access.other is not None:
+        if mask is not None and not mask and isinstance(op, LoadOp) and access.other is not None:
             return [access.other]
         if mask and _fits_where_static(access):
             access = access.replace(mask=None, other=None)
         operands, params = access.pack()
         key = None
-        if op.name == "load" and not op.result.ndim and int_type(op.result.dtype):
+        if isinstance(op, LoadOp) and not op.result.ndim and int_type(op.result.dtype):
             # Two loads have the same form only if nothing writes their ref.
             key = self._forms.of(op.result), op.result.type
             if self._promised.isdisjoint(op.results) and (found := self._find(op, [key])):
@@ -156,12 +168,12 @@ class _Simplifier(Rewriter):
     # Control flow
 
     def _control_flow(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "cond" and (index := operands[0].constant) is not None:
+        if isinstance(op, CondOp) and (index := operands[0].constant) is not None:
             taken = op.regions[min(max(int(index), 0), len(op.regions) - 1)]
             self.rewrite_ops(taken.ops)
             return self.lookup(taken.results)
-        if op.name != "for":
-            regions = [self.rewrite_region(x, is_loop=op.has(Trait.LOOP)) for x in op.regions]
+        if not isinstance(op, ForOp):
+            regions = [self.rewrite_region(x, is_loop=isinstance(op, LoopOp)) for x in op.regions]
         elif (self._forms.of(op.operands[1]) - self._forms.of(op.operands[0])).bounds[1] <= 0:
             return operands[2:]
         else:
@@ -181,7 +193,7 @@ def _fits_where_static(access: Access) -> bool:
 
 def _is_pure(op: Op) -> bool:
     """Whether its results follow from its operands alone, and it may run anywhere."""
-    if op.effectful or op.definition is FOREIGN or op.has(Trait.HINT):
+    if op.effectful or isinstance(op, ForeignOp | HintOp):
         return False
     return not any(value.is_ref for value in (*op.operands, *op.results))
 

@@ -11,7 +11,7 @@ from ...core import errors
 from ..analysis.integers import counter_facts
 from ..failures import failure_summary
 from ..importer import trace
-from ..ir import Kernel, Op, Region, Step, Value
+from ..ir import ConstantOp, ForOp, Kernel, LoadOp, Op, Region, Step, Value
 from ..legaliser import chain_text
 from ..rewriter import Rewriter, drop_dead_code
 from ..table import Pass, Rewrite, Rule
@@ -77,7 +77,7 @@ class Rewrites:
     def _rewrite(
         self, editor: _Editor, op: Op, patterns: dict[Rule, Pattern]
     ) -> Sequence[Value] | None:
-        if len(op.results) != 1 or op.name == "constant" or op.result.is_ref:
+        if len(op.results) != 1 or isinstance(op, ConstantOp) or op.result.is_ref:
             return None
         for rule, pattern in patterns.items():
             if rule.dtypes is not None and op.result.dtype not in rule.dtypes:
@@ -202,13 +202,13 @@ class _Editor(Rewriter):
     def _copy_with_fresh_facts(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         """A rule may have changed an integer, so what followed from the operands is found anew."""
         changes = {}
-        if op.name == "for":
+        if isinstance(op, ForOp):
             counter, *carry = args = list(map(self.like, op.regions[0].args))
             counter.facts = counter_facts(*operands[:2])
             self.mapping.update(zip(op.regions[0].args, args))
             changes["regions"] = (self.rewrite_region(op.regions[0], [counter, *carry]),)
         results = self.copy(op, operands, **changes)
-        if op.operands and op.name != "load":
+        if op.operands and not isinstance(op, LoadOp):
             for result in results:
                 result.facts = None
         self.infer_facts(self.ops[-1])

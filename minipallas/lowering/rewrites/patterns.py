@@ -14,7 +14,7 @@ import numpy as np
 
 from ...core.errors import MinipallasError
 from ..importer import Importer, trace
-from ..ir import ArrayType, Op, Trait, Value
+from ..ir import ArrayType, BroadcastOp, ConstantOp, Op, ReshapeOp, Trait, Value
 from ..table import Rewrite
 
 _EXAMPLE_SHAPE = (8, 8)
@@ -37,11 +37,11 @@ class Spread(NamedTuple):
         """The same, of the value before any broadcasts, and reshapes that only add or drop 1s."""
         value, axes = self.value, self.axes
         while (op := value.producer) is not None:
-            if op.name == "broadcast_in_dim":
+            if isinstance(op, BroadcastOp):
                 places = dict(zip(_long_axes(value), axes))
                 dims = op.params["broadcast_dimensions"]
                 axes = tuple(places[dims[axis]] for axis in _long_axes(op.operands[0]))
-            elif op.name != "reshape" or _long_sizes(op.operands[0]) != _long_sizes(value):
+            elif not isinstance(op, ReshapeOp) or _long_sizes(op.operands[0]) != _long_sizes(value):
                 break
             value = op.operands[0]
         return Spread(value, axes, self.rank)
@@ -110,7 +110,7 @@ class Pattern:
         sketches = map(self._expression, self._examples(op.result.dtype))
         for sketch in (x for x in sketches if isinstance(x, _Expression)):
             own = Spread.of(sketch.result)
-            if op.name == "broadcast_in_dim" and own.value is sketch.result:
+            if isinstance(op, BroadcastOp) and own.value is sketch.result:
                 continue  # Only a pattern that ends in a broadcast, as with keepdims, ends here.
             for found in self._match(own, place, {}, exact=False):
                 args = [found[arg] for arg in sketch.args]
@@ -208,7 +208,7 @@ def _operands(result: Spread) -> list[Spread]:
 
 def _agree(mine: Op, theirs: Op) -> bool:
     """Whether two ops of one name compute the same function."""
-    if mine.name == "constant":
+    if isinstance(mine, ConstantOp):
         a, b = mine.params["value"], theirs.params["value"]
         return a.tobytes() == b.tobytes()
     shapes = [[x.shape for x in op.operands] for op in (mine, theirs)]

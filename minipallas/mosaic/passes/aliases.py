@@ -23,7 +23,7 @@ from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.index_maps import has_a_block_for_each_run, resting_axes
 from ...lowering.analysis.overlap import may_follow
 from ...lowering.importer.control import counted_loop
-from ...lowering.ir import Buffer, Kernel, Op, Value
+from ...lowering.ir import Buffer, Kernel, Op, ProgramIdOp, Value
 from ...lowering.ir.indexing import Access, Dim, Index, Point, Range
 from ...lowering.passes.block_checks import is_read_in
 from ...lowering.passes.snapshots import stale_inputs
@@ -179,7 +179,7 @@ class _AtPoint(Rewriter):
         self._point = point
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "program_id":
+        if isinstance(op, ProgramIdOp):
             return [self._point[op.params["axis"]]]
         return self.copy(op, operands)
 

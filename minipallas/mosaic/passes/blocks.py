@@ -11,7 +11,7 @@ from ...core.errors import MinipallasError
 from ...core.memory import UNWINDOWED_SPACES
 from ...core.specs import BoundedSlice, Element, RevisitMode
 from ...lowering.analysis.integers import known_multiple
-from ...lowering.ir import Buffer, Kernel
+from ...lowering.ir import BarrierSemaphoreOp, Buffer, Kernel
 from ..call_params import dimension_semantics, params_of
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES
@@ -54,7 +54,7 @@ def _parameter_faults(kernel: Kernel) -> Iterator[tuple[str, str]]:
         yield "its compiler_params are for a SparseCore", "Leave those parameters out."
     if params.serialization_format != 1:
         yield "libtpu reads only serialization_format 1", "Leave that parameter out."
-    has_barrier = any(op.name == "get_barrier_semaphore" for op in kernel.body.walk())
+    has_barrier = any(isinstance(op, BarrierSemaphoreOp) for op in kernel.body.walk())
     if has_barrier and params.collective_id is None:
         remedy = "Pass pltpu.CompilerParams(collective_id=...), the same on every device."
         yield "it uses the barrier semaphore without a collective_id", remedy

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...core import errors
-from ...lowering.ir import Kernel, Region, Value
+from ...lowering.ir import AllocOp, Kernel, Region, Value
 from ..call_params import buffer_count, params_of
 from ..capabilities import bits
 from ..chips import KIB, LANES, MIB, TpuInfo
@@ -44,7 +44,7 @@ def _total(uses: Sequence[_Use]) -> int:
 
 def _scoped(region: Region, spaces: Sequence[str]) -> list[_Use]:
     """The allocations that are live together at the worst point of a region."""
-    own = [op.result for op in region.ops if op.name == "alloc" and op.result.space in spaces]
+    own = [op.result for op in region.ops if isinstance(op, AllocOp) and op.result.space in spaces]
     inner = [_scoped(each, spaces) for op in region.ops for each in op.regions]
     worst: list[_Use] = max(inner, key=_total, default=[])
     return [(ref.name, _least_bytes(ref.shape, ref.dtype, spaces), 1) for ref in own] + worst

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...lowering.ir import Kernel, Op, Trait, Value
-from ...lowering.ir.indexing import Access, Range, views_written
+from ...lowering.ir import AccessOp, DmaStartOp, DmaWaitOp, Kernel, Op, RefIndexOp, Value
+from ...lowering.ir.indexing import Range
 from ..hardware import BufferKey, buffer_key
 
 
@@ -18,7 +18,7 @@ def copies_in_flight(kernel: Kernel) -> dict[BufferKey, bool]:
     found: dict[BufferKey, bool] = {}
     for region in (kernel.body, *(inner for op in kernel.body.walk() for inner in op.regions)):
         for position, op in enumerate(region.ops):
-            if op.name == "dma_start" and not _ends_first(op, region.ops, position):
+            if isinstance(op, DmaStartOp) and not _ends_first(op, region.ops, position):
                 key = buffer_key(op.operands[1])
                 found[key] = found.get(key, False) or not _is_whole_matrices(op.operands[1])
     for source, output in kernel.aliases:  # `aliases.py` may use the one ref for the other.
@@ -33,10 +33,10 @@ def _ends_first(start: Op, ops: Sequence[Op], position: int) -> bool:
     if start.params["has_device"] or start.params["has_core"]:
         return False
     for op in map(ops.__getitem__, range(position + 1, len(ops))):
-        if op.name == "dma_wait" and op.operands[1] is target and op.operands[2] is semaphore:
+        if isinstance(op, DmaWaitOp) and op.operands[1] is target and op.operands[2] is semaphore:
             return True
         inside = (op, *(each for region in op.regions for each in region.walk()))
-        stored = (view for each in inside if each.has(Trait.ACCESS) for view in views_written(each))
+        stored = (view for each in inside if isinstance(each, AccessOp) for view in each.writes)
         if any(view.root is target.root for view in stored):
             return False
     return False
@@ -44,9 +44,9 @@ def _ends_first(start: Op, ops: Sequence[Op], position: int) -> bool:
 
 def _is_whole_matrices(view: Value) -> bool:
     for op in view.views:
-        if op.name != "ref_index":
+        if not isinstance(op, RefIndexOp):
             return False
-        access = Access.of(op)
+        access = op.access
         if list(access.index.dims[-2:]) != [Range(0, size) for size in access.ref.shape[-2:]]:
             return False
     return True

@@ -12,7 +12,16 @@ from jax import lax
 
 from ...lowering.importer.indexers import resolve
 from ...lowering.importer.memory import read_whole, write_whole
-from ...lowering.ir import Kernel, Op, RefType, Trait, Value
+from ...lowering.ir import (
+    AccessOp,
+    Kernel,
+    LoadOp,
+    Op,
+    RefIndexOp,
+    RefReshapeOp,
+    RefType,
+    Value,
+)
 from ...lowering.ir.indexing import Access, Range
 from ...lowering.rewriter import Rewriter
 from ..chips import LANES
@@ -22,9 +31,9 @@ from .copies_in_flight import copies_in_flight
 
 def _is_contiguous(ref: Value) -> bool:
     """Whether no element of its parent lies between two of a view's."""
-    if ref.producer is None or ref.producer.name != "ref_index":
+    if ref.producer is None or not isinstance(ref.producer, RefIndexOp):
         return True
-    access = Access.of(ref.producer)
+    access = ref.producer.access
     sizes = [dim.size if isinstance(dim, Range) else 1 for dim in access.index.dims]
     first = next((axis for axis, size in enumerate(sizes) if size != 1), len(sizes))
     is_dense = all(getattr(dim, "stride", 1) == 1 for dim in access.index.dims)
@@ -33,8 +42,8 @@ def _is_contiguous(ref: Value) -> bool:
 
 def _source_of_awkward_view(op: Op) -> Value | None:
     """The ref behind the reshaped view that `op` accesses, if libtpu would refuse that view."""
-    view = op.operands[0] if op.has(Trait.ACCESS) else None
-    if view is None or view.producer is None or view.producer.name != "ref_reshape":
+    view = op.operands[0] if isinstance(op, AccessOp) else None
+    if view is None or view.producer is None or not isinstance(view.producer, RefReshapeOp):
         return None
     [source] = view.producer.operands
     if view.space not in ("default", "vmem") or None in source.shape:
@@ -67,7 +76,7 @@ class _Stager(Rewriter):
             [staged] = self.add("alloc", (), [operands[0].type])
             self._move(source, staged)
             body.results = self.copy(op, [staged, *operands[1:]])
-            if op.name != "load":
+            if not isinstance(op, LoadOp):
                 is_filling = buffer_key(source) in self._in_flight
                 self._move(staged, source, self._written(op, operands) if is_filling else None)
         return self.add("scope", (), [result.type for result in body.results], regions=[body])

@@ -16,8 +16,8 @@ from jax import lax
 
 from ...lowering.analysis.integers import stays_inside
 from ...lowering.importer.indexers import as_ref
-from ...lowering.ir import Kernel, Op, Value
-from ...lowering.ir.indexing import Access, Point
+from ...lowering.ir import DmaStartOp, Kernel, Op, RefIndexOp, Value
+from ...lowering.ir.indexing import Point
 from ...lowering.rewriter import Rewriter
 from ..call_params import params_of
 
@@ -39,8 +39,8 @@ def check_slots_once(kernel: Kernel) -> Kernel:
 def _slots(end: Value) -> Iterator[tuple[int, _Slot]]:
     """Those of one end of a DMA that may be out of range, each with its dimension."""
     view = end.producer
-    if end.space in ("default", "vmem") and view is not None and view.name == "ref_index":
-        access = Access.of(view)
+    if end.space in ("default", "vmem") and isinstance(view, RefIndexOp):
+        access = view.access
         for position, (dim, size) in enumerate(zip(access.index.dims, access.ref.shape)):
             is_computed = isinstance(dim, Point) and isinstance(dim.index, Value)
             if is_computed and size and not size & size - 1 and not stays_inside(dim, size):
@@ -48,7 +48,7 @@ def _slots(end: Value) -> Iterator[tuple[int, _Slot]]:
 
 
 def _ends(op: Op) -> Sequence[Value]:
-    return op.operands[:2] if op.name == "dma_start" else ()
+    return op.operands[:2] if isinstance(op, DmaStartOp) else ()
 
 
 def _shared_slots(ops: Sequence[Op]) -> set[_Slot]:
@@ -81,7 +81,7 @@ class _SlotChecker(Rewriter):
         if not shared:
             return view
         assert view.producer is not None
-        access = Access.of(view.producer)
+        access = view.producer.access
         dims = list(access.index.dims)
         for position, slot in shared:
             self._checked[slot] = self._checked[slot] or self._check(*slot, end.root.name)

@@ -13,7 +13,6 @@ from ...core.errors import HazardError, MinipallasError
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.overlap import may_follow, step_distances
 from ...lowering.ir import Bounds, Kernel
-from ...lowering.ir.indexing import all_written
 from ..hardware import Tpu
 
 _STEPS_AHEAD = 2
@@ -22,7 +21,7 @@ _LONGEST_AXIS = 2**31
 
 
 def changes_a_table(kernel: Kernel) -> bool:
-    changed = all_written(kernel.body) | {source.ref for source, _ in kernel.aliases}
+    changed = kernel.body.refs_written() | {source.ref for source, _ in kernel.aliases}
     return any(table.ref in changed for table in kernel.with_role("prefetch"))
 
 

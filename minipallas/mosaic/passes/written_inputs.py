@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...lowering.ir import Buffer, Kernel, Value
-from ...lowering.ir.indexing import all_written
 from ...lowering.rewriter import Rewriter
 
 
@@ -22,7 +21,7 @@ class _SpareOutput(Buffer):
 
 
 def written_inputs(kernel: Kernel) -> list[Buffer]:
-    written = all_written(kernel.body) - {source.ref for source, _ in kernel.aliases}
+    written = kernel.body.refs_written() - {source.ref for source, _ in kernel.aliases}
     return [x for x in kernel.operands if x.ref in written and x.ref.space != "smem"]
 
 

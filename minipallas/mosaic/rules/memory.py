@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core import errors
 from ...lowering.analysis.integers import known_multiple
-from ...lowering.ir import Op, RefType, Trait, names_with
+from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Trait, names_with
 from ...lowering.ir.indexing import Access, Point, Range
 from ...lowering.table import TABLE, reject
 from ..bindings import arith, ir, memref, tpu, vector
@@ -27,7 +27,7 @@ def _unreachable(op: Op, target: Any) -> errors.MinipallasError:
     remedy = "Copy it to VMEM with pltpu.sync_copy, or drop memory_space from its BlockSpec."
     return errors.MemorySpaceError(
         target=target.label,
-        access="load from" if op.name == "load" else "store to",
+        access="load from" if isinstance(op, LoadOp) else "store to",
         ref=ref.root.name,
         memory_space=_SPACE_NAMES.get(ref.space, ref.space.upper()),
         remedy="Use pl.semaphore_read and its kin." if ref.space == "semaphore" else remedy,
@@ -42,7 +42,7 @@ TABLE.add(
     ),
     *(
         reject(name, target=BACKEND, guard=_OUT_OF_REACH, error=_unreachable)
-        for name in names_with(Trait.ACCESS)
+        for name in names_with(AccessOp)
     ),
     reject("ref_transpose", "a ref cannot be transposed", "Transpose the loaded value.", BACKEND),
 )
@@ -65,10 +65,10 @@ def allocate(context: Emitter, op: Op) -> Ref:
     return Ref(buffer, tuple(range(added)))
 
 
-def _starts(context: Emitter, op: Op, access: Access) -> list[ir.Value]:
+def _starts(context: Emitter, op: AccessOp, access: Access) -> list[ir.Value]:
     """The first position on each axis of the memref, with what is known of its alignment."""
     starts = []
-    for known, dim in zip(Access.of(op).index.dims, access.index.dims):
+    for known, dim in zip(op.access.index.dims, access.index.dims):
         start = as_range(dim).start
         if isinstance(start, int):
             start = context.constant(start)
@@ -78,41 +78,45 @@ def _starts(context: Emitter, op: Op, access: Access) -> list[ir.Value]:
     return access.ref.spread(starts, context.constant(0))
 
 
-def _box(context: Emitter, op: Op, access: Access) -> tuple[list[ir.Value], list[int], list[int]]:
+def _box(
+    context: Emitter, op: AccessOp, access: Access
+) -> tuple[list[ir.Value], list[int], list[int]]:
     """The indices, sizes and strides of an access, for each axis of the memref."""
     indices = [arith.index_cast(ir.IndexType.get(), x) for x in _starts(context, op, access)]
     dims = access.ref.spread([as_range(dim) for dim in access.index.dims], Range(0, 1))
     return indices, [dim.size for dim in dims], [dim.stride for dim in dims]
 
 
-def _is_scalar_access(op: Op) -> bool:
-    access = Access.of(op)
+def _is_scalar_access(op: AccessOp) -> bool:
+    access = op.access
     return access.ref.space == "smem" and not access.index.shape and access.mask is None
 
 
 @emits("load", cell=None, guard=when(_is_scalar_access))
-def load_scalar(context: Emitter, op: Op, *operands: Any) -> ir.Value:
+def load_scalar(context: Emitter, op: AccessOp, *operands: Any) -> ir.Value:
     access = Access.unpack(operands, op.params)
     value = memref.load(access.ref.memref, _box(context, op, access)[0])
     return context.narrow(value, (), op.result.dtype) if op.dtype == np.bool_ else value
 
 
 @emits("store", cell=None, guard=when(_is_scalar_access))
-def store_scalar(context: Emitter, op: Op, *operands: Any) -> None:
+def store_scalar(context: Emitter, op: AccessOp, *operands: Any) -> None:
     access = Access.unpack(operands, op.params)
     [value], dtype = access.values, op.operands[0].dtype
     value = context.widen(value, (), dtype) if dtype == np.bool_ else value
     memref.store(value, access.ref.memref, _box(context, op, access)[0])
 
 
-def _is_vector_access(op: Op, target: Any) -> str | None:
-    access = Access.of(op)
+def _is_vector_access(op: AccessOp, target: Any) -> str | None:
+    access = op.access
     ref, dims = access.ref, access.index.dims
     if ref.space not in VMEM_SPACES or access.index.has_arrays:
         return ""
     is_words = bits(ref.dtype) == 32
     has_lanes = is_words or (dims and isinstance(dims[-1], Range))
-    takes_mask = access.mask is None or (op.name == "store" and is_words and access.index.shape)
+    takes_mask = access.mask is None or (
+        isinstance(op, StoreOp) and is_words and access.index.shape
+    )
     return (
         None
         if (has_lanes or not dims) and takes_mask and not awkward_axes(access, target.info)
@@ -121,7 +125,7 @@ def _is_vector_access(op: Op, target: Any) -> str | None:
 
 
 @emits("load", cell=None, guard=_is_vector_access)
-def load_vector(context: Emitter, op: Op, *operands: Any) -> ir.Value:
+def load_vector(context: Emitter, op: AccessOp, *operands: Any) -> ir.Value:
     access = Access.unpack(operands, op.params)
     indices, sizes, strides = _box(context, op, access)
     type_ = context.type(sizes, carrier(op.result.dtype))
@@ -138,8 +142,8 @@ def load_vector(context: Emitter, op: Op, *operands: Any) -> ir.Value:
 
 
 @emits("store", cell=None, guard=_is_vector_access)
-def store_vector(context: Emitter, op: Op, *operands: Any) -> None:
-    access, stored = Access.unpack(operands, op.params), Access.of(op).values[0]
+def store_vector(context: Emitter, op: AccessOp, *operands: Any) -> None:
+    access, stored = Access.unpack(operands, op.params), op.access.values[0]
     indices, sizes, strides = _box(context, op, access)
     [value], mask, shape, dtype = access.values, access.mask, stored.shape, stored.dtype
     if not shape:
@@ -188,8 +192,8 @@ def whole_memref(context: Emitter, ref: Ref, like: Any) -> ir.Value:
     return _sliced(context, like.type, ref.memref, [context.constant(0)] * len(dims), dims)
 
 
-def _is_box(op: Op) -> bool:
-    dims = Access.of(op).index.dims
+def _is_box(op: AccessOp) -> bool:
+    dims = op.access.index.dims
     return all(isinstance(dim, Point) or getattr(dim, "stride", 0) == 1 for dim in dims)
 
 
@@ -198,11 +202,11 @@ def _is_box(op: Op) -> bool:
     cell=None,
     guard=when(_is_box, "a DMA or a reshaped view cannot have a step or an index array"),
 )
-def view(context: Emitter, op: Op, *operands: Any) -> Ref:
+def view(context: Emitter, op: AccessOp, *operands: Any) -> Ref:
     access, result = Access.unpack(operands, op.params), op.result.type
     assert isinstance(result, RefType)
     dims = access.ref.spread(access.index.dims, Point(0))
-    for known, axis in zip(Access.of(op).index.dims, _visible_axes(access.ref, len(dims))):
+    for known, axis in zip(op.access.index.dims, _visible_axes(access.ref, len(dims))):
         if isinstance(known, Range) and not isinstance(known.size, int):
             size = tpu.assume_multiple(dims[axis].size, known_multiple(known.size))
             dims[axis] = Range(dims[axis].start, size)

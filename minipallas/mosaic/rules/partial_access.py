@@ -20,7 +20,7 @@ from ...lowering.expansions.movement import between, extend, resized, within
 from ...lowering.expansions.numerics import Array
 from ...lowering.importer import access_op
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import Op
+from ...lowering.ir import AccessOp
 from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
 from ...lowering.table import TABLE, expand, reject
 from ..capabilities import bits
@@ -43,7 +43,7 @@ def _store(ref: Any, dims: Sequence[Dim], value: Array, mask: Any = None) -> Non
 
 
 def _has(condition: Any) -> Any:
-    return when(lambda op: condition(Access.of(op)))
+    return when(lambda op: condition(op.access))
 
 
 @expands("store", guard=_has(lambda access: 0 in access.index.shape))
@@ -123,8 +123,8 @@ def store_this_or_old(*operands: Any, **params: Any) -> None:
     _store(access.ref, dims, lax.select(access.mask, access.values[0], _load(access.ref, dims)))
 
 
-def _too_many_scalars(op: Op, target: Any) -> errors.MinipallasError:
-    access = Access.of(op)
+def _too_many_scalars(op: AccessOp, target: Any) -> errors.MinipallasError:
+    access = op.access
     return errors.MemorySpaceError(
         target=target.label,
         access=f"{op.name} an array of shape {access.index.shape} in",
@@ -193,8 +193,8 @@ def _scatter_into_box(method: str, spares: bool, *operands: Any, **params: Any) 
     _store(access.ref, box, getattr(old.at[index], method)(access.values[0], **options), mask)
 
 
-def _is_scatter(spares: bool, op: Op, target: Any) -> str | None:
-    access = Access.of(op)
+def _is_scatter(spares: bool, op: AccessOp, target: Any) -> str | None:
+    access = op.access
     return None if access.index.has_arrays and spares == target.may_be_filling(access.ref) else ""
 
 
@@ -291,8 +291,8 @@ def _access_covering_box(axis: int, *operands: Any, **params: Any) -> Array | No
     return None
 
 
-def _is_awkward(axis: int, op: Op, target: Any) -> str | None:
-    access = Access.of(op)
+def _is_awkward(axis: int, op: AccessOp, target: Any) -> str | None:
+    access = op.access
     return None if access.ref.ndim + axis in awkward_axes(access, target.info) else ""
 
 

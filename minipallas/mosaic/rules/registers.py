@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...lowering.ir import Trait, Value
+from ...lowering.ir import LoadOp, ReductionOp, Trait, Value
 from ..capabilities import bits
 
 _DEEPEST = 6
@@ -13,9 +13,9 @@ _DEEPEST = 6
 def is_replicated(value: Value, depth: int = _DEEPEST) -> bool:
     """Whether one sublane or one lane of each register may stand for all of them."""
     op = value.producer
-    if op is None or op.name == "load" or op.regions or depth == 0:
+    if op is None or isinstance(op, LoadOp) or op.regions or depth == 0:
         return False
-    if op.has(Trait.SPREADS) or op.has(Trait.REDUCTION):
+    if op.has(Trait.SPREADS) or isinstance(op, ReductionOp):
         return True
     return all(not x.ndim or is_replicated(x, depth - 1) for x in op.operands)
 

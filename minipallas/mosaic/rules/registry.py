@@ -15,7 +15,7 @@ def has_empty_array(op: Op) -> bool:
     return any(0 in value.shape and not value.is_ref for value in (*op.operands, *op.results))
 
 
-def when(condition: Callable[[Op], Any], reason: str = "") -> Guard:
+def when(condition: Callable[[Any], Any], reason: str = "") -> Guard:
     """A guard that admits the ops for which `condition` holds."""
     return lambda op, target: None if condition(op) else reason
 

@@ -12,7 +12,7 @@ from ...core import errors
 from ...lowering.expansions.numerics import Array, unsigned_dtype
 from ...lowering.importer import access_op, ir_op
 from ...lowering.importer.walker import type_of
-from ...lowering.ir import Op, RefType
+from ...lowering.ir import AccessOp, Op, RefType
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.table import TABLE, reject
 from ..capabilities import bits
@@ -23,8 +23,8 @@ from .addressing import VMEM_SPACES, awkward_axes
 from .registry import BACKEND, expands
 
 
-def _is_masked_scalar(op: Op, target: Any) -> str | None:
-    access = Access.of(op)
+def _is_masked_scalar(op: AccessOp, target: Any) -> str | None:
+    access = op.access
     is_one = access.mask is not None and not access.index.shape and not access.index.has_arrays
     return None if is_one and target.may_be_filling(access.ref) else ""
 
@@ -48,9 +48,9 @@ def _is_masked_and_packed(access: Access, target: Any) -> bool:
     )
 
 
-def _has_whole_words(op: Op, target: Any) -> str | None:
+def _has_whole_words(op: AccessOp, target: Any) -> str | None:
     ref = op.operands[0]
-    if not _is_masked_and_packed(Access.of(op), target):
+    if not _is_masked_and_packed(op.access, target):
         return ""
     return None if ref.ndim > 1 and ref.shape[-2] * bits(ref.dtype) % 32 == 0 else ""
 
@@ -83,8 +83,8 @@ def store_masked_words(*operands: Any, **params: Any) -> None:
     access_op("store", Access(view, index, (words,), changes))
 
 
-def _may_undo_a_copy(op: Op, target: Any) -> str | None:
-    access = Access.of(op)
+def _may_undo_a_copy(op: AccessOp, target: Any) -> str | None:
+    access = op.access
     is_partial = target.in_flight.get(buffer_key(access.ref))
     return None if is_partial and _is_masked_and_packed(access, target) else ""
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from ...core import errors
 from ...core.memory import dma_semaphore
-from ...lowering.ir import Op, RefType, Value
-from ...lowering.ir.indexing import Access
+from ...lowering.ir import Op, RefIndexOp, RefType, Value
 from ...lowering.table import TABLE, reject
 from ..bindings import ir, tpu
 from ..capabilities import bits
@@ -36,9 +35,9 @@ def _is_remote(op: Op) -> bool:
 
 def _misaligned_slice(view: Value, target: Any) -> str | None:
     """What is certainly wrong with one end of a DMA. libtpu has further rules of its own."""
-    if view.producer is None or view.producer.name != "ref_index":
+    if view.producer is None or not isinstance(view.producer, RefIndexOp):
         return None
-    access, width = Access.of(view.producer), bits(view.dtype)
+    access, width = view.producer.access, bits(view.dtype)
     rules = [
         # From v6 on, some copies may start and end within a row of a tile.
         ("last", LANES, True) if target.info.generation < 6 else ("last", 32 // width, False),

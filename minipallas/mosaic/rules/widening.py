@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...lowering.ir import Op, Trait, names_with
+from ...lowering.ir import AccessOp, HintOp, Op, Trait, ViewOp, names_with
 from ...lowering.table import ANY_OP, TABLE, native, widen
 from .registry import BACKEND, when
 
@@ -13,9 +13,7 @@ _COMPOSITE = frozenset(
     """pad split stack unstack tile gather square integer_pow clamp sort top_k approx_top_k
     reduce_and reduce_or reduce_xor argmax argmin logistic""".split()
 )
-_NEVER_WIDENED = _COMPOSITE.union(
-    names_with(Trait.FORMAT_BOUND, Trait.HINT, Trait.ACCESS, Trait.VIEW)
-)
+_NEVER_WIDENED = _COMPOSITE.union(names_with(Trait.FORMAT_BOUND, HintOp, AccessOp, ViewOp))
 
 
 def _computes(op: Op) -> bool:

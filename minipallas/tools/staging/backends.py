@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...lowering.ir import Trait, names_with
-from ...lowering.ir.ops import DEFINITIONS
+from ...lowering.ir import DEFINITIONS, Trait, names_with
 from ...lowering.table import Expand
 from .files import SourceFile
 from .layout import lay_out

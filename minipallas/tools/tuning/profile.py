@@ -12,8 +12,8 @@ from ...core.location import Location, kernel_name
 from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.analysis.counts import Counts
 from ...lowering.cost import work_of
-from ...lowering.ir import Kernel, Op, Trait, Value
-from ...lowering.ir.indexing import Access, Range
+from ...lowering.ir import AccessOp, DmaStartOp, DotOp, Kernel, Op, RefIndexOp, Trait, Value
+from ...lowering.ir.indexing import Range
 from ...lowering.passes.block_checks import is_read_in
 from ...lowering.pipeline import Pipeline
 from ...lowering.target import Target
@@ -123,7 +123,7 @@ class _Meter:
 
     def _add(self, op: Op, runs: float) -> None:
         work, rates = work_of(op), self._rates
-        is_dot = op.name == "dot_general"
+        is_dot = isinstance(op, DotOp)
         size = op.result.size if op.has(Trait.ELEMENTWISE) and op.result.ndim else 0
         ops = max(work.flops + work.transcendentals * _TRANSCENDENTAL_OPS, size)
         if not ops:
@@ -160,30 +160,30 @@ def _bytes_of_blocks(kernel: Kernel, counts: Counts) -> float:
             ways = 2 if buffer.role == "output" and is_read_in(buffer) else 1
             total += ways * counts.elements_moved(buffer) * _element_bytes(buffer.ref)
     for op in kernel.body.walk():
-        if op.name == "dma_start":
+        if isinstance(op, DmaStartOp):
             for end in (end for end in op.operands[:2] if end.space in _FAR_SPACES):
                 total += counts.runs(op, *_sizes(end)) * _element_bytes(end)
-        elif op.has(Trait.ACCESS) and op.operands[0].space in _FAR_SPACES:
+        elif isinstance(op, AccessOp) and op.operands[0].space in _FAR_SPACES:
             total += counts.runs(op) * _access_bytes(op)
     return total
 
 
 def _sizes(view: Value) -> list[Value | int]:
-    sliced = next((op for op in view.views if op.name == "ref_index"), None)
+    sliced = next((op for op in view.views if isinstance(op, RefIndexOp)), None)
     if None not in view.shape or sliced is None:
         return list(view.shape)
-    return [dim.size for dim in Access.of(sliced).index.dims if isinstance(dim, Range)]
+    return [dim.size for dim in sliced.access.index.dims if isinstance(dim, Range)]
 
 
 def _access_bytes(op: Op) -> float:
-    ways = len(op.definition.reads) + len(op.definition.writes)
+    ways = len(op.reads) + len(op.writes)
     return ways * math.prod(op.params["index"].shape) * _element_bytes(op.operands[0])
 
 
 def _bytes_accessed(kernel: Kernel, counts: Counts) -> float:
     """A GPU's ordered axes have become loops, but are still in the grid."""
     repeats = math.prod(counts.sizes[axis] for axis in kernel.ordered_axes) or 1
-    accesses = (op for op in kernel.body.walk() if op.has(Trait.ACCESS))
+    accesses = (op for op in kernel.body.walk() if isinstance(op, AccessOp))
     return sum(counts.runs(op) * _access_bytes(op) for op in accesses) / repeats
 
 

@@ -15,7 +15,7 @@ from ...lowering.analysis.forms import Forms
 from ...lowering.analysis.linear import Lane
 from ...lowering.importer import Importer
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import Op, RefType, Value
+from ...lowering.ir import AccessOp, RefBitcastOp, RefType, Value
 from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
 from ...lowering.rewriter import Rewriter
 from ..export import BY_DMA
@@ -29,7 +29,7 @@ _MOST_AT_ONCE, _TILE_ROWS = 1 << 14, 8
 def rebased(builder: Rewriter, view: Value, root: Value) -> Value:
     """The same view of `root`, with the indices that `builder` has for it now."""
     for op in reversed(view.views):
-        dtype = op.result.dtype if op.name == "ref_bitcast" else root.dtype
+        dtype = op.result.dtype if isinstance(op, RefBitcastOp) else root.dtype
         type_ = RefType(op.result.shape, dtype, root.space)
         (root,) = builder.add(op.name, [root, *builder.lookup(op.operands[1:])], [type_], op.params)
     return root
@@ -78,10 +78,10 @@ def may_repeat(forms: Forms, index: Index) -> bool:
 class Place:
     """The elements that `op` accesses, in the memory `root`."""
 
-    def __init__(self, builder: Rewriter, forms: Forms, op: Op, root: Value) -> None:
+    def __init__(self, builder: Rewriter, forms: Forms, op: AccessOp, root: Value) -> None:
         self._builder, self._op = builder, op
         self._notes: Mapping[str, Any] = {BY_DMA: True} if BY_DMA in op.params else {}
-        self._repeats = may_repeat(forms, Access.of(op).index)
+        self._repeats = may_repeat(forms, op.access.index)
         view = rebased(builder, op.operands[0], root)
         access = Access.unpack([view, *builder.lookup(op.operands[1:])], op.params)
         self._access = access.replace(values=(), other=None)

@@ -25,7 +25,18 @@ from ...lowering.analysis.integers import DYNAMIC_SIZE_FACTS
 from ...lowering.analysis.linear import Axis
 from ...lowering.analysis.overlap import step_distances
 from ...lowering.importer.kernel import whole_buffer
-from ...lowering.ir import Buffer, Kernel, Op, RefType, Region, Trait, Value
+from ...lowering.ir import (
+    AccessOp,
+    Buffer,
+    Kernel,
+    NumProgramsOp,
+    Op,
+    ProgramIdOp,
+    RefType,
+    Region,
+    StoreOp,
+    Value,
+)
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.passes.simplification import simplify
 from ...lowering.rewriter import Rewriter, drop_dead_code
@@ -203,11 +214,11 @@ class _Assembler(Rewriter):
             self._point[axis] = self.apply(place, phase, own[axis], self._size(axis))
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "program_id":
+        if isinstance(op, ProgramIdOp):
             return [self._point[op.params["axis"]]]
-        if op.name == "num_programs":
+        if isinstance(op, NumProgramsOp):
             return [self._size(op.params["axis"])]
-        if op.has(Trait.ACCESS) and op.operands[0] in self._rows:
+        if isinstance(op, AccessOp) and op.operands[0] in self._rows:
             access, tape = Access.unpack(operands, op.params), op.operands[0]
             number = self.constant(0, np.int32)
             for axis, length in self._lengths.items():
@@ -280,7 +291,7 @@ class _Assembler(Rewriter):
     def _is_overwritten(self, slot: Slot) -> bool:
         """Whether each step stores all of the block, and nothing adds to it."""
         uses = [op for op in self._step.back.walk() if memory_used(op) is slot.buffer.ref]
-        return len(uses) == 1 and uses[0].name == "store" and uses[0] in self._step.back.ops
+        return len(uses) == 1 and isinstance(uses[0], StoreOp) and uses[0] in self._step.back.ops
 
     def _clear_at_first(self, ref: Value, axes: Sequence[int]) -> None:
         """At the first step that the backward kernel takes along these axes."""
@@ -323,7 +334,7 @@ def _is_written(footprints: Footprints, buffer: Buffer) -> bool:
 
 
 def _is_whole(read: Any) -> bool:
-    access = Access.of(read.op)
+    access = read.op.access
     return access.ref is read.ref and access.mask is None and access.index.is_whole(read.ref.shape)
 
 

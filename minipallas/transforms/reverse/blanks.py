@@ -17,7 +17,7 @@ from ...core.specs import Element
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.integers import stays_inside
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import ArrayType, Buffer, Kernel, Op, Value
+from ...lowering.ir import AccessOp, ArrayType, Buffer, Kernel, LoadOp, Op, RefPadOp, Value
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.rewriter import Rewriter
 from ..export import BY_DMA
@@ -41,10 +41,10 @@ def fill_blanks(kernel: Kernel) -> Filled:
     paddings = {n: x for n, each in enumerate(kernel.buffers) if (x := _padding(footprints, each))}
     ops = list(kernel.body.walk())
     sources = [footprints.memory[kernel.buffers[position].ref] for position in paddings]
-    sources += (op.result for op in ops if op.name == "load" and _has_blanks(op))
+    sources += (op.result for op in ops if isinstance(op, LoadOp) and _has_blanks(op))
     # In a backward kernel, the padding has become a part of the arrays.
     if any(is_custom(op, "drop_blanks") for op in ops):
-        sources += (op.result for op in ops if op.name == "load")
+        sources += (op.result for op in ops if isinstance(op, LoadOp))
     filled = _Filler(kernel, Flow(footprints).reached_from(sources)).run()
     buffers = (
         _padded(x, paddings[n]) if n in paddings else x for n, x in enumerate(filled.buffers)
@@ -81,15 +81,15 @@ def _padded(buffer: Buffer, padding: Padding) -> Buffer:
     return dataclasses.replace(buffer, array=ArrayType(shape, buffer.array.dtype), block=block)
 
 
-def _strays(load: Op) -> list[int]:
+def _strays(load: AccessOp) -> list[int]:
     """The dimensions in which it may leave its ref. A DMA never may."""
-    access = Access.of(load)
+    access = load.access
     dims = enumerate(zip(access.index.dims, access.ref.shape))
     return [] if BY_DMA in load.params else [n for n, each in dims if not stays_inside(*each)]
 
 
-def _has_blanks(load: Op) -> bool:
-    is_padded = any(view.name == "ref_pad" for view in load.operands[0].views)
+def _has_blanks(load: AccessOp) -> bool:
+    is_padded = any(isinstance(view, RefPadOp) for view in load.operands[0].views)
     return is_padded or bool(_strays(load)) or load.params["masked"] > load.params["has_other"]
 
 
@@ -102,7 +102,7 @@ class _Filler(Rewriter):
         return buffer
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name != "load" or op.result not in self._reached:
+        if not isinstance(op, LoadOp) or op.result not in self._reached:
             return self.copy(op, operands)
         access = self._inside(Access.unpack(operands, op.params), _strays(op))
         if access.mask is not None and access.other is None:

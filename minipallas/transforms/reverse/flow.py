@@ -12,8 +12,7 @@ from ...core.derivatives import has_tangent
 from ...lowering.analysis.coverage import is_written_first
 from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import resting_axes
-from ...lowering.ir import Op, Trait, Value
-from ...lowering.ir.indexing import Access
+from ...lowering.ir import AccessOp, AllocOp, ConstantOp, LoopOp, Op, Value, ViewOp
 from .custom import is_custom
 
 # A note on a load: some elements that it gives may stand for undefined ones, or come of such.
@@ -49,7 +48,7 @@ class Flow:
         """The refs that may be read where nothing has written. The backward pass clears them."""
         kernel = self._footprints.kernel
         refs = [x.ref for x in kernel.with_role("output", "scratch") if x.alias is None]
-        refs += (op.result for op in kernel.body.walk() if op.name == "alloc")
+        refs += (op.result for op in kernel.body.walk() if isinstance(op, AllocOp))
         return set(filter(self._may_be_unset, refs))
 
     @functools.cached_property
@@ -68,23 +67,23 @@ class Flow:
         )
 
     def _moves(self, op: Op) -> Iterator[tuple[Value, Value]]:
-        if op.has(Trait.ACCESS):
-            access, memory = Access.of(op), self.memory(op.operands[0])
+        if isinstance(op, AccessOp):
+            access, memory = op.access, self.memory(op.operands[0])
             yield from ((value, memory) for value in access.values)
             yield from ((x, y) for x in (memory, access.other) if x for y in op.results)
         elif op.regions:
-            ends = [op.regions[-1].results, op.data] if op.has(Trait.LOOP) else []
+            ends = [op.regions[-1].results, op.data] if isinstance(op, LoopOp) else []
             for region in op.regions:
                 carried = region.args[len(region.args) - len(op.results) :]
                 yield from (edge for end in ends for edge in zip(end, carried))
             for end in ends or [region.results for region in op.regions]:
                 yield from zip(end, op.results)
-        elif not op.has(Trait.VIEW):
+        elif not isinstance(op, ViewOp):
             yield from ((operand, result) for operand in op.operands for result in op.results)
 
 
 def _gives_blanks(op: Op) -> bool:
-    if op.name == "constant":  # As `pl.empty` gives.
+    if isinstance(op, ConstantOp):  # As `pl.empty` gives.
         return has_tangent(op.result) and bool(np.isnan(op.params["value"]).any())
     return FINDS_BLANKS in op.params
 

@@ -19,7 +19,7 @@ from jax import lax
 from ...core import compat
 from ...core.derivatives import has_tangent
 from ...lowering.importer.walker import Importer, imports, trace
-from ...lowering.ir import Kernel, Op, Region, Value
+from ...lowering.ir import DotOp, Kernel, Op, Region, Value
 from ...lowering.rewriter import Rewriter
 from ..export import evaluate
 from .custom import RuleKeeper
@@ -96,7 +96,7 @@ class _Guard(Rewriter, RuleKeeper):
         if any(linear) or op.regions:
             made = (*op.results, *(arg for region in op.regions for arg in region.args))
             self._linear.update(filter(has_tangent, made))
-        if op.name == "dot_general":
+        if isinstance(op, DotOp):
             sides = list(zip(*op.params["dimension_numbers"]))
             for side in (side for side in (0, 1) if linear[1 - side] and not linear[side]):
                 axes = {"own": _tuples(sides[side]), "other": _tuples(sides[1 - side])}

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from ...core.derivatives import has_tangent
 from ...lowering.analysis.footprints import Footprints
-from ...lowering.ir import Op, Trait, Value
-from ...lowering.ir.indexing import all_written, views_read, views_written
+from ...lowering.ir import AccessOp, Op, SortOp, Trait, Value, ViewOp
 from .custom import custom_of
 from .flow import Flow, reached
 
@@ -29,13 +28,13 @@ def first_jump(
 
 
 def _jumps(flow: Flow, op: Op, varying: set[Value]) -> bool:
-    if op.has(Trait.ACCESS):
+    if isinstance(op, AccessOp):
         view = op.operands[0]
         is_bitcast = any(x.result.dtype != view.root.dtype for x in view.views)
         return is_bitcast and not varying.isdisjoint([flow.memory(view), *op.operands[1:]])
-    if op.regions or op.has(Trait.VIEW) or varying.isdisjoint(op.operands):
+    if op.regions or isinstance(op, ViewOp) or varying.isdisjoint(op.operands):
         return False
-    if op.name == "sort":
+    if isinstance(op, SortOp):
         return not varying.isdisjoint(op.operands[: op.params["num_keys"]])
     is_discrete = not all(map(has_tangent, op.results))
     has_own_rule = custom_of(op) is not None  # That need not be the function's true derivative.
@@ -44,12 +43,12 @@ def _jumps(flow: Flow, op: Op, varying: set[Value]) -> bool:
 
 def _influences(flow: Flow, op: Op) -> Iterator[tuple[Value, Value]]:
     """All that it takes may change all that it gives, if only as a condition, mask or index."""
-    causes = [*op.operands, *map(flow.memory, views_read(op))]
+    causes = [*op.operands, *map(flow.memory, op.reads)]
     causes += (result for region in op.regions for result in region.results)
     return itertools.product(causes, _effects(flow, op))
 
 
 def _effects(flow: Flow, op: Op) -> list[Value]:
-    written = [*views_written(op), *(x for region in op.regions for x in all_written(region))]
+    written = [*op.writes, *(x for region in op.regions for x in region.refs_written())]
     args = [arg for region in op.regions for arg in region.args]
     return [*op.results, *args, *map(flow.memory, written)]

@@ -17,9 +17,25 @@ from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.overlap import may_come_after, may_follow
 from ...lowering.importer import import_kernel
-from ...lowering.ir import Buffer, Kernel, Op, Region, Trait, Value
-from ...lowering.ir.definition import FOREIGN
-from ...lowering.ir.indexing import Access, Index, all_read, all_written, views_written
+from ...lowering.ir import (
+    AccessOp,
+    AtomicOp,
+    Buffer,
+    DmaStartOp,
+    ForeignOp,
+    Kernel,
+    LoadOp,
+    Op,
+    Region,
+    ScopeOp,
+    SemaphoreReadOp,
+    StoreOp,
+    SwapOp,
+    SyncOp,
+    Value,
+)
+from ...lowering.ir.indexing import Access
+from ...lowering.ir.ops.memory import all_of
 from ...lowering.passes.local_dma import lower_local_dma
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import snapshot_stale_inputs
@@ -41,7 +57,7 @@ def prepare(launch: Launch) -> Filled:
     importer.kernel_name = launch.name
     kernel = drop_dead_code(simplify(drop_dead_code(import_kernel(launch, importer))))
     kernel = _Normaliser(kernel).run()
-    if any(op.name == "dma_start" for op in kernel.body.walk()):
+    if any(isinstance(op, DmaStartOp) for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
     kernel, paddings = fill_blanks(kernel)
     kernel = snapshot_stale_inputs(_with_own_copies(_with_steady_tables(kernel)))
@@ -50,8 +66,8 @@ def prepare(launch: Launch) -> Filled:
 
 def _with_steady_tables(kernel: Kernel) -> Kernel:
     """A prefetched operand that the kernel uses as its own state becomes a plain input."""
-    written = all_written(kernel.body)
-    read_by_maps = set[Value]().union(*(all_read(x.index_map) for x in kernel.buffers))
+    written = kernel.body.refs_written()
+    read_by_maps = set[Value]().union(*(x.index_map.refs_read() for x in kernel.buffers))
     for position in range(len(kernel.with_role("prefetch"))):
         table = kernel.buffers[position]
         is_aliased = any(source is table for source, _ in kernel.aliases)
@@ -82,27 +98,27 @@ class _Normaliser(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.params.get("has_device") or op.params.get("has_core"):
             raise refusal(self.kernel.name, f"its {op.name} is for another core", op.location)
-        if op.definition is FOREIGN and any(x.is_ref for x in operands):
+        if isinstance(op, ForeignOp) and any(x.is_ref for x in operands):
             raise refusal(self.kernel.name, f"it gives a ref to {op.name}", op.location)
-        if op.name == "scope":
+        if isinstance(op, ScopeOp):
             self.rewrite_ops(op.regions[0].ops)
             return self.lookup(op.regions[0].results)
-        if op.name == "dma_start" and None in (*operands[0].shape, *operands[1].shape):
+        if isinstance(op, DmaStartOp) and None in (*operands[0].shape, *operands[1].shape):
             return self.copy(op, operands)
-        if op.name == "dma_start":
+        if isinstance(op, DmaStartOp):
             self._copy_now(operands[0], operands[1], op.params["add"])
             return ()
-        if op.name == "semaphore_read":
+        if isinstance(op, SemaphoreReadOp):
             raise refusal(self.kernel.name, "it reads a semaphore", op.location)
-        if op.has(Trait.SYNC) and not op.results:
+        if isinstance(op, SyncOp) and not op.results:
             return ()
-        if op.name == "swap":
+        if isinstance(op, SwapOp):
             access = Access.unpack(operands, op.params)
             other = None if access.mask is None else access.values[0]
             old = self.load(access.replace(values=(), other=other))
             self.store(access, access.values[0])
             return [old]
-        if op.name == "load" and op in self._outermost and operands[0] in self._constant:
+        if isinstance(op, LoadOp) and op in self._outermost and operands[0] in self._constant:
             # Two loads of one block are one, so that it has one cotangent to store.
             access = Access.unpack(operands, op.params)
             if access not in self._loaded:
@@ -122,10 +138,8 @@ class _Normaliser(Rewriter):
 
 def _all_of(view: Value) -> tuple[Access, dict[str, bool]]:
     """An access to one end of a DMA, with its notes."""
-    is_slice = view.producer is not None and view.producer.name == "ref_index"
-    access = Access.of(view.producer) if view.producer and is_slice else None
     notes = {BY_DMA: True} if view.space in ("any", "hbm", "host") else {}
-    return access or Access(view, Index.whole(view.shape)), notes
+    return all_of(view), notes
 
 
 def _with_own_copies(kernel: Kernel) -> Kernel:
@@ -169,16 +183,16 @@ class _Sums(Rewriter):
             self._find_terms(region)
 
     def _find_terms(self, region: Region) -> None:
-        fresh: dict[Value, Op] = {}  # The loads whose memory has not been written since.
+        fresh: dict[Value, LoadOp] = {}  # The loads whose memory has not been written since.
         for op in region.ops:
-            if op.name == "load":
+            if isinstance(op, LoadOp):
                 fresh[op.result] = op
-            elif op.name == "store" and (total := Access.of(op).values[0].producer):
+            elif isinstance(op, StoreOp) and (total := op.access.values[0].producer):
                 terms = total.operands if total.name == "add" else ()
                 for old, term in zip(terms, terms[::-1]):
                     if old in fresh and _is_same_place(fresh[old], op):
                         self._terms[op] = term
-            written = {view.root for view in views_written(op)}.union(*map(all_written, op.regions))
+            written = {view.root for view in op.writes}.union(*map(Region.refs_written, op.regions))
             if stale := {self._memory.get(ref, ref) for ref in written}:
                 fresh = {x: load for x, load in fresh.items() if self._read_by(load) not in stale}
 
@@ -186,7 +200,7 @@ class _Sums(Rewriter):
         return self._memory.get(load.operands[0].root, load.operands[0].root)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        is_atomic_sum = op.name == "atomic" and op.params["kind"] == "add"
+        is_atomic_sum = isinstance(op, AtomicOp) and op.params["kind"] == "add"
         if op not in self._terms and not (is_atomic_sum and not self._uses[op.result]):
             return self.copy(op, operands)
         access = Access.unpack(operands, op.params)
@@ -197,8 +211,8 @@ class _Sums(Rewriter):
         return ()
 
 
-def _is_same_place(load: Op, store: Op) -> bool:
-    old, new = Access.of(load), Access.of(store)
+def _is_same_place(load: AccessOp, store: AccessOp) -> bool:
+    old, new = load.access, store.access
     is_plain = old.mask is None and new.mask is None and not new.index.has_arrays
     return is_plain and old.ref is new.ref and old.index == new.index
 

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...lowering.builder import has_effect
-from ...lowering.ir import Op, Region, Trait, Value
+from ...lowering.ir import LoadOp, LoopOp, Op, Region, StoreOp, Value, WhileOp
 from .sweeps import memory_used
 
 
@@ -46,13 +46,13 @@ class _Liveness:
             for result in op.results:
                 needs[result].append(op)
             if (memory := memory_used(op)) is not None:
-                if op.name != "store":
+                if not isinstance(op, StoreOp):
                     needs[op].append(self.memory(memory))
-                if op.name != "load":
+                if not isinstance(op, LoadOp):
                     needs[self.memory(memory)].append(op)
             for inner in op.regions:
                 self._note(inner, op)
-            if op.has(Trait.LOOP):
+            if isinstance(op, LoopOp):
                 self._note_loop(op)
             else:
                 for result, *cases in zip(op.results, *(inner.results for inner in op.regions)):
@@ -60,7 +60,7 @@ class _Liveness:
 
     def _note_loop(self, loop: Op) -> None:
         """A carry is kept or removed as a whole, and its result stands for it."""
-        if loop.name == "while":
+        if isinstance(loop, WhileOp):
             self._needs[loop] += loop.regions[0].results
         for result, *ends in zip(loop.results, loop.data, loop.regions[-1].results):
             self._needs[result] += ends
@@ -80,12 +80,12 @@ class _Liveness:
         for op in (op for op in region.ops if op.regions):
             kept = [result in self._live for result in op.results]
             op.results = _ending_in(op.results, kept)
-            if op.has(Trait.LOOP):
+            if isinstance(op, LoopOp):
                 op.operands = _ending_in(op.operands, kept)
             for inner in op.regions:
-                if op.has(Trait.LOOP):
+                if isinstance(op, LoopOp):
                     inner.args = _ending_in(inner.args, kept)
-                if op.name != "while" or inner is op.regions[-1]:
+                if not isinstance(op, WhileOp) or inner is op.regions[-1]:
                     inner.results = _ending_in(inner.results, kept)
                 self.remove_the_rest(inner)
             op.effectful = has_effect(op)

@@ -11,7 +11,7 @@ from jax import lax
 
 from ...core.grid import GridAxis, tracing_grid
 from ...lowering.importer.walker import Traced, trace
-from ...lowering.ir import Op, Type
+from ...lowering.ir import Op, TileOp, Type
 from ..export import evaluate
 from .custom import custom_of
 
@@ -29,7 +29,7 @@ class _Meaning:
     """An op, which equals any other that is known to compute the same."""
 
     def __init__(self, op: Op) -> None:
-        self.op = Op(op.name, (), (), op.params, primitive=op.primitive)
+        self.op = Op.make(op.name, (), (), op.params, primitive=op.primitive)
         self._key: Hashable = op.primitive, tuple(op.params.items())
         try:
             hash(self._key)
@@ -50,7 +50,7 @@ def _traced(
     op, count = meaning.op, len(types) - len(seeded)
     custom = custom_of(op)
     function: Callable[..., list[Any]] = custom.apply if custom else lambda *xs: evaluate(op, xs)
-    if op.name == "tile" and all(op.params["reps"]):
+    if isinstance(op, TileOp) and all(op.params["reps"]):
         function = functools.partial(_tile, **op.params)
 
     def pull(*arrays: Any) -> Any:

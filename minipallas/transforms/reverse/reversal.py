@@ -15,8 +15,21 @@ from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.failures import failure_summary
 from ...lowering.importer.control import counted_loop
-from ...lowering.ir import Op, RefType, Region, Trait, Value
-from ...lowering.ir.indexing import Access
+from ...lowering.ir import (
+    AccessOp,
+    AddUpdateOp,
+    AllocOp,
+    CondOp,
+    LoadOp,
+    Op,
+    RefBitcastOp,
+    RefPadOp,
+    RefType,
+    Region,
+    Trait,
+    Value,
+    WhileOp,
+)
 from .adjoints import Place, fill_with_zeros
 from .custom import custom_of
 from .flow import Flow
@@ -77,7 +90,7 @@ class Reverser(Sweeper):
         """Takes `cotangents` from those of the region's results to those of what it is given."""
         self.sweep(region)
         for op in region.ops:
-            if op.name == "alloc" and op.result in self._active:
+            if isinstance(op, AllocOp) and op.result in self._active:
                 self.location = op.location
                 (ref,) = self.add("alloc", (), [adjoint_type(op.result)])
                 ref.name, self._adjoints[op.result] = f"cotangent of {op.result.name}", Adjoint(ref)
@@ -85,7 +98,7 @@ class Reverser(Sweeper):
         for op in reversed(region.ops):
             given = [cotangents.pop(result, None) for result in op.results]
             self.location = op.location
-            if op.has(Trait.ACCESS):
+            if isinstance(op, AccessOp):
                 self._access(op, given, cotangents)
             elif op.regions and (any(given) or self._writes_active_memory(op)):
                 self._control_flow(op, given, cotangents)
@@ -140,22 +153,22 @@ class Reverser(Sweeper):
 
     def _writes_active_memory(self, op: Op) -> bool:
         inner = (x for region in op.regions for x in region.walk())
-        writes = (x for x in inner if x.has(Trait.ACCESS) and x.name != "load")
+        writes = (x for x in inner if isinstance(x, AccessOp) and not isinstance(x, LoadOp))
         return any(x.operands[0].root in self._adjoints for x in writes)
 
-    def _access(self, op: Op, given: Sequence[Value | None], cotangents: Cotangents) -> None:
-        access = Access.of(op)
-        if op.name == "load" and given[0] and access.other in self._active:
+    def _access(self, op: AccessOp, given: Sequence[Value | None], cotangents: Cotangents) -> None:
+        access = op.access
+        if isinstance(op, LoadOp) and given[0] and access.other in self._active:
             (mask,) = self.lookup([access.mask])
             self._add(cotangents, access.other, self.apply(_where_not, mask, given[0]))
         adjoint = self._adjoints.get(access.ref.root)
-        if adjoint is None or (op.name == "load" and not given[0]):
+        if adjoint is None or (isinstance(op, LoadOp) and not given[0]):
             return
         self._require_derivative(op)
         place = Place(self, self.forms, op, adjoint.ref)
         if given and given[0]:
             (place.add if adjoint.sums else place.write)(given[0])
-        elif op.name == "addupdate":
+        elif isinstance(op, AddUpdateOp):
             self._add(cotangents, access.values[0], place.read())
         else:
             if access.values[0] in self._active:
@@ -174,7 +187,7 @@ class Reverser(Sweeper):
             )
             raise refusal(self.kernel.name, reason, op.location, remedy)
         for view in op.operands[0].views:
-            if view.name in ("ref_bitcast", "ref_pad"):
+            if isinstance(view, RefBitcastOp | RefPadOp):
                 reason = f"a view that is made by {view.name} has no derivative"
                 remedy = f"Load from the ref itself, and change the value. Or: {CUSTOM_VJP}"
                 raise refusal(self.kernel.name, reason, op.location, remedy)
@@ -183,7 +196,7 @@ class Reverser(Sweeper):
 
     def _control_flow(self, op: Op, given: Sequence[Value | None], cotangents: Cotangents) -> None:
         """The cotangents of the values that its regions use go through the op as sums."""
-        if op.name == "while":
+        if isinstance(op, WhileOp):
             raise refusal(
                 self.kernel.name,
                 "it has a while_loop whose number of rounds is not known when it starts",
@@ -193,7 +206,7 @@ class Reverser(Sweeper):
             )
         free = [value for value in _free_values(op) if value in self._active]
         sums = [self._or_zeros(cotangents.get(value), value) for value in free]
-        if op.name == "cond":
+        if isinstance(op, CondOp):
             branches = [self._branch(x, given, dict(zip(free, sums))) for x in op.regions]
             types = [value.type for value in free]
             totals = self.add("cond", self.lookup(op.operands), types, regions=branches)

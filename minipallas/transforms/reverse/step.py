@@ -9,8 +9,7 @@ from typing import Literal
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprint
 from ...lowering.analysis.overlap import may_come_after, may_follow, step_distances
-from ...lowering.ir import ArrayType, Buffer, Kernel, Op, RefType, Trait, Value
-from ...lowering.ir.indexing import Access
+from ...lowering.ir import AccessOp, ArrayType, Buffer, Kernel, Op, RefType, StoreOp, Trait, Value
 from .adjoints import may_repeat
 from .flow import Flow
 from .preparation import MOST_PAIRS, carried_axes
@@ -126,7 +125,7 @@ class Step:
                 "round to round as a carry and not in a ref.",
             )
         for op in (*self.replay.walk(), *self.back.walk()):
-            is_plain = op.has(Trait.ACCESS) or op.regions or op.name.startswith("prng_")
+            is_plain = isinstance(op, AccessOp) or op.regions or op.name.startswith("prng_")
             if op.has(Trait.ATOMIC) or (op.effectful and not is_plain):
                 reason = f"it would have to repeat its {op.name}, which may give another value"
                 raise refusal(self.kernel.name, reason, op.location)
@@ -164,8 +163,8 @@ class Step:
 
     def _touches_once(self, read: Footprint) -> bool:
         """Whether the whole call loads no element twice with this op."""
-        assert read.op is not None
-        access = Access.of(read.op)
+        assert isinstance(read.op, AccessOp)
+        access = read.op.access
         if read.place.loops or may_repeat(self.footprints.forms, access.index):
             return False
         return all(x == (0, 0) for x in step_distances(self.footprints, read, read) or ())
@@ -192,11 +191,11 @@ class Step:
     def _adjoint_changes(self, output: Buffer, starts_varied: bool) -> bool:
         """It does not if no value is read back from the output, or is overwritten there."""
         uses = self.footprints.of(self.footprints.memory[output.ref])
-        ops = {use: use.op for use in uses if use.op is not None}
+        ops = {use: use.op for use in uses if isinstance(use.op, AccessOp)}
         if any(not self._active.isdisjoint(op.results) for op in ops.values()):
             return True
-        writes = [x for x, op in ops.items() if not self._active.isdisjoint(Access.of(op).values)]
-        stores = [use for use, op in ops.items() if op.name == "store"]
+        writes = [x for x, op in ops.items() if not self._active.isdisjoint(op.access.values)]
+        stores = [use for use, op in ops.items() if isinstance(op, StoreOp)]
         if (starts_varied and stores) or len(writes) * len(stores) > MOST_PAIRS:
             return True
         return any(

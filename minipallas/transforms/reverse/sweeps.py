@@ -19,7 +19,18 @@ from jax import lax
 
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.integers import counter_facts
-from ...lowering.ir import Op, RefType, Region, Trait, Value
+from ...lowering.ir import (
+    AccessOp,
+    AddUpdateOp,
+    AllocOp,
+    LoopOp,
+    Op,
+    RefType,
+    Region,
+    Value,
+    ViewOp,
+    WhileOp,
+)
 from ...lowering.ir.indexing import Access
 from ...lowering.rewriter import Rewriter
 from .adjoints import Place, fill_with_zeros, rebased
@@ -34,7 +45,7 @@ def memory_used(op: Op) -> Value | None:
     """The buffer or allocation that `op` reads or writes."""
     if op.name in ("prng_seed", "prng_random_bits"):
         return GENERATOR
-    return op.operands[0].root if op.has(Trait.ACCESS) else None
+    return op.operands[0].root if isinstance(op, AccessOp) else None
 
 
 def seeds_first(region: Region) -> bool:
@@ -80,7 +91,7 @@ class Sweeper(Rewriter, RuleKeeper):
 
     def sweep(self, region: Region) -> None:
         """Appends the sweep of a region whose arguments are mapped."""
-        owned = {op.result for op in region.ops if op.name == "alloc"}
+        owned = {op.result for op in region.ops if isinstance(op, AllocOp)}
         if region is self.kernel.body and seeds_first(region):
             owned.add(GENERATOR)
         self.start_sweep(owned)
@@ -114,21 +125,21 @@ class Sweeper(Rewriter, RuleKeeper):
         tape = Tape.of(value, limits, source)
         self.tapes[tape.ref] = tape
         if not self._is_replay:
-            tape.ref.producer = Op("alloc", (), (tape.ref,), {}, location=source.location)
+            tape.ref.producer = Op.make("alloc", (), (tape.ref,), {}, location=source.location)
             self._ops.append(tape.ref.producer)
         return tape
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         memory = memory_used(op)
-        if op.has(Trait.VIEW):  # Each access makes its own.
+        if isinstance(op, ViewOp):  # Each access makes its own.
             return op.results
-        if op.name == "alloc":
+        if isinstance(op, AllocOp):
             self._real.add(op.result)
             (ref,) = self.copy(op, operands)
             if op.result in self._unset:
                 fill_with_zeros(self, ref)
             return [ref]
-        if op.has(Trait.LOOP):
+        if isinstance(op, LoopOp):
             return self._loop(op, operands)
         if memory is None:
             return self.copy(op, operands)
@@ -146,13 +157,13 @@ class Sweeper(Rewriter, RuleKeeper):
         if memory is GENERATOR:
             return self.copy(op, operands)
         (root,) = self.lookup([memory])
-        if op.name == "addupdate":
+        if isinstance(op, AddUpdateOp):
             Place(self, self.forms, op, root).add(*Access.unpack(operands, op.params).values)
             return ()
         return self.copy(op, [rebased(self, op.operands[0], root), *operands[1:]])
 
     def _loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "while":
+        if isinstance(op, WhileOp):
             self.rounds.append(Round(self.constant(0, np.int32), None))
             results = self.copy(op, operands)
             self.rounds.pop()

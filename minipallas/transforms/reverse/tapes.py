@@ -12,7 +12,7 @@ from jax import lax
 
 from ...lowering.analysis.forms import Forms
 from ...lowering.importer import Importer
-from ...lowering.ir import ArrayType, Op, RefType, Value
+from ...lowering.ir import ArrayType, Op, RefType, Value, WhileOp
 from ...lowering.ir.indexing import Access, Index, Point
 
 # The most that one tape holds for a step of the grid.
@@ -27,7 +27,7 @@ class Round(NamedTuple):
 
 
 def most_rounds(forms: Forms, loop: Op) -> int | None:
-    if loop.name == "while":
+    if isinstance(loop, WhileOp):
         return None
     lower, upper = map(forms.of, loop.operands[:2])
     return max((upper - lower).bounds[1], 1)

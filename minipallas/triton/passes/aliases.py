@@ -12,7 +12,7 @@ from jax import lax
 
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.importer.memory import read_whole
-from ...lowering.ir import Buffer, Kernel, Op, Value
+from ...lowering.ir import Buffer, Kernel, LoadOp, Op, Value
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.passes.snapshots import snapshot, stale_inputs
 from ...lowering.rewriter import Rewriter
@@ -52,7 +52,7 @@ def _fits_in_registers(kernel: Kernel, ref: Value, over_reads: bool) -> bool:
     """It is small, and each use is a load that a slice of its value can stand for."""
     uses = (op for op in kernel.body.walk() if ref in op.operands)
     return ref.size * ref.dtype.itemsize <= _MOST_BYTES_IN_REGISTERS and all(
-        op.name == "load"
+        isinstance(op, LoadOp)
         and not (op.params["masked"] or op.params["index"].has_arrays)
         and not (over_reads and may_leave_its_ref(op))
         for op in uses
@@ -70,7 +70,7 @@ class _EarlyReader(Rewriter):
         return self.kernel.replace(body=body)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name != "load" or operands[0] not in self._contents:
+        if not isinstance(op, LoadOp) or operands[0] not in self._contents:
             return self.copy(op, operands)
         index, starts = Access.unpack(operands, op.params).index.flatten()
         starts = [self.convert(start, np.int32) for start in starts]

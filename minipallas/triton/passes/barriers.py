@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ...lowering.analysis.dependence import takes_locks
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.overlap import may_meet
-from ...lowering.ir import Kernel, Op, Region, Trait, Value
+from ...lowering.ir import AllocOp, BarrierOp, Kernel, LoopOp, Op, Region, Trait, Value
 from ...lowering.rewriter import Rewriter
 from ..hardware import Gpu
 from ..rules.memory import BARRIER
@@ -37,7 +37,7 @@ class _Plan:
         self._signals = _signals(kernel)
         # No other program sees these, so no lock guards them.
         self._private = {x.ref for x in kernel.with_role("scratch")}
-        self._private |= {op.result for op in kernel.body.walk() if op.name == "alloc"}
+        self._private |= {op.result for op in kernel.body.walk() if isinstance(op, AllocOp)}
         self.before: set[Op] = set()
         self.after: set[Region] = set()
         self._order(kernel.body, [])
@@ -45,14 +45,14 @@ class _Plan:
     def _order(self, region: Region, pending: list[Op]) -> list[Op]:
         """Takes and returns the accesses since the last barrier."""
         for op in region.ops:
-            if op.name == "debug_barrier":
+            if isinstance(op, BarrierOp):
                 pending = []
             elif op in self._tracked:
                 if len(pending) > _MOST_PENDING or any(self._clash(x, op) for x in pending):
                     self.before.add(op)
                     pending = []
                 pending = [*pending, op]
-            elif op.has(Trait.LOOP):
+            elif isinstance(op, LoopOp):
                 pending = self._order_loop(op, pending)
             elif op.regions:
                 branches = (self._order(branch, pending) for branch in op.regions)
@@ -124,4 +124,6 @@ class _Inserter(Rewriter):
         return new
 
     def _barrier(self) -> Op:
-        return Op("debug_barrier", (), (), {}, location=self.location, effectful=True, rule=BARRIER)
+        return Op.make(
+            "debug_barrier", (), (), {}, location=self.location, effectful=True, rule=BARRIER
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...lowering.analysis.dependence import Dependences, Verdict, takes_locks
-from ...lowering.ir import Kernel, Ordering, Trait, Value
+from ...lowering.ir import AllocOp, Kernel, Ordering, Trait, Value
 
 _PLAIN_SPACES = ("", "default", "any")
 
@@ -21,7 +21,7 @@ def _has_tpu_params(kernel: Kernel) -> bool:
 def is_for_a_tpu(kernel: Kernel) -> bool:
     """Whether it has a TPU's compiler parameters, or names one of a TPU's memories."""
     refs = [x.ref for x in kernel.buffers if x.role != "prefetch"]
-    refs += [op.result for op in kernel.body.walk() if op.name == "alloc"]
+    refs += [op.result for op in kernel.body.walk() if isinstance(op, AllocOp)]
     return _has_tpu_params(kernel) or any(ref.space not in _PLAIN_SPACES for ref in refs)
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...lowering.analysis.integers import stays_inside
-from ...lowering.ir import Kernel, Op, Value
-from ...lowering.ir.indexing import Access
+from ...lowering.ir import Kernel, LoadOp, Op, Value
 from ...lowering.rewriter import Rewriter
 
 
@@ -15,9 +14,9 @@ def mask_over_reads(kernel: Kernel) -> Kernel:
 
 
 def may_leave_its_ref(op: Op) -> bool:
-    if op.name != "load":
+    if not isinstance(op, LoadOp):
         return False
-    access = Access.of(op)
+    access = op.access
     return not all(map(stays_inside, access.index.dims, access.ref.shape))
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from ...lowering.importer.kernel import whole_buffer
-from ...lowering.ir import Kernel, Region
+from ...lowering.ir import AllocOp, Kernel, Region
 
 
 def has_allocations(kernel: Kernel) -> bool:
-    return any(op.name == "alloc" for op in kernel.body.walk())
+    return any(isinstance(op, AllocOp) for op in kernel.body.walk())
 
 
 def hoist_allocations(kernel: Kernel) -> Kernel:
@@ -22,6 +22,6 @@ def hoist_allocations(kernel: Kernel) -> Kernel:
             location=op.location,
         )
         for op in kernel.body.walk()
-        if op.name == "alloc"
+        if isinstance(op, AllocOp)
     ]
     return kernel.replace(buffers=(*kernel.buffers, *buffers))

@@ -12,8 +12,8 @@ import numpy as np
 from ...core import compat
 from ...core.errors import MinipallasError
 from ...core.location import Location, without_caller
-from ...lowering.ir import ArrayType, Kernel, Op, Trait
-from ...lowering.ir.indexing import Gather, Range, views_written
+from ...lowering.ir import AccessOp, ArrayType, Kernel, Op, Trait
+from ...lowering.ir.indexing import Gather, Range
 from ...lowering.undefined import filler
 from ..compilers import Request, compiler_for
 from ..signature import Signature
@@ -42,8 +42,8 @@ class Legend:
         numbers = {buffer.ref: number for buffer, number in signature.positions.items()}
         lines, scattered = [], set()
         for op in kernel.body.walk():
-            if op.has(Trait.ACCESS) and (number := numbers.get(op.operands[0].root)) is not None:
-                kind = Kind.WRITE if any(True for _ in views_written(op)) else Kind.READ
+            if isinstance(op, AccessOp) and (number := numbers.get(op.ref.root)) is not None:
+                kind = Kind.WRITE if op.writes else Kind.READ
                 kind = Kind.ATOMIC if op.has(Trait.UPDATE) else kind
                 lines.append((number, kind, op.location))
                 if kind is Kind.WRITE and _may_repeat(op):

@@ -13,7 +13,7 @@ import numpy as np
 from ...core.dtypes import is_float
 from ...lowering import table
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.ir import Op, Trait, names_with
+from ...lowering.ir import AccessOp, Op, SwapOp, SyncOp, names_with
 from ...lowering.ir.indexing import Access, Index, Range
 from .. import builder as b
 from .. import dialect as tt
@@ -41,10 +41,10 @@ def _locate(ref: Ref, index: Index, source: Index, mask: Value | None) -> tuple[
     return located.offset, b.all_of(masks, shape)
 
 
-def _address(op: Op, operands: Sequence[Any]) -> tuple[Access, Value, Value | None]:
+def _address(op: AccessOp, operands: Sequence[Any]) -> tuple[Access, Value, Value | None]:
     """An op's operands, its pointers and its mask."""
     access = Access.unpack(operands, op.params)
-    offset, mask = _locate(access.ref, access.index, Access.of(op).index, access.mask)
+    offset, mask = _locate(access.ref, access.index, op.access.index, access.mask)
     return access, access.ref.pointers(offset, access.index.shape), mask
 
 
@@ -81,7 +81,7 @@ def _read(
 
 
 @any_dtype_emitter("load", guard=_knows_the_hints)
-def _load(context: Context, op: Op, *operands: Any) -> Value:
+def _load(context: Context, op: AccessOp, *operands: Any) -> Value:
     if operands[0].packed:
         return _load_nibbles(context, op, Access.unpack(operands, op.params))
     if operands[0].pieces:
@@ -92,15 +92,15 @@ def _load(context: Context, op: Op, *operands: Any) -> Value:
     return _read(context, op, pointers, mask, access.other)
 
 
-def _pieces(op: Op, access: Access) -> Iterator[tuple[Value, Value | None, int]]:
+def _pieces(op: AccessOp, access: Access) -> Iterator[tuple[Value, Value | None, int]]:
     """For each piece of an access's elements: its pointers, its mask, and its lowest bit."""
     width = 8 * op.operands[0].dtype.itemsize // len(access.ref.pieces)
     for number, piece in enumerate(access.ref.pieces):
-        offset, mask = _locate(piece, access.index, Access.of(op).index, access.mask)
+        offset, mask = _locate(piece, access.index, op.access.index, access.mask)
         yield piece.pointers(offset, access.index.shape), mask, number * width
 
 
-def _load_pieces(context: Context, op: Op, access: Access) -> Value:
+def _load_pieces(context: Context, op: AccessOp, access: Access) -> Value:
     parts = []
     for pointers, mask, lowest in _pieces(op, access):
         bits = b.resize_integer(
@@ -110,7 +110,7 @@ def _load_pieces(context: Context, op: Op, access: Access) -> Value:
     return b.bitcast(functools.reduce(arith.ori, parts), op.result.dtype)
 
 
-def _store_pieces(context: Context, op: Op, access: Access) -> None:
+def _store_pieces(context: Context, op: AccessOp, access: Access) -> None:
     dtype = op.operands[0].dtype
     bits = b.bitcast(access.values[0], signed_dtype(dtype))
     narrow = np.dtype(f"i{dtype.itemsize // len(access.ref.pieces)}")
@@ -119,9 +119,9 @@ def _store_pieces(context: Context, op: Op, access: Access) -> None:
         tt.store(pointers, part, mask, _cache_hints(context, op))
 
 
-def _load_nibbles(context: Context, op: Op, access: Access) -> Value:
+def _load_nibbles(context: Context, op: AccessOp, access: Access) -> Value:
     """XLA packs two 4-bit elements in each byte, the first in the low half."""
-    ref, index, source = access.ref, access.index, Access.of(op).index
+    ref, index, source = access.ref, access.index, op.access.index
     if ref.as_bytes is not None and access.mask is None and _reads_whole_bytes(index):
         # Reading each byte once keeps the addresses contiguous, so that the load is vectorised.
         halved = _halved(index)
@@ -164,13 +164,13 @@ def _is_one_access(op: Op, target: Any) -> str | None:
 
 @any_dtype_emitter("store", guard=_knows_the_hints)
 @any_dtype_emitter("swap", guard=_is_one_access)
-def _store(context: Context, op: Op, *operands: Any) -> Value | None:
+def _store(context: Context, op: AccessOp, *operands: Any) -> Value | None:
     if operands[0].pieces:
         _store_pieces(context, op, Access.unpack(operands, op.params))
         return None
     access, pointers, mask = _address(op, operands)
     [value], old = access.values, None
-    if op.name == "swap":
+    if isinstance(op, SwapOp):
         old = _read(context, op, pointers, mask, value)
         barrier()  # Several threads may hold one element, and all must read it first.
     tt.store(pointers, _in_memory(op, value), mask, _cache_hints(context, op))
@@ -202,7 +202,7 @@ def _has_whole_elements(op: Op, target: Any) -> str | None:
 
 
 @emitter("atomic", "addupdate", cell=_atomic_cell, guard=_has_whole_elements)
-def _atomic(context: Context, op: Op, *operands: Any) -> Value:
+def _atomic(context: Context, op: AccessOp, *operands: Any) -> Value:
     access, pointers, mask = _address(op, operands)
     [value], kind, dtype = access.values, _kind(op), op.operands[0].dtype
     if not is_float(dtype):
@@ -229,7 +229,7 @@ def _atomic(context: Context, op: Op, *operands: Any) -> Value:
 
 
 @emitter("atomic_cas", guard=_has_whole_elements)
-def _compare_and_swap(context: Context, op: Op, *operands: Any) -> Value:
+def _compare_and_swap(context: Context, op: AccessOp, *operands: Any) -> Value:
     access, pointers, mask = _address(op, operands)
     integer = signed_dtype(op.result.dtype)
     expected, new = (b.bitcast(value, integer) for value in access.values)
@@ -262,13 +262,13 @@ def _addresses_a_core(op: Op, target: Any) -> str | None:
 
 
 reject(
-    *names_with(Trait.SYNC),
+    *names_with(SyncOp),
     guard=_addresses_a_core,
     reason="it addresses another core, and a GPU's programs cannot wait for each other",
     remedy="Use a mesh of one core, or split the kernel into two calls where its cores meet.",
 )
 reject(
-    *names_with(Trait.SYNC),
+    *names_with(SyncOp),
     reason="only a TPU's kernels reach other devices, with remote DMA and semaphores",
     remedy="Move the data outside the kernel, with lax.ppermute, lax.all_gather or lax.psum.",
 )

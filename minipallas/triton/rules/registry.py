@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.errors import MemoryLimitError, MinipallasError
 from ...lowering import table
-from ...lowering.ir import Op, Value
+from ...lowering.ir import DotOp, Op, Value
 from ...lowering.legaliser import describe_in_context
 from ..builder import padded
 from ..capabilities import REGISTERS
@@ -38,7 +38,7 @@ def reject_beyond_the_registers(*ops: str, remedy: str) -> None:
     """For ops that would take the compiler minutes if their values had to be spilled."""
 
     def largest(op: Op) -> Value:
-        values = op.results if op.name == "dot_general" else (*op.operands, *op.results)
+        values = op.results if isinstance(op, DotOp) else (*op.operands, *op.results)
         return max(values, key=lambda value: math.prod(padded(value.shape)))
 
     def guard(op: Op, target: Any) -> str | None:

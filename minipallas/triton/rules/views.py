@@ -12,7 +12,7 @@ import numpy as np
 from ...core import compat
 from ...core.helpers import strides_from_shape
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.ir import Op
+from ...lowering.ir import AccessOp, Op, RefBitcastOp
 from ...lowering.ir import Value as IrValue
 from ...lowering.ir.indexing import Access, Point
 from .. import builder as b
@@ -45,9 +45,9 @@ def _has_no_arrays(op: Op, target: Any) -> str | None:
 
 
 @_view_emitter("ref_index", guard=_has_no_arrays)
-def _index_view(context: Context, op: Op, *operands: Any) -> Ref:
+def _index_view(context: Context, op: AccessOp, *operands: Any) -> Ref:
     ref, dims = operands[0], Access.unpack(operands, op.params).index.dims
-    sources: Sequence[Any] = Access.of(op).index.dims
+    sources: Sequence[Any] = op.access.index.dims
 
     def locate(positions: Sequence[Position]) -> Located:
         inner = iter(positions)
@@ -108,7 +108,7 @@ def _padded_view(context: Context, op: Op, ref: Ref) -> Ref:
 
 def is_in_pieces(ref: IrValue) -> bool:
     """Whether its elements are wider than those of a ref behind it."""
-    casts = (view for view in ref.views if view.name == "ref_bitcast")
+    casts = (view for view in ref.views if isinstance(view, RefBitcastOp))
     return any(view.result.dtype.itemsize > view.operands[0].dtype.itemsize for view in casts)
 
 

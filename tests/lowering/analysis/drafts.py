@@ -10,9 +10,8 @@ from minipallas.core.specs import Squeezed
 from minipallas.lowering.analysis.integers import counter_facts
 from minipallas.lowering.importer import Importer
 from minipallas.lowering.importer.kernel import whole_buffer
-from minipallas.lowering.ir import ArrayType, Buffer, Kernel, RefType, Trait, Value
+from minipallas.lowering.ir import DEFINITIONS, ArrayType, Buffer, Kernel, RefType, Trait, Value
 from minipallas.lowering.ir.indexing import Access, Index
-from minipallas.lowering.ir.ops import DEFINITIONS
 
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
 

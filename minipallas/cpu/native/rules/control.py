@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....core.errors import FailedCheckError
-from ....lowering.ir import Op, Region, Trait, Value, names_with
+from ....lowering.ir import HintOp, Op, Region, Value, names_with
 from ....lowering.table import TABLE, defer
 from ..arrays import Array, filled
 from ..assembly import Variable
@@ -110,7 +110,7 @@ def scope(context: Emitter, op: Op) -> list[Array]:
     return context.run(op.regions[0])
 
 
-@emits(*names_with(Trait.HINT))
+@emits(*names_with(HintOp))
 def ignore_hint(context: Emitter, op: Op, x: Array) -> Array:
     return x
 

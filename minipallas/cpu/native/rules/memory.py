@@ -9,7 +9,7 @@ import numpy as np
 
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions.numerics import when
-from ....lowering.ir import Op, Value
+from ....lowering.ir import AccessOp, AtomicCasOp, Op, RefBitcastOp, RefIndexOp, Value
 from ....lowering.ir.indexing import Access, Gather, Range
 from ....lowering.target import Target
 from ..arrays import Array, Point, derived, filled, mapped
@@ -26,8 +26,8 @@ from .registry import emits
 class _Selection:
     """What an op selects of its ref."""
 
-    def __init__(self, context: Emitter, op: Op, ref: Window, writes: bool = False) -> None:
-        self._context, self._ref, self.index = context, ref, Access.of(op).index
+    def __init__(self, context: Emitter, op: AccessOp, ref: Window, writes: bool = False) -> None:
+        self._context, self._ref, self.index = context, ref, op.access.index
         self._starts: dict[int, Linear] = {}
         self.arrays: dict[int, Array] = {}
         for axis, (dim, size) in enumerate(zip(self.index.dims, ref.shape)):
@@ -78,9 +78,9 @@ def _is_plain_view(op: Op, target: Target) -> str | None:
     ref = op.operands[0]
     if None in ref.shape:
         return "it views a slice of computed size"
-    if op.name == "ref_index" and Access.of(op).index.has_arrays:
+    if isinstance(op, RefIndexOp) and op.access.index.has_arrays:
         return "it views a ref through an index array"
-    if op.name == "ref_bitcast":
+    if isinstance(op, RefBitcastOp):
         is_wider = any(x.result.dtype.itemsize > x.operands[0].dtype.itemsize for x in ref.views)
         if is_wider or not NIBBLES.isdisjoint((ref.dtype, op.result.dtype)):
             return "it repacks 4-bit elements, or words that are packed already"
@@ -88,7 +88,7 @@ def _is_plain_view(op: Op, target: Target) -> str | None:
 
 
 @emits("ref_index", guard=_is_plain_view)
-def index_view(context: Emitter, op: Op, ref: Window, *_: Array) -> Window:
+def index_view(context: Emitter, op: AccessOp, ref: Window, *_: Array) -> Window:
     selection = _Selection(context, op, ref)
     sizes, shape = [], []
     for dim, length in zip(selection.index.dims, ref.shape):
@@ -129,7 +129,7 @@ _is_static = when(lambda op: None not in op.operands[0].shape)
 
 
 @emits("load", guard=_is_static)
-def load(context: Emitter, op: Op, *operands: Any) -> Array:
+def load(context: Emitter, op: AccessOp, *operands: Any) -> Array:
     access, shape = Access.unpack(operands, op.params), op.result.shape
     selection = _Selection(context, op, access.ref)
     if selection.arrays:
@@ -147,7 +147,7 @@ def load(context: Emitter, op: Op, *operands: Any) -> Array:
 
 
 @emits("store", guard=_is_static)
-def store(context: Emitter, op: Op, *operands: Any) -> None:
+def store(context: Emitter, op: AccessOp, *operands: Any) -> None:
     access = Access.unpack(operands, op.params)
     selection, positions = _Selection(context, op, access.ref, writes=True), context.positions
     shape = selection.index.shape
@@ -166,14 +166,14 @@ def store(context: Emitter, op: Op, *operands: Any) -> None:
 
 
 def _can_update(op: Op, target: Target) -> str | None:
-    is_exchange = op.name == "atomic_cas" or op.params.get("kind") == "xchg"
+    is_exchange = isinstance(op, AtomicCasOp) or op.params.get("kind") == "xchg"
     if is_exchange or op.operands[0].dtype in INTEGERS | FLOATS:
         return _is_static(op, target)
     return f"it cannot update {op.operands[0].dtype} in place"
 
 
 @emits("addupdate", "atomic", "atomic_cas", guard=_can_update)
-def update(context: Emitter, op: Op, *operands: Any) -> Array | None:
+def update(context: Emitter, op: AccessOp, *operands: Any) -> Array | None:
     """The schedule gives such memory to one thread at a time, so nothing need be atomic.
 
     An index array may repeat an element, and then the elements go one by one.
@@ -211,7 +211,7 @@ def update(context: Emitter, op: Op, *operands: Any) -> Array | None:
 
 def _updated(code: Code, op: Op, old: Reg, *values: Reg) -> Reg:
     dtype = op.operands[0].dtype
-    if op.name == "atomic_cas":
+    if isinstance(op, AtomicCasOp):
         kind = "i1" if dtype == np.bool_ else f"i{8 * dtype.itemsize}"
         is_expected = code.binary(
             "icmp eq", *(code.cast("bitcast", x, kind) for x in (old, values[0]))

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax import lax
 
-from ....lowering.ir import Op, Trait, names_with
+from ....lowering.ir import BitcastOp, Op, Trait, ViewOp, names_with
 from ....lowering.matrix import CapabilityMatrix
 from ....lowering.table import TABLE, defer, reject
 from ...capabilities import INTEGERS_64
@@ -69,7 +69,7 @@ ON_PAIRS: dict[str, Callable[..., Any]] = {
 }
 # These treat all bits alike, so the same op is done to each word.
 WORD_BY_WORD = frozenset(
-    {*names_with(Trait.BITWISE, Trait.MOVES, Trait.VIEW), "load", "store", "alloc"}
+    {*names_with(Trait.BITWISE, Trait.MOVES, ViewOp), "load", "store", "alloc"}
     | {"dma_start", "dma_wait"}
 ) - {"gather", "ref_bitcast", "ref_transpose"}  # A fill is not split; the others are refused.
 # The pass has a way of its own for each of these.
@@ -83,7 +83,7 @@ def has_wide_values(op: Op) -> bool:
 def _is_splittable(op: Op, target: Any) -> str | None:
     if not has_wide_values(op):
         return ""
-    if op.name == "bitcast_convert_type":
+    if isinstance(op, BitcastOp):
         return None if {x.dtype for x in (*op.operands, op.result)} <= INTEGERS_64 else ""
     if op.has(Trait.MOVES):
         selectors = op.definition.selectors(op.operands)

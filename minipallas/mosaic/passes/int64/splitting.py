@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....lowering.importer.prints import escaped
-from ....lowering.ir import ArrayType, Buffer, Kernel, Op, Region, Value
+from ....lowering.ir import ArrayType, Buffer, ConstantOp, ForOp, Kernel, Op, PrintOp, Region, Value
 from ....lowering.rewriter import Rewriter
 from ...capabilities import INTEGERS_64
 from . import words
@@ -109,16 +109,16 @@ class _Splitter(Rewriter):
         return new
 
     def rewrite_op(self, op: Op, operands: list[Any]) -> Sequence[Any]:
-        if op.name == "for" and _is_wide(op.operands[0]):
+        if isinstance(op, ForOp) and _is_wide(op.operands[0]):
             return self._count_in_int32(op, operands)
         if op.regions:
             return self._copy_flat(op, operands)
         if not has_wide_values(op):
             return self.copy(op, operands)
-        if op.name == "constant":
+        if isinstance(op, ConstantOp):
             number = int(op.params["value"]) % 2**64
             return [_Pair(*(self.constant(word, WORD) for word in divmod(number, 2**32)[::-1]))]
-        if op.name == "debug_print":
+        if isinstance(op, PrintOp):
             return self._print(op, operands)
         if op.name in WORD_BY_WORD:
             halves = [self._on_word(op, operands, number) for number in (0, 1)]

@@ -1,4 +1,7 @@
-"""Checks buffers, scopes and signatures, and runs each op's own checks."""
+"""Checks that a kernel is what passes and emitters take it to be.
+
+This looks at buffers, scopes and signatures, and runs the type rule of each op.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,14 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ....core.specs import Squeezed
-from ..definition import FOREIGN, Trait
-from ..nodes import Buffer, Kernel, Op, Region, Value
-from . import arrays, control_flow  # noqa: F401  (they register their checks)
-from .memory import check_strictly
-from .requirements import (
+from ...core.specs import Squeezed
+from .definition import Trait
+from .kernel import Buffer, Kernel
+from .nodes import Op, Region, Value
+from .ops import ChoiceOp, ForeignOp, GridOp, IndexedOp, LoopOp
+from .ops.memory import check_strictly
+from .ops.requirements import (
     BOOL,
-    CHECKS,
     COUNTERS,
     Fault,
     as_text,
@@ -100,17 +103,17 @@ class _Verifier:
         for region in op.regions:
             self._region(region)
         self._define(op.results, op)
-        if op.definition is FOREIGN:
+        require(type(op) is op.definition.op_class, "it is not of the class of its definition")
+        if isinstance(op, ForeignOp):
             return
         _check_signature(op)
         inside = any(inner.effectful for region in op.regions for inner in region.ops)
         expected = inside or op.has(Trait.EFFECT) or bool(op.params.get("volatile"))
         require_same("effectful", op.effectful, expected)
-        if op.has(Trait.GRID):
-            require(0 <= op.params["axis"] < len(self._kernel.grid), "the grid has no such axis")
-        for check in CHECKS.get(op.name, ()):
-            check(op)
-        if self._strict and (op.has(Trait.ACCESS) or op.name == "ref_index"):
+        if isinstance(op, GridOp):
+            require(0 <= op.axis < len(self._kernel.grid), "the grid has no such axis")
+        op.definition.check(op)
+        if self._strict and isinstance(op, IndexedOp):
             check_strictly(op)
 
 
@@ -155,4 +158,4 @@ def _check_signature(op: Op) -> None:
         raise Fault(f"it lacks the parameter {min(missing)}")
     if unknown := op.params.keys() - {*definition.params, *definition.notes, *definition.fixed}:
         raise Fault(f"it has the unknown parameter {min(unknown)}")
-    require(not op.regions or op.has(Trait.LOOP) or op.has(Trait.PICKS_REGION), "it has regions")
+    require(not op.regions or isinstance(op, LoopOp | ChoiceOp), "it has regions")

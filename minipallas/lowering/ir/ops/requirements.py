@@ -1,16 +1,14 @@
-"""What the checks are written with, and which of them apply to each op."""
+"""What the type rules of ops are written with."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Trait
 from ..nodes import ArrayType, Op, Type, Value
-from ..ops import DEFINITIONS, names_with
 
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
 FLAG, WORD = ArrayType((), BOOL), ArrayType((), INT32)
@@ -44,19 +42,8 @@ def is_integer(value: Value) -> bool:
     return is_integer and not value.is_ref
 
 
-_Check = Callable[[Op], None]
-CHECKS: dict[str, list[_Check]] = {}
-
-
-def checks(*ops: str | Trait) -> Callable[[_Check], _Check]:
-    def register(check: _Check) -> _Check:
-        for op in ops:
-            for name in names_with(op) if isinstance(op, Trait) else op.split():
-                assert name in DEFINITIONS, f"{name} is no op"
-                CHECKS.setdefault(name, []).append(check)
-        return check
-
-    return register
+def require_arrays(op: Op) -> None:
+    require(not any(x.is_ref for x in (*op.operands, *op.results)), "it takes or gives a ref")
 
 
 def require_result(op: Op, shape: Iterable[int], dtype: Any = None) -> None:
