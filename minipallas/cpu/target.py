@@ -17,6 +17,7 @@ from ..lowering.backends import target_for
 from ..lowering.ir import Kernel
 from ..lowering.matrix import CapabilityMatrix
 from ..lowering.passes.snapshots import snapshot_stale_inputs
+from ..lowering.passes.views import resolve_views
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from ..lowering.table import Overlay, has_ops_for
 from ..lowering.target import Target
@@ -36,7 +37,6 @@ from .xla.runner import Runner
 from .xla.schedule import Schedule, plan
 from .xla.shrinking import without_overhang
 from .xla.unblocking import Unblocker
-from .xla.views import bypass_views
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class CpuTarget(Target):
             yield Pass("races", WriteChecks.as_pass(options))
         if options.check_unwritten:
             yield Pass("taint", TaintChecks.as_pass(options))
-        yield Pass("views", bypass_views)
+        yield Pass("views", resolve_views)
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("axes", self._split_axes)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,20 +16,14 @@ from ..core.specs import CostEstimate
 from .analysis.counts import Counts
 from .failures import reporting_failures
 from .importer import import_kernel
-from .ir import DotOp, Kernel, Op, ReductionOp, ScanOp, Trait
+from .ir import ArrayType, ConvolutionOp, DotOp, Kernel, Op, Trait, Value, names_with
+from .ir.definition import Cost
 from .rewriter import drop_dead_code
-
-_ARITHMETIC = frozenset(
-    "add sub mul square div max min and or xor not neg floor ceil round".split()
-)
-_TRANSCENDENTAL = frozenset(
-    """sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh sinpi cospi tanpi exp exp2
-    expm1 log log2 log1p logistic sqrt rsqrt cbrt pow erf erfc erf_inv""".split()
-)
-_DOT_SPEEDUP = 4
 
 
 class Work(NamedTuple):
+    """The arithmetic of many runs of many ops."""
+
     flops: float = 0
     transcendentals: float = 0
 
@@ -60,14 +53,8 @@ def launch_of(eqn: Any) -> Launch | None:
 
 
 def effort_of(launch: Launch) -> float:
-    """Roughly how much a call asks of a CPU, in multiplications and additions of a dot."""
-
-    def effort(op: Op) -> float:
-        if isinstance(op, DotOp):
-            return work_of(op).flops
-        return _DOT_SPEEDUP * max((x.size for x in op.results if not x.is_ref), default=1)
-
-    return sum(runs * effort(op) for runs, op in _runs(launch))
+    """Roughly how much a call asks of a CPU, in the unit of `Cost.effort`."""
+    return sum(runs * op.cost.effort for runs, op in _runs(launch))
 
 
 def as_written(launch: Launch) -> Kernel:
@@ -85,36 +72,11 @@ def _runs(launch: Launch) -> list[tuple[float, Op]]:
     return [(counts.runs(op), op) for op in kernel.body.walk()]
 
 
-def work_of(op: Op) -> Work:
-    """That of one run. The arithmetic of scalar indices is left out."""
-    if isinstance(op, ReductionOp | ScanOp):
-        return Work(op.operands[0].size)
-    if op.has(Trait.UPDATE):
-        return Work(math.prod(op.params["index"].shape))
-    if not op.results or op.result.is_ref or (op.result.dtype.kind in "biu" and not op.result.ndim):
-        return Work()
-    return _work(op.name, op.params, op.operands, op.result.size)
-
-
-def _work(name: str, params: Mapping[str, Any], operands: Sequence[Any], size: int) -> Work:
-    """`size` is that of the result."""
-    if name in _TRANSCENDENTAL:
-        return Work(0, size)
-    if name == "dot_general":
-        (contracted, _), _ = params["dimension_numbers"]
-        return Work(2 * size * math.prod(operands[0].shape[axis] for axis in contracted))
-    if name == "conv_general_dilated":
-        filters, features = operands[1], params["dimension_numbers"].rhs_spec[0]
-        return Work(2 * size * filters.size // max(filters.shape[features], 1))
-    if name == "integer_pow" and (power := params["y"]) not in (0, 1):
-        # Upstream's count, which is one more than the least.
-        squarings = abs(power).bit_length() - 1
-        return Work(size * (squarings + power.bit_count() + (power < 0)))
-    return Work(size * (name in _ARITHMETIC))
-
-
-def _sum(terms: Sequence[tuple[float, Work]]) -> Work:
-    return Work(*(sum(times * work[field] for times, work in terms) for field in (0, 1)))
+def _sum(terms: Sequence[tuple[float, Work | Cost]]) -> Work:
+    return Work(
+        sum(times * each.flops for times, each in terms),
+        sum(times * each.transcendentals for times, each in terms),
+    )
 
 
 def _of_jaxpr(jaxpr: Any) -> Work:
@@ -124,14 +86,20 @@ def _of_jaxpr(jaxpr: Any) -> Work:
 def _of_equation(eqn: Any) -> Work:
     name = eqn.primitive.name
     if (launch := launch_of(eqn)) is not None:
-        return _sum([(runs, work_of(op)) for runs, op in _runs(launch)])
+        return _sum([(runs, op.cost) for runs, op in _runs(launch)])
     inner = [_of_jaxpr(nested) for nested in _callees(eqn)]
     if name == "cond":
         return Work(*map(max, zip(*inner)))
     if inner or not eqn.outvars:
         return _sum([(eqn.params["length"] if name == "scan" else 1, work) for work in inner])
-    operands, result = [atom.aval for atom in eqn.invars], eqn.outvars[0].aval
-    return _work(name, eqn.params, operands, getattr(result, "size", 0))
+    # Outside a kernel upstream counts nothing else, not even reductions.
+    if name not in names_with(Trait.ELEMENTWISE, DotOp, ConvolutionOp):
+        return Work()
+    operands, results = (
+        tuple(Value(ArrayType(atom.aval.shape, atom.aval.dtype)) for atom in atoms)
+        for atoms in (eqn.invars, eqn.outvars)
+    )
+    return _sum([(1, Op.make(name, operands, results, eqn.params).cost)])
 
 
 def _callees(eqn: Any) -> list[Any]:

@@ -27,7 +27,7 @@ from .targets import needs_x64
 from .text import tool_error
 
 # A kernel of more `effort_of` than this is not executed. Looking for faults is slower.
-_MOST_EFFORT, _MOST_INTERPRETED_EFFORT = 1e11, 1e10
+_MOST_EFFORT, _MOST_INTERPRETED_EFFORT = 1e10, 1e9
 _TYPE = re.compile(r"(\w+)\[([\d, ]*)\]")
 _NO_KERNELS_REMEDY = (
     "Name code that calls its kernels, or FILE:FUNCTION --args 'float32[8,128]' ..."

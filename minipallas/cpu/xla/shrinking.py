@@ -16,21 +16,14 @@ from typing import Any
 from ...core.specs import Blocked
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.ir import (
-    BroadcastOp,
     Buffer,
     ChoiceOp,
-    DotOp,
     ForOp,
-    IotaOp,
     Kernel,
     LoadOp,
     Op,
     ProgramIdOp,
-    ReductionOp,
-    ReshapeOp,
     StoreOp,
-    Trait,
-    TransposeOp,
     Value,
 )
 from ...lowering.ir.indexing import Access, Index, Range
@@ -74,48 +67,29 @@ class _Links:
         self.fixed.update((value, i) for value in values for i in range(value.ndim))
 
     def _add(self, op: Op) -> None:
-        params, operands = op.params, op.operands
-        if op.has(Trait.ELEMENTWISE):
-            self._alike(*op.results, *operands)
-        elif isinstance(op, ReductionOp):
-            kept = [i for i in range(operands[0].ndim) if i not in params["axes"]]
-            self._link(operands[0], op.result, zip(kept, range(len(kept))))
-        elif isinstance(op, BroadcastOp):
-            moves = list(enumerate(params["broadcast_dimensions"]))
-            self._link(operands[0], op.result, moves)
-        elif isinstance(op, TransposeOp):
-            self._link(
-                operands[0], op.result, ((i, j) for j, i in enumerate(params["permutation"]))
-            )
-        elif isinstance(op, ReshapeOp) and _long_sizes(operands[0]) == _long_sizes(op.result):
-            pairs = [] if params["dimensions"] else [*zip(*map(_long_dims, (*operands, op.result)))]
-            self._link(op.result, operands[0], ((j, i) for i, j in pairs))
-            self._link(operands[0], op.result, pairs)
-        elif isinstance(op, IotaOp):
-            self.fixed.add((op.result, params["dimension"]))
-        elif isinstance(op, DotOp):
-            self._dot(op)
-        elif isinstance(op, LoadOp | StoreOp) and not params["index"].has_arrays:
+        if isinstance(op, LoadOp | StoreOp) and not op.static_index.has_arrays:
             self._access(op.access, op.results)
         elif isinstance(op, ForOp):
-            (body,) = op.regions
-            for carried in zip(op.results, operands[2:], body.args[1:], body.results):
+            for carried in zip(op.results, op.carry, op.carry_in(op.body), op.body.results):
                 self._alike(*carried)
         elif isinstance(op, ChoiceOp):
             for results in zip(op.results, *(region.results for region in op.regions)):
                 self._alike(*results)
-        else:
+        elif op.regions or not op.results or op.effectful:
             inner = [x for region in op.regions for x in (*region.args, *region.results)]
-            self._fix(*operands, *op.results, *inner)
+            self._fix(*op.operands, *op.results, *inner)
+        else:
+            self._follow(op)
 
-    def _dot(self, op: Op) -> None:
-        contracted, batch = op.params["dimension_numbers"]
-        position = len(batch[0])
-        for operand, summed, shared in zip(op.operands, contracted, batch):
-            free = [i for i in range(operand.ndim) if i not in (*summed, *shared)]
-            places = [*range(len(shared)), *range(position, position + len(free))]
-            self._link(operand, op.result, zip([*shared, *free], places))
-            position += len(free)
+    def _follow(self, op: Op) -> None:
+        """An axis may have any size if the op treats each position along it alone."""
+        follows, free = op.dimensions
+        for operand, places in zip(op.operands, follows):
+            pairs = [(i, j) for i, j in enumerate(places) if j is not None]
+            free |= {j for _, j in pairs}
+            for result in op.results:
+                self._link(operand, result, pairs)
+        self.fixed.update((x, i) for x in op.results for i in range(x.ndim) if i not in free)
 
     def _access(self, access: Access, results: Sequence[Value]) -> None:
         optional = [x for x in (access.mask, access.other) if x is not None]
@@ -129,14 +103,6 @@ class _Links:
         ]
         self._link(access.ref, value, pairs)
         self._link(value, access.ref, ((j, i) for i, j in pairs))
-
-
-def _long_dims(value: Value) -> list[int]:
-    return [i for i, size in enumerate(value.shape) if size != 1]
-
-
-def _long_sizes(value: Value) -> list[int]:
-    return [size for size in value.shape if size != 1]
 
 
 def _cut_dimension(buffer: Buffer, axis: int) -> int | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from ...core.dtypes import is_float
+from ..ir.ops.dot import DotAxes
 from .numerics import Array, choose
 
 Preset = lax.DotAlgorithmPreset
@@ -23,22 +22,6 @@ def matmul_dimensions(rank: int) -> Any:
     """The dimension numbers of `[..., M, K] @ [..., K, N]`."""
     batch = tuple(range(rank - 2))
     return ((rank - 1,), (rank - 2,)), (batch, batch)
-
-
-def matmul_sizes(lhs: Sequence[int], rhs: Sequence[int], dimension_numbers: Any) -> tuple[int, ...]:
-    """A dot of these shapes as (batch, M, K, N)."""
-    (contracted, rhs_contracted), (batch, rhs_batch) = dimension_numbers
-    groups = [
-        (lhs, batch),
-        (lhs, _free_axes(len(lhs), contracted, batch)),
-        (lhs, contracted),
-        (rhs, _free_axes(len(rhs), rhs_contracted, rhs_batch)),
-    ]
-    return tuple(math.prod(shape[axis] for axis in axes) for shape, axes in groups)
-
-
-def _free_axes(rank: int, contracted: Sequence[int], batch: Sequence[int]) -> list[int]:
-    return [axis for axis in range(rank) if axis not in (*contracted, *batch)]
 
 
 def result_type(lhs: Array, rhs: Array, dimension_numbers: Any, preferred: Any) -> Any:
@@ -63,14 +46,12 @@ def as_matmul(
     lhs: Array, rhs: Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: Any
 ) -> Array:
     """Merges the axes of any dot into at most one batch axis, M, K and N."""
-    (contracted, rhs_contracted), (batch, rhs_batch) = dimension_numbers
+    summed, batch, free = axes = DotAxes.of(dimension_numbers, lhs.ndim, rhs.ndim)
     result = result_type(lhs, rhs, dimension_numbers, preferred_element_type)
-    count, m, k, n = matmul_sizes(lhs.shape, rhs.shape, dimension_numbers)
+    count, m, k, n = axes.sizes(lhs.shape, rhs.shape)
     stack = (count,) if count > 1 else ()
-    lhs = lax.transpose(lhs, (*batch, *_free_axes(lhs.ndim, contracted, batch), *contracted))
-    rhs = lax.transpose(
-        rhs, (*rhs_batch, *rhs_contracted, *_free_axes(rhs.ndim, rhs_contracted, rhs_batch))
-    )
+    lhs = lax.transpose(lhs, (*batch.lhs, *free.lhs, *summed.lhs))
+    rhs = lax.transpose(rhs, (*batch.rhs, *summed.rhs, *free.rhs))
     lhs, rhs = lhs.reshape(*stack, m, k), rhs.reshape(*stack, k, n)
     product = lax.dot_general(lhs, rhs, matmul_dimensions(lhs.ndim), precision, result.dtype)
     return product.reshape(result.shape)
@@ -80,11 +61,10 @@ def by_multiplying(
     lhs: Array, rhs: Array, *, dimension_numbers: Any, preferred_element_type: Any
 ) -> Array:
     """Forms every product and sums them: right for vectors, and for matrices that are small."""
-    (contracted, rhs_contracted), (batch, rhs_batch) = dimension_numbers
+    axes = DotAxes.of(dimension_numbers, lhs.ndim, rhs.ndim)
+    (contracted, rhs_contracted), (batch, rhs_batch), (free, rhs_free) = axes
     result = result_type(lhs, rhs, dimension_numbers, preferred_element_type)
     accumulator = accumulator_dtype(lhs.dtype, rhs.dtype, result.dtype)
-    free = _free_axes(lhs.ndim, contracted, batch)
-    rhs_free = _free_axes(rhs.ndim, rhs_contracted, rhs_batch)
     # The products have the axes (batch, lhs's own, contracted, rhs's own).
     lhs = lax.transpose(lhs.astype(accumulator), (*batch, *free, *contracted))
     rhs = lax.transpose(rhs.astype(accumulator), (*rhs_batch, *rhs_contracted, *rhs_free))

@@ -13,7 +13,7 @@ from ...core.dtypes import is_float
 from ...lowering.expansions import dots
 from ...lowering.expansions.movement import between
 from ...lowering.expansions.numerics import Array
-from ...lowering.ir import Op, is_64_bit
+from ...lowering.ir import DotOp, is_64_bit
 from ...lowering.table import TABLE, expand
 from ..bindings import ir, new_context, tpu
 from ..capabilities import BFLOAT16, bits
@@ -25,11 +25,11 @@ _DOT = "dot_general"
 _EXACT_TERMS = 256
 
 
-def _names_an_algorithm(op: Op) -> bool:
+def _names_an_algorithm(op: DotOp) -> bool:
     return isinstance(op.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
-def _wants_full_precision(op: Op) -> bool:
+def _wants_full_precision(op: DotOp) -> bool:
     """Whether float32 operands may not be rounded to bfloat16 on their way in."""
     asked = any(each != lax.Precision.DEFAULT for each in op.params["precision"] or ())
     return asked and any(x.dtype == np.float32 for x in op.operands)
@@ -45,36 +45,34 @@ def _has_three_passes() -> bool:
     return True
 
 
-def _precision(op: Op) -> ir.Attribute | None:
+def _precision(op: DotOp) -> ir.Attribute | None:
     if not _wants_full_precision(op):
         return None
     is_high = lax.Precision.HIGHEST not in op.params["precision"] and _has_three_passes()
     return ir.Attribute.parse(f"#tpu.contract_precision<{'bf16x3' if is_high else 'fp32'}>")
 
 
-def _is_matmul(op: Op) -> bool:
+def _is_matmul(op: DotOp) -> bool:
     """One contracted axis between two matrices, or two stacks of them."""
-    (contracted, _), batch = op.params["dimension_numbers"]
-    ranks = [x.ndim for x in op.operands]
-    batch = tuple(map(tuple, batch))
-    return len(contracted) == 1 and (ranks, batch) in (([2, 2], ((), ())), ([3, 3], ((0,), (0,))))
+    batch = {(2, 2): (), (3, 3): (0,)}.get((op.lhs.ndim, op.rhs.ndim))
+    return len(op.contracting.lhs) == 1 and op.batch == (batch, batch)
 
 
-def _needs_no_matrix_unit(op: Op) -> bool:
+def _needs_no_matrix_unit(op: DotOp) -> bool:
     """libtpu mishandles a narrow product with one column, and the rest have nothing to reuse."""
     lhs, rhs = op.operands
-    _, m, k, n = dots.matmul_sizes(lhs.shape, rhs.shape, op.params["dimension_numbers"])
+    _, m, k, n = op.sizes
     is_narrow = np.float32 != lhs.dtype or np.float32 != rhs.dtype
     is_wide = any(is_64_bit(x.dtype) for x in (lhs, rhs, op.result))
     return is_wide or k <= 1 or (n == 1 and (is_narrow or m == 1))
 
 
-def _cell(op: Op) -> tuple[str, Any]:
+def _cell(op: DotOp) -> tuple[str, Any]:
     lhs, rhs = (x.dtype for x in op.operands)
     return _DOT if lhs == rhs else f"{_DOT} ({lhs} by)", rhs
 
 
-def _is_ready(op: Op) -> bool:
+def _is_ready(op: DotOp) -> bool:
     lhs, rhs = (x.dtype for x in op.operands)
     accumulates = op.result.dtype == (np.float32 if is_float(lhs) else np.int32)
     return accumulates and (lhs == rhs or not _wants_full_precision(op))
@@ -88,8 +86,8 @@ TABLE.add(
 
 
 @emits(_DOT, cell=_cell, guard=when(_is_ready))
-def matmul(context: Emitter, op: Op, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
-    contracted, batch = ([list(axes) for axes in pair] for pair in op.params["dimension_numbers"])
+def matmul(context: Emitter, op: DotOp, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
+    contracted, batch = ([list(axes) for axes in pair] for pair in (op.contracting, op.batch))
     free = [
         [axis for axis in range(op.result.ndim) if axis not in contracted[side] + batch[side]]
         for side in (0, 1)
@@ -111,11 +109,11 @@ def matmul(context: Emitter, op: Op, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
     )
 
 
-def _is_integer_product(op: Op) -> bool:
+def _is_integer_product(op: DotOp) -> bool:
     return not any(is_float(x.dtype) for x in (*op.operands, op.result))
 
 
-def _has_native_operands(op: Op, target: Any) -> str | None:
+def _has_native_operands(op: DotOp, target: Any) -> str | None:
     lhs, rhs = (x.dtype for x in op.operands)
     same_kind = is_float(lhs) == is_float(op.result.dtype)
     return None if lhs == rhs and same_kind and target.matrix.supports(_DOT, lhs) else ""
@@ -150,7 +148,7 @@ def _multiply_bytes(
     return functools.reduce(lax.add, terms).astype(result.dtype)
 
 
-def _fits_bfloat16(op: Op) -> bool:
+def _fits_bfloat16(op: DotOp) -> bool:
     return all(
         x.dtype in BFLOAT16 or x.dtype == np.bool_ or bits(x.dtype) <= 8 for x in op.operands
     )

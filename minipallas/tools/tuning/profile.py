@@ -11,7 +11,6 @@ from ...core import compat
 from ...core.location import Location, kernel_name
 from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.analysis.counts import Counts
-from ...lowering.cost import work_of
 from ...lowering.ir import AccessOp, DmaStartOp, DotOp, Kernel, Op, RefIndexOp, Trait, Value
 from ...lowering.ir.indexing import Range
 from ...lowering.passes.block_checks import is_read_in
@@ -122,19 +121,20 @@ class _Meter:
                 self._add(op, runs)
 
     def _add(self, op: Op, runs: float) -> None:
-        work, rates = work_of(op), self._rates
-        is_dot = isinstance(op, DotOp)
+        work, rates = op.cost, self._rates
         size = op.result.size if op.has(Trait.ELEMENTWISE) and op.result.ndim else 0
         ops = max(work.flops + work.transcendentals * _TRANSCENDENTAL_OPS, size)
         if not ops:
             return
         self.line_flops[op.location] += runs * work.flops
         self.transcendentals += runs * work.transcendentals
-        self.matrix_flops += runs * work.flops if is_dot else 0
+        self.matrix_flops += runs * work.matrix_flops
         if rates is not None:
-            self.padded_flops += runs * rates.padded_flops(op) if is_dot else 0
-            once = rates.padded_flops(op) / rates.matrix_rate(op) if is_dot else ops / rates.vector
-            self.seconds["matrix" if is_dot else "vector"] += runs * once
+            unit, once = "vector", ops / rates.vector
+            if isinstance(op, DotOp):
+                self.padded_flops += runs * rates.padded_flops(op)
+                unit, once = "matrix", rates.padded_flops(op) / rates.matrix_rate(op)
+            self.seconds[unit] += runs * once
             self._line_seconds[op.location] += runs * once
 
     def lines(self) -> tuple[Line, ...]:

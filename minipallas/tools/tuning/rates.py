@@ -11,7 +11,7 @@ from jax import lax
 
 from ...core import compat
 from ...core.helpers import next_power_of_2
-from ...lowering.ir import Kernel, Op
+from ...lowering.ir import DotOp, Kernel, Op
 from ...lowering.target import Target
 from ...mosaic.hardware import Tpu
 from ...mosaic.shapes import round_up
@@ -52,11 +52,8 @@ class Rates:
     launch_seconds: float = 0
     programs: int = 1
 
-    def padded_flops(self, dot: Op) -> int:
-        (contracted, _), (batch, _) = dot.params["dimension_numbers"]
-        lhs, rhs = (operand.shape for operand in dot.operands)
-        count, depth = (math.prod(lhs[axis] for axis in axes) for axes in (batch, contracted))
-        rows, columns = (math.prod(shape) // max(count * depth, 1) for shape in (lhs, rhs))
+    def padded_flops(self, dot: DotOp) -> int:
+        count, rows, depth, columns = dot.sizes
         if self.tile is None:
             return (
                 2 * count * math.prod(max(next_power_of_2(x), 16) for x in (rows, depth, columns))

@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from ...core.helpers import next_power_of_2
+from ...lowering.analysis.accesses import may_repeat
 from ...lowering.analysis.forms import Forms
-from ...lowering.analysis.linear import Lane
 from ...lowering.importer import Importer
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import AccessOp, RefBitcastOp, RefType, Value
@@ -57,31 +57,13 @@ def _store_zeros(builder: Importer, access: Access) -> None:
     builder.store(access, builder.constant(0, access.ref.dtype), **notes)
 
 
-def may_repeat(forms: Forms, index: Index) -> bool:
-    """Whether its arrays may name one element twice. They do not if each lane is a digit."""
-    told_apart: set[int] = set()
-    for dim in (dim for dim in index.dims if isinstance(dim, Gather)):
-        terms = [
-            (abs(x), atom) for atom, x in forms.of(dim.indices).terms.items() if atom.per_element
-        ]
-        reach, lanes = 0, []
-        for factor, atom in sorted(terms, key=lambda term: term[0]):
-            if not isinstance(atom, Lane) or factor <= reach:
-                break
-            reach += factor * atom.bounds[1]
-            lanes.append(atom.number)
-        else:
-            told_apart.update(lanes)
-    return any(size > 1 and axis not in told_apart for axis, size in enumerate(index.array_shape))
-
-
 class Place:
     """The elements that `op` accesses, in the memory `root`."""
 
     def __init__(self, builder: Rewriter, forms: Forms, op: AccessOp, root: Value) -> None:
         self._builder, self._op = builder, op
         self._notes: Mapping[str, Any] = {BY_DMA: True} if BY_DMA in op.params else {}
-        self._repeats = may_repeat(forms, op.access.index)
+        self._repeats = may_repeat(forms, op.access)
         view = rebased(builder, op.operands[0], root)
         access = Access.unpack([view, *builder.lookup(op.operands[1:])], op.params)
         self._access = access.replace(values=(), other=None)

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from jax import lax
 
 from ...core.specs import Element
+from ...lowering.analysis.accesses import axes_that_may_leave, view_may_leave
 from ...lowering.analysis.footprints import Footprints
-from ...lowering.analysis.integers import stays_inside
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import AccessOp, ArrayType, Buffer, Kernel, LoadOp, Op, RefPadOp, Value
+from ...lowering.ir import ArrayType, Buffer, Kernel, LoadOp, Op, RefPadOp, Value
 from ...lowering.ir.indexing import Access, Index, Point
+from ...lowering.passes.views import inside_views
 from ...lowering.rewriter import Rewriter
 from ..export import BY_DMA
 from .custom import is_custom
@@ -81,16 +82,15 @@ def _padded(buffer: Buffer, padding: Padding) -> Buffer:
     return dataclasses.replace(buffer, array=ArrayType(shape, buffer.array.dtype), block=block)
 
 
-def _strays(load: AccessOp) -> list[int]:
-    """The dimensions in which it may leave its ref. A DMA never may."""
+def _may_leave(load: LoadOp) -> bool:
+    """Whether it may reach past its ref, or past what lies behind a view. A DMA never may."""
     access = load.access
-    dims = enumerate(zip(access.index.dims, access.ref.shape))
-    return [] if BY_DMA in load.params else [n for n, each in dims if not stays_inside(*each)]
+    return BY_DMA not in load.params and bool(axes_that_may_leave(access) or view_may_leave(access))
 
 
-def _has_blanks(load: AccessOp) -> bool:
-    is_padded = any(isinstance(view, RefPadOp) for view in load.operands[0].views)
-    return is_padded or bool(_strays(load)) or load.params["masked"] > load.params["has_other"]
+def _has_blanks(load: LoadOp) -> bool:
+    is_padded = any(isinstance(view, RefPadOp) for view in load.ref.views)
+    return is_padded or _may_leave(load) or load.leaves_masked_undefined
 
 
 class _Filler(Rewriter):
@@ -104,16 +104,21 @@ class _Filler(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not isinstance(op, LoadOp) or op.result not in self._reached:
             return self.copy(op, operands)
-        access = self._inside(Access.unpack(operands, op.params), _strays(op))
+        access = Access.unpack(operands, op.params)
+        if _may_leave(op):
+            access = self._inside(access, axes_that_may_leave(op.access))
+            if (exists := inside_views(self, access)) is not None:
+                mask = self.apply(lax.bitwise_and, access.mask, exists) if access.mask else exists
+                access = access.replace(mask=mask)
         if access.mask is not None and access.other is None:
             access = access.replace(other=self.full(op.result.shape, 0, op.result.dtype))
         operands, params = access.pack()
         return self.copy(op, operands, params={**op.params, **params, FINDS_BLANKS: True})
 
-    def _inside(self, access: Access, strays: Sequence[int]) -> Access:
+    def _inside(self, access: Access, axes: Sequence[int]) -> Access:
         """A point that is outside moves to the edge, and anything else is masked."""
         dims, masked = list(access.index.dims), []
-        for axis in strays:
+        for axis in axes:
             dim, size = dims[axis], access.ref.shape[axis]
             if isinstance(dim, Point) and isinstance(dim.index, Value):
                 dims[axis] = Point(self.apply(lax.clamp, 0, dim.index, size - 1))

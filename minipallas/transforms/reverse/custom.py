@@ -84,6 +84,9 @@ class RuleKeeper(Importer):
     def equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
         if _accesses_a_ref_without_gradients(eqn):
             return self._without_gradients(eqn, operands)
+        if eqn.primitive is jax.lax.bitcast_convert_type_p and has_tangent(eqn.outvars[0].aval):
+            # A bitcast has no gradient, even one that keeps the dtype and so is folded away.
+            operands = [self.apply(jax.lax.stop_gradient, x) for x in operands]
         has_rule = eqn.primitive.name in _WITH_RULES or compat.lower_high_level(eqn) is not None
         if not has_rule or not any(has_tangent(x.aval) for x in eqn.outvars):
             return super().equation(eqn, operands)

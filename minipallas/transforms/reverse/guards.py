@@ -97,9 +97,9 @@ class _Guard(Rewriter, RuleKeeper):
             made = (*op.results, *(arg for region in op.regions for arg in region.args))
             self._linear.update(filter(has_tangent, made))
         if isinstance(op, DotOp):
-            sides = list(zip(*op.params["dimension_numbers"]))
+            sides = list(zip(op.contracting, op.batch))
             for side in (side for side in (0, 1) if linear[1 - side] and not linear[side]):
-                axes = {"own": _tuples(sides[side]), "other": _tuples(sides[1 - side])}
+                axes = {"own": sides[side], "other": sides[1 - side]}
                 operands[side] = self.apply(
                     _guarded_factor, operands[side], operands[1 - side], **axes
                 )
@@ -114,7 +114,3 @@ class _Guard(Rewriter, RuleKeeper):
             if factor.constant is None:
                 return [self.apply(_guarded_product, results[0], cotangent)]
         return results
-
-
-def _tuples(groups: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
-    return tuple(map(tuple, groups))

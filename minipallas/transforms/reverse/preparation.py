@@ -39,6 +39,7 @@ from ...lowering.ir.ops.memory import all_of
 from ...lowering.passes.local_dma import lower_local_dma
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import snapshot_stale_inputs
+from ...lowering.passes.views import resolve_gathered_views
 from ...lowering.rewriter import Rewriter, drop_dead_code
 from ..export import BY_DMA
 from .blanks import Filled, fill_blanks
@@ -59,7 +60,7 @@ def prepare(launch: Launch) -> Filled:
     kernel = _Normaliser(kernel).run()
     if any(isinstance(op, DmaStartOp) for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
-    kernel, paddings = fill_blanks(kernel)
+    kernel, paddings = fill_blanks(resolve_gathered_views(kernel))
     kernel = snapshot_stale_inputs(_with_own_copies(_with_steady_tables(kernel)))
     return Filled(_with_local_scratch(drop_dead_code(_Sums(kernel).run())), paddings)
 

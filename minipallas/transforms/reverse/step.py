@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Collection, Iterator
 from typing import Literal
 
+from ...lowering.analysis.accesses import may_repeat
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprint
 from ...lowering.analysis.overlap import may_come_after, may_follow, step_distances
 from ...lowering.ir import AccessOp, ArrayType, Buffer, Kernel, Op, RefType, StoreOp, Trait, Value
-from .adjoints import may_repeat
 from .flow import Flow
 from .preparation import MOST_PAIRS, carried_axes
 from .pruning import prune
@@ -164,8 +164,7 @@ class Step:
     def _touches_once(self, read: Footprint) -> bool:
         """Whether the whole call loads no element twice with this op."""
         assert isinstance(read.op, AccessOp)
-        access = read.op.access
-        if read.place.loops or may_repeat(self.footprints.forms, access.index):
+        if read.place.loops or may_repeat(self.footprints.forms, read.op.access):
             return False
         return all(x == (0, 0) for x in step_distances(self.footprints, read, read) or ())
 

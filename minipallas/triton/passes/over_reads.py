@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...lowering.analysis.integers import stays_inside
+from ...lowering.analysis.accesses import axes_that_may_leave
 from ...lowering.ir import Kernel, LoadOp, Op, Value
 from ...lowering.rewriter import Rewriter
 
@@ -14,10 +14,7 @@ def mask_over_reads(kernel: Kernel) -> Kernel:
 
 
 def may_leave_its_ref(op: Op) -> bool:
-    if not isinstance(op, LoadOp):
-        return False
-    access = op.access
-    return not all(map(stays_inside, access.index.dims, access.ref.shape))
+    return isinstance(op, LoadOp) and bool(axes_that_may_leave(op.access))
 
 
 class _Masker(Rewriter):

@@ -12,8 +12,8 @@ import numpy as np
 from ...core import compat
 from ...core.errors import MinipallasError
 from ...core.location import Location, without_caller
-from ...lowering.ir import AccessOp, ArrayType, Kernel, Op, Trait
-from ...lowering.ir.indexing import Gather, Range
+from ...lowering.analysis.accesses import selections
+from ...lowering.ir import AccessOp, ArrayType, Kernel, Trait
 from ...lowering.undefined import filler
 from ..compilers import Request, compiler_for
 from ..signature import Signature
@@ -46,7 +46,7 @@ class Legend:
                 kind = Kind.WRITE if op.writes else Kind.READ
                 kind = Kind.ATOMIC if op.has(Trait.UPDATE) else kind
                 lines.append((number, kind, op.location))
-                if kind is Kind.WRITE and _may_repeat(op):
+                if kind is Kind.WRITE and any(x.index.has_arrays for x in selections(op.access)):
                     scattered.add(number)
         names = [(number, ref.name) for ref, number in numbers.items()]
         return cls(names, lines, frozenset(scattered))
@@ -59,15 +59,6 @@ class Legend:
         name = " and ".join(names) or f"parameter {numbers[-1]}"
         is_scattered_to = not self.scattered.isdisjoint(numbers)
         return Memory(name, _packed(array), writable, array.itemsize, lines, is_scattered_to)
-
-
-def _may_repeat(store: Op) -> bool:
-    views = (view for view in store.operands[0].views if view.name == "ref_index")
-    return any(
-        isinstance(dim, Gather) or (isinstance(dim, Range) and dim.stride == 0)
-        for op in (store, *views)
-        for dim in op.params["index"].dims
-    )
 
 
 def runner(request: Request, legend: Legend = Legend()) -> Callable[..., list[np.ndarray]]:

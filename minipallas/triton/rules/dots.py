@@ -16,7 +16,7 @@ from ...core.dtypes import is_float
 from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
 from ...lowering.expansions.movement import extend
-from ...lowering.ir import Op
+from ...lowering.ir import DotOp
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import ir
@@ -33,33 +33,28 @@ _TILE = 16
 _MOST_UNROLLED, _MOST_UNROLLED_FLOATS = 1 << 16, 1 << 19
 
 
-def _sizes(op: Op) -> tuple[int, ...]:
-    lhs, rhs = op.operands
-    return dots.matmul_sizes(lhs.shape, rhs.shape, op.params["dimension_numbers"])
-
-
-def _names_an_algorithm(op: Op, target: Any) -> str | None:
+def _names_an_algorithm(op: DotOp, target: Any) -> str | None:
     precision = op.params["precision"]
     is_native = precision == Preset.TF32_TF32_F32_X3 and not target.is_rocm
     return only_if(isinstance(precision, Preset | lax.DotAlgorithm) and not is_native)
 
 
-def _is_small_or_a_vector(op: Op, target: Any) -> str | None:
+def _is_small_or_a_vector(op: DotOp, target: Any) -> str | None:
     lhs, rhs = (math.prod(b.padded(operand.shape)) for operand in op.operands)
-    _, m, k, n = _sizes(op)
+    _, m, k, n = op.sizes
     products = max(lhs * b.padded_size(n), rhs * b.padded_size(m))
     is_small = m * k * n < _TILE**3 and min(m, k, n) < _TILE
     return only_if((is_small or min(m, k, n) == 1) and products <= MOST_ELEMENTS)
 
 
-def _is_not_a_matmul(op: Op, target: Any) -> str | None:
+def _is_not_a_matmul(op: DotOp, target: Any) -> str | None:
     lhs, rhs = op.operands
-    dimensions = tuple(tuple(map(tuple, pair)) for pair in op.params["dimension_numbers"])
+    dimensions = op.contracting, op.batch
     is_matmul = lhs.ndim == rhs.ndim in (2, 3) and dimensions == matmul_dimensions(lhs.ndim)
     return only_if(not is_matmul)
 
 
-def _lacks_dtypes(op: Op, target: Any) -> str | None:
+def _lacks_dtypes(op: DotOp, target: Any) -> str | None:
     lhs, rhs = (operand.dtype for operand in op.operands)
     native = lhs == rhs and target.matrix.supports(DOT, lhs)
     return only_if(not native or op.result.dtype != accumulator_dtype(lhs))
@@ -71,7 +66,7 @@ reject_beyond_the_registers(DOT, remedy="Compute the product in tiles, one for e
 expansion(DOT, guard=_is_not_a_matmul)(dots.as_matmul)
 
 
-def _lacks_its_integers(op: Op, target: Any) -> str | None:
+def _lacks_its_integers(op: DotOp, target: Any) -> str | None:
     dtype = op.result.dtype
     is_alike = dtype in (b.INT32, b.INT64) and all(x.dtype == dtype for x in op.operands)
     return only_if(is_alike and not target.matrix.supports(DOT, dtype))
@@ -82,7 +77,7 @@ def _as_outer_products(lhs: Any, rhs: Any) -> Any:
     return _slab_by_slab(lhs, rhs, None, 1)
 
 
-def _must_widen(op: Op, target: Any) -> str | None:
+def _must_widen(op: DotOp, target: Any) -> str | None:
     return only_if(not target.has_tensor_cores and _lacks_dtypes(op, target) is None)
 
 
@@ -120,8 +115,8 @@ def _least_sizes(dtype: np.dtype) -> tuple[int, int]:
     return (_TILE if dtype == np.float64 else 1), (2 * _TILE if dtype.itemsize == 1 else _TILE)
 
 
-def _is_under_a_tile(op: Op, target: Any) -> str | None:
-    _, m, k, n = b.padded(_sizes(op))
+def _is_under_a_tile(op: DotOp, target: Any) -> str | None:
+    _, m, k, n = b.padded(op.sizes)
     outer, inner = _least_sizes(op.operands[0].dtype)
     return only_if(min(m, n) < outer or k < inner)
 
@@ -143,12 +138,12 @@ def _padded_to_a_tile(lhs: Any, rhs: Any, *, precision: Any) -> Any:
     return product[..., : lhs.shape[-2], : rhs.shape[-1]]
 
 
-def _is_too_large(op: Op, target: Any) -> str | None:
+def _is_too_large(op: DotOp, target: Any) -> str | None:
     """Operands pass through shared memory on their way to the tensor cores.
 
     Without those, each product is an instruction, and too many take minutes to compile.
     """
-    sizes = b.padded(_sizes(op))
+    sizes = b.padded(op.sizes)
     overfills = sum(map(padded_bytes, op.operands)) > target.shared_memory
     unrolls = op.dtype in (b.INT32, b.INT64) and math.prod(sizes) > _MOST_UNROLLED
     is_ported_in_full = target.ports and op.dtype == np.float32 and _is_highest(op)
@@ -179,7 +174,7 @@ def _slab_by_slab(lhs: Any, rhs: Any, precision: Any, slab: int) -> Any:
 
 
 @emitter(DOT)
-def _dot(context: Context, op: Op, x: Value, y: Value) -> Value:
+def _dot(context: Context, op: DotOp, x: Value, y: Value) -> Value:
     lhs, rhs = op.operands
     # Zero times garbage may be NaN, so both operands are cleared.
     x = b.fill_padding(x, lhs.shape, [lhs.ndim - 1], 0)
@@ -202,7 +197,7 @@ def _rounded_to_tf32(x: Value) -> Value:
     return rounded
 
 
-def _input_precision(op: Op, target: Gpu) -> tt.Precision:
+def _input_precision(op: DotOp, target: Gpu) -> tt.Precision:
     """As everywhere in JAX on a GPU, float32 is multiplied as TF32 unless the highest is asked."""
     precision = op.params["precision"]
     if op.dtype != np.float32 or not target.has_tensor_cores:
@@ -212,6 +207,6 @@ def _input_precision(op: Op, target: Gpu) -> tt.Precision:
     return tt.Precision.IEEE if _is_highest(op) else tt.Precision.TF32
 
 
-def _is_highest(op: Op) -> bool:
+def _is_highest(op: DotOp) -> bool:
     precision = op.params["precision"]
     return isinstance(precision, Sequence) and lax.Precision.HIGHEST in precision

@@ -37,7 +37,7 @@ def binary(code: Code, op: Op, x: Reg, y: Reg) -> Reg:
     return combine(code, op.name, op.result.dtype, x, y)
 
 
-@per_element("div", "rem", cost=6)
+@per_element("div", "rem")
 def divide(code: Code, op: Op, x: Reg, y: Reg) -> Reg:
     dtype = op.result.dtype
     if is_float(dtype):
@@ -81,7 +81,7 @@ def compare(code: Code, op: Op, x: Reg, y: Reg) -> Reg:
     return code.binary(f"icmp {'' if op.name in ('eq', 'ne') else _sign(dtype)}{op.name}", x, y)
 
 
-@per_element(*names_with(Trait.SHIFT), cost=2)
+@per_element(*names_with(Trait.SHIFT))
 def shift(code: Code, op: Op, x: Reg, amount: Reg) -> Reg:
     bits = 8 * op.result.dtype.itemsize
     if op.name == "shift_right_arithmetic":

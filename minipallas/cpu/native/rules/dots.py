@@ -15,7 +15,7 @@ from jax import lax
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions import dots
 from ....lowering.expansions.numerics import when
-from ....lowering.ir import Op
+from ....lowering.ir import DotOp
 from ....lowering.table import TABLE, expand, reject
 from ..arrays import Array, Point, mapped, moved, transposed
 from ..assembly import Code, Reg, type_text
@@ -35,15 +35,10 @@ _DEPTH = 512
 _ZERO = Linear(0)
 
 
-def _sizes(op: Op) -> tuple[int, ...]:
-    lhs, rhs = op.operands
-    return dots.matmul_sizes(lhs.shape, rhs.shape, op.params["dimension_numbers"])
-
-
-def _multiplies_pairs(op: Op, machine: Machine) -> bool:
+def _multiplies_pairs(op: DotOp, machine: Machine) -> bool:
     """Whether the machine can add two products of such operands to each lane at once."""
     lhs, rhs = (x.dtype for x in op.operands)
-    if lhs != rhs or _sizes(op)[2] % 2:
+    if lhs != rhs or op.sizes[2] % 2:
         return False
     if lhs == jnp.bfloat16:
         has_it = machine.vectors == "AVX-512" and "avx512bf16" in machine.extensions
@@ -52,23 +47,23 @@ def _multiplies_pairs(op: Op, machine: Machine) -> bool:
     return is_short and _accumulator(op) == _INT32 and machine.vectors != "NEON"
 
 
-def _accumulator(op: Op) -> np.dtype:
+def _accumulator(op: DotOp) -> np.dtype:
     return dots.accumulator_dtype(*(x.dtype for x in (*op.operands, op.result)))
 
 
-def _is_ready(op: Op, target: Any) -> str | None:
+def _is_ready(op: DotOp, target: Any) -> str | None:
     is_plain = all(x.dtype == op.result.dtype for x in op.operands)
     is_ready = is_plain or _multiplies_pairs(op, target.machine)
     return None if is_ready and op.result.dtype == _accumulator(op) else ""
 
 
-def _has_an_algorithm(op: Op) -> bool:
+def _has_an_algorithm(op: DotOp) -> bool:
     return isinstance(op.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
-def _is_thin(op: Op) -> bool:
+def _is_thin(op: DotOp) -> bool:
     """With one column there is nothing to fill the lanes with but the sum's own terms."""
-    return _sizes(op)[3] == 1 or not all(_sizes(op))
+    return op.sizes[3] == 1 or not all(op.sizes)
 
 
 TABLE.add(
@@ -78,13 +73,10 @@ TABLE.add(
 
 
 @emits("dot_general", guard=_is_ready)
-def dot(context: Emitter, op: Op, lhs: Array, rhs: Array) -> Array:
-    (contracted, rhs_contracted), (batch, rhs_batch) = op.params["dimension_numbers"]
-    count, m, k, n = _sizes(op)
-    free = [a for a in range(len(lhs.shape)) if a not in (*contracted, *batch)]
-    rhs_free = [a for a in range(len(rhs.shape)) if a not in (*rhs_contracted, *rhs_batch)]
-    lhs = _as_matrices(context, lhs, [*batch, *free, *contracted], (count, m, k))
-    rhs = _as_matrices(context, rhs, [*rhs_batch, *rhs_contracted, *rhs_free], (count, k, n))
+def dot(context: Emitter, op: DotOp, lhs: Array, rhs: Array) -> Array:
+    (summed, batch, free), (count, m, k, n) = op.axes, op.sizes
+    lhs = _as_matrices(context, lhs, [*batch.lhs, *free.lhs, *summed.lhs], (count, m, k))
+    rhs = _as_matrices(context, rhs, [*batch.rhs, *summed.rhs, *free.rhs], (count, k, n))
     multiply_add = functools.partial(_multiply_add, context.code, lhs.dtype)
     if lhs.dtype != op.result.dtype:
         lhs, rhs = _in_pairs(context, lhs, 2), _in_pairs(context, rhs, 1)
@@ -239,7 +231,7 @@ def widen_operands(lhs: Any, rhs: Any, **params: Any) -> Any:
     )
 
 
-def _only_the_result_is_narrow(op: Op, target: Any) -> str | None:
+def _only_the_result_is_narrow(op: DotOp, target: Any) -> str | None:
     is_narrow = op.result.dtype != _accumulator(op)
     return None if is_narrow and _multiplies_pairs(op, target.machine) else ""
 

@@ -66,7 +66,7 @@ def _horner(code: Code, x: Reg, coefficients: Sequence[float]) -> Reg:
     return total
 
 
-@per_element("exp", "exp2", cost=16, dtypes="float32")
+@per_element("exp", "exp2", dtypes="float32")
 def exponential(code: Code, op: Op, x: Reg) -> Reg:
     """2**n * e**rest, for the nearest whole n."""
     unit = _LN2 if op.name == "exp" else 1.0
@@ -105,7 +105,7 @@ def _clamped(code: Code, x: Reg, limit: float) -> Reg:
     return code.select(_with(code, "fcmp ogt", x, limit), number(limit, x), x)
 
 
-@per_element("tanh", cost=16)
+@per_element("tanh")
 def hyperbolic_tangent(code: Code, op: Op, x: Reg) -> Reg:
     """Past its range the ratio is over 1, so the result saturates exactly."""
     x = _clamped(code, x, 10)
@@ -114,7 +114,7 @@ def hyperbolic_tangent(code: Code, op: Op, x: Reg) -> Reg:
     return _clamped(code, code.binary("fdiv", above, _horner(code, square, _TANH_BELOW)), 1)
 
 
-@per_element("log", cost=24, dtypes="float32")
+@per_element("log", dtypes="float32")
 def logarithm(code: Code, op: Op, x: Reg) -> Reg:
     """x is 2**n * (1 + f), with 1 + f between the square roots of a half and of 2."""
     bits, root = code.cast("bitcast", x, "i32"), int(np.float32(0.5**0.5).view(np.int32))
@@ -135,7 +135,7 @@ def logarithm(code: Code, op: Op, x: Reg) -> Reg:
     return code.select(_with(code, "fcmp olt", x, math.inf), result, x)
 
 
-@per_element("sin", "cos", cost=30, dtypes="float32")
+@per_element("sin", "cos", dtypes="float32")
 def sine(code: Code, op: Op, x: Reg) -> Reg:
     wide = code.cast("fpext", x, "double")
     rounded = _fma(code, wide, 2 / math.pi, 1.5 * 2**52)
@@ -170,7 +170,7 @@ def round_(code: Code, op: Op, x: Reg) -> Reg:
     return code.intrinsic("roundeven" if is_to_even else "round", x)
 
 
-@per_element("sqrt", cost=8)
+@per_element("sqrt")
 def square_root(code: Code, op: Op, x: Reg) -> Reg:
     return code.intrinsic("sqrt", x)
 

@@ -18,17 +18,18 @@ _F = TypeVar("_F", bound=Callable[..., Reg])
 emits = functools.partial(emitter, target=BACKEND, cell=None)
 
 
-def per_element(*ops: str, cost: int = 1, **options: Any) -> Callable[[_F], _F]:
+def per_element(*ops: str, cost: int | None = None, **options: Any) -> Callable[[_F], _F]:
     """Adds `function(code, op, *registers)` as the rule of elementwise ops, subject to the matrix.
 
-    `cost` is about how many instructions it takes.
+    `cost` is about how many instructions it takes. By default the op's definition says.
     """
 
     def register(function: _F) -> _F:
         @functools.wraps(function)
         def emit(context: Emitter, op: Op, *operands: Array) -> Array:
             element = functools.partial(function, context.code, op)
-            return mapped(element, op.result.dtype, operands, cost)
+            instructions = op.definition.instructions if cost is None else cost
+            return mapped(element, op.result.dtype, operands, instructions)
 
         TABLE.add(*(native(op, emit, BACKEND, **{"cell": own_row, **options}) for op in ops))
         return function

@@ -1,0 +1,224 @@
+"""Follows an access through its chain of views, to the positions of the elements behind them.
+
+The result is an access with an array of indices for each dimension, and a mask. Any access has
+that form, and in it nothing about repeats or bounds is hidden in a view.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...core.errors import UnsupportedKernelError
+from ..analysis.accesses import axes_that_may_leave, has_gathered_view
+from ..importer import Importer
+from ..importer.indexers import positions
+from ..ir import (
+    AccessOp,
+    Kernel,
+    Op,
+    RefBitcastOp,
+    RefIndexOp,
+    RefReshapeOp,
+    RefTransposeOp,
+    RefType,
+    StoreOp,
+    Value,
+    ViewOp,
+)
+from ..ir.indexing import Access, Dim, Gather, Index, Point, Range
+from ..rewriter import Rewriter, drop_dead_code
+
+# Scattering an element costs about as much as copying this many.
+_SCATTER_COST = 32
+
+
+def resolve_gathered_views(kernel: Kernel) -> Kernel:
+    """Afterwards no access goes through a view that was made with an array of indices.
+
+    Such a view may show one element twice, so it cannot be treated as memory of its own.
+    """
+    return _resolved(kernel, _is_gathered)
+
+
+def resolve_views(kernel: Kernel) -> Kernel:
+    """Also resolves each small store through a view of a large ref.
+
+    Otherwise XLA would reshape or repack the whole ref, and copy it, for every store.
+    """
+    return _resolved(kernel, lambda op: _is_gathered(op) or _is_costly(op))
+
+
+def _resolved(kernel: Kernel, is_chosen: Callable[[AccessOp], bool]) -> Kernel:
+    chosen = {op for op in kernel.body.walk() if isinstance(op, AccessOp) and is_chosen(op)}
+    return drop_dead_code(_Resolver(kernel, chosen).run()) if chosen else kernel
+
+
+def _is_gathered(op: AccessOp) -> bool:
+    is_resolvable = op.writes or not any(map(_changes_width, op.ref.views))
+    return bool(is_resolvable) and has_gathered_view(op.access) and 0 not in op.static_index.shape
+
+
+def _is_costly(op: AccessOp) -> bool:
+    if not isinstance(op, StoreOp) or op.ref is op.ref.root:
+        return False
+    is_static = all(None not in view.result.shape for view in op.ref.views)
+    return is_static and op.ref.size > _SCATTER_COST * math.prod(op.static_index.shape) > 0
+
+
+def _changes_width(view: ViewOp) -> bool:
+    return isinstance(view, RefBitcastOp) and view.result.shape != view.parent.shape
+
+
+def inside_views(builder: Importer, access: Access) -> Value | None:
+    """Which elements of `access` exist behind its views. None if that is proved of them all."""
+    where, mask = _positions(builder, access), None
+    for view in itertools.takewhile(lambda x: not _changes_width(x), access.ref.views):
+        where = _in_parent(builder, view, where)
+        for axis in axes_that_may_leave(view.access) if isinstance(view, RefIndexOp) else ():
+            mask = mask or builder.full(access.index.shape, True, bool)
+            mask = builder.apply(_inside, mask, where[axis], shape=(view.parent.shape[axis],))
+    return mask
+
+
+def _positions(builder: Importer, access: Access) -> list[Value]:
+    index, dynamic = access.index.flatten()
+    return builder.call(_selected, *dynamic, index=index)
+
+
+def _in_parent(builder: Importer, view: ViewOp, where: list[Value]) -> list[Value]:
+    """Maps positions in a view to positions in its parent. The view must keep the width."""
+    if isinstance(view, RefReshapeOp):
+        return builder.call(_reshaped, *where, view=view.result.shape, parent=view.parent.shape)
+    if isinstance(view, RefTransposeOp):
+        return [where[axis] for axis in np.argsort(view.permutation)]
+    if isinstance(view, RefIndexOp):
+        index, dynamic = view.access.index.flatten()
+        return builder.call(_sliced, *dynamic, *where, index=index)
+    return where
+
+
+# Functions of JAX arrays, which the pass traces.
+
+
+def _selected(*operands: Any, index: Index) -> list[Any]:
+    return positions(index.fill(iter(operands)))
+
+
+def _inside(mask: Any, *where: Any, shape: tuple[int, ...]) -> Any:
+    for position, size in zip(where, shape):
+        mask &= (position >= 0) & (position < size)
+    return mask
+
+
+def _reshaped(*where: Any, view: tuple[int, ...], parent: tuple[int, ...]) -> list[Any]:
+    flat = sum((x * math.prod(view[axis + 1 :]) for axis, x in enumerate(where)), np.int32(0))
+    strides = [math.prod(parent[axis + 1 :]) for axis in range(len(parent))]
+    return [flat // stride % size for stride, size in zip(strides, parent)]
+
+
+def _sliced(*operands: Any, index: Index) -> list[Any]:
+    remaining = iter(operands)
+    index = index.fill(remaining)
+    where = list(remaining)
+    in_arrays = tuple(where[index.array_position :][: len(index.array_shape)])
+
+    def position(number: int, dim: Dim) -> Any:
+        if isinstance(dim, Range):
+            return dim.start + where[index.result_axis(number)] * dim.stride
+        if isinstance(dim, Gather):
+            return dim.indices.at[in_arrays].get(mode="clip")
+        return jnp.broadcast_to(jnp.asarray(dim.index, np.int32), where[0].shape if where else ())
+
+    return list(itertools.starmap(position, enumerate(index.dims)))
+
+
+def _word_rows(mask: Any, *where: Any, parts: int) -> list[Any]:
+    """Each word is `parts` adjacent rows of the parent, along a new last axis."""
+    mask, *spread = (jnp.repeat(x[..., None], parts, -1) for x in (mask, *where))
+    spread[-2] = spread[-2] * parts + np.arange(parts, dtype=np.int32)
+    return [mask, *spread]
+
+
+def _holds_part(mask: Any, row: Any, *, part: int, parts: int) -> Any:
+    return mask & (row % parts == part)
+
+
+def _with_part(words: Any, value: Any, *, part: int) -> Any:
+    pieces = lax.bitcast_convert_type(words, value.dtype)
+    return lax.bitcast_convert_type(pieces.at[..., part].set(value), words.dtype)
+
+
+def _at(ref: Value, where: Sequence[Value], **rest: Any) -> Access:
+    shape = where[0].shape
+    return Access(ref, Index(tuple(map(Gather if shape else Point, where)), shape), **rest)
+
+
+class _Resolver(Rewriter):
+    def __init__(self, kernel: Kernel, chosen: set[Any]) -> None:
+        super().__init__(kernel)
+        self._chosen = chosen
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op not in self._chosen:
+            return self.copy(op, operands)
+        access = Access.unpack(operands, op.params)
+        where = _positions(self, access)
+        mask = access.mask or self.full(access.index.shape, True, bool)
+        if isinstance(op, StoreOp):
+            self._store(access.ref, where, access.values[0], mask)
+            return ()
+        for view in access.ref.views:
+            if _changes_width(view):
+                raise self._refusal(op)
+            mask = self.apply(_inside, mask, *where, shape=view.result.shape)
+            where = _in_parent(self, view, where)
+        ref = access.ref.root
+        if ref.dtype != access.ref.dtype:
+            (ref,) = self.add(
+                "ref_bitcast", [ref], [RefType(ref.shape, access.ref.dtype, ref.space)]
+            )
+        direct = _at(ref, where, values=access.values, mask=mask, other=access.other)
+        operands, params = direct.pack()
+        return self.copy(op, operands, params={**op.params, **params})
+
+    def _refusal(self, op: Op) -> UnsupportedKernelError:
+        return UnsupportedKernelError(
+            target="The CPU",
+            kernel=self.kernel.name,
+            reason=f"{op.describe()} goes through both an array of indices and a bitcast to "
+            "another width",
+            remedy="Bitcast the ref first, and give the indices to the access itself.",
+            location=op.location,
+        )
+
+    def _store(self, ref: Value, where: list[Value], value: Value, mask: Value) -> None:
+        for view in ref.views:
+            ref, parent = view.result, view.parent
+            mask = self.apply(_inside, mask, *where, shape=ref.shape)
+            if not isinstance(view, RefBitcastOp):
+                where = _in_parent(self, view, where)
+            elif ref.size > parent.size:
+                self._store_parts(parent, ref.size // parent.size, where, value, mask)
+                return
+            else:
+                value = self.apply(lax.bitcast_convert_type, value, new_dtype=parent.dtype)
+                if ref.size < parent.size:
+                    mask, *where = self.call(_word_rows, mask, *where, parts=value.shape[-1])
+        self.store(_at(ref.root, where, mask=mask), value)
+
+    def _store_parts(
+        self, words: Value, parts: int, where: list[Value], value: Value, mask: Value
+    ) -> None:
+        """Several elements may share a word, so each position within a word has its own turn."""
+        rows = [*where[:-2], self.apply(lax.div, where[-2], parts), where[-1]]
+        for part in range(parts):
+            old = self.load(_at(words, rows))
+            own = self.apply(_holds_part, mask, where[-2], part=part, parts=parts)
+            self._store(words, rows, self.apply(_with_part, old, value, part=part), own)
