@@ -79,7 +79,7 @@ class Instrumenter(Rewriter):
         """The same access to the ref's twin, which starts as zeros; None through a repacking."""
         views = access.ref.views
         if any(
-            isinstance(v, RefBitcastOp) and v.result.shape != v.operands[0].shape for v in views
+            isinstance(v, RefBitcastOp) and v.result.shape != v.parent.shape for v in views
         ):
             return None
         twin = self._twin_of_root(kind, access.ref.root, dtype)

@@ -169,7 +169,7 @@ class _Exporter:
         if isinstance(op, ConstantOp):
             return [_constant(op)]
         if isinstance(op, ProgramIdOp):
-            return [self._point[op.params["axis"]] if self._point else program_id(**op.params)]
+            return [self._point[op.axis] if self._point else program_id(**op.params)]
         if isinstance(op, NumProgramsOp):
             return [num_programs(**op.params)]
         if isinstance(op, DeviceIdOp):
@@ -187,7 +187,7 @@ class _Exporter:
 
     def _control_flow(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         regions: list[Callable[..., Any]] = [functools.partial(self.region, x) for x in op.regions]
-        if isinstance(op, CondOp) and op.operands[0].dtype == np.bool_:
+        if isinstance(op, CondOp) and op.index.dtype == np.bool_:
             return lax.cond(operands[0], regions[1], regions[0])
         if isinstance(op, CondOp):
             return lax.switch(operands[0], regions)
@@ -201,8 +201,8 @@ class _Exporter:
         ref, *fields = self._lookup(op.operands[: 1 + len(op.access.index.flatten()[1])])
         # A literal would be taken for an index that the user wrote, which has to be in bounds.
         computed = (x if isinstance(x, compat.Tracer) else lax.max(x, x) for x in fields)
-        index: Index = op.params["index"].fill(computed)
-        if index.is_whole(op.operands[0].shape):
+        index: Index = op.static_index.fill(computed)
+        if index.is_whole(op.ref.shape):
             return as_view(ref)
         is_range = [isinstance(dim, Range) for dim in index.dims]
         if index.has_arrays and array_position(is_range) != index.array_position:
@@ -232,7 +232,7 @@ def _constant(op: Op) -> Any:
 
 def _view(op: Op, ref: Any) -> View:
     if isinstance(op, RefTransposeOp):
-        return as_view(ref).transpose(op.params["permutation"])
+        return as_view(ref).transpose(op.permutation)
     if isinstance(op, RefBitcastOp):
         return as_view(ref).bitcast(op.result.dtype)
     if isinstance(op, RefPadOp):

@@ -59,7 +59,7 @@ class Context:
         self.location = functools.cache(_location)
         self._signature, self._grid = signature, LaunchGrid.of(kernel)
         casts = (op for op in kernel.body.walk() if isinstance(op, RefBitcastOp))
-        self._splits_elements = any(op.result.size > op.operands[0].size for op in casts)
+        self._splits_elements = any(op.result.size > op.parent.size for op in casts)
         self._values: dict[Value, Any] = {}
 
     def emit_region(self, region: Region, args: Sequence[Any] = ()) -> list[Any]:

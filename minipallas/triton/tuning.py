@@ -72,7 +72,7 @@ def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
 
 
 def _changes_threads(op: Op) -> bool:
-    return isinstance(op, TransposeOp) or (isinstance(op, LoadOp) and op.params["index"].has_arrays)
+    return isinstance(op, TransposeOp) or (isinstance(op, LoadOp) and op.static_index.has_arrays)
 
 
 def num_stages(kernel: Kernel, target: Gpu) -> int:
@@ -81,7 +81,7 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     if stages is None:
         stages = 1 if target.is_rocm else 3
     loops = [
-        x for x in kernel.body.walk() if isinstance(x, ForOp) and not has_barrier(x.regions[0])
+        x for x in kernel.body.walk() if isinstance(x, ForOp) and not has_barrier(x.body)
     ]
     variation = Variation(kernel) if kernel.ordered_axes else None
 
@@ -101,7 +101,7 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
 def staged_bytes(kernel: Kernel, target: Gpu) -> int:
     """The least shared memory that a kernel takes: that in which its dots' operands wait."""
     stages, ops = num_stages(kernel, target), list(kernel.body.walk())
-    loops = [op for op in ops if isinstance(op, ForOp) and not has_barrier(op.regions[0])]
+    loops = [op for op in ops if isinstance(op, ForOp) and not has_barrier(op.body)]
     once = (max(map(padded_bytes, op.operands)) for op in ops if isinstance(op, DotOp))
     return int(max([*once, *(_staged_bytes(loop, stages, target) for loop in loops)], default=0))
 

@@ -23,10 +23,10 @@ def tpu_problems(kernel: Kernel, options: Options) -> Iterator[errors.Minipallas
     # The space in which a ref lives outside the call is not known here.
     captured = {buffer.ref for buffer in kernel.buffers if buffer.origin == "closed over"}
     for op in kernel.body.walk():
-        if isinstance(op, AccessOp) and op.operands[0].root not in captured:
-            if op.operands[0].space in FAR_SPACES:
+        if isinstance(op, AccessOp) and op.ref.root not in captured:
+            if op.ref.space in FAR_SPACES:
                 remedy = "Copy it to VMEM with pltpu.sync_copy, or use interpret=True."
-                yield _out_of_reach(op, op.operands[0], remedy)
+                yield _out_of_reach(op, op.ref, remedy)
         elif (
             isinstance(op, AllocOp) and op.result.space in FAR_SPACES and not options.allocates_hbm
         ):

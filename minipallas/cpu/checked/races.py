@@ -161,7 +161,7 @@ class CopyChecks(_RaceChecks):
             return ()
         if isinstance(op, AccessOp):
             for writes in (True,) if isinstance(op, LoadOp) else (True, False):
-                if (op.operands[0].root, writes) in self._marked:
+                if (op.ref.root, writes) in self._marked:
                     self._check(op, Access.unpack(operands, op.params), writes)
         return self.copy(op, operands)
 

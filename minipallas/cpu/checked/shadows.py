@@ -71,7 +71,7 @@ def propagate(
         numbers = op.params["dimension_numbers"]
         return builder.call(_contracted, *shadows, numbers=numbers, shape=op.result.shape)
     if isinstance(op, ReductionOp):
-        return builder.call(_reduced, *shadows, axes=tuple(op.params["axes"]))
+        return builder.call(_reduced, *shadows, axes=tuple(op.axes))
     if isinstance(op, ScanOp):
         return builder.call(
             lax.cummax, *shadows, axis=op.params["axis"], reverse=op.params["reverse"]

@@ -205,7 +205,7 @@ class TaintChecks(Instrumenter):
         for operand in operands[:count]:
             self._require_decided(operand)
         shadows = [self.shadow(operand) for operand in operands[count:]]
-        is_test = [isinstance(op, WhileOp) and region is op.regions[0] for region in op.regions]
+        is_test = [isinstance(op, WhileOp) and region is op.condition for region in op.regions]
         regions = [self._region(op, *pair) for pair in zip(op.regions, is_test)]
         types = [result.type for result in op.results]
         types += [ArrayType(result.shape, INT64) for result in op.results]

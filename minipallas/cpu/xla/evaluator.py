@@ -223,7 +223,7 @@ def _as_type_of(array: Any, ref: Value, view: Op, filler: Any) -> Any:
     if isinstance(view, RefBitcastOp):
         return memory.reinterpret(array, ref.dtype, ref.shape)
     if isinstance(view, RefTransposeOp):
-        permutation = view.params["permutation"]
+        permutation = view.permutation
         return lax.transpose(
             array, permutation if ref.producer is view else np.argsort(permutation)
         )

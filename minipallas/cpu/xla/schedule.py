@@ -120,7 +120,7 @@ def _is_static(loop: Op) -> bool:
 def _may_run_long(op: Op) -> bool:
     if not isinstance(op, ForOp) or _is_static(op):
         return isinstance(op, WhileOp)
-    return bounds_of(op.operands[1])[1] - bounds_of(op.operands[0])[0] > _LONGEST_GUARDED_LOOP
+    return bounds_of(op.upper)[1] - bounds_of(op.lower)[0] > _LONGEST_GUARDED_LOOP
 
 
 def _layout(

@@ -108,7 +108,7 @@ class _Links:
 def _cut_dimension(buffer: Buffer, axis: int) -> int | None:
     """The dimension whose block index is the axis's own, if the index map uses that only so."""
     ops = list(buffer.index_map.walk())
-    own = {op.result for op in ops if isinstance(op, ProgramIdOp) and op.params["axis"] == axis}
+    own = {op.result for op in ops if isinstance(op, ProgramIdOp) and op.axis == axis}
     found = [i for i, index in enumerate(buffer.index_map.results) if index in own]
     used = any(x in own for op in ops for x in op.operands)
     used |= any(x in own for op in ops for region in op.regions for x in region.results)

@@ -25,7 +25,7 @@ def wasteful_axes(footprints: Footprints) -> dict[int, str]:
     found, sizes = dict[int, str](), footprints.kernel.sizes
     for op in footprints.kernel.body.walk():
         if isinstance(op, LoopOp) and _keeps_large_refs(op):
-            deciders = op.operands[:2] if isinstance(op, ForOp) else op.regions[0].results
+            deciders = op.deciders if isinstance(op, ForOp) else op.regions[0].results
             causes = footprints.variation.of(deciders)
             axes = (axis for axis in range(len(sizes)) if may_change_along(causes, axis))
             found |= dict.fromkeys(

@@ -105,7 +105,7 @@ class Counts:
             if isinstance(op, CondOp):
                 self._visit_branches(op, points)
             elif isinstance(op, ForOp):
-                self._visit(op.regions[0], self._rounds(op, points))
+                self._visit(op.body, self._rounds(op, points))
             else:
                 if isinstance(op, WhileOp):
                     self.guesses["a while_loop has one round"] = None
@@ -186,11 +186,11 @@ class Counts:
     def _leaf(self, atom: Atom, points: _Points) -> Any:
         op = atom.value.producer if isinstance(atom, Opaque) and not atom.per_element else None
         if isinstance(op, NumProgramsOp):
-            return self.sizes[op.params["axis"]]
+            return self.sizes[op.axis]
         if (
             op is None
             or not isinstance(op, LoadOp)
-            or (table := self._tables.get(op.operands[0])) is None
+            or (table := self._tables.get(op.ref)) is None
         ):
             return None
         places = [self._value(self._forms.of(x.start), points) for x in op.access.index.dims]

@@ -226,9 +226,9 @@ class Footprints:
             outer, (op, position, number) = self._place(around[:-1]), around[-1]
             conditions, loops = outer.conditions, outer.loops
             if isinstance(op, CondOp):
-                conditions += ((self.forms.of(op.operands[0]), number),)
+                conditions += ((self.forms.of(op.index), number),)
             elif isinstance(op, ForOp):
-                counter = Counter(*map(self.forms.of, (op.regions[0].args[0], *op.operands[:2])))
+                counter = Counter(*map(self.forms.of, (op.counter, *op.deciders)))
                 conditions += ((self.forms.compare("lt", counter.lower, counter.upper), 1),)
                 loops += (Loop(op, position, counter),)
             elif isinstance(op, WhileOp):
@@ -310,10 +310,10 @@ class Footprints:
         """Spans of a view as spans of its parent, and whether they hold no more than before."""
         parent = view.operands[0]
         if isinstance(view, RefTransposeOp):
-            return [spans[axis] for axis in np.argsort(view.params["permutation"])], True
+            return [spans[axis] for axis in np.argsort(view.permutation)], True
         if isinstance(view, RefBlockOp):
             inner, found = iter(spans), []
-            for dim, position in zip(view.params["block"], view.operands[1:]):
+            for dim, position in zip(view.block, view.indices):
                 block = Span(block_start(dim, self.forms.of(position)), dim.block_size)
                 found.append(block if isinstance(dim, Squeezed) else _within(block, next(inner)))
             return found, False  # What is outside the block is not touched.

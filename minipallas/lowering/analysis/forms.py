@@ -100,9 +100,9 @@ class Forms(Algebra):
         op, type_ = value.producer, int_type(value.dtype)
         assert op is not None and type_ is not None
         if isinstance(op, ProgramIdOp):
-            return Linear.of(self.axis(op.params["axis"]))
+            return Linear.of(self.axis(op.axis))
         if isinstance(op, IotaOp):
-            axis = op.params["dimension"]
+            axis = op.axis
             return self.wrapped(Linear.of(Lane(axis, (0, value.shape[axis] - 1))), type_)
         if isinstance(op, LoadOp | NumProgramsOp | DeviceIdOp):
             # These give the same each time that they are asked.
@@ -140,9 +140,9 @@ def _opaque(value: Value) -> Linear:
 def _moved_axes(op: Op) -> dict[int, int] | None:
     """Where each axis of the operand goes. None for a reshape that splits or joins some."""
     if isinstance(op, BroadcastOp):
-        return dict(enumerate(op.params["broadcast_dimensions"]))
+        return dict(enumerate(op.axes))
     if isinstance(op, TransposeOp):
-        return {old: new for new, old in enumerate(op.params["permutation"])}
+        return {old: new for new, old in enumerate(op.permutation)}
     source, result = op.operands[0].shape, op.result.shape
     before, after = ([i for i, n in enumerate(shape) if n > 1] for shape in (source, result))
     if [source[i] for i in before] != [result[i] for i in after] or op.params["dimensions"]:

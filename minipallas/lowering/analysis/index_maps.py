@@ -17,7 +17,7 @@ from .replay import MOST_TOUCHES, is_known, replay
 
 
 def axes_used(region: Region) -> set[int]:
-    return {op.params["axis"] for op in region.walk() if isinstance(op, ProgramIdOp)}
+    return {op.axis for op in region.walk() if isinstance(op, ProgramIdOp)}
 
 
 def last_block_index(dim: BlockDim, size: int) -> int:

@@ -90,7 +90,7 @@ def infer(op: Op, position: int = 0) -> Facts | None:
     if type_ is None or result.is_ref or 0 in result.shape:
         return None
     if isinstance(op, ConstantOp):
-        value = op.params["value"]
+        value = op.value
         ends = (value.min(), value.max()) if value.ndim else (value, value)
         return between(*map(int, ends))
     if isinstance(op, ChoiceOp):
@@ -102,7 +102,7 @@ def infer(op: Op, position: int = 0) -> Facts | None:
     if isinstance(op, HintOp):
         return _of_hint(op)
     if isinstance(op, ConvertOp):
-        return _of_conversion(op.operands[0], type_)
+        return _of_conversion(op.operand, type_)
     found = _bounds_from_shape(op, type_)
     return found and between(*intervals.wrapped(found, type_))
 
@@ -132,14 +132,14 @@ def _of_conversion(source: Value, type_: IntType) -> Facts | None:
 
 def _bounds_from_shape(op: Op, type_: IntType) -> Bounds | None:
     if isinstance(op, IotaOp):
-        return 0, op.result.shape[op.params["dimension"]] - 1
+        return 0, op.result.shape[op.axis] - 1
     if op.has(Trait.COUNTS_BITS):
         return 0, type_.bits
-    if not isinstance(op, ReductionOp) or not op.operands[0].size:
+    if not isinstance(op, ReductionOp) or not op.operand.size:
         return None
     if op.has(Trait.LOCATES):
-        return 0, op.operands[0].shape[op.params["axes"][0]]
-    return bounds_of(op.operands[0]) if op.has(Trait.EXACT) else None
+        return 0, op.operand.shape[op.axes[0]]
+    return bounds_of(op.operand) if op.has(Trait.EXACT) else None
 
 
 def is_arithmetic(op: Op) -> bool:

@@ -63,7 +63,7 @@ class Variation:
                 for result, *cases in zip(op.results, *(branch.results for branch in op.regions)):
                     self._causes[result] = self.of([*op.operands, *cases])
             elif isinstance(op, ProgramIdOp):
-                self._causes[op.result] = frozenset([op.params["axis"]])
+                self._causes[op.result] = frozenset([op.axis])
             elif op.results:
                 causes = self.of(op.operands)
                 if state := self._state_read(op):
@@ -93,5 +93,5 @@ class Variation:
 def deciders(op: Op) -> tuple[Value, ...]:
     """The values that decide whether, and how often, the regions of `op` run."""
     if isinstance(op, WhileOp):
-        return op.regions[0].results
+        return op.condition.results
     return op.operands[: len(op.operands) - len(op.data)]

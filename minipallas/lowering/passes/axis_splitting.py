@@ -91,11 +91,11 @@ class _Splitter(Rewriter):
         self._index = Linear(0, {Axis(axis + i): stride for i, stride in enumerate(strides[1:])})
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if not isinstance(op, GridOp) or op.params["axis"] < self._axis:
+        if not isinstance(op, GridOp) or op.axis < self._axis:
             return self.copy(op, operands)
-        if op.params["axis"] == self._axis:
+        if op.axis == self._axis:
             return [self.compute(self._index, op.result.dtype)]
-        return [self.grid_query(op.name, op.params["axis"] + len(self._index.terms) - 1)]
+        return [self.grid_query(op.name, op.axis + len(self._index.terms) - 1)]
 
 
 class _Lineariser(Rewriter):

@@ -137,9 +137,9 @@ class _Looper(Rewriter):
         self._blocks[buffer.ref] = block
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if isinstance(op, ProgramIdOp) and op.params["axis"] in self._axes:
+        if isinstance(op, ProgramIdOp) and op.axis in self._axes:
             # An index map may hold one that its result does not change with.
-            return [self._counters.get(op.params["axis"]) or self.constant(0, np.int32)]
+            return [self._counters.get(op.axis) or self.constant(0, np.int32)]
         results = self.copy(op, operands)
         if any(view.root in self.mirrored for view in op.writes):
             self._mirror(op.operands[0], Access.unpack(operands, op.params))

@@ -39,7 +39,7 @@ def sink_results(kernel: Kernel) -> Kernel:
 
 
 def _always_runs(op: Op) -> bool:
-    return isinstance(op, ForOp) and bounds_of(op.operands[0])[1] < bounds_of(op.operands[1])[0]
+    return isinstance(op, ForOp) and bounds_of(op.lower)[1] < bounds_of(op.upper)[0]
 
 
 def _constant_refs(kernel: Kernel) -> set[Value]:
@@ -164,7 +164,7 @@ class _Trimmer(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not isinstance(op, ForOp) or op.results:
             return self.copy(op, operands)
-        body = op.regions[0]
+        body = op.body
         acts = [x for x in body.ops if x.effectful]
         if len(acts) != 1 or not _is_a_when(branch := acts[0]):
             return self.copy(op, operands)

@@ -61,7 +61,7 @@ def _sums(kernel: Kernel) -> dict[Op, list[Op]]:
         if op.has(Trait.UPDATE) and op.params.get("kind") != "xchg":
             sums[op] = [op]
         elif (
-            isinstance(op, LoadOp) and not op.params["masked"] and op.operands[0].root not in given
+            isinstance(op, LoadOp) and not op.is_masked and op.ref.root not in given
         ):
             terms[op.result] = [op]
         elif isinstance(op, StoreOp) and (loads := terms.get(op.access.values[0])):
@@ -122,7 +122,7 @@ def _output_reached(footprints: Footprints, total: Footprint, reads: list[Footpr
     for op in footprints.kernel.body.walk():
         if undefined.isdisjoint(op.operands):
             continue
-        if isinstance(op, StoreOp) and not op.params["masked"]:
+        if isinstance(op, StoreOp) and not op.is_masked:
             stores.add(op)
         elif _passes_on_undefined(op) or (op.name == "div" and is_float(op.result.dtype)):
             undefined.update(op.results)

@@ -88,9 +88,9 @@ class _Narrower(Rewriter):
     def _proxy(self, op: Op, proxies: list[Value]) -> Value | None:
         dtype = self._dtypes[op.result.dtype]
         if isinstance(op, ConstantOp):
-            return self.constant(op.params["value"], dtype)
+            return self.constant(op.value, dtype)
         if isinstance(op, ConvertOp):
-            source = op.operands[0]
+            source = op.operand
             if dtype == _INT32 and source.dtype.kind not in "biu":
                 return None
             if source.dtype == np.int64 and not _is_small(source):

@@ -104,17 +104,17 @@ def _is_plain(op: Op, ref: Value) -> bool:
 
 def _repeated(op: Op) -> Value | None:
     """The scalar with which a store fills all that it selects, if it does."""
-    if not isinstance(op, StoreOp) or op.params["masked"]:
+    if not isinstance(op, StoreOp) or op.is_masked:
         return None
     (value,) = op.access.values
     while isinstance(value.producer, BroadcastOp):
-        value = value.producer.operands[0]
+        value = value.producer.operand
     return None if value.ndim else value
 
 
 def _cells(kernel: Kernel, ref: Value, uses: Sequence[Op]) -> _Cells | None:
     """None if it cannot be promoted."""
-    tests = (op.regions[0] for op in kernel.body.walk() if isinstance(op, WhileOp))
+    tests = (op.condition for op in kernel.body.walk() if isinstance(op, WhileOp))
     if not all(_is_plain(op, ref) for op in uses) or any(ref in x.refs_written() for x in tests):
         return None
     cells: _Cells = {}
@@ -207,7 +207,7 @@ class _Promoter(Rewriter):
     def _written_in(self, op: Op) -> Iterator[_Cell]:
         for inner in (x for region in op.regions for x in region.walk()):
             if isinstance(inner, AccessOp) and inner.writes:
-                yield from self._touched(inner) if inner.operands[0] in self._cells else ()
+                yield from self._touched(inner) if inner.ref in self._cells else ()
 
     def _control_flow(self, op: Op, operands: list[Value], cells: list[_Cell]) -> Sequence[Value]:
         """Adds the `cells` that its regions change to its results, and to a loop's carries."""

@@ -40,8 +40,8 @@ def drop_repeated_lanes(kernel: Kernel) -> Kernel:
     refs -= {x for op in ops for x in op.operands if x in refs and not _takes_rows(op)}
     while refs:
         even = _even_values(ops, refs)
-        stores = (op for op in ops if isinstance(op, StoreOp) and op.operands[0] in refs)
-        uneven = {op.operands[0] for op in stores if not even.issuperset(_arrays(op))}
+        stores = (op for op in ops if isinstance(op, StoreOp) and op.ref in refs)
+        uneven = {op.ref for op in stores if not even.issuperset(_arrays(op))}
         if not uneven:
             return _Narrower(kernel, refs, even).run()
         refs -= uneven
@@ -50,12 +50,12 @@ def drop_repeated_lanes(kernel: Kernel) -> Kernel:
 
 def _takes_rows(op: Op) -> bool:
     """Whether it stores whole rows, or loads the same columns of each row with no mask."""
-    if not isinstance(op, LoadOp | StoreOp) or op.params["index"].has_arrays:
+    if not isinstance(op, LoadOp | StoreOp) or op.static_index.has_arrays:
         return False
-    last, width = op.params["index"].dims[-1], op.operands[0].shape[-1]
+    last, width = op.static_index.dims[-1], op.ref.shape[-1]
     if not isinstance(last, Range) or last.start is None or not last.size:
         return False
-    return last == Range(0, width) if isinstance(op, StoreOp) else not op.params["masked"]
+    return last == Range(0, width) if isinstance(op, StoreOp) else not op.is_masked
 
 
 def _arrays(op: Op) -> list[Value]:
@@ -65,7 +65,7 @@ def _arrays(op: Op) -> list[Value]:
 def _spreads_over_lanes(op: Op) -> bool:
     last = op.result.ndim - 1
     if isinstance(op, IotaOp):
-        return op.params["dimension"] != last
+        return op.axis != last
     return last not in op.params["broadcast_dimensions"] or op.operands[0].shape[-1] == 1
 
 
@@ -76,7 +76,7 @@ def _even_values(ops: Sequence[Op], refs: set[Value]) -> set[Value]:
             continue
         is_inherited = bool(op.operands) and even.issuperset(op.operands)
         if isinstance(op, LoadOp):
-            is_even = op.operands[0] in refs
+            is_even = op.ref in refs
         elif op.has(Trait.SPREADS):
             is_even = is_inherited or _spreads_over_lanes(op)
         elif isinstance(op, ConcatenateOp):  # Of one value, as in a tile.
@@ -119,7 +119,7 @@ class _Narrower(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if isinstance(op, AllocOp) and op.result in self._refs:
             return self.copy(op, (), results=(_column(op.result),))
-        is_narrow = isinstance(op, StoreOp) and op.operands[0] in self._refs
+        is_narrow = isinstance(op, StoreOp) and op.ref in self._refs
         if not is_narrow and self._even.isdisjoint(op.results):
             return self.copy(op, operands)
         operands = [self._columns.get(old, new) for old, new in zip(op.operands, operands)]

@@ -59,7 +59,7 @@ class _Simplifier(Rewriter):
         self._scopes: list[_Scope] = []
         self._depths: dict[Value, int] = {}
         # A promise is attached to the op that makes its operand, so that op stays where it is.
-        self._promised = {op.operands[0] for op in kernel.walk() if isinstance(op, HintOp)}
+        self._promised = {op.operand for op in kernel.walk() if isinstance(op, HintOp)}
 
     def rewrite_region(
         self, region: Region, args: Sequence[Value] | None = None, is_loop: bool = False
@@ -174,12 +174,12 @@ class _Simplifier(Rewriter):
             return self.lookup(taken.results)
         if not isinstance(op, ForOp):
             regions = [self.rewrite_region(x, is_loop=isinstance(op, LoopOp)) for x in op.regions]
-        elif (self._forms.of(op.operands[1]) - self._forms.of(op.operands[0])).bounds[1] <= 0:
+        elif (self._forms.of(op.upper) - self._forms.of(op.lower)).bounds[1] <= 0:
             return operands[2:]
         else:
-            counter, *carry = map(self.like, op.regions[0].args)
+            counter, *carry = map(self.like, op.body.args)
             counter.facts = counter_facts(*operands[:2])
-            regions = [self.rewrite_region(op.regions[0], [counter, *carry], is_loop=True)]
+            regions = [self.rewrite_region(op.body, [counter, *carry], is_loop=True)]
         return self._rebuild(op, operands, regions=tuple(regions))
 
 

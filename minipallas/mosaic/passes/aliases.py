@@ -180,7 +180,7 @@ class _AtPoint(Rewriter):
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if isinstance(op, ProgramIdOp):
-            return [self._point[op.params["axis"]]]
+            return [self._point[op.axis]]
         return self.copy(op, operands)
 
 

@@ -42,7 +42,7 @@ def _is_contiguous(ref: Value) -> bool:
 
 def _source_of_awkward_view(op: Op) -> Value | None:
     """The ref behind the reshaped view that `op` accesses, if libtpu would refuse that view."""
-    view = op.operands[0] if isinstance(op, AccessOp) else None
+    view = op.ref if isinstance(op, AccessOp) else None
     if view is None or view.producer is None or not isinstance(view.producer, RefReshapeOp):
         return None
     [source] = view.producer.operands

@@ -26,12 +26,12 @@ _EXACT_TERMS = 256
 
 
 def _names_an_algorithm(op: DotOp) -> bool:
-    return isinstance(op.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return isinstance(op.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
 def _wants_full_precision(op: DotOp) -> bool:
     """Whether float32 operands may not be rounded to bfloat16 on their way in."""
-    asked = any(each != lax.Precision.DEFAULT for each in op.params["precision"] or ())
+    asked = any(each != lax.Precision.DEFAULT for each in op.precision or ())
     return asked and any(x.dtype == np.float32 for x in op.operands)
 
 
@@ -48,7 +48,7 @@ def _has_three_passes() -> bool:
 def _precision(op: DotOp) -> ir.Attribute | None:
     if not _wants_full_precision(op):
         return None
-    is_high = lax.Precision.HIGHEST not in op.params["precision"] and _has_three_passes()
+    is_high = lax.Precision.HIGHEST not in op.precision and _has_three_passes()
     return ir.Attribute.parse(f"#tpu.contract_precision<{'bf16x3' if is_high else 'fp32'}>")
 
 

@@ -102,7 +102,7 @@ def load_scalar(context: Emitter, op: AccessOp, *operands: Any) -> ir.Value:
 @emits("store", cell=None, guard=when(_is_scalar_access))
 def store_scalar(context: Emitter, op: AccessOp, *operands: Any) -> None:
     access = Access.unpack(operands, op.params)
-    [value], dtype = access.values, op.operands[0].dtype
+    [value], dtype = access.values, op.ref.dtype
     value = context.widen(value, (), dtype) if dtype == np.bool_ else value
     memref.store(value, access.ref.memref, _box(context, op, access)[0])
 

@@ -49,7 +49,7 @@ def _is_masked_and_packed(access: Access, target: Any) -> bool:
 
 
 def _has_whole_words(op: AccessOp, target: Any) -> str | None:
-    ref = op.operands[0]
+    ref = op.ref
     if not _is_masked_and_packed(op.access, target):
         return ""
     return None if ref.ndim > 1 and ref.shape[-2] * bits(ref.dtype) % 32 == 0 else ""

@@ -64,7 +64,7 @@ class Place:
         self._builder, self._op = builder, op
         self._notes: Mapping[str, Any] = {BY_DMA: True} if BY_DMA in op.params else {}
         self._repeats = may_repeat(forms, op.access)
-        view = rebased(builder, op.operands[0], root)
+        view = rebased(builder, op.ref, root)
         access = Access.unpack([view, *builder.lookup(op.operands[1:])], op.params)
         self._access = access.replace(values=(), other=None)
 

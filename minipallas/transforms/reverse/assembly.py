@@ -215,11 +215,11 @@ class _Assembler(Rewriter):
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if isinstance(op, ProgramIdOp):
-            return [self._point[op.params["axis"]]]
+            return [self._point[op.axis]]
         if isinstance(op, NumProgramsOp):
-            return [self._size(op.params["axis"])]
-        if isinstance(op, AccessOp) and op.operands[0] in self._rows:
-            access, tape = Access.unpack(operands, op.params), op.operands[0]
+            return [self._size(op.axis)]
+        if isinstance(op, AccessOp) and op.ref in self._rows:
+            access, tape = Access.unpack(operands, op.params), op.ref
             number = self.constant(0, np.int32)
             for axis, length in self._lengths.items():
                 number = self.apply(_appended, number, self._point[axis], base=length)

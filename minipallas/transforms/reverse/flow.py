@@ -68,11 +68,11 @@ class Flow:
 
     def _moves(self, op: Op) -> Iterator[tuple[Value, Value]]:
         if isinstance(op, AccessOp):
-            access, memory = op.access, self.memory(op.operands[0])
+            access, memory = op.access, self.memory(op.ref)
             yield from ((value, memory) for value in access.values)
             yield from ((x, y) for x in (memory, access.other) if x for y in op.results)
         elif op.regions:
-            ends = [op.regions[-1].results, op.data] if isinstance(op, LoopOp) else []
+            ends = [op.body.results, op.data] if isinstance(op, LoopOp) else []
             for region in op.regions:
                 carried = region.args[len(region.args) - len(op.results) :]
                 yield from (edge for end in ends for edge in zip(end, carried))
@@ -84,7 +84,7 @@ class Flow:
 
 def _gives_blanks(op: Op) -> bool:
     if isinstance(op, ConstantOp):  # As `pl.empty` gives.
-        return has_tangent(op.result) and bool(np.isnan(op.params["value"]).any())
+        return has_tangent(op.result) and bool(np.isnan(op.value).any())
     return FINDS_BLANKS in op.params
 
 

@@ -29,7 +29,7 @@ def first_jump(
 
 def _jumps(flow: Flow, op: Op, varying: set[Value]) -> bool:
     if isinstance(op, AccessOp):
-        view = op.operands[0]
+        view = op.ref
         is_bitcast = any(x.result.dtype != view.root.dtype for x in view.views)
         return is_bitcast and not varying.isdisjoint([flow.memory(view), *op.operands[1:]])
     if op.regions or isinstance(op, ViewOp) or varying.isdisjoint(op.operands):

@@ -102,8 +102,8 @@ class _Normaliser(Rewriter):
         if isinstance(op, ForeignOp) and any(x.is_ref for x in operands):
             raise refusal(self.kernel.name, f"it gives a ref to {op.name}", op.location)
         if isinstance(op, ScopeOp):
-            self.rewrite_ops(op.regions[0].ops)
-            return self.lookup(op.regions[0].results)
+            self.rewrite_ops(op.body.ops)
+            return self.lookup(op.body.results)
         if isinstance(op, DmaStartOp) and None in (*operands[0].shape, *operands[1].shape):
             return self.copy(op, operands)
         if isinstance(op, DmaStartOp):

@@ -61,7 +61,7 @@ class _Liveness:
     def _note_loop(self, loop: Op) -> None:
         """A carry is kept or removed as a whole, and its result stands for it."""
         if isinstance(loop, WhileOp):
-            self._needs[loop] += loop.regions[0].results
+            self._needs[loop] += loop.condition.results
         for result, *ends in zip(loop.results, loop.data, loop.regions[-1].results):
             self._needs[result] += ends
         for region in loop.regions:
@@ -85,7 +85,7 @@ class _Liveness:
             for inner in op.regions:
                 if isinstance(op, LoopOp):
                     inner.args = _ending_in(inner.args, kept)
-                if not isinstance(op, WhileOp) or inner is op.regions[-1]:
+                if not isinstance(op, WhileOp) or inner is op.body:
                     inner.results = _ending_in(inner.results, kept)
                 self.remove_the_rest(inner)
             op.effectful = has_effect(op)

@@ -154,7 +154,7 @@ class Reverser(Sweeper):
     def _writes_active_memory(self, op: Op) -> bool:
         inner = (x for region in op.regions for x in region.walk())
         writes = (x for x in inner if isinstance(x, AccessOp) and not isinstance(x, LoadOp))
-        return any(x.operands[0].root in self._adjoints for x in writes)
+        return any(x.ref.root in self._adjoints for x in writes)
 
     def _access(self, op: AccessOp, given: Sequence[Value | None], cotangents: Cotangents) -> None:
         access = op.access

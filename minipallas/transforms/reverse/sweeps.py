@@ -45,7 +45,7 @@ def memory_used(op: Op) -> Value | None:
     """The buffer or allocation that `op` reads or writes."""
     if op.name in ("prng_seed", "prng_random_bits"):
         return GENERATOR
-    return op.operands[0].root if isinstance(op, AccessOp) else None
+    return op.ref.root if isinstance(op, AccessOp) else None
 
 
 def seeds_first(region: Region) -> bool:

@@ -53,7 +53,7 @@ def _fits_in_registers(kernel: Kernel, ref: Value, over_reads: bool) -> bool:
     uses = (op for op in kernel.body.walk() if ref in op.operands)
     return ref.size * ref.dtype.itemsize <= _MOST_BYTES_IN_REGISTERS and all(
         isinstance(op, LoadOp)
-        and not (op.params["masked"] or op.params["index"].has_arrays)
+        and not (op.is_masked or op.static_index.has_arrays)
         and not (over_reads and may_leave_its_ref(op))
         for op in uses
     )

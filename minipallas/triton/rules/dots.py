@@ -34,7 +34,7 @@ _MOST_UNROLLED, _MOST_UNROLLED_FLOATS = 1 << 16, 1 << 19
 
 
 def _names_an_algorithm(op: DotOp, target: Any) -> str | None:
-    precision = op.params["precision"]
+    precision = op.precision
     is_native = precision == Preset.TF32_TF32_F32_X3 and not target.is_rocm
     return only_if(isinstance(precision, Preset | lax.DotAlgorithm) and not is_native)
 
@@ -117,7 +117,7 @@ def _least_sizes(dtype: np.dtype) -> tuple[int, int]:
 
 def _is_under_a_tile(op: DotOp, target: Any) -> str | None:
     _, m, k, n = b.padded(op.sizes)
-    outer, inner = _least_sizes(op.operands[0].dtype)
+    outer, inner = _least_sizes(op.lhs.dtype)
     return only_if(min(m, n) < outer or k < inner)
 
 
@@ -149,7 +149,7 @@ def _is_too_large(op: DotOp, target: Any) -> str | None:
     is_ported_in_full = target.ports and op.dtype == np.float32 and _is_highest(op)
     if is_ported_in_full or (is_float(op.dtype) and not target.has_tensor_cores):
         unrolls = math.prod(sizes) > _MOST_UNROLLED_FLOATS  # A TPU's least tile is more than that.
-    return only_if((overfills or unrolls) and sizes[2] > _least_sizes(op.operands[0].dtype)[1])
+    return only_if((overfills or unrolls) and sizes[2] > _least_sizes(op.lhs.dtype)[1])
 
 
 @expansion(DOT, guard=_is_too_large)
@@ -199,7 +199,7 @@ def _rounded_to_tf32(x: Value) -> Value:
 
 def _input_precision(op: DotOp, target: Gpu) -> tt.Precision:
     """As everywhere in JAX on a GPU, float32 is multiplied as TF32 unless the highest is asked."""
-    precision = op.params["precision"]
+    precision = op.precision
     if op.dtype != np.float32 or not target.has_tensor_cores:
         return tt.Precision.IEEE
     if precision == Preset.TF32_TF32_F32_X3:
@@ -208,5 +208,5 @@ def _input_precision(op: DotOp, target: Gpu) -> tt.Precision:
 
 
 def _is_highest(op: DotOp) -> bool:
-    precision = op.params["precision"]
+    precision = op.precision
     return isinstance(precision, Sequence) and lax.Precision.HIGHEST in precision

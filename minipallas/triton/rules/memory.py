@@ -94,7 +94,7 @@ def _load(context: Context, op: AccessOp, *operands: Any) -> Value:
 
 def _pieces(op: AccessOp, access: Access) -> Iterator[tuple[Value, Value | None, int]]:
     """For each piece of an access's elements: its pointers, its mask, and its lowest bit."""
-    width = 8 * op.operands[0].dtype.itemsize // len(access.ref.pieces)
+    width = 8 * op.ref.dtype.itemsize // len(access.ref.pieces)
     for number, piece in enumerate(access.ref.pieces):
         offset, mask = _locate(piece, access.index, op.access.index, access.mask)
         yield piece.pointers(offset, access.index.shape), mask, number * width
@@ -111,7 +111,7 @@ def _load_pieces(context: Context, op: AccessOp, access: Access) -> Value:
 
 
 def _store_pieces(context: Context, op: AccessOp, access: Access) -> None:
-    dtype = op.operands[0].dtype
+    dtype = op.ref.dtype
     bits = b.bitcast(access.values[0], signed_dtype(dtype))
     narrow = np.dtype(f"i{dtype.itemsize // len(access.ref.pieces)}")
     for pointers, mask, lowest in _pieces(op, access):
@@ -204,7 +204,7 @@ def _has_whole_elements(op: Op, target: Any) -> str | None:
 @emitter("atomic", "addupdate", cell=_atomic_cell, guard=_has_whole_elements)
 def _atomic(context: Context, op: AccessOp, *operands: Any) -> Value:
     access, pointers, mask = _address(op, operands)
-    [value], kind, dtype = access.values, _kind(op), op.operands[0].dtype
+    [value], kind, dtype = access.values, _kind(op), op.ref.dtype
     if not is_float(dtype):
         unsigned = "u" if kind in ("max", "min") and not b.is_signed(dtype) else ""
         return tt.atomic_rmw(unsigned + kind, pointers, value, mask)

@@ -109,7 +109,7 @@ def _padded_view(context: Context, op: Op, ref: Ref) -> Ref:
 def is_in_pieces(ref: IrValue) -> bool:
     """Whether its elements are wider than those of a ref behind it."""
     casts = (view for view in ref.views if isinstance(view, RefBitcastOp))
-    return any(view.result.dtype.itemsize > view.operands[0].dtype.itemsize for view in casts)
+    return any(view.result.dtype.itemsize > view.parent.dtype.itemsize for view in casts)
 
 
 def _can_be_addressed(op: Op, target: Any) -> str | None:

@@ -58,7 +58,7 @@ def _is_ready(op: DotOp, target: Any) -> str | None:
 
 
 def _has_an_algorithm(op: DotOp) -> bool:
-    return isinstance(op.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return isinstance(op.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
 def _is_thin(op: DotOp) -> bool:

@@ -81,7 +81,7 @@ def _is_plain_view(op: Op, target: Target) -> str | None:
     if isinstance(op, RefIndexOp) and op.access.index.has_arrays:
         return "it views a ref through an index array"
     if isinstance(op, RefBitcastOp):
-        is_wider = any(x.result.dtype.itemsize > x.operands[0].dtype.itemsize for x in ref.views)
+        is_wider = any(x.result.dtype.itemsize > x.parent.dtype.itemsize for x in ref.views)
         if is_wider or not NIBBLES.isdisjoint((ref.dtype, op.result.dtype)):
             return "it repacks 4-bit elements, or words that are packed already"
     return None

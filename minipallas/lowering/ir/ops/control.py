@@ -44,6 +44,11 @@ class ForOp(LoopOp):
         return self.body.args[0]
 
     @property
+    def carried(self) -> tuple[Value, ...]:
+        """The arguments through which its body is given the carried values."""
+        return self.body.args[1:]
+
+    @property
     def deciders(self) -> tuple[Value, ...]:
         return self.lower, self.upper
 

@@ -109,14 +109,14 @@ class _Splitter(Rewriter):
         return new
 
     def rewrite_op(self, op: Op, operands: list[Any]) -> Sequence[Any]:
-        if isinstance(op, ForOp) and _is_wide(op.operands[0]):
+        if isinstance(op, ForOp) and _is_wide(op.lower):
             return self._count_in_int32(op, operands)
         if op.regions:
             return self._copy_flat(op, operands)
         if not has_wide_values(op):
             return self.copy(op, operands)
         if isinstance(op, ConstantOp):
-            number = int(op.params["value"]) % 2**64
+            number = int(op.value) % 2**64
             return [_Pair(*(self.constant(word, WORD) for word in divmod(number, 2**32)[::-1]))]
         if isinstance(op, PrintOp):
             return self._print(op, operands)
