@@ -43,7 +43,7 @@ def loop(
     With `init_carry`, the body is `body(i, carry) -> carry` and the result is the last carry.
 
     Args:
-        unroll: how many rounds to write out in each, or True for all.
+        unroll: how many iterations to write out in each, or True for all.
     """
     if any(isinstance(bound, compat.Tracer) for bound in (lower, upper, step)):
         dtype = jnp.result_type(lower, upper, step)

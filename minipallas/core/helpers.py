@@ -30,6 +30,10 @@ def align_to(a: Any, alignment: Any) -> Any:
     return cdiv(a, alignment) * alignment
 
 
+def is_power_of_two(x: int) -> bool:
+    return x > 0 and int(x).bit_count() == 1
+
+
 def next_power_of_2(x: int) -> int:
     """The least power of two that is at least `x`."""
     if x < 0:

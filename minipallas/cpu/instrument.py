@@ -78,9 +78,7 @@ class Instrumenter(Rewriter):
     def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
         """The same access to the ref's twin, which starts as zeros; None through a repacking."""
         views = access.ref.views
-        if any(
-            isinstance(v, RefBitcastOp) and v.result.shape != v.parent.shape for v in views
-        ):
+        if any(isinstance(v, RefBitcastOp) and v.result.shape != v.parent.shape for v in views):
             return None
         twin = self._twin_of_root(kind, access.ref.root, dtype)
         for view in reversed(views):

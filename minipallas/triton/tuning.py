@@ -80,12 +80,10 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     stages = _given(kernel).num_stages
     if stages is None:
         stages = 1 if target.is_rocm else 3
-    loops = [
-        x for x in kernel.body.walk() if isinstance(x, ForOp) and not has_barrier(x.body)
-    ]
+    loops = [x for x in kernel.body.walk() if isinstance(x, ForOp) and not has_barrier(x.body)]
     variation = Variation(kernel) if kernel.ordered_axes else None
 
-    def needed(loop: Op) -> float:
+    def needed(loop: ForOp) -> float:
         if variation is None:
             return _staged_bytes(loop, stages, target)
         # Nobody has chosen the blocks of an ordered grid with a GPU's shared memory in mind.
@@ -106,7 +104,7 @@ def staged_bytes(kernel: Kernel, target: Gpu) -> int:
     return int(max([*once, *(_staged_bytes(loop, stages, target) for loop in loops)], default=0))
 
 
-def crowded_loops(kernel: Kernel, target: Gpu) -> list[Op]:
+def crowded_loops(kernel: Kernel, target: Gpu) -> list[ForOp]:
     """The loops over a grid that have no room to hold their dots' constant operands throughout.
 
     Triton loads those once, into shared memory, unless the loop has a barrier.
@@ -115,7 +113,7 @@ def crowded_loops(kernel: Kernel, target: Gpu) -> list[Op]:
         return []
     variation = Variation(kernel)
 
-    def is_crowded(loop: Op) -> bool:
+    def is_crowded(loop: ForOp) -> bool:
         held, operands = _held_operands(loop, variation), _dot_operands(loop)
         changing = sorted(padded_bytes(x) for x in set(map(_source, operands)) - held)
         needed = sum(map(padded_bytes, held)) + sum(changing[-_OPERANDS_AT_ONCE:])
@@ -124,18 +122,18 @@ def crowded_loops(kernel: Kernel, target: Gpu) -> list[Op]:
     return [op for op in kernel.body.walk() if isinstance(op, ForOp) and is_crowded(op)]
 
 
-def _dot_operands(loop: Op) -> set[Value]:
-    return {x for op in loop.regions[0].walk() if isinstance(op, DotOp) for x in op.operands}
+def _dot_operands(loop: ForOp) -> set[Value]:
+    return {x for op in loop.body.walk() if isinstance(op, DotOp) for x in op.operands}
 
 
-def _held_operands(loop: Op, variation: Variation) -> set[Value]:
-    """What its dots take that is the same in every round."""
+def _held_operands(loop: ForOp, variation: Variation) -> set[Value]:
+    """What its dots take that is the same in every iteration."""
     return {x for x in map(_source, _dot_operands(loop)) if loop not in variation.of([x])}
 
 
-def _staged_bytes(loop: Op, stages: int, target: Gpu, held: Collection[Value] = ()) -> float:
+def _staged_bytes(loop: ForOp, stages: int, target: Gpu, held: Collection[Value] = ()) -> float:
     """The shared memory in which a loop's loads wait for its dots, as XLA reports it."""
-    ops = loop.regions[0].ops
+    ops = loop.body.ops
     loads = {op.result for op in ops if isinstance(op, LoadOp)}.difference(held)
     copies: dict[Value, float] = {}
     for dot in (op for op in ops if isinstance(op, DotOp)):
@@ -147,9 +145,9 @@ def _staged_bytes(loop: Op, stages: int, target: Gpu, held: Collection[Value] = 
     return sum(count * padded_bytes(x) for x, count in copies.items())
 
 
-def _other_bytes(loop: Op, stages: int) -> int:
+def _other_bytes(loop: ForOp, stages: int) -> int:
     """Computed operands pass through shared memory, and the loads behind them may be staged."""
-    ops, operands = loop.regions[0].ops, set(map(_source, _dot_operands(loop)))
+    ops, operands = loop.body.ops, set(map(_source, _dot_operands(loop)))
     loads, feeding = {op.result for op in ops if isinstance(op, LoadOp)}, set(operands)
     for op in reversed(ops):
         if not feeding.isdisjoint(op.results):
@@ -160,5 +158,5 @@ def _other_bytes(loop: Op, stages: int) -> int:
 
 def _source(value: Value) -> Value:
     while isinstance(value.producer, TransposeOp | ConvertOp | SliceOp):
-        value = value.producer.operands[0]
+        value = value.producer.operand
     return value

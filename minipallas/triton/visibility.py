@@ -1,6 +1,6 @@
 """Makes one thread's accesses visible to another, whatever the compiler would do to them.
 
-A barrier alone is not enough. Triton's pipeliner issues a loop's loads rounds ahead, past any
+A barrier alone is not enough. Triton's pipeliner issues a loop's loads iterations ahead, past any
 barrier. And XLA promises LLVM that nothing else reaches what a parameter points to, so that LLVM
 moves and deletes accesses across barriers, and across accesses through an alias.
 """

@@ -113,10 +113,10 @@ class TaintChecks(Instrumenter):
 
     # Memory
 
-    def _access(self, op: Op, access: Access, results: Sequence[Value]) -> None:
+    def _access(self, op: AccessOp, access: Access, results: Sequence[Value]) -> None:
         if access.ref.root.space in ("semaphore", ZEROED):
             return
-        is_written = op.operands[0].root in self._written
+        is_written = op.ref.root in self._written
         twin = self.twin("shadow", access, INT64) if is_written else None
         if is_written and twin is None:
             if not isinstance(op, LoadOp):

@@ -60,7 +60,7 @@ class Usage:
 
     def _note_operands(self, op: Op) -> None:
         is_fused = op.has(Trait.ELEMENTWISE) and not self.is_shared(op.result)
-        spreads = op.has(Trait.SPREADS) and op.operands and op.operands[0].size < op.result.size
+        spreads = op.has(Trait.SPREADS) and op.operands and op.operand.size < op.result.size
         if spreads or op.name in _REPEATING:
             self._repeated.update(op.operands[:1])
         for value in op.operands:

@@ -30,6 +30,7 @@ from ...lowering.ir import (
     RefTransposeOp,
     Region,
     Value,
+    ViewOp,
 )
 from ...lowering.ir.indexing import (
     Access,
@@ -191,8 +192,8 @@ class Evaluator:
         if ref in self.arrays:
             return self.arrays[ref]
         view = ref.producer
-        assert view is not None
-        parent = view.operands[0]
+        assert isinstance(view, ViewOp)
+        parent = view.parent
         if isinstance(view, RefIndexOp):
             return memory.read(self._contents(parent), self._view_selection(view))
         return _as_type_of(self._contents(parent), ref, view, self.filler(ref))
@@ -200,8 +201,8 @@ class Evaluator:
     def _replace(self, ref: Value, contents: Any) -> None:
         while ref not in self.arrays:
             view = ref.producer
-            assert view is not None
-            ref = view.operands[0]
+            assert isinstance(view, ViewOp)
+            ref = view.parent
             if isinstance(view, RefIndexOp):
                 contents = memory.write(self._contents(ref), self._view_selection(view), contents)
             else:

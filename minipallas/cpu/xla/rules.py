@@ -17,7 +17,18 @@ from ...core.hostcall import host_call
 from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.importer.indexers import positions
-from ...lowering.ir import AccessOp, AtomicCasOp, LoopOp, Op, Region, SyncOp, ViewOp, names_with
+from ...lowering.ir import (
+    AccessOp,
+    AtomicCasOp,
+    ForOp,
+    LoopOp,
+    Op,
+    Region,
+    ScopeOp,
+    SyncOp,
+    ViewOp,
+    names_with,
+)
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.table import ANY_OP, TABLE, defer, emitter, expand, reject
 from ...lowering.target import Target
@@ -122,7 +133,7 @@ def dynamic_slice(context: Evaluator, op: Op, array: Any, *starts: Any) -> Any:
 
 @cpu("dynamic_update_slice")
 def dynamic_update_slice(context: Evaluator, op: Op, array: Any, update: Any, *starts: Any) -> Any:
-    source = op.operands[0].producer
+    source = op.operand.producer
     is_carried = source is None or isinstance(source, LoopOp) or source.name == op.name
     return write_window(array if is_carried else own_copy(array), update, starts)
 
@@ -147,9 +158,9 @@ def device_id(context: Evaluator, op: Op) -> Any:
 
 
 @cpu("for")
-def counted_loop(context: Evaluator, op: Op, lower: Any, upper: Any, *carry: Any) -> Any:
+def counted_loop(context: Evaluator, op: ForOp, lower: Any, upper: Any, *carry: Any) -> Any:
     def body(counter: Any, state: list[Any]) -> list[Any]:
-        return context.run(op.regions[0], [counter, *state])
+        return context.run(op.body, [counter, *state])
 
     return context.repeat(context.changed_by(op.regions), lower, upper, body, list(carry))
 
@@ -203,8 +214,8 @@ def _at_most_once(context: Evaluator, taken: Any, region: Region, default: list[
 
 
 @cpu("scope")
-def scope(context: Evaluator, op: Op) -> Any:
-    return context.run(op.regions[0])
+def scope(context: Evaluator, op: ScopeOp) -> Any:
+    return context.run(op.body)
 
 
 # Memory

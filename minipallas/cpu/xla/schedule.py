@@ -113,8 +113,8 @@ def _reason_for_order(region: Region, guarded: bool) -> str:
     return ""
 
 
-def _is_static(loop: Op) -> bool:
-    return all(bound.constant is not None for bound in loop.operands[:2])
+def _is_static(loop: ForOp) -> bool:
+    return all(bound.constant is not None for bound in loop.deciders)
 
 
 def _may_run_long(op: Op) -> bool:

@@ -1,6 +1,6 @@
 """Finds the axes along which vectorising would cost more than it saves.
 
-Vectorised programs all run every branch that any takes, and every round of the longest loop.
+Vectorised programs all run every branch that any takes, and every iteration of the longest loop.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def wasteful_axes(footprints: Footprints) -> dict[int, str]:
 
 
 def _keeps_large_refs(loop: Op) -> bool:
-    """Each round would choose between the old and the new contents of all that it writes to."""
+    """Each iteration would choose between the old and the new contents of all that it writes to."""
     writes = (op for region in loop.regions for op in region.walk() if isinstance(op, AccessOp))
     return any(
         view.root.size > max(XLA_STEP, _RARE * math.prod(op.access.index.shape))
@@ -46,11 +46,11 @@ def _keeps_large_refs(loop: Op) -> bool:
     )
 
 
-def _rare_along(footprints: Footprints, branch: Op) -> list[int]:
+def _rare_along(footprints: Footprints, branch: CondOp) -> list[int]:
     costs = list(map(region_work, branch.regions))
     if max(costs) < _RARE * XLA_STEP:
         return []
-    form, sizes = footprints.forms.of(branch.operands[0]), footprints.kernel.sizes
+    form, sizes = footprints.forms.of(branch.index), footprints.kernel.sizes
     axes = {leaf.number for leaf in form.leaves() if isinstance(leaf, Axis)}
     if not is_known(form, ()) or not axes:
         return []

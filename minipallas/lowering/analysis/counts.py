@@ -18,7 +18,7 @@ from .forms import Forms
 from .linear import Atom, Linear, Opaque, evaluate
 
 _MOST_POINTS = 1 << 18
-_MOST_ROUNDS = 1 << 10  # The carries of a longer loop are not followed.
+_MOST_ITERATIONS = 1 << 10  # The carries of a longer loop are not followed.
 
 
 class _Points(NamedTuple):
@@ -105,15 +105,15 @@ class Counts:
             if isinstance(op, CondOp):
                 self._visit_branches(op, points)
             elif isinstance(op, ForOp):
-                self._visit(op.body, self._rounds(op, points))
+                self._visit(op.body, self._iterations(op, points))
             else:
                 if isinstance(op, WhileOp):
-                    self.guesses["a while_loop has one round"] = None
+                    self.guesses["a while_loop has one iteration"] = None
                 for inner in op.regions:
                     self._visit(inner, points)
 
-    def _visit_branches(self, op: Op, points: _Points) -> None:
-        which = self._value(self._forms.of(op.operands[0]), points)
+    def _visit_branches(self, op: CondOp, points: _Points) -> None:
+        which = self._value(self._forms.of(op.index), points)
         if which is None:
             self.guesses["the longest branch is taken where data decides"] = None
             self._visit(max(op.regions, key=lambda x: len(list(x.walk()))), points)
@@ -121,35 +121,35 @@ class Counts:
         for number, branch in enumerate(op.regions):
             self._visit(branch, points.taken(which == number))
 
-    def _rounds(self, loop: Op, points: _Points) -> _Points:
-        lower, upper = map(self._forms.of, loop.operands[:2])
+    def _iterations(self, loop: ForOp, points: _Points) -> _Points:
+        lower, upper = map(self._forms.of, loop.deciders)
         counts = np.maximum(self._or_most(upper - lower, points, "the length of a loop"), 0)
-        first, counter = self._value(lower, points), self._forms.of(loop.regions[0].args[0]).atom
+        first, counter = self._value(lower, points), self._forms.of(loop.counter).atom
         if first is None or counter is None:
             return _Points(points.indices, points.weights * counts)
-        # Each run of the loop keeps all its rounds, or an even spread of them.
+        # Each run of the loop keeps all its iterations, or an even spread of them.
         most = max(_MOST_POINTS // len(counts), 1) if counts.sum() > _MOST_POINTS else counts
         kept = np.minimum(counts, most)
         run = np.repeat(np.arange(len(counts)), kept)
         number = np.arange(len(run)) - np.repeat(kept.cumsum() - kept, kept)
         stride = counts[run] / kept[run]
         offsets = (number + self._rng.random(len(run)) * (stride > 1)) * stride
-        rounds = points.taken(run)
-        rounds.indices[counter] = first[run] + offsets.astype(np.int64)
-        if (kept == counts).all() and counts.max() <= _MOST_ROUNDS:
-            rounds.indices.update(self._carries(loop, points, rounds, run, number))
-        return _Points(rounds.indices, rounds.weights * stride)
+        iterations = points.taken(run)
+        iterations.indices[counter] = first[run] + offsets.astype(np.int64)
+        if (kept == counts).all() and counts.max() <= _MOST_ITERATIONS:
+            iterations.indices.update(self._carries(loop, points, iterations, run, number))
+        return _Points(iterations.indices, iterations.weights * stride)
 
     def _carries(
-        self, loop: Op, points: _Points, rounds: _Points, run: np.ndarray, number: np.ndarray
+        self, loop: ForOp, points: _Points, iterations: _Points, run: np.ndarray, number: np.ndarray
     ) -> dict[Atom, np.ndarray]:
         """The integers that a loop carries, where they follow from what is known.
 
-        Each of `rounds` is round `number` of the run that starts at `points[run]`.
+        Each of `iterations` is iteration `number` of the run that starts at `points[run]`.
         """
-        body, of = loop.regions[0], self._forms.of
+        body, of = loop.body, self._forms.of
         now, following = {}, {}
-        for arg, first, last in zip(body.args[1:], loop.operands[2:], body.results):
+        for arg, first, last in zip(body.args[1:], loop.carry, body.results):
             if arg.shape == () and arg.dtype.kind in "biu" and (atom := of(arg).atom) is not None:
                 start = self._value(of(first), points)
                 if start is not None:
@@ -157,7 +157,7 @@ class Counts:
         found = {atom: np.zeros(len(run), np.int64) for atom in now}
         for step in range(number.max(initial=-1) + 1):
             which = np.flatnonzero(number == step)
-            here = rounds.taken(which)
+            here = iterations.taken(which)
             for atom, values in now.items():
                 here.indices[atom] = found[atom][which] = values[run[which]]
             for atom in list(now):
@@ -187,11 +187,7 @@ class Counts:
         op = atom.value.producer if isinstance(atom, Opaque) and not atom.per_element else None
         if isinstance(op, NumProgramsOp):
             return self.sizes[op.axis]
-        if (
-            op is None
-            or not isinstance(op, LoadOp)
-            or (table := self._tables.get(op.ref)) is None
-        ):
+        if op is None or not isinstance(op, LoadOp) or (table := self._tables.get(op.ref)) is None:
             return None
         places = [self._value(self._forms.of(x.start), points) for x in op.access.index.dims]
         inside = [x.clip(0, size - 1) for x, size in zip(places, table.shape) if x is not None]

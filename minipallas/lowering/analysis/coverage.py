@@ -112,7 +112,7 @@ def _with_side(box: _Box, position: int, side: _Side) -> _Box:
 
 
 class _Proof:
-    """Holds boxes of `read`'s ref against `writes`. It is in one round of each of `loops`."""
+    """Holds boxes of `read`'s ref against `writes`. It is in one iteration of each of `loops`."""
 
     def __init__(
         self,
@@ -132,24 +132,24 @@ class _Proof:
     # What a write has certainly written
 
     def _certain(self, write: Footprint) -> Iterator[_Write]:
-        one_round = _Write(_box(write.local), write.place.conditions)
-        if any(form.per_element for form in one_round.forms):
+        one_iteration = _Write(_box(write.local), write.place.conditions)
+        if any(form.per_element for form in one_iteration.forms):
             return
         finished = [loop for loop in write.place.loops if loop not in self._loops]
-        every_round: _Write | None = one_round
+        every_iteration: _Write | None = one_iteration
         for loop in reversed(finished):
-            every_round = every_round and self._swept(every_round, loop)
-        if every_round:
-            yield every_round
+            every_iteration = every_iteration and self._swept(every_iteration, loop)
+        if every_iteration:
+            yield every_iteration
         running = [loop for loop in self._loops if loop not in write.place.loops]
-        if finished and (matching := self._in_matching_round(one_round, finished, running)):
+        if finished and (matching := self._in_matching_iteration(one_iteration, finished, running)):
             yield matching
 
     def _changes(self, forms: Sequence[Linear], loop: Loop) -> bool:
         return any(loop.op in self._footprints.variation.of_form(form) for form in forms)
 
     def _swept(self, write: _Write, loop: Loop) -> _Write | None:
-        """All that the rounds of a loop write, if each round's box adjoins the one before."""
+        """All that the iterations of a loop write, if each one's box adjoins the one before."""
         if loop.counter is None or self._changes([form for form, _ in write.conditions], loop):
             return None
         moving = [i for i, x in enumerate(write.box) if self._changes([x.first, x.last], loop)]
@@ -166,7 +166,7 @@ class _Proof:
         side = _Side(first + low * step, last + high * step)
         return _Write(_with_side(write.box, moving[0], side), write.conditions)
 
-    def _in_matching_round(
+    def _in_matching_iteration(
         self, write: _Write, finished: Sequence[Loop], running: Sequence[Loop]
     ) -> _Write | None:
         """What it wrote when its counters were as the read's are, if their limits are the same."""

@@ -25,6 +25,7 @@ from ..ir import (
     Region,
     Trait,
     Value,
+    ViewOp,
     WhileOp,
 )
 from ..ir.indexing import Access, Index, Range
@@ -58,7 +59,7 @@ class Span:
 
 
 class Counter(NamedTuple):
-    """The counter of a `for`. Its `value` is one atom, or a constant if there is just one round."""
+    """The counter of a `for`. Its `value` is one atom, or a constant if it runs just once."""
 
     value: Linear
     lower: Linear
@@ -306,9 +307,9 @@ class Footprints:
             spans[position] = Span(span.start + first * span.stride, last - first + 1, span.stride)
         return spans, not (mask.per_element and ranges), place
 
-    def _in_parent(self, view: Op, spans: list[Span]) -> tuple[list[Span], bool]:
+    def _in_parent(self, view: ViewOp, spans: list[Span]) -> tuple[list[Span], bool]:
         """Spans of a view as spans of its parent, and whether they hold no more than before."""
-        parent = view.operands[0]
+        parent = view.parent
         if isinstance(view, RefTransposeOp):
             return [spans[axis] for axis in np.argsort(view.permutation)], True
         if isinstance(view, RefBlockOp):

@@ -83,7 +83,7 @@ class Forms(Algebra):
         if isinstance(op, GridOp | DeviceIdOp | IotaOp) or is_arithmetic(op):
             return op.operands
         passes_on = op.name in ("convert_element_type", *_KEEPS_LANES) or isinstance(op, HintOp)
-        return op.operands if passes_on and int_type(op.operands[0].dtype) else None
+        return op.operands if passes_on and int_type(op.operand.dtype) else None
 
     @functools.cached_property
     def _constant_refs(self) -> set[Value]:
@@ -91,10 +91,10 @@ class Forms(Algebra):
         aliased = {source.ref for source, _ in kernel.aliases}
         return {buffer.ref for buffer in kernel.operands} - aliased - kernel.body.refs_written()
 
-    def _reads_a_constant(self, load: Op) -> bool:
-        if self._shallow or load.effectful or load.result.ndim or load.params["masked"]:
+    def _reads_a_constant(self, load: LoadOp) -> bool:
+        if self._shallow or load.effectful or load.result.ndim or load.is_masked:
             return False
-        return load.operands[0] in self._constant_refs
+        return load.ref in self._constant_refs
 
     def _derive(self, value: Value, args: list[Linear]) -> Linear | None:
         op, type_ = value.producer, int_type(value.dtype)
@@ -143,7 +143,7 @@ def _moved_axes(op: Op) -> dict[int, int] | None:
         return dict(enumerate(op.axes))
     if isinstance(op, TransposeOp):
         return {old: new for new, old in enumerate(op.permutation)}
-    source, result = op.operands[0].shape, op.result.shape
+    source, result = op.operand.shape, op.result.shape
     before, after = ([i for i, n in enumerate(shape) if n > 1] for shape in (source, result))
     if [source[i] for i in before] != [result[i] for i in after] or op.params["dimensions"]:
         return None

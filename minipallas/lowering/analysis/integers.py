@@ -169,7 +169,7 @@ def _alignment(op: Op) -> int:
         return min(_ALIGNMENTS[op.name](multiples), _LARGEST_ALIGNMENT)
     if op.name != "div" and not op.has(Trait.SHIFT):
         return 1
-    low, high = bounds_of(op.operands[1])
+    low, high = bounds_of(op.rhs)
     if op.name == "shift_left":
         return known_multiple(multiples[0] << min(max(low, 0), 31))
     if low != high or low < 0:

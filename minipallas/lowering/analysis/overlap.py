@@ -17,7 +17,7 @@ from .footprints import Footprint, Footprints, Span
 from .linear import Atom, Derived, Digit, Linear
 from .variation import Causes
 
-_MOST_ROUNDS = 8
+_MOST_ITERATIONS = 8
 
 
 def step_distances(footprints: Footprints, a: Footprint, b: Footprint) -> list[Bounds] | None:
@@ -44,9 +44,9 @@ def may_follow(footprints: Footprints, a: Footprint, b: Footprint) -> bool:
 
 
 def may_meet(footprints: Footprints, a: Footprint, b: Footprint, loop: Op | None = None) -> bool:
-    """Whether both may touch one element in one step, and in the same round of every loop.
+    """Whether both may touch one element in one step, and in the same iteration of every loop.
 
-    With `loop`, `b` is in a later round of that one, and in any round of those inside it.
+    With `loop`, `b` is in a later iteration of that one, and in any iteration of those inside it.
     """
     if _are_plainly_apart(a, b):
         return False
@@ -138,7 +138,7 @@ class _System:
         self._distances[atom] = intervals.intersection(self.distance(atom), bounds)
 
     def may_hold(self) -> bool:
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MOST_ITERATIONS):
             before = dict(self._distances)
             if not all(self._solve(*self._equation(*pair)) for pair in self._equations):
                 return False

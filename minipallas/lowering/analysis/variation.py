@@ -75,11 +75,11 @@ class Variation:
         state = [memory for memory in memories if memory in self._written]
         return state or ([op.result] if op.effectful else [])
 
-    def _follow_loop(self, loop: Op, outer: Causes) -> None:
-        """One more round of the loop's carries. They only ever gain causes."""
-        body, own, count = loop.regions[-1], frozenset([loop]), len(loop.results)
+    def _follow_loop(self, loop: LoopOp, outer: Causes) -> None:
+        """One more iteration of the loop's carries. They only ever gain causes."""
+        body, own, count = loop.body, frozenset([loop]), len(loop.results)
         if isinstance(loop, ForOp):
-            self._causes[body.args[0]] = self.of(loop.operands[:1]) | own
+            self._causes[body.args[0]] = self.of([loop.lower]) | own
         before = [self.of(pair) | own for pair in zip(loop.data, body.results)]
         for region in loop.regions:
             self._causes.update(zip(region.args[len(region.args) - count :], before))

@@ -42,7 +42,7 @@ def from_bool(x: Array, *, new_dtype: Any) -> Array:
 
 
 def _has_a_narrow_float_but_no_float32(op: Op) -> bool:
-    dtypes = op.operands[0].dtype, op.result.dtype
+    dtypes = op.operand.dtype, op.result.dtype
     return np.float32 not in dtypes and any(is_float(x) and x.itemsize < 4 for x in dtypes)
 
 
@@ -156,7 +156,7 @@ def float_to_narrow_integer(x: Array, *, new_dtype: Any) -> Array:
     return jnp.clip(x.astype(np.int32), int(info.min), int(info.max)).astype(new_dtype)
 
 
-@expansion("bitcast_convert_type", guard=when(lambda op: op.operands[0].ndim != op.result.ndim))
+@expansion("bitcast_convert_type", guard=when(lambda op: op.operand.ndim != op.result.ndim))
 def bitcast_to_another_width(x: Array, *, new_dtype: Any) -> Array:
     """A last axis holds the pieces of the wider type, the least significant first."""
     width, new_width = bit_width(x.dtype), bit_width(new_dtype)

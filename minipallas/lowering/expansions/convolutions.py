@@ -18,7 +18,7 @@ _MOST_PRODUCTS = 1024
 
 
 def _is_small(op: Op, target: Any) -> str | None:
-    rhs, (_, inputs, *window) = op.operands[1], op.params["dimension_numbers"].rhs_spec
+    rhs, (_, inputs, *window) = op.rhs, op.params["dimension_numbers"].rhs_spec
     groups = op.params["batch_group_count"]
     if rhs.shape[inputs] > 1:
         groups *= op.params["feature_group_count"]

@@ -87,7 +87,7 @@ def clamp(low: Array, x: Array, high: Array) -> Array:
     return lax.min(lax.max(x, low), high)
 
 
-@expansion("select_n", guard=when(lambda op: len(op.operands) != 3 or op.operands[0].dtype != bool))
+@expansion("select_n", guard=when(lambda op: len(op.cases) != 2 or op.which.dtype != bool))
 def select_among_many(which: Array, *cases: Array) -> Array:
     """An index out of range takes the nearest case, as in XLA."""
     result = cases[0]

@@ -100,7 +100,7 @@ def cbrt(x: Array) -> Array:
     return odd_function(choose(size < math.inf, refined, size), x)
 
 
-@float_function("pow", when(lambda op: not is_float(op.operands[1].dtype)))
+@float_function("pow", when(lambda op: not is_float(op.rhs.dtype)))
 def power_of_integer_exponent(x: Array, y: Array) -> Array:
     """A large exponent loses its parity as a float, so the sign is found separately."""
     magnitude = lax.pow(lax.abs(x), y.astype(x.dtype))

@@ -54,7 +54,7 @@ def _cond(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
     source = index.producer
     from_bool = isinstance(source, ConvertOp) and source.dtype == np.bool_
     if source and from_bool and len(branches) == 2:
-        index = source.operands[0]
+        index = source.operand
     # A branch may guard an index that is written out of bounds, and never be taken.
     outside, importer.defers_bounds = importer.defers_bounds, True
     regions = [

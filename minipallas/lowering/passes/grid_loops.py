@@ -42,7 +42,7 @@ class _Looper(Rewriter):
     """Two kinds of buffer get a local copy. `kept` ones are written back whole when their block
     moves on. For `mirrored` ones, each write goes to the block too.
 
-    A copy lasts for one round of the innermost loop with which its block may move. No other
+    A copy lasts for one iteration of the innermost loop with which its block may move. No other
     ref may reach the array: the copy would miss its writes, and only plain stores are mirrored.
     """
 

@@ -1,4 +1,4 @@
-"""Moves out of a loop what not every round needs to do.
+"""Moves out of a loop what not every iteration needs to do.
 
 A kernel for an ordered grid sets up under `pl.when(k == 0)`, finishes under a test for the last
 step, and skips the steps that are masked out. Without those branches, a loop of loads and
@@ -29,12 +29,12 @@ def peel_branches(kernel: Kernel) -> Kernel:
 
 
 def trim_idle_rounds(kernel: Kernel) -> Kernel:
-    """If a loop only acts under a condition that holds for one range of rounds, runs just those."""
+    """Narrows a loop to one range of iterations, if a condition makes all the others idle."""
     return _Trimmer(kernel).run()
 
 
 def sink_results(kernel: Kernel) -> Kernel:
-    """Computes after a loop each result that no round reads, if it follows from the others."""
+    """Computes after a loop each result that no iteration reads, if it follows from the others."""
     return _Sinker(kernel).run()
 
 
@@ -80,7 +80,9 @@ class _Peeler(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._forms, self._memory = Forms(kernel), memory_of(kernel)
-        self._certain: set[Op] = set()  # The branches that ask for their round and nothing else.
+        self._certain: set[Op] = (
+            set()
+        )  # The branches that ask for their iteration and nothing else.
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not _always_runs(op):
@@ -103,7 +105,7 @@ class _Peeler(Rewriter):
             self.rewrite_ops(branch.regions[1].ops if branch in self._certain else [branch])
 
     def _movable(self, body: Region, ops: Sequence[Op], at: Linear) -> list[Op]:
-        """The branches among `ops` that run only in the round `at`, and can pass the rest."""
+        """The branches among `ops` that run only in the iteration `at`, and can pass the rest."""
         counter = self._forms.of(body.args[0])
         test = self._forms.compare("eq", counter, at)
         moved: list[Op] = []
@@ -205,7 +207,7 @@ class _Trimmer(Rewriter):
     def _range_where(
         self, body: Region, test: list[Op], condition: Value, lower: Value, upper: Value
     ) -> Sequence[Value]:
-        """Finds it with a loop over scalars, which costs little beside the rounds themselves."""
+        """Finds the range in which `condition` holds, with a cheap loop over scalars."""
         counter, first, end = self.like(body.args[0]), Value(lower.type), Value(lower.type)
         self.mapping[body.args[0]] = counter
         with self.region([counter, first, end]) as search:
@@ -225,7 +227,7 @@ def _widened(holds: Any, counter: Any, first: Any, end: Any) -> tuple[Any, Any]:
 
 
 class _Sinker(Rewriter):
-    """Drops each carry that no round reads, if it follows cheaply from those that are `carried`."""
+    """Drops each carry that no iteration reads, if it follows cheaply from the `carried` ones."""
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not _always_runs(op) or not op.results:

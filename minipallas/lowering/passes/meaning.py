@@ -60,9 +60,7 @@ def _sums(kernel: Kernel) -> dict[Op, list[Op]]:
     for op in kernel.body.walk():
         if op.has(Trait.UPDATE) and op.params.get("kind") != "xchg":
             sums[op] = [op]
-        elif (
-            isinstance(op, LoadOp) and not op.is_masked and op.ref.root not in given
-        ):
+        elif isinstance(op, LoadOp) and not op.is_masked and op.ref.root not in given:
             terms[op.result] = [op]
         elif isinstance(op, StoreOp) and (loads := terms.get(op.access.values[0])):
             sums[op] = loads

@@ -132,11 +132,11 @@ class _Narrower(Rewriter):
         proxies = [proxy for start in operands[first:] if (proxy := self._exact_proxy(start))]
         return [*operands[:first], *proxies] if len(proxies) == len(operands[first:]) else operands
 
-    def _loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+    def _loop(self, op: ForOp, operands: list[Value]) -> Sequence[Value]:
         lower, upper = map(self._exact_proxy, operands[:2])
         if lower is None or upper is None:
             return self.copy(op, operands)
-        old = op.regions[0]
+        old = op.body
         counter = Value(ArrayType((), _INT32), facts=old.args[0].facts)
         carry = [Value(arg.type) for arg in old.args[1:]]
         with self.region([counter, *carry]) as body:

@@ -66,7 +66,7 @@ def _spreads_over_lanes(op: Op) -> bool:
     last = op.result.ndim - 1
     if isinstance(op, IotaOp):
         return op.axis != last
-    return last not in op.params["broadcast_dimensions"] or op.operands[0].shape[-1] == 1
+    return last not in op.params["broadcast_dimensions"] or op.operand.shape[-1] == 1
 
 
 def _even_values(ops: Sequence[Op], refs: set[Value]) -> set[Value]:

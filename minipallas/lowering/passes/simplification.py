@@ -4,8 +4,8 @@
   removes the sign fixes, clamps and masks that can never act.
 - An op that has no effect and repeats an earlier one, on the same operands, is replaced by it.
 - Such an op on scalars moves out of every loop that it does not depend on. All of them are total,
-  so it does no harm if the loop has no rounds. Arrays stay: out there they would fill registers.
-- A branch that is never taken and a loop with no rounds are dropped.
+  so it does no harm if the loop never runs. Arrays stay: out there they would fill registers.
+- A branch that is never taken and a loop with no iterations are dropped.
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ from typing import Any
 
 from jax import lax
 
+from ...core.helpers import is_power_of_two
 from ...lowering.analysis.integers import stays_inside
 from ...lowering.importer.indexers import as_ref
 from ...lowering.ir import DmaStartOp, Kernel, Op, RefIndexOp, Value
@@ -43,7 +44,7 @@ def _slots(end: Value) -> Iterator[tuple[int, _Slot]]:
         access = view.access
         for position, (dim, size) in enumerate(zip(access.index.dims, access.ref.shape)):
             is_computed = isinstance(dim, Point) and isinstance(dim.index, Value)
-            if is_computed and size and not size & size - 1 and not stays_inside(dim, size):
+            if is_computed and size and is_power_of_two(size) and not stays_inside(dim, size):
                 yield position, (dim.start, size)
 
 

@@ -43,7 +43,7 @@ def _conversion_cell(op: Op) -> tuple[str, Any]:
 
 def _scalars_go_through_words(op: Op) -> bool:
     """The scalar unit converts only to and from 32 bits, and not from 4-bit floats."""
-    dtypes = (op.operands[0].dtype, op.result.dtype)
+    dtypes = (op.operand.dtype, op.result.dtype)
     if op.result.ndim:
         return True
     return max(map(bits, dtypes)) == 32 and not FLOAT4.intersection(dtypes)
@@ -51,14 +51,14 @@ def _scalars_go_through_words(op: Op) -> bool:
 
 @emits(_CONVERT, cell=_conversion_cell, guard=when(_scalars_go_through_words))
 def convert(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
-    source, result, type_ = op.operands[0].dtype, op.result.dtype, context.type_of(op.result)
+    source, result, type_ = op.operand.dtype, op.result.dtype, context.type_of(op.result)
     if x.type == type_:
         return x
     if is_float(source) != is_float(result):
         return arith.fptosi(type_, x) if is_float(source) else arith.sitofp(type_, x)
     if source != np.bool_ and bits(result) < bits(source):
         is_extreme = getattr(x.owner, "name", "").startswith(("arith.max", "arith.min"))
-        is_mask = is_extension(x) and op.operands[0].producer.dtype == np.bool_  # type: ignore[union-attr]
+        is_mask = is_extension(x) and op.operand.producer.dtype == np.bool_  # type: ignore[union-attr]
         if op.result.ndim and (is_extreme or is_mask):
             x = context.opaque(x)  # Or MLIR would undo the widening.
         return arith.truncf(type_, x) if is_float(source) else arith.trunci(type_, x)
@@ -124,11 +124,11 @@ TABLE.add(
 
 
 def _keeps_width(op: Op) -> bool:
-    return bits(op.operands[0].dtype) == bits(op.result.dtype)
+    return bits(op.operand.dtype) == bits(op.result.dtype)
 
 
 def _keeps_mlir_type(op: Op) -> bool:
-    dtypes = (op.operands[0].dtype, op.result.dtype)
+    dtypes = (op.operand.dtype, op.result.dtype)
     return _keeps_width(op) and not any(is_float(carrier(dtype)) for dtype in dtypes)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...lowering.ir import Op, Region, Value
+from ...lowering.ir import ForOp, Op, Region, ScopeOp, Value, WhileOp
 from ..bindings import arith, ir, scf, tpu
 from ..capabilities import bits
 from ..emitter import Emitter, word_of
@@ -77,24 +77,24 @@ def _body(context: Emitter, region: Region, arguments: Sequence[ir.Value] = ()) 
 
 @emits("for", cell=None, dtypes="int32")
 def for_loop(
-    context: Emitter, op: Op, lower: ir.Value, upper: ir.Value, *carry: ir.Value
+    context: Emitter, op: ForOp, lower: ir.Value, upper: ir.Value, *carry: ir.Value
 ) -> list[ir.Value]:
     loop = scf.ForOp(lower, upper, context.constant(1), _to_cross(context, carry, op.results))
     with ir.InsertionPoint(loop.body):
-        scf.yield_(_body(context, op.regions[0], list(loop.body.arguments)))
+        scf.yield_(_body(context, op.body, list(loop.body.arguments)))
     return _crossed(context, list(loop.results), op.results)
 
 
 @emits("while", cell=None)
-def while_loop(context: Emitter, op: Op, *carry: ir.Value) -> list[ir.Value]:
+def while_loop(context: Emitter, op: WhileOp, *carry: ir.Value) -> list[ir.Value]:
     types = _types(context, op.results)
     loop = scf.WhileOp(types, _to_cross(context, carry, op.results))
     before, after = loop.before.blocks.append(*types), loop.after.blocks.append(*types)
     with ir.InsertionPoint(before):
-        [continues] = _body(context, op.regions[0], list(before.arguments))
+        [continues] = _body(context, op.condition, list(before.arguments))
         scf.condition(continues, list(before.arguments))
     with ir.InsertionPoint(after):
-        scf.yield_(_body(context, op.regions[1], list(after.arguments)))
+        scf.yield_(_body(context, op.body, list(after.arguments)))
     return _crossed(context, list(loop.results), op.results)
 
 
@@ -121,8 +121,8 @@ def branch(context: Emitter, op: Op, index: ir.Value) -> list[ir.Value]:
 
 
 @emits("scope", cell=None, guard=_RETURNS_VALUES)
-def scope(context: Emitter, op: Op) -> list[ir.Value]:
+def scope(context: Emitter, op: ScopeOp) -> list[ir.Value]:
     region = tpu.RegionOp(_types(context, op.results))
     with ir.InsertionPoint(region.body):
-        tpu.yield_(_body(context, op.regions[0]))
+        tpu.yield_(_body(context, op.body))
     return _crossed(context, list(region.results), op.results)

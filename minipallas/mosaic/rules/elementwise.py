@@ -14,7 +14,7 @@ from ...core.dtypes import is_float
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.expansions.numerics import Array, choose, like
 from ...lowering.importer import ir_op
-from ...lowering.ir import ArrayType, Op, Trait
+from ...lowering.ir import ArrayType, Op, SelectOp, Trait
 from ...lowering.table import TABLE, expand
 from ..bindings import arith, ir, math, tpu
 from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, bits, by_shape
@@ -65,7 +65,7 @@ def _define(names: Sequence[str], meaning: Any, is_needed: Callable[[Op], bool])
 
 
 def _may_overshift(op: Op) -> bool:
-    low, high = bounds_of(op.operands[1])
+    low, high = bounds_of(op.rhs)
     return low < 0 or high >= 32
 
 
@@ -81,8 +81,8 @@ _define(SHIFTS, _shift_in_range, _may_overshift)
 
 
 def _may_be_undefined(op: Op) -> bool:
-    low, high = bounds_of(op.operands[1])
-    overflows = low <= -1 <= high and bounds_of(op.operands[0])[0] == np.iinfo(np.int32).min
+    low, high = bounds_of(op.rhs)
+    overflows = low <= -1 <= high and bounds_of(op.lhs)[0] == np.iinfo(np.int32).min
     return (overflows or low <= 0 <= high) and "defined" not in op.params
 
 
@@ -155,13 +155,13 @@ def compare(context: Emitter, op: Op, x: ir.Value, y: ir.Value) -> ir.Value:
     return arith.cmpi(arith.CmpIPredicate[prefix + op.name], x, y)
 
 
-def _is_two_way(op: Op) -> bool:
-    return len(op.operands) == 3 and op.operands[0].dtype == np.bool_
+def _is_two_way(op: SelectOp) -> bool:
+    return len(op.cases) == 2 and op.which.dtype == np.bool_
 
 
-def _can_select(op: Op) -> bool:
+def _can_select(op: SelectOp) -> bool:
     is_packed = bits(op.result.dtype) < 32
-    return _is_two_way(op) and not (is_packed and all(map(is_replicated, op.operands[1:])))
+    return _is_two_way(op) and not (is_packed and all(map(is_replicated, op.cases)))
 
 
 @emits("select_n", cell=by_shape, guard=when(_can_select))

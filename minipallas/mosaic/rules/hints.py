@@ -90,7 +90,7 @@ def _prints_one_array(op: Op) -> bool:
 @emits("debug_print", cell=None, guard=when(_prints_one_array))
 def print_array(context: Emitter, op: Op, value: ir.Value) -> None:
     """The chip prints an array from memory."""
-    array, region = op.operands[0], tpu.RegionOp([])
+    array, region = op.operand, tpu.RegionOp([])
     with ir.InsertionPoint(region.body):
         buffer = memref.alloca(context.memref_type(RefType((), array.dtype), array.shape), [], [])
         tpu.vector_store(value, buffer, [arith.constant(ir.IndexType.get(), 0)] * array.ndim)

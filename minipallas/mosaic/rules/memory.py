@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core import errors
 from ...lowering.analysis.integers import known_multiple
-from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Trait, names_with
+from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Trait, ViewOp, names_with
 from ...lowering.ir.indexing import Access, Point, Range
 from ...lowering.table import TABLE, reject
 from ..bindings import arith, ir, memref, tpu, vector
@@ -22,8 +22,8 @@ from .registry import BACKEND, emits, when
 _SPACE_NAMES = {"any": "pl.ANY", "host": "host memory", "semaphore": "semaphore memory"}
 
 
-def _unreachable(op: Op, target: Any) -> errors.MinipallasError:
-    ref = op.operands[0]
+def _unreachable(op: AccessOp, target: Any) -> errors.MinipallasError:
+    ref = op.ref
     remedy = "Copy it to VMEM with pltpu.sync_copy, or drop memory_space from its BlockSpec."
     return errors.MemorySpaceError(
         target=target.label,
@@ -34,7 +34,7 @@ def _unreachable(op: Op, target: Any) -> errors.MinipallasError:
     )
 
 
-_OUT_OF_REACH = when(lambda op: op.operands[0].space not in (*VMEM_SPACES, "smem"))
+_OUT_OF_REACH = when(lambda op: op.ref.space not in (*VMEM_SPACES, "smem"))
 TABLE.add(
     *(
         reject(name, "it has no atomics", "Programs run in order: use ref[i] += x.", BACKEND)
@@ -221,21 +221,21 @@ def _visible_axes(ref: Ref, rank: int) -> list[int]:
     return [axis for axis in range(rank) if axis not in ref.hidden]
 
 
-def _reinterpreted(context: Emitter, op: Op, ref: Ref, build: Any) -> Ref:
+def _reinterpreted(context: Emitter, op: ViewOp, ref: Ref, build: Any) -> Ref:
     assert isinstance(op.result.type, RefType)
     type_ = context.memref_type(op.result.type, op.result.shape)
-    source = whole_memref(context, ref, op.operands[0])
+    source = whole_memref(context, ref, op.parent)
     return Ref(source if source.type == type_ else build(type_, source))
 
 
-def _why_not_reshaped(op: Op, target: Any) -> str | None:
-    if min(op.operands[0].ndim, op.result.ndim) < 2:
+def _why_not_reshaped(op: ViewOp, target: Any) -> str | None:
+    if min(op.parent.ndim, op.result.ndim) < 2:
         return "a ref that is reshaped must have at least two dimensions, before and after"
     return None
 
 
 @emits("ref_reshape", cell=None, guard=_why_not_reshaped)
-def reshape_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
+def reshape_ref(context: Emitter, op: ViewOp, ref: Ref) -> Ref:
     return _reinterpreted(context, op, ref, tpu.memref_reshape)
 
 
@@ -247,7 +247,7 @@ def reshape_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
         "a ref of bools, or of one element, has no bits to reinterpret",
     ),
 )
-def bitcast_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
+def bitcast_ref(context: Emitter, op: ViewOp, ref: Ref) -> Ref:
     return _reinterpreted(context, op, ref, tpu.memref_bitcast)
 
 
@@ -256,5 +256,5 @@ def bitcast_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
     cell=None,
     guard=when(lambda op: hasattr(tpu, "memref_pad"), "pad_ref needs JAX 0.12 or later"),
 )
-def pad_ref(context: Emitter, op: Op, ref: Ref) -> Ref:
+def pad_ref(context: Emitter, op: ViewOp, ref: Ref) -> Ref:
     return _reinterpreted(context, op, ref, tpu.memref_pad)

@@ -32,54 +32,54 @@ _MOST_SELECTED = 8
 
 
 def _from_or_to_scalar(op: Op) -> tuple[str, Any]:
-    scalar = not (op.operands[0].ndim and op.result.ndim)
+    scalar = not (op.operand.ndim and op.result.ndim)
     return f"{op.name} (scalar)" if scalar else op.name, op.dtype
 
 
 @emits("broadcast_in_dim", "reshape", cell=None, guard=when(lambda op: _is_splat(op)))
 def splat(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
-    return context.constant(op.operands[0].constant, op.result.dtype, op.result.shape)
+    return context.constant(op.operand.constant, op.result.dtype, op.result.shape)
 
 
 def _is_splat(op: Op) -> bool:
-    return op.operands[0].constant is not None
+    return op.operand.constant is not None
 
 
 def _aligned_shape(op: Op) -> tuple[int, ...]:
     """The operand of a broadcast, with an axis of size 1 for each that it lacks."""
-    sizes = dict(zip(op.params["broadcast_dimensions"], op.operands[0].shape))
+    sizes = dict(zip(op.params["broadcast_dimensions"], op.operand.shape))
     return tuple(sizes.get(axis, 1) for axis in range(op.result.ndim))
 
 
 def _can_align(op: Op) -> bool:
-    source = op.operands[0]
+    source = op.operand
     return not source.ndim or source.dtype in WORDS or relabels(source.shape, _aligned_shape(op))
 
 
 @emits("broadcast_in_dim", cell=_from_or_to_scalar, guard=when(_can_align))
 def broadcast(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
-    if op.operands[0].ndim:
+    if op.operand.ndim:
         x = context.reshape(x, _aligned_shape(op))
     type_ = context.type_of(op.result)
     return x if x.type == type_ else vector.broadcast(type_, x)
 
 
 def _only_relabels(op: Op) -> bool:
-    return relabels(op.operands[0].shape, op.result.shape)
+    return relabels(op.operand.shape, op.result.shape)
 
 
 def _reshapes_in_one_step(op: Op) -> bool:
-    before, after = op.operands[0].shape, op.result.shape
+    before, after = op.operand.shape, op.result.shape
     return not (before and after) or can_reshape(before, after, bits(op.dtype))
 
 
 @emits("reshape", cell=_from_or_to_scalar, guard=when(_reshapes_in_one_step))
 @emits("reshape", cell=None, guard=when(_only_relabels), name="relabel_axes")
 def reshape(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
-    if not op.operands[0].ndim:
+    if not op.operand.ndim:
         return vector.broadcast(context.type_of(op.result), x)
     if not op.result.ndim:
-        return vector.extract(x, [], [0] * op.operands[0].ndim)
+        return vector.extract(x, [], [0] * op.operand.ndim)
     return context.reshape(x, op.result.shape)
 
 
@@ -180,7 +180,7 @@ def _tile(rank: int, axis: int) -> int:
 
 
 def _can_rotate(op: Op, target: Any) -> str | None:
-    x, axis, stride = op.operands[0], op.params["axis"], op.params["stride"]
+    x, axis, stride = op.operand, op.params["axis"], op.params["stride"]
     if x.ndim < 2 or x.shape[axis] % _tile(x.ndim, axis):
         return ""
     if not stride:
@@ -234,7 +234,7 @@ def place(x: Array, start: Array, size: int, axis: int) -> Array:
     return rotate_padded(x, start, size, axis)
 
 
-@expands("dynamic_update_slice", dtypes=WORDS, guard=when(lambda op: op.operands[1].size))
+@expands("dynamic_update_slice", dtypes=WORDS, guard=when(lambda op: op.update.size))
 def rotate_then_select(x: Array, update: Array, *starts: Array) -> Array:
     return movement.dynamic_update_slice(x, update, *starts, place=place)
 

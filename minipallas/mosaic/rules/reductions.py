@@ -35,7 +35,7 @@ def reduce(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
     kind = vector.CombiningKind[on_floats if is_float(dtype) else on_integers]
     shape, axes = op.result.shape, sorted(map(int, op.params["axes"]))
     result = vector.multi_reduction(kind, x, context.constant(identity(dtype), dtype, shape), axes)
-    rank = op.operands[0].ndim
+    rank = op.operand.ndim
     if context.info.generation < 5 and rank - 1 in axes and rank - 2 not in axes:
         # The result lies along sublanes, and libtpu cannot tell this chip to move it to lanes.
         return context.reshape(context.reshape(result, (*shape, 1)), shape)
@@ -58,7 +58,7 @@ def _reduce_as_signed(function: Any, x: Array, *, axes: Sequence[int]) -> Array:
 
 
 for _op, (_function, _identity, *_) in _REDUCTIONS.items():
-    _empty = when(lambda op: not op.operands[0].size)
+    _empty = when(lambda op: not op.operand.size)
     _total = when(lambda op: not op.result.ndim)
     TABLE.add(
         expand(_op, functools.partial(_identity_alone, _identity), BACKEND, guard=_empty),

@@ -12,7 +12,7 @@ from ...core import errors
 from ...lowering.expansions.numerics import Array, unsigned_dtype
 from ...lowering.importer import access_op, ir_op
 from ...lowering.importer.walker import type_of
-from ...lowering.ir import AccessOp, Op, RefType
+from ...lowering.ir import AccessOp, RefType
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.table import TABLE, reject
 from ..capabilities import bits
@@ -89,8 +89,8 @@ def _may_undo_a_copy(op: AccessOp, target: Any) -> str | None:
     return None if is_partial and _is_masked_and_packed(access, target) else ""
 
 
-def _undone_copy(op: Op, target: Any) -> errors.MinipallasError:
-    ref = op.operands[0]
+def _undone_copy(op: AccessOp, target: Any) -> errors.MinipallasError:
+    ref = op.ref
     return errors.HazardError(
         target=target.label,
         operand=ref.root.name,

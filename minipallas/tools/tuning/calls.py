@@ -19,7 +19,7 @@ from ..check import trace_function
 _MOST_ELEMENTS = 1 << 20
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 _GUESSES = {
-    "while": ("the while_loop around the call has one round",),
+    "while": ("the while_loop around the call has one iteration",),
     "cond": ("the branch that makes the call is taken",),
 }
 # Gives a value, or None if it cannot be had cheaply.

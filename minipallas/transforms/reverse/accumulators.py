@@ -5,7 +5,7 @@ backward kernel need nothing from each other, and can take the order that suits 
 
 The two give the kernel's results if each total is loaded only at the last step of its run, after
 all that is written to it; and if nothing that is written to it depends on any changing memory.
-The loads keep their notes, so it is still known which totals may come of blanks.
+The loads keep their notes, so it is still known which totals may come of undefined values.
 """
 
 from __future__ import annotations

@@ -20,13 +20,13 @@ from ...lowering.ir import ArrayType, Kernel, Op
 from ..export import export
 from . import accumulators
 from .assembly import assemble
-from .blanks import Filled, Padding
 from .flow import Flow
 from .linearity import first_jump
 from .order import groups
 from .parts import in_parts
 from .preparation import prepare
 from .step import Source, Step, operand_positions
+from .undefined import Filled, Padding
 
 # Arrays, by the position of the operand or the result to which each belongs.
 Arrays = Mapping[int, Any]

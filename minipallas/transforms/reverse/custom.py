@@ -16,7 +16,7 @@ from ...lowering.importer.walker import Importer, type_of
 from ...lowering.ir import Op, Value
 from .refusals import refusal
 
-_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "stop_gradient", "drop_blanks")
+_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "stop_gradient", "drop_undefined")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

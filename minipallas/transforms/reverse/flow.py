@@ -1,4 +1,4 @@
-"""Which values and memories a derivative passes through, and which may come of blanks."""
+"""Which values and memories a derivative passes through, and which may come of undefined values."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ...lowering.ir import AccessOp, AllocOp, ConstantOp, LoopOp, Op, Value, Vie
 from .custom import is_custom
 
 # A note on a load: some elements that it gives may stand for undefined ones, or come of such.
-FINDS_BLANKS = "finds_blanks"
+FINDS_UNDEFINED = "finds_undefined"
 
 
 class Flow:
@@ -52,10 +52,10 @@ class Flow:
         return set(filter(self._may_be_unset, refs))
 
     @functools.cached_property
-    def of_blanks(self) -> set[Value]:
+    def from_undefined(self) -> set[Value]:
         """The values of which some element may be computed from one that stands for nothing."""
         ops = self._footprints.kernel.body.walk()
-        return self.reached_from([*self.unset, *(op.result for op in ops if _gives_blanks(op))])
+        return self.reached_from([*self.unset, *(op.result for op in ops if _gives_undefined(op))])
 
     def _may_be_unset(self, ref: Value) -> bool:
         buffer = self._footprints.buffers.get(ref)
@@ -82,10 +82,10 @@ class Flow:
             yield from ((operand, result) for operand in op.operands for result in op.results)
 
 
-def _gives_blanks(op: Op) -> bool:
+def _gives_undefined(op: Op) -> bool:
     if isinstance(op, ConstantOp):  # As `pl.empty` gives.
         return has_tangent(op.result) and bool(np.isnan(op.value).any())
-    return FINDS_BLANKS in op.params
+    return FINDS_UNDEFINED in op.params
 
 
 def reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[Value]:

@@ -1,6 +1,6 @@
-"""Keeps what is computed from blanks out of cotangents.
+"""Keeps what is computed from undefined values out of cotangents.
 
-A blank stands for something undefined, which reaches no result, so its cotangent is 0. But what is
+An undefined value reaches no result, so its cotangent is 0. But what is
 computed from it may be infinite or a NaN, and a pullback would multiply the two. A pullback is
 linear in its cotangent, so all else that it does to one is to move, choose and add, which keep a 0.
 Its products are guarded here: with a cotangent of 0 they give 0. Nothing that is finite changes.
@@ -28,9 +28,9 @@ from .custom import RuleKeeper
 _PRODUCTS = ("conv_general_dilated", "ragged_dot_general")
 
 
-def _drop_blanks(x: Any, needed: Any) -> Any:
+def _drop_undefined(x: Any, needed: Any) -> Any:
     """`x`, with 0 for each element that is neither finite nor `needed`. So are its derivatives."""
-    return _drop_blanks_p.bind(x, needed)
+    return _drop_undefined_p.bind(x, needed)
 
 
 def _meaning(x: Any, needed: Any) -> Any:
@@ -40,25 +40,25 @@ def _meaning(x: Any, needed: Any) -> Any:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     (x, needed), tangent = primals, tangents[0]
     kept = lax.select(needed | jnp.isfinite(x), tangent, jnp.zeros_like(tangent))
-    return _drop_blanks(x, needed), _drop_blanks(kept, needed)
+    return _drop_undefined(x, needed), _drop_undefined(kept, needed)
 
 
-_drop_blanks_p = compat.own_primitive("drop_blanks")
-_drop_blanks_p.def_abstract_eval(lambda x, needed: x)
-compat.jvp_rules[_drop_blanks_p] = _jvp
-compat.transpose_rules[_drop_blanks_p] = lambda cotangent, _, needed: [
-    _drop_blanks(compat.instantiate_zeros(cotangent), needed),
+_drop_undefined_p = compat.own_primitive("drop_undefined")
+_drop_undefined_p.def_abstract_eval(lambda x, needed: x)
+compat.jvp_rules[_drop_undefined_p] = _jvp
+compat.transpose_rules[_drop_undefined_p] = lambda cotangent, _, needed: [
+    _drop_undefined(compat.instantiate_zeros(cotangent), needed),
     None,
 ]
 
 
-@imports("drop_blanks")
+@imports("drop_undefined")
 def _import(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     return importer.call(_meaning, *operands)
 
 
 def _guarded_product(product: Any, cotangent: Any) -> Any:
-    return _drop_blanks(product, cotangent != 0)
+    return _drop_undefined(product, cotangent != 0)
 
 
 def _guarded_factor(factor: Any, cotangent: Any, *, own: Any, other: Any) -> Any:
@@ -67,7 +67,7 @@ def _guarded_factor(factor: Any, cotangent: Any, *, own: Any, other: Any) -> Any
     free = [axis for axis in range(cotangent.ndim) if axis not in shared]
     weight = lax.reduce_sum(lax.abs(cotangent).astype(jnp.float32), free)
     spread = lax.broadcast_in_dim(weight, factor.shape, [shared[axis] for axis in sorted(shared)])
-    return _drop_blanks(factor, spread != 0)
+    return _drop_undefined(factor, spread != 0)
 
 
 def _guarded_operand(*operands: Any, op: Op, side: int) -> Any:
@@ -78,7 +78,7 @@ def _guarded_operand(*operands: Any, op: Op, side: int) -> Any:
         pair = (cotangent, x) if side else (x, cotangent)
         return evaluate(op, [*pair, *operands[2:]])[0].real.sum()
 
-    return _drop_blanks(factor, jax.grad(total)(jnp.ones_like(factor)) != 0)
+    return _drop_undefined(factor, jax.grad(total)(jnp.ones_like(factor)) != 0)
 
 
 def guard(kernel: Kernel, pullback: Region, cotangents: Sequence[Value]) -> Region:

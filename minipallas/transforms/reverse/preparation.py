@@ -42,9 +42,9 @@ from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.passes.views import resolve_gathered_views
 from ...lowering.rewriter import Rewriter, drop_dead_code
 from ..export import BY_DMA
-from .blanks import Filled, fill_blanks
 from .custom import RuleKeeper
 from .refusals import refusal
+from .undefined import Filled, fill_undefined
 
 # More pairs of accesses than this are not compared.
 MOST_PAIRS = 4096
@@ -60,7 +60,7 @@ def prepare(launch: Launch) -> Filled:
     kernel = _Normaliser(kernel).run()
     if any(isinstance(op, DmaStartOp) for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
-    kernel, paddings = fill_blanks(resolve_gathered_views(kernel))
+    kernel, paddings = fill_undefined(resolve_gathered_views(kernel))
     kernel = snapshot_stale_inputs(_with_own_copies(_with_steady_tables(kernel)))
     return Filled(_with_local_scratch(drop_dead_code(_Sums(kernel).run())), paddings)
 
@@ -197,8 +197,8 @@ class _Sums(Rewriter):
             if stale := {self._memory.get(ref, ref) for ref in written}:
                 fresh = {x: load for x, load in fresh.items() if self._read_by(load) not in stale}
 
-    def _read_by(self, load: Op) -> Value:
-        return self._memory.get(load.operands[0].root, load.operands[0].root)
+    def _read_by(self, load: LoadOp) -> Value:
+        return self._memory.get(load.ref.root, load.ref.root)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         is_atomic_sum = isinstance(op, AtomicOp) and op.params["kind"] == "add"

@@ -58,11 +58,11 @@ class _Liveness:
                 for result, *cases in zip(op.results, *(inner.results for inner in op.regions)):
                     needs[result] += cases
 
-    def _note_loop(self, loop: Op) -> None:
+    def _note_loop(self, loop: LoopOp) -> None:
         """A carry is kept or removed as a whole, and its result stands for it."""
         if isinstance(loop, WhileOp):
             self._needs[loop] += loop.condition.results
-        for result, *ends in zip(loop.results, loop.data, loop.regions[-1].results):
+        for result, *ends in zip(loop.results, loop.data, loop.body.results):
             self._needs[result] += ends
         for region in loop.regions:
             for arg, result in zip(region.args[::-1], loop.results[::-1]):

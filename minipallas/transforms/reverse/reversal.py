@@ -1,4 +1,4 @@
-"""The way back through one step of the grid."""
+"""The backward pass through one step of the grid."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ...lowering.ir import (
     AddUpdateOp,
     AllocOp,
     CondOp,
+    ForOp,
     LoadOp,
     Op,
     RefBitcastOp,
@@ -37,7 +38,7 @@ from .guards import guard
 from .pullbacks import pullback
 from .refusals import CUSTOM_VJP, refusal
 from .sweeps import Sweeper
-from .tapes import MOST_BYTES, Round, Tape, size_in_bytes
+from .tapes import MOST_BYTES, Iteration, Tape, size_in_bytes
 
 Cotangents = dict[Value, Value]
 # A loop that is too long for a tape is taken in stretches of about this many bytes of carries.
@@ -79,7 +80,11 @@ class Reverser(Sweeper):
         adjoints: Mapping[Value, Adjoint],
     ) -> None:
         super().__init__(footprints, flow.unset)
-        self._active, self._adjoints, self._of_blanks = active, dict(adjoints), flow.of_blanks
+        self._active, self._adjoints, self._from_undefined = (
+            active,
+            dict(adjoints),
+            flow.from_undefined,
+        )
 
     def step_back(self) -> Region:
         with self.region() as step:
@@ -132,7 +137,7 @@ class Reverser(Sweeper):
         with self.region() as region:
             region.results = tuple(self.splice(traced, [*operands, *seeds.values()]))
         self.inner_grids = []
-        if not self._of_blanks.isdisjoint(op.operands):
+        if not self._from_undefined.isdisjoint(op.operands):
             region = guard(self.kernel, region, list(seeds.values()))
         self.ops += region.ops
         for position, term in zip(varied, region.results):
@@ -199,9 +204,9 @@ class Reverser(Sweeper):
         if isinstance(op, WhileOp):
             raise refusal(
                 self.kernel.name,
-                "it has a while_loop whose number of rounds is not known when it starts",
+                "it has a while_loop whose number of iterations is not known when it starts",
                 op.location,
-                "Use a fori_loop over the most rounds that there may be, and keep the carry as it "
+                "Use a fori_loop over the most iterations there may be, and keep the carry as it "
                 "is, with jnp.where or lax.cond, once the condition fails.",
             )
         free = [value for value in _free_values(op) if value in self._active]
@@ -212,16 +217,17 @@ class Reverser(Sweeper):
             totals = self.add("cond", self.lookup(op.operands), types, regions=branches)
             cotangents.update(zip(free, totals))
             return
-        carried = [n for n, arg in enumerate(op.regions[0].args[1:]) if self._is_carried(op, n)]
+        assert isinstance(op, ForOp)
+        carried = [n for n in range(len(op.carry)) if self._is_carried(op, n)]
         state = [self._or_zeros(given[n], op.results[n]) for n in carried]
-        back = functools.partial(self._round_back, op, carried, free)
+        back = functools.partial(self._iteration_back, op, carried, free)
         results = self._loop_back(op, [*state, *sums], back)
         cotangents.update(zip(free, results[len(carried) :]))
         for number, result in zip(carried, results):
             self._add(cotangents, op.data[number], result)
 
-    def _is_carried(self, loop: Op, number: int) -> bool:
-        return not self._active.isdisjoint([loop.results[number], loop.regions[0].args[1 + number]])
+    def _is_carried(self, loop: ForOp, number: int) -> bool:
+        return not self._active.isdisjoint([loop.results[number], loop.carried[number]])
 
     def _branch(self, branch: Region, given: Sequence[Value | None], sums: Cotangents) -> Region:
         free = list(sums)
@@ -233,16 +239,16 @@ class Reverser(Sweeper):
             region.results = tuple(sums[value] for value in free)
         return region
 
-    def _round_back(
+    def _iteration_back(
         self,
-        loop: Op,
+        loop: ForOp,
         carried: Sequence[int],
         free: Sequence[Value],
         carry: Sequence[Value],
         state: Sequence[Value],
     ) -> list[Value]:
-        """`carry` is what the round began with. `state` are the cotangents after it."""
-        body = loop.regions[0]
+        """`carry` is what the iteration began with. `state` are the cotangents after it."""
+        body = loop.body
         self.mapping.update(zip(body.args[1:], carry))
         cotangents = dict(zip(free, state[len(carried) :]))
         for number, cotangent in zip(carried, state):
@@ -252,11 +258,11 @@ class Reverser(Sweeper):
         return [self._or_zeros(cotangents.get(value), value) for value in (*args, *free)]
 
     def _loop_back(
-        self, loop: Op, state: Sequence[Value], back: Callable[..., Sequence[Value]]
+        self, loop: ForOp, state: Sequence[Value], back: Callable[..., Sequence[Value]]
     ) -> Sequence[Value]:
-        lower, upper = self.lookup(loop.operands[:2])
+        lower, upper = self.lookup(loop.deciders)
         if (tapes := self.carry_tapes(loop)) is not None:
-            return self._rounds_back(loop, lower, upper, tapes, state, back)
+            return self._iterations_back(loop, lower, upper, tapes, state, back)
         size = max(size_in_bytes(loop.results), 1)
         is_static = lower.constant is not None and upper.constant is not None
         length = MOST_BYTES // size if is_static else min(_STRETCH_BYTES // size, _LONGEST_STRETCH)
@@ -266,29 +272,29 @@ class Reverser(Sweeper):
         def stretch(number: Value, state: Sequence[Value]) -> Sequence[Value]:
             start, stop = self.call(_stretch, lower, upper, count, number, length=length)
             tapes = self._run_up_to(loop, start, stop, length)
-            return self._rounds_back(loop, start, stop, tapes, state, back, length)
+            return self._iterations_back(loop, start, stop, tapes, state, back, length)
 
         return counted_loop(self, self.constant(0, count.dtype), count, state, stretch)
 
-    def _run_up_to(self, loop: Op, start: Value, stop: Value, length: int) -> list[Tape]:
-        """Runs a loop again from its first round, and keeps the carries from `start` on."""
+    def _run_up_to(self, loop: ForOp, start: Value, stop: Value, length: int) -> list[Tape]:
+        """Runs a loop again from its first iteration, and keeps the carries from `start` on."""
         self.start_sweep(set())
-        tapes = [self.new_tape(arg, [length], loop) for arg in loop.regions[0].args[1:]]
+        tapes = [self.new_tape(arg, [length], loop) for arg in loop.carried]
 
         def forward(counter: Value, carry: Sequence[Value]) -> Sequence[Value]:
-            row = [Round(self.apply(_row, counter, start, length=length), length)]
+            row = [Iteration(self.apply(_row, counter, start, length=length), length)]
             for tape, value in zip(tapes, carry):
                 tape.record(self, row, value)
-            with self.in_round(loop, self._as_counter(loop, counter)):
-                return self.one_round(loop, carry)
+            with self.in_iteration(loop, self._as_counter(loop, counter)):
+                return self.one_iteration(loop, carry)
 
         lower, _, *carry = self.lookup(loop.operands)
         counted_loop(self, lower, stop, carry, forward)
         return tapes
 
-    def _rounds_back(
+    def _iterations_back(
         self,
-        loop: Op,
+        loop: ForOp,
         start: Value,
         stop: Value,
         tapes: Sequence[Tape],
@@ -300,17 +306,19 @@ class Reverser(Sweeper):
 
         def body(number: Value, state: Sequence[Value]) -> Sequence[Value]:
             counter = self._as_counter(loop, self.apply(_mirrored, number, start, stop))
-            with self.in_round(loop, counter):
-                rounds = self.rounds
+            with self.in_iteration(loop, counter):
+                iterations = self.iterations
                 if length is not None:
-                    rounds = [Round(self.apply(_row, counter, start, length=length), length)]
-                return back([tape.recall(self, rounds) for tape in tapes], state)
+                    iterations = [
+                        Iteration(self.apply(_row, counter, start, length=length), length)
+                    ]
+                return back([tape.recall(self, iterations) for tape in tapes], state)
 
         return counted_loop(self, start, stop, state, body)
 
-    def _as_counter(self, loop: Op, value: Value) -> Value:
+    def _as_counter(self, loop: ForOp, value: Value) -> Value:
         """The same number, of which the analyses know as much as of the loop's own counter."""
-        low, high = bounds_of(loop.regions[0].args[0])
+        low, high = bounds_of(loop.counter)
         return self.apply(lax.clamp, low, value, high)
 
 
@@ -344,5 +352,5 @@ def _stretch(
 
 
 def _row(counter: jnp.ndarray, start: jnp.ndarray, *, length: int) -> jnp.ndarray:
-    """The rounds before `start` all write the first row, and `start` is the last to do so."""
+    """The iterations before `start` all write the first row, and `start` is the last to do so."""
     return jnp.minimum(jnp.maximum(counter, start) - start, length - 1).clip(0).astype(np.int32)

@@ -59,7 +59,7 @@ class Step:
     """Pulls the cotangents of the `seeded` outputs back to the `varied` operands.
 
     Attributes:
-        replay, back: a step of the replay, which is empty if nothing needs it, and of the way back.
+        replay, back: a step of the replay, which may be empty, and a step of the backward pass.
         tapes: those that the replay fills.
         carried: the axes that have to run forwards in the replay, and then backwards.
         unset: the forward kernel's refs that have to start as zeros.
@@ -118,11 +118,11 @@ class Step:
         if (op := next(iter(too_long), None)) is not None:
             raise refusal(
                 self.kernel.name,
-                f"it would have to keep what this {op.name} gives in every round of a loop, which "
+                f"it would have to keep what this {op.name} gives in every iteration, which "
                 f"has no static bound or would take over {MOST_BYTES >> 20} MiB",
                 op.location,
                 "Bound a fori_loop's length with jnp.minimum(n, MOST), or pass the value from "
-                "round to round as a carry and not in a ref.",
+                "iteration to iteration as a carry and not in a ref.",
             )
         for op in (*self.replay.walk(), *self.back.walk()):
             is_plain = isinstance(op, AccessOp) or op.regions or op.name.startswith("prng_")

@@ -1,6 +1,6 @@
-"""The forward sweep, which computes again what the way back through a region needs.
+"""The forward sweep, which computes again what the backward pass through a region needs.
 
-The way back through a region starts with a sweep of it. The sweep runs all of the region, and
+The backward pass through a region starts with a sweep of it. The sweep runs all of the region, and
 *owns* the memories that the region allocates: what nested ops read from them goes onto tapes, as
 do the carries of the region's own loops. So later sweeps of the nested regions need nothing else:
 they take from the tapes what was read, and skip the writes. The memories that outlive a step are
@@ -23,19 +23,19 @@ from ...lowering.ir import (
     AccessOp,
     AddUpdateOp,
     AllocOp,
+    ForOp,
     LoopOp,
     Op,
     RefType,
     Region,
     Value,
     ViewOp,
-    WhileOp,
 )
 from ...lowering.ir.indexing import Access
 from ...lowering.rewriter import Rewriter
 from .adjoints import Place, fill_with_zeros, rebased
 from .custom import RuleKeeper
-from .tapes import MOST_BYTES, Round, Tape, most_rounds, size_in_bytes
+from .tapes import MOST_BYTES, Iteration, Tape, most_iterations, size_in_bytes
 
 # Stands for the state of a TPU's generator, which is treated as a memory.
 GENERATOR = Value(RefType((), np.dtype(np.int32)), name="the generator")
@@ -61,7 +61,7 @@ class Sweeper(Rewriter, RuleKeeper):
 
     Attributes:
         tapes: all that were made, by their refs. Those of the replay have no `alloc`.
-        rounds: those of the loops around the op at hand, the outermost first.
+        iterations: those of the loops around the op at hand, the outermost first.
     """
 
     def __init__(self, footprints: Footprints, unset: set[Value]) -> None:
@@ -69,13 +69,13 @@ class Sweeper(Rewriter, RuleKeeper):
         self.kernel_name, self.forms = self.kernel.name, footprints.forms
         self.order, self._unset = 1, unset
         self.tapes: dict[Value, Tape] = {}
-        self.rounds: list[Round] = []
+        self.iterations: list[Iteration] = []
         written = footprints.written
         self._lasting = {ref for ref, memory in footprints.memory.items() if memory in written}
         self._constant = footprints.memory.keys() - self._lasting
         self._tape_of: dict[Value, Tape] = {}
         # Of the sweep that is under way: its ops, and how many loops are around it.
-        self._ops, self._first_round = self.ops, 0
+        self._ops, self._first_iteration = self.ops, 0
         self._owned: set[Value] = set()
         self._real: set[Value] = set()
         self._is_replay = False
@@ -98,26 +98,24 @@ class Sweeper(Rewriter, RuleKeeper):
         self.rewrite_ops(region.ops)
 
     def start_sweep(self, owned: set[Value], is_replay: bool = False) -> None:
-        self._ops, self._first_round = self.ops, len(self.rounds)
+        self._ops, self._first_iteration = self.ops, len(self.iterations)
         self._owned, self._real, self._is_replay = owned, set(owned), is_replay
 
     @contextlib.contextmanager
-    def in_round(self, loop: Op, counter: Value) -> Iterator[None]:
-        """The scope of a `for`'s body, in the round where its counter has this value."""
-        self.mapping[loop.regions[0].args[0]] = counter
-        number = self.convert(
-            self.apply(lax.sub, counter, *self.lookup(loop.operands[:1])), np.int32
-        )
-        most = most_rounds(self.forms, loop)
+    def in_iteration(self, loop: ForOp, counter: Value) -> Iterator[None]:
+        """The scope of a `for`'s body, in the iteration where its counter has this value."""
+        self.mapping[loop.counter] = counter
+        number = self.convert(self.apply(lax.sub, counter, *self.lookup([loop.lower])), np.int32)
+        most = most_iterations(self.forms, loop)
         if most is not None and most < 2**31:
             number = self.apply(lax.clamp, 0, number, most - 1)  # It only tells the analyses.
-        self.rounds.append(Round(number, most))
+        self.iterations.append(Iteration(number, most))
         yield
-        self.rounds.pop()
+        self.iterations.pop()
 
-    def carry_tapes(self, loop: Op) -> list[Tape] | None:
+    def carry_tapes(self, loop: ForOp) -> list[Tape] | None:
         """Those that the last sweep of the region around it has filled, if it could."""
-        tapes = [self._tape_of.get(arg) for arg in loop.regions[0].args[1:]]
+        tapes = [self._tape_of.get(arg) for arg in loop.carried]
         return [tape for tape in tapes if tape] if all(tapes) else None
 
     def new_tape(self, value: Value, limits: Sequence[int | None], source: Op) -> Tape:
@@ -144,13 +142,13 @@ class Sweeper(Rewriter, RuleKeeper):
         if memory is None:
             return self.copy(op, operands)
         if memory not in self._real and memory not in self._constant:
-            return [self._tape_of[x].recall(self, self.rounds) for x in op.results]
+            return [self._tape_of[x].recall(self, self.iterations) for x in op.results]
         results = self._use(op, operands, memory)
         if memory in self._owned and (self._is_replay or self.ops is not self._ops):
-            limits = [each.most for each in self.rounds[self._first_round :]]
+            limits = [each.most for each in self.iterations[self._first_iteration :]]
             for old, new in zip(op.results, results):
                 self._tape_of[old] = self.new_tape(old, limits, op)
-                self._tape_of[old].record(self, self.rounds, new)
+                self._tape_of[old].record(self, self.iterations, new)
         return results
 
     def _use(self, op: Op, operands: list[Value], memory: Value) -> Sequence[Value]:
@@ -162,29 +160,29 @@ class Sweeper(Rewriter, RuleKeeper):
             return ()
         return self.copy(op, [rebased(self, op.operands[0], root), *operands[1:]])
 
-    def _loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if isinstance(op, WhileOp):
-            self.rounds.append(Round(self.constant(0, np.int32), None))
+    def _loop(self, op: LoopOp, operands: list[Value]) -> Sequence[Value]:
+        if not isinstance(op, ForOp):
+            self.iterations.append(Iteration(self.constant(0, np.int32), None))
             results = self.copy(op, operands)
-            self.rounds.pop()
+            self.iterations.pop()
             return results
-        carried, most = op.regions[0].args[1:], most_rounds(self.forms, op)
+        carried, most = op.carried, most_iterations(self.forms, op)
         is_own = self.ops is self._ops and not self._is_replay
         if is_own and most is not None and most * size_in_bytes(carried) <= MOST_BYTES:
             self._tape_of.update((x, self.new_tape(x, [most], op)) for x in carried)
         else:
             is_own = False
-        counter, *carry = map(self.like, op.regions[0].args)
+        counter, *carry = map(self.like, op.body.args)
         counter.facts = counter_facts(*operands[:2])
-        with self.region([counter, *carry]) as body, self.in_round(op, counter):
+        with self.region([counter, *carry]) as body, self.in_iteration(op, counter):
             for old, new in zip(carried, carry if is_own else ()):
-                self._tape_of[old].record(self, self.rounds, new)
-            body.results = tuple(self.one_round(op, carry))
+                self._tape_of[old].record(self, self.iterations, new)
+            body.results = tuple(self.one_iteration(op, carry))
         return self.copy(op, operands, regions=(body,))
 
-    def one_round(self, loop: Op, carry: Sequence[Value]) -> list[Value]:
+    def one_iteration(self, loop: ForOp, carry: Sequence[Value]) -> list[Value]:
         """Appends the body of a `for`, as a part of the sweep that is under way."""
-        body = loop.regions[0]
+        body = loop.body
         self.mapping.update(zip(body.args[1:], carry))
         self.rewrite_ops(body.ops)
         return self.lookup(body.results)

@@ -1,4 +1,4 @@
-"""Refs that keep a value from each round of some loops, until the way back needs it."""
+"""Refs that keep a value from each iteration of some loops, until the backward pass needs it."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ from jax import lax
 
 from ...lowering.analysis.forms import Forms
 from ...lowering.importer import Importer
-from ...lowering.ir import ArrayType, Op, RefType, Value, WhileOp
+from ...lowering.ir import ArrayType, ForOp, Op, RefType, Value, WhileOp
 from ...lowering.ir.indexing import Access, Index, Point
 
 # The most that one tape holds for a step of the grid.
 MOST_BYTES = 64 << 20
 
 
-class Round(NamedTuple):
-    """A loop's round, counted from 0, and the most that there are. None if that is unknown."""
+class Iteration(NamedTuple):
+    """A loop's iteration, counted from 0, and the most that there are. None if that is unknown."""
 
     number: Value
     most: int | None
 
 
-def most_rounds(forms: Forms, loop: Op) -> int | None:
+def most_iterations(forms: Forms, loop: ForOp) -> int | None:
     if isinstance(loop, WhileOp):
         return None
-    lower, upper = map(forms.of, loop.operands[:2])
+    lower, upper = map(forms.of, loop.deciders)
     return max((upper - lower).bounds[1], 1)
 
 
@@ -39,7 +39,7 @@ def size_in_bytes(values: Sequence[Value]) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tape:
-    """`ref` has a row for each round of `depth` loops.
+    """`ref` has a row for each iteration of `depth` loops.
 
     Attributes:
         source: the op that makes the value.
@@ -63,19 +63,19 @@ class Tape:
         ref = Value(type_, name=f"the tape of line {source.location and source.location.line}")
         return cls(ref, ArrayType(value.shape, value.dtype), len(limits), source, fits)
 
-    def record(self, builder: Importer, rounds: Sequence[Round], value: Value) -> None:
-        builder.store(self._row(builder, rounds), builder.convert(value, self.ref.dtype))
+    def record(self, builder: Importer, iterations: Sequence[Iteration], value: Value) -> None:
+        builder.store(self._row(builder, iterations), builder.convert(value, self.ref.dtype))
 
-    def recall(self, builder: Importer, rounds: Sequence[Round]) -> Value:
-        row = builder.load(self._row(builder, rounds))
+    def recall(self, builder: Importer, iterations: Sequence[Iteration]) -> Value:
+        row = builder.load(self._row(builder, iterations))
         if row.shape != self.type.shape:
             row = builder.apply(lax.reshape, row, new_sizes=self.type.shape)
         return builder.convert(row, self.type.dtype)
 
-    def _row(self, builder: Importer, rounds: Sequence[Round]) -> Access:
-        """`rounds` ends with those of the tape's loops."""
+    def _row(self, builder: Importer, iterations: Sequence[Iteration]) -> Access:
+        """`iterations` ends with those of the tape's loops."""
         number = builder.constant(0, np.int32)
-        for each in rounds[len(rounds) - self.depth :] if self.fits else ():
+        for each in iterations[len(iterations) - self.depth :] if self.fits else ():
             number = builder.apply(
                 lax.add, builder.apply(lax.mul, number, each.most or 1), each.number
             )

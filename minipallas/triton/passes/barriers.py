@@ -59,7 +59,7 @@ class _Plan:
                 pending = list(dict.fromkeys(x for branch in branches for x in branch))
         return pending
 
-    def _order_loop(self, loop: Op, before: list[Op]) -> list[Op]:
+    def _order_loop(self, loop: LoopOp, before: list[Op]) -> list[Op]:
         inside = [op for region in loop.regions for op in region.walk() if op in self._tracked]
         # A barrier ahead of the loop runs once, and leaves the loop free to be pipelined.
         if self._any_clash(before, inside):
@@ -68,10 +68,10 @@ class _Plan:
         pending = before
         for region in loop.regions:
             pending = self._order(region, pending)
-        # What one round leaves pending may stay so for any number of later ones.
+        # What one iteration leaves pending may stay so for any number of later ones.
         carried = [op for op in pending if op in inside]
         if self._any_clash(carried, inside, loop):
-            self.after.add(loop.regions[-1])
+            self.after.add(loop.body)
         # A loop may end at its test, before its body has run at all.
         return list(dict.fromkeys([*before, *inside]))
 
@@ -81,7 +81,7 @@ class _Plan:
         return any(self._clash(x, y, loop) for x in earlier for y in later)
 
     def _clash(self, first: Op, second: Op, loop: Op | None = None) -> bool:
-        """Whether two accesses need ordering; with `loop`, when in different rounds of it."""
+        """Whether two accesses need ordering; with `loop`, when in different iterations of it."""
         a, b = self._tracked[first], self._tracked[second]
         is_public = self._private.isdisjoint((a.memory, b.memory))
         if is_public and (first in self._signals) != (second in self._signals):

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...core.dtypes import is_float
 from ...lowering.analysis.integers import bounds_of
-from ...lowering.ir import Op, Trait, names_with
+from ...lowering.ir import Op, SelectOp, Trait, names_with
 from .. import builder as b
 from ..bindings import arith, math
 from ..builder import Value
@@ -57,7 +57,7 @@ def _binary(context: Context, op: Op, x: Value, y: Value) -> Value:
 
 @emitter(*PREDICATES)
 def _compare(context: Context, op: Op, x: Value, y: Value) -> Value:
-    return compare(op.name, op.operands[0].dtype, x, y)
+    return compare(op.name, op.operand.dtype, x, y)
 
 
 @emitter("div", "rem", dtypes=INTEGERS)
@@ -82,7 +82,7 @@ def _divide_integers(context: Context, op: Op, x: Value, y: Value) -> Value:
 def _shift(context: Context, op: Op, x: Value, amount: Value) -> Value:
     """In JAX, a shift by the width or more, or by a negative amount, shifts every bit out."""
     width = 8 * op.result.dtype.itemsize
-    low, high = bounds_of(op.operands[1])
+    low, high = bounds_of(op.rhs)
     in_range = low >= 0 and high < width
     if op.name == "shift_right_arithmetic":
         return arith.shrsi(
@@ -120,8 +120,8 @@ def _fused_multiply_add(context: Context, op: Op, *operands: Value) -> Value:
     return math.fma(*(b.broadcast(operand, op.result.shape) for operand in operands))
 
 
-def _has_two_cases(op: Op, target: object) -> str | None:
-    return only_if(len(op.operands) == 3 and op.operands[0].dtype == np.bool_)
+def _has_two_cases(op: SelectOp, target: object) -> str | None:
+    return only_if(len(op.cases) == 2 and op.which.dtype == np.bool_)
 
 
 @any_dtype_emitter("select_n", guard=_has_two_cases)

@@ -25,12 +25,12 @@ from .registry import any_dtype_emitter, emitter, expansion, only_if
 
 
 def _cell(op: Op) -> tuple[str, Any]:
-    return cast_row(op.operands[0].dtype), op.result.dtype
+    return cast_row(op.operand.dtype), op.result.dtype
 
 
 @emitter(CONVERT, cell=_cell)
 def _convert(context: Context, op: Op, x: Value) -> Value:
-    source, target = op.operands[0].dtype, op.result.dtype
+    source, target = op.operand.dtype, op.result.dtype
     if is_float(source):
         return (_float_to_float if is_float(target) else _float_to_integer)(x, source, target)
     if is_float(target):
@@ -76,7 +76,7 @@ def _float_to_integer(x: Value, source: np.dtype, target: np.dtype) -> Value:
 
 def _converts(sources: Any, targets: Any) -> Any:
     def guard(op: Op, target: object) -> str | None:
-        return only_if(op.operands[0].dtype in sources and op.result.dtype in targets)
+        return only_if(op.operand.dtype in sources and op.result.dtype in targets)
 
     return guard
 
@@ -87,9 +87,7 @@ expansion(CONVERT, guard=_converts(_FLOAT32, _BYTES))(casts.encode_in_software)
 
 
 def _same_width(op: Op, target: object) -> str | None:
-    return only_if(
-        compat.itemsize_bits(op.operands[0].dtype) == compat.itemsize_bits(op.result.dtype)
-    )
+    return only_if(compat.itemsize_bits(op.operand.dtype) == compat.itemsize_bits(op.result.dtype))
 
 
 @any_dtype_emitter("bitcast_convert_type", guard=_same_width)

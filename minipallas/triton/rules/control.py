@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...lowering.ir import Op
+from ...lowering.ir import ForOp, Op, ScopeOp, WhileOp
 from .. import builder as b
 from ..bindings import ir, scf
 from ..builder import Value
@@ -34,25 +34,25 @@ def _device_id(context: Context, op: Op) -> Value:
 
 
 @any_dtype_emitter("for")
-def _for(context: Context, op: Op, lower: Value, upper: Value, *carry: Value) -> list[Value]:
+def _for(context: Context, op: ForOp, lower: Value, upper: Value, *carry: Value) -> list[Value]:
     loop = scf.ForOp(lower, upper, b.full_like(lower, 1), carry)
-    if has_barrier(op.regions[0]):
+    if has_barrier(op.body):
         keep_in_order(loop)
     with ir.InsertionPoint(loop.body):
-        scf.yield_(context.emit_region(op.regions[0], list(loop.body.arguments)))
+        scf.yield_(context.emit_region(op.body, list(loop.body.arguments)))
     return list(loop.results)
 
 
 @any_dtype_emitter("while")
-def _while(context: Context, op: Op, *carry: Value) -> list[Value]:
+def _while(context: Context, op: WhileOp, *carry: Value) -> list[Value]:
     types = _result_types(op)
     loop = scf.WhileOp(types, carry)
     before, after = loop.before.blocks.append(*types), loop.after.blocks.append(*types)
     with ir.InsertionPoint(before):
-        [proceed] = context.emit_region(op.regions[0], list(before.arguments))
+        [proceed] = context.emit_region(op.condition, list(before.arguments))
         scf.condition(proceed, list(before.arguments))
     with ir.InsertionPoint(after):
-        scf.yield_(context.emit_region(op.regions[1], list(after.arguments)))
+        scf.yield_(context.emit_region(op.body, list(after.arguments)))
     return list(loop.results)
 
 
@@ -78,5 +78,5 @@ def _cond(context: Context, op: Op, index: Value) -> list[Value]:
 
 
 @any_dtype_emitter("scope")
-def _scope(context: Context, op: Op) -> list[Value]:
-    return context.emit_region(op.regions[0])
+def _scope(context: Context, op: ScopeOp) -> list[Value]:
+    return context.emit_region(op.body)

@@ -158,7 +158,7 @@ def _halved(index: Index) -> Index:
     )
 
 
-def _is_one_access(op: Op, target: Any) -> str | None:
+def _is_one_access(op: AccessOp, target: Any) -> str | None:
     return _has_whole_elements(op, target) or _knows_the_hints(op, target)
 
 
@@ -196,9 +196,9 @@ def _atomic_cell(op: Op) -> tuple[str, Any]:
     return f"atomic ({_kind(op)})", op.dtype
 
 
-def _has_whole_elements(op: Op, target: Any) -> str | None:
+def _has_whole_elements(op: AccessOp, target: Any) -> str | None:
     reason = "it goes through a view whose elements are made of several narrower ones"
-    return only_if(not is_in_pieces(op.operands[0]), reason)
+    return only_if(not is_in_pieces(op.ref), reason)
 
 
 @emitter("atomic", "addupdate", cell=_atomic_cell, guard=_has_whole_elements)

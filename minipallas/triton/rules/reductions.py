@@ -38,7 +38,7 @@ def _combiner(name: str, dtype: np.dtype) -> b.Combine:
 @emitter(*_REDUCTIONS)
 def _reduce(context: Context, op: Op, x: Value) -> Value:
     name, dtype, axes = _REDUCTIONS[op.name], op.result.dtype, op.params["axes"]
-    x = b.fill_padding(x, op.operands[0].shape, axes, identity(name, dtype))
+    x = b.fill_padding(x, op.operand.shape, axes, identity(name, dtype))
     for axis in sorted(axes, reverse=True):
         [x] = b.reduce([x], axis, _combiner(name, dtype))
     return x

@@ -70,8 +70,8 @@ def _transpose(context: Context, op: Op, x: Value) -> Value:
 
 def _fits_shared_memory(op: Op, target: Any) -> str | None:
     return only_if(
-        padded_bytes(op.operands[0]) <= target.shared_memory,
-        f"{op.operands[0].type} does not fit in {target.shared_memory >> 10} KiB of shared memory",
+        padded_bytes(op.operand) <= target.shared_memory,
+        f"{op.operand.type} does not fit in {target.shared_memory >> 10} KiB of shared memory",
     )
 
 
@@ -133,7 +133,7 @@ def _runs(shape: Sequence[int]) -> list[int]:
 
 def _keeps_padding(op: Op, target: Any) -> str | None:
     """Whether every real element has the same place in both padded tensors."""
-    return only_if(_runs(op.operands[0].shape) == _runs(op.result.shape))
+    return only_if(_runs(op.operand.shape) == _runs(op.result.shape))
 
 
 @any_dtype_emitter("reshape", guard=_keeps_padding)
@@ -146,7 +146,7 @@ widen("reshape", dtypes="bool", to=np.int8)
 
 @any_dtype_emitter("reshape", guard=_fits_shared_memory)
 def _reshape_by_gathering(context: Context, op: Op, x: Value) -> Value:
-    old, new = op.operands[0].shape, op.result.shape
+    old, new = op.operand.shape, op.result.shape
     if not op.result.size:
         return b.constant(0, op.result.dtype, new)
     lanes = b.arange(math.prod(b.padded(new)))
@@ -192,7 +192,7 @@ def _joined(first: Value, second: Value, axis: int) -> Value:
 
 
 def _is_aligned_slice(op: Op, target: Any) -> str | None:
-    old, new = b.padded(op.operands[0].shape), b.padded(op.result.shape)
+    old, new = b.padded(op.operand.shape), b.padded(op.result.shape)
     aligned = all(start % size == 0 for start, size in zip(op.params["start_indices"], new))
     few = math.prod(old) <= math.prod(new) << _MOST_HALVINGS
     dense = set(op.params["strides"] or ()) <= {1}
@@ -215,7 +215,7 @@ def _has_equal_parts(op: Op, target: Any) -> str | None:
     Joining single elements crashes the compiler.
     """
     *sizes, last = (part.shape[op.params["dimension"]] for part in op.operands)
-    return only_if(last > 0 and set(sizes) <= {b.padded_size(last)} and op.operands[0].size > 1)
+    return only_if(last > 0 and set(sizes) <= {b.padded_size(last)} and op.operand.size > 1)
 
 
 @any_dtype_emitter("concatenate", guard=_has_equal_parts)

@@ -12,7 +12,7 @@ import numpy as np
 from ...core import compat
 from ...core.helpers import strides_from_shape
 from ...lowering.expansions.numerics import signed_dtype
-from ...lowering.ir import AccessOp, Op, RefBitcastOp
+from ...lowering.ir import AccessOp, Op, RefBitcastOp, RefBlockOp, ViewOp
 from ...lowering.ir import Value as IrValue
 from ...lowering.ir.indexing import Access, Point
 from .. import builder as b
@@ -64,9 +64,9 @@ def _index_view(context: Context, op: AccessOp, *operands: Any) -> Ref:
 
 
 @_view_emitter("ref_block")
-def _block_view(context: Context, op: Op, array: Ref, *indices: Value) -> Ref:
-    positions = list(map(array.position, indices, op.operands[1:]))
-    shape, block = op.operands[0].shape, op.params["block"]
+def _block_view(context: Context, op: RefBlockOp, array: Ref, *indices: Value) -> Ref:
+    positions = list(map(array.position, indices, op.indices))
+    shape, block = op.parent.shape, op.block
     return window(array.pointer, shape, array.packed, block, positions, array.index_dtype)
 
 
@@ -77,8 +77,8 @@ def _transposed_view(context: Context, op: Op, ref: Ref) -> Ref:
 
 
 @_view_emitter("ref_reshape")
-def _reshaped_view(context: Context, op: Op, ref: Ref) -> Ref:
-    shape = op.operands[0].shape
+def _reshaped_view(context: Context, op: ViewOp, ref: Ref) -> Ref:
+    shape = op.parent.shape
 
     def locate(positions: Sequence[Position]) -> Located:
         flat = linear(positions, op.result.shape).total(ref.index_dtype)
@@ -112,17 +112,17 @@ def is_in_pieces(ref: IrValue) -> bool:
     return any(view.result.dtype.itemsize > view.parent.dtype.itemsize for view in casts)
 
 
-def _can_be_addressed(op: Op, target: Any) -> str | None:
+def _can_be_addressed(op: ViewOp, target: Any) -> str | None:
     old, new = (compat.itemsize_bits(value.dtype) for value in (*op.operands, op.result))
     if min(old, new) < 8:
         return "a view cannot change to or from a dtype of under 8 bits; bitcast the loaded value"
     reason = "a view that was made wider cannot be made narrower again; bitcast the first ref"
-    return only_if(new >= old or not is_in_pieces(op.operands[0]), reason)
+    return only_if(new >= old or not is_in_pieces(op.parent), reason)
 
 
 @any_dtype_emitter("ref_bitcast", guard=_can_be_addressed)
-def _bitcast_view(context: Context, op: Op, ref: Ref) -> Ref:
-    old, new = op.operands[0].dtype, op.result.dtype
+def _bitcast_view(context: Context, op: ViewOp, ref: Ref) -> Ref:
+    old, new = op.parent.dtype, op.result.dtype
     if new.itemsize > old.itemsize:
         count = new.itemsize // old.itemsize
         words = ref.pieces or [_pointing_to(ref, signed_dtype(old))]

@@ -42,7 +42,7 @@ def divide(code: Code, op: Op, x: Reg, y: Reg) -> Reg:
     dtype = op.result.dtype
     if is_float(dtype):
         return code.binary(f"f{op.name}", x, y)
-    if (divisor := op.operands[1].constant) is not None and divisor > 0:
+    if (divisor := op.rhs.constant) is not None and divisor > 0:
         return code.binary(_sign(dtype) + op.name, x, int(divisor))
     traps = by_zero = code.binary("icmp eq", y, 0)
     if is_signed(dtype):
@@ -75,7 +75,7 @@ def invert(code: Code, op: Op, x: Reg) -> Reg:
 
 @per_element(*names_with(Trait.COMPARISON))
 def compare(code: Code, op: Op, x: Reg, y: Reg) -> Reg:
-    dtype = op.operands[0].dtype
+    dtype = op.operand.dtype
     if is_float(dtype):
         return code.binary("fcmp une" if op.name == "ne" else f"fcmp o{op.name}", x, y)
     return code.binary(f"icmp {'' if op.name in ('eq', 'ne') else _sign(dtype)}{op.name}", x, y)
@@ -102,7 +102,7 @@ def count_bits(code: Code, op: Op, x: Reg) -> Reg:
 @per_element(
     "select_n",
     cell=None,
-    guard=when(lambda op: len(op.operands) == 3 and op.operands[0].dtype == bool),
+    guard=when(lambda op: len(op.cases) == 2 and op.which.dtype == bool),
 )
 def select(code: Code, op: Op, which: Reg, if_false: Reg, if_true: Reg) -> Reg:
     return code.select(which, if_true, if_false)

@@ -22,7 +22,7 @@ _WHOLE = INTEGERS | NIBBLES
 
 
 def _between(sources: DTypes, results: DTypes) -> Guard:
-    return when(lambda op: op.operands[0].dtype in sources and op.result.dtype in results)
+    return when(lambda op: op.operand.dtype in sources and op.result.dtype in results)
 
 
 def _conversion(sources: DTypes, results: DTypes, cost: int = 1) -> Any:
@@ -37,13 +37,13 @@ def unchanged(code: Code, op: Op, x: Reg) -> Reg:
 @_conversion(_WHOLE | BOOL, _WHOLE)
 def integer_to_integer(code: Code, op: Op, x: Reg) -> Reg:
     dtype = op.result.dtype
-    resized = code.resize(x, register_kind(dtype), is_signed(op.operands[0].dtype))
+    resized = code.resize(x, register_kind(dtype), is_signed(op.operand.dtype))
     return normalised(code, resized, dtype)
 
 
 @_conversion(_WHOLE | BOOL, FLOATS)
 def integer_to_float(code: Code, op: Op, x: Reg) -> Reg:
-    opcode = "sitofp" if is_signed(op.operands[0].dtype) else "uitofp"
+    opcode = "sitofp" if is_signed(op.operand.dtype) else "uitofp"
     return code.cast(opcode, x, register_kind(op.result.dtype))
 
 
@@ -94,7 +94,7 @@ TABLE.add(
     "bitcast_convert_type",
     cost=0,
     cell=None,
-    guard=when(lambda op: op.operands[0].shape == op.result.shape),
+    guard=when(lambda op: op.operand.shape == op.result.shape),
 )
 def bitcast(code: Code, op: Op, x: Reg) -> Reg:
     dtype = op.result.dtype

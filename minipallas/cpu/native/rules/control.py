@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....core.errors import FailedCheckError
-from ....lowering.ir import HintOp, Op, Region, Value, names_with
+from ....lowering.ir import ForOp, HintOp, Op, Region, ScopeOp, Value, names_with
 from ....lowering.table import TABLE, defer
 from ..arrays import Array, filled
 from ..assembly import Variable
@@ -69,12 +69,12 @@ def device_id(context: Emitter, op: Op) -> Array:
 
 @emits("for")
 def counted_loop(
-    context: Emitter, op: Op, lower: Array, upper: Array, *carry: Array
+    context: Emitter, op: ForOp, lower: Array, upper: Array, *carry: Array
 ) -> list[Array]:
     slots = _Slots(context, op.results)
     slots.set(carry)
     with context.code.loop(context.scalar(lower), context.scalar(upper)) as counter:
-        slots.set(context.run(op.regions[0], [filled((), lower.dtype, counter), *slots.get()]))
+        slots.set(context.run(op.body, [filled((), lower.dtype, counter), *slots.get()]))
     return slots.get()
 
 
@@ -106,8 +106,8 @@ def _does_anything(region: Region) -> bool:
 
 
 @emits("scope")
-def scope(context: Emitter, op: Op) -> list[Array]:
-    return context.run(op.regions[0])
+def scope(context: Emitter, op: ScopeOp) -> list[Array]:
+    return context.run(op.body)
 
 
 @emits(*names_with(HintOp))
@@ -122,7 +122,7 @@ def no_delay(context: Emitter, op: Op, nanoseconds: Array) -> None:
 
 @emits(
     "debug_check",
-    guard=lambda op, target: None if op.params["enabled"] and op.operands[0].size == 1 else "",
+    guard=lambda op, target: None if op.params["enabled"] and op.operand.size == 1 else "",
 )
 def debug_check(context: Emitter, op: Op, condition: Array) -> None:
     message = op.params["message"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions.numerics import when
-from ....lowering.ir import AccessOp, AtomicCasOp, Op, RefBitcastOp, RefIndexOp, Value
+from ....lowering.ir import AccessOp, AtomicCasOp, Op, RefBitcastOp, RefIndexOp, Value, ViewOp
 from ....lowering.ir.indexing import Access, Gather, Range
 from ....lowering.target import Target
 from ..arrays import Array, Point, derived, filled, mapped
@@ -74,8 +74,8 @@ def allocate(context: Emitter, op: Op) -> Window:
 # Views
 
 
-def _is_plain_view(op: Op, target: Target) -> str | None:
-    ref = op.operands[0]
+def _is_plain_view(op: ViewOp, target: Target) -> str | None:
+    ref = op.parent
     if None in ref.shape:
         return "it views a slice of computed size"
     if isinstance(op, RefIndexOp) and op.access.index.has_arrays:
@@ -125,7 +125,7 @@ def transposed_view(context: Emitter, op: Op, ref: Window) -> Window:
 
 # Accesses
 
-_is_static = when(lambda op: None not in op.operands[0].shape)
+_is_static = when(lambda op: None not in op.ref.shape)
 
 
 @emits("load", guard=_is_static)
@@ -165,11 +165,11 @@ def store(context: Emitter, op: AccessOp, *operands: Any) -> None:
             )
 
 
-def _can_update(op: Op, target: Target) -> str | None:
+def _can_update(op: AccessOp, target: Target) -> str | None:
     is_exchange = isinstance(op, AtomicCasOp) or op.params.get("kind") == "xchg"
-    if is_exchange or op.operands[0].dtype in INTEGERS | FLOATS:
+    if is_exchange or op.ref.dtype in INTEGERS | FLOATS:
         return _is_static(op, target)
-    return f"it cannot update {op.operands[0].dtype} in place"
+    return f"it cannot update {op.ref.dtype} in place"
 
 
 @emits("addupdate", "atomic", "atomic_cas", guard=_can_update)
@@ -209,8 +209,8 @@ def update(context: Emitter, op: AccessOp, *operands: Any) -> Array | None:
     return context.load(olds) if olds else filled(shape, ref.dtype, literal(0, ref.dtype))
 
 
-def _updated(code: Code, op: Op, old: Reg, *values: Reg) -> Reg:
-    dtype = op.operands[0].dtype
+def _updated(code: Code, op: AccessOp, old: Reg, *values: Reg) -> Reg:
+    dtype = op.ref.dtype
     if isinstance(op, AtomicCasOp):
         kind = "i1" if dtype == np.bool_ else f"i{8 * dtype.itemsize}"
         is_expected = code.binary(

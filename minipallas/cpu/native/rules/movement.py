@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ....lowering.analysis.linear import Linear
-from ....lowering.ir import Op, Value
+from ....lowering.ir import Op, TakeAlongOp, Value, WindowOp
 from ....lowering.table import TABLE, expand
 from ..arrays import Array, Point, derived, filled, moved, transposed
 from ..assembly import Reg
@@ -110,19 +110,19 @@ def _starts(
 
 
 @emits("dynamic_slice")
-def dynamic_slice(context: Emitter, op: Op, x: Array, *starts: Array) -> Array:
+def dynamic_slice(context: Emitter, op: WindowOp, x: Array, *starts: Array) -> Array:
     room = [size - own for size, own in zip(x.shape, op.result.shape)]
-    first = _starts(context, op.operands[1:], starts, room)
+    first = _starts(context, op.starts, starts, room)
     return moved(context.accessor, x, op.result.shape, lambda at: [*map(Linear.__add__, first, at)])
 
 
 @emits("dynamic_update_slice")
 def dynamic_update_slice(
-    context: Emitter, op: Op, x: Array, update: Array, *starts: Array
+    context: Emitter, op: WindowOp, x: Array, update: Array, *starts: Array
 ) -> Array:
     room = [size - own for size, own in zip(x.shape, update.shape)]
-    first = _starts(context, op.operands[2:], starts, room)
-    result = x if context.may_overwrite(op.operands[0], op) else context.store(x)
+    first = _starts(context, op.starts, starts, room)
+    result = x if context.may_overwrite(op.operand, op) else context.store(x)
     assert result.window is not None
     context.assign(result.window.part(context.positions, first, update.shape), update)
     return context.load(result.window)
@@ -150,11 +150,11 @@ def pad(context: Emitter, op: Op, x: Array, fill: Array) -> Array:
 
 
 @emits("take_along")
-def take_along(context: Emitter, op: Op, x: Array, indices: Array) -> Array:
+def take_along(context: Emitter, op: TakeAlongOp, x: Array, indices: Array) -> Array:
     axis, x = op.params["axis"], x if x.window else context.store(x)
 
     def recipe(point: Point) -> Reg:
-        index = context.index(op.operands[1], indices, (0, x.shape[axis] - 1), point)
+        index = context.index(op.indices, indices, (0, x.shape[axis] - 1), point)
         return x.at(point.moved(replaced(point.position, axis, index)))
 
     return derived(op.result.shape, x.dtype, recipe, [x, indices], cost=8)

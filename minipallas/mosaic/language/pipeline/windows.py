@@ -218,7 +218,7 @@ def never_ragged(size: Array, *, granule: int) -> Array:
 
 
 def _may_be_ragged(op: Op, target: Any) -> str | None:
-    return None if known_multiple(op.operands[0]) % op.params["granule"] else ""
+    return None if known_multiple(op.operand) % op.params["granule"] else ""
 
 
 @expansion("is_ragged", target="mosaic", guard=_may_be_ragged)

@@ -139,8 +139,8 @@ class _Splitter(Rewriter):
         self.copy(op, _flat(operands), results=tuple(_flat(stand_ins)), **changes)
         return stand_ins
 
-    def _count_in_int32(self, op: Op, operands: list[Any]) -> list[Any]:
-        old = op.regions[0]
+    def _count_in_int32(self, op: ForOp, operands: list[Any]) -> list[Any]:
+        old = op.body
         bounds = [self.apply(_saturated, *bound) for bound in operands[:2]]
         counter, carry = Value(bounds[0].type), [_stand_in(arg) for arg in old.args[1:]]
         with self.region([counter, *_flat(carry)]) as body:

@@ -23,7 +23,7 @@ from ...lowering.passes.views import inside_views
 from ...lowering.rewriter import Rewriter
 from ..export import BY_DMA
 from .custom import is_custom
-from .flow import FINDS_BLANKS, Flow
+from .flow import FINDS_UNDEFINED, Flow
 from .refusals import refusal
 
 # The elements to add before and after an array, in each dimension.
@@ -37,14 +37,14 @@ class Filled(NamedTuple):
     paddings: dict[int, Padding]
 
 
-def fill_blanks(kernel: Kernel) -> Filled:
+def fill_undefined(kernel: Kernel) -> Filled:
     footprints = Footprints(kernel)
     paddings = {n: x for n, each in enumerate(kernel.buffers) if (x := _padding(footprints, each))}
     ops = list(kernel.body.walk())
     sources = [footprints.memory[kernel.buffers[position].ref] for position in paddings]
-    sources += (op.result for op in ops if isinstance(op, LoadOp) and _has_blanks(op))
+    sources += (op.result for op in ops if isinstance(op, LoadOp) and _may_be_undefined(op))
     # In a backward kernel, the padding has become a part of the arrays.
-    if any(is_custom(op, "drop_blanks") for op in ops):
+    if any(is_custom(op, "drop_undefined") for op in ops):
         sources += (op.result for op in ops if isinstance(op, LoadOp))
     filled = _Filler(kernel, Flow(footprints).reached_from(sources)).run()
     buffers = (
@@ -88,7 +88,7 @@ def _may_leave(load: LoadOp) -> bool:
     return BY_DMA not in load.params and bool(axes_that_may_leave(access) or view_may_leave(access))
 
 
-def _has_blanks(load: LoadOp) -> bool:
+def _may_be_undefined(load: LoadOp) -> bool:
     is_padded = any(isinstance(view, RefPadOp) for view in load.ref.views)
     return is_padded or _may_leave(load) or load.leaves_masked_undefined
 
@@ -113,7 +113,7 @@ class _Filler(Rewriter):
         if access.mask is not None and access.other is None:
             access = access.replace(other=self.full(op.result.shape, 0, op.result.dtype))
         operands, params = access.pack()
-        return self.copy(op, operands, params={**op.params, **params, FINDS_BLANKS: True})
+        return self.copy(op, operands, params={**op.params, **params, FINDS_UNDEFINED: True})
 
     def _inside(self, access: Access, axes: Sequence[int]) -> Access:
         """A point that is outside moves to the edge, and anything else is masked."""
