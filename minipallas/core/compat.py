@@ -268,7 +268,7 @@ def rebuilt_jaxpr(closed: Any, value: Callable[[Any], Any], equation: Callable[[
 
 
 def live_equations(jaxpr: Jaxpr) -> list[Any]:
-    """Those that have an effect or lead to a result."""
+    """The equations that have an effect or lead to a result."""
     live, needed = [], {id(x) for x in jaxpr.outvars}
     for eqn in reversed(jaxpr.eqns):
         if eqn.effects or any(id(x) in needed for x in eqn.outvars):
@@ -343,7 +343,7 @@ def as_if_from(eqn: Any) -> Any:
 
 
 def named_scopes(eqn: Any) -> tuple[str, ...]:
-    """Those that were opened around `eqn` while its own jaxpr was traced."""
+    """The scopes that were opened around `eqn` while its own jaxpr was traced."""
     stack = eqn.source_info.name_stack.stack
     return tuple(x.name for x in stack if isinstance(x, Scope))
 
@@ -477,7 +477,7 @@ def spans_unmapped_devices(ctx: LoweringContext) -> bool:
 
 
 def device_count(ctx: LoweringContext) -> int:
-    """That of a program, asked from outside any `shard_map`."""
+    """How many devices a program has, asked from outside any `shard_map`."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
@@ -534,7 +534,7 @@ def lower_enclosing_program() -> Any:
 
 
 def cpu_primitives() -> list[Primitive]:
-    """Those that have a lowering rule of their own for the CPU."""
+    """The primitives that have a lowering rule of their own for the CPU."""
     return list(_platform_specific_lowerings["cpu"])
 
 

@@ -160,12 +160,12 @@ class Launch:
 
     @property
     def symbolic_operand(self) -> Operand | None:
-        """One whose shape `jax.export` has left open."""
+        """An operand whose shape `jax.export` has left open, if there is one."""
         operands = (*self.inputs, *self.outputs)
         return next((x for x in operands if any(map(is_symbolic_dim, x.aval.shape))), None)
 
     def equations(self) -> Iterator[Any]:
-        """Those of the kernel, at any depth."""
+        """The equations of the kernel's jaxpr, at any depth."""
         pending, seen = [self.jaxpr], set[int]()
         while pending:
             for eqn in pending.pop().eqns:

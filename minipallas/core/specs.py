@@ -248,10 +248,10 @@ class CompilerParams(Protocol):
     backend: ClassVar[str]  # "mosaic" or "triton"
 
     def _parallel_axes(self, count: int) -> Sequence[int]:
-        """Those of the `count` axes of the user's grid that these declare parallel."""
+        """Which of the `count` axes of the user's grid these parameters declare parallel."""
 
     def _derived(self, parallel: Sequence[bool]) -> CompilerParams:
-        """Those for a call with other operands, and a grid of which these axes are parallel."""
+        """The parameters for a derived call, whose grid has these parallel axes."""
 
 
 def parallel_axes(grid: Sequence[GridAxis], params: CompilerParams | None) -> list[int]:

@@ -99,7 +99,7 @@ class Target:
         return None
 
     def better_remedy(self, problem: MinipallasError, kernel: Kernel) -> str | None:
-        """One that takes the whole kernel, as it was imported, to find."""
+        """A remedy for `problem` that can only be found from the whole imported kernel."""
         return None
 
     def takes(self, compiler_params: Any) -> bool:

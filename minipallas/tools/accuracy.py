@@ -62,7 +62,7 @@ class Tolerance:
 
 @dataclasses.dataclass(frozen=True)
 class Error:
-    """That of one element. `inputs` are its operands, if it has just one of each.
+    """The error of one element. `inputs` are its operands, if it has just one of each.
 
     Attributes:
         is_allowed: whether it is within the tolerance of the true value, or of plain JAX's.

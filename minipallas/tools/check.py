@@ -81,7 +81,7 @@ class Report:
 
     @property
     def problems(self) -> list[MinipallasError]:
-        """One for each fault."""
+        """An error for each fault."""
         found: dict[str, MinipallasError] = {}
         for problem in (x for result in self.results for x in result.problems):
             found.setdefault(_fault(problem), problem)

@@ -80,7 +80,7 @@ def _elements(value: Value, smaller: dict[int, int]) -> int:
 
 
 def _operand_bytes(op: Op, smaller: dict[int, int]) -> int:
-    """Those of a dot. Any other op has none."""
+    """The bytes of a dot's operands. Any other op has none."""
     operands = op.operands if isinstance(op, DotOp) else ()
     return sum(_elements(x, smaller) * x.dtype.itemsize for x in operands)
 

@@ -62,7 +62,7 @@ class Array:
 
     @property
     def windows(self) -> list[Window]:
-        """Those that it reads element by element."""
+        """The windows that it reads element by element."""
         return [window for _, window in self.reads if window]
 
     def at(self, point: Point) -> Reg:

@@ -158,7 +158,7 @@ class Code:
         return self.cast(("sext" if signed else "zext") if is_longer else "trunc", x, kind)
 
     def intrinsic(self, name: str, *operands: Reg, flag: str = "") -> Reg:
-        """One of LLVM's functions whose operands and result have one type."""
+        """Calls one of LLVM's functions whose operands and result have one type."""
         x, *_ = alike = self.alike(*operands)
         arguments = ", ".join(filter(None, [*map(str, alike), flag]))
         return self.pure(f"call {x.type} @llvm.{name}({arguments})", x.kind, x.width, *alike)

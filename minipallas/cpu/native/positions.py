@@ -191,7 +191,7 @@ class Positions(Algebra):
                     yield replaced(outer, axis, start + first + Linear.of(lanes)), lanes
 
     def width_for(self, shape: Sequence[int], registers: int = 1) -> int:
-        """That of the vectors for an array, if each may take so many `registers`."""
+        """How many lanes the vectors of an array have, if each may take so many `registers`."""
         axis = lane_axis(shape)
         size = 1 if axis is None else shape[axis]
         return min(self.code.machine.lanes * registers, 1 << (size - 1).bit_length())

@@ -20,7 +20,7 @@ class Algebra:
         self._atoms: dict[Hashable, Any] = {}
 
     def apply(self, name: str, args: Sequence[Linear], type_: IntType) -> Linear:
-        """One of `arithmetic.OPS`, other than a comparison."""
+        """Applies one of `arithmetic.OPS`, other than a comparison."""
         if name == "clamp":
             low, x, high = args
             return self.apply("min", [self.apply("max", [x, low], type_), high], type_)

@@ -101,7 +101,7 @@ OPS = frozenset({*_FUNCTIONS, *_SHIFTS})
 
 
 def compute(name: str, operands: Sequence[Any], result: IntType) -> Any:
-    """One of `OPS`. Arrays hold Python ints, or int64s if no type has over 32 bits."""
+    """Evaluates one of `OPS`. Arrays hold Python ints, or int64s if no type has over 32 bits."""
     if name in _SHIFTS:
         x, amount = operands
         exact = _SHIFTS[name](result, x, _minimum(result.unsigned(amount), result.bits))

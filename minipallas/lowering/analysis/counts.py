@@ -69,7 +69,7 @@ class Counts:
         return float(total.sum())
 
     def elements_moved(self, buffer: Buffer) -> float:
-        """Those that lie in the array, of each block that differs from the step's before."""
+        """How many elements are copied: those in the array, each time the block changes."""
         indices, borrows = dict(self._grid.indices), np.ones(len(self._grid.weights), bool)
         for axis, size in reversed(list(enumerate(self.sizes))):
             index = indices[atom := self._forms.axis(axis)]

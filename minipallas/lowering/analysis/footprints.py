@@ -149,7 +149,7 @@ class _Use(NamedTuple):
 
 
 class Footprints:
-    """Those of one kernel, with the forms and the variation in which they are written."""
+    """A kernel's footprints, with the forms and the variation in which they are written."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.forms, self.memory = kernel, Forms(kernel), memory_of(kernel)

@@ -35,7 +35,7 @@ _LARGEST_GRID = 2**31 - 1
 
 
 def bounds_of(value: Value | int) -> Bounds:
-    """Those of an integer or a bool."""
+    """The least and the greatest that an integer or a bool can be."""
     if isinstance(value, int):
         return value, value
     if value.facts is not None:
@@ -70,7 +70,7 @@ def between(low: int, high: int) -> Facts:
 
 
 def grid_index_facts(size: int | None) -> Facts:
-    """Those of `program_id`. They say nothing of a grid with no steps, where nothing runs."""
+    """What is known of `program_id`. It need not hold in a grid with no steps."""
     return between(0, max((_LARGEST_GRID if size is None else size) - 1, 0))
 
 
@@ -78,7 +78,7 @@ DYNAMIC_SIZE_FACTS = between(1, _LARGEST_GRID)
 
 
 def counter_facts(lower: Value, upper: Value) -> Facts:
-    """Those of the counter of a `for`, while its body runs."""
+    """What is known of the counter of a `for`, while its body runs."""
     low = bounds_of(lower)[0]
     return between(low, max(low, bounds_of(upper)[1] - 1))
 

@@ -138,13 +138,13 @@ class Kernel:
 
     @property
     def total_bytes(self) -> int:
-        """Those of the call's operands and results."""
+        """The size of the call's operands and results together."""
         arrays = (buffer.array for buffer in (*self.operands, *self.outputs))
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
     @property
     def parallel_axes(self) -> list[int]:
-        """Those that are declared parallel, whatever the truth."""
+        """The grid axes that are declared parallel, whatever the truth."""
         return parallel_axes(self.grid, self.compiler_params)
 
     @property

@@ -65,7 +65,7 @@ def is_read_in(output: Buffer) -> bool:
 
 
 def with_long_axes(footprints: Footprints, *buffers: Buffer) -> Footprints:
-    """Those of the same kernel, once its dynamic axes are as long as `buffers` have blocks for."""
+    """The kernel's footprints if its dynamic axes are as long as `buffers` have blocks for."""
     kernel = footprints.kernel
     if not kernel.num_dynamic_bounds or 0 in kernel.sizes:
         return footprints

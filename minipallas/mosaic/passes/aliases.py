@@ -189,7 +189,7 @@ def _are_zero(*indices: Any) -> Any:
 
 
 def _previous_point(*indices_then_sizes: Any) -> list[Any]:
-    """That of the first step is the last."""
+    """The grid point before this one. Before the first comes the last."""
     rank = len(indices_then_sizes) // 2
     point, borrows = list(indices_then_sizes[:rank]), np.True_
     for axis in reversed(range(rank)):

@@ -28,7 +28,7 @@ def runs_on_two_cores(kernel: Kernel, info: TpuInfo) -> bool:
 
 
 def _divided_axes(kernel: Kernel) -> list[int]:
-    """Those along which the cores' steps may differ."""
+    """The grid axes along which the cores' steps may differ."""
     axes = [axis for axis in kernel.parallel_axes if kernel.sizes[axis] != 1]
     sizes = [kernel.sizes[axis] for axis in axes]
     even = [axis for axis, size in zip(axes, sizes) if size and size % 2 == 0]

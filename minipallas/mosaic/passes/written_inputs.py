@@ -17,7 +17,7 @@ from ...lowering.rewriter import Rewriter
 
 
 class _SpareOutput(Buffer):
-    """One whose result the caller does not get."""
+    """An output whose result the caller does not get."""
 
 
 def written_inputs(kernel: Kernel) -> list[Buffer]:

@@ -116,7 +116,7 @@ def _together(modules: Sequence[Module], target: Target) -> Module:
 
 
 def largest_error(case: Case, module: Module) -> Error:
-    """That of upstream's IR in our simulator, whose own errors it raises."""
+    """The largest error of upstream's IR in our simulator. The simulator's errors propagate."""
     judge = Judge(case.op, case.probe, case.allowed)
     usual = (
         probes.inputs_for(case.dtype, SHAPE, case.probe.arity, x, seed=0) for x in (False, True)

@@ -143,7 +143,7 @@ class _Meter:
         return tuple(sorted(lines, key=lambda line: -(line.seconds or line.flops)))
 
     def peak_flops(self) -> float | None:
-        """That of the unit which does most of the work."""
+        """The peak rate of the unit which does most of the work."""
         if self._rates is None or not self.seconds["matrix"]:
             return self._rates.vector if self._rates else None
         return self.padded_flops / self.seconds["matrix"]

@@ -167,7 +167,7 @@ def _inputs(dtype: np.dtype, shape: tuple[int, ...], arity: int) -> Iterator[Arr
 
 
 def _inputs_like(like: Sequence[Any], dtype: np.dtype) -> Iterator[Arrays]:
-    """Those of a rewrite's own examples, in the turn of any dtype that they have."""
+    """Inputs in the shapes of a rewrite's own examples, for any dtype that those have."""
     for seed in range(_SEEDS if any(x.dtype == dtype for x in like) else 0):
         yield [
             probes.inputs_for(x.dtype, x.shape, len(like), False, seed)[n]

@@ -34,7 +34,7 @@ Arrays = Mapping[int, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """Those of a backward pass. `bounds` are by axis, and `operands` do not include them."""
+    """What a backward pass is given. `bounds` are by axis, and `operands` do not include them."""
 
     bounds: Arrays
     operands: Sequence[Any]

@@ -11,7 +11,7 @@ from .step import Slot, Step
 
 
 def outer_axes(step: Step) -> list[int]:
-    """Those that are not carried. The ones along which cotangents are summed come last."""
+    """The axes that are not carried. Those along which cotangents are summed come last."""
     outputs = [slot for slot in step.slots if slot.buffer.role == "output"]
     variation = step.footprints.variation
     moves = [variation.of(slot.buffer.index_map.results) for slot in outputs]

@@ -231,7 +231,7 @@ def _with_local_scratch(kernel: Kernel) -> Kernel:
 
 
 def carried_axes(dependences: Dependences, memory: Value) -> set[int]:
-    """Those along which steps may depend on each other through `memory`. A batch's never do."""
+    """The axes along which steps may depend on each other through `memory`. No batch axis is."""
     if memory not in dependences.memories:
         return set()
     return {

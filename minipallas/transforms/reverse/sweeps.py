@@ -114,12 +114,12 @@ class Sweeper(Rewriter, RuleKeeper):
         self.iterations.pop()
 
     def carry_tapes(self, loop: ForOp) -> list[Tape] | None:
-        """Those that the last sweep of the region around it has filled, if it could."""
+        """The tapes of a loop's carries, if the last sweep of its region could fill them."""
         tapes = [self._tape_of.get(arg) for arg in loop.carried]
         return [tape for tape in tapes if tape] if all(tapes) else None
 
     def new_tape(self, value: Value, limits: Sequence[int | None], source: Op) -> Tape:
-        """One that is allocated where the sweep has got to in its own region."""
+        """Allocates a tape where the sweep has got to in its own region."""
         tape = Tape.of(value, limits, source)
         self.tapes[tape.ref] = tape
         if not self._is_replay:

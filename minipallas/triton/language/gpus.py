@@ -150,7 +150,7 @@ def get_gpu_info() -> GpuInfo:
 
 
 def amd_architecture() -> str:
-    """That of the AMD GPU that JAX is compiling for, or "gfx942" where it names none."""
+    """The architecture of the AMD GPU that JAX is compiling for, by default "gfx942"."""
     name = get_gpu_info().arch_name
     return name.partition(":")[0] if name.startswith("gfx") else "gfx942"
 

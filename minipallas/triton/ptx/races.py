@@ -269,7 +269,7 @@ class BetweenBlocks:
                         self._links[last] = self._block
 
     def _strangers(self, doers: np.ndarray) -> list[int]:
-        """Those to whose blocks this one has no link."""
+        """The doers to whose blocks this block has no link."""
         distinct = filter(None, np.unique(doers).tolist())
         return [x for x in distinct if self._last_linked(self._doers[x][0]) != self._block]
 

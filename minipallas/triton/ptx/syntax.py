@@ -136,7 +136,7 @@ def _unescaped(string: str) -> str:
 
 
 def members(operand: str) -> list[str]:
-    """Those of a vector or a list. Any other operand is its own only member."""
+    """The members of a vector or a list. Any other operand is its own only member."""
     return [member for member in operand.strip("{}()").split(",") if member]
 
 

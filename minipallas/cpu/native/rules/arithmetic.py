@@ -26,7 +26,7 @@ def _sign(dtype: np.dtype) -> str:
 
 
 def combine(code: Code, name: str, dtype: np.dtype, x: Reg, y: Reg) -> Reg:
-    """One of add, sub, mul, max, min, and, or and xor."""
+    """Applies one of add, sub, mul, max, min, and, or and xor."""
     if name in ("max", "min"):
         return code.intrinsic(f"{name}imum" if is_float(dtype) else _sign(dtype) + name, x, y)
     return code.binary(f"f{name}" if is_float(dtype) else name, x, y)

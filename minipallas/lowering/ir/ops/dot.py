@@ -37,7 +37,7 @@ class DotAxes(NamedTuple):
         return cls(contracting, batch, AxisPair(*free))
 
     def sizes(self, lhs: Sequence[int], rhs: Sequence[int]) -> DotSizes:
-        """Those of a dot whose operands have these shapes."""
+        """The sizes of a dot whose operands have these shapes."""
         groups = self.batch.lhs, self.free.lhs, self.contracting.lhs
         batch, rows, depth = (math.prod(lhs[axis] for axis in axes) for axes in groups)
         return DotSizes(batch, rows, depth, math.prod(rhs[axis] for axis in self.free.rhs))

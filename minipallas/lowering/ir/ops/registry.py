@@ -75,7 +75,7 @@ def free(op: Op) -> Cost:
 
 
 def by_size(op: Op) -> Cost:
-    """That of an op which only moves or looks at the elements of its largest array."""
+    """The cost of an op which only moves or looks at the elements of its largest array."""
     return Cost(max((x.size for x in (*op.operands, *op.results) if not x.is_ref), default=0))
 
 

@@ -155,7 +155,7 @@ class Tail(NamedTuple):
 
 
 def tails(spec: BlockSpec, indices: Sequence[Any], array: Any) -> Iterator[Tail]:
-    """Those with which a TPU's store may reach what follows the block in its array."""
+    """The tails with which a TPU's store may reach what follows the block in its array."""
     for axis, dim, start, size, tile in _axes(spec, indices, array):
         if isinstance(dim, Squeezed) or _granule(dim, array, axis, tile) == 1:
             continue

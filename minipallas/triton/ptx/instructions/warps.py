@@ -31,7 +31,7 @@ def _warp_barrier(op: Instruction) -> Step:
 
 @decodes("fence", "membar")
 def _fence(op: Instruction) -> Step:
-    """One that reaches other blocks makes the atomics around it acquire and release."""
+    """A fence that reaches other blocks makes the atomics around it acquire and release."""
     op.take_like(r"proxy|async|shared::cta|global|sc|acq_rel|acquire|release|cta")
     if not op.take("gpu", "gl", "sys"):
         return lambda block: None
