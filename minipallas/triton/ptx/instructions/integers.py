@@ -48,7 +48,7 @@ def _multiply(op: Instruction) -> Step:
 
 @decodes("add", "sub", "mad", "addc", "subc", "madc")
 def _sum(op: Instruction) -> Step:
-    """The instructions that end in "c" take the carry, or the borrow, that an earlier `.cc` left."""
+    """The forms that end in "c" take the carry, or the borrow, that an earlier `.cc` left."""
     type_ = result = op.take_type()
     takes_carry, gives_carry = op.opcode.endswith("c"), op.take("cc")
     combine = np.subtract if op.opcode.startswith("sub") else np.add
