@@ -123,6 +123,39 @@ def test_inside_a_dot_an_argument_is_broadcast_as_its_example_is(factor):
     assert_allclose(run(rule, fn, SQUARE, SQUARE.T), sign * fn(SQUARE, SQUARE.T), rtol=1e-4)
 
 
+def halved_twice(a):
+    return lax.fori_loop(0, 2, lambda _, z: z * 0.5, 4 * a)
+
+
+@pytest.mark.parametrize(("width", "applies"), [(128, True), (1, False)])
+@pytest.mark.parametrize(
+    ("second", "total"),
+    [
+        (lambda b: b, lambda x: x.sum(-1)),
+        (lambda b: jnp.cumsum(b, 0), lambda x: x.sum(-1)),
+        (lambda b: b, lambda x: halved_twice(x).sum(-1)),
+        (lambda b: b, lambda x: lax.fori_loop(0, 2, lambda *_: x.sum(-1), x[:, 0])),
+    ],
+)
+def test_a_replacement_may_not_broadcast_into_a_sum(second, total, width, applies):
+    pattern = lambda a, b: a.sum(-1) + second(b).sum(-1)
+    rule = lowering.rewrite(pattern, lambda a, b: -total(a + second(b)))
+    expected = pattern(X, Y[:, :width])
+    assert_allclose(run(rule, pattern, X, Y[:, :width]), -expected if applies else expected, 1e-5)
+
+
+def test_a_replacement_that_needs_its_examples_broadcast_applies_only_with_it():
+    pattern = lambda a, b: a.sum(-1) + b.sum(-1)
+    rule = lowering.rewrite(pattern, lambda a, b: -(a + b / 128).sum(-1), like=[X, Y[:, :1]])
+    assert_allclose(run(rule, pattern, X, Y[:, :1]), -pattern(X, Y[:, :1]), rtol=1e-5)
+    assert_allclose(run(rule, pattern, X, Y), pattern(X, Y), rtol=1e-5)
+
+
+def test_a_replacement_may_broadcast_into_an_elementwise_loop():
+    rule = lowering.rewrite(lambda a, b: a / b, lambda a, b: halved_twice(a * b))
+    assert_allclose(run(rule, lambda x, y: x / y, X, Y[:, :1]), X * Y[:, :1], rtol=1e-5)
+
+
 def test_what_was_known_of_a_changed_integer_is_forgotten():
     def kernel(x_ref, n_ref, o_ref):
         o_ref[...] = jnp.where(jnp.minimum(n_ref[...] & 3, 100) > 2, 1.0, 0) + x_ref[...]
@@ -204,6 +237,45 @@ def uses_a_later_value(graph):
 def test_a_faulty_pass(fn, words):
     with pytest.raises(pl.RuleResultError, match=words):
         run(lowering.ir_pass(fn), lambda x: jnp.sin(jnp.exp(x)), X)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "op.name = 'cumprod'",
+        "del op.location",
+        "op.params['reverse'] = True",
+        "op.params.update(reverse=True)",
+        "op.params = {}",
+        "op.operands[0] = op.results[0]",
+        "op.operands[0].producer.operands = ()",
+        "op.results[0].type = None",
+        "graph.users(op.results[0])[0].params['masked'] = True",
+        "loop.regions[0].ops.clear()",
+        "table.params['value'][0] = 5",
+    ],
+)
+def test_a_pass_cannot_change_an_op_in_place(statement):
+    def meddle(graph):
+        by_name = {op.name: op for op in graph.ops}
+        table = next(op for op in graph.ops if op.name == "constant" and op.results[0].shape)
+        names = dict(graph=graph, op=by_name["cumsum"], loop=by_name["for"], table=table)
+        exec(statement, names)
+
+    with pytest.raises(
+        pl.RuleResultError, match=r"read-only\. To change an op, call graph.replace"
+    ):
+        run(lowering.ir_pass(meddle), lambda x: jnp.cumsum(halved_twice(x) + Y[0], 1), X)
+
+
+def test_a_pass_can_compare_ops_and_pass_on_their_parameters():
+    def reverse_sums(graph):
+        (op,) = (op for op in graph.ops if op.name == "cumsum")
+        assert op.results[0].producer is op and graph.users(op.operands[0]) == [op]
+        graph.replace(op, lambda x: lax.cumsum(x, **op.params | {"reverse": True}), *op.operands)
+
+    result = run(lowering.ir_pass(reverse_sums), lambda x: jnp.cumsum(x, 1), X)
+    assert_allclose(result, lax.cumsum(X, 1, reverse=True), rtol=1e-5)
 
 
 @pytest.mark.parametrize(("target", "mode"), [("tpu", "mosaic"), ("triton", "triton")])

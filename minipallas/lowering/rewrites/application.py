@@ -20,6 +20,10 @@ from .patterns import Pattern
 
 # Rewrites may make a kernel this many times as long, and this many ops longer.
 _MOST_GROWTH, _SPARE_OPS = 16, 2000
+_HOW_TO_CHANGE_OPS = (
+    "Ops, their parameters and their values are read-only. "
+    "To change an op, call graph.replace(op, fn, *values)."
+)
 
 
 class Rewrites:
@@ -58,8 +62,11 @@ class Rewrites:
             action.fn(graph)
         except Exception as failure:
             problem = failure_summary(failure)
+            # Python raises one of these at a write to a read-only object.
+            may_have_written = isinstance(failure, AttributeError | TypeError | ValueError)
+            remedy = _HOW_TO_CHANGE_OPS if may_have_written else ""
             raise self._fault(
-                rule, f"the kernel {kernel.name}", problem, "", rule.location
+                rule, f"the kernel {kernel.name}", problem, remedy, rule.location
             ) from failure
 
         def edit(editor: _Editor, op: Op) -> Sequence[Value] | None:

@@ -2,6 +2,7 @@
 
 The pattern is first traced for example types, and laid on the kernel by the names of its ops. That
 suggests its arguments. It is then traced for just those, and has to be the very same expression.
+Neither it nor the replacement may broadcast into a sum in a way that it does not for the examples.
 """
 
 from __future__ import annotations
@@ -47,6 +48,10 @@ class Spread(NamedTuple):
         return Spread(value, axes, self.rank)
 
     @property
+    def type(self) -> ArrayType:
+        return ArrayType(self.shape, self.value.dtype)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The least that broadcasts as it does."""
         sizes = dict(zip(self.axes, _long_sizes(self.value)))
@@ -66,28 +71,56 @@ class _Expression:
     args: Sequence[Value]
     result: Value
 
-    def inner_broadcasts(self) -> set[tuple[int, tuple[int, ...]]]:
-        """Each argument that is broadcast on its way into a sum, a dot or the like, and its axes.
+    def broadcasts_like(self, example: _Expression | Exception) -> bool:
+        """Whether its inner broadcasts are those of the same function for the example's types.
 
-        What holds for arrays of one shape need not hold for those: a column has another sum.
+        What holds for arrays of one shape need not hold for others: a column has another sum.
         """
-        found, seen = set(), set()
+        arguments, ops = self.inner_broadcasts()
+        if isinstance(example, Exception):
+            return not arguments
+        expected_arguments, expected_ops = example.inner_broadcasts()
+        return arguments == expected_arguments and ops <= expected_ops
+
+    def inner_broadcasts(self) -> tuple[set[tuple[int, tuple[int, ...]]], set[str]]:
+        """Finds what is broadcast on its way into a sum, a dot or the like.
+
+        Returns the position and axes of each such argument, and the names of the ops that compute
+        the other such values.
+        """
+        arguments, ops, seen = set(), set(), set()
         start = Spread.of(self.result)
+        # Each value comes with the axes of the operand that it goes into, if that is of such an op.
         pending: list[tuple[Spread, tuple[int, ...] | None]] = [(start, None)]
         while pending:
             if (top := pending.pop()) in seen:
                 continue
             seen.add(top)
             place, whole = top
+            is_broadcast = whole not in (None, place.axes)
             if (op := place.value.producer) is None:
-                if whole not in (None, place.axes):
+                if is_broadcast and place.value in self.args:
                     axes = tuple(axis - place.rank for axis in place.axes)
-                    found.add((self.args.index(place.value), axes))
+                    arguments.add((self.args.index(place.value), axes))
             elif op.has(Trait.ELEMENTWISE):
                 pending += [(operand, whole) for operand in _operands(place)]
+            elif whole is not None or not _is_elementwise_inside(op):
+                if is_broadcast and op.operands:
+                    ops.add(op.name)
+                inputs = [*op.operands, *(x for region in op.regions for x in region.results)]
+                pending += [(Spread.of(x), _long_axes(x)) for x in inputs]
             else:
-                pending += zip(_operands(place), map(_long_axes, op.operands))
-        return found
+                pending += [(Spread.of(x), None) for x in op.operands]
+        return arguments, ops
+
+
+def _is_elementwise_inside(op: Op) -> bool:
+    """Whether `op` is a loop or a branch that computes each position alone."""
+    inner = (x for region in op.regions for x in region.walk())
+    return bool(op.regions) and all(
+        x.has(Trait.ELEMENTWISE) or x.regions or isinstance(x, BroadcastOp | ConstantOp)
+        for x in inner
+    )
 
 
 Bindings = dict[Value, Spread]
@@ -96,7 +129,7 @@ Bindings = dict[Value, Spread]
 class Pattern:
     def __init__(self, rewrite: Rewrite) -> None:
         self._rewrite = rewrite
-        self._traced: dict[tuple[ArrayType, ...], _Expression | Exception] = {}
+        self._traced: dict[tuple[bool, tuple[ArrayType, ...]], _Expression | Exception] = {}
         self._tries = 0
 
     def problem(self) -> Exception | None:
@@ -114,7 +147,7 @@ class Pattern:
                 continue  # Only a pattern that ends in a broadcast, as with keepdims, ends here.
             for found in self._match(own, place, {}, exact=False):
                 args = [found[arg] for arg in sketch.args]
-                if self._is_exactly(sketch, args, place):
+                if self._is_exactly(sketch, args, place) and self._can_replace(sketch, args):
                     return args
         return None
 
@@ -128,27 +161,42 @@ class Pattern:
         return [*alike, *((*alike[0][:n], mask, *alike[0][n + 1 :]) for n in range(count))]
 
     def _is_exactly(self, sketch: _Expression, args: Sequence[Spread], place: Spread) -> bool:
-        exact = self._expression(tuple(ArrayType(x.shape, x.value.dtype) for x in args))
+        exact = self._expression(tuple(x.type for x in args))
         if not isinstance(exact, _Expression) or exact.result.ndim not in (0, place.rank):
             return False
-        return exact.inner_broadcasts() == sketch.inner_broadcasts() and any(
+        return exact.broadcasts_like(sketch) and any(
             all(found[own].value is given.value for own, given in zip(exact.args, args))
             for found in self._match(Spread.of(exact.result), place, {}, exact=True)
         )
 
-    def _expression(self, types: tuple[ArrayType, ...]) -> _Expression | Exception:
-        if types not in self._traced:
+    def _can_replace(self, sketch: _Expression, args: Sequence[Spread]) -> bool:
+        """Whether the replacement broadcasts these arguments as it does those of the sketch."""
+        exact = self._expression(tuple(x.type for x in args), is_replacement=True)
+        if isinstance(exact, Exception):
+            return True  # Applying the rule reports this failure.
+        if self._rewrite.like is None and not any(exact.inner_broadcasts()):
+            return True
+        types = tuple(ArrayType(x.shape, x.dtype) for x in sketch.args)
+        return exact.broadcasts_like(self._expression(types, is_replacement=True))
+
+    def _expression(
+        self, types: tuple[ArrayType, ...], is_replacement: bool = False
+    ) -> _Expression | Exception:
+        if (key := (is_replacement, types)) not in self._traced:
             try:
-                self._traced[types] = self._trace(types)
+                self._traced[key] = self._trace(types, is_replacement)
             except MinipallasError:
                 raise
             except Exception as failure:  # It does not take such arrays.
-                self._traced[types] = failure
-        return self._traced[types]
+                self._traced[key] = failure
+        return self._traced[key]
 
-    def _trace(self, types: tuple[ArrayType, ...]) -> _Expression:
+    def _trace(self, types: tuple[ArrayType, ...], is_replacement: bool) -> _Expression:
         importer, args = Importer(), list(map(Value, types))
-        results = importer.splice(trace(self._rewrite.pattern, types), args)
+        fn = self._rewrite.fn if is_replacement else self._rewrite.pattern
+        results = importer.splice(trace(fn, types), args)
+        if is_replacement:
+            return _Expression(args, results[0])
         needed = set(results)
         for op in reversed(importer.ops):
             if not needed.isdisjoint(op.results):

@@ -30,7 +30,7 @@ def rewrite(
         dtypes: those of the pattern's result for which the rule applies. None means all.
         like: arguments that the pattern takes, if it does not take square matrices of one dtype.
             The rule is not limited to their sizes or dtypes. Inside a sum or a dot, the kernel
-            must broadcast an argument just as these are.
+            must broadcast an argument just as these are, in the pattern and in the replacement.
         name: for errors and `explain`.
     """
     counts = [_arity(pattern, "pattern"), _arity(replacement, "replacement")]
