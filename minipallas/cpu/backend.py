@@ -12,6 +12,9 @@ def _claim(launch: Launch, platform: str) -> Target | None:
     if launch.mode in SIMULATORS or (launch.mode == "device" and platform != "cpu"):
         return None
     if launch.cooperating_cores > 1:  # A grid runs in order here, and these run side by side.
+        from .paths import warn_if_native_was_asked_for
+
+        warn_if_native_was_asked_for(launch, "to the TPU simulator, as its cores signal each other")
         return None
     from .target import cpu_target
 

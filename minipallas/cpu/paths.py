@@ -8,6 +8,7 @@ from ..core import compat
 from ..core.launch import Launch
 from ..lowering.ir import ConvolutionOp, DmaStartOp, Kernel, Trait
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
+from ..lowering.table import Reject
 from .native.handler import why_unavailable
 from .native.machines import host
 from .native.schedule import count_programs
@@ -33,13 +34,11 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     if compat.keeps_subnormals():
         return "as native code counts subnormal numbers as zero"
     if problem := why_unavailable():
-        if launch.cpu_path == "native":
-            _warn_of_missing_native_code(launch, problem)
         return f"as {problem}"
     machine = host()
     if machine is None or machine.vectors is None or not (machine.is_proven or launch.cpu_path):
         return "as native code is not made for this machine"
-    if launch.cpu_path == "native":
+    if launch.cpu_path == "native" or _has_rules_for_native_code(launch):
         return None
     if sum(isinstance(op, DmaStartOp) for op in kernel.body.walk()) >= _MANY_COPIES:
         return None
@@ -54,12 +53,16 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     return next((f"whose {op.name} is faster" for op in slow if op.results[0].size > 1024), None)
 
 
-def _warn_of_missing_native_code(launch: Launch, problem: str) -> None:
+def warn_if_native_was_asked_for(launch: Launch, route: str) -> None:
+    """Tells a user who forced native code, or gave rules for it, that a call takes `route`."""
+    by_rules = _has_rules_for_native_code(launch) and not _has_rules_for_xla(launch)
+    if launch.cpu_path == "xla" or not (launch.cpu_path or by_rules):
+        return
     file, line = (launch.location.file, launch.location.line) if launch.location else ("", 0)
-    text = (
-        f"Native code was asked for, but {launch.name} goes through XLA, as {problem}. "
-        'To get the llvmlite that it needs, run in a checkout: pip install ".[native]"'
-    )
+    how = "" if launch.cpu_path else " by your rules for it"
+    text = f"Native code was asked for{how}, but {launch.name} goes {route}."
+    if (problem := why_unavailable()) and problem in route:
+        text += ' To get the llvmlite that it needs, run in a checkout: pip install ".[native]"'
     warnings.warn_explicit(text, RuntimeWarning, file, line)
 
 
@@ -72,4 +75,13 @@ def _has_rules_for_xla(launch: Launch) -> bool:
     return overlay is not None and (
         any(rule.target == "cpu" for rule in overlay.rules)
         or any(x and x.name == "cpu" for x in (*overlay.targets, overlay.chosen))
+    )
+
+
+def _has_rules_for_native_code(launch: Launch) -> bool:
+    """Whether the user has changed native code. A refusal does not count: it leads to XLA."""
+    overlay = launch.overlay
+    return overlay is not None and (
+        any(x.target == "native" and not isinstance(x.action, Reject) for x in overlay.rules)
+        or any(target.name == "native" for target in overlay.targets)
     )

@@ -29,7 +29,7 @@ from .devices.remote import lower_sync
 from .hints import HintLowering
 from .native.target import NativeTarget, native_target
 from .options import Options
-from .paths import why_not_native
+from .paths import warn_if_native_was_asked_for, why_not_native
 from .slices import find_slices
 from .xla import rules  # noqa: F401  (it fills the table)
 from .xla.runner import Runner
@@ -60,11 +60,15 @@ class CpuTarget(Target):
         return self._because("as the code must be portable")
 
     def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:
-        if reason := self.reason or why_not_native(launch, kernel):
+        def through_xla(reason: str) -> Target:
+            warn_if_native_was_asked_for(launch, f"through XLA, {reason}")
             return self._because(reason)
+
+        if reason := self.reason or why_not_native(launch, kernel):
+            return through_xla(reason)
         given = (x for x in (launch.overlay or Overlay()).targets if isinstance(x, NativeTarget))
         native = next(given, None) or native_target()
-        return dataclasses.replace(native, fallback=lambda why: self._because(f"as {why}"))
+        return dataclasses.replace(native, fallback=lambda why: through_xla(f"as {why}"))
 
     def _because(self, reason: str) -> Target:
         return dataclasses.replace(self, reason=reason)

@@ -30,7 +30,7 @@ def blame(failure: Exception, op: str, location: Location | None) -> None:
 def reporting_failures(launch: Launch, target: str) -> Iterator[None]:
     try:
         yield
-    except MinipallasError:
+    except (MinipallasError, Warning):  # A filter of the user's may raise a warning.
         raise
     except Exception as failure:
         op, location = vars(failure).get(_CULPRIT, (None, None))

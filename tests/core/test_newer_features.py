@@ -116,7 +116,7 @@ def test_jaxs_option_gives_pipelines_their_step(set_option):
 def test_subnormal_numbers_are_kept_if_jax_keeps_them(set_option):
     set_option("jax_cpu_flush_subnormals", False)
     x = np.full(X.shape, 1e-40, np.float32)
-    with pl.force_cpu_path("native"):
+    with pl.force_cpu_path("native"), pytest.warns(RuntimeWarning, match="subnormal numbers"):
         assert_array_equal(elementwise(jnp.log)(x), jnp.log(x))
         assert_array_equal(elementwise(lambda x: x + x)(x), x + x)
 

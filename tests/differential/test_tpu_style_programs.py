@@ -12,7 +12,7 @@ from tests.differential.test_generated_programs import compare, expected_of
 from tests.helpers import require_compilers
 from tests.triton.harness import require_gpu
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:Native code was asked for")
 
 SAMPLE, ALL, CHUNK = 21, 2000, 100
 

@@ -12,7 +12,7 @@ from jax import lax
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas.cpu.native import handler, runtime
-from minipallas.lowering import expand, override
+from minipallas.lowering import expand, override, reject
 from tests.helpers import lowered_text, python, ramp, run_source
 
 ROWS = pl.BlockSpec((8, 1024), lambda i: (i, 0))
@@ -68,6 +68,43 @@ def test_a_rule_for_every_target_applies():
     with override(expand("sin", lambda x: x + 1)):
         assert path_of(rowwise(jnp.sin)).startswith("native code")
         np.testing.assert_array_equal(rowwise(jnp.sin)(LARGE), LARGE + 1)
+
+
+@pytest.mark.parametrize("rows", [8, 1024])
+def test_a_rule_for_native_code_holds_at_every_size(rows):
+    x = LARGE[:rows]
+    with override(expand("sin", lambda x: x + 1, "native")):
+        np.testing.assert_array_equal(rowwise(jnp.sin)(x), x + 1)
+        with pytest.warns(RuntimeWarning, match="by your rules for it, .* complex64"):
+            path_of(rowwise(lambda x: abs(lax.complex(x, x))), x)
+
+
+@pytest.mark.filterwarnings("error")
+def test_rules_that_choose_xla_bring_no_warning():
+    with override(reject("sin", target="native")):
+        assert path_of(rowwise(jnp.cos), LARGE[:8]).endswith("as the call is small")
+        assert path_of(rowwise(jnp.sin)).startswith("through XLA")
+    with override(expand("sin", jnp.cos, "native"), expand("sin", jnp.tan, "cpu")):
+        assert path_of(rowwise(jnp.sin)).endswith("for your rules")
+
+
+@pytest.mark.parametrize(
+    ("rules", "mode", "run", "reason"),
+    [
+        ([reject("neg", "of a whim", target="native")], True, jax.jit, "of a whim"),
+        ([expand("sin", jnp.cos, "cpu")], True, jax.jit, "for your rules"),
+        ([], "checked", jax.jit, "for checked mode"),
+        ([], True, lambda f: lambda x: jax.export.export(jax.jit(f))(x).call(x), "portable"),
+    ],
+)
+def test_forced_native_code_says_why_it_falls_back(rules, mode, run, reason):
+    x, call = LARGE[:8], run(rowwise(jnp.negative, interpret=mode))
+    with pl.force_cpu_path("native"), override(*rules):
+        with pytest.raises(RuntimeWarning, match=reason):  # The project's filter raises it.
+            call(x)
+        with pytest.warns(RuntimeWarning, match=f"Native code was asked for.*{reason}") as caught:
+            np.testing.assert_array_equal(call(x), -x)
+    assert caught[0].filename == __file__
 
 
 def test_an_export_is_portable():

@@ -9,7 +9,7 @@ from tests.differential.test_generated_programs import ALL, compare, expected_of
 from tests.differential.values import assert_same, strictly
 from tests.helpers import sampled
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:Native code was asked for")
 
 
 @pytest.mark.parametrize(("number",), sampled([(number,) for number in range(ALL // 2)], 16))

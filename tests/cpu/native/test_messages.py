@@ -173,6 +173,7 @@ def test_a_fault_is_named_and_the_next_call_works(device, error, text):
     assert_array_equal(call(good, X, X), np.roll(X, 8, 0))
 
 
+@pytest.mark.filterwarnings("ignore:Native code was asked for.* copies to a block")
 def test_a_copy_to_a_block_goes_through_xla():
     rows = pl.BlockSpec((4, 128), lambda i: (i, 0))
     call = ring(shift, X, X, is_native=False, grid=(2,), in_specs=[rows] * 2, out_specs=rows)
