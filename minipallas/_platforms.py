@@ -20,7 +20,7 @@ from .cpu.native import handler
 from .lowering.backends import BACKENDS, target_for
 from .lowering.failures import reporting_failures
 from .lowering.ir import Kernel, is_64_bit
-from .lowering.ir.printer import kernel_text
+from .lowering.ir.text import kernel_text
 from .lowering.pipeline import Pipeline
 from .lowering.target import Target
 from .lowering.undefined import filler

@@ -8,7 +8,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas.lowering.ir import ConstantOp
-from minipallas.lowering.ir.printer import kernel_text
+from minipallas.lowering.ir.text import kernel_text
 from tests.helpers import elementwise, f32, lowered_text, stages_of
 
 pytestmark = pytest.mark.quick

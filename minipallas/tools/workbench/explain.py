@@ -10,7 +10,7 @@ from typing import Any
 from ...core.launch import Launch
 from ...core.location import Location
 from ...lowering.ir import Op, Step
-from ...lowering.ir.printer import kernel_text
+from ...lowering.ir.text import kernel_text
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import Rule
 from ...lowering.target import Target

@@ -13,7 +13,7 @@ from minipallas.lowering.analysis.footprints import Footprints
 from minipallas.lowering.analysis.variation import Variation
 from minipallas.lowering.ir import Op, Value
 from minipallas.lowering.ir.indexing import Gather, Index
-from minipallas.lowering.ir.printer import kernel_text
+from minipallas.lowering.ir.text import kernel_text
 from minipallas.lowering.passes.simplification import simplify
 from minipallas.lowering.rewriter import drop_dead_code
 from tests.lowering.analysis.drafts import Draft, seed_ranges
