@@ -1,0 +1,123 @@
+"""Each pass and check is given a few lines of IR, and must give the text that is written there.
+
+A case in one of the `.ir` files beside this one is a line `=== FUNCTION: what it shows`, a kernel,
+a line `---`, and the outcome: a kernel, the word `unchanged`, or a line for each refusal.
+To write the present outcomes into the files, run `python -m tests.lowering.passes.test_as_text`,
+and then read the diff.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import minipallas as pl
+from minipallas.lowering import passes
+from minipallas.lowering.analysis import integers
+from minipallas.lowering.analysis.footprints import Footprints
+from minipallas.lowering.ir import ForOp, Kernel, NumProgramsOp, ProgramIdOp
+from minipallas.lowering.ir.text import kernel_text, parse_kernel
+from minipallas.lowering.ir.verifier import verify
+from minipallas.lowering.rewriter import drop_dead_code
+
+pytestmark = pytest.mark.quick
+
+FILES = sorted(Path(__file__).parent.glob("*.ir"))
+CASE = re.compile(r"^=== (\w+): (.*)\n((?:.+\n)+?)---\n((?:.+\n)*)", re.MULTILINE)
+# How to call those that take more than a kernel.
+CALLS = {
+    "blocks_outside": lambda fn, kernel: fn(kernel, kernel.buffers),
+    "divide_axis": lambda fn, kernel: fn(kernel, 0, [kernel.sizes[0], 2, 1]),
+    "give_scratch_to_outputs": lambda fn, kernel: fn(kernel, lambda each: len(each.buffers)),
+    "insert_barriers": lambda fn, kernel: fn(kernel, pl.get_target("triton")),
+    "loop_over_ordered_axes": lambda fn, kernel: fn(kernel, most_bytes=64, keeps_padding=False),
+    "narrow": lambda fn, kernel: fn(kernel, floats=True),
+    "promote_scratch": lambda fn, kernel: fn(kernel, most_bytes=64),
+    "revisit_hazard": lambda fn, kernel: [fn(Footprints(kernel), kernel.outputs[0], "a TPU")],
+    "separate_stale_inputs": lambda fn, kernel: fn(kernel, over_reads=False),
+    "snapshot": lambda fn, kernel: fn(kernel, kernel.operands),
+    "split_axis": lambda fn, kernel: fn(kernel, 0) or kernel,
+    "untouched_dtypes": lambda fn, kernel: fn(kernel, pl.get_target("v5e")),
+}
+
+
+def passes_in(*names):
+    """The public functions of these modules that return a kernel or its refusals, by name."""
+    return {
+        name: fn
+        for module in map(importlib.import_module, names)
+        for name, fn in inspect.getmembers(module, inspect.isfunction)
+        if fn.__module__ == module.__name__ and not name.startswith("_")
+        if re.search(r"\b(Kernel|MinipallasError)\b", fn.__annotations__["return"])
+    }
+
+
+def modules_of(package):
+    folder = importlib.import_module(package).__path__
+    return [module.name for module in pkgutil.iter_modules(folder, f"{package}.")]
+
+
+SHARED = passes_in(*modules_of(passes.__name__))
+PASSES = SHARED | passes_in(
+    *modules_of("minipallas.mosaic.passes"),
+    *modules_of("minipallas.triton.passes"),
+    "minipallas.mosaic.passes.int64.splitting",
+    *(f"minipallas.cpu.{name}" for name in ("slices", "native.padding", "xla.views")),
+)
+
+
+def with_facts(kernel):
+    """Gives a parsed kernel's integers the bounds that the importer would have found."""
+    for op in kernel.walk():
+        for position, result in enumerate(op.results):
+            result.facts = integers.infer(op, position)
+        if isinstance(op, ProgramIdOp):
+            op.result.facts = integers.grid_index_facts(kernel.sizes[op.axis])
+        elif isinstance(op, NumProgramsOp):
+            op.result.facts = integers.DYNAMIC_SIZE_FACTS
+        elif isinstance(op, ForOp):
+            op.counter.facts = integers.counter_facts(op.lower, op.upper)
+    return kernel
+
+
+def outcome_of(name, text):
+    kernel = with_facts(parse_kernel(text))
+    verify(kernel)
+    given = kernel_text(kernel)
+    outcome = CALLS.get(name, lambda fn, kernel: fn(kernel))(PASSES[name], kernel)
+    if isinstance(outcome, Kernel):
+        verify(drop_dead_code(outcome), strict=name in SHARED)
+        lines = ["unchanged" if kernel_text(outcome) == given else kernel_text(outcome)]
+    else:
+        lines = [f"{type(error).__name__}: {error.summary}" for error in outcome if error]
+    assert kernel_text(kernel) == given, "the pass changed its argument"
+    return "\n".join(lines or ["accepted"]) + "\n"
+
+
+CASES = [case for file in FILES for case in CASE.findall(file.read_text("utf-8"))]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [pytest.param(name, *texts, id=f"{name}: {title}") for name, title, *texts in CASES],
+)
+def test_a_pass(name, given, expected):
+    assert outcome_of(name, given) == expected
+
+
+def test_every_shared_pass_has_a_case_in_which_it_acts():
+    acting = {name for name, *_, outcome in CASES if outcome not in ("unchanged\n", "accepted\n")}
+    assert "simplify" in SHARED and not SHARED.keys() - acting
+    assert len(CASES) == sum(file.read_text("utf-8").count("===") for file in FILES)
+
+
+if __name__ == "__main__":
+
+    def updated(case):
+        return f"=== {case[1]}: {case[2]}\n{case[3]}---\n{outcome_of(case[1], case[3])}"
+
+    for file in FILES:
+        file.write_text(CASE.sub(updated, file.read_text("utf-8")), "utf-8")
