@@ -107,6 +107,19 @@ def test_forced_native_code_says_why_it_falls_back(rules, mode, run, reason):
     assert caught[0].filename == __file__
 
 
+def test_forced_native_code_says_that_cores_which_cooperate_are_simulated():
+    def kernel(out_ref, sem):
+        pl.semaphore_signal(sem, core_index=1 - pl.program_id(0))
+        pl.semaphore_wait(sem)
+        out_ref[...] = jnp.ones_like(out_ref)
+
+    options = dict(grid=2, out_specs=ROWS, scratch_shapes=[pltpu.SemaphoreType.REGULAR])
+    params = pltpu.CompilerParams(dimension_semantics=["parallel"])
+    call = pl.pallas_call(kernel, LARGE[:16], compiler_params=params, **options)
+    with pl.force_cpu_path("native"), pytest.warns(RuntimeWarning, match="cores signal each other"):
+        jax.jit(call).lower()
+
+
 def test_an_export_is_portable():
     exported = jax.export.export(jax.jit(rowwise(jnp.negative)))(LARGE)
     assert handler.CUSTOM_CALL_TARGET not in exported.mlir_module()
@@ -125,6 +138,8 @@ def test_donation_and_sharding():
     sharded = jax.device_put(np.tile(LARGE, (4, 1)), jax.NamedSharding(mesh, jax.P("x")))
     assert handler.CUSTOM_CALL_TARGET in lowered_text(negate, sharded, platform="cpu")
     np.testing.assert_array_equal(negate(sharded), -sharded)
+    with pl.force_cpu_path("native"):  # Sharing the call out must not count as a fallback.
+        np.testing.assert_array_equal(negate(sharded), -sharded)
 
 
 def test_calls_from_many_threads():
