@@ -25,20 +25,21 @@ _FEW_PROGRAMS = 2
 
 def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     """The reason to stay with XLA. Without one, native code is tried, and may still refuse."""
-    if launch.cpu_path == "xla":
+    forced = _forced_path(launch)
+    if forced == "xla":
         return "as asked"
-    if launch.mode not in ("device", "cpu"):
+    if launch.mode not in ("device", "cpu", "native"):
         return "for checked mode"
-    if _has_rules_for_xla(launch):
+    if _has_rules_for_xla(launch) and launch.mode != "native":
         return "for your rules"
     if compat.keeps_subnormals():
         return "as native code counts subnormal numbers as zero"
     if problem := why_unavailable():
         return f"as {problem}"
     machine = host()
-    if machine is None or machine.vectors is None or not (machine.is_proven or launch.cpu_path):
+    if machine is None or machine.vectors is None or not (machine.is_proven or forced):
         return "as native code is not made for this machine"
-    if launch.cpu_path == "native" or _has_rules_for_native_code(launch):
+    if forced or _has_rules_for_native_code(launch):
         return None
     if sum(isinstance(op, DmaStartOp) for op in kernel.body.walk()) >= _MANY_COPIES:
         return None
@@ -56,14 +57,19 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
 def warn_if_native_was_asked_for(launch: Launch, route: str) -> None:
     """Tells a user who forced native code, or gave rules for it, that a call takes `route`."""
     by_rules = _has_rules_for_native_code(launch) and not _has_rules_for_xla(launch)
-    if launch.cpu_path == "xla" or not (launch.cpu_path or by_rules):
+    if (forced := _forced_path(launch)) == "xla" or not (forced or by_rules):
         return
     file, line = (launch.location.file, launch.location.line) if launch.location else ("", 0)
-    how = "" if launch.cpu_path else " by your rules for it"
+    how = "" if forced else " by your rules for it"
     text = f"Native code was asked for{how}, but {launch.name} goes {route}."
     if (problem := why_unavailable()) and problem in route:
         text += ' To get the llvmlite that it needs, run in a checkout: pip install ".[native]"'
     warnings.warn_explicit(text, RuntimeWarning, file, line)
+
+
+def _forced_path(launch: Launch) -> str | None:
+    """The path that was asked for. A tool that runs a kernel on one target names it as the mode."""
+    return "native" if launch.mode == "native" else launch.cpu_path
 
 
 def _has_few_programs(kernel: Kernel) -> bool:

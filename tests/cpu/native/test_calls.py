@@ -79,6 +79,13 @@ def test_a_rule_for_native_code_holds_at_every_size(rows):
             path_of(rowwise(lambda x: abs(lax.complex(x, x))), x)
 
 
+def test_verify_runs_a_rule_for_native_code_there(tmp_path):
+    rules = 'RULES = [expand("neg", lambda x: x, "native", "int32")]'
+    (tmp_path / "rules.py").write_text(f"from minipallas.lowering import expand\n{rules}")
+    done = python("-m", "minipallas", "verify", "--rules", "rules.py", cwd=tmp_path, check=False)
+    assert done.stdout.startswith("FAIL  expand_neg") and "Warning" not in done.stderr
+
+
 @pytest.mark.filterwarnings("error")
 def test_rules_that_choose_xla_bring_no_warning():
     with override(reject("sin", target="native")):
