@@ -12,7 +12,7 @@ from jax import lax
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas.cpu.native import handler, runtime
-from minipallas.lowering import expand, override
+from minipallas.lowering import expand, override, reject
 from tests.helpers import lowered_text, python, ramp, run_source
 
 ROWS = pl.BlockSpec((8, 1024), lambda i: (i, 0))
@@ -70,6 +70,63 @@ def test_a_rule_for_every_target_applies():
         np.testing.assert_array_equal(rowwise(jnp.sin)(LARGE), LARGE + 1)
 
 
+@pytest.mark.parametrize("rows", [8, 1024])
+def test_a_rule_for_native_code_holds_at_every_size(rows):
+    x = LARGE[:rows]
+    with override(expand("sin", lambda x: x + 1, "native")):
+        np.testing.assert_array_equal(rowwise(jnp.sin)(x), x + 1)
+        with pytest.warns(RuntimeWarning, match="by your rules for it, .* complex64"):
+            path_of(rowwise(lambda x: abs(lax.complex(x, x))), x)
+
+
+def test_verify_runs_a_rule_for_native_code_there(tmp_path):
+    rules = 'RULES = [expand("neg", lambda x: x, "native", "int32")]'
+    (tmp_path / "rules.py").write_text(f"from minipallas.lowering import expand\n{rules}")
+    done = python("-m", "minipallas", "verify", "--rules", "rules.py", cwd=tmp_path, check=False)
+    assert done.stdout.startswith("FAIL  expand_neg") and "Warning" not in done.stderr
+
+
+@pytest.mark.filterwarnings("error")
+def test_rules_that_choose_xla_bring_no_warning():
+    with override(reject("sin", target="native")):
+        assert path_of(rowwise(jnp.cos), LARGE[:8]).endswith("as the call is small")
+        assert path_of(rowwise(jnp.sin)).startswith("through XLA")
+    with override(expand("sin", jnp.cos, "native"), expand("sin", jnp.tan, "cpu")):
+        assert path_of(rowwise(jnp.sin)).endswith("for your rules")
+
+
+@pytest.mark.parametrize(
+    ("rules", "mode", "run", "reason"),
+    [
+        ([reject("neg", "of a whim", target="native")], True, jax.jit, "of a whim"),
+        ([expand("sin", jnp.cos, "cpu")], True, jax.jit, "for your rules"),
+        ([], "checked", jax.jit, "for checked mode"),
+        ([], True, lambda f: lambda x: jax.export.export(jax.jit(f))(x).call(x), "portable"),
+    ],
+)
+def test_forced_native_code_says_why_it_falls_back(rules, mode, run, reason):
+    x, call = LARGE[:8], run(rowwise(jnp.negative, interpret=mode))
+    with pl.force_cpu_path("native"), override(*rules):
+        with pytest.raises(RuntimeWarning, match=reason):  # The project's filter raises it.
+            call(x)
+        with pytest.warns(RuntimeWarning, match=f"Native code was asked for.*{reason}") as caught:
+            np.testing.assert_array_equal(call(x), -x)
+    assert caught[0].filename == __file__
+
+
+def test_forced_native_code_says_that_cores_which_cooperate_are_simulated():
+    def kernel(out_ref, sem):
+        pl.semaphore_signal(sem, core_index=1 - pl.program_id(0))
+        pl.semaphore_wait(sem)
+        out_ref[...] = jnp.ones_like(out_ref)
+
+    options = dict(grid=2, out_specs=ROWS, scratch_shapes=[pltpu.SemaphoreType.REGULAR])
+    params = pltpu.CompilerParams(dimension_semantics=["parallel"])
+    call = pl.pallas_call(kernel, LARGE[:16], compiler_params=params, **options)
+    with pl.force_cpu_path("native"), pytest.warns(RuntimeWarning, match="cores signal each other"):
+        jax.jit(call).lower()
+
+
 def test_an_export_is_portable():
     exported = jax.export.export(jax.jit(rowwise(jnp.negative)))(LARGE)
     assert handler.CUSTOM_CALL_TARGET not in exported.mlir_module()
@@ -88,6 +145,8 @@ def test_donation_and_sharding():
     sharded = jax.device_put(np.tile(LARGE, (4, 1)), jax.NamedSharding(mesh, jax.P("x")))
     assert handler.CUSTOM_CALL_TARGET in lowered_text(negate, sharded, platform="cpu")
     np.testing.assert_array_equal(negate(sharded), -sharded)
+    with pl.force_cpu_path("native"):  # Sharing the call out must not count as a fallback.
+        np.testing.assert_array_equal(negate(sharded), -sharded)
 
 
 def test_calls_from_many_threads():
