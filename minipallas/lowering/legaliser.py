@@ -32,6 +32,29 @@ class _Frame:
     remaining: Iterator[Op]
 
 
+@dataclasses.dataclass
+class _Obstacles:
+    """Why rules do not apply to an op.
+
+    Attributes:
+        missing: a dtype of the op that the target lacks.
+        unmet: the complaint about a parameter that the built-in rules ignore.
+        reasons: the answers of guards.
+        native_dtypes: the dtypes in which the op would be native.
+    """
+
+    missing: np.dtype | None
+    unmet: str | None
+    reasons: list[str]
+    native_dtypes: set[np.dtype]
+
+    @classmethod
+    def of(cls, op: Op, target: Target) -> _Obstacles:
+        dtypes = [x.type.dtype for x in op.results + op.operands]
+        missing = next(itertools.filterfalse(target.matrix.holds, dtypes), None)
+        return cls(missing, None if target.is_plain_jax else _unmet_parameter(op), [], set())
+
+
 class Legaliser(Rewriter):
     """Calls `refuse` with each problem. If that returns, the op stays and the pass goes on."""
 
@@ -85,23 +108,21 @@ class Legaliser(Rewriter):
 
     def _choose(self, op: Op) -> Rule | None:
         """The first rule that applies. None leaves an array constant for the pipeline to hoist."""
-        target = self._target
-        dtypes = [x.type.dtype for x in op.results + op.operands]
-        missing = next(itertools.filterfalse(target.matrix.holds, dtypes), None)
-        if (
-            missing is None
-            and isinstance(op, ConstantOp)
-            and op.result.ndim
-            and not target.is_plain_jax
-        ):
+        target, obstacles = self._target, _Obstacles.of(op, self._target)
+        is_array_constant = isinstance(op, ConstantOp) and op.result.ndim
+        if obstacles.missing is None and is_array_constant and not target.is_plain_jax:
             return None
-        reasons: list[str] = []
-        native_dtypes: set[np.dtype] = set()
-        unmet = None if target.is_plain_jax else _unmet_parameter(op)
-        for rule in self._candidates(op.name):
+        if rule := self._first_that_applies(op, self._candidates(op.name), obstacles):
+            return rule
+        raise self._no_rule(op, obstacles.missing, obstacles.reasons, obstacles.native_dtypes)
+
+    def _first_that_applies(self, op: Op, rules: list[Rule], obstacles: _Obstacles) -> Rule | None:
+        """Raises the error of a rule that rejects `op`. Notes in `obstacles` why others fail."""
+        target, missing, unmet = self._target, obstacles.missing, obstacles.unmet
+        for rule in rules:
             action = rule.action
             if (missing is not None or unmet) and rule not in self._overlay.rules:
-                reasons += filter(None, [unmet])
+                obstacles.reasons += filter(None, [unmet])
                 break
             if rule.dtypes is not None and op.dtype not in rule.dtypes:
                 continue
@@ -110,7 +131,7 @@ class Legaliser(Rewriter):
             if isinstance(action, Native) and action.cell is not None:
                 row, dtype = action.cell(op)
                 if not target.matrix.supports(row, dtype):
-                    native_dtypes |= target.matrix.rows.get(row, set())
+                    obstacles.native_dtypes |= target.matrix.rows.get(row, set())
                     continue
             reason = rule.guard(op, target) if rule.guard else None
             if reason is None:
@@ -118,8 +139,8 @@ class Legaliser(Rewriter):
                     raise self._rejection(op, action)
                 return rule
             if reason and not isinstance(action, Reject):
-                reasons.append(reason)
-        raise self._no_rule(op, missing, reasons, native_dtypes)
+                obstacles.reasons.append(reason)
+        return None
 
     def _replace(self, op: Op, rule: Rule) -> _Frame:
         step = Step(rule, op, op.origin)
@@ -208,6 +229,34 @@ class Legaliser(Rewriter):
             )
         reason = "; ".join(list(dict.fromkeys(reasons))[:3]) or "it has no rule for this op"
         return errors.UnsupportedOpError(**fields, reason=reason, remedy=_OUTSIDE)
+
+
+class EarlyLegaliser(Legaliser):
+    """Applies only the user's rules, and the deferrals to one pass. Other ops get no rule yet."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        overlay: Overlay,
+        refuse: Callable[[MinipallasError], None],
+        for_pass: str,
+    ) -> None:
+        super().__init__(kernel, target, overlay, refuse)
+        self._deferral = Defer(for_pass)
+
+    def has_work(self) -> bool:
+        names = {op.name for op in self.kernel.body.walk()}
+        return any(self._is_early(rule) for name in names for rule in self._candidates(name))
+
+    def _is_early(self, rule: Rule) -> bool:
+        return rule.action == self._deferral or rule in self._overlay.rules
+
+    def _choose(self, op: Op) -> Rule | None:
+        if isinstance(op, ConstantOp) and op.result.ndim:
+            return None
+        rules = list(itertools.takewhile(self._is_early, self._candidates(op.name)))
+        return self._first_that_applies(op, rules, _Obstacles.of(op, self._target))
 
 
 _OUTSIDE = "Compute it outside the kernel, or give it a rule with minipallas.lowering.expand."

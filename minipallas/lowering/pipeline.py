@@ -22,7 +22,7 @@ from ..core.settings import InterpretParams, reserve_stack
 from .failures import reporting_failures
 from .importer import import_kernel
 from .ir import Kernel
-from .legaliser import Legaliser
+from .legaliser import EarlyLegaliser, Legaliser
 from .op_names import require_known_op
 from .passes.block_checks import blocks_outside
 from .passes.constants import hoist_constants
@@ -32,7 +32,7 @@ from .passes.narrowing import narrow
 from .passes.simplification import simplify
 from .rewriter import drop_dead_code
 from .rewrites.application import Rewrites
-from .stages import Check, Legalise, Pass, Stage
+from .stages import Check, Consult, Legalise, Pass, Stage
 from .table import SEVERAL_OPS, Native, Overlay, Rule
 from .target import Target
 
@@ -136,6 +136,8 @@ class Pipeline:
             elif isinstance(stage, Pass):
                 new = stage.rewrite(kernel)
                 kernel = self._record(stage.name, new if new is kernel else drop_dead_code(new))
+            elif isinstance(stage, Consult):
+                kernel = self._consult(kernel, stage)
             else:
                 kernel = self._record("legalise", self._legalise(kernel, stage))
         return kernel
@@ -151,16 +153,29 @@ class Pipeline:
         if not any(str(problem) == str(earlier) for earlier in self.problems):
             self.problems.append(problem)
 
+    def _consult(self, kernel: Kernel, stage: Consult) -> Kernel:
+        """A refusal here stops no pass, so that the legaliser goes on to find the others."""
+        target = stage.target or self.target
+        legaliser = EarlyLegaliser(kernel, target, self.overlay, self.refuse, stage.for_pass)
+        if not legaliser.has_work():
+            return kernel
+        kernel = legaliser.run()
+        self.rules_used |= legaliser.rules_used
+        return self._record("consult", kernel)
+
     def _legalise(self, kernel: Kernel, stage: Legalise) -> Kernel:
-        target, known = stage.target or self.target, len(self.problems)
+        def refuse(problem: MinipallasError) -> None:
+            self.refuse(problem)
+            self._stuck = True
+
+        target = stage.target or self.target
         overlay = Overlay() if stage.only_new else self.overlay
         while True:
             if not target.is_plain_jax:
                 kernel = hoist_constants(kernel)
-            legaliser = Legaliser(kernel, target, overlay, self.refuse, stage.only_new)
+            legaliser = Legaliser(kernel, target, overlay, refuse, stage.only_new)
             kernel = legaliser.run()
             self.rules_used |= legaliser.rules_used
-            self._stuck = len(self.problems) > known
             # An expansion may have brought new constants, whose loads need lowering in turn.
             if self._stuck or all(op.rule is not None for op in kernel.body.walk()):
                 return kernel

@@ -43,4 +43,17 @@ class Legalise:
     when: Callable[[Kernel], Any] = always
 
 
-Stage = Check | Pass | Legalise
+@dataclasses.dataclass(frozen=True)
+class Consult:
+    """Asks the table ahead of the passes that remove ops before the first `Legalise`.
+
+    It applies the user's rules, and marks the ops that the table defers to the pass `for_pass`.
+    Other ops stay as they are. Guards see the target itself, unless another is given.
+    """
+
+    target: Any = None
+    for_pass: str = ""
+    when: Callable[[Kernel], Any] = always
+
+
+Stage = Check | Pass | Legalise | Consult

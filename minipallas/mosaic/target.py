@@ -12,7 +12,7 @@ import numpy as np
 from ..core.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.dtype_checks import untouched_dtypes
-from ..lowering.stages import Check, Legalise, Pass, Stage
+from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
 from ..lowering.target import Target
 from . import call, rules  # noqa: F401  (importing the rules adds them to the table)
 from .bindings import ir, new_context
@@ -59,6 +59,7 @@ class MosaicTarget(Tpu):
         yield Check(shared_block_hazards, when=on_two_cores)
         yield Pass("cores", functools.partial(separate_cores, info=info), when=on_two_cores)
         yield Pass("aliases", join_aliases, when=lambda kernel: kernel.aliases)
+        yield Consult(first, when=has_awkward_views)
         yield Pass("views", stage_awkward_views, when=has_awkward_views)
         yield Pass("slots", check_slots_once, when=has_shared_slots)
         yield Check(capacity_problems)

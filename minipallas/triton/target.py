@@ -25,7 +25,8 @@ from ..lowering.passes.promotion import promote_scratch
 from ..lowering.passes.repeated_lanes import drop_repeated_lanes
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
-from ..lowering.stages import Check, Legalise, Pass, Stage
+from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
+from ..lowering.table import has_no_emitters, is_deferred
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
@@ -100,11 +101,13 @@ class TritonTarget(Gpu):
         aliases = functools.partial(separate_stale_inputs, over_reads=self.ports)
         programs = functools.partial(limits.programs_with_room, target=self)
         outputs = functools.partial(give_scratch_to_outputs, programs=programs)
+        dma = functools.partial(lower_local_dma, takes=lambda op: is_deferred(op, "dma"))
         return [
             Check(limits.check_call),
+            Consult(for_pass="dma", when=lambda kernel: self.ports or has_semaphores(kernel)),
             Pass("outputs", outputs, when=lambda kernel: self.ports),
-            Pass("lanes", drop_repeated_lanes, when=lambda kernel: self.ports),
-            Pass("dma", lower_local_dma, when=has_semaphores),
+            Pass("lanes", drop_repeated_lanes, when=lambda x: self.ports and has_no_emitters(x)),
+            Pass("dma", dma, when=has_semaphores),
             Legalise(),
             Check(untouched_dtypes),
             Pass("order", ordering.order_axes, when=ordering.has_several_steps),

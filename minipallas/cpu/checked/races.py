@@ -13,6 +13,7 @@ from ...core.errors import MinipallasError, RaceError
 from ...lowering.analysis.dependence import takes_locks
 from ...lowering.ir import (
     AccessOp,
+    AddUpdateOp,
     CopyMarkOp,
     CopyStartedOp,
     CopyWaitedOp,
@@ -23,6 +24,7 @@ from ...lowering.ir import (
     Value,
 )
 from ...lowering.ir.indexing import Access, Gather, Index, Point
+from ..devices.sync import DMA_NOTES
 from ..instrument import INT32, INT64, Instrumenter, first_where, index_text
 from ..options import FAR_SPACES, Options
 
@@ -80,7 +82,9 @@ class WriteChecks(_RaceChecks):
             self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if isinstance(op, StoreOp) and operands[0].root in self._shared:
+        # A DMA that adds is not atomic, unlike any other update.
+        is_adding_copy = isinstance(op, AddUpdateOp) and DMA_NOTES.items() <= op.params.items()
+        if (isinstance(op, StoreOp) or is_adding_copy) and operands[0].root in self._shared:
             self._check(Access.unpack(operands, op.params))
         return self.copy(op, operands)
 
@@ -139,31 +143,37 @@ class CopyChecks(_RaceChecks):
         count = 0
         for op in kernel.body.walk():
             if isinstance(op, CopyMarkOp):
-                root = op.operands[0].root
+                root = op.semaphore.root
                 if root not in self._first_numbers:
                     self._first_numbers[root], count = count, count + root.size
             if isinstance(op, CopyStartedOp):
-                self._marked.add((op.operands[4].root, op.params["writes"]))
+                self._marked.add((op.access.ref.root, op.is_writing))
         self._waited = self.state("bytes waited for", (max(count, 1),), INT64)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if isinstance(op, CopyMarkOp):
-            number = self.apply(lax.add, operands[1], self._first_numbers[op.operands[0].root])
-            total = Access(self._waited, Index((Point(number),)))
-            amounts = operands[2:4] if isinstance(op, CopyStartedOp) else operands[2:3]
-            reached = self.load(total)
-            for amount in amounts:
-                reached = self.apply(lax.add, reached, self.convert(amount, INT64))
-            if isinstance(op, CopyWaitedOp):
-                self.store(total, reached)
-            elif marks := self._marks(Access.unpack(operands[4:], op.params), op.params["writes"]):
-                self.store(marks, self.apply(_mark, number, reached))
+            self._note(op.with_values(operands, ()), self._first_numbers[op.semaphore.root])
             return ()
         if isinstance(op, AccessOp):
             for writes in (True,) if isinstance(op, LoadOp) else (True, False):
                 if (op.operands[0].root, writes) in self._marked:
                     self._check(op, Access.unpack(operands, op.params), writes)
         return self.copy(op, operands)
+
+    def _note(self, op: CopyMarkOp, first_number: int) -> None:
+        number = self.apply(lax.add, op.position, first_number)
+        total = Access(self._waited, Index((Point(number),)))
+
+        def total_after(*amounts: Value) -> Value:
+            reached = self.load(total)
+            for amount in amounts:
+                reached = self.apply(lax.add, reached, self.convert(amount, INT64))
+            return reached
+
+        if isinstance(op, CopyWaitedOp):
+            self.store(total, total_after(op.size))
+        elif isinstance(op, CopyStartedOp) and (marks := self._marks(op.access, op.is_writing)):
+            self.store(marks, self.apply(_mark, number, total_after(op.count, op.size)))
 
     def _marks(self, access: Access, writes: bool) -> Access | None:
         return self.twin("incoming copies" if writes else "outgoing copies", access, INT64)

@@ -24,15 +24,6 @@ from ..instrument import Instrumenter
 from ..options import Options
 
 
-def arrival(op: Op) -> Value:
-    """The semaphores of which `op` signals one on the other device."""
-    return op.operands[2 if isinstance(op, DmaStartOp) else 0].root
-
-
-def receiver(op: Op) -> Value:
-    return op.operands[-1 - op.params["has_core"]]
-
-
 def no_such_device(devices: int, place: str, device: Any, *_: Any) -> MinipallasError:
     detail = f"it has {devices} devices, {place}"
     return OutOfBoundsError(access=f"device {device}", ref="the mesh", detail=detail)
@@ -40,14 +31,15 @@ def no_such_device(devices: int, place: str, device: Any, *_: Any) -> Minipallas
 
 @dataclasses.dataclass(frozen=True)
 class Arrivals:
-    """
+    """What a kernel sends to other devices, and so also what it receives.
+
     Attributes:
         senders: the ops that address another device. A device that is alone has none.
         semaphores, targets: the roots that they signal, and those that they copy to.
     """
 
     devices: int
-    senders: tuple[Op, ...]
+    senders: tuple[DmaStartOp | SemaphoreSignalOp, ...]
     semaphores: frozenset[Value]
     targets: tuple[Value, ...]
 
@@ -55,16 +47,16 @@ class Arrivals:
     def of(cls, kernel: Kernel) -> Arrivals:
         devices = math.prod(size for _, size in kernel.mesh)
         ops = (op for op in kernel.body.walk() if isinstance(op, DmaStartOp | SemaphoreSignalOp))
-        senders = tuple(op for op in ops if devices > 1 and op.params["has_device"])
-        targets = dict.fromkeys(op.operands[1].root for op in senders if isinstance(op, DmaStartOp))
-        return cls(devices, senders, frozenset(map(arrival, senders)), tuple(targets))
+        senders = tuple(op for op in ops if devices > 1 and op.device is not None)
+        targets = dict.fromkeys(op.destination.root for op in senders if isinstance(op, DmaStartOp))
+        return cls(devices, senders, frozenset(x.semaphore.root for x in senders), tuple(targets))
 
     def may_land_in(self, op: Op) -> bool:
         """Whether a copy from another device may be stored while `op` runs."""
         if not self.targets:
             return False
         if isinstance(op, DmaWaitOp | SemaphoreWaitOp | SemaphoreReadOp):
-            return op.operands[2 if isinstance(op, DmaWaitOp) else 0].root in self.semaphores
+            return op.semaphore.root in self.semaphores
         return any(self.may_land_in(inner) for region in op.regions for inner in region.ops)
 
 

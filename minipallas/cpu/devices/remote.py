@@ -7,19 +7,29 @@ device runs the same code, so a message need only name the op that sent it and g
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, SemaphoreError
-from ...lowering.ir import ArrayType, DmaStartOp, Kernel, Op, Region, Value
+from ...lowering.ir import (
+    ArrayType,
+    DmaStartOp,
+    Kernel,
+    Op,
+    Region,
+    SemaphoreReadOp,
+    SemaphoreSignalOp,
+    Value,
+)
+from ...lowering.passes.copies import copy_end, copy_shape, deliver
 from ..instrument import INT32, SCALAR, ConnectedKernel
 from ..options import Options
-from .arrivals import Arrivals, arrival, no_such_device, receiver
+from .arrivals import Arrivals, no_such_device
 from .mailbox import Mailbox, Message
-from .sync import SyncLowering, copy_shape, never_ends
+from .sync import DMA_NOTES, SyncLowering, never_ends
 
 
 def lower_sync(kernel: Kernel, options: Options) -> Kernel:
@@ -30,14 +40,9 @@ def lower_sync(kernel: Kernel, options: Options) -> Kernel:
     return SyncLowering(kernel, options).run()
 
 
-def _views(ref: Value) -> list[Op]:
-    """The ops that lead from a root to `ref`."""
-    view = ref.producer
-    return [] if view is None or ref is ref.root else [*_views(view.operands[0]), view]
-
-
 def _indices(ref: Value) -> list[Value]:
-    return [operand for view in _views(ref) for operand in view.operands[1:]]
+    """The computed parts of the views that lead from a root to `ref`."""
+    return [x for view in reversed(ref.views) for x in view.operands if not x.is_ref]
 
 
 class RemoteLowering(SyncLowering):
@@ -45,11 +50,13 @@ class RemoteLowering(SyncLowering):
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
-        self._copies: list[Op] = [op for op in self.arrivals.senders if isinstance(op, DmaStartOp)]
+        self._copies = [op for op in self.arrivals.senders if isinstance(op, DmaStartOp)]
+        self._site = -1  # The number among those of the op at hand, or -1.
         self._signalled = set(map(self._arrival, self.arrivals.senders))
 
-    def _arrival(self, op: Op) -> Value:
-        return self.lookup([arrival(op)])[0]
+    def _arrival(self, op: DmaStartOp | SemaphoreSignalOp) -> Value:
+        """The semaphores of which `op` signals one on the other device."""
+        return self.lookup([op.semaphore.root])[0]
 
     def after_step(self) -> None:
         super().after_step()
@@ -66,20 +73,23 @@ class RemoteLowering(SyncLowering):
 
     # Sending
 
-    def semaphore_signal(self, op: Op, sem: Value, amount: Value, *rest: Value) -> None:
-        if not op.params["has_device"]:
-            return super().semaphore_signal(op, sem, amount)
-        return self._send(op, sem, amount, -1, [])
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        self._site = self._copies.index(op) if op in self._copies else -1
+        return super().rewrite_op(op, operands)
 
-    def transfer(self, op: Op, data: Value, dst: Value, sem: Value, size: Value) -> None:
-        if not op.params["has_device"]:
-            return super().transfer(op, data, dst, sem, size)
-        payload = [data, *self.lookup(_indices(op.operands[1]))]
-        return self._send(op, sem, size, self._copies.index(op), payload)
+    def semaphore_signal(self, op: SemaphoreSignalOp) -> None:
+        if op.device is None:
+            return super().semaphore_signal(op)
+        return self._send(op.device, op.semaphore, op.amount, [])
 
-    def _send(self, op: Op, sem: Value, amount: Value, site: int, payload: list[Value]) -> None:
-        (device,) = self.lookup([receiver(op)])
-        mailbox, root = self.mailbox, sem.root
+    def transfer(self, op: DmaStartOp, shape: tuple[int, ...], signal: Value) -> None:
+        if op.device is None:
+            return super().transfer(op, shape, signal)
+        data = self.load(copy_end(self, op.source, shape), **DMA_NOTES)
+        return self._send(op.device, op.semaphore, signal, [data, *_indices(op.destination)])
+
+    def _send(self, device: Value, sem: Value, amount: Value, payload: list[Value]) -> None:
+        mailbox, root, site = self.mailbox, sem.root, self._site
 
         def send(sender: Any, other: Any, position: Any, amount: Any, *arrays: Any) -> None:
             message = Message(int(amount), site, [np.array(array) for array in arrays])
@@ -115,8 +125,8 @@ class RemoteLowering(SyncLowering):
         self.add("while", (), (), regions=[test, body])
         return None
 
-    def semaphore_read(self, op: Op, sem: Value) -> list[Value]:
-        mailbox, root = self.mailbox, sem.root
+    def semaphore_read(self, op: SemaphoreReadOp) -> list[Value]:
+        mailbox, sem, root = self.mailbox, op.semaphore, op.semaphore.root
 
         def poll(device: Any, position: Any) -> list[int]:
             message = mailbox.poll(int(device), (root, int(position)))
@@ -140,15 +150,13 @@ class RemoteLowering(SyncLowering):
         self.increase(sem, self.convert(amount, INT32))
         return site
 
-    def _store_payload(self, op: Op, sem: Value, amount: Value) -> None:
-        mailbox, dst = self.mailbox, op.operands[1]
-        indices = _indices(dst)
-        types = [ArrayType(copy_shape(op), dst.dtype), *(index.type for index in indices)]
+    def _store_payload(self, op: DmaStartOp, sem: Value, amount: Value) -> None:
+        mailbox, dst, shape = self.mailbox, op.destination, copy_shape(op.source, op.destination)
+        types = [ArrayType(shape, dst.dtype), *(index.type for index in _indices(dst))]
         self.location = op.location
         data, *received = self.host(lambda d: mailbox.payload(int(d)), [self.device()], types)
         (ref,), remaining = self.lookup([dst.root]), iter(received)
-        for view in _views(dst):
+        for view in reversed(dst.views):
             (ref,) = self.copy(view, [ref, *(next(remaining) for _ in view.operands[1:])])
-        target = self.window(ref, data.shape)
-        self.deliver(op, target, data)
-        self.started(target, sem, amount, writes=True)
+        deliver(self, copy_end(self, ref, shape), data, op.adds, **DMA_NOTES)
+        self.started(ref, shape, sem, amount, writes=True)

@@ -2,56 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core import compat
 from ...core.errors import MinipallasError, SemaphoreError
-from ...core.memory import dma_semaphore
-from ...lowering.analysis.integers import bounds_of
-from ...lowering.ir import AllocOp, Op, ScopeOp, Value
-from ...lowering.ir.indexing import Access, Index, Point, Range
+from ...lowering.ir import (
+    AllocOp,
+    DmaStartOp,
+    DmaWaitOp,
+    Op,
+    ScopeOp,
+    SemaphoreReadOp,
+    SemaphoreSignalOp,
+    SemaphoreWaitOp,
+    Value,
+)
+from ...lowering.ir.indexing import Index, Point
 from ...lowering.ir.ops.memory import all_of
+from ...lowering.passes.copies import bytes_in, copy_end, copy_shape, lower_copy, signal_of
 from ...lowering.table import is_deferred
 from ..instrument import INT32, first_where, whole
 from .arrivals import Hoisting
 
-
-def selected(ref: Value) -> Access:
-    """A view as an index of its parent."""
-    return all_of(ref)
-
-
-def _sizes(ref: Value) -> list[int | Value]:
-    """The shape of a view, with a value for each dynamic size."""
-    index = selected(ref).index
-    sizes = [dim.size for dim in index.dims if isinstance(dim, Range)]
-    return [*sizes[: index.array_position], *index.array_shape, *sizes[index.array_position :]]
-
-
-def copy_shape(op: Op) -> tuple[int, ...]:
-    """The most that a DMA can move along each axis."""
-
-    def limits(ref: Value) -> list[int]:
-        access = selected(ref)
-        found = list(ref.shape)
-        for position, dim in enumerate(access.index.dims):
-            if isinstance(dim, Range) and isinstance(dim.size, Value):
-                most = min(bounds_of(dim.size)[1], access.ref.shape[position])
-                found[access.index.result_axis(position)] = max(int(most), 0)
-        return found
-
-    return tuple(map(min, *map(limits, op.operands[:2])))
-
-
-def _leading(size: Any, *, shape: tuple[int, ...], axis: int) -> Any:
-    return lax.broadcasted_iota(size.dtype, shape, axis) < size
+# The notes of an access that is one end of a copy. Checked mode's messages use them.
+DMA_NOTES = {"what": "a DMA"}
 
 
 class SyncLowering(Hoisting):
@@ -64,7 +41,7 @@ class SyncLowering(Hoisting):
         if self.is_hoisted(op):
             return self.lookup(op.results)
         if is_deferred(op, "sync"):
-            return getattr(self, op.name)(op, *operands) or ()
+            return getattr(self, op.name)(op.with_values(operands, op.results)) or ()
         results = self.copy(op, operands)
         if isinstance(op, ScopeOp):
             for ref in self.lookup([x.result for x in op.regions[0].ops if isinstance(x, AllocOp)]):
@@ -102,15 +79,15 @@ class SyncLowering(Hoisting):
     # Semaphores
 
     def count(self, sem: Value) -> Value:
-        return self.convert(self.load(selected(sem)), INT32)
+        return self.convert(self.load(all_of(sem)), INT32)
 
     def increase(self, sem: Value, amount: Value) -> None:
         total = self.apply(lax.add, self.count(sem), amount)
-        self.store(selected(sem), self.convert(total, sem.dtype))
+        self.store(all_of(sem), self.convert(total, sem.dtype))
 
     def position(self, sem: Value) -> Value:
         """That of one semaphore in its array."""
-        access = selected(sem)
+        access = all_of(sem)
         points = [dim.index for dim in access.index.dims if isinstance(dim, Point)]
         return self.linear(points, access.ref.shape)
 
@@ -123,84 +100,51 @@ class SyncLowering(Hoisting):
             lambda: [self.position(sem), count, amount],
         )
 
-    def semaphore_signal(self, op: Op, sem: Value, amount: Value, *_: Value) -> None:
-        self.increase(sem, amount)
+    def semaphore_signal(self, op: SemaphoreSignalOp) -> None:
+        self.increase(op.semaphore, op.amount)
 
-    def semaphore_wait(self, op: Op, sem: Value, amount: Value) -> None:
-        self.wait_for(sem, amount)
-        if op.params["decrement"]:
-            self.increase(sem, self.apply(lax.neg, amount))
-            self.waited(sem, amount)
+    def semaphore_wait(self, op: SemaphoreWaitOp) -> None:
+        self.wait_for(op.semaphore, op.amount)
+        if op.decrements:
+            self._consume(op.semaphore, op.amount)
 
-    def semaphore_read(self, op: Op, sem: Value) -> list[Value]:
-        return [self.count(sem)]
+    def semaphore_read(self, op: SemaphoreReadOp) -> list[Value]:
+        return [self.count(op.semaphore)]
+
+    def _consume(self, sem: Value, amount: Value) -> None:
+        self.increase(sem, self.apply(lax.neg, amount))
+        if self.options.check_copies:
+            self.add("copy_waited", [sem, self.position(sem), amount], ())
 
     # DMA
 
-    def bytes_in(self, ref: Value) -> Value:
-        bits = 8 if ref.dtype == np.bool_ else compat.itemsize_bits(ref.dtype)
-        static = math.prod(size for size in ref.shape if size is not None)
-        total = self.constant(-(-static * bits // 8) % 2**31, INT32)
-        for size in _sizes(ref):
-            if isinstance(size, Value):
-                total = self.apply(lax.mul, total, self.convert(size, INT32))
-        return total
+    def dma_start(self, op: DmaStartOp) -> None:
+        shape, sem = copy_shape(op.source, op.destination), op.source_semaphore or op.semaphore
+        sent = signal_of(self, op.source, sem)
+        self.started(op.source, shape, sem, sent, writes=False)
+        if op.source_semaphore is not None:
+            self.increase(sem, sent)
+        self.transfer(op, shape, signal_of(self, op.source, op.semaphore))
 
-    def signal_of(self, ref: Value, sem: Value) -> Value:
-        """What a copy of `ref` adds: its bytes to a DMA semaphore, and at most 1 to another."""
-        size = self.bytes_in(ref)
-        return size if sem.dtype == dma_semaphore else self.apply(lax.min, size, 1)
+    def transfer(self, op: DmaStartOp, shape: tuple[int, ...], signal: Value) -> None:
+        """Moves the data of a copy of `shape`, and adds `signal` to its semaphore."""
+        lower_copy(self, op.source, op.destination, op.adds, notes=lambda view: DMA_NOTES)
+        self.started(op.destination, shape, op.semaphore, signal, writes=True)
+        self.increase(op.semaphore, signal)
 
-    def window(self, ref: Value, shape: tuple[int, ...]) -> Access:
-        """One end of a copy, with the static `shape`, masked where it is really smaller."""
-        access, mask = selected(ref), None
-        dims = list(access.index.dims)
-        for position, dim in enumerate(dims):
-            if isinstance(dim, Range):
-                axis = access.index.result_axis(position)
-                dims[position] = Range(dim.start, shape[axis], dim.stride)
-                if isinstance(dim.size, Value):
-                    inside = self.apply(_leading, dim.size, shape=shape, axis=axis)
-                    mask = inside if mask is None else self.apply(jnp.logical_and, mask, inside)
-        return Access(access.ref, dataclasses.replace(access.index, dims=tuple(dims)), mask=mask)
+    def dma_wait(self, op: DmaWaitOp) -> None:
+        size = bytes_in(self, op.awaited)
+        self.wait_for(op.semaphore, size)
+        self._consume(op.semaphore, size)
 
-    def deliver(self, op: Op, target: Access, data: Value) -> None:
-        if op.params["add"]:
-            data = self.apply(lax.add, self.load(target, what="a DMA"), data)
-        self.store(target, data, what="a DMA")
-
-    def dma_start(self, op: Op, src: Value, dst: Value, dst_sem: Value, *rest: Value) -> None:
-        source = self.window(src, copy_shape(op))
-        src_sem = rest[0] if op.params["has_src_sem"] else None
-        data = self.load(source, what="a DMA")
-        sent = self.signal_of(src, src_sem or dst_sem)
-        self.started(source, src_sem or dst_sem, sent, writes=False)
-        if src_sem is not None:
-            self.increase(src_sem, sent)
-        self.transfer(op, data, dst, dst_sem, self.signal_of(src, dst_sem))
-
-    def transfer(self, op: Op, data: Value, dst: Value, sem: Value, size: Value) -> None:
-        target = self.window(dst, data.shape)
-        self.deliver(op, target, data)
-        self.started(target, sem, size, writes=True)
-        self.increase(sem, size)
-
-    def dma_wait(self, op: Op, src: Value, dst: Value, sem: Value, *_: Value) -> None:
-        size = self.bytes_in(src if op.params["side"] == "source" else dst)
-        self.wait_for(sem, size)
-        self.increase(sem, self.apply(lax.neg, size))
-        self.waited(sem, size)
-
-    def started(self, access: Access, sem: Value, size: Value, writes: bool) -> None:
-        """Leaves a note, for the pass that checks them, of the memory that a copy has in use."""
+    def started(
+        self, view: Value, shape: tuple[int, ...], sem: Value, size: Value, writes: bool
+    ) -> None:
+        """Tells the race checks that a copy has one of its ends in use."""
         if self.options.check_copies:
-            operands, params = access.pack()
+            operands, params = copy_end(self, view, shape).pack()
             operands = [sem, self.position(sem), self.count(sem), size, *operands]
             self.add("copy_started", operands, (), params | {"writes": writes})
-
-    def waited(self, sem: Value, size: Value) -> None:
-        if self.options.check_copies:
-            self.add("copy_waited", [sem, self.position(sem), size], ())
 
 
 def never_ends(root: Value, place: str, position: Any, count: Any, amount: Any) -> MinipallasError:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...core.errors import MinipallasError, UnsupportedOpError
 from ...lowering.analysis.linear import Linear
-from ...lowering.ir import DmaStartOp, Kernel, Op, Value
-from ..devices.arrivals import Arrivals, arrival, no_such_device, receiver
+from ...lowering.ir import DmaStartOp, Kernel, Op, SemaphoreSignalOp, SyncOp, Value
+from ..devices.arrivals import Arrivals, no_such_device
 from ..devices.mailbox import Message
 from ..devices.sync import never_ends
 from .arrays import Array
@@ -44,15 +44,16 @@ def position_of(context: Emitter, sem: Window) -> Reg:
     return context.positions.compute(context.positions.divided(sem.offsets[0], 4)[0], "i32")
 
 
-def _receiver(context: Emitter, op: Op) -> Reg:
-    device, devices = context.scalar(context.array(receiver(op))), context.arrivals.devices
+def _receiver(context: Emitter, op: SyncOp) -> Reg:
+    assert op.device is not None
+    device, devices = context.scalar(context.array(op.device)), context.arrivals.devices
     is_outside = context.code.binary("icmp uge", device, devices)
     context.fail(op, is_outside, functools.partial(no_such_device, devices), device)
     return device
 
 
-def send_signal(context: Emitter, op: Op, sem: Window, amount: Reg) -> None:
-    root = arrival(op)
+def send_signal(context: Emitter, op: SemaphoreSignalOp, sem: Window, amount: Reg) -> None:
+    root = op.semaphore.root
 
     def send(link: Link, device: int, position: int, amount: int, *_: int) -> None:
         link.send(device, (root, position), Message(amount))
@@ -61,10 +62,10 @@ def send_signal(context: Emitter, op: Op, sem: Window, amount: Reg) -> None:
 
 
 def send_copy(
-    context: Emitter, op: Op, data: Array, target: Window, sem: Window, amount: Reg
+    context: Emitter, op: DmaStartOp, data: Array, target: Window, sem: Window, amount: Reg
 ) -> None:
     """`target` is a window on this device's memory, which is laid out as the receiver's is."""
-    root, site = arrival(op), context.arrivals.targets.index(op.operands[1].root)
+    root, site = op.semaphore.root, context.arrivals.targets.index(op.destination.root)
     offsets, piece = _offsets(context, target)
     count = math.prod(offsets.shape)
     stored = context.temporary(data.shape, data.dtype)
@@ -137,7 +138,7 @@ def blocked_targets(kernel: Kernel, target: object) -> Iterator[MinipallasError]
     """Offsets mean the same on every device only in memory that is not seen through a block."""
     blocks = {buffer.ref for buffer in kernel.buffers if not buffer.is_whole}
     for op in Arrivals.of(kernel).senders:
-        if isinstance(op, DmaStartOp) and op.operands[1].root in blocks:
+        if isinstance(op, DmaStartOp) and op.destination.root in blocks:
             yield UnsupportedOpError(
                 target=LABEL,
                 op=op.describe(),

@@ -12,8 +12,8 @@ from ...lowering.ir import Kernel
 from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
-from ...lowering.stages import Check, Legalise, Pass, Stage
-from ...lowering.table import has_ops_for
+from ...lowering.stages import Check, Consult, Legalise, Pass, Stage
+from ...lowering.table import has_no_emitters, has_ops_for
 from ...lowering.target import Target
 from ..axes import split_axes
 from ..devices.arrivals import Hoisting
@@ -26,6 +26,7 @@ from .machines import AVX2, Machine, host
 from .messages import blocked_targets
 from .module import build_module
 from .padding import keep_used_padding
+from .rules.sync import lower_copies
 from .schedule import count_programs, plan
 
 
@@ -55,13 +56,15 @@ class NativeTarget(Target):
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         yield Check(blocked_targets)
+        yield Consult()
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("outputs", lambda kernel: give_scratch_to_outputs(kernel, count_programs))
-        yield Pass("lanes", drop_repeated_lanes)
+        yield Pass("lanes", drop_repeated_lanes, has_no_emitters)
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
         yield Legalise()
+        yield Pass("dma", lower_copies, has_ops_for("dma"))
         yield Pass("arrivals", Hoisting.as_pass(), lambda kernel: kernel.communicates)
         yield Pass("hints", HintLowering.as_pass(), has_ops_for("hints"))
         yield Legalise(only_new=True, when=_has_new_ops)

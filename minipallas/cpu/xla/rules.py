@@ -308,8 +308,8 @@ def debug_print(context: Evaluator, op: Op, *operands: Any) -> Any:
     return _in_order(context, show, operands, ())
 
 
-def _other_core(op: Op, target: Target) -> str | None:
-    return None if op.params["has_core"] and op.operands[-1].constant != 0 else ""
+def _other_core(op: SyncOp, target: Target) -> str | None:
+    return None if op.may_address_another_core else ""
 
 
 TABLE.add(

@@ -11,7 +11,7 @@ from ...core.errors import MinipallasError
 from ...core.memory import UNWINDOWED_SPACES
 from ...core.specs import BoundedSlice, Element, RevisitMode
 from ...lowering.analysis.integers import known_multiple
-from ...lowering.ir import BarrierSemaphoreOp, Buffer, Kernel
+from ...lowering.ir import BarrierSemaphoreOp, Buffer, Kernel, SyncOp
 from ..call_params import dimension_semantics, params_of
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES
@@ -68,7 +68,9 @@ def _core_fault(kernel: Kernel, target: Tpu) -> tuple[str, str] | None:
     """The cores of a mesh that signal each other must all run at once, or they would hang."""
     own = [axis for axis in kernel.grid if not axis.batched]
     cores = (own[0].size or 1) if own and own[0].name is not None else 1
-    if cores == 1 or not any(op.params.get("has_core") for op in kernel.body.walk()):
+    if cores == 1 or not any(
+        isinstance(op, SyncOp) and op.core is not None for op in kernel.body.walk()
+    ):
         return None
     if len(own) < len(kernel.grid):
         return "its cores signal each other, which vmap would mix up", "Use lax.map."

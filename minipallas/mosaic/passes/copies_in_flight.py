@@ -19,21 +19,21 @@ def copies_in_flight(kernel: Kernel) -> dict[BufferKey, bool]:
     for region in (kernel.body, *(inner for op in kernel.body.walk() for inner in op.regions)):
         for position, op in enumerate(region.ops):
             if isinstance(op, DmaStartOp) and not _ends_first(op, region.ops, position):
-                key = buffer_key(op.operands[1])
-                found[key] = found.get(key, False) or not _is_whole_matrices(op.operands[1])
+                key = buffer_key(op.destination)
+                found[key] = found.get(key, False) or not _is_whole_matrices(op.destination)
     for source, output in kernel.aliases:  # `aliases.py` may use the one ref for the other.
         if (key := buffer_key(source.ref)) in found:
             found[buffer_key(output.ref)] = found[key] or found.get(buffer_key(output.ref), False)
     return found
 
 
-def _ends_first(start: Op, ops: Sequence[Op], position: int) -> bool:
+def _ends_first(start: DmaStartOp, ops: Sequence[Op], position: int) -> bool:
     """Whether a local copy is waited for before the next store to its buffer."""
-    target, semaphore = start.operands[1:3]
-    if start.params["has_device"] or start.params["has_core"]:
+    target, semaphore = start.destination, start.semaphore
+    if start.is_remote:
         return False
     for op in map(ops.__getitem__, range(position + 1, len(ops))):
-        if isinstance(op, DmaWaitOp) and op.operands[1] is target and op.operands[2] is semaphore:
+        if isinstance(op, DmaWaitOp) and op.destination is target and op.semaphore is semaphore:
             return True
         inside = (op, *(each for region in op.regions for each in region.walk()))
         stored = (view for each in inside if isinstance(each, AccessOp) for view in each.writes)

@@ -16,7 +16,7 @@ from ...lowering.analysis.index_maps import resting_axes
 from ...lowering.analysis.overlap import step_distances
 from ...lowering.analysis.replay import replay
 from ...lowering.analysis.variation import may_change_along
-from ...lowering.ir import Buffer, Kernel
+from ...lowering.ir import Buffer, Kernel, SyncOp
 from ..call_params import dimension_semantics, params_of
 from ..chips import TpuInfo
 from ..hardware import Tpu
@@ -78,7 +78,7 @@ def shared_block_hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasErro
 
 def _cores_cooperate(kernel: Kernel) -> bool:
     """Then a core may wait for another, so they must all run."""
-    return any(op.params.get("has_core") for op in kernel.body.walk())
+    return any(isinstance(op, SyncOp) and op.core is not None for op in kernel.body.walk())
 
 
 def separate_cores(kernel: Kernel, info: TpuInfo) -> Kernel:

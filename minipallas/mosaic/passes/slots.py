@@ -48,7 +48,7 @@ def _slots(end: Value) -> Iterator[tuple[int, _Slot]]:
 
 
 def _ends(op: Op) -> Sequence[Value]:
-    return op.operands[:2] if isinstance(op, DmaStartOp) else ()
+    return (op.source, op.destination) if isinstance(op, DmaStartOp) else ()
 
 
 def _shared_slots(ops: Sequence[Op]) -> set[_Slot]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core import errors
 from ...core.memory import dma_semaphore
-from ...lowering.ir import Op, RefIndexOp, RefType, Value
+from ...lowering.ir import DmaStartOp, DmaWaitOp, Op, RefIndexOp, RefType, SyncOp, Value
 from ...lowering.table import TABLE, reject
 from ..bindings import ir, tpu
 from ..capabilities import bits
@@ -23,14 +23,10 @@ def _memrefs(context: Emitter, op: Op, operands: Sequence[Any]) -> list[ir.Value
     return [whole_memref(context, ref, like) for ref, like in pairs if like.is_ref]
 
 
-def _destination(op: Op, operands: Sequence[Any]) -> dict[str, ir.Value]:
-    """The device and the core that an op addresses, which are its last operands."""
-    names = [f"{name}_id" for name in ("device", "core") if op.params[f"has_{name}"]]
-    return dict(zip(names, operands[len(operands) - len(names) :]))
-
-
-def _is_remote(op: Op) -> bool:
-    return op.params["has_device"] or op.params["has_core"]
+def _destination(op: SyncOp, operands: Sequence[Any]) -> dict[str, ir.Value]:
+    """The device and the core that an op addresses, among its emitted operands."""
+    named = zip(op.named_operands, operands)
+    return {f"{name}_id": value for name, value in named if name in ("device", "core")}
 
 
 def _misaligned_slice(view: Value, target: Any) -> str | None:
@@ -56,8 +52,8 @@ def _misaligned_slice(view: Value, target: Any) -> str | None:
     return None
 
 
-def _misaligned_copy(op: Op, target: Any) -> errors.MinipallasError | None:
-    ends = op.operands[:2]
+def _misaligned_copy(op: DmaStartOp, target: Any) -> errors.MinipallasError | None:
+    ends = op.source, op.destination
     if any(view.space == "smem" for view in ends):
         return None
     for view in ends:
@@ -81,34 +77,33 @@ TABLE.add(
 )
 
 
-def _why_not_started(op: Op, target: Any) -> str | None:
-    semaphores = op.operands[2 : 3 + op.params["has_src_sem"]]
-    if target.info.generation < 6 and any(sem.dtype != dma_semaphore for sem in semaphores):
+def _why_not_started(op: DmaStartOp, target: Any) -> str | None:
+    if target.info.generation < 6 and any(sem.dtype != dma_semaphore for sem in op.semaphores):
         return "before TPU v6, a copy can signal only a DMA semaphore"
-    if op.params["add"]:
+    if op.adds:
         return "a TensorCore's DMA cannot add"
-    if op.params["has_src_sem"] and not _is_remote(op):
+    if op.source_semaphore is not None and not op.is_remote:
         return "a copy within one core signals only one semaphore, so it takes no src_sem"
     return None
 
 
 @emits("dma_start", cell=None, guard=_why_not_started)
-def start_dma(context: Emitter, op: Op, *operands: Any) -> None:
+def start_dma(context: Emitter, op: DmaStartOp, *operands: Any) -> None:
     source, target, received, *sent = _memrefs(context, op, operands)
     tpu.enqueue_dma(
         source,
         target,
         target_semaphore=received,
         source_semaphore=sent[0] if sent else None,
-        priority=op.params["priority"],
+        priority=op.priority,
         **_destination(op, operands),
     )
 
 
 @emits("dma_wait", cell=None)
-def wait_for_dma(context: Emitter, op: Op, *operands: Any) -> None:
+def wait_for_dma(context: Emitter, op: DmaWaitOp, *operands: Any) -> None:
     source, target, semaphore = _memrefs(context, op, operands)
-    if op.params["side"] == "destination":
+    if not op.awaits_source:
         tpu.wait_dma2(semaphore, source, target, **_destination(op, operands))
     else:
         # A wait counts the bytes of its last ref. Mosaic writes the sender's with zeros for ids.
@@ -117,14 +112,16 @@ def wait_for_dma(context: Emitter, op: Op, *operands: Any) -> None:
 
 
 @emits("semaphore_signal", cell=None)
-def signal(context: Emitter, op: Op, semaphore: Ref, amount: ir.Value, *place: ir.Value) -> None:
-    tpu.sem_signal(semaphore.memref, amount, **_destination(op, place))
+def signal(
+    context: Emitter, op: SyncOp, semaphore: Ref, amount: ir.Value, *place: ir.Value
+) -> None:
+    tpu.sem_signal(semaphore.memref, amount, **_destination(op, [semaphore, amount, *place]))
 
 
 @emits(
     "semaphore_wait",
     cell=None,
-    guard=when(lambda op: op.params["decrement"], "a wait always decrements the semaphore"),
+    guard=when(lambda op: op.decrements, "a wait always decrements the semaphore"),
 )
 def wait(context: Emitter, op: Op, semaphore: Ref, amount: ir.Value) -> None:
     tpu.sem_wait(semaphore.memref, amount)

@@ -161,7 +161,7 @@ def _bytes_of_blocks(kernel: Kernel, counts: Counts) -> float:
             total += ways * counts.elements_moved(buffer) * _element_bytes(buffer.ref)
     for op in kernel.body.walk():
         if isinstance(op, DmaStartOp):
-            for end in (end for end in op.operands[:2] if end.space in _FAR_SPACES):
+            for end in (end for end in (op.source, op.destination) if end.space in _FAR_SPACES):
                 total += counts.runs(op, *_sizes(end)) * _element_bytes(end)
         elif isinstance(op, AccessOp) and op.operands[0].space in _FAR_SPACES:
             total += counts.runs(op) * _access_bytes(op)

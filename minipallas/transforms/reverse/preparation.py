@@ -10,8 +10,6 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from jax import lax
-
 from ...core.launch import Launch
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints
@@ -35,7 +33,7 @@ from ...lowering.ir import (
     Value,
 )
 from ...lowering.ir.indexing import Access
-from ...lowering.ir.ops.memory import all_of
+from ...lowering.passes.copies import lower_copy
 from ...lowering.passes.local_dma import lower_local_dma
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import snapshot_stale_inputs
@@ -127,19 +125,12 @@ class _Normaliser(Rewriter):
         return self.copy(op, operands)
 
     def _copy_now(self, source: Value, target: Value, adds: bool) -> None:
-        (read, read_notes), (write, notes) = map(_all_of, (source, target))
-        value = self.load(read, **read_notes)
-        if value.shape != target.shape:
-            value = self.apply(lax.reshape, value, new_sizes=target.shape)
-        if adds:
-            value = self.apply(lax.add, self.load(write, **notes), value)
-        self.store(write, value, **notes)
+        lower_copy(self, source, target, adds, notes=_dma_notes)
 
 
-def _all_of(view: Value) -> tuple[Access, dict[str, bool]]:
-    """An access to one end of a DMA, with its notes."""
-    notes = {BY_DMA: True} if view.space in ("any", "hbm", "host") else {}
-    return all_of(view), notes
+def _dma_notes(view: Value) -> dict[str, bool]:
+    """Marks an access to memory that a TPU reaches only by DMA."""
+    return {BY_DMA: True} if view.space in ("any", "hbm", "host") else {}
 
 
 def _with_own_copies(kernel: Kernel) -> Kernel:

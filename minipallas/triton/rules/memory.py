@@ -15,6 +15,7 @@ from ...lowering import table
 from ...lowering.expansions.numerics import signed_dtype
 from ...lowering.ir import AccessOp, Op, SwapOp, SyncOp, names_with
 from ...lowering.ir.indexing import Access, Index, Range
+from ...lowering.passes.local_dma import is_local
 from .. import builder as b
 from .. import dialect as tt
 from ..addressing import Position, Ref, pointer_as
@@ -257,10 +258,15 @@ def _undefined(context: Context, op: Op) -> Value:
     return value
 
 
-def _addresses_a_core(op: Op, target: Any) -> str | None:
-    return only_if(op.params.get("has_core") and not op.params.get("has_device"))
+def _addresses_a_core(op: SyncOp, target: Any) -> str | None:
+    return only_if(op.core is not None and op.device is None)
 
 
+def _is_local(op: Op, target: Any) -> str | None:
+    return only_if(is_local(op))
+
+
+table.TABLE.add(*(table.defer(op, "dma", TARGET, guard=_is_local) for op in names_with(SyncOp)))
 reject(
     *names_with(SyncOp),
     guard=_addresses_a_core,

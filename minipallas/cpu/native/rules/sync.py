@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,37 +12,40 @@ import numpy as np
 from ....core import compat
 from ....core.memory import dma_semaphore
 from ....lowering.analysis.linear import Linear
-from ....lowering.ir import Op, Value
-from ....lowering.table import TABLE, defer
+from ....lowering.ir import (
+    DmaStartOp,
+    DmaWaitOp,
+    Kernel,
+    Op,
+    SemaphoreReadOp,
+    SemaphoreSignalOp,
+    SemaphoreWaitOp,
+    SyncOp,
+    Value,
+)
+from ....lowering.passes.copies import Pieces, lower_copy, signal_of
+from ....lowering.rewriter import Rewriter
+from ....lowering.table import TABLE, defer, is_deferred, native
 from ....lowering.target import Target
+from ...devices.arrivals import Arrivals
 from ...devices.sync import never_ends
 from .. import messages
-from ..arrays import Array, filled, mapped
+from ..arrays import Array, filled
 from ..assembly import Reg, integer
-from ..capabilities import FLOATS, INTEGERS
-from ..copies import copy
 from ..emitter import Emitter
-from ..positions import Held, Lanes, lane_axis, replaced
+from ..positions import Lanes
 from ..windows import Window
-from .arithmetic import combine
 from .registry import BACKEND, emits
 
 
-def _is_for_this_core(op: Op, target: Target) -> str | None:
-    is_other = op.params["has_core"] and op.operands[-1].constant != 0
-    return "it addresses another core" if is_other else None
+def _is_for_this_core(op: SyncOp, target: Target) -> str | None:
+    return "it addresses another core" if op.may_address_another_core else None
 
 
-def _can_copy(op: Op, target: Target) -> str | None:
-    if op.params["add"] and op.params["has_device"]:
+def _can_copy(op: DmaStartOp, target: Target) -> str | None:
+    if op.adds and op.device is not None:
         return "it adds to memory on another device"
-    if op.params["add"] and op.operands[0].dtype not in INTEGERS | FLOATS:
-        return f"it adds {op.operands[0].dtype}"
     return _is_for_this_core(op, target)
-
-
-def _is_sent(context: Emitter, op: Op) -> bool:
-    return op.params["has_device"] and context.arrivals.devices > 1
 
 
 def _count(context: Emitter, sem: Window) -> Reg:
@@ -55,36 +59,38 @@ def _increase(context: Emitter, sem: Window, amount: Reg) -> None:
 
 
 def _wait(
-    context: Emitter, op: Op, value: Value, sem: Window, amount: Reg, decrement: bool = True
+    context: Emitter, op: DmaWaitOp | SemaphoreWaitOp, sem: Window, amount: Reg, decrement: bool
 ) -> None:
     """Unless other devices signal the semaphore, the count must be there already."""
-    code, count = context.code, _count(context, sem)
+    code, count, root = context.code, _count(context, sem), op.semaphore.root
     is_short = code.binary("icmp slt", count, amount)
-    if value.root in context.arrivals.semaphores:
+    if root in context.arrivals.semaphores:
         with code.when(is_short):
-            _increase(context, sem, messages.receive(context, op, value.root, sem, count, amount))
+            _increase(context, sem, messages.receive(context, op, root, sem, count, amount))
     else:
-        error = functools.partial(never_ends, value.root)
+        error = functools.partial(never_ends, root)
         context.fail(op, is_short, error, messages.position_of(context, sem), count, amount)
     if decrement:
         _increase(context, sem, code.binary("sub", integer(0, "i32"), amount))
 
 
 @emits("semaphore_signal", guard=_is_for_this_core)
-def semaphore_signal(context: Emitter, op: Op, sem: Window, amount: Array, *_: Array) -> None:
-    if _is_sent(context, op):
+def semaphore_signal(
+    context: Emitter, op: SemaphoreSignalOp, sem: Window, amount: Array, *_: Array
+) -> None:
+    if op.device is not None and context.arrivals.devices > 1:
         return messages.send_signal(context, op, sem, context.scalar(amount))
     return _increase(context, sem, context.scalar(amount))
 
 
 @emits("semaphore_wait")
-def semaphore_wait(context: Emitter, op: Op, sem: Window, amount: Array) -> None:
-    _wait(context, op, op.operands[0], sem, context.scalar(amount), op.params["decrement"])
+def semaphore_wait(context: Emitter, op: SemaphoreWaitOp, sem: Window, amount: Array) -> None:
+    _wait(context, op, sem, context.scalar(amount), op.decrements)
 
 
 @emits("semaphore_read")
-def semaphore_read(context: Emitter, op: Op, sem: Window) -> Array:
-    if (root := op.operands[0].root) in context.arrivals.semaphores:
+def semaphore_read(context: Emitter, op: SemaphoreReadOp, sem: Window) -> Array:
+    if (root := op.semaphore.root) in context.arrivals.semaphores:
         _increase(context, sem, messages.drain(context, root, sem))
     return filled((), op.result.dtype, _count(context, sem))
 
@@ -99,61 +105,57 @@ def _bytes_in(context: Emitter, ref: Value, window: Window) -> Reg:
     return total
 
 
-@emits("dma_start", guard=_can_copy)
-def dma_start(
-    context: Emitter, op: Op, source: Window, target: Window, sem: Window, *rest: Any
+def _send(
+    context: Emitter, op: DmaStartOp, source: Window, target: Window, sem: Window, *rest: Any
 ) -> None:
-    size = _bytes_in(context, op.operands[0], source)
+    size = _bytes_in(context, op.source, source)
 
     def signal(sem: Window) -> Reg:
         counts_bytes = sem.dtype == dma_semaphore
         return size if counts_bytes else context.code.intrinsic("smin", size, integer(1, "i32"))
 
-    if _is_sent(context, op):
-        source, target = _common_parts(context, source, target)
-        messages.send_copy(context, op, context.load(source), target, sem, signal(sem))
-    else:
-        with context.code.nest():
-            _copy(context, source, target, op.params["add"])
-        _increase(context, sem, signal(sem))
-    if op.params["has_src_sem"]:
+    shape, origin = tuple(map(min, source.shape, target.shape)), (Linear(0),) * len(source.shape)
+    source, target = (end.part(context.positions, origin, shape) for end in (source, target))
+    messages.send_copy(context, op, context.load(source), target, sem, signal(sem))
+    if op.source_semaphore is not None:
         _increase(context, rest[0], signal(rest[0]))
 
 
-def _common_parts(context: Emitter, source: Window, target: Window) -> list[Window]:
-    shape, origin = tuple(map(min, source.shape, target.shape)), (Linear(0),) * len(source.shape)
-    return [window.part(context.positions, origin, shape) for window in (source, target)]
+# A guard cannot see the mesh, so the pass gives this rule to the copies that leave the device.
+_SEND = native("dma_start", _send, BACKEND)
 
 
-def _copy(context: Emitter, source: Window, target: Window, adds: bool) -> None:
-    """Goes only as far as a computed size says. Along the lanes, the windows' limits see to it."""
-    code, positions = context.code, context.positions
-    shape, origin = tuple(map(min, source.shape, target.shape)), (Linear(0),) * len(source.shape)
-    sizes = enumerate(source.sizes or target.sizes or ())
-    axis, size = next(((a, n) for a, n in sizes if n.terms and a != lane_axis(shape)), (0, None))
-    if size is None or not math.prod(shape):
-        source, target = _common_parts(context, source, target)
-        data = context.load(source)
-        if adds:
-            add = functools.partial(combine, code, "add", data.dtype)
-            data = mapped(add, data.dtype, [context.load(target), data])
-        return copy(context.accessor, target, data)
-    end = code.intrinsic("smin", positions.compute(size), integer(shape[axis]))
-    with code.loop(integer(0), end) as counter:
-        starts = replaced(origin, axis, Linear.of(Held(counter, (0, shape[axis] - 1))))
-        row = (*shape[:axis], 1, *shape[axis + 1 :])
-        _copy(
-            context, source.part(positions, starts, row), target.part(positions, starts, row), adds
-        )
+def lower_copies(kernel: Kernel) -> Kernel:
+    """Turns each copy that stays on its device into accesses and signals."""
+    return _Copier(kernel).run()
+
+
+class _Copier(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._senders = set[Op](Arrivals.of(kernel).senders)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if not (isinstance(op, DmaStartOp) and is_deferred(op, "dma")):
+            return self.copy(op, operands)
+        if op in self._senders:
+            return self.copy(op, operands, rule=_SEND)
+        start, local = op.with_values(operands, ()), {"has_device": False, "has_core": False}
+        lower_copy(self, start.source, start.destination, start.adds, Pieces.ROWS)
+        for sem in start.semaphores:
+            self.add("semaphore_signal", [sem, signal_of(self, start.source, sem)], (), local)
+        return ()
 
 
 @emits("dma_wait")
 def dma_wait(
-    context: Emitter, op: Op, source: Window, target: Window, sem: Window, *_: Array
+    context: Emitter, op: DmaWaitOp, source: Window, target: Window, sem: Window, *_: Array
 ) -> None:
-    side = 0 if op.params["side"] == "source" else 1
-    size = _bytes_in(context, op.operands[side], (source, target)[side])
-    _wait(context, op, op.operands[2], sem, size)
+    size = _bytes_in(context, op.awaited, source if op.awaits_source else target)
+    _wait(context, op, sem, size, decrement=True)
 
 
-TABLE.add(defer("get_barrier_semaphore", "arrivals", BACKEND))
+TABLE.add(
+    defer("dma_start", "dma", BACKEND, guard=_can_copy),
+    defer("get_barrier_semaphore", "arrivals", BACKEND),
+)

@@ -24,8 +24,13 @@ class SyncOp(Op):
 
     @property
     def named_operands(self) -> dict[str, Value]:
-        """Those that it has, by the names in its definition."""
+        """The operands that it has, by the names in its definition."""
         return dict(zip(_operand_names(self), self.operands))
+
+    @property
+    def semaphores(self) -> tuple[Value, ...]:
+        """The semaphores that it signals, waits for or reads. A copy's own comes first."""
+        return tuple(x for name, x in self.named_operands.items() if name.endswith("sem"))
 
     @property
     def device(self) -> Value | None:
@@ -37,7 +42,12 @@ class SyncOp(Op):
 
     @property
     def is_remote(self) -> bool:
-        return bool(self.params.get("has_device") or self.params.get("has_core"))
+        return self.device is not None or self.core is not None
+
+    @property
+    def may_address_another_core(self) -> bool:
+        """Whether it names a core that is not known to be the first."""
+        return self.core is not None and self.core.constant != 0
 
 
 class DmaOp(SyncOp):
@@ -55,6 +65,7 @@ class DmaStartOp(DmaOp):
 
     __slots__ = ()
     adds: bool = parameter("add")
+    priority: int = parameter("priority")
 
     @property
     def source_semaphore(self) -> Value | None:
@@ -70,12 +81,18 @@ class DmaStartOp(DmaOp):
 
 
 class DmaWaitOp(DmaOp):
+    """Waits until `semaphore` holds the bytes of one end of a copy, and takes those away."""
+
     __slots__ = ()
+
+    @property
+    def awaits_source(self) -> bool:
+        return self.params["side"] == "source"
 
     @property
     def awaited(self) -> Value:
         """The end of the copy for whose bytes it waits."""
-        return self.source if self.params["side"] == "source" else self.destination
+        return self.source if self.awaits_source else self.destination
 
 
 class SemaphoreSignalOp(SyncOp):
