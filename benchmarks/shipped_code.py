@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 import minipallas as pl
 from minipallas.core.subprocesses import DEFAULT_TIMEOUT
+from minipallas.lowering.vendor import Job
 from minipallas.tools.check import launches_of
-from minipallas.tools.compilers import compile_for_gpu
 from minipallas.tools.install import installed
 from minipallas.tools.modules import Module
 from minipallas.tools.upstream_ir import text_of
@@ -61,7 +61,8 @@ def workloads():
 
 
 def instructions(modules, gpu):
-    kernels = (x for module in modules for x in compile_for_gpu(module, gpu, None, DEFAULT_TIMEOUT))
+    jobs = (Job(module, (), DEFAULT_TIMEOUT, None) for module in modules)
+    kernels = (x for job in jobs for x in gpu.toolchain().kernels(job))
     return sum(kernel.instructions for kernel in kernels)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from .core.errors import ArgumentError, MinipallasError
 from .core.launch import OBSERVERS, Launch, Observer
-from .core.settings import ENVIRONMENT_VARIABLE, MODE_WORDS
+from .core.settings import ENVIRONMENT_VARIABLE, mode_words
 from .core.subprocesses import stay_offline
 from .lowering.target import Target
 from .tools.check import Report, check_launch, distinct
@@ -28,7 +28,7 @@ def pytest_addoption(parser: Any) -> None:
     group = parser.getgroup("minipallas")
     group.addoption(
         "--minipallas-interpret",
-        choices=MODE_WORDS,
+        choices=mode_words(),
         type=str.lower,
         help="run every kernel in this interpret mode",
     )

@@ -53,6 +53,15 @@ def test_imports_point_one_way():
             assert LEVELS[other] < LEVELS[own], f"{file} imports {name}"
 
 
+def test_the_tools_import_a_backend_only_to_work_with_upstreams_kernels():
+    backends = ("<own>.cpu.", "<own>.mosaic.", "<own>.triton.")
+    files = (file for file, name in imports() if name.startswith(backends))
+    assert {str(file) for file in files if file.parts[0] == "tools"} == {
+        "tools/modules.py",
+        "tools/staging/library.py",
+    }
+
+
 def import_graph():
     """For each module, the modules whose names it uses, in any function and under any condition."""
     graph = {module_name(path.relative_to(PACKAGE)): set() for path in PACKAGE.rglob("*.py")}

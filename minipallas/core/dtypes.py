@@ -13,6 +13,16 @@ def is_key(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
+# Those that the tools try, and that a lowered call's arrays may have.
+COMMON_DTYPES = tuple(
+    map(
+        jnp.dtype,
+        """float32 int32 bfloat16 float16 uint32 int8 uint8 int16 uint16 bool float64 int64 uint64
+        float8_e4m3fn float8_e5m2 int4 uint4""".split(),
+    )
+)
+
+
 def is_float(dtype: Any) -> bool:
     """Whether `dtype` is a real floating-point type, of any width."""
     return bool(jnp.issubdtype(dtype, jnp.floating))

@@ -316,3 +316,8 @@ def importing_from_jax() -> Iterator[None]:
         raise JaxVersionError(
             version=jax.__version__, problem=problem, remedy=releases.advice()
         ) from None
+
+
+def size_text(size: int) -> str:
+    """A number of bytes, as messages give it."""
+    return f"{size / 2**20:.4g} MiB" if size >= 2**20 else f"{size / 2**10:.4g} KiB"

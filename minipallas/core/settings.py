@@ -77,14 +77,11 @@ class InterpretParams:
         return self.num_cores_or_threads
 
 
-# "device" is whichever platform JAX compiles for.
-Mode = Literal["device", "cpu", "checked", "mosaic", "triton", "ptx"] | InterpretParams
-GPU_SIMULATORS: tuple[Mode, ...] = ("triton", "ptx")
-SIMULATORS: tuple[Mode, ...] = ("mosaic", *GPU_SIMULATORS)
-_MODE_NAMES: tuple[Mode, ...] = ("cpu", "checked", *SIMULATORS)
+# It is "device" for whichever platform JAX compiles for, "cpu", "checked", or a simulator's name.
+Mode = str | InterpretParams
+# The interpret modes that the backends have registered.
+SIMULATORS: list[str] = []
 _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
-# What the environment variable and the command line take.
-MODE_WORDS = (*_SWITCH_WORDS, *map(str, _MODE_NAMES))
 # What a simulator makes of a read out of bounds. With None, it raises where the chip may trap.
 OverReads = Literal["raise", "poison"] | None
 _OVER_READS = ("raise", "poison")
@@ -99,21 +96,26 @@ _cpu_path = jax.make_user_context(None)
 rule_overlay = jax.make_user_context(None)
 
 
+def mode_words() -> tuple[str, ...]:
+    """The words for a mode that the environment variable and the command line take."""
+    return (*_SWITCH_WORDS, "cpu", "checked", *SIMULATORS)
+
+
 def parse_mode(value: Any, function: str, argument: str = "interpret") -> Mode:
     if value is None or isinstance(value, bool):
         return "cpu" if value else "device"
     if isinstance(value, InterpretParams):
         return value
-    for name in _MODE_NAMES:
-        if isinstance(value, str) and value == name:
-            return name
+    if isinstance(value, str) and value in ("cpu", "checked", *SIMULATORS):
+        return str(value)
     if "mosaic_gpu" in type(value).__module__:
         raise OutOfScopeError(feature="Mosaic GPU")
+    names = ", ".join(f'"{name}"' for name in ("checked", *SIMULATORS))
     raise ArgumentError(
         function=function,
         argument=argument,
         problem=f"is {value!r}, which is no interpret mode",
-        remedy='Use False, True, "checked", "mosaic", "triton", "ptx" or pltpu.InterpretParams().',
+        remedy=f"Use False, True, {names} or pltpu.InterpretParams().",
     )
 
 

@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import IO
@@ -30,7 +31,6 @@ OFFLINE_ENVIRONMENT = {
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "TPU_LOG_DIR": "disabled",
 }
-_COMPILERS = {"tpu": ["libtpu"], "cuda": ["jax_cuda13_plugin", "jax_cuda12_plugin"]}
 _REPORT = (
     "Unless a native rule of your own made the op, minipallas should have refused this kernel "
     "itself. Simplify it, and report the case."
@@ -46,8 +46,9 @@ def stay_offline() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def has_compiler(platform: str) -> bool:
-    return platform == "cpu" or any(map(importlib.util.find_spec, _COMPILERS.get(platform, ())))
+def has_compiler(*packages: str) -> bool:
+    """Whether any of the packages that hold a compiler is installed."""
+    return any(map(importlib.util.find_spec, packages))
 
 
 def start_python(
@@ -71,6 +72,22 @@ def start_python(
     )
     _started.add(process)
     return process
+
+
+def run_python(
+    arguments: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None
+) -> tuple[int | None, str]:
+    """Runs this Python offline. Returns its exit status (None after `timeout`) and output."""
+    with tempfile.TemporaryFile() as log:
+        process = start_python(arguments, log, environment)
+        try:
+            status: int | None = process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            stop(process)
+        log.seek(0)
+        return status, log.read().decode(errors="replace")
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

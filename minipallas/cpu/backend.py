@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..core.launch import Launch
 from ..core.settings import SIMULATORS
 from ..lowering.backends import Backend, register
@@ -24,11 +26,17 @@ def _targets() -> dict[str, Target]:
     return {"cpu": cpu_target()}
 
 
+def _attached(device: Any) -> Target | None:
+    return _targets()["cpu"] if device.platform == "cpu" else None
+
+
 def _native_targets() -> dict[str, Target]:
     from .native.target import native_target
 
     return {"native": native_target()}
 
 
-register(Backend(("native",), (), lambda launch, platform: None, _native_targets))
-register(Backend(("cpu",), ("cpu",), _claim, _targets))
+register(Backend(("native",), (), lambda launch, platform: None, _native_targets, is_chip=False))
+register(
+    Backend(("cpu",), ("cpu",), _claim, _targets, default="cpu", attached=_attached, is_chip=False)
+)

@@ -4,34 +4,47 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..core.launch import Launch
-from ..core.settings import rule_overlay
+from ..core.settings import SIMULATORS, rule_overlay
 from .target import Target
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Its functions may import the backend's rules, so that only those who need them pay for it.
+    """What a backend says of itself before its rules are imported, which its functions may do.
+
+    The rest is said by each `Target`: its platform, device, compiler and rates.
 
     Attributes:
         names: what users call it. The first is the key of its rules.
         platforms: those of JAX for which it compiles.
         claim: the target for a launch on a platform, or None if that is another backend's.
         targets: each of its targets, by the name that users give it.
+        modes: the values of `interpret` that run a kernel in one of its simulators.
+        default: the name of the target that the tools take when they are given none.
+        attached: the target for one of JAX's real devices, or None if that is another backend's.
+        is_chip: whether a kernel with another backend's compiler parameters is not meant for it.
     """
 
     names: tuple[str, ...]
     platforms: tuple[str, ...]
     claim: Callable[[Launch, str], Target | None]
     targets: Callable[[], Mapping[str, Target]]
+    modes: tuple[str, ...] = ()
+    default: str | None = None
+    attached: Callable[[Any], Target | None] = lambda device: None
+    is_chip: bool = True
 
 
 BACKENDS: list[Backend] = []
 
 
 def register(backend: Backend) -> None:
+    """Makes a backend known to `interpret=`, to rules and to the tools."""
     BACKENDS.append(backend)
+    SIMULATORS.extend(backend.modes)
 
 
 def backend_keys() -> dict[str, str]:
@@ -41,6 +54,9 @@ def backend_keys() -> dict[str, str]:
 
 def target_for(launch: Launch, platform: str) -> Target:
     """The target that runs `launch` when JAX compiles for `platform`. One backend claims it."""
+    chosen = launch.overlay and launch.overlay.chosen
+    if chosen and chosen.is_chip and chosen.platform is None:  # No platform would lead to it.
+        return chosen
     with rule_overlay(launch.overlay):  # Where JAX names no chip, a target among the rules does.
         [target] = filter(None, (backend.claim(launch, platform) for backend in BACKENDS))
     return target

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
+import jax
 import numpy as np
 
 from ..core.errors import ArgumentError, MinipallasError
@@ -13,6 +14,7 @@ from ..core.launch import Launch
 from .ir import Kernel
 from .matrix import CapabilityMatrix
 from .stages import Legalise, Stage
+from .vendor import PeakRates, Toolchain
 
 
 class StageRunner(Protocol):
@@ -30,6 +32,8 @@ class Target:
         is_plain_jax: whether it becomes plain JAX, which has array constants and every parameter.
         gathers: whether it gathers a sharded operand where it must, or refuses the call.
         exports_symbolic_shapes: whether its code for a kernel serves arrays of any size.
+        moves_blocks: whether it copies whole blocks in and out, one step after another. If not, its
+            programs run side by side, and each access goes to the array itself.
     """
 
     name: str
@@ -39,11 +43,29 @@ class Target:
     is_plain_jax: ClassVar[bool] = False
     gathers: ClassVar[bool] = True
     exports_symbolic_shapes: ClassVar[bool] = True
+    moves_blocks: ClassVar[bool] = True
     memories: ClassVar[tuple[str, ...]] = ()
 
     @property
     def chip(self) -> Hashable:
         """Tells it from its backend's other targets. One that is derived from it has the same."""
+        return None
+
+    @property
+    def platform(self) -> str | None:
+        """JAX's name for the platform that runs it. None is the host's."""
+        return None
+
+    def device(self) -> jax.sharding.AbstractDevice | None:
+        """JAX's description of its chip, which code sees while a tool traces it for this target."""
+        return None
+
+    def toolchain(self) -> Toolchain | None:
+        """The vendor's compiler, if one can run with no chip."""
+        return None
+
+    def rates(self, kernel: Kernel) -> PeakRates | None:
+        """The peak rates that `kernel` can reach. With None, `profile` estimates no time."""
         return None
 
     def with_memory(self, **sizes: int) -> Target:
@@ -99,7 +121,7 @@ class Target:
         return None
 
     def better_remedy(self, problem: MinipallasError, kernel: Kernel) -> str | None:
-        """One that takes the whole kernel, as it was imported, to find."""
+        """A remedy for `problem` that takes the whole imported kernel to find, if there is one."""
         return None
 
     def takes(self, compiler_params: Any) -> bool:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..core.launch import Launch
@@ -14,12 +15,14 @@ from ..lowering.ir import Kernel
 from ..lowering.passes.dtype_checks import untouched_dtypes
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
 from ..lowering.target import Target
+from ..lowering.vendor import PeakRates, Toolchain
 from . import call, rules  # noqa: F401  (importing the rules adds them to the table)
 from .bindings import ir, new_context
 from .call_params import params_of
 from .capabilities import COMPILED_CHIPS, FLOAT4, INTEGERS_64, matrix_of
-from .chips import TpuInfo, get_tpu_info, get_tpu_info_for_chip
+from .chips import TpuInfo, abstract_device, get_tpu_info, get_tpu_info_for_chip
 from .hardware import Tpu
+from .libtpu import Libtpu
 from .module import build_module
 from .passes import int64
 from .passes.aliases import join_aliases
@@ -33,10 +36,42 @@ from .passes.slots import check_slots_once, has_shared_slots
 from .passes.tables import changes_a_table, table_hazards
 from .passes.written_inputs import protect_written_inputs, without_spares, written_inputs
 
+# A TensorCore's vector unit is taken to do 4 ops on a whole register in each cycle, at 1.5 GHz.
+_VECTOR_RATE = 4 * 8 * 128 * 1.5e9
+_STEP_SECONDS = 0.35e-6
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MosaicTarget(Tpu):
     gathers = False
+
+    @property
+    def platform(self) -> str:
+        return "tpu"
+
+    def device(self) -> jax.sharding.AbstractDevice:
+        return abstract_device(self.info.chip_version)
+
+    def toolchain(self) -> Toolchain:
+        return Libtpu(self)
+
+    def rates(self, kernel: Kernel) -> PeakRates:
+        info = self.info
+        cores = info.num_cores if any(kernel.sizes[x] != 1 for x in kernel.parallel_axes) else 1
+        peaks = {
+            "bfloat16": info.bf16_ops_per_second,
+            "float8": info.fp8_ops_per_second,
+            "int8": info.int8_ops_per_second,
+            "int4": info.int4_ops_per_second,
+        }
+        return PeakRates(
+            {name: rate * cores for name, rate in peaks.items()},
+            _VECTOR_RATE * cores,
+            info.mem_bw_bytes_per_second * cores,
+            (info.num_sublanes, info.mxu_column_size),
+            exact_slowdown=6,
+            step_seconds=_STEP_SECONDS / cores,
+        )
 
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype in INTEGERS_64:

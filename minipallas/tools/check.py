@@ -169,7 +169,7 @@ def check(
         timeout: the seconds that one of those may take.
     """
     results: list[Result] = []
-    for name, target in chosen_targets(targets or ["cpu", "tpu", "triton"]).items():
+    for name, target in chosen_targets(targets or default_names()).items():
         try:
             with tracing_for(target):
                 launches = launches_of(fn, args, kwargs)

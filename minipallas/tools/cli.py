@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..core.errors import MinipallasError
-from ..core.settings import MODE_WORDS
+from ..core.settings import mode_words
 from ..core.subprocesses import DEFAULT_TIMEOUT, stay_offline
 from . import commands
 from .interrupts import INTERRUPTED, certain_interrupts
@@ -106,7 +106,7 @@ def _matrix(parser: Parser) -> None:
 
 def _run(parser: Parser) -> None:
     parser.add_argument(
-        "--interpret", choices=MODE_WORDS, type=str.lower, help="run every kernel in this mode"
+        "--interpret", choices=mode_words(), type=str.lower, help="run every kernel in this mode"
     )
     parser.add_argument(
         "--as",

@@ -49,7 +49,7 @@ def _recordings(options: Namespace, rules: RulesFile, keep_inputs: bool = False)
     A file of a folder that cannot be run is added to `options.failed`.
     """
     with rules.scope():
-        targets = chosen_targets(options.targets or ["cpu", "tpu", "triton"])
+        targets = chosen_targets(options.targets or default_names())
 
     def runs(name: str) -> list[Run]:
         script = Script.parse(name, options.script_arguments, options.module, options.args)
@@ -79,7 +79,7 @@ def _pairs(
 ) -> Iterator[tuple[Launch, str, Target]]:
     """Each kernel with each target that was asked for, or else that it allows."""
     for launch in recording.launches:
-        allowed = [name for name in default_names(launch) if cpu or name != "cpu"]
+        allowed = default_names(launch, chips_only=not cpu)
         for name, target in targets.items():
             if options.targets or name in allowed:
                 yield launch, name, target
@@ -143,7 +143,7 @@ def profile(options: Namespace, rules: RulesFile) -> int:
 
 def matrix(options: Namespace, rules: RulesFile) -> int:
     with rules.scope():
-        targets = chosen_targets(options.targets or ["tpu", "triton"])
+        targets = chosen_targets(options.targets or default_names(chips_only=True))
         overlay = rule_overlay.value or Overlay()
     targets = {name: overlay.target_for(target) for name, target in targets.items()}
     if options.json:

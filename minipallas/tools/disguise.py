@@ -21,7 +21,7 @@ from ..core import compat, settings
 from ..core.errors import ArgumentError
 from ..lowering.target import Target
 from .install.upstream import is_shipped_kernel
-from .targets import abstract_device, get_target
+from .targets import get_target
 
 _PACKAGE = __name__.partition(".tools.")[0]
 # The parts of JAX and of this package whose job is to describe the chip.
@@ -127,11 +127,12 @@ def _chip_named(name: str | Target) -> _Chip | None:
         raise ArgumentError(
             function="as_chip", argument="name", problem=problem, remedy=remedy
         ) from None
-    if (device := abstract_device(target)) is None:
+    if (device := target.device()) is None:
         return None
-    if device.platform != "tpu":
+    if device.platform in ("cuda", "rocm"):
         return _GPUS[_GPU_OF_CAPABILITY[getattr(target, "capability", 0)]]
-    return _Chip("tpu", "tpu", device.device_kind, device.num_cores, device.num_cores, 0)
+    platform, cores = str(device.platform), device.num_cores or 1
+    return _Chip(platform, platform, device.device_kind, cores, cores, 0)
 
 
 def _seen_from(frame: FrameType) -> _Chip | None:

@@ -15,10 +15,8 @@ from jaxlib.mlir.dialects import func
 
 from ..core import compat, hostcall
 from ..core.launch import Launch, call_p
-from ..lowering.ir import ArrayType
+from ..lowering.custom_calls import aliases_of, array_types, custom_calls, walk
 from ..lowering.target import Target
-from ..triton.payload import CustomCall
-from .probes import DTYPES
 from .targets import needs_x64, operand_types, platform_of, retarget
 
 Types = Sequence[tuple[tuple[int, ...], str]]
@@ -91,12 +89,6 @@ class Module:
             results = jax.jit(functools.partial(self.call, simulate=True, ptx_of=ptx_of))(*arrays)
             return [np.asarray(result) for result in results]
 
-    def gpu_calls(self) -> list[CustomCall]:
-        """Its calls of Triton kernels."""
-        with compat.new_mlir_context():
-            module = ir.Module.parse(self.text)
-            return list(map(_gpu_call, _kernel_calls(module)))
-
     def kernel_ops(self) -> list[str]:
         """The name of each op in the kernel's own MLIR."""
         from ..mosaic import bindings as mosaic
@@ -111,75 +103,43 @@ class Module:
             is_mosaic = isinstance(each, str)
             with (mosaic if is_mosaic else triton).new_context():
                 kernel = payload.decode(each) if is_mosaic else ir.Module.parse(each.text)
-                names += [op.name for op in _walk(kernel.operation)][1:]
+                names += [op.name for op in walk(kernel.operation)][1:]
         return names
 
 
-def _walk(op: Any) -> Iterator[Any]:
-    yield op
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in block.operations:
-                yield from _walk(inner.operation)
-
-
 def _kernel_calls(module: Any) -> Iterator[Any]:
-    for op in _walk(module.operation):
-        if op.name == "stablehlo.custom_call":
-            name = op.attributes["call_target_name"].value
-            if name == "tpu_custom_call" or "triton" in name:
-                yield op
+    return (
+        op for name, op in custom_calls(module) if name == "tpu_custom_call" or "triton" in name
+    )
 
 
 def _payload(op: Any) -> Any:
-    from ..triton.compilers.xla import payload_in
+    from ..triton.compilers.xla import read_call
 
     if op.attributes["call_target_name"].value == "tpu_custom_call":
         return op.attributes["backend_config"].value
-    key = "mhlo.backend_config" if "mhlo.backend_config" in op.attributes else "backend_config"
-    return payload_in(ir.DictAttr(op.attributes[key]))
-
-
-def _array_types(values: Sequence[Any]) -> tuple[ArrayType, ...]:
-    dtypes = {str(compat.dtype_to_ir_type(dtype)): dtype for dtype in DTYPES}
-    return tuple(ArrayType(tuple(x.type.shape), dtypes[str(x.type.element_type)]) for x in values)
-
-
-def _aliases(op: Any) -> dict[int, int]:
-    from jaxlib.mlir.dialects import stablehlo
-
-    has_aliases = "output_operand_aliases" in op.attributes
-    declared = op.attributes["output_operand_aliases"] if has_aliases else ()
-    return {
-        alias.operand_index: (alias.output_tuple_indices or [0])[0]
-        for alias in map(stablehlo.OutputOperandAlias, declared)
-    }
-
-
-def _gpu_call(op: Any) -> CustomCall:
-    types = _array_types(op.operands), _array_types(op.results)
-    has_effect = "has_side_effect" in op.attributes and op.attributes["has_side_effect"].value
-    return CustomCall(_payload(op), *types, tuple(_aliases(op).items()), has_effect)
+    return read_call(op).payload
 
 
 def _simulate_in_place(ctx: Any, op: Any, ptx_of: Any) -> None:
     from ..mosaic import simulator as mosaic
     from ..triton import simulator as triton
     from ..triton.compilers import Request
+    from ..triton.compilers.xla import read_call
     from ..triton.ptx.call import runner
 
     operands, results = (
-        [compat.ShapedArray(x.shape, x.dtype) for x in _array_types(values)]
+        [compat.ShapedArray(x.shape, x.dtype) for x in array_types(values)]
         for values in (op.operands, op.results)
     )
-    payload, aliases = _payload(op), _aliases(op)
+    payload, aliases = _payload(op), aliases_of(op)
     simulator: Any = mosaic if isinstance(payload, str) else triton
 
     def run(*values: np.ndarray) -> list[np.ndarray]:
         return simulator.run(payload, values, results, aliases)
 
     if ptx_of is not None:
-        run = runner(Request(_gpu_call(op), ptx_of))  # type: ignore[assignment]
+        run = runner(Request(read_call(op), ptx_of))  # type: ignore[assignment]
 
     def simulated(*arrays: Any) -> list[Any]:
         return hostcall.host_call(run, arrays, results)

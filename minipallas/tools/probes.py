@@ -19,13 +19,6 @@ from ..core.location import definition, kernel_name
 from ..lowering.op_names import op_name
 from ..lowering.table import SEVERAL_OPS, Pass, Rewrite, Rule
 
-DTYPES = tuple(
-    map(
-        jnp.dtype,
-        """float32 int32 bfloat16 float16 uint32 int8 uint8 int16 uint16 bool float64 int64 uint64
-        float8_e4m3fn float8_e5m2 int4 uint4""".split(),
-    )
-)
 SHAPES = ((1,), (3,), (2, 3), (5, 7), (8, 128), (3, 130), (2, 3, 5), ())
 
 

@@ -17,7 +17,6 @@ from ..lowering.backends import BACKENDS
 from ..lowering.ir import is_64_bit
 from ..lowering.table import Overlay
 from ..lowering.target import Target
-from ..triton.hardware import Gpu
 from .text import tool_error
 
 
@@ -46,16 +45,12 @@ def get_target(name: str | Target) -> Target:
 
 
 def attached_target() -> Target:
-    """That of JAX's default device."""
-    from ..mosaic import target as mosaic
-    from ..triton import target as triton
-
+    """The target of JAX's default device."""
     device = jax.devices()[0]
-    if device.platform == "cpu":
-        return get_target("cpu")
-    if device.platform == "tpu":
-        return mosaic.current_target()
-    return triton.current_target("rocm" if "rocm" in device.client.platform_version else "cuda")
+    for backend in BACKENDS:
+        if (target := backend.attached(device)) is not None:
+            return target
+    raise tool_error(device, "no backend of minipallas compiles for it", "Name a target.")
 
 
 def chosen_targets(names: str | Target | Iterable[str | Target]) -> dict[str, Target]:
@@ -65,30 +60,20 @@ def chosen_targets(names: str | Target | Iterable[str | Target]) -> dict[str, Ta
     return {getattr(name, "label", name): get_target(name) for name in split}
 
 
-def default_names(launch: Launch) -> list[str]:
-    """The CPU, and each backend that the kernel's compiler parameters allow."""
-    backend = getattr(launch.compiler_params, "backend", None)
-    return ["cpu", *{"mosaic": ["tpu"], "triton": ["triton"], None: ["tpu", "triton"]}[backend]]
-
-
-def abstract_device(target: Target) -> Any:
-    """JAX's description of the target's chip; None for the CPU."""
-    from ..mosaic import chips
-    from ..mosaic.target import MosaicTarget
-    from ..triton.language.gpus import kind_with
-    from ..triton.target import TritonTarget
-
-    if isinstance(target, MosaicTarget):
-        return chips.abstract_device(target.info.chip_version)
-    if isinstance(target, TritonTarget):
-        kind = kind_with(target.capability)
-        return jax.sharding.AbstractDevice(kind, num_cores=None, platform=platform_of(target))
-    return None
+def default_names(launch: Launch | None = None, chips_only: bool = False) -> list[str]:
+    """The targets of a tool that is given none: one of each backend that `launch` allows."""
+    wanted = getattr(launch and launch.compiler_params, "backend", None)
+    return [
+        backend.default
+        for backend in BACKENDS
+        if backend.default
+        and (wanted in (None, backend.names[0]) if backend.is_chip else not chips_only)
+    ]
 
 
 def device_scope(target: Target) -> contextlib.AbstractContextManager[Any]:
     """A scope in which `get_tpu_info` and `get_gpu_info` describe `target`."""
-    device = abstract_device(target)
+    device = target.device()
     if device is None:
         return contextlib.nullcontext()
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
@@ -96,16 +81,14 @@ def device_scope(target: Target) -> contextlib.AbstractContextManager[Any]:
 
 def platform_of(target: Target) -> str:
     """JAX's name for the platform that runs `target`."""
-    if target.name == "triton":
-        return "rocm" if getattr(target, "is_rocm", False) else "cuda"
-    return {"mosaic": "tpu"}.get(target.name, "cpu")
+    return target.platform or "cpu"
 
 
 def lack_in_upstream(target: Target) -> ToolError | None:
     """Why upstream Pallas, in the installed JAX, lowers no kernel for `target`; None if it does."""
     if not target.is_chip:
         return tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
-    if isinstance(target, Gpu) and importlib.util.find_spec("jaxlib.triton") is None:
+    if target.name == "triton" and importlib.util.find_spec("jaxlib.triton") is None:
         problem = "has no Triton backend to compare with, as upstream has dropped it"
         remedy = "Use --target tpu, or install jax 0.12.1 or older."
         return tool_error(f"jax {jax.__version__}", problem, remedy)
@@ -114,7 +97,8 @@ def lack_in_upstream(target: Target) -> ToolError | None:
 
 def as_upstream_compiles(target: Target) -> Target:
     """`target`, with the compiler that upstream's kernels get: on a GPU, that is always XLA."""
-    return dataclasses.replace(target, compiler="xla") if isinstance(target, Gpu) else target
+    changes: Any = {"compiler": "xla"}
+    return dataclasses.replace(target, **changes) if target.name == "triton" else target
 
 
 def retarget(launch: Launch, target: Target, simulate: bool = False) -> Launch:

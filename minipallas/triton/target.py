@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -27,13 +28,15 @@ from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
 from ..lowering.table import has_no_emitters, is_deferred
+from ..lowering.vendor import PeakRates, Toolchain
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
 from .compilers import SHARED_MEMORY, Request, compiler_for, xla
+from .compilers.toolchain import GpuToolchain
 from .grid import LaunchGrid
 from .hardware import Gpu
-from .language.gpus import get_gpu_info
+from .language.gpus import get_gpu_info, kind_with
 from .language.params import CompilerParams
 from .module import build_module, function_name
 from .passes import limits, ordering
@@ -43,6 +46,16 @@ from .passes.over_reads import mask_over_reads
 from .passes.scratch import has_allocations, hoist_allocations
 from .payload import CustomCall, Payload
 from .signature import Signature
+
+_LAUNCH_SECONDS = 4e-6
+# By compute capability: the vendor's dense bfloat16 and float32 FLOP/s, bytes/s, and
+# multiprocessors of an A100 (80 GB), an H100 and a B200, all SXM, and an MI300X.
+_DATASHEETS = {
+    80: (312e12, 19.5e12, 2.04e12, 108),
+    90: (989e12, 67e12, 3.35e12, 132),
+    100: (2250e12, 75e12, 7.7e12, 148),
+    0: (1307e12, 163e12, 5.3e12, 304),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,6 +71,32 @@ class TritonTarget(Gpu):
     keeps_ir: bool = False
 
     exports_symbolic_shapes = False
+    moves_blocks = False
+
+    @property
+    def platform(self) -> str:
+        return "rocm" if self.is_rocm else "cuda"
+
+    def device(self) -> jax.sharding.AbstractDevice:
+        kind = kind_with(self.capability)
+        return jax.sharding.AbstractDevice(kind, num_cores=None, platform=self.platform)
+
+    def toolchain(self) -> Toolchain:
+        return GpuToolchain(self)
+
+    def rates(self, kernel: Kernel) -> PeakRates | None:
+        if self.capability not in _DATASHEETS:
+            return None
+        half, single, bandwidth, multiprocessors = _DATASHEETS[self.capability]
+        return PeakRates(
+            {"bfloat16": half, "float32": half / 2, "int8": 2 * half, "float64": single / 2}
+            | ({} if self.capability == 80 else {"float8": 2 * half}),
+            single / 2,  # The datasheets count a multiply-add as two.
+            bandwidth,
+            exact_slowdown=half / 2 / single,
+            launch_seconds=_LAUNCH_SECONDS,
+            programs=multiprocessors,
+        )
 
     def for_launch(self, launch: Launch) -> TritonTarget:
         return dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self

@@ -17,8 +17,8 @@ import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas.mosaic import module, target
 from minipallas.mosaic.language.pipeline import windows
+from minipallas.mosaic.out_of_memory import out_of_memory
 from minipallas.mosaic.passes import reshaped_refs
-from minipallas.tools.out_of_memory import out_of_memory
 from tests.helpers import copy_kernel, f32, ramp, require_compilers
 from tests.mosaic.custom_calls import custom_call
 from tests.mosaic.harness import (

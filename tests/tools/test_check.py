@@ -8,6 +8,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
+from minipallas.mosaic import libtpu
 from minipallas.tools import compilers
 from tests.helpers import ROOT, copy_kernel, elementwise, f32, require_compilers
 
@@ -97,15 +98,15 @@ class TestCompiling:
 
     def test_a_crash(self, monkeypatch):
         crash = ["-c", "import os; print('F0101 Check failed: x', flush=True); os.abort()"]
-        run = compilers.run_python
+        run = libtpu.run_python
         monkeypatch.setattr(compilers, "is_installed", lambda target: True)
-        monkeypatch.setattr(compilers, "run_python", lambda _, *rest: run(crash, *rest))
+        monkeypatch.setattr(libtpu, "run_python", lambda _, *rest: run(crash, *rest))
         assert "crashed (SIGABRT): F0101 Check failed" in self.problem()
 
     def test_the_subprocess_is_kept_from_cloud_metadata(self, monkeypatch):
         monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
         source = "import os; print(os.environ['TPU_SKIP_MDS_QUERY'], os.environ['JAX_PLATFORMS'])"
-        assert compilers.run_python(["-c", source], 60) == (0, "1 cpu\n")
+        assert libtpu.run_python(["-c", source], 60) == (0, "1 cpu\n")
 
     @pytest.mark.compilers
     @pytest.mark.parametrize("name", ["add", "matmul", "softmax", "flash_attention"])

@@ -127,7 +127,7 @@ def test_what_cannot_be_run(command, write, words, complaint):
 
 
 def test_a_missing_compiler_is_status_2(command, write, monkeypatch):
-    monkeypatch.setattr("minipallas.tools.compilers.has_compiler", lambda _: False)
+    monkeypatch.setattr("minipallas.mosaic.libtpu.has_compiler", lambda _: False)
     assert verdicts(command, write("k.py", LIBRARY + CALL), "-t", "tpu", "--compile")[0] == 2
 
 

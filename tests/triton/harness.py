@@ -9,7 +9,6 @@ import pytest
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.core.subprocesses import has_compiler
 from minipallas.tools.check import launches_of
 from minipallas.tools.modules import Module
 from minipallas.tools.targets import device_scope
@@ -17,6 +16,7 @@ from minipallas.triton.bindings import ir, new_context
 from minipallas.triton.compilers import COMPILERS, Request, compiler_for
 from minipallas.triton.compilers.launcher import FIRST_JAX_WITH_CODE_OBJECTS
 from minipallas.triton.compilers.offline import COMPILER_OPTIONS, offline_gpu
+from minipallas.triton.compilers.xla import calls_in, has_cuda_plugin
 from minipallas.triton.target import TARGETS
 from tests.differential.values import assert_same, strictly
 from tests.helpers import like
@@ -78,7 +78,7 @@ def compile_for(chip, fn, *args):
                 COMPILERS["triton"].compile(Request(call_for(chip, fn, *args), target)).code_object
             )
         return
-    if target.is_rocm or not has_compiler("cuda"):
+    if target.is_rocm or not has_cuda_plugin():
         with pl.lowering.override(dataclasses.replace(target, compiler="triton")):
             assert COMPILERS["triton"].call_target in lower_for(chip, fn, *args).as_text()
         return
@@ -95,7 +95,7 @@ def call_for(chip, fn, *args):
     """The only kernel that `fn` calls, as a compiler gets it."""
     with targeting(chip):
         [launch] = launches_of(fn, args)
-        [call] = Module.of(launch, TARGETS[chip]).gpu_calls()
+        [call] = calls_in(Module.of(launch, TARGETS[chip]).text)
     return call
 
 

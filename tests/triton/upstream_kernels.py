@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from minipallas.tools.modules import Module
 from minipallas.tools.upstream_ir import text_of
+from minipallas.triton.compilers.xla import calls_in
 from tests.triton.harness import lower_for
 
 CASES = {}
@@ -182,7 +182,7 @@ def lower_all():
         kernel, args, expected, options = build(pl, plt)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), expected)
         call = pl.pallas_call(kernel, shapes, compiler_params=plt.CompilerParams(), **options)
-        [kernel] = Module(text_of(lower_for("sm90", call, *args)), (), ()).gpu_calls()
+        [kernel] = calls_in(text_of(lower_for("sm90", call, *args)))
         expected = [np.asarray(leaf) for leaf in jax.tree.leaves(expected)]
         aliases = options.get("input_output_aliases", {})
         yield name, (kernel.payload, args, expected, aliases)

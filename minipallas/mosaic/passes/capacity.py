@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...core import errors
+from ...core.errors import size_text
 from ...lowering.ir import AllocOp, Kernel, Region, Value
 from ..call_params import buffer_count, params_of
 from ..capabilities import bits
-from ..chips import KIB, LANES, MIB, TpuInfo
+from ..chips import LANES, MIB, TpuInfo
 from ..hardware import Tpu
 from ..shapes import round_up
 
@@ -19,10 +20,6 @@ _LISTED = 4
 
 # What takes room: its name, its bytes, and how many copies of it there are.
 _Use = tuple[str, int, int]
-
-
-def size_text(size: int) -> str:
-    return f"{size / MIB:.4g} MiB" if size >= MIB else f"{size / KIB:.4g} KiB"
 
 
 def needed_text(needed: int, limit: int) -> str:

@@ -16,11 +16,11 @@ from typing import Any
 import jax
 
 from ...core.errors import CompilerError
-from ...core.subprocesses import summary
+from ...core.subprocesses import run_python, summary
 from ...lowering.target import Target
 from .. import probes
 from ..accuracy import Error, Judge, worst
-from ..compilers import compile_module, run_python
+from ..compilers import compile_module
 from ..modules import Module, types_from_json
 from ..targets import platform_of
 from ..text import tool_error

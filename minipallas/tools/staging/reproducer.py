@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.dtypes import is_float
+from ...core.dtypes import COMMON_DTYPES, is_float
 from ...lowering.ir import is_64_bit
 from ...lowering.table import Rule
 from ...lowering.target import Target
 from .. import probes
 from ..accuracy import Tolerance
 from ..probes import Probe
-from ..targets import abstract_device, platform_of
+from ..targets import platform_of
 from .backends import BACKENDS
 from .files import SourceFile
 from .layout import lay_out
@@ -51,7 +51,7 @@ class Case:
 
 def cases_for(rule: Rule, target: Target, allowed: Tolerance) -> list[Case]:
     dtypes = (
-        _USUAL_DTYPES if rule.dtypes is None else [x for x in probes.DTYPES if x in rule.dtypes]
+        _USUAL_DTYPES if rule.dtypes is None else [x for x in COMMON_DTYPES if x in rule.dtypes]
     )
     cases = []
     for dtype in filter(target.matrix.holds, dtypes):
@@ -155,7 +155,8 @@ def _limits(cases: Sequence[Case]) -> dict[str, float]:
 
 
 def _kernels(cases: Sequence[Case], target: Target) -> str:
-    device, platform = abstract_device(target), platform_of(target)
+    device, platform = target.device(), platform_of(target)
+    assert device is not None
     return _KERNELS.format(
         shape=SHAPE,
         cases=_rows(cases),

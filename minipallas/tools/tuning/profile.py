@@ -65,7 +65,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     kernel = pipeline.stages.get("rewrite") or pipeline.stages["simplify"]  # Before any expansion.
     counts, rates = Counts(kernel, call.arrays), rates_of(target, kernel)
     meter = _Meter(kernel, counts, rates)
-    if target.name == "triton":
+    if not target.moves_blocks:
         final = Counts(lowered, call.arrays)
         moved, programs = _bytes_accessed(lowered, final), _programs(lowered, counts)
     else:
@@ -80,7 +80,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     memory, needed, limit = target.fast_memory(lowered) or (None, None, None)
     compiled = {}
     if timeout is not None and target.is_chip:
-        from .compiled import compiled_figures
+        from ..compilers import compiled_figures
 
         compiled = compiled_figures(call.launch, target, needed or 0, timeout)
     return Profile(

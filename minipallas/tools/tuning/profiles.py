@@ -6,8 +6,8 @@ import dataclasses
 import textwrap
 from typing import Any
 
+from ...core.errors import size_text
 from ...core.location import Location
-from ...mosaic.passes.capacity import size_text
 from ..check import place_json
 from ..text import duration, plural, quantity, table
 

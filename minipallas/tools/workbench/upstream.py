@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ...core.launch import Launch
-from ...core.subprocesses import summary
+from ...core.subprocesses import run_python, summary
 from ...lowering.target import Target
-from ..compilers import run_python
 from ..modules import Module, types_from_json, types_of
 from ..programs import Program
 from ..scripts import Script
-from ..targets import abstract_device, operand_types, platform_of
+from ..targets import operand_types, platform_of
 from ..text import tool_error
 
 WORKER = Path(__file__).with_name("upstream_worker.py")
@@ -66,5 +65,6 @@ class Upstream:
 
 
 def _device(target: Target) -> dict[str, Any]:
-    device = abstract_device(target)
+    device = target.device()
+    assert device is not None
     return {"kind": device.device_kind, "cores": device.num_cores, "platform": platform_of(target)}

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ...core import errors, hostcall
-from ...core.dtypes import is_float
+from ...core.dtypes import COMMON_DTYPES, is_float
 from ...core.launch import call_p
 from ...lowering.ir import is_64_bit
 from ...lowering.op_names import require_known_op
@@ -119,7 +119,7 @@ def _unknown_op(rule: Rule) -> Failure | None:
 
 
 def _verify_rule(rule: Rule, target: Target, tolerance: Tolerance) -> Verdict:
-    dtypes = [x for x in probes.DTYPES if rule.dtypes is None or x in rule.dtypes]
+    dtypes = [x for x in COMMON_DTYPES if rule.dtypes is None or x in rule.dtypes]
     dtypes += [x for x in rule.dtypes or () if x not in dtypes]
     if rule.dtypes is None:  # The exotic ones are tried only if the rule names them.
         dtypes = [x for x in dtypes if "float8" not in x.name and "int4" not in x.name]

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 
-from ...core import subprocesses
+from ...core import compat, subprocesses
 from ...core.errors import CompilerError
 from ...core.subprocesses import Failures
+from ...lowering.custom_calls import aliases_of, array_types, custom_calls
 from ..bindings import ir
 from ..dialect import attribute
 from ..hardware import Gpu
@@ -23,6 +24,10 @@ _OLDEST_CAPABILITY = 80
 _ANSWERS: dict[tuple[CustomCall, int], Compiled | str] = {}
 _MOST_ANSWERS = 64
 SERVER = Server(["-m", f"{__package__}.xla_server"])
+
+
+def has_cuda_plugin() -> bool:
+    return subprocesses.has_compiler("jax_cuda13_plugin", "jax_cuda12_plugin")
 
 
 class XlaCall(Compiler):
@@ -38,7 +43,7 @@ class XlaCall(Compiler):
         return gpu.is_rocm or gpu.capability >= _OLDEST_CAPABILITY
 
     def is_installed(self, gpu: Gpu) -> bool:
-        return not gpu.is_rocm and subprocesses.has_compiler("cuda")
+        return not gpu.is_rocm and has_cuda_plugin()
 
     def missing(self, gpu: Gpu, failures: Failures) -> CompilerError:
         if not gpu.is_rocm:
@@ -77,8 +82,23 @@ def bind(call: CustomCall, arrays: Sequence[Any]) -> list[Any]:
     )
 
 
+def calls_in(text: str) -> list[CustomCall]:
+    """The calls of Triton kernels in a StableHLO module."""
+    with compat.new_mlir_context():
+        module = ir.Module.parse(text)
+        return [read_call(op) for name, op in custom_calls(module) if "triton" in name]
+
+
+def read_call(op: Any) -> CustomCall:
+    """Reads back the custom call that `bind` has made."""
+    key = "mhlo.backend_config" if "mhlo.backend_config" in op.attributes else "backend_config"
+    payload = payload_in(ir.DictAttr(op.attributes[key]))
+    types = array_types(op.operands), array_types(op.results)
+    has_effect = "has_side_effect" in op.attributes and op.attributes["has_side_effect"].value
+    return CustomCall(payload, *types, tuple(aliases_of(op).items()), has_effect)
+
+
 def payload_in(config: ir.DictAttr) -> Payload:
-    """Reads back what `bind` has put into a custom call."""
 
     def number(key: str) -> int:
         return ir.IntegerAttr(config[key]).value

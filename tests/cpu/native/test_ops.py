@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import minipallas as pl
+from minipallas.core.dtypes import COMMON_DTYPES
 from minipallas.cpu.native import machines
 from minipallas.cpu.native.compiler import compile_ir
 from minipallas.cpu.native.target import native_target
@@ -35,7 +36,7 @@ def natively(fn, *args):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, probes.DTYPES))), 14)
+    ("op", "dtype"), sampled(list(itertools.product(OPS, map(str, COMMON_DTYPES))), 14)
 )
 def test_an_op(op, dtype, machine):
     dtype = jnp.dtype(dtype)
@@ -66,7 +67,7 @@ def test_conversions(source, machine):
         x = edge_values(jnp.dtype(source), (300,))
 
         def fn(x):
-            return [x.astype(dtype) for dtype in probes.DTYPES]
+            return [x.astype(dtype) for dtype in COMMON_DTYPES]
 
         for got, want in zip(natively(fn, x), strictly(fn)(x)):
             assert_same(got, want, message=f"to {want.dtype}")

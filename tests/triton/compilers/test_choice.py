@@ -72,7 +72,7 @@ class TestWithoutThePackage:
 
 def test_ptx_without_the_cuda_plugin_names_its_extra(monkeypatch):
     monkeypatch.setenv(ENVIRONMENT_VARIABLE, "xla")
-    monkeypatch.setattr(subprocesses, "has_compiler", lambda platform: False)
+    monkeypatch.setattr(subprocesses, "has_compiler", lambda *packages: False)
     with pytest.raises(pl.CompilerError, match=r"pip install.*\[gpu-compiler\]") as caught:
         pl.pallas_call(copy_kernel, X, interpret="ptx")(X)
     assert caught.value.location.file == __file__

@@ -12,9 +12,9 @@ from jaxlib.mlir import ir
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.core.subprocesses import has_compiler
 from minipallas.triton.compilers import Compiled, launcher
 from minipallas.triton.compilers.offline import offline_gpu
+from minipallas.triton.compilers.xla import has_cuda_plugin
 from minipallas.triton.ptx import launch
 from tests.helpers import copy_kernel
 from tests.triton.harness import call_for, compile_for, lower_for
@@ -109,7 +109,7 @@ def test_rocm_gets_a_code_object_for_its_gpu(kind, architecture):
     assert first == second  # So JAX's persistent cache finds the program again.
 
 
-@pytest.mark.skipif(not has_compiler("cuda"), reason="needs JAX's CUDA plugin")
+@pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin")
 @pytest.mark.quick
 def test_the_code_is_for_the_gpu_that_holds_the_arguments():
     mesh = jax.sharding.Mesh([offline_gpu(80)], "x")

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ..core.errors import MemoryLimitError
+from ..core.errors import MemoryLimitError, size_text
 from ..core.location import Location
-from ..lowering.target import Target
-from ..mosaic.hardware import Tpu
-from ..mosaic.passes.capacity import size_text
+from .hardware import Tpu
 
 _SIZE = r"\d+(?:\.\d+)?[BKMGT]?"
 # One for a kernel's allowance, and two for a whole memory.
@@ -30,12 +28,12 @@ def bytes_needed(error: MemoryLimitError) -> int:
 
 
 def out_of_memory(
-    complaint: str, target: Target, location: Location | None
+    complaint: str, target: Tpu, location: Location | None
 ) -> MemoryLimitError | None:
     """None if the complaint is of something else."""
     space = re.search(r"(?:memory space |space=)([sv]mem)\b", complaint)
     sizes = next(filter(None, (re.search(report, complaint) for report in _REPORTS)), None)
-    if not (isinstance(target, Tpu) and space and sizes):
+    if not (space and sizes):
         return None
     needed, limit = _bytes(sizes["needed"]), _bytes(sizes["limit"])
     memory, capacity = space[1].upper(), target.info.vmem_capacity_bytes

@@ -1,4 +1,4 @@
-"""The subprocess of `compilers.compile_module`, for libtpu: `python -m ... JOB ANSWER`.
+"""The subprocess in which libtpu compiles: `python -m ... JOB ANSWER`.
 
 It writes the compiler's complaint to ANSWER, or nothing if the module compiled.
 """
@@ -9,6 +9,7 @@ import math
 import pickle
 import resource
 import sys
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from .compilers import Job
+from ..lowering.vendor import LoweredModule
 
 _TOPOLOGIES = {
     "v4": "v4:2x2x1",
@@ -27,25 +28,18 @@ _TOPOLOGIES = {
 }
 
 
-def offline_devices(chip: str | None) -> list[Any]:
-    """The TPUs that JAX can compile for though they are not there, or with no `chip` the CPU."""
-    if chip is None:
-        return jax.devices("cpu")
-    return list(topologies.get_topology_desc(_TOPOLOGIES[chip], "tpu").devices)
-
-
-def compile_job(job: Job) -> None:
-    devices = offline_devices(job.chip)
-    fn: Any = job.module.call
+def compile_job(module: LoweredModule, chip: str, axes: Sequence[tuple[Hashable, int]]) -> None:
+    devices = list(topologies.get_topology_desc(_TOPOLOGIES[chip], "tpu").devices)
+    fn: Any = module.call
     sharding: Any = jax.sharding.SingleDeviceSharding(devices[0])
-    if job.chip and job.mesh:
+    if axes:
         # The kernel has its mesh's shape built in; the compiler needs only some other devices.
-        count = min(math.prod(size for _, size in job.mesh), len(devices))
+        count = min(math.prod(size for _, size in axes), len(devices))
         mesh = jax.sharding.Mesh(np.array(devices[:count]), ("devices",))
         sharding = jax.NamedSharding(mesh, jax.P())
         fn = jax.shard_map(fn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    with jax.enable_x64(job.module.needs_x64):
-        args = [x.update(sharding=sharding) for x in job.module.arguments]
+    with jax.enable_x64(module.needs_x64):
+        args = [x.update(sharding=sharding) for x in module.arguments]
         jax.jit(fn, out_shardings=sharding).lower(*args).compile()
 
 
@@ -53,7 +47,7 @@ def main(job: str, answer: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     complaint = ""
     try:
-        compile_job(pickle.loads(Path(job).read_bytes()))
+        compile_job(*pickle.loads(Path(job).read_bytes()))
     except Exception as error:
         complaint = str(error).strip() or type(error).__name__
     Path(answer).write_text(complaint, encoding="utf-8", errors="replace")

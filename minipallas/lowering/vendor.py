@@ -1,0 +1,87 @@
+"""What a backend tells the tools of its vendor's compiler and datasheet."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+from ..core.errors import CompilerError
+from ..core.launch import Launch
+from ..core.location import Location
+from ..core.subprocesses import Failures
+
+
+@dataclasses.dataclass(frozen=True)
+class PeakRates:
+    """The model of a chip with which `profile` estimates times.
+
+    Attributes:
+        matrix: FLOP/s, by the name of the operands' dtype. Any other goes as bfloat16.
+        vector: elementwise ops a second.
+        bandwidth: that of HBM, in bytes a second.
+        tile: the rows and columns to which a matrix unit pads a product. None is powers of 2.
+        exact_slowdown: how much longer a float32 product takes at the highest precision.
+        step_seconds, launch_seconds: the fixed cost of a step of the grid, and of a call.
+        programs: how many run at once.
+    """
+
+    matrix: Mapping[str, float]
+    vector: float
+    bandwidth: float
+    tile: tuple[int, int] | None = None
+    exact_slowdown: float = 1
+    step_seconds: float = 0
+    launch_seconds: float = 0
+    programs: int = 1
+
+
+class LoweredModule(Protocol):
+    """A StableHLO module that calls kernels. It can be pickled, and called inside `jit`."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def arguments(self) -> list[Any]: ...
+
+    @property
+    def needs_x64(self) -> bool: ...
+
+    def call(self, *arrays: Any) -> list[Any]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A module to compile, for the devices of `mesh`. Errors point at `location`."""
+
+    module: LoweredModule
+    mesh: Sequence[tuple[Hashable, int]]
+    timeout: float
+    location: Location | None
+
+
+class Toolchain(abc.ABC):
+    """The vendor's compiler for one target. It runs with no chip."""
+
+    @abc.abstractmethod
+    def is_installed(self) -> bool:
+        """Whether it can run on this machine."""
+
+    @abc.abstractmethod
+    def missing(self, failures: Failures) -> CompilerError:
+        """The error that says what to install."""
+
+    @abc.abstractmethod
+    def compile(self, job: Job, count: bool) -> int | None:
+        """Raises a `CompilerError` or a `MemoryLimitError` unless the module compiles.
+
+        With `count`, it returns the number of instructions in the compiled kernels.
+        """
+
+    def figures(
+        self, launch: Launch, job_of: Callable[[Launch], Job], least: int
+    ) -> dict[str, int]:
+        """What only the compiler knows of a kernel whose buffers take `least` bytes."""
+        return {"instructions": self.compile(job_of(launch), count=True) or 0}
