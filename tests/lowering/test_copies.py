@@ -50,10 +50,10 @@ def test_a_copy_ends_at_its_computed_sizes(path, add):
         rows, columns = pl.ds(1, sizes_ref[0]), pl.ds(0, sizes_ref[1])
         pltpu.sync_copy(x_ref.at[rows, columns], o_ref.at[rows, columns], add=add)
 
-    x = ramp(8, 16)
+    x = ramp(8, 600)
     with taking(path):
         call = jax.jit(pl.pallas_call(kernel, x))
-        for rows, columns in [(0, 4), (3, 5), (7, 16)]:
+        for rows, columns in [(0, 4), (3, 5), (2, 257), (7, 600)]:
             expected, part = np.ones_like(x), np.s_[1 : 1 + rows, :columns]
             expected[part] = x[part] + add
             np.testing.assert_array_equal(call(np.int32([rows, columns]), x), expected)

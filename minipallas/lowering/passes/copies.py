@@ -22,6 +22,8 @@ from ..ir.indexing import Access, Index, Range
 from ..ir.ops.memory import all_of
 
 _TILE_ELEMENTS = 1 << 15
+# A row of a computed length is copied in masked runs of this many elements.
+_RUN_ELEMENTS = 256
 _Size = int | Value
 
 
@@ -31,7 +33,7 @@ class Pieces(enum.Enum):
     Attributes:
         WHOLE: there is one piece, which is masked where a size is computed.
         TILES: each piece is small enough to be held in registers.
-        ROWS: a loop goes along each outer axis of a computed size, and ends at that size.
+        ROWS: a loop goes along each axis of a computed size, and ends at that size.
     """
 
     WHOLE = enum.auto()
@@ -55,7 +57,7 @@ def lower_copy(
     sizes = [a if a == b else _least(builder, a, b) for a, b in pairs]
     piece = _piece(pieces, shape, sizes)
     # A loop over single rows stops at the size itself, so its axis needs no mask.
-    is_exact = [pieces is Pieces.ROWS and part < most for part, most in zip(piece, shape)]
+    is_exact = [pieces is Pieces.ROWS and part == 1 < most for part, most in zip(piece, shape)]
     limits = [most if exact else size for exact, most, size in zip(is_exact, shape, sizes)]
 
     def move(starts: list[_Size]) -> None:
@@ -142,7 +144,7 @@ def _piece(pieces: Pieces, shape: Sequence[int], sizes: Sequence[_Size]) -> list
             piece[axis] = min(shape[axis], room)
             room //= next_power_of_2(piece[axis])
         elif pieces is Pieces.ROWS and isinstance(sizes[axis], Value):
-            piece[axis] = 1 if math.prod(shape[axis + 1 :]) > 1 else shape[axis]
+            piece[axis] = 1 if math.prod(shape[axis + 1 :]) > 1 else min(shape[axis], _RUN_ELEMENTS)
     return piece
 
 
