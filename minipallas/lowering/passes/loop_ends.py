@@ -28,7 +28,7 @@ def peel_branches(kernel: Kernel) -> Kernel:
     return _Peeler(kernel).run()
 
 
-def trim_idle_rounds(kernel: Kernel) -> Kernel:
+def trim_idle_iterations(kernel: Kernel) -> Kernel:
     """Narrows a loop to one range of iterations, if a condition makes all the others idle."""
     return _Trimmer(kernel).run()
 

@@ -64,7 +64,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     kernel = pipeline.stages.get("rewrite") or pipeline.stages["simplify"]  # Before any expansion.
     counts, rates = Counts(kernel, call.arrays), rates_of(target, kernel)
     meter = _Meter(kernel, counts, rates)
-    if target.name == "triton":
+    if not target.moves_blocks:
         final = Counts(lowered, call.arrays)
         moved, programs = _bytes_accessed(lowered, final), _programs(lowered, counts)
     else:
@@ -79,7 +79,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     memory, needed, limit = target.fast_memory(lowered) or (None, None, None)
     compiled = {}
     if timeout is not None and target.is_chip:
-        from .compiled import compiled_figures
+        from ..compilers import compiled_figures
 
         compiled = compiled_figures(call.launch, target, needed or 0, timeout)
     return Profile(
@@ -161,7 +161,7 @@ def _bytes_of_blocks(kernel: Kernel, counts: Counts) -> float:
             total += ways * counts.elements_moved(buffer) * _element_bytes(buffer.ref)
     for op in kernel.body.walk():
         if isinstance(op, DmaStartOp):
-            for end in (end for end in op.operands[:2] if end.space in _FAR_SPACES):
+            for end in (end for end in (op.source, op.destination) if end.space in _FAR_SPACES):
                 total += counts.runs(op, *_sizes(end)) * _element_bytes(end)
         elif isinstance(op, AccessOp) and op.operands[0].space in _FAR_SPACES:
             total += counts.runs(op) * _access_bytes(op)
