@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as upstream
-from jax.experimental.pallas import triton as upstream_triton
 
 import minipallas
 from minipallas.tools.targets import device_scope, platform_of
@@ -67,7 +66,9 @@ def test_long_kernel(benchmark, target, ops, side):
             x = jnp.maximum(jnp.exp(x) * x, x - step)
         o_ref[...] = x
 
-    pl, plt = (upstream, upstream_triton) if side == "upstream" else (minipallas, minipallas.triton)
+    pl, plt = minipallas, minipallas.triton
+    if side == "upstream":
+        pl, plt = upstream, pytest.importorskip("jax.experimental.pallas.triton")
     x = jax.ShapeDtypeStruct((8, 128), jnp.float32)
     params = plt.CompilerParams() if target == "triton" else None
     benchmark.group = f"lowering a long kernel for {target}"

@@ -65,7 +65,7 @@ PASSES = SHARED | passes_in(
     *modules_of("minipallas.mosaic.passes"),
     *modules_of("minipallas.triton.passes"),
     "minipallas.mosaic.passes.int64.splitting",
-    *(f"minipallas.cpu.{name}" for name in ("slices", "native.padding", "xla.views")),
+    *(f"minipallas.cpu.{name}" for name in ("slices", "native.padding")),
 )
 
 
