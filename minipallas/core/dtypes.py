@@ -13,7 +13,7 @@ def is_key(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
-# Those that the tools try, and that a lowered call's arrays may have.
+# The dtypes that the tools try, and that a lowered call's arrays may have.
 COMMON_DTYPES = tuple(
     map(
         jnp.dtype,

@@ -174,7 +174,8 @@ def cpu_path() -> CpuPath:
 def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
     """Sends every kernel that runs on the CPU in this block down one path, "native" or "xla".
 
-    What native code does not cover still goes through XLA. None lifts an enclosing choice.
+    What native code does not cover still goes through XLA, with a `RuntimeWarning` if "native"
+    was asked for. None lifts an enclosing choice.
 
     Args:
         path: "native", "xla" or None.

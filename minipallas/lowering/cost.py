@@ -92,7 +92,7 @@ def _of_equation(eqn: Any) -> Work:
         return Work(*map(max, zip(*inner)))
     if inner or not eqn.outvars:
         return _sum([(eqn.params["length"] if name == "scan" else 1, work) for work in inner])
-    # Outside a kernel upstream counts nothing else, not even reductions.
+    # Reductions outside a kernel are left out, as they are upstream.
     if name not in names_with(Trait.ELEMENTWISE, DotOp, ConvolutionOp):
         return Work()
     operands, results = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -133,7 +134,7 @@ class Legaliser(Rewriter):
                 if not target.matrix.supports(row, dtype):
                     obstacles.native_dtypes |= target.matrix.rows.get(row, set())
                     continue
-            reason = rule.guard(op, target) if rule.guard else None
+            reason = self._ask_guard(rule, op)
             if reason is None:
                 if isinstance(action, Reject):
                     raise self._rejection(op, action)
@@ -141,6 +142,22 @@ class Legaliser(Rewriter):
             if reason and not isinstance(action, Reject):
                 obstacles.reasons.append(reason)
         return None
+
+    def _ask_guard(self, rule: Rule, op: Op) -> str | None:
+        """Why the rule does not apply, or None. A user's guard is shown a read-only copy."""
+        if rule.guard is None:
+            return None
+        if rule not in self._overlay.rules:
+            return rule.guard(op, self._target)
+        shown = dataclasses.replace(op, params=types.MappingProxyType(dict(op.params)))
+        try:
+            return rule.guard(shown, self._target)
+        except MinipallasError:
+            raise
+        except Exception as failure:
+            problem = f"has a guard that {failure_summary(failure)}"
+            remedy = "A guard only reads the op, and returns None or a reason."
+            raise self._bad_result(op, rule, problem, remedy) from failure
 
     def _replace(self, op: Op, rule: Rule) -> _Frame:
         step = Step(rule, op, op.origin)
@@ -173,13 +190,13 @@ class Legaliser(Rewriter):
             raise self._bad_result(op, rule, f"returned {got} instead of {wanted}")
         return traced
 
-    def _bad_result(self, op: Op, rule: Rule, problem: str) -> MinipallasError:
+    def _bad_result(self, op: Op, rule: Rule, problem: str, remedy: str = "") -> MinipallasError:
         return errors.RuleResultError(
             rule=str(rule),
             op=op.describe(),
             target=self._target.label,
             problem=problem,
-            remedy="A rule takes the op's operands and returns its shapes and dtypes.",
+            remedy=remedy or "A rule takes the op's operands and returns its shapes and dtypes.",
             location=op.location,
         )
 

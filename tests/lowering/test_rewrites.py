@@ -268,6 +268,16 @@ def test_a_pass_cannot_change_an_op_in_place(statement):
         run(lowering.ir_pass(meddle), lambda x: jnp.cumsum(halved_twice(x) + Y[0], 1), X)
 
 
+def test_a_guard_cannot_change_an_op_in_place():
+    def meddle(op, target):
+        op.params["reverse"] = True
+
+    with pytest.raises(
+        pl.RuleResultError, match="a guard that raised.*does not support item assignment"
+    ):
+        run(lowering.expand("cumsum", lambda x: x, guard=meddle), lambda x: jnp.cumsum(x, 1), X)
+
+
 def test_a_pass_can_compare_ops_and_pass_on_their_parameters():
     def reverse_sums(graph):
         (op,) = (op for op in graph.ops if op.name == "cumsum")

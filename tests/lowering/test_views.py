@@ -16,7 +16,7 @@ ADDRESSES = np.arange(X.size).reshape(X.shape)
 
 
 def index(x, *parts):
-    return x[parts] if isinstance(x, np.ndarray) else x.at[parts]
+    return np.asarray(x[parts]) if isinstance(x, np.ndarray) else x.at[parts]
 
 
 CHAINS = {
@@ -25,6 +25,7 @@ CHAINS = {
     "columns": lambda x, rows: index(x, slice(2, 6), rows).reshape(2, 16),
     "a part": lambda x, rows: index(index(x, rows).reshape(16, 8), slice(0, 3)),
     "deep": lambda x, rows: index(index(x.reshape(40, 8), rows).T, slice(1, 5)).reshape(8, 4).T,
+    "of one element": lambda x, rows: index(index(x, 1, 2).reshape(1), rows * 0).reshape(2, 4),
     "twice": lambda x, rows: index(index(x, rows).reshape(16, 8), rows).T,
 }
 chains = pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
@@ -84,6 +85,16 @@ def test_an_atomic_through_a_gather_and_a_bitcast():
     assert_array_equal(adding(jnp.int32)[:, 0], np.bincount(ROWS, minlength=20))
     with pytest.raises(pl.UnsupportedKernelError, match="another width"):
         adding(jnp.int16)
+
+
+def test_a_sum_through_a_narrower_bitcast_and_then_a_gather():
+    def kernel(rows_ref, o_ref):
+        o_ref[...] = jnp.zeros_like(o_ref)
+        view = o_ref.bitcast(jnp.int16).at[2 * rows_ref[...]].reshape(16, 8)
+        jax.ref.addupdate(view, ..., jnp.ones(view.shape, jnp.int16))
+
+    got = pl.pallas_call(kernel, ADDRESSES.astype(np.int32))(ROWS)
+    assert_array_equal(got[:, 0], np.bincount(ROWS, minlength=20))
 
 
 @pytest.mark.parametrize(

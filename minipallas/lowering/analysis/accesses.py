@@ -14,11 +14,6 @@ def selections(access: Access) -> list[Access]:
     return [access, *(view.access for view in access.ref.views if isinstance(view, RefIndexOp))]
 
 
-def has_gathered_view(access: Access) -> bool:
-    """Whether it goes through a view that was made with an array of indices."""
-    return any(each.index.has_arrays for each in selections(access)[1:])
-
-
 def axes_that_may_leave(access: Access) -> list[int]:
     """The dimensions in which its own index is not proved to stay inside its ref."""
     dims = enumerate(zip(access.index.dims, access.ref.shape))

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import UnsupportedKernelError
-from ..analysis.accesses import axes_that_may_leave, has_gathered_view
+from ..analysis.accesses import axes_that_may_leave
 from ..importer import Importer
 from ..importer.indexers import positions
 from ..ir import (
@@ -61,8 +61,18 @@ def _resolved(kernel: Kernel, is_chosen: Callable[[AccessOp], bool]) -> Kernel:
 
 
 def _is_gathered(op: AccessOp) -> bool:
-    is_resolvable = op.writes or not any(map(_changes_width, op.ref.views))
-    return bool(is_resolvable) and has_gathered_view(op.access) and 0 not in op.static_index.shape
+    """A load through a change of width is left as it is: repeats do no harm to a load."""
+    views = _as_far_as_the_last_gather(op.ref)
+    is_chosen = bool(op.writes) or not any(map(_changes_width, views))
+    return is_chosen and bool(views) and 0 not in op.static_index.shape
+
+
+def _as_far_as_the_last_gather(ref: Value) -> list[ViewOp]:
+    """The views of a ref, from the ref itself to the last one that has an array of indices."""
+    views = ref.views
+    while views and not (isinstance(views[-1], RefIndexOp) and views[-1].static_index.has_arrays):
+        views.pop()
+    return views
 
 
 def _is_costly(op: AccessOp) -> bool:
@@ -80,7 +90,7 @@ def inside_views(builder: Importer, access: Access) -> Value | None:
     """Which elements of `access` exist behind its views. None if that is proved of them all."""
     where, mask = _positions(builder, access), None
     for view in itertools.takewhile(lambda x: not _changes_width(x), access.ref.views):
-        where = _in_parent(builder, view, where)
+        where = _in_parent(builder, view, where, access.index.shape)
         for axis in axes_that_may_leave(view.access) if isinstance(view, RefIndexOp) else ():
             mask = mask or builder.full(access.index.shape, True, bool)
             mask = builder.apply(_inside, mask, where[axis], shape=(view.parent.shape[axis],))
@@ -92,15 +102,22 @@ def _positions(builder: Importer, access: Access) -> list[Value]:
     return builder.call(_selected, *dynamic, index=index)
 
 
-def _in_parent(builder: Importer, view: ViewOp, where: list[Value]) -> list[Value]:
-    """Maps positions in a view to positions in its parent. The view must keep the width."""
+def _in_parent(
+    builder: Importer, view: ViewOp, where: list[Value], shape: tuple[int, ...]
+) -> list[Value]:
+    """Maps positions in a view, which must keep the width, to positions in its parent.
+
+    Positions are an array for each dimension of the ref, each with the `shape` of the access.
+    """
+    if isinstance(view, RefReshapeOp) and not where:
+        return [builder.full(shape, 0, np.int32)] * view.parent.ndim
     if isinstance(view, RefReshapeOp):
         return builder.call(_reshaped, *where, view=view.result.shape, parent=view.parent.shape)
     if isinstance(view, RefTransposeOp):
         return [where[axis] for axis in np.argsort(view.permutation)]
     if isinstance(view, RefIndexOp):
         index, dynamic = view.access.index.flatten()
-        return builder.call(_sliced, *dynamic, *where, index=index)
+        return builder.call(_sliced, *dynamic, *where, index=index, shape=shape)
     return where
 
 
@@ -123,7 +140,8 @@ def _reshaped(*where: Any, view: tuple[int, ...], parent: tuple[int, ...]) -> li
     return [flat // stride % size for stride, size in zip(strides, parent)]
 
 
-def _sliced(*operands: Any, index: Index) -> list[Any]:
+def _sliced(*operands: Any, index: Index, shape: tuple[int, ...]) -> list[Any]:
+    """`operands` are those of `index`, and then the positions in what it selects."""
     remaining = iter(operands)
     index = index.fill(remaining)
     where = list(remaining)
@@ -134,7 +152,7 @@ def _sliced(*operands: Any, index: Index) -> list[Any]:
             return dim.start + where[index.result_axis(number)] * dim.stride
         if isinstance(dim, Gather):
             return dim.indices.at[in_arrays].get(mode="clip")
-        return jnp.broadcast_to(jnp.asarray(dim.index, np.int32), where[0].shape if where else ())
+        return jnp.broadcast_to(jnp.asarray(dim.index, np.int32), shape)
 
     return list(itertools.starmap(position, enumerate(index.dims)))
 
@@ -156,6 +174,7 @@ def _with_part(words: Any, value: Any, *, part: int) -> Any:
 
 
 def _at(ref: Value, where: Sequence[Value], **rest: Any) -> Access:
+    """The access to these positions. The ref must have at least one dimension."""
     shape = where[0].shape
     return Access(ref, Index(tuple(map(Gather if shape else Point, where)), shape), **rest)
 
@@ -171,15 +190,16 @@ class _Resolver(Rewriter):
         access = Access.unpack(operands, op.params)
         where = _positions(self, access)
         mask = access.mask or self.full(access.index.shape, True, bool)
-        if isinstance(op, StoreOp):
+        views = _as_far_as_the_last_gather(access.ref)
+        if isinstance(op, StoreOp) and (not views or any(map(_changes_width, views))):
             self._store(access.ref, where, access.values[0], mask)
             return ()
-        for view in access.ref.views:
+        for view in views:
             if _changes_width(view):
                 raise self._refusal(op)
             mask = self.apply(_inside, mask, *where, shape=view.result.shape)
-            where = _in_parent(self, view, where)
-        ref = access.ref.root
+            where = _in_parent(self, view, where, mask.shape)
+        ref = views[-1].parent
         if ref.dtype != access.ref.dtype:
             (ref,) = self.add(
                 "ref_bitcast", [ref], [RefType(ref.shape, access.ref.dtype, ref.space)]
@@ -192,9 +212,9 @@ class _Resolver(Rewriter):
         return UnsupportedKernelError(
             target="The CPU",
             kernel=self.kernel.name,
-            reason=f"{op.describe()} goes through both an array of indices and a bitcast to "
+            reason=f"{op.describe()} goes through an array of indices and then a bitcast to "
             "another width",
-            remedy="Bitcast the ref first, and give the indices to the access itself.",
+            remedy="Bitcast the ref first, and then index it.",
             location=op.location,
         )
 
@@ -203,7 +223,7 @@ class _Resolver(Rewriter):
             ref, parent = view.result, view.parent
             mask = self.apply(_inside, mask, *where, shape=ref.shape)
             if not isinstance(view, RefBitcastOp):
-                where = _in_parent(self, view, where)
+                where = _in_parent(self, view, where, mask.shape)
             elif ref.size > parent.size:
                 self._store_parts(parent, ref.size // parent.size, where, value, mask)
                 return

@@ -21,7 +21,7 @@ from .patterns import Pattern
 # Rewrites may make a kernel this many times as long, and this many ops longer.
 _MOST_GROWTH, _SPARE_OPS = 16, 2000
 _HOW_TO_CHANGE_OPS = (
-    "Ops, their parameters and their values are read-only. "
+    "If the pass wrote to an op: ops, their parameters and their values are read-only. "
     "To change an op, call graph.replace(op, fn, *values)."
 )
 
