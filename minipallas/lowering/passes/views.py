@@ -210,7 +210,7 @@ class _Resolver(Rewriter):
 
     def _refusal(self, op: Op) -> UnsupportedKernelError:
         return UnsupportedKernelError(
-            target="The CPU",
+            target="minipallas",
             kernel=self.kernel.name,
             reason=f"{op.describe()} goes through an array of indices and then a bitcast to "
             "another width",
