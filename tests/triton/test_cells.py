@@ -8,6 +8,7 @@ import pytest
 from minipallas.core import errors
 from minipallas.lowering.table import Native
 from minipallas.triton import capabilities, module
+from minipallas.triton.compilers.package import installed_version
 from minipallas.triton.target import TARGETS
 from tests.helpers import sampled
 from tests.triton import cells
@@ -53,7 +54,12 @@ def test_values_with_another_matrix(chip, family, dtype):
 )
 def test_compiles(chip, family, dtype):
     """Where the code is PTX, it is also run."""
-    compile_for(chip, on_values(kernel_or_skip(family, dtype)), *cells.operands(dtype, "odd"))
+    try:
+        compile_for(chip, on_values(kernel_or_skip(family, dtype)), *cells.operands(dtype, "odd"))
+    except errors.CompilerError as error:
+        if chip == "rocm" and "isWarpLocal" in str(error) and installed_version()[:4] == "3.8.":
+            pytest.xfail("triton 3.8 fails an assertion on some gathers for ROCm")
+        raise
     if chip != "rocm":
         with targeting(chip):
             check("compiled", family, dtype, "odd")

@@ -15,12 +15,17 @@ from jax import lax
 import minipallas as pl
 from minipallas import triton as plt
 from minipallas.triton import module, signature
+from minipallas.triton.compilers.package import installed_version
 from minipallas.triton.passes import barriers
 from minipallas.triton.rules import control
 from tests.helpers import like
 from tests.triton.harness import payload_for, targeting, triton_ir, uses_xla
 
 S = jax.ShapeDtypeStruct
+prefetches = pytest.mark.skipif(
+    not uses_xla() and str(installed_version()).startswith("3.6."),
+    reason="with triton 3.6 these loops have no race, even without the fix",
+)
 marks_pointers_noalias = pytest.mark.skipif(
     jax.__version_info__ < (0, 12) or not uses_xla(), reason="only a newer XLA acts on noalias"
 )
@@ -215,12 +220,14 @@ class TestWithoutTheFix:
         yield
         jax.clear_caches()
 
+    @prefetches
     def test_a_prefetch_overtakes_a_barrier(self, monkeypatch):
         monkeypatch.setattr(control, "keep_in_order", lambda loop: None)
         with pytest.raises(pl.RaceError, match="s_ref.*cp.async") as caught:
             check(powers_in_a_for_loop, as_ptx)
         assert caught.value.location.file == __file__
 
+    @prefetches
     def test_a_large_dot_races(self, monkeypatch):
         monkeypatch.setattr(control, "keep_in_order", lambda loop: None)
         monkeypatch.setattr(barriers._Plan, "_any_clash", lambda *_: False)
