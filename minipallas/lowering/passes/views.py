@@ -18,7 +18,7 @@ from jax import lax
 from ...core.errors import UnsupportedKernelError
 from ..analysis.accesses import axes_that_may_leave
 from ..importer import Importer
-from ..importer.indexers import positions
+from ..importer.indexers import as_arrays
 from ..ir import (
     AccessOp,
     Kernel,
@@ -40,7 +40,7 @@ _SCATTER_COST = 32
 
 
 def resolve_gathered_views(kernel: Kernel) -> Kernel:
-    """Afterwards no access goes through a view that was made with an array of indices.
+    """Resolves the accesses through each view that was made with an array of indices.
 
     Such a view may show one element twice, so it cannot be treated as memory of its own.
     """
@@ -48,7 +48,7 @@ def resolve_gathered_views(kernel: Kernel) -> Kernel:
 
 
 def resolve_views(kernel: Kernel) -> Kernel:
-    """Also resolves each small store through a view of a large ref.
+    """Resolves gathered views, and each small store through a view of a large ref.
 
     Otherwise XLA would reshape or repack the whole ref, and copy it, for every store.
     """
@@ -98,8 +98,7 @@ def inside_views(builder: Importer, access: Access) -> Value | None:
 
 
 def _positions(builder: Importer, access: Access) -> list[Value]:
-    index, dynamic = access.index.flatten()
-    return builder.call(_selected, *dynamic, index=index)
+    return [dim.start for dim in as_arrays(builder, access.index).dims]
 
 
 def _in_parent(
@@ -122,10 +121,6 @@ def _in_parent(
 
 
 # Functions of JAX arrays, which the pass traces.
-
-
-def _selected(*operands: Any, index: Index) -> list[Any]:
-    return positions(index.fill(iter(operands)))
 
 
 def _inside(mask: Any, *where: Any, shape: tuple[int, ...]) -> Any:

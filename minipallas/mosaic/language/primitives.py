@@ -17,6 +17,7 @@ from ...core import compat
 from ...core.dtypes import is_float
 from ...core.effects import kernel_primitive
 from ...core.errors import ArgumentError
+from ...core.helpers import is_power_of_two
 from ...core.memory import as_dtype, space_name
 from ...core.refs import as_view
 from ...lowering.expansions.movement import positions, rotate, take_along, value_primitive
@@ -93,7 +94,7 @@ def roll(
     size = max(x.shape[axis], 1)
     if not isinstance(shift, compat.Tracer):
         shift = operator.index(shift) % size  # type: ignore[arg-type]
-    elif size & (size - 1):
+    elif not is_power_of_two(size):
         shift = (shift if shift.dtype.itemsize >= 4 else shift.astype(np.int32)) % size
         shift = shift.astype(np.int32)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...core import errors
 from ...core.errors import MinipallasError
+from ...core.helpers import is_power_of_two
 from ...core.memory import UNWINDOWED_SPACES
 from ...core.specs import BoundedSlice, Element, RevisitMode
 from ...lowering.analysis.integers import known_multiple
@@ -126,7 +127,7 @@ def _legal_sizes(layout: Layout) -> tuple[list[int], str]:
             "or equal to the array's"
         )
     [size], least, chunk = sizes, LANES * 32 // bits(layout.array.dtype), SUBLANES * LANES
-    if size != array[0] and size % chunk and not (size >= least and size & size - 1 == 0):
+    if size != array[0] and size % chunk and not (size >= least and is_power_of_two(size)):
         power = max(least, 2 ** round(math.log2(size)))
         sizes = [min(power, array[0]) if power < chunk else _nearest(size, chunk, array[0])]
     return sizes, (
