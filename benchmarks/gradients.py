@@ -16,9 +16,9 @@ import numpy as np
 
 import minipallas as pl
 from benchmarks.timing import milliseconds, text
-from minipallas.tools import compilers
-from minipallas.tools.check import launches_of
-from minipallas.tools.modules import Module
+from minipallas.tools.check import compilers
+from minipallas.tools.check.modules import Module
+from minipallas.tools.check.verdicts import launches_of
 
 BLOCK, HEADS, WIDTH = 128, 4, 128
 

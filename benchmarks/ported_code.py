@@ -10,9 +10,9 @@ import jax
 import minipallas as pl
 from benchmarks.gpu_kernels import PORTED, WORKLOADS
 from minipallas import triton as plt
-from minipallas.tools.check import launches_of
-from minipallas.tools.compilers import compile_module
-from minipallas.tools.modules import Module
+from minipallas.tools.check.compilers import compile_module
+from minipallas.tools.check.modules import Module
+from minipallas.tools.check.verdicts import launches_of
 
 SIZE = 4096
 

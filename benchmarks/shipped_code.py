@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import minipallas as pl
 from minipallas.core.subprocesses import DEFAULT_TIMEOUT
 from minipallas.lowering.vendor import Job
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.modules import Module
+from minipallas.tools.check.verdicts import launches_of
 from minipallas.tools.install import installed
-from minipallas.tools.modules import Module
-from minipallas.tools.upstream_ir import text_of
+from minipallas.tools.workbench.upstream_ir import text_of
 from minipallas.triton.compilers.package import installed_version
 from tests.triton.harness import lower_for
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from benchmarks.gpu_kernels import DERIVED, PORTED, WORKLOADS, assert_close, operands
-from minipallas.tools.targets import attached_target
+from minipallas.tools.check.targets import attached_target
 from minipallas.triton.compilers import ENVIRONMENT_VARIABLE
 from tests.helpers import require_compilers
 from tests.triton.harness import require_gpu

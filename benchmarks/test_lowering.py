@@ -8,7 +8,7 @@ import pytest
 from jax.experimental import pallas as upstream
 
 import minipallas
-from minipallas.tools.targets import device_scope, platform_of
+from minipallas.tools.check.targets import device_scope, platform_of
 from tests.mosaic import test_shipped_kernels as tpu_kernels
 from tests.triton import test_production_kernels as gpu_kernels
 

@@ -9,7 +9,7 @@ from docs.generate import DOCS, table
 from minipallas import lowering
 from minipallas.lowering.ir import Trait, names_with
 from minipallas.lowering.table import TABLE
-from minipallas.tools.accuracy import Tolerance
+from minipallas.tools.workbench.accuracy import Tolerance
 from minipallas.tools.workbench.verify import sweep
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)

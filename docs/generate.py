@@ -10,8 +10,9 @@ from pathlib import Path
 
 import minipallas as pl
 from minipallas import lowering, tpu, triton
-from minipallas.core import deprecation, errors
-from minipallas.tools import check
+from minipallas.core import errors
+from minipallas.core.language import deprecation
+from minipallas.tools.check import verdicts as check
 from minipallas.tools.workbench import matrix
 
 DOCS = Path(__file__).parent

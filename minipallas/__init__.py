@@ -16,20 +16,17 @@ with _importing_from_jax():
 
     _copies.restore_an_earlier_import()
     from . import _platforms, lowering  # noqa: F401
-    from .core import autodiff as _autodiff  # noqa: F401
-    from .core import batching as _batching  # noqa: F401
+    from .core.calls import autodiff as _autodiff  # noqa: F401
+    from .core.calls import batching as _batching  # noqa: F401
 
-from .core import access as _access
-from .core import deprecation as _deprecation
-from .core import helpers as _helpers
-from .core import memory as _memory
-from .core import meshes as _meshes
-from .core.call import pallas_call
+from .core.calls import meshes as _meshes
+from .core.calls.call import pallas_call
+from .core.calls.launch import call_p as _call_p
+from .core.calls.meshes import kernel, lower_as_mlir
 from .core.compat import Slice, broadcast_to, dslice, run_state
 from .core.compat import debug_checks as enable_debug_checks
 from .core.compat import dslice as ds
 from .core.compat import poison_buffers as enable_poison_buffers
-from .core.control import loop, run_scoped, when, with_scoped
 from .core.errors import (
     ArgumentError,
     BlockSpecError,
@@ -61,8 +58,13 @@ from .core.errors import (
     UnsupportedKernelError,
     UnsupportedOpError,
 )
-from .core.grid import num_programs, program_id
-from .core.helpers import (
+from .core.language import access as _access
+from .core.language import deprecation as _deprecation
+from .core.language import helpers as _helpers
+from .core.language import memory as _memory
+from .core.language.control import loop, run_scoped, when, with_scoped
+from .core.language.grid import num_programs, program_id
+from .core.language.helpers import (
     align_to,
     cdiv,
     empty,
@@ -71,14 +73,11 @@ from .core.helpers import (
     next_power_of_2,
     strides_from_shape,
 )
-from .core.hints import debug_check, debug_print, delay, multiple_of
-from .core.launch import call_p as _call_p
-from .core.memory import MemoryRef, MemorySpace, RefUnion, semaphore
-from .core.meshes import kernel, lower_as_mlir
-from .core.refs import pad_ref
-from .core.selection import select_ref
-from .core.settings import force_cpu_path, force_interpret
-from .core.specs import (
+from .core.language.hints import debug_check, debug_print, delay, multiple_of
+from .core.language.memory import MemoryRef, MemorySpace, RefUnion, semaphore
+from .core.language.refs import pad_ref
+from .core.language.selection import select_ref
+from .core.language.specs import (
     BlockDim,
     Blocked,
     BlockSpec,
@@ -93,16 +92,17 @@ from .core.specs import (
     no_block_spec,
     squeezed,
 )
-from .core.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
+from .core.language.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
+from .core.settings import force_cpu_path, force_interpret
 from .lowering.cost import estimate_cost
-from .tools.check import check
-from .tools.disguise import as_chip
+from .tools.check.targets import get_target
+from .tools.check.verdicts import check
 from .tools.install import install, uninstall
 from .tools.install import kept_submodule as _kept_submodule
-from .tools.targets import get_target
+from .tools.running.disguise import as_chip
 
 if _TYPE_CHECKING:
-    from .core.memory import HOST
+    from .core.language.memory import HOST
     from .tools.tuning.autotune import autotune
     from .tools.tuning.profile import profile
 

@@ -11,9 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from .core import compat
+from .core.calls.launch import OBSERVERS, Launch, call_p
 from .core.errors import MinipallasError
-from .core.grid import named_axes
-from .core.launch import OBSERVERS, Launch, call_p
+from .core.language.grid import named_axes
 from .core.settings import lowering_on
 from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
 from .cpu.native import handler

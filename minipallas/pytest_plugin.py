@@ -9,15 +9,15 @@ from typing import Any
 
 import pytest
 
+from .core.calls.launch import OBSERVERS, Launch, Observer
 from .core.errors import ArgumentError, MinipallasError
-from .core.launch import OBSERVERS, Launch, Observer
 from .core.settings import ENVIRONMENT_VARIABLE, mode_words
 from .core.subprocesses import stay_offline
 from .lowering.target import Target
-from .tools.check import Report, check_launch, distinct
-from .tools.disguise import process_as_chip
+from .tools.check.targets import chosen_targets
+from .tools.check.verdicts import Report, check_launch, distinct
 from .tools.install import install
-from .tools.targets import chosen_targets
+from .tools.running.disguise import process_as_chip
 from .tools.text import plural
 
 # Before any conftest.py can import upstream Pallas.

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from .core import access, deprecation, memory, sync
-from .core.deprecation import Unimplemented
 from .core.errors import MinipallasError as LoweringException
-from .core.memory import SemaphoreType, dma_semaphore
-from .core.memory import TpuMemorySpace as MemorySpace
-from .core.random import prng_random_bits, prng_seed
-from .core.settings import (
-    InterpretParams,
-    force_tpu_interpret_mode,
-    reset_tpu_interpret_mode_state,
-    set_tpu_interpret_mode,
-)
-from .core.specs import PrefetchScalarGridSpec
-from .core.sync import (
+from .core.language import access, deprecation, memory, sync
+from .core.language.deprecation import Unimplemented
+from .core.language.memory import SemaphoreType, dma_semaphore
+from .core.language.memory import TpuMemorySpace as MemorySpace
+from .core.language.random import prng_random_bits, prng_seed
+from .core.language.specs import PrefetchScalarGridSpec
+from .core.language.sync import (
     async_copy,
     async_remote_copy,
     get_barrier_semaphore,
     make_async_copy,
     make_async_remote_copy,
     sync_copy,
+)
+from .core.settings import (
+    InterpretParams,
+    force_tpu_interpret_mode,
+    reset_tpu_interpret_mode_state,
+    set_tpu_interpret_mode,
 )
 from .mosaic.chips import (
     ChipVersion,

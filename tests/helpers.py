@@ -14,8 +14,8 @@ import pytest
 
 import minipallas as pl
 from minipallas.lowering.pipeline import Pipeline
-from minipallas.tools import compilers
-from minipallas.tools.check import launches_of
+from minipallas.tools.check import compilers
+from minipallas.tools.check.verdicts import launches_of
 
 ROOT = Path(__file__).parent.parent
 every_mode = pytest.mark.parametrize("mode", [True, "checked", "mosaic", "triton"])

@@ -11,7 +11,7 @@ import pytest
 
 from minipallas.lowering.ir import DEFINITIONS
 from minipallas.lowering.table import TABLE, Native
-from minipallas.tools.targets import named_targets
+from minipallas.tools.check.targets import named_targets
 from tests.helpers import ROOT, python, run_source
 
 PACKAGE = ROOT / "minipallas"
@@ -57,7 +57,7 @@ def test_the_tools_import_a_backend_only_to_work_with_upstreams_kernels():
     backends = ("<own>.cpu.", "<own>.mosaic.", "<own>.triton.")
     files = (file for file, name in imports() if name.startswith(backends))
     assert {str(file) for file in files if file.parts[0] == "tools"} == {
-        "tools/modules.py",
+        "tools/check/modules.py",
         "tools/staging/library.py",
     }
 
@@ -77,7 +77,7 @@ def module_name(file):
 
 def test_imports_form_no_circle():
     graph = import_graph()
-    assert "<own>.core.compat" in graph["<own>.core.call"]
+    assert "<own>.core.compat" in graph["<own>.core.calls.call"]
     assert "<own>.mosaic.target" in graph["<own>.mosaic.backend"]  # That is inside a function.
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ..core.errors import MinipallasError
-from ..core.helpers import cdiv
+from ..core.language.helpers import cdiv
 from ..lowering.importer.indexers import positions
 from ..lowering.importer.kernel import whole_buffer
 from ..lowering.ir import ArrayType, Buffer, Kernel, RefBitcastOp, RefType, Region, Type, Value

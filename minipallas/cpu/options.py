@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.helpers import align_to
+from ..core.language.helpers import align_to
 from ..core.settings import InterpretParams, Mode
 from ..lowering import undefined
 from ..lowering.ir import Value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from ..core import compat
-from ..core.launch import Launch
+from ..core.calls.launch import Launch
 from ..lowering.ir import ConvolutionOp, DmaStartOp, Kernel, Trait
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.table import Reject

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.launch import Launch
+from ..core.calls.launch import Launch
 from ..lowering.backends import target_for
 from ..lowering.ir import Kernel
 from ..lowering.matrix import CapabilityMatrix

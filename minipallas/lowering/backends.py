@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core.launch import Launch
+from ..core.calls.launch import Launch
 from ..core.settings import SIMULATORS, rule_overlay
 from .target import Target
 

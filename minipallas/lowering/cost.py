@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 
 from ..core import compat
-from ..core.autodiff import Tangent
-from ..core.grid import named_axes
-from ..core.launch import Launch
-from ..core.specs import CostEstimate
+from ..core.calls.autodiff import Tangent
+from ..core.calls.launch import Launch
+from ..core.language.grid import named_axes
+from ..core.language.specs import CostEstimate
 from .analysis.counts import Counts
 from .failures import reporting_failures
 from .importer import import_kernel

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from ..core.calls.launch import Launch
 from ..core.errors import InternalError, MinipallasError
-from ..core.launch import Launch
 from ..core.location import Location
 
 _CULPRIT = "_minipallas_culprit"

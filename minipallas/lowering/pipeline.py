@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..core import compat
+from ..core.calls.launch import Launch, Operand
 from ..core.errors import (
     MinipallasError,
     RuleDepthError,
@@ -16,8 +17,7 @@ from ..core.errors import (
     UnsupportedKernelError,
     UnsupportedOpError,
 )
-from ..core.grid import named_axes
-from ..core.launch import Launch, Operand
+from ..core.language.grid import named_axes
 from ..core.settings import InterpretParams, reserve_stack
 from .failures import reporting_failures
 from .importer import import_kernel

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Protocol
 import jax
 import numpy as np
 
+from ..core.calls.launch import Launch
 from ..core.errors import ArgumentError, MinipallasError
-from ..core.launch import Launch
 from .ir import Kernel
 from .matrix import CapabilityMatrix
 from .stages import Legalise, Stage

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
+from ..core.calls.launch import Launch
 from ..core.errors import CompilerError
-from ..core.launch import Launch
 from ..core.location import Location
 from ..core.subprocesses import Failures
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.calls.launch import Launch
 from ..core.errors import OutOfScopeError
-from ..core.launch import Launch
 from ..core.settings import SIMULATORS
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import compat, errors, settings
-from ..core.hostcall import host_call, mesh_host_call, mlir_call
+from ..core.language.hostcall import host_call, mesh_host_call, mlir_call
 from ..lowering.ir import Kernel
 from . import payload as payloads
 from .bindings import ir, new_context

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from ..core.specs import BlockDim, Element, Squeezed, squeezed
+from ..core.language.specs import BlockDim, Element, Squeezed, squeezed
 from ..lowering.analysis.index_maps import last_block_index
 from ..lowering.analysis.integers import bounds_of, known_multiple
 from ..lowering.ir import Buffer, RefType

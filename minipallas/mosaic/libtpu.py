@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ..core.calls.launch import Launch
 from ..core.errors import CompilerError, MemoryLimitError
-from ..core.launch import Launch
 from ..core.subprocesses import Failures, has_compiler, run_python
 from ..lowering.vendor import Job, Toolchain
 from .hardware import Tpu

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.specs import Element
+from ..core.language.specs import Element
 from ..lowering.ir import Kernel, RefType
 from .bindings import arith, func, ir
 from .call_params import buffer_count, dimension_semantics

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.launch import Launch
+from ..core.calls.launch import Launch
 from ..lowering.ir import Kernel
 from ..lowering.passes.dtype_checks import untouched_dtypes
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage

@@ -14,15 +14,15 @@ import jax
 import numpy as np
 from jax import lax
 
-from ..core import access as masked
 from ..core import compat
-from ..core.control import run_scoped
-from ..core.effects import KERNEL_PRIMITIVES
-from ..core.grid import num_programs, program_id, tracing_grid
-from ..core.launch import Launch, Operand
-from ..core.memory import MemoryRef, TpuMemorySpace
-from ..core.refs import View, array_position, as_view, pad_ref
-from ..core.sync import sync_copy
+from ..core.calls.launch import Launch, Operand
+from ..core.language import access as masked
+from ..core.language.control import run_scoped
+from ..core.language.effects import KERNEL_PRIMITIVES
+from ..core.language.grid import num_programs, program_id, tracing_grid
+from ..core.language.memory import MemoryRef, TpuMemorySpace
+from ..core.language.refs import View, array_position, as_view, pad_ref
+from ..core.language.sync import sync_copy
 from ..lowering.importer.indexers import positions
 from ..lowering.importer.walker import aval_of, trace
 from ..lowering.ir import (

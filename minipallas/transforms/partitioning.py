@@ -13,8 +13,8 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 from ..core import compat
+from ..core.calls.launch import Launch, abstract_eval, call_p
 from ..core.errors import UnsupportedKernelError
-from ..core.launch import Launch, abstract_eval, call_p
 from ..lowering.target import Target
 from . import propagation
 from .shares import Shares, Spec, partition_spec

@@ -20,7 +20,7 @@ from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy, stablehlo
 
 from ..core import compat
-from ..core.launch import Launch
+from ..core.calls.launch import Launch
 from .shares import Spec
 from .tilings import tilings_of
 

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from ..core import compat
-from ..core.launch import Captured, Gather, Launch, Operand, ShardDim
-from ..core.specs import Blocked
+from ..core.calls.launch import Captured, Gather, Launch, Operand, ShardDim
+from ..core.language.specs import Blocked
 from .tilings import Dimension, tilings_of
 
 # For each dimension of an array, the axes of the mesh that it is sharded over, major first.

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core import compat
+from ..core.calls.launch import Launch
 from ..core.errors import MinipallasError
-from ..core.grid import named_axes
-from ..core.launch import Launch
-from ..core.specs import Element
+from ..core.language.grid import named_axes
+from ..core.language.specs import Element
 from ..lowering.analysis.dependence import Dependences, Verdict
 from ..lowering.analysis.index_maps import axes_used
 from ..lowering.analysis.linear import Axis, Linear, evaluate

@@ -2,7 +2,7 @@
 
 from typing import Any as _Any
 
-from ..core.access import (
+from ..core.language.access import (
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -12,8 +12,8 @@ from ..core.access import (
     atomic_xchg,
     atomic_xor,
 )
-from ..core.deprecation import module_getattr as _module_getattr
-from ..core.helpers import dot
+from ..core.language.deprecation import module_getattr as _module_getattr
+from ..core.language.helpers import dot
 from .language.gpus import (
     GpuInfo,
     GpuVersion,

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.helpers import strides_from_shape
-from ..core.specs import BlockDim, Blocked, Element, Squeezed
+from ..core.language.helpers import strides_from_shape
+from ..core.language.specs import BlockDim, Blocked, Element, Squeezed
 from ..lowering.analysis.integers import bounds_of
 from ..lowering.ir.indexing import Gather, Index, Point
 from . import builder as b

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.launch import Launch
+from ..core.calls.launch import Launch
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
 

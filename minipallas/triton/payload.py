@@ -7,7 +7,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import compat, hostcall
+from ..core import compat
+from ..core.language import hostcall
 from ..lowering.ir import ArrayType
 from .bindings import ir
 

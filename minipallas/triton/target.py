@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from ..core import hostcall, settings
+from ..core import settings
+from ..core.calls.launch import Launch
 from ..core.errors import MemoryLimitError, MinipallasError
-from ..core.launch import Launch
+from ..core.language import hostcall
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
 from ..lowering.passes.dtype_checks import untouched_dtypes

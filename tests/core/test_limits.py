@@ -7,7 +7,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from minipallas.core.limits import BYTES_LIMIT, RANK_LIMIT
+from minipallas.core.calls.limits import BYTES_LIMIT, RANK_LIMIT
 from tests.helpers import copy_kernel, every_mode, f32, ramp
 
 X = ramp(8, 128)

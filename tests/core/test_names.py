@@ -8,7 +8,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu, triton
-from minipallas.core.deprecation import NEW_SPELLINGS, Unimplemented
+from minipallas.core.language.deprecation import NEW_SPELLINGS, Unimplemented
 from tests.helpers import run_source
 
 pytestmark = pytest.mark.quick

@@ -17,9 +17,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from minipallas.core import reuse
-from minipallas.core.fingerprint import CONSTANT_BYTES_LIMIT, fingerprint
-from minipallas.core.launch import OBSERVERS, Observer
+from minipallas.core.caching import reuse
+from minipallas.core.caching.fingerprint import CONSTANT_BYTES_LIMIT, fingerprint
+from minipallas.core.calls.launch import OBSERVERS, Observer
 from tests.helpers import copy_kernel, elementwise, every_mode, f32, ramp, sampled
 
 X = ramp(8, 128)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from docs import accuracy
-from minipallas.tools.accuracy import true_ulps
+from minipallas.tools.workbench.accuracy import true_ulps
 from tests.helpers import ROOT, sampled
 
 ROWS = re.findall(

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import minipallas as pl
-from minipallas.tools.probes import as_kernel
+from minipallas.tools.workbench.probes import as_kernel
 
 
 @pytest.mark.parametrize("mode", ["mosaic", "triton"])

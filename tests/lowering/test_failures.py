@@ -116,7 +116,7 @@ def test_no_primitive_of_jaxs_or_ours_is_taken_for_a_users():
     source = """
         import gc, minipallas.tpu, minipallas.triton
         from minipallas.core.compat import Primitive, is_built_in
-        from minipallas.tools.targets import named_targets
+        from minipallas.tools.check.targets import named_targets
         named_targets()
         found = [x for x in gc.get_objects() if issubclass(type(x), Primitive)]
         print(len(found) > 300, [x for x in found if not is_built_in(x)])

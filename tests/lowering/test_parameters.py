@@ -11,7 +11,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from minipallas.tools.probes import as_kernel
+from minipallas.tools.workbench.probes import as_kernel
 from tests.helpers import sampled
 
 MODES = [True, "mosaic", "triton"]

@@ -9,8 +9,8 @@ import minipallas as pl
 from minipallas.lowering.ir.text import ParseError, kernel_text, parse_kernel
 from minipallas.lowering.ir.verifier import verify
 from minipallas.lowering.pipeline import Pipeline
-from minipallas.tools import probes
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
+from minipallas.tools.workbench import probes
 from tests.differential.programs import cases, tpu_style
 from tests.helpers import f32, ramp, sampled, stages_of
 

@@ -16,7 +16,7 @@ from minipallas.lowering.ir.indexing import Index, Point, Range
 from minipallas.lowering.ir.verifier import MalformedKernel, verify
 from minipallas.lowering.pipeline import Pipeline
 from minipallas.lowering.stages import Pass
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
 from tests.helpers import ROOT, f32, i32, python
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from minipallas.core import access
+from minipallas.core.language import access
 from tests.differential.values import edge_values
 from tests.mosaic.harness import CHIPS, EMULATING, SMEM, Trial
 

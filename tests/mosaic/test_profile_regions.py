@@ -8,7 +8,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas.lowering.pipeline import Pipeline
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
 from tests.helpers import ramp
 
 

@@ -9,7 +9,7 @@ import pytest
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas.mosaic import libtpu
-from minipallas.tools import compilers
+from minipallas.tools.check import compilers
 from tests.helpers import ROOT, copy_kernel, elementwise, f32, require_compilers
 
 SCRIPT = """

@@ -22,12 +22,12 @@ from minipallas import lowering
 from minipallas.lowering.expansions import numerics
 from minipallas.lowering.table import TABLE
 from minipallas.tools import cli, staging
-from minipallas.tools.rules_file import RulesFile
+from minipallas.tools.check.targets import get_target
 from minipallas.tools.staging import layout
 from minipallas.tools.staging.backends import BACKENDS
 from minipallas.tools.staging.files import SourceFile
 from minipallas.tools.staging.porting import NotPortable, port
-from minipallas.tools.targets import get_target
+from minipallas.tools.workbench.rules_file import RulesFile
 from tests.helpers import python, require_compilers
 
 INSTALLED = Path(jax.__file__).parent.parent

@@ -9,9 +9,9 @@ import pytest
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.tools.check import launches_of
-from minipallas.tools.modules import Module
-from minipallas.tools.targets import device_scope
+from minipallas.tools.check.modules import Module
+from minipallas.tools.check.targets import device_scope
+from minipallas.tools.check.verdicts import launches_of
 from minipallas.triton.bindings import ir, new_context
 from minipallas.triton.compilers import COMPILERS, Request, compiler_for
 from minipallas.triton.compilers.launcher import FIRST_JAX_WITH_CODE_OBJECTS

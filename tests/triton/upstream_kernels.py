@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from minipallas.tools.upstream_ir import text_of
+from minipallas.tools.workbench.upstream_ir import text_of
 from minipallas.triton.compilers.xla import calls_in
 from tests.triton.harness import lower_for
 

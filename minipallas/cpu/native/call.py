@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.hostcall import host_call
+from ...core.language.hostcall import host_call
 from ...lowering.ir import Buffer, Kernel
 from ..devices.arrivals import Arrivals
 from ..options import Options

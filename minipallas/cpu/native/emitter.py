@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...core.errors import MinipallasError
-from ...core.helpers import align_to
+from ...core.language.helpers import align_to
 from ...core.location import Location
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Linear

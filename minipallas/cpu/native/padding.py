@@ -10,8 +10,8 @@ import dataclasses
 import math
 
 from ...core.errors import UnsupportedOpError
-from ...core.helpers import align_to
-from ...core.specs import Element
+from ...core.language.helpers import align_to
+from ...core.language.specs import Element
 from ...lowering.ir import AddUpdateOp, ArrayType, Buffer, Kernel, LoadOp, Op, StoreOp, Trait
 from .emitter import LABEL
 from .usage import Usage

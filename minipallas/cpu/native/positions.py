@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...core.helpers import align_to
+from ...core.language.helpers import align_to
 from ...lowering.analysis.algebra import Algebra
 from ...lowering.analysis.linear import Atom, Digit, Lane, Linear
 from ...lowering.ir import Bounds

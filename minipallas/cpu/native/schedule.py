@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Sequence
 
-from ...core.grid import GridAxis
+from ...core.language.grid import GridAxis
 from ...lowering.analysis.coverage import is_filled
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints, Span

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from ...core.calls.launch import Launch
 from ...core.errors import MinipallasError, UnsupportedKernelError
-from ...core.launch import Launch
 from ...lowering.ir import Kernel
 from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs

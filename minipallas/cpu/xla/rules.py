@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
-from ...core.hostcall import host_call
+from ...core.language.hostcall import host_call
 from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.importer.indexers import positions

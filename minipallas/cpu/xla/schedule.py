@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ...core.grid import GridAxis
+from ...core.language.grid import GridAxis
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Span
 from ...lowering.analysis.forms import Forms

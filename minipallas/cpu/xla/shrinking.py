@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...core.specs import Blocked
+from ...core.language.specs import Blocked
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.ir import (
     Buffer,

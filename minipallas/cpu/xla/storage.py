@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from ...core.specs import Element
+from ...core.language.specs import Element
 from ...lowering.analysis.footprints import Footprint, Footprints, Span
 from ...lowering.ir import Buffer, Value
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.specs import BlockDim, Element, Squeezed
+from ...core.language.specs import BlockDim, Element, Squeezed
 from ..ir import (
     AccessOp,
     Bounds,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.specs import BlockDim, Element
+from ...core.language.specs import BlockDim, Element
 from ..ir import Buffer, ProgramIdOp, Region
 from .footprints import Footprints
 from .forms import Forms

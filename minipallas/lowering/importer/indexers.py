@@ -12,7 +12,7 @@ from jax import lax
 
 from ...core import compat
 from ...core.errors import IndexingError, OutOfBoundsError, OutOfScopeError
-from ...core.refs import PadTransform, array_position
+from ...core.language.refs import PadTransform, array_position
 from ..analysis.integers import bounds_of
 from ..ir import ConstantOp, RefIndexOp, RefType, Value
 from ..ir.indexing import Access, Dim, Gather, Index, Point, Range

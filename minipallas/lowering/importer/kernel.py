@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from ...core.launch import Captured, Launch, Operand, ShardDim
-from ...core.memory import UNWINDOWED_SPACES
+from ...core.calls.launch import Captured, Launch, Operand, ShardDim
+from ...core.language.memory import UNWINDOWED_SPACES
+from ...core.language.specs import BlockDim, Blocked, Squeezed, squeezed
 from ...core.settings import InterpretParams
-from ...core.specs import BlockDim, Blocked, Squeezed, squeezed
 from ..ir import ArrayType, Buffer, Kernel, RefType, Value
 from ..ir.indexing import Access, Dim, Index, Point, Range
 from .indexers import as_ref

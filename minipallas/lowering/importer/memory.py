@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from ...core import compat
-from ...core.effects import PackedView
 from ...core.errors import IndexingError, OutOfScopeError
+from ...core.language.effects import PackedView
 from ..ir import Value
 from ..ir.indexing import Access, Range
 from .indexers import Written, as_arrays, as_ref, resolve

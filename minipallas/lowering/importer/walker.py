@@ -12,14 +12,14 @@ import jax
 import numpy as np
 
 from ...core import compat
+from ...core.calls.launch import PRINTS
 from ...core.dtypes import is_key
-from ...core.effects import KernelEffect
 from ...core.errors import NestingError
-from ...core.grid import GridAxis
-from ...core.launch import PRINTS
+from ...core.language.effects import KernelEffect
+from ...core.language.grid import GridAxis
+from ...core.language.memory import HOST, MemorySpace, TpuMemorySpace, space_name
+from ...core.language.refs import KernelRef
 from ...core.location import Location
-from ...core.memory import HOST, MemorySpace, TpuMemorySpace, space_name
-from ...core.refs import KernelRef
 from ...core.settings import NESTING_LIMIT
 from ..analysis.integers import DYNAMIC_SIZE_FACTS, between, grid_index_facts
 from ..builder import Builder

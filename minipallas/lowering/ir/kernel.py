@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ...core.grid import GridAxis
+from ...core.language.grid import GridAxis
+from ...core.language.memory import UNWINDOWED_SPACES
+from ...core.language.specs import BlockDim, Buffered, CostEstimate, Squeezed, parallel_axes
 from ...core.location import Location
-from ...core.memory import UNWINDOWED_SPACES
-from ...core.specs import BlockDim, Buffered, CostEstimate, Squeezed, parallel_axes
 from .nodes import ArrayType, Op, Region, Value
 from .ops import BarrierSemaphoreOp, DeviceIdOp, SyncOp
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.specs import Squeezed
+from ...core.language.specs import Squeezed
 from .definition import Trait
 from .kernel import Buffer, Kernel
 from .nodes import Op, Region, Value

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from ...core.grid import GridAxis
+from ...core.language.grid import GridAxis
 from ..analysis.arithmetic import int_type
 from ..analysis.forms import Forms
 from ..analysis.linear import Atom, Axis, Digit, Linear

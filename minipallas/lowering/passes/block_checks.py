@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...core.errors import HazardError, MinipallasError, OutOfBoundsError
-from ...core.specs import Element, RevisitMode
+from ...core.language.specs import Element, RevisitMode
 from ..analysis.footprints import Footprints
 from ..analysis.forms import Forms
 from ..analysis.index_maps import last_block_index, revisited_block, sample

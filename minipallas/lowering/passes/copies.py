@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
-from ...core.helpers import next_power_of_2
-from ...core.memory import dma_semaphore
+from ...core.language.helpers import next_power_of_2
+from ...core.language.memory import dma_semaphore
 from ..analysis.integers import bounds_of
 from ..importer import Importer
 from ..importer.indexers import select

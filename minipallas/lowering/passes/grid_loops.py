@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...core.specs import Element
+from ...core.language.specs import Element
 from ..analysis.coverage import is_filled
 from ..analysis.footprints import Footprints
 from ..analysis.overlap import step_distances

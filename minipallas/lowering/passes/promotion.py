@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jax import lax
 
-from ...core.helpers import next_power_of_2
+from ...core.language.helpers import next_power_of_2
 from ..ir import (
     AccessOp,
     AllocOp,

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ...core.control import when
-from ...core.sync import semaphore_signal, semaphore_wait
+from ...core.language.control import when
+from ...core.language.sync import semaphore_signal, semaphore_wait
 from ..chips import get_tpu_info
 from .params import CompilerParams, GridDimensionSemantics
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from ...core import compat
 from ...core.errors import ArgumentError
-from ...core.hints import hint_primitive
-from ...core.memory import space_name
-from ...core.placement import ask_for_space
+from ...core.language.hints import hint_primitive
+from ...core.language.memory import space_name
+from ...core.language.placement import ask_for_space
 
 _constraint_p = hint_primitive("memory_space_constraint")
 

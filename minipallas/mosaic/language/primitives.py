@@ -15,11 +15,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ...core import compat
 from ...core.dtypes import is_float
-from ...core.effects import kernel_primitive
 from ...core.errors import ArgumentError
-from ...core.helpers import is_power_of_two
-from ...core.memory import as_dtype, space_name
-from ...core.refs import as_view
+from ...core.language.effects import kernel_primitive
+from ...core.language.helpers import is_power_of_two
+from ...core.language.memory import as_dtype, space_name
+from ...core.language.refs import as_view
 from ...lowering.expansions.movement import positions, rotate, take_along, value_primitive
 from ...lowering.expansions.numerics import Array, as_signed, bit_width, unsigned_dtype
 from ...lowering.importer.memory import kernel_op

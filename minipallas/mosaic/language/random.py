@@ -14,9 +14,9 @@ from jax import lax
 from ...core import compat
 from ...core.dtypes import is_key
 from ...core.errors import ArgumentError
-from ...core.grid import program_id
-from ...core.helpers import cdiv
-from ...core.random import prng_random_bits, prng_seed
+from ...core.language.grid import program_id
+from ...core.language.helpers import cdiv
+from ...core.language.random import prng_random_bits, prng_seed
 
 _KEY_SHAPE = (1, 2)
 

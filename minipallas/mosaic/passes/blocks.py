@@ -8,9 +8,9 @@ from typing import Any
 
 from ...core import errors
 from ...core.errors import MinipallasError
-from ...core.helpers import is_power_of_two
-from ...core.memory import UNWINDOWED_SPACES
-from ...core.specs import BoundedSlice, Element, RevisitMode
+from ...core.language.helpers import is_power_of_two
+from ...core.language.memory import UNWINDOWED_SPACES
+from ...core.language.specs import BoundedSlice, Element, RevisitMode
 from ...lowering.analysis.integers import known_multiple
 from ...lowering.ir import BarrierSemaphoreOp, Buffer, Kernel, SyncOp
 from ..call_params import dimension_semantics, params_of

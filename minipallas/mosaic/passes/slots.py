@@ -14,7 +14,7 @@ from typing import Any
 
 from jax import lax
 
-from ...core.helpers import is_power_of_two
+from ...core.language.helpers import is_power_of_two
 from ...lowering.analysis.integers import stays_inside
 from ...lowering.importer.indexers import as_ref
 from ...lowering.ir import DmaStartOp, Kernel, Op, RefIndexOp, Value

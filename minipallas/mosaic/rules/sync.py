@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core import errors
-from ...core.memory import dma_semaphore
+from ...core.language.memory import dma_semaphore
 from ...lowering.ir import DmaStartOp, DmaWaitOp, Op, RefIndexOp, RefType, SyncOp, Value
 from ...lowering.table import TABLE, reject
 from ..bindings import ir, tpu

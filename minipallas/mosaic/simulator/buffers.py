@@ -13,8 +13,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from ...core.calls.limits import RANK_LIMIT
 from ...core.errors import SimulatorGapError
-from ...core.limits import RANK_LIMIT
 from ...lowering import simulation as sim
 from ..chips import LANES, SUBLANES
 

@@ -8,8 +8,10 @@ import importlib.machinery
 from types import ModuleType
 from typing import Any
 
-from ...core import access, compat, helpers, meshes, sync
-from ...core.deprecation import Unimplemented
+from ...core import compat
+from ...core.calls import meshes
+from ...core.language import access, helpers, sync
+from ...core.language.deprecation import Unimplemented
 from . import removed
 from .upstream import spec_in_jax
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from ...core.deprecation import Unimplemented
-from ...core.foreign import own_spec, upstream_spec
+from ...core.calls.foreign import own_spec, upstream_spec
+from ...core.language.deprecation import Unimplemented
 from .upstream import ROOTS, UpstreamModules, public_spec
 
 # The kernels in `ops` then import minipallas.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import compat
-from ...core.deprecation import Unimplemented
+from ...core.language.deprecation import Unimplemented
 from .upstream import spec_in_jax
 
 PACKAGE = f"{compat.PRIVATE_PACKAGE.__name__}.pallas.triton"

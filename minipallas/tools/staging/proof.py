@@ -18,12 +18,12 @@ import jax
 from ...core.errors import CompilerError
 from ...core.subprocesses import run_python, summary
 from ...lowering.target import Target
-from .. import probes
-from ..accuracy import Error, Judge, worst
-from ..compilers import compile_module
-from ..modules import Module, types_from_json
-from ..targets import platform_of
+from ..check.compilers import compile_module
+from ..check.modules import Module, types_from_json
+from ..check.targets import platform_of
 from ..text import tool_error
+from ..workbench import probes
+from ..workbench.accuracy import Error, Judge, worst
 from . import reproducer
 from .backends import BACKENDS, Primitive
 from .files import SourceFile

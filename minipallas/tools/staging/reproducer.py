@@ -15,10 +15,10 @@ from ...core.dtypes import COMMON_DTYPES, is_float
 from ...lowering.ir import is_64_bit
 from ...lowering.table import Rule
 from ...lowering.target import Target
-from .. import probes
-from ..accuracy import Tolerance
-from ..probes import Probe
-from ..targets import platform_of
+from ..check.targets import platform_of
+from ..workbench import probes
+from ..workbench.accuracy import Tolerance
+from ..workbench.probes import Probe
 from .backends import BACKENDS
 from .files import SourceFile
 from .layout import lay_out

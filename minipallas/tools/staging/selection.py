@@ -12,8 +12,8 @@ from ...core import compat
 from ...lowering.matrix import dtype_set
 from ...lowering.table import TABLE, Rule
 from ...lowering.target import Target
-from ..rules_file import RulesFile
 from ..text import tool_error
+from ..workbench.rules_file import RulesFile
 from .backends import BACKENDS
 
 _WHY_NOT = {

@@ -13,12 +13,12 @@ from ...core.errors import CompilerError, MinipallasError, ToolError
 from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.table import Expand, Rule
 from ...lowering.target import Target
-from .. import compilers
-from ..accuracy import Error, Tolerance
-from ..modules import Module
-from ..rules_file import RulesFile
-from ..targets import as_upstream_compiles, lack_in_upstream
+from ..check import compilers
+from ..check.modules import Module
+from ..check.targets import as_upstream_compiles, lack_in_upstream
 from ..text import plural, tool_error
+from ..workbench.accuracy import Error, Tolerance
+from ..workbench.rules_file import RulesFile
 from . import backends, library, selection
 from .backends import BACKENDS, Backend, Primitive
 from .files import SourceFile

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax import lax
 
-text_of = runpy.run_path(str(Path(__file__).parents[1] / "upstream_ir.py"))["text_of"]
+text_of = runpy.run_path(str(Path(__file__).parents[1] / "workbench" / "upstream_ir.py"))["text_of"]
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

@@ -18,11 +18,11 @@ import jax
 
 from ...core import compat
 from ...core.errors import ArgumentError, ToolError
+from ...core.language.refs import is_ref
 from ...core.location import kernel_name
-from ...core.refs import is_ref
 from ...lowering.target import Target
-from ..check import Signature, tracing_for
-from ..targets import attached_target, get_target
+from ..check.targets import attached_target, get_target
+from ..check.verdicts import Signature, tracing_for
 from . import store, trials
 from .calls import Call, calls_in
 from .ranking import Candidate, Ranking, keywords_text, steady_repr

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from ...core import compat
-from ...core.launch import Launch
+from ...core.calls.launch import Launch
 from ...lowering.cost import launch_of
-from ..check import trace_function
+from ..check.verdicts import trace_function
 
 # No larger array is computed to find a table or a bound.
 _MOST_ELEMENTS = 1 << 20

@@ -16,8 +16,8 @@ from ...lowering.ir.indexing import Range
 from ...lowering.passes.block_checks import is_read_in
 from ...lowering.pipeline import Pipeline
 from ...lowering.target import Target
-from ..check import no_kernels, tracing_for
-from ..targets import get_target
+from ..check.targets import get_target
+from ..check.verdicts import no_kernels, tracing_for
 from .calls import Call, calls_in
 from .profiles import Line, Profile, Profiles
 from .rates import Rates, rates_of
@@ -79,7 +79,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     memory, needed, limit = target.fast_memory(lowered) or (None, None, None)
     compiled = {}
     if timeout is not None and target.is_chip:
-        from ..compilers import compiled_figures
+        from ..check.compilers import compiled_figures
 
         compiled = compiled_figures(call.launch, target, needed or 0, timeout)
     return Profile(

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.errors import size_text
 from ...core.location import Location
-from ..check import place_json
+from ..check.verdicts import place_json
 from ..text import duration, plural, quantity, table
 
 _LINES_SHOWN = 5

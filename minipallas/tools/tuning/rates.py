@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
-from ...core.helpers import align_to, next_power_of_2
+from ...core.language.helpers import align_to, next_power_of_2
 from ...lowering.ir import DotOp, Kernel, Op
 from ...lowering.target import Target
 from ...lowering.vendor import PeakRates

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...core.launch import Launch
+from ...core.calls.launch import Launch
 from ...lowering.analysis.footprints import block_spans
 from ...lowering.analysis.forms import Forms
 from ...lowering.cost import as_written

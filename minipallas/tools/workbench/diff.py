@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...core import hostcall
+from ...core.calls.launch import Launch, call_p
 from ...core.errors import CompilerError, MemoryLimitError, MinipallasError
-from ...core.launch import Launch, call_p
+from ...core.language import hostcall
 from ...lowering.target import Target
-from .. import compilers, probes
-from ..check import place_json
-from ..modules import Module
-from ..rules_file import RulesFile
-from ..scripts import Recording
-from ..targets import as_upstream_compiles, needs_x64, platform_of
+from ..check import compilers
+from ..check.modules import Module
+from ..check.targets import as_upstream_compiles, needs_x64, platform_of
+from ..check.verdicts import place_json
+from ..running.scripts import Recording
 from ..text import paint, table
+from . import probes
+from .rules_file import RulesFile
 from .upstream import Upstream
 
 Arrays = Sequence[np.ndarray]

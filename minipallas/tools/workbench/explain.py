@@ -7,15 +7,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.launch import Launch
+from ...core.calls.launch import Launch
 from ...core.location import Location
 from ...lowering.ir import Op, Step
 from ...lowering.ir.text import kernel_text
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import Rule
 from ...lowering.target import Target
-from ..check import place_json, problem_json
-from ..modules import Module
+from ..check.modules import Module
+from ..check.verdicts import place_json, problem_json
 from ..text import paint, plural, tool_error
 
 

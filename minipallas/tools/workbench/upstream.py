@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core.launch import Launch
+from ...core.calls.launch import Launch
 from ...core.subprocesses import run_python, summary
 from ...lowering.target import Target
-from ..modules import Module, types_from_json, types_of
-from ..programs import Program
-from ..scripts import Script
-from ..targets import operand_types, platform_of
+from ..check.modules import Module, types_from_json, types_of
+from ..check.targets import operand_types, platform_of
+from ..running.programs import Program
+from ..running.scripts import Script
 from ..text import tool_error
 
 WORKER = Path(__file__).with_name("upstream_worker.py")

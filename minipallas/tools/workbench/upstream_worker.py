@@ -23,7 +23,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-text_of = runpy.run_path(str(Path(__file__).parents[1] / "upstream_ir.py"))["text_of"]
+text_of = runpy.run_path(str(Path(__file__).with_name("upstream_ir.py")))["text_of"]
 
 
 def _types(arrays: Any) -> list[Any]:

@@ -10,21 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...core import errors, hostcall
+from ...core import errors
+from ...core.calls.launch import call_p
 from ...core.dtypes import COMMON_DTYPES, is_float
-from ...core.launch import call_p
+from ...core.language import hostcall
 from ...lowering.ir import is_64_bit
 from ...lowering.op_names import require_known_op
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import SEVERAL_OPS, Rule
 from ...lowering.target import Target
-from .. import probes
-from ..accuracy import Error, Judge, Tolerance, worst
-from ..check import launches_of
-from ..probes import Probe
-from ..rules_file import RulesFile
-from ..targets import get_target, retarget
+from ..check.targets import get_target, retarget
+from ..check.verdicts import launches_of
 from ..text import paint, plural, progress
+from . import probes
+from .accuracy import Error, Judge, Tolerance, worst
+from .probes import Probe
+from .rules_file import RulesFile
 
 _RULE_FAULTS = (errors.RuleCycleError, errors.RuleDepthError, errors.RuleResultError)
 _SEEDS = 4

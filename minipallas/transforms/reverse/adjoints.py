@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.helpers import next_power_of_2
+from ...core.language.helpers import next_power_of_2
 from ...lowering.analysis.accesses import may_repeat
 from ...lowering.analysis.forms import Forms
 from ...lowering.importer import Importer

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.grid import GridAxis
-from ...core.specs import Buffered, RevisitMode
+from ...core.language.grid import GridAxis
+from ...core.language.specs import Buffered, RevisitMode
 from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import has_a_block_for_each_run
 from ...lowering.analysis.integers import DYNAMIC_SIZE_FACTS

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core import compat
-from ...core.grid import GridAxis, named_axes
-from ...core.launch import OBSERVERS, Launch, call_p
+from ...core.calls.launch import OBSERVERS, Launch, call_p
+from ...core.language.grid import GridAxis, named_axes
 from ...core.settings import reserve_stack
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.failures import reporting_failures

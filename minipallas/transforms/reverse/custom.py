@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from ...core import compat
-from ...core.derivatives import has_tangent
+from ...core.calls.derivatives import has_tangent
 from ...core.dtypes import is_key
-from ...core.grid import inner_grid
+from ...core.language.grid import inner_grid
 from ...lowering.importer.walker import Importer, type_of
 from ...lowering.ir import Op, Value
 from .refusals import refusal

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ...core.derivatives import has_tangent
+from ...core.calls.derivatives import has_tangent
 from ...lowering.analysis.coverage import is_written_first
 from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import resting_axes

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core import compat
-from ...core.derivatives import has_tangent
+from ...core.calls.derivatives import has_tangent
 from ...lowering.importer.walker import Importer, imports, trace
 from ...lowering.ir import DotOp, Kernel, Op, Region, Value
 from ...lowering.rewriter import Rewriter

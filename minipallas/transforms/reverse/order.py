@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...core.specs import Element
+from ...core.language.specs import Element
 from ...lowering.analysis.linear import Axis
 from ...lowering.ir import Buffer
 from .step import Slot, Step

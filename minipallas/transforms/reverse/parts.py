@@ -10,7 +10,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from ...core.specs import squeezed
+from ...core.language.specs import squeezed
 from ...lowering.importer import Importer
 from ...lowering.ir import ArrayType, Buffer, Kernel, Region
 from ...lowering.passes.axis_splitting import divide_axis

@@ -10,7 +10,7 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from ...core.launch import Launch
+from ...core.calls.launch import Launch
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.overlap import may_come_after, may_follow

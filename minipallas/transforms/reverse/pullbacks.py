@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from ...core.grid import GridAxis, tracing_grid
+from ...core.language.grid import GridAxis, tracing_grid
 from ...lowering.importer.walker import Traced, trace
 from ...lowering.ir import Op, TileOp, Type
 from ..export import evaluate

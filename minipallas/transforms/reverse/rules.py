@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core import compat
-from ...core.autodiff import Tangent, tangent_p
-from ...core.derivatives import has_tangent
+from ...core.calls.autodiff import Tangent, tangent_p
+from ...core.calls.derivatives import has_tangent
+from ...core.calls.launch import Launch, call_p
 from ...core.errors import TransformationError
-from ...core.launch import Launch, call_p
 from ...core.location import Location
 from .backward import Arguments, backward_of
 from .custom import custom_of

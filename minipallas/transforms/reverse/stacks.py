@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ...core.specs import Blocked, squeezed
+from ...core.language.specs import Blocked, squeezed
 from ...lowering.importer import Importer
 from ...lowering.ir import ArrayType, Buffer, Kernel, Value
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from ...core.specs import Element
+from ...core.language.specs import Element
 from ...lowering.analysis.accesses import axes_that_may_leave, view_may_leave
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.importer.indexers import positions

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ...core.calls.launch import Launch
 from ...core.errors import CompilerError
-from ...core.launch import Launch
 from ...core.subprocesses import Failures
 from ...lowering.vendor import Job, Toolchain
 from ..hardware import Gpu

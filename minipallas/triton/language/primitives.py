@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...core import access, compat
+from ...core import compat
 from ...core.dtypes import is_float
-from ...core.effects import kernel_primitive
 from ...core.errors import ArgumentError
-from ...core.hints import hint_primitive
+from ...core.language import access
+from ...core.language.effects import kernel_primitive
+from ...core.language.hints import hint_primitive
 from ...lowering.importer.memory import kernel_op
 from ...lowering.importer.walker import imports
 from ...lowering.table import expansion

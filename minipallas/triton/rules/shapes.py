@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.helpers import strides_from_shape
+from ...core.language.helpers import strides_from_shape
 from ...lowering.expansions.movement import positions, resized, take_along
 from ...lowering.expansions.sorting import precedes
 from ...lowering.ir import Op

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...core import compat
-from ...core.helpers import strides_from_shape
+from ...core.language.helpers import strides_from_shape
 from ...lowering.expansions.numerics import signed_dtype
 from ...lowering.ir import AccessOp, Op, RefBitcastOp, RefBlockOp, ViewOp
 from ...lowering.ir import Value as IrValue

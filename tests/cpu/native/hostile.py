@@ -22,7 +22,7 @@ from minipallas.cpu.native.schedule import plan
 from minipallas.cpu.native.signature import Signature
 from minipallas.cpu.native.target import native_target
 from minipallas.lowering.pipeline import Pipeline
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
 
 NUMBERS = 64
 HOSTILE = [-(2**31), -(2**30), -70000, -41, -9, -2, -1, 0, 1, 2, 3, 7, 8, 33, 40, 70000, 2**31 - 1]

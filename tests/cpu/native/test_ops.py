@@ -15,8 +15,8 @@ from minipallas.cpu.native.compiler import compile_ir
 from minipallas.cpu.native.target import native_target
 from minipallas.lowering.pipeline import Pipeline
 from minipallas.lowering.table import TABLE
-from minipallas.tools import probes
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
+from minipallas.tools.workbench import probes
 from tests.differential.values import assert_same, edge_values, kind_of, strictly
 from tests.helpers import sampled
 

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from minipallas.core.grid import GridAxis
-from minipallas.core.specs import Squeezed
+from minipallas.core.language.grid import GridAxis
+from minipallas.core.language.specs import Squeezed
 from minipallas.lowering.analysis.integers import counter_facts
 from minipallas.lowering.importer import Importer
 from minipallas.lowering.importer.kernel import whole_buffer

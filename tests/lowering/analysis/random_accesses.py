@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minipallas.core.specs import Blocked, Element, squeezed
+from minipallas.core.language.specs import Blocked, Element, squeezed
 from minipallas.lowering.analysis.integers import bounds_of
 from minipallas.lowering.ir import Kernel, RefType, Value
 from minipallas.lowering.ir.indexing import Gather, Index, Point, Range

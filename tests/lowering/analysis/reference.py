@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minipallas.core.specs import Element, Squeezed
+from minipallas.core.language.specs import Element, Squeezed
 from minipallas.lowering.ir.indexing import Access, Gather, Range
 
 

@@ -5,7 +5,7 @@ import jax
 import minipallas as pl
 from minipallas.lowering.importer import import_kernel
 from minipallas.lowering.rewriter import drop_dead_code
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
 from tests.helpers import i32
 
 

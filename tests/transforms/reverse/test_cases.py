@@ -8,7 +8,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
 from tests.helpers import f32, sampled
 from tests.transforms.reverse.cases import CASES
 from tests.transforms.reverse.programs import assert_close, gradient

@@ -11,7 +11,7 @@ from jax import lax
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from minipallas.tools.check import launches_of
+from minipallas.tools.check.verdicts import launches_of
 from tests.helpers import elementwise, f32, lowered_text
 from tests.transforms.reverse.cases import CASES, ROWS
 from tests.transforms.reverse.programs import assert_close, gradient, normal

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....core import compat
-from ....core.memory import dma_semaphore
+from ....core.language.memory import dma_semaphore
 from ....lowering.analysis.linear import Linear
 from ....lowering.ir import (
     DmaStartOp,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ....core.specs import BlockDim, Squeezed
+from ....core.language.specs import BlockDim, Squeezed
 from ..definition import Cost
 from ..definition import Trait as T
 from ..indexing import Access, Gather, Index, Point, Range

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ....core.grid import GridAxis
-from ....core.specs import Blocked, Element, Squeezed
+from ....core.language.grid import GridAxis
+from ....core.language.specs import Blocked, Element, Squeezed
 from ..definition import Trait
 from ..indexing import Dim, Gather, Index, Point, Range
 from ..kernel import Buffer, Kernel, Ordering

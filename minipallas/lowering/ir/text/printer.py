@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ....core.specs import Blocked, Squeezed
+from ....core.language.specs import Blocked, Squeezed
 from ..indexing import Index
 from ..kernel import Buffer, Kernel
 from ..nodes import ArrayType, Op, Region, Value

@@ -14,10 +14,10 @@ from jax import lax
 
 from ....core import compat
 from ....core.errors import ArgumentError
-from ....core.memory import MemorySpace, SemaphoreType, TpuMemorySpace, space_name
-from ....core.refs import as_view
-from ....core.specs import BlockSpec
-from ....core.sync import AsyncCopy, make_async_copy
+from ....core.language.memory import MemorySpace, SemaphoreType, TpuMemorySpace, space_name
+from ....core.language.refs import as_view
+from ....core.language.specs import BlockSpec
+from ....core.language.sync import AsyncCopy, make_async_copy
 from . import neighbours, windows
 from .walk import Point
 

@@ -11,15 +11,15 @@ import jax
 from jax import lax
 
 from ....core import compat
-from ....core.blocks import arity_mismatch
-from ....core.control import run_scoped, when
+from ....core.calls.blocks import arity_mismatch
+from ....core.calls.foreign import own_spec
 from ....core.errors import ArgumentError, KernelSignatureError
-from ....core.foreign import own_spec
-from ....core.grid import num_programs, program_id
+from ....core.language.control import run_scoped, when
+from ....core.language.grid import num_programs, program_id
+from ....core.language.memory import MemorySpace, space_name
+from ....core.language.refs import as_view, is_ref
+from ....core.language.specs import BlockSpec, Buffered, no_block_spec
 from ....core.location import definition, kernel_name
-from ....core.memory import MemorySpace, space_name
-from ....core.refs import as_view, is_ref
-from ....core.specs import BlockSpec, Buffered, no_block_spec
 from ..params import CompilerParams
 from . import schedule, windows
 from .buffered_ref import BufferedRef, BufferType, is_used_in_place

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 
 from ....core import compat
-from ....core.access import store
-from ....core.control import run_scoped, when
-from ....core.hints import multiple_of
-from ....core.memory import TpuMemorySpace
-from ....core.refs import View
-from ....core.sync import sync_copy
+from ....core.language.access import store
+from ....core.language.control import run_scoped, when
+from ....core.language.hints import multiple_of
+from ....core.language.memory import TpuMemorySpace
+from ....core.language.refs import View
+from ....core.language.sync import sync_copy
 from .windows import Tail
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from jax import lax
 
 from ....core import compat
-from ....core.control import when
-from ....core.refs import as_view
+from ....core.language.control import when
+from ....core.language.refs import as_view
 from . import windows
 from .buffered_ref import COUNTERS, BufferedRef
 from .walk import Point, Walk, any_of, differ

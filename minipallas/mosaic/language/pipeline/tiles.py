@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ....core.helpers import next_power_of_2
-from ....core.refs import View
+from ....core.language.helpers import next_power_of_2
+from ....core.language.refs import View
 from ...capabilities import bits
 from ...chips import LANES, SUBLANES
 

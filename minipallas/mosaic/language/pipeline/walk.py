@@ -17,7 +17,7 @@ from jax import lax
 
 from ....core import compat
 from ....core.errors import ArgumentError
-from ....core.grid import inner_grid
+from ....core.language.grid import inner_grid
 
 # An int32 for each axis. Each is a Python int where it is known while tracing.
 Point = tuple[Any, ...]

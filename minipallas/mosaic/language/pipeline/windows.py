@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from ....core import compat
-from ....core.blocks import arity_mismatch, is_index
+from ....core.calls.blocks import arity_mismatch, is_index
 from ....core.errors import BlockSpecError
-from ....core.hints import multiple_of
+from ....core.language.hints import multiple_of
+from ....core.language.specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed, block_dim
 from ....core.location import definition
-from ....core.specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed, block_dim
 from ....lowering.analysis.integers import known_multiple
 from ....lowering.expansions.movement import value_primitive
 from ....lowering.expansions.numerics import Array

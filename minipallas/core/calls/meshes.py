@@ -1,0 +1,120 @@
+"""`kernel`: a call with one program for each core of a chip, and no pipelining of its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from ..errors import OutOfScopeError
+from ..language.memory import MemorySpace, TpuMemorySpace, reject_foreign
+from ..language.placement import asked_spaces
+from ..language.refs import is_ref
+from ..language.specs import BlockSpec
+from ..location import kernel_name
+from .call import pallas_call
+
+_NEAR_SPACES = {"vmem": TpuMemorySpace.VMEM, "smem": TpuMemorySpace.SMEM}
+
+
+def kernel(
+    body: Any = None,
+    out_type: Any = (),
+    *,
+    mesh: Any,
+    scratch_types: Any = (),
+    compiler_params: Any = None,
+    name: str | None = None,
+    out_shape: Any = None,
+    scratch_shapes: Any = None,
+    **options: Any,
+) -> Any:
+    """Returns a function that runs `body` on each core of `mesh`. Without `body`, a decorator.
+
+    `body` takes a ref for each argument, output and scratch type. Arguments and outputs stay in
+    HBM, unless `with_memory_space_constraint` or `out_type` names another memory. An argument that
+    is a `jax.Ref` is updated in place. `out_shape` and `scratch_shapes` are older names for
+    `out_type` and `scratch_types`, and `options` are as for `pallas_call`.
+
+    Args:
+        compiler_params, name: as for `pallas_call`.
+    """
+    if isinstance(mesh, Sequence) and len(mesh) == 1 and isinstance(body, Sequence):
+        (body,), (mesh,) = body, mesh
+    if isinstance(mesh, Sequence):
+        raise OutOfScopeError(feature="kernels on several meshes at once, which need SparseCore")
+    reject_foreign(mesh)
+    if not hasattr(mesh, "compiler_params"):
+        raise OutOfScopeError(
+            feature=f"kernels on a {type(mesh).__name__}",
+            remedy="Use minipallas.tpu.TensorCoreMesh, or pallas_call with a grid.",
+        )
+    outputs = out_type if out_shape is None else out_shape
+
+    def decorate(body: Callable[..., None]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            leaves, tree = jax.tree.flatten(args)
+            arrays = [leaf for leaf in leaves if not is_ref(leaf)]
+            asked = dict(asked_spaces(arrays))
+            spaces = [
+                _NEAR_SPACES.get(asked.get(n, ""), MemorySpace.ANY) for n in range(len(arrays))
+            ]
+
+            def program(inputs: Sequence[Any], *rest: Any, **scratch: Any) -> Any:
+                given = iter(inputs)
+                refs = [leaf if is_ref(leaf) else next(given) for leaf in leaves]
+                return body(*tree.unflatten(refs), *rest, **scratch)
+
+            return pallas_call(
+                program,
+                outputs,
+                grid=tuple(mesh.shape.items()),
+                in_specs=[[BlockSpec(memory_space=space) for space in spaces]],
+                out_specs=jax.tree.map(_unpipelined, outputs),
+                scratch_shapes=scratch_types if scratch_shapes is None else scratch_shapes,
+                compiler_params=mesh.compiler_params(compiler_params),
+                name=name or kernel_name(body),
+                **options,
+            )(arrays)
+
+        return call
+
+    return decorate if body is None else decorate(body)
+
+
+def _unpipelined(operand: Any) -> BlockSpec:
+    asked = operand.get_ref_aval().memory_space if hasattr(operand, "get_ref_aval") else None
+    return BlockSpec(memory_space=asked or MemorySpace.ANY)
+
+
+def core_map(mesh: Any, **options: Any) -> Callable[[Callable[..., None]], None]:
+    """Decorates a function that closes over refs, and runs it at once on each core of `mesh`."""
+
+    def run(body: Callable[..., None]) -> None:
+        kernel(body, mesh=mesh, **options)()
+
+    return run
+
+
+def lower_as_mlir(
+    f: Callable[..., Any],
+    *args: Any,
+    static_argnames: Sequence[str] = (),
+    platforms: Sequence[str] | None = None,
+    dynamic_shapes: bool = False,
+    **kwargs: Any,
+) -> str:
+    """The StableHLO text of `f` for `platforms`, by default the TPU. Shapes must be static.
+
+    Args:
+        args, kwargs: those of `f`. Arrays need only a shape and a dtype.
+        static_argnames: as for `jax.jit`.
+        dynamic_shapes: must be False.
+    """
+    if dynamic_shapes:
+        raise OutOfScopeError(
+            feature="kernels with symbolic shapes", remedy="Lower the function once for each shape."
+        )
+    traced = jax.jit(f, static_argnames=static_argnames).trace(*args, **kwargs)
+    return traced.lower(lowering_platforms=tuple(platforms or ["tpu"])).as_text()

@@ -1,0 +1,363 @@
+"""`check`: every problem that each target has with a function's kernels, with no hardware."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from ...core import compat
+from ...core.calls.launch import OBSERVERS, Launch, Observer
+from ...core.errors import MinipallasError, ToolError
+from ...core.location import Location, definition, kernel_name
+from ...lowering.cost import launch_of
+from ...lowering.failures import reporting_failures
+from ...lowering.ir import Kernel
+from ...lowering.overrides import override
+from ...lowering.pipeline import Pipeline
+from ...lowering.target import Target
+from ...transforms.partitioning import gather_refusal
+from ..running.disguise import as_chip
+from ..text import table
+from .targets import chosen_targets, default_names, device_scope, named_targets
+
+Targets = str | Target | Iterable[str | Target] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What one target makes of one kernel.
+
+    Attributes:
+        target: the target's name as it was asked for; `chip` is what errors call it.
+        schedule: on the CPU, which grid axes run together, and why the others are not. On a GPU,
+            which axes run in order, and why, if any do.
+        compiled: whether a compiler built the kernel; None if none was run.
+        path: on the CPU, whether the kernel becomes native code or goes through XLA, and why.
+        warning: why the kernel, although right, will be slow: on a GPU, that few programs remain.
+    """
+
+    kernel: str
+    location: Location | None
+    target: str
+    chip: str
+    problems: tuple[MinipallasError, ...] = ()
+    schedule: str | None = None
+    compiled: bool | None = None
+    path: str | None = None
+    warning: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kernel": self.kernel,
+            **place_json(self.location),
+            "target": self.target,
+            "chip": self.chip,
+            "ok": self.ok,
+            "compiled": self.compiled,
+            "schedule": self.schedule,
+            "path": self.path,
+            "warning": self.warning,
+            "problems": [problem_json(problem) for problem in self.problems],
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A `Result` for each kernel and target. It is true if there is no problem, and prints well."""
+
+    results: tuple[Result, ...]
+
+    @property
+    def problems(self) -> list[MinipallasError]:
+        """An error for each fault."""
+        found: dict[str, MinipallasError] = {}
+        for problem in (x for result in self.results for x in result.problems):
+            found.setdefault(_fault(problem), problem)
+        return list(found.values())
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __getitem__(self, target: str) -> Report:
+        """The part about one target."""
+        results = tuple(result for result in self.results if result.target == target)
+        if not results:
+            raise KeyError(target)
+        return Report(results)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "results": [result.to_json() for result in self.results]}
+
+    def __str__(self) -> str:
+        problems = self.problems
+        numbers = {_fault(problem): number for number, problem in enumerate(problems, 1)}
+        rows = []
+        for result in self.results:
+            verdict = "compiled" if result.compiled else "ok"
+            if result.problems:
+                verdict = "refused: " + ", ".join(
+                    {f"[{numbers[_fault(x)]}]": 0 for x in result.problems}
+                )
+            elif result.schedule:
+                verdict += f" ({'; '.join(filter(None, [result.schedule, result.path]))})"
+            place = result.location and f"{result.location.short_file}:{result.location.line}"
+            rows.append([result.kernel, place or "", result.chip.removeprefix("the "), verdict])
+        details = [
+            f"[{number}] {type(x).__name__}: {textwrap.indent(str(x), '    ').lstrip()}"
+            for number, x in enumerate(problems, 1)
+        ]
+        details += [
+            f"Warning: {x.kernel} on {x.chip}: {x.warning}" for x in self.results if x.warning
+        ]
+        return "\n\n".join([table(["kernel", "called at", "target", "result"], rows), *details])
+
+    __repr__ = __str__
+
+
+def _fault(problem: MinipallasError) -> str:
+    """A block that is wrong for several operands is one fault."""
+    fields = {name: x for name, x in problem.fields.items() if name != "operand"}
+    return repr((type(problem), fields, problem.remedy, problem.location))
+
+
+def place_json(location: Location | None) -> dict[str, Any]:
+    return {"file": location and location.file, "line": location and location.line}
+
+
+def problem_json(problem: MinipallasError) -> dict[str, Any]:
+    return {
+        "error": type(problem).__name__,
+        "message": problem.summary,
+        **place_json(problem.location),
+        "remedy": problem.remedy,
+        "fields": {name: str(value) for name, value in problem.fields.items()},
+    }
+
+
+def check(
+    fn: Callable[..., Any],
+    *args: Any,
+    targets: Targets = None,
+    compile: bool = False,
+    timeout: float = 120.0,
+    **kwargs: Any,
+) -> Report:
+    """Reports every problem with the kernels that `fn(*args, **kwargs)` calls. Nothing runs.
+
+    Args:
+        fn: a function that calls kernels, such as the result of `pallas_call`.
+        args: arrays, or `jax.ShapeDtypeStruct`s. Anything else is passed as it is.
+        targets: names such as "cpu", "tpu", "triton", "v6e" and "sm80". By default the CPU and
+            each backend that a kernel's `compiler_params` allow.
+        compile: also run the vendors' compilers, each in a subprocess.
+        timeout: the seconds that one of those may take.
+    """
+    results: list[Result] = []
+    for name, target in chosen_targets(targets or default_names()).items():
+        try:
+            with tracing_for(target):
+                launches = launches_of(fn, args, kwargs)
+        except ToolError:
+            raise
+        except MinipallasError as problem:
+            results.append(Result(kernel_name(fn), definition(fn), name, target.label, (problem,)))
+            continue
+        results += [
+            check_launch(launch, name, target, timeout if compile else None)
+            for launch in launches
+            if targets or name in default_names(launch)
+        ]
+    return Report(tuple(results))
+
+
+@contextlib.contextmanager
+def tracing_for(target: Target) -> Iterator[None]:
+    """The scope in which code sees `target` as its chip."""
+    is_derived = target.is_chip and not any(target is x for x in named_targets().values())
+    # `device_scope` would hide the mesh of a `jax.set_mesh`, so where it can the CPU poses.
+    posing = as_chip(target) if jax.default_backend() == "cpu" else device_scope(target)
+    with posing, override(target) if is_derived else contextlib.nullcontext():
+        yield
+
+
+def check_launch(launch: Launch, name: str, target: Target, timeout: float | None) -> Result:
+    """With a `timeout`, this also compiles."""
+    pipeline = Pipeline(launch, target, collect=True)
+    kernel = pipeline.run()
+    problems, compiled = list(pipeline.problems), None
+    if (unshared := gather_refusal(launch, target)) is not None:
+        problems.append(unshared)
+    if kernel is not None and _has_the_users_code(pipeline):
+        try:
+            _emit(pipeline, kernel)
+        except MinipallasError as problem:
+            problems.append(problem)
+    if kernel is not None and not problems and timeout is not None and target.is_chip:
+        from .compilers import compile_module
+        from .modules import Module
+
+        try:
+            module = Module.of(launch, target)
+            compile_module(
+                module, target, mesh=launch.mesh, timeout=timeout, location=launch.location
+            )
+        except MinipallasError as problem:
+            pipeline.improve_remedy(problem)
+            problems.append(problem)
+        compiled = not problems
+    return Result(
+        launch.name,
+        launch.location,
+        name,
+        pipeline.chip,
+        tuple(problems),
+        None if kernel is None else pipeline.target.schedule(kernel),
+        compiled,
+        None if kernel is None else pipeline.target.path,
+        None if kernel is None else pipeline.target.warning(kernel),
+    )
+
+
+def _emit(pipeline: Pipeline, kernel: Kernel) -> None:
+    from .modules import Module
+
+    with reporting_failures(pipeline.launch, pipeline.chip), compat.lowering_scope(True):
+        if not pipeline.target.is_plain_jax:
+            pipeline.target.emit(kernel)
+        elif not pipeline.launch.mesh:
+            Module.of(pipeline.launch, pipeline.target)
+
+
+def _has_the_users_code(pipeline: Pipeline) -> bool:
+    """Whether emitting may fail although the passes did not: for their emitters, or their cells."""
+    rules = pipeline.rules_used.intersection(pipeline.overlay.rules)
+    return not pipeline.target.matrix.compiled or any(x and x.kind == "native" for x in rules)
+
+
+class Signature:
+    """The arguments of a call, split into its arrays and all the rest."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Any = None) -> None:
+        self._leaves, self._tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
+        self.arrays = list(filter(_is_array, self._leaves))
+
+    def _with(self, arrays: Iterable[Any]) -> Any:
+        given = iter(arrays)
+        return self._tree.unflatten([next(given) if _is_array(x) else x for x in self._leaves])
+
+    def parts(self) -> list[Any]:
+        """Its structure, and then its leaves, with the text of its type in place of each array."""
+        leaves = (f"{x.dtype}{list(x.shape)}" if _is_array(x) else x for x in self._leaves)
+        return [self._tree, *leaves]
+
+    def of_arrays(self, fn: Callable[..., Any]) -> Callable[..., list[Any]]:
+        """`fn` as a function from the arrays alone to those of its result."""
+
+        def flat(*arrays: Any) -> list[Any]:
+            args, kwargs = self._with(arrays)
+            return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
+
+        return flat
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def trace_function(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Any
+) -> tuple[Any, list[Any]]:
+    """JAX's trace of a call, and the arrays that it takes."""
+    signature = Signature(args, kwargs)
+    return jax.jit(signature.of_arrays(fn)).trace(*signature.arrays), signature.arrays
+
+
+def no_kernels(function: str) -> ToolError:
+    return ToolError(
+        subject=function,
+        problem="it calls no kernel of minipallas",
+        remedy="Pass a function that calls pallas_call. For upstream's imports, use install().",
+    )
+
+
+def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> list[Launch]:
+    """The calls in `fn`, after any transformations that it applies to them."""
+    traced, arrays = trace_function(fn, args, kwargs)
+    jaxpr, constants = compat.open_jaxpr(traced.jaxpr)
+    params = [x for eqn in _equations(jaxpr) for x in eqn.params.values()]
+    launches = list(filter(None, map(launch_of, _equations(jaxpr))))
+    # A constant's devices are the program's only under `jax.set_mesh`.
+    held = () if jax.sharding.get_abstract_mesh().empty else constants
+    if any(map(_spans_devices, [*arrays, *held, *params])):
+        shares = _shares_in(traced)
+        # Lowering skips dead calls, and those in another platform's branch.
+        lowered = {id(x.jaxpr) for x in shares}
+        launches = [*shares, *(x for x in launches if id(x.jaxpr) not in lowered)]
+    if not launches:
+        raise no_kernels(kernel_name(fn))
+    return distinct(launches)
+
+
+def _spans_devices(value: Any) -> bool:
+    """Whether it is a sharding over several devices, an array with one, or a tuple with one."""
+    if isinstance(value, tuple):
+        return any(map(_spans_devices, value))
+    sharding = value if isinstance(value, Sharding) else getattr(value, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_manual:
+        return False
+    return isinstance(sharding, Sharding) and sharding.num_devices > 1
+
+
+def _shares_in(traced: Any) -> list[Launch]:
+    """What each device runs of each call, which is decided only when the program is lowered."""
+    launches = []
+
+    class Collector(Observer):
+        def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
+            launches.append(launch)
+            return True
+
+    OBSERVERS.append(collector := Collector())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            traced.lower(lowering_platforms=("cpu",))
+    finally:
+        OBSERVERS.remove(collector)
+    return launches
+
+
+def _equations(jaxpr: Any) -> Iterable[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in compat.jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def distinct(launches: Iterable[Launch]) -> list[Launch]:
+    """Without the repeats of a call that a loop or a second trace gives."""
+    return list({identity(launch): launch for launch in launches}.values())
+
+
+def identity(launch: Launch) -> Any:
+    operands = [
+        (launch.array_aval(x).str_short(), x.block, x.space, str(x.index_map))
+        for x in (*launch.inputs, *launch.outputs)
+    ]
+    settings = launch.aliases, launch.compiler_params, launch.overlay, launch.gather
+    return launch.location, repr(launch), repr(operands), repr(settings)

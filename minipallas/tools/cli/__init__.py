@@ -1,0 +1,5 @@
+"""The `minipallas` command."""
+
+from .arguments import main
+
+__all__ = ["main"]
