@@ -99,7 +99,7 @@ class CpuTarget(Target):
         if options.check_unwritten:
             yield Pass("taint", TaintChecks.as_pass(options))
         yield Pass("views", resolve_views)
-        yield Pass("slices", find_slices)
+        yield Pass("slices", find_slices, is_optimisation=True)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("axes", self._split_axes)
         yield Pass("rows", self._fit_blocks)

@@ -58,7 +58,7 @@ def effort_of(launch: Launch) -> float:
 
 
 def as_written(launch: Launch) -> Kernel:
-    """Its kernel, for no target."""
+    """The kernel of a launch, before any target has changed it."""
     with (
         reporting_failures(launch, "an estimate"),
         compat.lowering_scope(False, named_axes(launch.grid)),

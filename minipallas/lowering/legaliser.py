@@ -251,15 +251,8 @@ class Legaliser(Rewriter):
 class EarlyLegaliser(Legaliser):
     """Applies only the user's rules, and the deferrals to one pass. Other ops get no rule yet."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        target: Target,
-        overlay: Overlay,
-        refuse: Callable[[MinipallasError], None],
-        for_pass: str,
-    ) -> None:
-        super().__init__(kernel, target, overlay, refuse)
+    def __init__(self, *arguments: Any, for_pass: str) -> None:
+        super().__init__(*arguments)
         self._deferral = Defer(for_pass)
 
     def has_work(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
@@ -11,6 +12,7 @@ import numpy as np
 from ..core import compat
 from ..core.calls.launch import Launch, Operand
 from ..core.errors import (
+    ArgumentError,
     MinipallasError,
     RuleDepthError,
     UnsupportedDtypeError,
@@ -21,6 +23,7 @@ from ..core.language.grid import named_axes
 from ..core.settings import InterpretParams, reserve_stack
 from .failures import reporting_failures
 from .importer import import_kernel
+from .importer.walker import is_translated
 from .ir import Kernel
 from .legaliser import EarlyLegaliser, Legaliser
 from .op_names import require_known_op
@@ -77,6 +80,7 @@ class Pipeline:
         for rule in self.overlay.rules:
             if rule.primitive is None and rule.op != SEVERAL_OPS:
                 require_known_op(rule.op, rule.kind, "primitive", rule.location)
+            _require_reachable(rule)
         may_be_symbolic = self.target.exports_symbolic_shapes and not self.launch.is_interpreted
         if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
             raise _symbolic_shape(self.launch, operand, self.target)
@@ -134,8 +138,7 @@ class Pipeline:
                 for problem in stage.find(kernel, self.target):
                     self.refuse(problem)
             elif isinstance(stage, Pass):
-                new = stage.rewrite(kernel)
-                kernel = self._record(stage.name, new if new is kernel else drop_dead_code(new))
+                kernel = self._record(stage.name, self._rewritten(kernel, stage))
             elif isinstance(stage, Consult):
                 kernel = self._consult(kernel, stage)
             else:
@@ -153,10 +156,26 @@ class Pipeline:
         if not any(str(problem) == str(earlier) for earlier in self.problems):
             self.problems.append(problem)
 
+    def _rewritten(self, kernel: Kernel, stage: Pass) -> Kernel:
+        """An optimisation is undone if it would take an op from a user's emitter."""
+        if (new := stage.rewrite(kernel)) is kernel:
+            return kernel
+        new = drop_dead_code(new)
+        if stage.is_optimisation and self._users_ops(kernel) - self._users_ops(new):
+            return kernel
+        return new
+
+    def _users_ops(self, kernel: Kernel) -> collections.Counter[Rule]:
+        """How many ops each of the user's rules is to emit."""
+        ops = kernel.body.walk() if self.overlay.rules else ()
+        return collections.Counter(op.rule for op in ops if op.rule in self.overlay.rules)
+
     def _consult(self, kernel: Kernel, stage: Consult) -> Kernel:
         """A refusal here stops no pass, so that the legaliser goes on to find the others."""
         target = stage.target or self.target
-        legaliser = EarlyLegaliser(kernel, target, self.overlay, self.refuse, stage.for_pass)
+        legaliser = EarlyLegaliser(
+            kernel, target, self.overlay, self.refuse, for_pass=stage.for_pass
+        )
         if not legaliser.has_work():
             return kernel
         kernel = legaliser.run()
@@ -187,6 +206,20 @@ class Pipeline:
         if Pipeline.inspect is not None:
             Pipeline.inspect(self, name)
         return kernel
+
+
+def _require_reachable(rule: Rule) -> None:
+    """Refuses a rule for a primitive that the importer turns into other ops."""
+    is_jaxs = rule.primitive is None or compat.is_built_in(rule.primitive)
+    if is_jaxs and is_translated(rule.op):
+        raise ArgumentError(
+            function=rule.kind,
+            argument="primitive",
+            problem=f"is {rule.op!r}, which becomes other ops before any rule is asked",
+            remedy="Name one of those ops, such as 'load' or 'for'. "
+            "`minipallas lower --stage import` shows them.",
+            location=rule.location,
+        )
 
 
 def _foreign_params(kernel: Kernel, target: Target) -> MinipallasError:

@@ -24,11 +24,15 @@ class Check:
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """`rewrite` returns a new kernel, and leaves its argument as it is."""
+    """`rewrite` returns a new kernel, and leaves its argument as it is.
+
+    The target can do without an optimisation, which therefore yields to a user's emitter.
+    """
 
     name: str
     rewrite: Callable[[Kernel], Kernel]
     when: Callable[[Kernel], Any] = always
+    is_optimisation: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -279,11 +279,6 @@ def has_ops_for(stage: str) -> Callable[[Kernel], bool]:
     return lambda kernel: any(is_deferred(op, stage) for op in kernel.body.walk())
 
 
-def has_no_emitters(kernel: Kernel) -> bool:
-    """Whether no op has a native rule yet. After a `Consult`, only users' rules can be such."""
-    return not any(op.rule and isinstance(op.rule.action, Native) for op in kernel.body.walk())
-
-
 @dataclasses.dataclass(frozen=True)
 class Overlay:
     """Rules that go ahead of the table's, with a depth limit and replacements for targets.

@@ -67,7 +67,7 @@ class Toolchain(abc.ABC):
 
     @abc.abstractmethod
     def is_installed(self) -> bool:
-        """Whether it can run on this machine."""
+        """Whether the compiler can run on this machine."""
 
     @abc.abstractmethod
     def missing(self, failures: Failures) -> CompilerError:

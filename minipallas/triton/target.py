@@ -28,7 +28,7 @@ from ..lowering.passes.repeated_lanes import drop_repeated_lanes
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
-from ..lowering.table import has_no_emitters, is_deferred
+from ..lowering.table import is_deferred
 from ..lowering.vendor import PeakRates, Toolchain
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
@@ -146,7 +146,9 @@ class TritonTarget(Gpu):
             Check(limits.check_call),
             Consult(for_pass="dma", when=lambda kernel: self.ports or has_semaphores(kernel)),
             Pass("outputs", outputs, when=lambda kernel: self.ports),
-            Pass("lanes", drop_repeated_lanes, when=lambda x: self.ports and has_no_emitters(x)),
+            Pass(
+                "lanes", drop_repeated_lanes, when=lambda kernel: self.ports, is_optimisation=True
+            ),
             Pass("dma", dma, when=has_semaphores),
             Legalise(),
             Check(untouched_dtypes),
@@ -155,7 +157,12 @@ class TritonTarget(Gpu):
             Pass("loops", loops, when=is_ported),
             Pass("peel", peel_branches, when=is_ordered),
             Pass("trim", trim_idle_iterations, when=is_ordered),
-            Pass("promote", functools.partial(promote_scratch, most_bytes=room), when=is_ported),
+            Pass(
+                "promote",
+                functools.partial(promote_scratch, most_bytes=room),
+                when=is_ported,
+                is_optimisation=True,
+            ),
             Pass("sink", sink_results, when=is_ordered),
             Pass("simplify", simplify, when=is_ported),
             Pass("masks", mask_over_reads, when=lambda kernel: self.ports),

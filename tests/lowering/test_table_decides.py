@@ -1,5 +1,6 @@
 """A user's rule holds for an op that a target's own pass would otherwise remove."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -105,3 +106,21 @@ def test_a_rule_holds_for_a_view_that_a_tpu_stages():
     assert "views" in stages_of(call, X)
     with lowering.override(lowering.reject("ref_reshape", "not wanted")):
         assert reasons(call, "tpu") == ["not wanted"]
+
+
+def test_an_emitter_keeps_the_index_array_that_would_become_a_slice():
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[jnp.arange(8), :]
+
+    def backwards(_, op):
+        return jnp.arange(7, -1, -1, dtype=op.dtype).reshape(op.results[0].shape)
+
+    with lowering.override(lowering.native("iota", backwards, "cpu")):
+        np.testing.assert_array_equal(pl.pallas_call(kernel, X)(X), X[::-1])
+
+
+@pytest.mark.parametrize("primitive", ["get", "run_scoped", jax.lax.scan_p])
+def test_a_rule_that_no_op_could_meet_is_refused(primitive):
+    rule = lowering.reject(primitive)
+    with lowering.override(rule), pytest.raises(pl.ArgumentError, match="becomes other ops"):
+        synchronising()(X)

@@ -13,7 +13,7 @@ from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.stages import Check, Consult, Legalise, Pass, Stage
-from ...lowering.table import has_no_emitters, has_ops_for
+from ...lowering.table import has_ops_for
 from ...lowering.target import Target
 from ..axes import split_axes
 from ..devices.arrivals import Hoisting
@@ -57,10 +57,10 @@ class NativeTarget(Target):
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         yield Check(blocked_targets)
         yield Consult()
-        yield Pass("slices", find_slices)
+        yield Pass("slices", find_slices, is_optimisation=True)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("outputs", lambda kernel: give_scratch_to_outputs(kernel, count_programs))
-        yield Pass("lanes", drop_repeated_lanes, has_no_emitters)
+        yield Pass("lanes", drop_repeated_lanes, is_optimisation=True)
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
         yield Legalise()

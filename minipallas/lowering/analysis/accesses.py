@@ -27,12 +27,12 @@ def view_may_leave(access: Access) -> bool:
 
 
 def may_repeat(forms: Forms, access: Access) -> bool:
-    """Whether it may name one element of its root twice."""
+    """Whether an access may name one element of its root twice."""
     return any(_index_may_repeat(forms, each.index) for each in selections(access))
 
 
 def _index_may_repeat(forms: Forms, index: Index) -> bool:
-    """Its arrays repeat nothing if each lane is a digit of one of them, as in `8 * i + j`."""
+    """Index arrays repeat nothing if each lane is a digit of one of them, as in `8 * i + j`."""
     told_apart: set[int] = set()
     for dim in (dim for dim in index.dims if isinstance(dim, Gather)):
         terms = [

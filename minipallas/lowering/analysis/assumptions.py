@@ -26,7 +26,7 @@ class Assumptions:
         self._found: dict[Atom, Bounds] = {}
 
     def given(self, conditions: Iterable[Condition]) -> Assumptions | None:
-        """These and more, or None if they are proved to contradict each other."""
+        """The assumptions with `conditions` added, or None if they are proved contradictory."""
         narrowed = Assumptions(dict(self._known))
         narrowed.sums = dict(self.sums)
         holds = all(narrowed._narrow(form, (value, value)) for form, value in conditions)

@@ -132,7 +132,7 @@ class Footprint:
 
     @property
     def commutes(self) -> bool:
-        """Whether it is an update that other steps may make at the same time."""
+        """Whether the use is an update that other steps may make at the same time."""
         return self.op is not None and self.op.has(Trait.UPDATE)
 
     def replace(self, **changes: Any) -> Footprint:
@@ -349,7 +349,7 @@ def block_start(dim: BlockDim, index: Any) -> Any:
 
 
 def _is_alike_on_every_device(footprint: Footprint) -> bool:
-    """Whether it follows from grid indices and loop counters alone."""
+    """Whether the footprint follows from grid indices and loop counters alone."""
     place = footprint.place
     counters = [loop.counter for loop in place.loops if loop.counter]
     forms = [span.start for span in footprint.local] + [form for form, _ in place.conditions]

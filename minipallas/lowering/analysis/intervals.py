@@ -13,7 +13,7 @@ def union(*cases: Bounds) -> Bounds:
 
 
 def intersection(a: Bounds, b: Bounds) -> Bounds:
-    """Its low end is above its high one if it is empty."""
+    """The bounds of what lies in both. If nothing does, the low end is above the high one."""
     return max(a[0], b[0]), min(a[1], b[1])
 
 

@@ -153,7 +153,7 @@ class Linear:
         return any(atom.per_element for atom in self.terms)
 
     def atoms(self) -> Iterator[Atom]:
-        """Its atoms at any depth, each once."""
+        """The atoms of the sum at any depth, each once."""
         pending, seen = list(self.terms), set(self.terms)
         while pending:
             yield (atom := pending.pop())

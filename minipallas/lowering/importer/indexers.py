@@ -226,7 +226,7 @@ def _positions(*operands: Any, index: Index) -> list[Any]:
 
 
 def as_arrays(importer: Importer, index: Index) -> Index:
-    """The same elements, with an index array for every dimension."""
+    """An index of the same elements as `index`, with an array for every dimension."""
     static, operands = index.flatten()
     arrays = importer.call(_positions, *operands, index=static)
     return Index(tuple(map(Gather if index.shape else Point, arrays)), index.shape)

@@ -44,6 +44,11 @@ def imports(*names: str) -> Callable[[Handler], Handler]:
     return register
 
 
+def is_translated(name: str) -> bool:
+    """Whether a built-in primitive always becomes ops of other names."""
+    return name in _HANDLERS and name not in DEFINITIONS
+
+
 def type_of(aval: Any) -> Type:
     """The IR's type for `aval`. PRNG keys become their data."""
     if isinstance(aval, compat.AbstractRef):

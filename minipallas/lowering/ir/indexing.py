@@ -85,7 +85,7 @@ class Index:
 
     @property
     def repeats(self) -> bool:
-        """Whether it has a stride of 0, which the importer lets into no op."""
+        """Whether the index has a stride of 0, which the importer lets into no op."""
         return any(isinstance(dim, Range) and not dim.stride for dim in self.dims)
 
     def result_axis(self, position: int) -> int:

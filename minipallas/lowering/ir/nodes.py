@@ -192,7 +192,7 @@ class Op:
 
     @property
     def operand(self) -> Value:
-        """What it works on: its only operand, or the first of its `data`."""
+        """What the op works on: its only operand, or the first of its `data`."""
         return self.data[0]
 
     @property
@@ -253,7 +253,7 @@ def parameter(name: str) -> Any:
 
 
 class ViewOp(Op):
-    """Its result is a part of the ref `parent`, or another way to see it."""
+    """Makes a view: a part of the ref `parent`, or another way to see it."""
 
     __slots__ = ()
     parent = operand_at(0)

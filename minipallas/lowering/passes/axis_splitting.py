@@ -41,7 +41,7 @@ def axes_text(grid: Sequence[GridAxis], axes: Sequence[int]) -> str:
 
 
 def split_axis(kernel: Kernel, axis: int) -> Kernel | None:
-    """The same kernel, in the same order, with several axes for `axis`, if it is divided."""
+    """Replaces `axis` by several axes in the same order, if the kernel divides its index."""
     size = kernel.grid[axis].size
     if kernel.grid[axis].batched or size is None:
         return None

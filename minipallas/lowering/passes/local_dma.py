@@ -34,7 +34,7 @@ from .copies import Pieces, bytes_in, lower_copy, signal_of
 
 
 def is_local(op: Op) -> bool:
-    """Whether it is a copy, or a use of a semaphore, that concerns no other device or core."""
+    """Whether `op` is a copy, or a use of a semaphore, that concerns no other device or core."""
     return isinstance(op, SyncOp) and not op.is_remote and not isinstance(op, BarrierSemaphoreOp)
 
 

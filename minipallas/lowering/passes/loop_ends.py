@@ -8,7 +8,7 @@ arithmetic is left, which a compiler can pipeline.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from jax import lax
 
@@ -38,7 +38,7 @@ def sink_results(kernel: Kernel) -> Kernel:
     return _Sinker(kernel).run()
 
 
-def _always_runs(op: Op) -> bool:
+def _always_runs(op: Op) -> TypeGuard[ForOp]:
     return isinstance(op, ForOp) and bounds_of(op.lower)[1] < bounds_of(op.upper)[0]
 
 
@@ -49,7 +49,7 @@ def _constant_refs(kernel: Kernel) -> set[Value]:
     return {x.ref for x in kernel.operands} - written
 
 
-def _is_a_when(op: Op) -> bool:
+def _is_a_when(op: Op) -> TypeGuard[CondOp]:
     return (
         isinstance(op, CondOp) and not op.results and len(op.regions) == 2 and not op.regions[0].ops
     )
@@ -60,7 +60,7 @@ def _within(op: Op) -> list[Op]:
 
 
 def _inputs(op: Op) -> list[Value]:
-    """Every value that it, or an op in its regions, uses."""
+    """Every value that `op`, or an op in its regions, uses."""
     ops = _within(op)
     results = [x for each in ops for region in each.regions for x in region.results]
     return [x for each in ops for x in each.operands] + results
@@ -80,22 +80,21 @@ class _Peeler(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._forms, self._memory = Forms(kernel), memory_of(kernel)
-        self._certain: set[Op] = (
-            set()
-        )  # The branches that ask for their iteration and nothing else.
+        # The branches that ask for their iteration and nothing else.
+        self._certain: set[Op] = set()
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not _always_runs(op):
             return self.copy(op, operands)
-        body, (lower, upper) = op.regions[0], map(self._forms.of, op.operands[:2])
+        body, (lower, upper) = op.body, map(self._forms.of, (op.lower, op.upper))
         first = self._movable(body, body.ops, lower)
         last = self._movable(body, [x for x in body.ops[::-1] if x not in first], upper - 1)[::-1]
-        self._run_once(body, first, operands[0])
+        self._run_once(body, first, *self.lookup([op.lower]))
         rest = Region(body.args, [x for x in body.ops if x not in first + last], body.results)
         self.location = op.location
         results = self.copy(op, operands, regions=(self.rewrite_region(rest),))
         if last:
-            self._run_once(body, last, self.apply(lax.sub, operands[1], 1))
+            self._run_once(body, last, self.apply(lax.sub, *self.lookup([op.upper]), 1))
         return results
 
     def _run_once(self, body: Region, branches: list[Op], counter: Value) -> None:
@@ -117,13 +116,15 @@ class _Peeler(Rewriter):
                 and self._commute([op], passed)
             )
             (moved if is_free else passed).append(op)
-        self._certain.update(op for op in moved if self._forms.of(op.operands[0]) == test)
+        self._certain.update(
+            op for op in moved if _is_a_when(op) and self._forms.of(op.index) == test
+        )
         return moved
 
     def _runs_only_if(self, op: Op, test: Linear) -> bool:
         if not _is_a_when(op):
             return False
-        condition = self._forms.of(op.operands[0])
+        condition = self._forms.of(op.index)
         known = Assumptions().given([(condition, 1)])
         return condition == test or (known is not None and known.imply((test, 1)))
 
@@ -170,25 +171,25 @@ class _Trimmer(Rewriter):
         acts = [x for x in body.ops if x.effectful]
         if len(acts) != 1 or not _is_a_when(branch := acts[0]):
             return self.copy(op, operands)
-        if not self._holds_for_one_range(self._forms.of(branch.operands[0]), op):
+        if not self._holds_for_one_range(self._forms.of(branch.index), op):
             return self.copy(op, operands)
         test = _sources(body, branch.operands)[0]
         read = (view for each in test for x in _within(each) for view in x.reads)
         if not all(view.root in self._constant_refs for view in read):
             return self.copy(op, operands)
-        limits = self._range_where(body, test, branch.operands[0], *operands)
+        limits = self._range_where(body, test, branch.index, *operands)
         at = body.ops.index(branch)
         ops = [*body.ops[:at], *branch.regions[1].ops]
         self.location = op.location
         return self.copy(op, limits, regions=(self.rewrite_region(Region(body.args, ops, ())),))
 
-    def _holds_for_one_range(self, condition: Linear, loop: Op) -> bool:
-        """Whether it is a conjunction of comparisons of sums that are linear in the counter."""
+    def _holds_for_one_range(self, condition: Linear, loop: ForOp) -> bool:
+        """Whether `condition` is a conjunction of comparisons that are linear in the counter."""
 
         def is_steady(atom: Atom) -> bool:
             return loop not in self._variation.of_atom(atom)
 
-        counter, pending = self._forms.of(loop.regions[0].args[0]).atom, [condition]
+        counter, pending = self._forms.of(loop.counter).atom, [condition]
         while pending:
             form = pending.pop()
             if all(map(is_steady, form.terms)):
@@ -232,7 +233,7 @@ class _Sinker(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not _always_runs(op) or not op.results:
             return self.copy(op, operands)
-        body = op.regions[0]
+        body = op.body
         used = {x for inner in body.ops for x in _inputs(inner)} | set(body.results)
         own = {*body.args, *(x for inner in body.ops for x in inner.results)}
         pairs = enumerate(zip(body.args[1:], body.results))
@@ -245,7 +246,7 @@ class _Sinker(Rewriter):
         kept = [n for n in range(len(op.results)) if n not in recipes]
         args = (body.args[0], *(body.args[1 + n] for n in kept))
         region = self.rewrite_region(Region(args, body.ops, tuple(body.results[n] for n in kept)))
-        operands = [*operands[:2], *(operands[2 + n] for n in kept)]
+        operands = self.lookup([op.lower, op.upper, *(op.carry[n] for n in kept)])
         results = tuple(self.like(op.results[n]) for n in kept)
         if kept:
             self.copy(op, operands, regions=(region,), results=results)

@@ -60,7 +60,7 @@ def promote_scratch(kernel: Kernel, most_bytes: int) -> Kernel:
 
 
 def is_one_value(kernel: Kernel, ref: Value, most_bytes: int) -> bool:
-    """Whether it has one cell, which is all of it, and no larger than `most_bytes`."""
+    """Whether `ref` has one cell, which is all of it, and no larger than `most_bytes`."""
     cells = _cells(kernel, ref, _uses(kernel)[ref]) or {}
     return list(cells) == [_box(Index.whole(ref.shape))] and _bytes(ref, cells) <= most_bytes
 
@@ -93,7 +93,7 @@ def _holds(outer: _Box, inner: _Box) -> bool:
 
 
 def _is_plain(op: Op, ref: Value) -> bool:
-    """Whether it is an access to a static box of `ref`."""
+    """Whether `op` is an access to a static box of `ref`."""
     if not isinstance(op, AccessOp) or op.has(Trait.ATOMIC) or op.params.get("volatile"):
         return False
     index = op.access.index
@@ -175,7 +175,7 @@ class _Promoter(Rewriter):
     # Accesses
 
     def _touched(self, op: Op) -> list[_Cell]:
-        ref, box = op.operands[0], _box(op.params["index"])
+        ref, box = op.operand, _box(op.params["index"])
         if box in self._cells[ref]:
             return [_Cell(ref, box)]
         return [_Cell(ref, other) for other in self._cells[ref] if _holds(box, other)]

@@ -49,7 +49,7 @@ def drop_repeated_lanes(kernel: Kernel) -> Kernel:
 
 
 def _takes_rows(op: Op) -> bool:
-    """Whether it stores whole rows, or loads the same columns of each row with no mask."""
+    """Whether `op` stores whole rows, or loads the same columns of each row with no mask."""
     if not isinstance(op, LoadOp | StoreOp) or op.static_index.has_arrays:
         return False
     last, width = op.static_index.dims[-1], op.ref.shape[-1]

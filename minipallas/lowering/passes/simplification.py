@@ -175,7 +175,7 @@ class _Simplifier(Rewriter):
         if not isinstance(op, ForOp):
             regions = [self.rewrite_region(x, is_loop=isinstance(op, LoopOp)) for x in op.regions]
         elif (self._forms.of(op.upper) - self._forms.of(op.lower)).bounds[1] <= 0:
-            return operands[2:]
+            return self.lookup(op.carry)
         else:
             counter, *carry = map(self.like, op.body.args)
             counter.facts = counter_facts(*operands[:2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,14 +21,18 @@ from .patterns import Pattern
 
 # Rewrites may make a kernel this many times as long, and this many ops longer.
 _MOST_GROWTH, _SPARE_OPS = 16, 2000
+# What Python and NumPy say of a write to one of the read-only stand-ins.
+_REFUSED_WRITE = re.compile(
+    "read-only|item assignment|item deletion|'(mappingproxy|tuple)' object has no"
+)
 _HOW_TO_CHANGE_OPS = (
-    "If the pass wrote to an op: ops, their parameters and their values are read-only. "
+    "Ops, their parameters and their values are read-only. "
     "To change an op, call graph.replace(op, fn, *values)."
 )
 
 
 class Rewrites:
-    """It calls `note_use` with each rule that finds work."""
+    """A user's passes and rewrites. `note_use` is called with each rule that finds work."""
 
     def __init__(
         self, rules: Sequence[Rule], depth_limit: int, target: str, note_use: Callable[[Rule], None]
@@ -62,8 +67,7 @@ class Rewrites:
             action.fn(graph)
         except Exception as failure:
             problem = failure_summary(failure)
-            # Python raises one of these at a write to a read-only object.
-            may_have_written = isinstance(failure, AttributeError | TypeError | ValueError)
+            may_have_written = _REFUSED_WRITE.search(str(failure))
             remedy = _HOW_TO_CHANGE_OPS if may_have_written else ""
             raise self._fault(
                 rule, f"the kernel {kernel.name}", problem, remedy, rule.location

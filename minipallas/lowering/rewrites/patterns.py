@@ -41,10 +41,10 @@ class Spread(NamedTuple):
             if isinstance(op, BroadcastOp):
                 places = dict(zip(_long_axes(value), axes))
                 dims = op.params["broadcast_dimensions"]
-                axes = tuple(places[dims[axis]] for axis in _long_axes(op.operands[0]))
-            elif not isinstance(op, ReshapeOp) or _long_sizes(op.operands[0]) != _long_sizes(value):
+                axes = tuple(places[dims[axis]] for axis in _long_axes(op.operand))
+            elif not isinstance(op, ReshapeOp) or _long_sizes(op.operand) != _long_sizes(value):
                 break
-            value = op.operands[0]
+            value = op.operand
         return Spread(value, axes, self.rank)
 
     @property
@@ -138,7 +138,7 @@ class Pattern:
         return None if any(isinstance(x, _Expression) for x in sketches) else sketches[0]  # type: ignore[return-value]
 
     def arguments(self, op: Op) -> list[Spread] | None:
-        """Those for which the pattern gives the result of `op`, if there are any."""
+        """The arguments for which the pattern gives the result of `op`, if there are any."""
         self._tries, place = 0, Spread.of(op.result)
         sketches = map(self._expression, self._examples(op.result.dtype))
         for sketch in (x for x in sketches if isinstance(x, _Expression)):
@@ -246,7 +246,7 @@ class Pattern:
 
 
 def _operands(result: Spread) -> list[Spread]:
-    """Those of an elementwise op lie where its result does. Any other's stand by themselves."""
+    """The operands of an op. Only an elementwise op's are broadcast along with its result."""
     op = result.value.producer
     assert op is not None
     if op.has(Trait.ELEMENTWISE):

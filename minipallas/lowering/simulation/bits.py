@@ -47,7 +47,7 @@ def wrap(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def reinterpret(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The same bits as another dtype of the same width."""
+    """Reads the bits of `data` as another dtype of the same width."""
     return data.view(dtype) if bit_width(dtype) >= 8 else unsigned(data).view(dtype)
 
 

@@ -27,7 +27,7 @@ _MOST_AT_ONCE, _TILE_ROWS = 1 << 14, 8
 
 
 def rebased(builder: Rewriter, view: Value, root: Value) -> Value:
-    """The same view of `root`, with the indices that `builder` has for it now."""
+    """Makes of `root` the view that `view` is of its own root, with `builder`'s current indices."""
     for op in reversed(view.views):
         dtype = op.result.dtype if isinstance(op, RefBitcastOp) else root.dtype
         type_ = RefType(op.result.shape, dtype, root.space)

@@ -253,7 +253,7 @@ class _Assembler(Rewriter):
     def _body(self) -> Region:
         with self.region() as body:
             if self._has_phases:
-                phases = [self._phase(self._replay), self._phase(self._way_back)]
+                phases = [self._phase(self._replay), self._phase(self._backward_pass)]
                 is_back = self.apply(lax.eq, self.grid_query("program_id", len(self._outer)), 1)
                 self.add("cond", [is_back], (), regions=phases)
             else:
@@ -261,7 +261,7 @@ class _Assembler(Rewriter):
                     (ref,) = self.add("alloc", (), [tape.ref.type])
                     ref.name, self.mapping[tape.ref] = tape.ref.name, ref
                 self._replay()
-                self._way_back()
+                self._backward_pass()
         return body
 
     def _phase(self, build: Any) -> Region:
@@ -276,7 +276,7 @@ class _Assembler(Rewriter):
                 self._clear_at_first(ref, self._step.carried)
         self.rewrite_ops(self._step.replay.ops)
 
-    def _way_back(self) -> None:
+    def _backward_pass(self) -> None:
         self._go_to(_backwards)
         carried = self._step.carried
         for slot in self._step.slots:

@@ -56,7 +56,7 @@ class Backward:
 
 @compat.cache_like_jit
 def backward_of(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]) -> _Padded:
-    """It takes the cotangents of the `seeded` results to those of the `varied` operands."""
+    """The backward pass from the cotangents of `seeded` results to those of `varied` operands."""
     reserve_stack()
     like = launch.outputs[seeded[0]]
     settings = dataclasses.replace(
@@ -146,7 +146,7 @@ class _Call:
         self._launch = dataclasses.replace(export(self._assembled.kernel, settings), linear=linear)
 
     def terms(self, arguments: Arguments) -> Iterator[tuple[int, Any]]:
-        """Its results, each with the position of the operand to whose cotangent it adds."""
+        """Runs the call, and gives each result with the operand to whose cotangent it adds."""
         operands = list(arguments.operands)
         for position, count in self._copies.items():
             operands[position] = lax.broadcast(operands[position], [count])

@@ -40,7 +40,7 @@ class Flow:
         return forward & reached(map(self.memory, seeded), [edge[::-1] for edge in edges])
 
     def reached_from(self, sources: Iterable[Value]) -> set[Value]:
-        """These values and memories, and all that is computed from them."""
+        """The `sources`, which are values and memories, and all that is computed from them."""
         return reached(sources, [(source, target) for _, source, target in self._edges])
 
     @functools.cached_property

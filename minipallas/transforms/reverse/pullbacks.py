@@ -66,7 +66,7 @@ def _traced(
 
 
 def _tile(x: Any, *, reps: Sequence[int]) -> list[Any]:
-    """Its pullback adds slices. That of JAX's reshapes, which a TPU does slowly or not at all."""
+    """A tile whose pullback adds slices. JAX's reshapes, which a TPU does slowly or not at all."""
     for axis, count in enumerate(reps):
         x = lax.concatenate([x] * count, axis)
     return [x]

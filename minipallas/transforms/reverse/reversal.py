@@ -181,7 +181,7 @@ class Reverser(Sweeper):
             if adjoint.changes:
                 place.clear()
 
-    def _require_derivative(self, op: Op) -> None:
+    def _require_derivative(self, op: AccessOp) -> None:
         if op.has(Trait.ATOMIC):
             kind = op.params.get("kind", "cas")
             reason = f"atomic_{kind} has no derivative"
@@ -191,7 +191,7 @@ class Reverser(Sweeper):
                 "Write each step's value to a block of its own, and combine them after the call."
             )
             raise refusal(self.kernel.name, reason, op.location, remedy)
-        for view in op.operands[0].views:
+        for view in op.ref.views:
             if isinstance(view, RefBitcastOp | RefPadOp):
                 reason = f"a view that is made by {view.name} has no derivative"
                 remedy = f"Load from the ref itself, and change the value. Or: {CUSTOM_VJP}"
@@ -317,7 +317,7 @@ class Reverser(Sweeper):
         return counted_loop(self, start, stop, state, body)
 
     def _as_counter(self, loop: ForOp, value: Value) -> Value:
-        """The same number, of which the analyses know as much as of the loop's own counter."""
+        """Clamps `value` needlessly, to give the analyses the bounds of the loop's counter."""
         low, high = bounds_of(loop.counter)
         return self.apply(lax.clamp, low, value, high)
 

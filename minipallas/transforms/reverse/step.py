@@ -188,7 +188,7 @@ class Step:
             yield Slot(adjoint, seed, None, gradient)
 
     def _adjoint_changes(self, output: Buffer, starts_varied: bool) -> bool:
-        """It does not if no value is read back from the output, or is overwritten there."""
+        """Whether an output's adjoint is written: if a value is read back or overwritten there."""
         uses = self.footprints.of(self.footprints.memory[output.ref])
         ops = {use: use.op for use in uses if isinstance(use.op, AccessOp)}
         if any(not self._active.isdisjoint(op.results) for op in ops.values()):

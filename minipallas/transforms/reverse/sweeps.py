@@ -49,7 +49,7 @@ def memory_used(op: Op) -> Value | None:
 
 
 def seeds_first(region: Region) -> bool:
-    """Whether it always seeds the generator before it draws from it."""
+    """Whether `region` always seeds the generator before it draws from it."""
     first = next((op for op in region.walk() if memory_used(op) is GENERATOR), None)
     return first is not None and first.name == "prng_seed" and first in region.ops
 
@@ -158,7 +158,7 @@ class Sweeper(Rewriter, RuleKeeper):
         if isinstance(op, AddUpdateOp):
             Place(self, self.forms, op, root).add(*Access.unpack(operands, op.params).values)
             return ()
-        return self.copy(op, [rebased(self, op.operands[0], root), *operands[1:]])
+        return self.copy(op, [rebased(self, op.operand, root), *operands[1:]])
 
     def _loop(self, op: LoopOp, operands: list[Value]) -> Sequence[Value]:
         if not isinstance(op, ForOp):

@@ -11,7 +11,7 @@ from .requirements import COUNTERS, FLAG, WORD, require, require_same, types_of
 
 
 class LoopOp(Op):
-    """Its `body` takes and returns the carried values, which start as `carry`."""
+    """A loop, whose `body` takes and returns the carried values, which start as `carry`."""
 
     __slots__ = ()
 
@@ -34,7 +34,7 @@ class LoopOp(Op):
 
 
 class ForOp(LoopOp):
-    """Its `counter`, an int32 or an int64, goes from `lower` up to `upper` in steps of 1."""
+    """A loop whose `counter`, an int32 or an int64, goes from `lower` up to `upper` by 1."""
 
     __slots__ = ()
     lower, upper = operand_at(0), operand_at(1)
@@ -54,7 +54,7 @@ class ForOp(LoopOp):
 
 
 class WhileOp(LoopOp):
-    """Before each iteration, its `condition` takes the carried values and returns a bool."""
+    """A loop whose `condition` takes the carried values before each iteration, and gives a bool."""
 
     __slots__ = ()
 
@@ -79,14 +79,14 @@ class ChoiceOp(Op):
 
 
 class CondOp(ChoiceOp):
-    """Its `index` is a bool that picks from (false, true), or an int32 that is in range."""
+    """A branch. `index` is a bool that picks from (false, true), or an int32 that is in range."""
 
     __slots__ = ()
     index = operand_at(0)
 
 
 class ScopeOp(ChoiceOp):
-    """What its `body` allocates ends with it."""
+    """A region that runs once. What its `body` allocates ends with it."""
 
     __slots__ = ()
 

@@ -65,7 +65,7 @@ class LoadOp(AccessOp):
 
     @property
     def leaves_masked_undefined(self) -> bool:
-        """Whether it has a mask, and no value for the elements that this turns off."""
+        """Whether the load has a mask, and no value for the elements that it turns off."""
         return self.is_masked and not self.params["has_other"]
 
 
@@ -88,7 +88,7 @@ class SwapOp(AccessOp):
     __slots__ = ()
 
     def as_store(self) -> StoreOp:
-        """The same op, less its result."""
+        """The store that the swap makes, for when nothing uses the old values."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         fields.update(name="store", results=())
         return StoreOp(**fields)
@@ -102,7 +102,7 @@ class AddUpdateOp(AccessOp):
 
 
 class AtomicOp(AccessOp):
-    """Its `kind` is "add", "max", "min", "and", "or", "xor" or "xchg"."""
+    """An atomic update, whose `kind` is "add", "max", "min", "and", "or", "xor" or "xchg"."""
 
     __slots__ = ()
     kind: str = parameter("kind")

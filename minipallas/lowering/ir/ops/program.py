@@ -15,7 +15,7 @@ from .requirements import FLAG, INT32, require, require_arrays, require_result, 
 
 
 class ConstantOp(Op):
-    """Its `value` is a NumPy array. Chips see only scalars."""
+    """A constant, whose `value` is a NumPy array. Chips see only scalar ones."""
 
     __slots__ = ()
     value: np.ndarray = parameter("value")

@@ -47,7 +47,7 @@ def require_arrays(op: Op) -> None:
 
 
 def require_result(op: Op, shape: Iterable[int], dtype: Any = None) -> None:
-    """It has one result, by default of its first operand's dtype."""
+    """Requires one result of this shape, by default of the first operand's dtype."""
     dtype = op.operands[0].dtype if dtype is None else np.dtype(dtype)
     require_same("results", types_of(op.results), [ArrayType(tuple(shape), dtype)])
 

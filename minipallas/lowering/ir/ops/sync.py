@@ -46,7 +46,7 @@ class SyncOp(Op):
 
     @property
     def may_address_another_core(self) -> bool:
-        """Whether it names a core that is not known to be the first."""
+        """Whether the op names a core that is not known to be the first."""
         return self.core is not None and self.core.constant != 0
 
 
