@@ -16,7 +16,7 @@ from minipallas.tools.check import verdicts as check
 from minipallas.tools.workbench import matrix
 
 DOCS = Path(__file__).parent
-FACES = {"pl": pl, "pltpu": tpu, "plt": triton}
+PUBLIC_MODULES = {"pl": pl, "pltpu": tpu, "plt": triton}
 CHIPS = {
     "TPU": ["v4", "v5e", "v5p", "v6e", "7x"],
     "GPU": ["sm75", "sm80", "sm90", "sm100", "sm120", "rocm"],
@@ -73,13 +73,14 @@ def catalogue():
 def names():
     own = {error.__name__ for error in (errors.MinipallasError, *errors.catalogue())}
     working = [
-        (f"`{x}`", code(n for n in face.__all__ if n not in own)) for x, face in FACES.items()
+        (f"`{x}`", code(n for n in module.__all__ if n not in own))
+        for x, module in PUBLIC_MODULES.items()
     ]
     old = [(f"`{name}`", f"`{new}`") for name, new in sorted(deprecation.NEW_SPELLINGS.items())]
     missing = [
         (f"`{prefix}.{name}`", value._remedy or "Use upstream Pallas.")
-        for prefix, face in FACES.items()
-        for name, value in sorted(vars(face).items())
+        for prefix, module in PUBLIC_MODULES.items()
+        for name, value in sorted(vars(module).items())
         if isinstance(value, deprecation.Unimplemented)
     ]
     parts = [
@@ -101,9 +102,9 @@ def reference_entries():
     ]
     results += [check.Report, check.Result]
     seen = {id(error) for error in (errors.MinipallasError, *errors.catalogue())}
-    for prefix, face in {**FACES, "lowering": lowering}.items():
-        for name in sorted(face.__all__, key=str.lower):
-            value = getattr(face, name)
+    for prefix, module in {**PUBLIC_MODULES, "lowering": lowering}.items():
+        for name in sorted(module.__all__, key=str.lower):
+            value = getattr(module, name)
             is_own = str(getattr(value, "__module__", "")).startswith("minipallas")
             if (
                 is_own

@@ -93,7 +93,8 @@ from .core.language.specs import (
     squeezed,
 )
 from .core.language.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
-from .core.settings import force_cpu_path, force_interpret
+from .core.settings import force_interpret
+from .cpu.options import force_cpu_path
 from .lowering.cost import estimate_cost
 from .tools.check.targets import get_target
 from .tools.check.verdicts import check
@@ -215,17 +216,17 @@ pallas_export_experimental = _deprecation.Unimplemented(
 _ATOMICS = [f"atomic_{kind}" for kind in ("add", "and", "cas", "max", "min", "or", "xchg", "xor")]
 
 
-def _from_face(face: str, name: str) -> _Any:
+def _lazy_function(module: str, name: str) -> _Any:
     """A function of `tpu` or `triton`, which is imported only when the function is called."""
-    return lambda *args, **kwargs: getattr(__getattr__(face), name)(*args, **kwargs)
+    return lambda *args, **kwargs: getattr(__getattr__(module), name)(*args, **kwargs)
 
 
 _removed = _deprecation.module_getattr(
     "pl",
     {
         **{name: (f"plt.{name}", getattr(_access, name)) for name in _ATOMICS},
-        "max_contiguous": ("plt.max_contiguous", _from_face("triton", "max_contiguous")),
-        "reciprocal": ("pltpu.reciprocal", _from_face("tpu", "reciprocal")),
+        "max_contiguous": ("plt.max_contiguous", _lazy_function("triton", "max_contiguous")),
+        "reciprocal": ("pltpu.reciprocal", _lazy_function("tpu", "reciprocal")),
         "core_map": ("pl.kernel", _meshes.core_map),
         "debug_checks_enabled": ("pl.enable_debug_checks.value", lambda: enable_debug_checks.value),
         "dot": ("jnp.dot or plt.dot", _helpers.legacy_dot),
@@ -244,6 +245,10 @@ def __getattr__(name: str) -> _Any:
     if name in ("autotune", "profile"):  # They need every backend.
         return getattr(_importlib.import_module(f".tools.tuning.{name}", __name__), name)
     return _kept_submodule(name) or _removed(name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "tpu", "triton"})
 
 
 _copies.remember(_call_p)

@@ -58,9 +58,16 @@ def _lower_whole(
     blanks = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
     if any(observer.skips(launch) for observer in OBSERVERS):
         return blanks(ctx, *values)
-    if platform != "cpu" or compat.is_for_export(ctx) or compat.spans_unmapped_devices(ctx):
+    if (
+        platform != compat.HOST_PLATFORM
+        or compat.is_for_export(ctx)
+        or compat.spans_unmapped_devices(ctx)
+    ):
         target = target.portable()
-    pipeline, simulate = Pipeline(launch, target), launch.mode != "device" or platform == "cpu"
+    pipeline, simulate = (
+        Pipeline(launch, target),
+        launch.mode != "device" or platform == compat.HOST_PLATFORM,
+    )
     try:
         if not simulate and (unshared := partitioning.gather_refusal(launch, target)):
             raise unshared

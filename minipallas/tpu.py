@@ -19,12 +19,7 @@ from .core.language.sync import (
     make_async_remote_copy,
     sync_copy,
 )
-from .core.settings import (
-    InterpretParams,
-    force_tpu_interpret_mode,
-    reset_tpu_interpret_mode_state,
-    set_tpu_interpret_mode,
-)
+from .core.settings import InterpretParams
 from .mosaic.chips import (
     ChipVersion,
     TpuInfo,
@@ -36,6 +31,11 @@ from .mosaic.language import cores, primitives
 from .mosaic.language import derivatives as _derivatives  # noqa: F401
 from .mosaic.language.cores import CoreType, TensorCoreMesh, core_barrier, run_on_first_core
 from .mosaic.language.einshape import einshape
+from .mosaic.language.interpreting import (
+    force_tpu_interpret_mode,
+    reset_tpu_interpret_mode_state,
+    set_tpu_interpret_mode,
+)
 from .mosaic.language.params import CompilerParams, GridDimensionSemantics, SideEffectType
 from .mosaic.language.pipeline import (
     BufferedRef,

@@ -18,6 +18,23 @@ PACKAGE = ROOT / "minipallas"
 LEVELS = {"core": 0, "lowering": 1, "cpu": 2, "mosaic": 2, "triton": 2, "transforms": 2, "tools": 3}
 # Inside `lowering`, none of these imports a later one, even by way of another file.
 LOWERING_ORDER = ["ir", "analysis", "builder", "importer", "rewriter", "passes"]
+BACKEND_WORDS = {"cpu", "mosaic", "tpu", "libtpu", "triton", "gpu", "cuda", "rocm"}
+# A type of the language, a key of `diff`'s JSON, and upstream's backends that we do not have.
+NO_BACKENDS = re.compile(r"TpuMemorySpace|ulps_from_cpu|mosaic[._]gpu|tpu_sc")
+MAY_NAME_A_BACKEND = {
+    "core/compat.py": "JAX's private names",
+    "core/calls/foreign.py": "the names of upstream's classes",
+    "core/calls/meshes.py": "upstream's default platform for `lower_as_mlir`",
+    "tools/install/internals.py": "upstream's private modules",
+    "tools/install/kept.py": "upstream's specs",
+    "tools/install/removed.py": "the modules that upstream has dropped",
+    "tools/install/upstream.py": "upstream's public modules",
+    "tools/staging/backends.py": "how upstream spells a rule",
+    "tools/staging/library.py": "upstream's table of a GPU's library functions",
+    "tools/workbench/upstream.py": "what upstream can lower, and with which compiler",
+    "tools/workbench/upstream_ir.py": "upstream's bytecode",
+    "tools/workbench/upstream_worker.py": "upstream's modules, in its own process",
+}
 SMOKE_TEST = """
     import numpy as np
     from {parent}minipallas import tpu, triton
@@ -56,10 +73,7 @@ def test_imports_point_one_way():
 def test_the_tools_import_a_backend_only_to_work_with_upstreams_kernels():
     backends = ("<own>.cpu.", "<own>.mosaic.", "<own>.triton.")
     files = (file for file, name in imports() if name.startswith(backends))
-    assert {str(file) for file in files if file.parts[0] == "tools"} == {
-        "tools/check/modules.py",
-        "tools/staging/library.py",
-    }
+    assert {str(file) for file in files if file.parts[0] == "tools"} == {"tools/staging/library.py"}
 
 
 def import_graph():
@@ -95,25 +109,33 @@ def test_lowering_is_in_layers():
             assert not [x for x in reached[module] if layer(x) > layer(module)], module
 
 
-def words_of_code(path):
-    """Those of its names and strings. Comments and docstrings may give examples."""
+def backends_named(path, in_messages):
+    """The backends in a file's names and strings. Comments and docstrings may give examples."""
     tree = ast.parse(path.read_text(encoding="utf-8"))
     prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    words = set()
     for node in ast.walk(tree):
         if not (isinstance(node, ast.Constant) and node in prose):
             for text in (value for _, value in ast.iter_fields(node) if isinstance(value, str)):
-                text = text.replace("TpuMemorySpace", "")  # A type of the language, from `core`.
-                yield from map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", text))
+                if in_messages or " " not in text:
+                    text = NO_BACKENDS.sub("", text)
+                    words.update(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", text)))
+    return words & BACKEND_WORDS
+
+
+def files_that_name_a_backend(folder, in_messages):
+    paths = (PACKAGE / folder).rglob("*.py")
+    return {str(x.relative_to(PACKAGE)) for x in paths if backends_named(x, in_messages)}
 
 
 def test_lowering_names_no_backend():
-    backends = {"cpu", "mosaic", "tpu", "triton", "gpu", "cuda", "rocm"}
-    named = {
-        str(path.relative_to(PACKAGE)): found
-        for path in (PACKAGE / "lowering").rglob("*.py")
-        if (found := backends.intersection(words_of_code(path)))
-    }
-    assert not named
+    assert not files_that_name_a_backend("lowering", in_messages=True)
+
+
+def test_core_and_the_tools_name_a_backend_only_for_jaxs_sake():
+    """Help and advice may give a backend as an example."""
+    named = [files_that_name_a_backend(x, in_messages=False) for x in ("core", "tools")]
+    assert set.union(*named) == MAY_NAME_A_BACKEND.keys()
 
 
 def test_an_ops_name_is_compared_only_with_names_that_exist():

@@ -88,6 +88,8 @@ from .errors import importing_from_jax
 from .location import Location, is_user_file
 
 PRIVATE_PACKAGE = sys.modules["jax._src"]
+# JAX's name for the platform that every machine has.
+HOST_PLATFORM = "cpu"
 Client: TypeAlias = xla.Backend
 ShapedArray = jax.core.ShapedArray
 Tracer = jax.core.Tracer
@@ -366,7 +368,7 @@ def is_user_function(jaxpr: Jaxpr) -> bool:
 
 def has_xla_lowering(primitive: Primitive) -> bool:
     """Whether plain JAX can compile `primitive` for the CPU."""
-    return primitive in _lowerings or primitive in _platform_specific_lowerings["cpu"]
+    return primitive in _lowerings or primitive in _platform_specific_lowerings[HOST_PLATFORM]
 
 
 def named_axes_used(eqn: Any) -> list[Any]:
@@ -533,9 +535,9 @@ def lower_enclosing_program() -> Any:
     return lower(**arguments).module
 
 
-def cpu_primitives() -> list[Primitive]:
+def host_primitives() -> list[Primitive]:
     """The primitives that have a lowering rule of their own for the CPU."""
-    return list(_platform_specific_lowerings["cpu"])
+    return list(_platform_specific_lowerings[HOST_PLATFORM])
 
 
 def lowers_reduction_order(order: Any) -> bool:

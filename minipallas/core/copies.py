@@ -21,7 +21,7 @@ _PACKAGE = __name__.removesuffix(".core.copies")
 
 def earlier_calls() -> list[compat.Primitive]:
     """The call primitive of each copy so far. JAX keeps them, whatever becomes of `sys.modules`."""
-    return [x for x in compat.cpu_primitives() if x.name == CALL_NAME]
+    return [x for x in compat.host_primitives() if x.name == CALL_NAME]
 
 
 def remember(call: compat.Primitive) -> None:

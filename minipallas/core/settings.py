@@ -7,7 +7,7 @@ import contextvars
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -15,7 +15,6 @@ import jax
 from .errors import ArgumentError, OutOfScopeError
 
 ENVIRONMENT_VARIABLE = "MINIPALLAS_INTERPRET"
-_CPU_PATH_VARIABLE = "MINIPALLAS_CPU_PATH"
 _OVER_READS_VARIABLE = "MINIPALLAS_OVER_READS"
 
 
@@ -36,7 +35,7 @@ class InterpretParams:
             scratch and SMEM.
         skip_floating_point_ops: every float that the kernel loads or computes is infinity.
         allow_hbm_allocation_in_run_scoped: which no TPU allows.
-        buffer_bounds: with "padded", an access may stray into the padding of a buffer's tiles.
+        buffer_bounds: with "padded", an access may reach into the padding of a buffer's tiles.
         vector_clock_size, exact_dma_clock_slots, logging_mode: accepted, with no effect.
     """
 
@@ -77,40 +76,44 @@ class InterpretParams:
         return self.num_cores_or_threads
 
 
-# It is "device" for whichever platform JAX compiles for, "cpu", "checked", or a simulator's name.
+# A mode is "device", for whichever platform JAX compiles for, or one that a backend has registered.
 Mode = str | InterpretParams
-# The interpret modes that the backends have registered.
+# The modes that run a kernel as it is written, and those that run its module for a chip.
+INTERPRETERS: list[str] = []
 SIMULATORS: list[str] = []
+# By name, the backends' own settings. Each function gives the value that is in force.
+BACKEND_SETTINGS: dict[str, Callable[[], Hashable]] = {}
 _SWITCH_WORDS = {"1": True, "true": True, "0": False, "false": False}
 # What a simulator makes of a read out of bounds. With None, it raises where the chip may trap.
 OverReads = Literal["raise", "poison"] | None
 _OVER_READS = ("raise", "poison")
-# How the CPU runs a kernel. With None, it takes whichever should be faster.
-CpuPath = Literal["native", "xla"] | None
-_CPU_PATHS = ("native", "xla")
 
 # These are part of jit's cache key, so a function compiled under other values is traced again.
-_forced_mode = jax.make_user_context(None)
+mode_override = jax.make_user_context(None)
 _over_reads = jax.make_user_context(None)
-_cpu_path = jax.make_user_context(None)
 rule_overlay = jax.make_user_context(None)
+
+
+def plain_mode() -> str:
+    """The mode that `interpret=True` stands for, which looks for no faults."""
+    return INTERPRETERS[0]
 
 
 def mode_words() -> tuple[str, ...]:
     """The words for a mode that the environment variable and the command line take."""
-    return (*_SWITCH_WORDS, "cpu", "checked", *SIMULATORS)
+    return (*_SWITCH_WORDS, *INTERPRETERS, *SIMULATORS)
 
 
 def parse_mode(value: Any, function: str, argument: str = "interpret") -> Mode:
     if value is None or isinstance(value, bool):
-        return "cpu" if value else "device"
+        return plain_mode() if value else "device"
     if isinstance(value, InterpretParams):
         return value
-    if isinstance(value, str) and value in ("cpu", "checked", *SIMULATORS):
+    if isinstance(value, str) and value in (*INTERPRETERS, *SIMULATORS):
         return str(value)
     if "mosaic_gpu" in type(value).__module__:
         raise OutOfScopeError(feature="Mosaic GPU")
-    names = ", ".join(f'"{name}"' for name in ("checked", *SIMULATORS))
+    names = ", ".join(f'"{name}"' for name in (*INTERPRETERS, *SIMULATORS) if name != plain_mode())
     raise ArgumentError(
         function=function,
         argument=argument,
@@ -121,7 +124,7 @@ def parse_mode(value: Any, function: str, argument: str = "interpret") -> Mode:
 
 def forced_mode() -> Mode | None:
     """The mode that replaces every call's own, if there is one."""
-    return _forced_mode.value or _environment_mode()
+    return mode_override.value or _environment_mode()
 
 
 def _environment_mode() -> Mode | None:
@@ -139,11 +142,11 @@ def over_reads() -> OverReads:
 def choice_in_environment(variable: str, words: tuple[str, ...]) -> Any:
     """Which of `words` the variable holds, or None if it is not set."""
     word = os.environ.get(variable, "").strip().lower() or None
-    return _parse_choice(word, words, "the environment", variable)
+    return parse_choice(word, words, "the environment", variable)
 
 
-def _parse_choice(value: Any, words: tuple[str, ...], function: str, argument: str) -> Any:
-    """One of `words`, or None."""
+def parse_choice(value: Any, words: tuple[str, ...], function: str, argument: str) -> Any:
+    """Returns `value`, which must be None or one of `words`."""
     if value not in (None, *words):
         problem = f'is {value!r}, not "{words[0]}" or "{words[1]}"'
         raise ArgumentError(function=function, argument=argument, problem=problem)
@@ -160,51 +163,10 @@ def force_interpret(
     stops there, and "poison" gives a value that is an error only if it is used. By default they
     stop where the chip may trap.
     """
-    chosen = _parse_choice(over_reads, _OVER_READS, "force_interpret", "over_reads")
+    chosen = parse_choice(over_reads, _OVER_READS, "force_interpret", "over_reads")
     chosen = chosen or _over_reads.value
-    with _forced_mode(parse_mode(mode, "force_interpret", "mode")), _over_reads(chosen):
+    with mode_override(parse_mode(mode, "force_interpret", "mode")), _over_reads(chosen):
         yield
-
-
-def cpu_path() -> CpuPath:
-    """What `force_cpu_path` has chosen, or else the environment."""
-    return _cpu_path.value or choice_in_environment(_CPU_PATH_VARIABLE, _CPU_PATHS)
-
-
-def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
-    """Sends every kernel that runs on the CPU in this block down one path, "native" or "xla".
-
-    What native code does not cover still goes through XLA, with a `RuntimeWarning` if "native"
-    was asked for. None lifts an enclosing choice.
-
-    Args:
-        path: "native", "xla" or None.
-    """
-    return _cpu_path(_parse_choice(path, _CPU_PATHS, "force_cpu_path", "path"))
-
-
-def force_tpu_interpret_mode(
-    params: InterpretParams | None = InterpretParams(),
-) -> contextlib.AbstractContextManager[None]:
-    """Runs every kernel called in this block in checked mode; None lifts that again.
-
-    Args:
-        params: an `InterpretParams`, or None.
-    """
-    return _forced_mode(params and parse_mode(params, "force_tpu_interpret_mode", "params"))
-
-
-def set_tpu_interpret_mode(params: InterpretParams | None = InterpretParams()) -> None:
-    """Like `force_tpu_interpret_mode`, for the whole process.
-
-    Args:
-        params: an `InterpretParams`, or None.
-    """
-    _forced_mode.set_global(params and parse_mode(params, "set_tpu_interpret_mode", "params"))
-
-
-def reset_tpu_interpret_mode_state() -> None:
-    """Has nothing to do: checked mode keeps no state between calls, even after an error."""
 
 
 NESTING_LIMIT = 32
@@ -237,5 +199,5 @@ def lowering_on(device: Any) -> Iterator[None]:
 
 
 def overriding_targets(backend: str) -> list[Any]:
-    """Those of a backend that the user has put among the rules in force, the innermost first."""
+    """A backend's targets that the user has put among the rules in force, the innermost first."""
     return [x for x in getattr(rule_overlay.value, "targets", ()) if x.name == backend]

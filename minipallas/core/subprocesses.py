@@ -16,21 +16,13 @@ from typing import IO
 
 import jax
 
+from .compat import HOST_PLATFORM
 from .errors import CompilerError
 from .location import Location
 
 DEFAULT_TIMEOUT = 120.0
-# Without these, libtpu asks a cloud metadata server what machine it is on.
-OFFLINE_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
-    "TPU_LOG_DIR": "disabled",
-}
+# These keep a process from looking for a chip. Each backend adds its own when it registers.
+OFFLINE_ENVIRONMENT = {"JAX_PLATFORMS": HOST_PLATFORM}
 _REPORT = (
     "Unless a native rule of your own made the op, minipallas should have refused this kernel "
     "itself. Simplify it, and report the case."
@@ -41,9 +33,9 @@ _started: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 def stay_offline() -> None:
-    """Keeps JAX on the CPU, and libtpu from asking a cloud's metadata server where it is."""
+    """Keeps JAX on the CPU, and the vendors' libraries from asking a server where they are."""
     os.environ.update(OFFLINE_ENVIRONMENT)
-    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", HOST_PLATFORM)
 
 
 def has_compiler(*packages: str) -> bool:

@@ -8,6 +8,7 @@ from ..core.calls.launch import Launch
 from ..core.settings import SIMULATORS
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
+from .options import cpu_path
 
 
 def _claim(launch: Launch, platform: str) -> Target | None:
@@ -41,5 +42,15 @@ def _native_targets() -> dict[str, Target]:
 
 register(Backend(("native",), (), lambda launch, platform: None, _native_targets, is_chip=False))
 register(
-    Backend(("cpu",), ("cpu",), _claim, _targets, default="cpu", attached=_attached, is_chip=False)
+    Backend(
+        ("cpu",),
+        ("cpu",),
+        _claim,
+        _targets,
+        interpreters=("cpu", "checked"),
+        settings={"cpu_path": cpu_path},
+        default="cpu",
+        attached=_attached,
+        is_chip=False,
+    )
 )

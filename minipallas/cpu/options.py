@@ -1,16 +1,18 @@
-"""What each interpret mode asks of the CPU target."""
+"""What each interpret mode asks of the CPU target, and the switch that forces one of its paths."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..core.language.helpers import align_to
-from ..core.settings import InterpretParams, Mode
+from ..core.settings import InterpretParams, Mode, choice_in_environment, parse_choice
 from ..lowering import undefined
 from ..lowering.ir import Value
 
@@ -19,6 +21,29 @@ ZEROED = "zeroed"
 _TILE = (8, 128)
 # The spaces that all of a device's cores share, and reach only by DMA.
 FAR_SPACES = ("any", "hbm", "host")
+
+# How the CPU runs a kernel. With None, it takes whichever should be faster.
+CpuPath = Literal["native", "xla"] | None
+_PATHS = ("native", "xla")
+# This is part of jit's cache key, so a function compiled for another path is traced again.
+_forced_path = jax.make_user_context(None)
+
+
+def cpu_path() -> CpuPath:
+    """The path that `force_cpu_path` has chosen, or else the environment."""
+    return _forced_path.value or choice_in_environment("MINIPALLAS_CPU_PATH", _PATHS)
+
+
+def force_cpu_path(path: CpuPath) -> contextlib.AbstractContextManager[None]:
+    """Sends every kernel that runs on the CPU in this block down one path, "native" or "xla".
+
+    What native code does not cover still goes through XLA, with a `RuntimeWarning` if "native"
+    was asked for. None lifts an enclosing choice.
+
+    Args:
+        path: "native", "xla" or None.
+    """
+    return _forced_path(parse_choice(path, _PATHS, "force_cpu_path", "path"))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,7 +69,7 @@ def warn_if_native_was_asked_for(launch: Launch, route: str) -> None:
 
 def _forced_path(launch: Launch) -> str | None:
     """The path that was asked for. A tool that runs a kernel on one target names it as the mode."""
-    return "native" if launch.mode == "native" else launch.cpu_path
+    return "native" if launch.mode == "native" else launch.backend_setting("cpu_path")
 
 
 def _has_few_programs(kernel: Kernel) -> bool:

@@ -14,7 +14,7 @@ from ..core.errors import ArgumentError, MinipallasError
 from .ir import Kernel
 from .matrix import CapabilityMatrix
 from .stages import Legalise, Stage
-from .vendor import PeakRates, Toolchain
+from .vendor import DeviceModel, PeakRates, Toolchain
 
 
 class StageRunner(Protocol):
@@ -48,17 +48,24 @@ class Target:
 
     @property
     def chip(self) -> Hashable:
-        """Tells it from its backend's other targets. One that is derived from it has the same."""
+        """What tells this target from its backend's others. A derived target has the same."""
         return None
 
     @property
     def platform(self) -> str | None:
-        """JAX's name for the platform that runs it. None is the host's."""
+        """JAX's name for the platform that runs this target. None stands for the host's."""
         return None
 
     def device(self) -> jax.sharding.AbstractDevice | None:
         """JAX's description of its chip, which code sees while a tool traces it for this target."""
         return None
+
+    def device_model(self) -> DeviceModel | None:
+        """The attributes that JAX's devices show under `as_chip`. None leaves them the host's."""
+        if (device := self.device()) is None:
+            return None
+        platform, cores = str(device.platform), device.num_cores or 1
+        return DeviceModel(platform, platform, device.device_kind, cores, cores, core_on_chip=0)
 
     def toolchain(self) -> Toolchain | None:
         """The vendor's compiler, if one can run with no chip."""
@@ -105,11 +112,11 @@ class Target:
         return self
 
     def portable(self) -> Target:
-        """Itself, held to code that XLA can store, partition and run on any platform."""
+        """This target, held to code that XLA can store, partition and run on any platform."""
         return self
 
     def for_reading(self) -> Target:
-        """Itself, held to a lowered call that carries the kernel's IR, for a tool to read."""
+        """This target, held to a lowered call that carries the kernel's IR for a tool to read."""
         return self
 
     def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:

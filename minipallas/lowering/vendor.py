@@ -1,4 +1,4 @@
-"""What a backend tells the tools of its vendor's compiler and datasheet."""
+"""What a backend tells the tools of its vendor's compiler, devices and datasheet."""
 
 from __future__ import annotations
 
@@ -37,6 +37,38 @@ class PeakRates:
     programs: int = 1
 
 
+@dataclasses.dataclass(frozen=True)
+class DeviceModel:
+    """The attributes of a chip's `jax.Device`, for `as_chip`. None stands for one that it lacks.
+
+    Attributes:
+        backend: the name that `jax.devices` takes for it, beside its platform.
+        has_coords: whether the device gives its place among the chips.
+    """
+
+    platform: str
+    backend: str
+    device_kind: str
+    core_count: int
+    num_cores: int | None = None
+    core_on_chip: int | None = None
+    compute_capability: str | None = None
+    has_coords: bool = False
+
+
+class LoweredCall(Protocol):
+    """The custom call of one kernel, read back from a lowered module."""
+
+    def op_names(self) -> list[str]:
+        """The name of each op in the kernel's own MLIR."""
+
+    def simulator(self, results: Sequence[Any], compiled_for: Any) -> Callable[..., list[Any]]:
+        """A function that runs the kernel on NumPy arrays, and gives arrays of the types `results`.
+
+        If `compiled_for` is a target whose compiled code can be simulated, that code is run.
+        """
+
+
 class LoweredModule(Protocol):
     """A StableHLO module that calls kernels. It can be pickled, and called inside `jit`."""
 
@@ -64,6 +96,11 @@ class Job:
 
 class Toolchain(abc.ABC):
     """The vendor's compiler for one target. It runs with no chip."""
+
+    @property
+    def counted(self) -> str:
+        """The name of what `compile` counts."""
+        return "instructions"
 
     @abc.abstractmethod
     def is_installed(self) -> bool:

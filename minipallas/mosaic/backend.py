@@ -9,6 +9,18 @@ from ..core.errors import OutOfScopeError
 from ..core.settings import SIMULATORS
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
+from ..lowering.vendor import LoweredCall
+
+# Without these, libtpu asks a cloud metadata server what machine it is on.
+_OFFLINE_ENVIRONMENT = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "TPU_LOG_DIR": "disabled",
+}
 
 
 def _claim(launch: Launch, platform: str) -> Target | None:
@@ -38,6 +50,13 @@ def _attached(device: Any) -> Target | None:
     return current_target() if device.platform == "tpu" else None
 
 
+def _read_call(name: str, op: Any) -> LoweredCall | None:
+    from .lowered_call import MosaicCall
+    from .payload import CUSTOM_CALL_TARGET_NAME
+
+    return MosaicCall(op) if name == CUSTOM_CALL_TARGET_NAME else None
+
+
 register(
     Backend(
         ("mosaic", "tpu"),
@@ -47,5 +66,9 @@ register(
         modes=("mosaic",),
         default="tpu",
         attached=_attached,
+        offline_environment=_OFFLINE_ENVIRONMENT,
+        canonical_name=lambda name: name.removeprefix("tpu:").removeprefix("tpu-"),
+        describers=("jax._src.tpu_info", f"{__package__}.chips", f"{__package__}.language."),
+        read_call=_read_call,
     )
 )

@@ -20,9 +20,13 @@ from .out_of_memory import bytes_needed, out_of_memory
 
 @dataclasses.dataclass(frozen=True)
 class Libtpu(Toolchain):
-    """The compiler for `tpu`. The instructions that it counts are bundles."""
+    """The compiler for `tpu`."""
 
     tpu: Tpu
+
+    @property
+    def counted(self) -> str:
+        return "TPU bundles"
 
     def is_installed(self) -> bool:
         return has_compiler("libtpu")

@@ -15,7 +15,7 @@ from ..lowering.ir import Kernel
 from ..lowering.passes.dtype_checks import untouched_dtypes
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
 from ..lowering.target import Target
-from ..lowering.vendor import PeakRates, Toolchain
+from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
 from . import call, rules  # noqa: F401  (importing the rules adds them to the table)
 from .bindings import ir, new_context
 from .call_params import params_of
@@ -51,6 +51,10 @@ class MosaicTarget(Tpu):
 
     def device(self) -> jax.sharding.AbstractDevice:
         return abstract_device(self.info.chip_version)
+
+    def device_model(self) -> DeviceModel | None:
+        model = super().device_model()
+        return model and dataclasses.replace(model, has_coords=True)
 
     def toolchain(self) -> Toolchain:
         return Libtpu(self)

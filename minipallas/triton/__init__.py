@@ -68,3 +68,7 @@ def __getattr__(name: str) -> _Any:
     from .target import current_target
 
     return compiler_for(current_target()).call_target
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

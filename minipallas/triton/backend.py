@@ -7,6 +7,8 @@ from typing import Any
 from ..core.calls.launch import Launch
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
+from ..lowering.vendor import LoweredCall
+from .models import MODELS
 
 _PLATFORMS = ("cuda", "rocm")
 _MODES = ("triton", "ptx")
@@ -34,6 +36,12 @@ def _attached(device: Any) -> Target | None:
     return current_target("rocm" if "rocm" in device.client.platform_version else "cuda")
 
 
+def _read_call(name: str, op: Any) -> LoweredCall | None:
+    from .lowered_call import TritonCall
+
+    return TritonCall(op) if "triton" in name else None
+
+
 register(
     Backend(
         ("triton", "gpu"),
@@ -43,5 +51,9 @@ register(
         modes=_MODES,
         default="triton",
         attached=_attached,
+        canonical_name=lambda name: name.replace("sm_", "sm"),
+        models=MODELS,
+        describers=("jax._src.gpu_info", f"{__package__}.language."),
+        read_call=_read_call,
     )
 )

@@ -29,7 +29,7 @@ from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
 from ..lowering.table import has_no_emitters, is_deferred
-from ..lowering.vendor import PeakRates, Toolchain
+from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
@@ -39,6 +39,7 @@ from .grid import LaunchGrid
 from .hardware import Gpu
 from .language.gpus import get_gpu_info, kind_with
 from .language.params import CompilerParams
+from .models import model_with
 from .module import build_module, function_name
 from .passes import limits, ordering
 from .passes.aliases import separate_stale_inputs
@@ -81,6 +82,9 @@ class TritonTarget(Gpu):
     def device(self) -> jax.sharding.AbstractDevice:
         kind = kind_with(self.capability)
         return jax.sharding.AbstractDevice(kind, num_cores=None, platform=self.platform)
+
+    def device_model(self) -> DeviceModel:
+        return model_with(self.capability)
 
     def toolchain(self) -> Toolchain:
         return GpuToolchain(self)

@@ -12,7 +12,7 @@ from minipallas.core.language.deprecation import NEW_SPELLINGS, Unimplemented
 from tests.helpers import run_source
 
 pytestmark = pytest.mark.quick
-FACES = {"pl": pl, "pltpu": tpu, "plt": triton}
+PUBLIC_MODULES = {"pl": pl, "pltpu": tpu, "plt": triton}
 
 
 @pytest.fixture(scope="module")
@@ -22,19 +22,19 @@ def upstream():
         import importlib.util, inspect, json, types
         from jax.experimental import pallas as pl
         from jax.experimental.pallas import tpu as pltpu
-        faces = dict(pl=pl, pltpu=pltpu)
+        modules = dict(pl=pl, pltpu=pltpu)
         if importlib.util.find_spec("jax.experimental.pallas.triton"):
-            faces["plt"] = importlib.import_module("jax.experimental.pallas.triton")
+            modules["plt"] = importlib.import_module("jax.experimental.pallas.triton")
         def parameters(value):
             try:
                 return [x for x in inspect.signature(value).parameters if x[0] != "_"]
             except (TypeError, ValueError):
                 return []
         print(json.dumps({
-            f"{prefix}.{name}": parameters(vars(face).get(name))
-            for prefix, face in faces.items()
-            for name in [*vars(face), *getattr(face, "_deprecations", ())]
-            if name[0] != "_" and not isinstance(vars(face).get(name), types.ModuleType)
+            f"{prefix}.{name}": parameters(vars(module).get(name))
+            for prefix, module in modules.items()
+            for name in [*vars(module), *getattr(module, "_deprecations", ())]
+            if name[0] != "_" and not isinstance(vars(module).get(name), types.ModuleType)
         }))
     """
     return json.loads(run_source(source))
@@ -43,7 +43,7 @@ def upstream():
 def ours(dotted):
     prefix, name = dotted.split(".")
     with warnings.catch_warnings(action="ignore"):
-        return getattr(FACES[prefix], name, None)
+        return getattr(PUBLIC_MODULES[prefix], name, None)
 
 
 def test_every_name_works_or_is_refused(upstream):
@@ -54,7 +54,7 @@ def test_every_name_works_or_is_refused(upstream):
             with pytest.raises(pl.OutOfScopeError, match="minipallas does not implement"):
                 value()
         else:
-            assert member in FACES[prefix].__all__ or name in NEW_SPELLINGS, name
+            assert member in PUBLIC_MODULES[prefix].__all__ or name in NEW_SPELLINGS, name
 
 
 def test_functions_take_upstreams_keywords(upstream):
@@ -73,10 +73,13 @@ def test_functions_take_upstreams_keywords(upstream):
 def test_an_old_spelling_warns_with_the_new_one_at_the_users_line(old, new):
     prefix, name = old.split(".")
     with pytest.warns(DeprecationWarning) as caught:
-        getattr(FACES[prefix], name)
+        getattr(PUBLIC_MODULES[prefix], name)
     assert new in str(caught[0].message) and caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("face", [*FACES.values(), pl.lowering], ids=lambda face: face.__name__)
-def test_all_that_is_exported_exists(face):
-    assert all(hasattr(face, name) for name in face.__all__)
+@pytest.mark.parametrize(
+    "module", [*PUBLIC_MODULES.values(), pl.lowering], ids=lambda module: module.__name__
+)
+def test_all_that_is_exported_exists(module):
+    assert all(hasattr(module, name) for name in module.__all__)
+    assert set(module.__all__) <= set(dir(module))

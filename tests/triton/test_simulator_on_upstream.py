@@ -10,7 +10,7 @@ import pytest
 
 import minipallas as pl
 from minipallas.lowering.ir import ArrayType
-from minipallas.tools.check.targets import as_upstream_compiles
+from minipallas.tools.workbench.upstream import as_upstream_compiles
 from minipallas.triton import simulator
 from minipallas.triton.compilers import Request
 from minipallas.triton.payload import CustomCall

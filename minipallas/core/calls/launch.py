@@ -15,7 +15,7 @@ from ..language.effects import KernelEffect
 from ..language.grid import GridAxis
 from ..language.specs import BlockDim, Buffered, CostEstimate, parallel_axes
 from ..location import Location
-from ..settings import SIMULATORS, CpuPath, Mode
+from ..settings import SIMULATORS, Mode, plain_mode
 
 PRINTS = frozenset({"kernel_print", "debug_print", "debug_callback"})
 
@@ -102,6 +102,7 @@ class Launch:
         aliases: pairs of positions in `inputs` and `outputs`.
         mesh: names and sizes of the axes of the enclosing `shard_map`.
         overlay: the user's lowering rules that were in force.
+        backend_settings: the name and value of each of the backends' settings, when it was traced.
         origins: in one device's share of a call, grid axes with their sizes in the whole call.
             The last prefetched operand holds the index at which the device starts along each.
         order: how many derivatives it is from the user's call. A derivative prints nothing.
@@ -126,7 +127,7 @@ class Launch:
     metadata: Mapping[str, str] | None
     debug: bool
     location: Location | None
-    cpu_path: CpuPath = None
+    backend_settings: tuple[tuple[str, Hashable], ...] = ()
     origins: tuple[tuple[int, int], ...] = ()
     gather: Gather | None = None
     order: int = 0
@@ -144,6 +145,9 @@ class Launch:
     def scratch_avals(self) -> list[Any]:
         return [x.aval for x in self.jaxpr.invars[len(self.constants) + len(self.arguments) :]]
 
+    def backend_setting(self, name: str) -> Any:
+        return dict(self.backend_settings).get(name)
+
     def array_aval(self, operand: Operand) -> Any:
         """The type of the whole operand, with the dimensions that `vmap` added."""
         shape = list(operand.aval.shape)
@@ -156,7 +160,7 @@ class Launch:
     @property
     def is_interpreted(self) -> bool:
         """Whether its mode is one that looks for faults as the kernel runs."""
-        return self.mode not in ("device", "cpu")
+        return self.mode not in ("device", plain_mode())
 
     @property
     def symbolic_operand(self) -> Operand | None:
@@ -232,7 +236,7 @@ class Observer:
         return False
 
     def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
-        """Sees each call that is compiled. Returns whether to go on, with blank results."""
+        """Sees each call that is compiled. Returns whether to go on, with zeros for results."""
         return False
 
 
@@ -246,7 +250,7 @@ def abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[Any]]:
 
 def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch]:
     """Kernels use spare outputs as scratch, and what is left in those is no fault."""
-    if all(used) or launch.mode in ("device", "cpu", *SIMULATORS):
+    if all(used) or launch.mode in ("device", plain_mode(), *SIMULATORS):
         return {"launch": launch}
     outputs = [dataclasses.replace(x, discarded=not u) for x, u in zip(launch.outputs, used)]
     return {"launch": dataclasses.replace(launch, outputs=tuple(outputs))}

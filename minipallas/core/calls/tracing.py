@@ -110,7 +110,7 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         aliases=(*aliases, *closure.aliases),
         mode=settings.forced_mode() or request.mode,
         overlay=settings.rule_overlay.value,
-        cpu_path=settings.cpu_path(),
+        backend_settings=tuple((name, read()) for name, read in settings.BACKEND_SETTINGS.items()),
         mesh=mesh_axes(),
         compiler_params=request.compiler_params,
         cost_estimate=request.cost_estimate,

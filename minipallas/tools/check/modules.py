@@ -16,8 +16,10 @@ from jaxlib.mlir.dialects import func
 from ...core import compat
 from ...core.calls.launch import Launch, call_p
 from ...core.language import hostcall
-from ...lowering.custom_calls import aliases_of, array_types, custom_calls, walk
+from ...lowering.backends import BACKENDS
+from ...lowering.custom_calls import array_types, custom_calls
 from ...lowering.target import Target
+from ...lowering.vendor import LoweredCall
 from .targets import needs_x64, operand_types, platform_of, retarget
 
 Types = Sequence[tuple[tuple[int, ...], str]]
@@ -64,10 +66,12 @@ class Module:
     def needs_x64(self) -> bool:
         return needs_x64(_structs([*self.inputs, *self.outputs])) or "64>" in self.text
 
-    def call(self, *arrays: Any, simulate: bool = False, ptx_of: Target | None = None) -> list[Any]:
+    def call(
+        self, *arrays: Any, simulate: bool = False, compiled_for: Target | None = None
+    ) -> list[Any]:
         """Calls the module in a jitted function. With `simulate`, its kernel runs on the CPU.
 
-        That is in a simulator, or as the PTX that it compiles to for the GPU `ptx_of`.
+        A simulator then runs its IR or, where it can, its code for the target `compiled_for`.
         """
 
         def emit(ctx: Any, *operands: Any) -> Sequence[Any]:
@@ -76,71 +80,44 @@ class Module:
             name = compat.merge_modules(
                 outer.module, "kernel_module", inner, dst_symtab=outer.symbol_table
             )
-            for custom_call in list(_kernel_calls(outer.module)) if simulate else ():
-                _simulate_in_place(ctx, custom_call, ptx_of)
+            for op, call in list(_kernel_calls(outer.module)) if simulate else ():
+                _simulate_in_place(ctx, op, call, compiled_for)
             results = outer.symbol_table[name].type.results
             return func.CallOp(results, name, list(operands)).results
 
         return hostcall.mlir_call(emit, arrays, _structs(self.outputs))
 
     def simulate(
-        self, arrays: Sequence[np.ndarray], ptx_of: Target | None = None
+        self, arrays: Sequence[np.ndarray], compiled_for: Target | None = None
     ) -> list[np.ndarray]:
         with jax.enable_x64(self.needs_x64), hostcall.original_errors():
-            results = jax.jit(functools.partial(self.call, simulate=True, ptx_of=ptx_of))(*arrays)
+            results = jax.jit(
+                functools.partial(self.call, simulate=True, compiled_for=compiled_for)
+            )(*arrays)
             return [np.asarray(result) for result in results]
 
     def kernel_ops(self) -> list[str]:
         """The name of each op in the kernel's own MLIR."""
-        from ...mosaic import bindings as mosaic
-        from ...mosaic import payload
-        from ...triton import bindings as triton
-
         with compat.new_mlir_context():
             module = ir.Module.parse(self.text)
-            payloads = [_payload(op) for op in _kernel_calls(module)]
-        names = []
-        for each in payloads:
-            is_mosaic = isinstance(each, str)
-            with (mosaic if is_mosaic else triton).new_context():
-                kernel = payload.decode(each) if is_mosaic else ir.Module.parse(each.text)
-                names += [op.name for op in walk(kernel.operation)][1:]
-        return names
+            calls = [call for _, call in _kernel_calls(module)]
+        return [name for call in calls for name in call.op_names()]
 
 
-def _kernel_calls(module: Any) -> Iterator[Any]:
-    return (
-        op for name, op in custom_calls(module) if name == "tpu_custom_call" or "triton" in name
-    )
+def _kernel_calls(module: Any) -> Iterator[tuple[Any, LoweredCall]]:
+    """Each custom call of a kernel: its MLIR op, and what its backend reads in it."""
+    for name, op in custom_calls(module):
+        for backend in BACKENDS:
+            if call := backend.read_call(name, op):
+                yield op, call
 
 
-def _payload(op: Any) -> Any:
-    from ...triton.compilers.xla import read_call
-
-    if op.attributes["call_target_name"].value == "tpu_custom_call":
-        return op.attributes["backend_config"].value
-    return read_call(op).payload
-
-
-def _simulate_in_place(ctx: Any, op: Any, ptx_of: Any) -> None:
-    from ...mosaic import simulator as mosaic
-    from ...triton import simulator as triton
-    from ...triton.compilers import Request
-    from ...triton.compilers.xla import read_call
-    from ...triton.ptx.call import runner
-
+def _simulate_in_place(ctx: Any, op: Any, call: LoweredCall, compiled_for: Target | None) -> None:
     operands, results = (
         [compat.ShapedArray(x.shape, x.dtype) for x in array_types(values)]
         for values in (op.operands, op.results)
     )
-    payload, aliases = _payload(op), aliases_of(op)
-    simulator: Any = mosaic if isinstance(payload, str) else triton
-
-    def run(*values: np.ndarray) -> list[np.ndarray]:
-        return simulator.run(payload, values, results, aliases)
-
-    if ptx_of is not None:
-        run = runner(Request(read_call(op), ptx_of))  # type: ignore[assignment]
+    run = call.simulator(results, compiled_for)
 
     def simulated(*arrays: Any) -> list[Any]:
         return hostcall.host_call(run, arrays, results)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +11,8 @@ import jax
 import numpy as np
 
 from ...core.calls.launch import Launch
-from ...core.errors import ArgumentError, ToolError
+from ...core.compat import HOST_PLATFORM
+from ...core.errors import ArgumentError
 from ...lowering.backends import BACKENDS
 from ...lowering.ir import is_64_bit
 from ...lowering.table import Overlay
@@ -33,7 +33,9 @@ def get_target(name: str | Target) -> Target:
     if isinstance(name, Target):
         return name
     targets = named_targets()
-    key = str(name).strip().lower().removeprefix("tpu:").removeprefix("tpu-").replace("sm_", "sm")
+    key = str(name).strip().lower()
+    for backend in BACKENDS:
+        key = backend.canonical_name(key)
     if key not in targets:
         raise ArgumentError(
             function="minipallas",
@@ -42,6 +44,11 @@ def get_target(name: str | Target) -> Target:
             remedy=f"Use one of {', '.join(targets)}.",
         )
     return targets[key]
+
+
+def host_target() -> Target:
+    """The target that runs kernels on the host, with no chip."""
+    return get_target(next(x.default for x in BACKENDS if x.default and not x.is_chip))
 
 
 def attached_target() -> Target:
@@ -81,24 +88,7 @@ def device_scope(target: Target) -> contextlib.AbstractContextManager[Any]:
 
 def platform_of(target: Target) -> str:
     """JAX's name for the platform that runs `target`."""
-    return target.platform or "cpu"
-
-
-def lack_in_upstream(target: Target) -> ToolError | None:
-    """Why upstream Pallas, in the installed JAX, lowers no kernel for `target`; None if it does."""
-    if not target.is_chip:
-        return tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
-    if target.name == "triton" and importlib.util.find_spec("jaxlib.triton") is None:
-        problem = "has no Triton backend to compare with, as upstream has dropped it"
-        remedy = "Use --target tpu, or install jax 0.12.1 or older."
-        return tool_error(f"jax {jax.__version__}", problem, remedy)
-    return None
-
-
-def as_upstream_compiles(target: Target) -> Target:
-    """`target`, with the compiler that upstream's kernels get: on a GPU, that is always XLA."""
-    changes: Any = {"compiler": "xla"}
-    return dataclasses.replace(target, **changes) if target.name == "triton" else target
+    return target.platform or HOST_PLATFORM
 
 
 def retarget(launch: Launch, target: Target, simulate: bool = False) -> Launch:
@@ -110,7 +100,7 @@ def retarget(launch: Launch, target: Target, simulate: bool = False) -> Launch:
 
 
 def operand_types(launch: Launch) -> list[Any]:
-    """Those of the call primitive's operands."""
+    """The types of the call primitive's operands."""
     bounds = [jax.ShapeDtypeStruct((), np.int32)] * launch.num_dynamic_bounds
     avals = map(launch.array_aval, launch.inputs)
     return [*bounds, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)]

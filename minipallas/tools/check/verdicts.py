@@ -191,7 +191,9 @@ def tracing_for(target: Target) -> Iterator[None]:
     """The scope in which code sees `target` as its chip."""
     is_derived = target.is_chip and not any(target is x for x in named_targets().values())
     # `device_scope` would hide the mesh of a `jax.set_mesh`, so where it can the CPU poses.
-    posing = as_chip(target) if jax.default_backend() == "cpu" else device_scope(target)
+    posing = (
+        as_chip(target) if jax.default_backend() == compat.HOST_PLATFORM else device_scope(target)
+    )
     with posing, override(target) if is_derived else contextlib.nullcontext():
         yield
 
@@ -336,7 +338,7 @@ def _shares_in(traced: Any) -> list[Launch]:
     OBSERVERS.append(collector := Collector())
     try:
         with warnings.catch_warnings(action="ignore"):
-            traced.lower(lowering_platforms=("cpu",))
+            traced.lower(lowering_platforms=(compat.HOST_PLATFORM,))
     finally:
         OBSERVERS.remove(collector)
     return launches

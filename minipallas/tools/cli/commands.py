@@ -18,7 +18,7 @@ from ...lowering.table import Overlay
 from ...lowering.target import Target
 from .. import staging
 from ..check import compilers
-from ..check.targets import chosen_targets, default_names, get_target, lack_in_upstream
+from ..check.targets import chosen_targets, default_names, get_target
 from ..check.verdicts import Report, Result, check_launch, identity
 from ..install import install
 from ..install import migrate as migration
@@ -32,6 +32,7 @@ from ..workbench.diff import compare_script
 from ..workbench.explain import Explanation, Listing
 from ..workbench.matrix import LEGEND, matrix_json, matrix_text
 from ..workbench.rules_file import RulesFile
+from ..workbench.upstream import lack_in_upstream
 from ..workbench.verify import verify as verify_rules
 
 Command = Callable[[Namespace, RulesFile], int]
@@ -76,11 +77,11 @@ def _recordings(options: Namespace, rules: RulesFile, keep_inputs: bool = False)
 
 
 def _pairs(
-    options: Namespace, recording: Recording, targets: dict[str, Target], cpu: bool = False
+    options: Namespace, recording: Recording, targets: dict[str, Target], chips_only: bool = True
 ) -> Iterator[tuple[Launch, str, Target]]:
     """Each kernel with each target that was asked for, or else that it allows."""
     for launch in recording.launches:
-        allowed = default_names(launch, chips_only=not cpu)
+        allowed = default_names(launch, chips_only=chips_only)
         for name, target in targets.items():
             if options.targets or name in allowed:
                 yield launch, name, target
@@ -100,7 +101,7 @@ def check(options: Namespace, rules: RulesFile) -> int:
     results: list[Result] = []
     seen, lacking = set[Any](), set[str]()
     for recording, targets in _recordings(options, rules):
-        for launch, name, target in _pairs(options, recording, targets, cpu=True):
+        for launch, name, target in _pairs(options, recording, targets, chips_only=False):
             if (key := (identity(launch), name)) in seen:  # Two files of a folder may call it.
                 continue
             seen.add(key)

@@ -28,10 +28,16 @@ from . import removed
 from .advice import Adviser
 from .internals import internal_module, is_internal
 from .kept import KEPT, kept_spec
-from .upstream import ROOTS, UpstreamModules, is_public, is_shipped_kernel, public_spec
+from .upstream import (
+    PUBLIC_SUFFIXES,
+    ROOTS,
+    UpstreamModules,
+    is_public,
+    is_shipped_kernel,
+    public_spec,
+)
 
 _PACKAGE = __name__.partition(".tools.")[0]
-_FACES = ("", ".tpu", ".triton")
 _PARENTS = (jax, jax.experimental, compat.PRIVATE_PACKAGE)
 
 _lock = threading.RLock()
@@ -133,7 +139,7 @@ def install(*, upstream_for: Iterable[str] = ()) -> None:
             served -= late
             _warn_too_late(late, "minipallas")
             return
-        faces = {face: importlib.import_module(_PACKAGE + face) for face in _FACES}
+        ours = {suffix: importlib.import_module(_PACKAGE + suffix) for suffix in PUBLIC_SUFFIXES}
         installation = _Installation()
         installation.patterns += patterns
         bound = _modules_bound_to(installation.replaced)
@@ -141,7 +147,7 @@ def install(*, upstream_for: Iterable[str] = ()) -> None:
         _installation = installation
         for name in installation.replaced:
             del sys.modules[name]
-        sys.modules.update({root + face: faces[face] for root in ROOTS for face in _FACES})
+        sys.modules.update({root + suffix: ours[suffix] for root in ROOTS for suffix in ours})
         sys.modules.update({name: internal_module(name) for name in removed.MODULES})
         for parent in _PARENTS:
             parent.__class__ = _Parent
@@ -216,8 +222,9 @@ def _warn_too_late(modules: Iterable[str], kept: str) -> None:
 
 def _modules_bound_to(upstream: dict[str, ModuleType]) -> list[str]:
     """The modules that hold one of upstream's public modules, or its `pallas_call`."""
-    faces = [upstream[root + face] for root in ROOTS for face in _FACES if root + face in upstream]
-    held = {id(x) for face in faces for x in (face, vars(face).get("pallas_call", face))}
+    names = (root + suffix for root in ROOTS for suffix in PUBLIC_SUFFIXES)
+    public = [upstream[name] for name in names if name in upstream]
+    held = {id(x) for module in public for x in (module, vars(module).get("pallas_call", module))}
     return [
         name
         for name, module in list(sys.modules.items())

@@ -18,7 +18,7 @@ from .upstream import spec_in_jax
 ROOT = f"{compat.PRIVATE_PACKAGE.__name__}.pallas"
 _PACKAGE = __name__.partition(".tools.")[0]
 # For each part of upstream, the module of ours that has its public names. The first match counts.
-_FACES = {
+_PUBLIC_MODULES = {
     "mosaic_gpu": None,
     "mosaic.sc_": None,
     "fuser": None,
@@ -75,14 +75,14 @@ def internal_module(name: str) -> ModuleType:
 def _counterpart(path: str) -> Any:
     if path in _UNEXPORTED:
         return _UNEXPORTED[path]
-    suffix = next(face for start, face in _FACES.items() if path.startswith(start))
+    suffix = next(ours for start, ours in _PUBLIC_MODULES.items() if path.startswith(start))
     if suffix is None:
         return None
     name = path.rpartition(".")[2]
     # Some of what the TPU's module exports is defined beside the generic ops.
-    for face in map(importlib.import_module, (_PACKAGE + suffix, f"{_PACKAGE}.tpu")):
-        value = vars(face).get(name)
-        is_exported = name in face.__all__ or isinstance(value, Unimplemented)
+    for module in map(importlib.import_module, (_PACKAGE + suffix, f"{_PACKAGE}.tpu")):
+        value = vars(module).get(name)
+        is_exported = name in module.__all__ or isinstance(value, Unimplemented)
         if is_exported and not isinstance(value, ModuleType):
             return value
         if suffix:

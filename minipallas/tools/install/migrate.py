@@ -21,10 +21,10 @@ from ...core.language.deprecation import Unimplemented
 from ..running import notebooks
 from ..running.programs import read_file
 from ..text import tool_error
+from .upstream import PUBLIC_SUFFIXES, ROOTS
 
 _PACKAGE = __name__.partition(".tools.")[0]
-_ROOTS = ("jax.experimental.pallas", "jax.pallas")
-_FACES = {root + face: "minipallas" + face for root in _ROOTS for face in ("", ".tpu", ".triton")}
+_NEW_NAMES = {root + suffix: "minipallas" + suffix for root in ROOTS for suffix in PUBLIC_SUFFIXES}
 _STAYS = {
     "ops": "stays JAX's own; call minipallas.install() first to run its kernels on minipallas",
     "mosaic_gpu": "is Mosaic GPU, which minipallas does not implement",
@@ -127,15 +127,15 @@ def _gap(name: str) -> str | None:
     """Why a dotted name of upstream's, or of minipallas, will not work; None if it will."""
     if name == "jax._src.pallas" or name.startswith("jax._src.pallas."):
         return "is private to upstream Pallas"
-    faces = {**_FACES, **{new: new for new in _FACES.values()}}
+    new_names = {**_NEW_NAMES, **{new: new for new in _NEW_NAMES.values()}}
     module, _, member = name.rpartition(".")
-    if module not in faces or name in faces or member == "*":
+    if module not in new_names or name in new_names or member == "*":
         return None
-    if faces[module] == "minipallas" and member in _STAYS:
+    if new_names[module] == "minipallas" and member in _STAYS:
         return _STAYS[member]
     with warnings.catch_warnings(action="ignore"):
-        face = importlib.import_module(_PACKAGE + faces[module].removeprefix("minipallas"))
-        missing = isinstance(getattr(face, member, Unimplemented(member)), Unimplemented)
+        ours = importlib.import_module(_PACKAGE + new_names[module].removeprefix("minipallas"))
+        missing = isinstance(getattr(ours, member, Unimplemented(member)), Unimplemented)
     return "is not in minipallas" if missing else None
 
 
@@ -195,9 +195,9 @@ class _Editor:
             self._note(alias.lineno, alias.name)
             root = alias.name.partition(".")[0]
             self._meanings[alias.asname or root] = alias.name if alias.asname else root
-            if alias.name in _FACES:
+            if alias.name in _NEW_NAMES:
                 # `import jax.experimental.pallas` also binds `jax`, which the file may rely on.
-                new = _FACES[alias.name] if alias.asname else f"jax, {_FACES[alias.name]}"
+                new = _NEW_NAMES[alias.name] if alias.asname else f"jax, {_NEW_NAMES[alias.name]}"
                 self._replace_path(self._span(alias)[0], alias.name, new)
                 self._imports_by_path |= not alias.asname
 
@@ -205,19 +205,19 @@ class _Editor:
         for alias in node.names:
             self._note(alias.lineno, f"{module}.{alias.name}")
             self._meanings[alias.asname or alias.name] = f"{module}.{alias.name}"
-        if module in _FACES:
-            moving = [x for x in node.names if module not in _ROOTS or x.name not in _STAYS]
+        if module in _NEW_NAMES:
+            moving = [x for x in node.names if module not in ROOTS or x.name not in _STAYS]
             names = ", ".join(self._text[slice(*self._span(alias))] for alias in moving)
-            statement = f"from {_FACES[module]} import {names}"
+            statement = f"from {_NEW_NAMES[module]} import {names}"
         else:
-            moving = [alias for alias in node.names if f"{module}.{alias.name}" in _ROOTS]
+            moving = [alias for alias in node.names if f"{module}.{alias.name}" in ROOTS]
             bindings = (f"minipallas as {alias.asname or alias.name}" for alias in moving)
             statement = f"import {', '.join(bindings)}"
         start, end = self._span(node)
         if len(moving) < len(node.names):
             self._split(node, moving, statement)
-        elif module in _FACES:
-            self._replace_path(start, module, _FACES[module])
+        elif module in _NEW_NAMES:
+            self._replace_path(start, module, _NEW_NAMES[module])
         else:
             comments = re.findall(r"#[^\r\n]*", self._text[start:end])
             before = "".join(comment + self._separator(start) for comment in comments)
@@ -257,8 +257,8 @@ class _Editor:
         meaning = f"{self._meanings.get(root, '')}.{rest}"
         if root in self._meanings and not _gap(self._meanings[root]):
             self._note(node.lineno, meaning)
-        if written in _ROOTS and self._imports_by_path and not stays:
+        if written in ROOTS and self._imports_by_path and not stays:
             self._replace_path(self._span(node)[0], written, "minipallas")
-        elif meaning in _ROOTS and not stays:
+        elif meaning in ROOTS and not stays:
             reason = "is still upstream's, as no import of it is here to rewrite; write minipallas"
             self.gaps.append((node.lineno, meaning, reason))

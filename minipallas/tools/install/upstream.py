@@ -11,6 +11,8 @@ from types import ModuleType
 import jax
 
 ROOTS = ("jax.experimental.pallas", "jax.pallas")
+# After a root, or after our package's name, these give the public modules that both have.
+PUBLIC_SUFFIXES = ("", ".tpu", ".triton")
 
 
 def is_public(name: str) -> bool:

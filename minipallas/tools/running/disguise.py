@@ -18,53 +18,31 @@ from typing import Any
 import jax
 
 from ...core import compat, settings
+from ...core.compat import HOST_PLATFORM
 from ...core.errors import ArgumentError
+from ...lowering.backends import BACKENDS
 from ...lowering.target import Target
+from ...lowering.vendor import DeviceModel
 from ..check.targets import get_target
 from ..install.upstream import is_shipped_kernel
 
 _PACKAGE = __name__.partition(".tools.")[0]
-# The parts of JAX and of this package whose job is to describe the chip.
-_DESCRIBERS = (
-    "jax._src.gpu_info",
-    "jax._src.pallas.",
-    "jax._src.tpu_info",
-    f"{_PACKAGE}.mosaic.chips",
-    f"{_PACKAGE}.mosaic.language.",
-    f"{_PACKAGE}.triton.language.",
-)
+# Upstream Pallas describes chips too, for the kernels that are left to it.
+_UPSTREAM = "jax._src.pallas."
 _BACKEND_QUERIES = ("devices", "local_devices", "device_count", "local_device_count")
+_DEVICE_ATTRIBUTES = [
+    "platform",
+    "device_kind",
+    "core_count",
+    "num_cores",
+    "core_on_chip",
+    "compute_capability",
+    "coords",
+]
 _ABSENT: Any = object()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Chip:
-    """What its devices say. None is an attribute that they lack."""
-
-    platform: str
-    backend: str
-    device_kind: str
-    core_count: int
-    num_cores: int | None = None
-    core_on_chip: int | None = None
-    compute_capability: str | None = None
-
-
-def _gpu(backend: str, kind: str, capability: str, cores: int) -> _Chip:
-    return _Chip("gpu", backend, kind, cores, compute_capability=capability)
-
-
-_GPUS = {
-    "t4": _gpu("cuda", "Tesla T4", "7.5", 40),
-    "a100": _gpu("cuda", "NVIDIA A100-SXM4-80GB", "8.0", 108),
-    "h100": _gpu("cuda", "NVIDIA H100 80GB HBM3", "9.0", 132),
-    "b200": _gpu("cuda", "NVIDIA B200", "10.0", 148),
-    "rtx5090": _gpu("cuda", "NVIDIA GeForce RTX 5090", "12.0", 170),
-    "mi300x": _gpu("rocm", "AMD Instinct MI300X", "gfx942", 304),
-}
-_GPU_OF_CAPABILITY = {75: "t4", 80: "a100", 90: "h100", 100: "b200", 120: "rtx5090", 0: "mi300x"}
-
-# It is part of jit's cache key, so a function that was traced for another chip is traced again.
+# This is part of jit's cache key, so a function that was traced for another chip is traced again.
 _chip = jax.make_user_context(None)
 _lock = threading.Lock()
 _users = 0
@@ -109,33 +87,36 @@ def counting_questions() -> Iterator[set[str]]:
         _questions.pop()
 
 
-def _chip_named(name: str | Target) -> _Chip | None:
-    if jax.config.jax_platforms != "cpu" and (backend := jax.default_backend()) != "cpu":
+def _chip_named(name: str | Target) -> DeviceModel | None:
+    if (
+        jax.config.jax_platforms != HOST_PLATFORM
+        and (default := jax.default_backend()) != HOST_PLATFORM
+    ):
         raise ArgumentError(
             function="as_chip",
             argument="JAX's default backend",
-            problem=f"is {backend!r}, but only the CPU can pose as another chip",
+            problem=f"is {default!r}, but only the CPU can pose as another chip",
             remedy="Set JAX_PLATFORMS=cpu.",
         )
-    if gpu := _GPUS.get(str(name).lower()):
-        return gpu
+    models = {key: model for backend in BACKENDS for key, model in backend.models.items()}
+    if model := models.get(str(name).lower()):
+        return model
     try:
         target = get_target(name)
     except ArgumentError as error:
-        remedy = f"{error.remedy.removesuffix('.')}, {', '.join(_GPUS)}."
+        remedy = f"{error.remedy.removesuffix('.')}, {', '.join(models)}."
         problem = f"is {name!r}, which names no chip"
         raise ArgumentError(
             function="as_chip", argument="name", problem=problem, remedy=remedy
         ) from None
-    if (device := target.device()) is None:
-        return None
-    if device.platform in ("cuda", "rocm"):
-        return _GPUS[_GPU_OF_CAPABILITY[getattr(target, "capability", 0)]]
-    platform, cores = str(device.platform), device.num_cores or 1
-    return _Chip(platform, platform, device.device_kind, cores, cores, 0)
+    return target.device_model()
 
 
-def _seen_from(frame: FrameType) -> _Chip | None:
+def _describes_chips(module: str) -> bool:
+    return module.startswith(_UPSTREAM) or any(module.startswith(x.describers) for x in BACKENDS)
+
+
+def _seen_from(frame: FrameType) -> DeviceModel | None:
     """The chip that the code of `frame` is to see, if any."""
     if (chip := _chip.value) is None and not _questions:
         return None
@@ -143,7 +124,7 @@ def _seen_from(frame: FrameType) -> _Chip | None:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
     is_machinery = f"{module}.".startswith(("jax.", "jaxlib.", f"{_PACKAGE}."))
-    if is_machinery and not (module.startswith(_DESCRIBERS) or is_shipped_kernel(module)):
+    if is_machinery and not (_describes_chips(module) or is_shipped_kernel(module)):
         return None
     for askers in _questions:
         askers.add(module)
@@ -168,9 +149,8 @@ def _patched() -> Iterator[None]:
 
 
 def _patch_jax() -> None:
-    of_devices = [field.name for field in dataclasses.fields(_Chip) if field.name != "backend"]
     attributes = {
-        jax.Device: [*of_devices, "coords"],
+        jax.Device: _DEVICE_ATTRIBUTES,
         jax.sharding.AbstractDevice: ["platform", "device_kind", "num_cores"],
         compat.Client: ["platform"],
     }
@@ -192,7 +172,7 @@ def _replace(owner: Any, name: str, value: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Attribute:
-    """Stands in for the descriptor `real`, if there is one. Only what is the CPU's poses."""
+    """Stands in for the descriptor `real`, if there is one. Only the CPU's devices pose."""
 
     name: str
     real: Any
@@ -202,8 +182,8 @@ class _Attribute:
         if instance is None:
             return self
         chip = _seen_from(sys._getframe(1))
-        if chip is not None and self.real_platform.__get__(instance) == "cpu":
-            if self.name == "coords" and chip.platform == "tpu":
+        if chip is not None and self.real_platform.__get__(instance) == HOST_PLATFORM:
+            if self.name == "coords" and chip.has_coords:
                 return [instance.id, 0, 0]
             if (value := getattr(chip, self.name, None)) is not None:
                 return value
@@ -218,13 +198,13 @@ class _Attribute:
 
 
 def _taking_the_chips_backend(query: Callable[..., Any]) -> Callable[..., Any]:
-    """So that `jax.devices("tpu")` gives the devices that pose as TPUs."""
+    """Wraps `query`, so that `jax.devices("tpu")` gives the devices that pose as TPUs."""
 
     @functools.wraps(query)
     def answer(*args: Any, **kwargs: Any) -> Any:
         chip = _seen_from(sys._getframe(1))
         names = () if chip is None else (chip.platform, chip.backend)
-        real = {key: "cpu" if value in names else value for key, value in kwargs.items()}
-        return query(*("cpu" if value in names else value for value in args), **real)
+        real = {key: HOST_PLATFORM if value in names else value for key, value in kwargs.items()}
+        return query(*(HOST_PLATFORM if value in names else value for value in args), **real)
 
     return answer

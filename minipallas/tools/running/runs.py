@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...core.errors import ToolError
 from ...lowering.target import Target
+from ..check.targets import host_target
 from .disguise import counting_questions, process_as_chip
 from .scripts import Recording, Script, record
 
@@ -59,7 +60,7 @@ def _run_as(
     with (
         contextlib.nullcontext() if is_first else contextlib.redirect_stderr(said),
         _forgetting_imports(script.program.name),
-        process_as_chip(target or "cpu"),
+        process_as_chip(target or host_target()),
         counting_questions() as questions,
     ):
         try:

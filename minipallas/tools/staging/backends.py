@@ -15,14 +15,23 @@ from .layout import lay_out
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """`rules`, `register` and `lower_fun` are source text, for the file `path`."""
+    """One of upstream's backends.
+
+    Attributes:
+        public_module: its name under `jax.experimental.pallas`.
+        device: what upstream's tests call its devices.
+        rules, register, lower_fun: source text, for the file `path`.
+        skip_method: the method with which an op test skips the other backends of that device.
+    """
 
     title: str
-    face: str
+    public_module: str
+    device: str
     path: str
     rules: str
     register: str
     lower_fun: str
+    skip_method: str | None = None
 
     @property
     def module(self) -> str:
@@ -32,7 +41,8 @@ class Backend:
 BACKENDS = {
     "mosaic": Backend(
         title="Mosaic",
-        face="tpu",
+        public_module="tpu",
+        device="tpu",
         path="jax/_src/pallas/mosaic/lowering.py",
         rules="lowering_rules[tpu_core.CoreType.TC]",
         register="register_lowering_rule",
@@ -40,11 +50,13 @@ BACKENDS = {
     ),
     "triton": Backend(
         title="Triton",
-        face="triton",
+        public_module="triton",
+        device="gpu",
         path="jax/_src/pallas/triton/lowering.py",
         rules="triton_lowering_rules",
         register="register_lowering",
         lower_fun="lower_fun(expansion, multiple_results={multiple_results})",
+        skip_method="skip_if_mosaic_gpu",
     ),
 }
 

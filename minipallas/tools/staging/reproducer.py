@@ -65,7 +65,7 @@ _IMPORTS = """\
 import jax
 from jax import lax
 {test_imports}from jax.experimental import pallas as pl
-from jax.experimental.pallas import {face} as backend
+from jax.experimental.pallas import {public_module} as backend
 import jax.numpy as jnp
 """
 _KERNELS = """
@@ -168,7 +168,7 @@ def _kernels(cases: Sequence[Case], target: Target) -> str:
 
 def script(cases: Sequence[Case], target: Target) -> str:
     """A module with `CASES` and `lower`, which needs nothing but JAX."""
-    imports = _IMPORTS.format(face=BACKENDS[target.name].face, test_imports="")
+    imports = _IMPORTS.format(public_module=BACKENDS[target.name].public_module, test_imports="")
     return imports + _kernels(cases, target)
 
 
@@ -181,14 +181,14 @@ def op_test(stem: str, cases: Sequence[Case], target: Target, root: Path) -> Sou
     if (tests := next((x for x in classes if x.name == "OpsTest"), None)) is None:
         return None
     backend = BACKENDS[target.name]
-    skips = target.name == "triton" and "def skip_if_mosaic_gpu" in file.text
+    skips = backend.skip_method and f"def {backend.skip_method}" in file.text
     file.names.update(getattr(member, "name", "") for member in tests.body)
     source = _OP_TEST.format(
         cases=_rows(cases),
-        name=file.claim(f"test_{stem}_on_{backend.face}"),
-        platform="gpu" if target.name == "triton" else "tpu",
+        name=file.claim(f"test_{stem}_on_{backend.public_module}"),
+        platform=backend.device,
         title=backend.title,
-        skip="self.skip_if_mosaic_gpu()" if skips else "",
+        skip=f"self.{backend.skip_method}()" if skips else "",
         shape=SHAPE,
         **_limits(cases),
     )
@@ -197,15 +197,15 @@ def op_test(stem: str, cases: Sequence[Case], target: Target, root: Path) -> Sou
 
 
 def regression_test(stem: str, cases: Sequence[Case], target: Target, licence: str) -> SourceFile:
-    """A file of its own."""
+    """A new test file, which lowers and runs the cases of one primitive."""
     backend = BACKENDS[target.name]
     imports = _IMPORTS.format(
-        face=backend.face, test_imports="from jax._src import test_util as jtu\n"
+        public_module=backend.public_module, test_imports="from jax._src import test_util as jtu\n"
     )
     tests = _TESTS.format(
         title=stem.title().replace("_", ""), platform=platform_of(target), **_limits(cases)
     )
-    file = SourceFile(f"tests/pallas/{backend.face}_{stem}_lowering_test.py")
+    file = SourceFile(f"tests/pallas/{backend.public_module}_{stem}_lowering_test.py")
     file.append(
         f'{licence}\n"""Tests the {backend.title} lowering of lax.{stem}_p."""\n\n'
         f"from absl.testing import absltest\nfrom absl.testing import parameterized\n{imports}"

@@ -15,10 +15,10 @@ from ...lowering.table import Expand, Rule
 from ...lowering.target import Target
 from ..check import compilers
 from ..check.modules import Module
-from ..check.targets import as_upstream_compiles, lack_in_upstream
 from ..text import plural, tool_error
 from ..workbench.accuracy import Error, Tolerance
 from ..workbench.rules_file import RulesFile
+from ..workbench.upstream import as_upstream_compiles, lack_in_upstream
 from . import backends, library, selection
 from .backends import BACKENDS, Backend, Primitive
 from .files import SourceFile

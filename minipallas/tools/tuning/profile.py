@@ -16,7 +16,7 @@ from ...lowering.ir.indexing import Range
 from ...lowering.passes.block_checks import is_read_in
 from ...lowering.pipeline import Pipeline
 from ...lowering.target import Target
-from ..check.targets import get_target
+from ..check.targets import default_names, get_target
 from ..check.verdicts import no_kernels, tracing_for
 from .calls import Call, calls_in
 from .profiles import Line, Profile, Profiles
@@ -30,7 +30,7 @@ _FAR_SPACES = ("any", "hbm", "host")
 def profile(
     fn: Callable[..., Any],
     *args: Any,
-    target: str | Target = "tpu",
+    target: str | Target | None = None,
     compile: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     **kwargs: Any,
@@ -43,12 +43,12 @@ def profile(
         fn: a function that calls kernels.
         args: arrays, or `jax.ShapeDtypeStruct`s. Give the integer arrays that choose blocks or
             bounds as real ones, and their effect is counted.
-        target: a name such as "v6e" or "sm90".
+        target: a name such as "v6e" or "sm90". The default is the first chip's, "tpu".
         compile: also run the vendor's compiler, for the figures that only it knows.
         timeout: the seconds that one run of the compiler may take.
         kwargs: are passed to `fn`.
     """
-    chip = get_target(target)
+    chip = get_target(default_names(chips_only=True)[0] if target is None else target)
     with tracing_for(chip):
         calls = calls_in(fn, args, kwargs)
     if not calls:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...core.compat import HOST_PLATFORM
 from ...core.dtypes import is_key
 from ...core.errors import MinipallasError, ToolError
 from ...lowering.target import Target
@@ -110,7 +111,7 @@ def _are_close(a: Any, b: Any) -> bool:
         return False
     if not jnp.issubdtype(a.dtype, jnp.inexact):
         return bool(jnp.all(a == b))
-    is_rough = a.dtype.itemsize < 4 or jax.default_backend() != "cpu"
+    is_rough = a.dtype.itemsize < 4 or jax.default_backend() != HOST_PLATFORM
     tolerance = max(2e-2 if is_rough else 1e-3, 2 * float(jnp.finfo(a.dtype).eps))
     a, b = (x.astype(np.float32) if x.dtype.itemsize < 4 else x for x in (a, b))
     atol = tolerance * _scale(a)

@@ -13,16 +13,17 @@ import numpy as np
 from ...core.calls.launch import Launch, call_p
 from ...core.errors import CompilerError, MemoryLimitError, MinipallasError
 from ...core.language import hostcall
+from ...core.settings import plain_mode
 from ...lowering.target import Target
 from ..check import compilers
 from ..check.modules import Module
-from ..check.targets import as_upstream_compiles, needs_x64, platform_of
+from ..check.targets import needs_x64
 from ..check.verdicts import place_json
 from ..running.scripts import Recording
 from ..text import paint, table
 from . import probes
 from .rules_file import RulesFile
-from .upstream import Upstream
+from .upstream import Upstream, as_upstream_compiles
 
 Arrays = Sequence[np.ndarray]
 _MOST_OPS_SHOWN = 12
@@ -30,13 +31,13 @@ _MOST_OPS_SHOWN = 12
 
 @dataclasses.dataclass
 class Side:
-    """One lowering.
+    """The measures of one lowering of a kernel.
 
     Attributes:
         refusal: why there is none, or why the vendor's compiler would not take it.
         fault: why its simulation has no values.
         ulps: the largest distance of those values from the CPU target's with the built-in rules.
-        device_code: the number of TPU bundles or PTX instructions.
+        device_code: the number of instructions in the compiled kernel.
     """
 
     name: str
@@ -88,9 +89,8 @@ class Comparison:
 
     def __str__(self) -> str:
         sides = self.before, self.after
-        unit = "TPU bundles" if self.target.name == "mosaic" else "PTX instructions"
-        if getattr(self.target, "is_rocm", False):
-            unit = "AMD instructions"
+        toolchain = self.target.toolchain()
+        unit = toolchain.counted if toolchain else "instructions"
         measures: dict[str, Callable[[Side], Any]] = {
             "result": lambda side: "refused" if side.refusal else "accepted",
             "ULPs from the CPU target": lambda side: side.ulps,
@@ -178,14 +178,14 @@ class _Trial:
         timeout: float | None,
         ptx: bool,
     ) -> None:
-        self._as_ptx = ptx and platform_of(target) == "cuda"
+        self._as_ptx = ptx
         self._launch, self._target, self._timeout = launch, target, timeout
         # A kernel that talks to other devices cannot run alone.
         self._inputs = None if launch.mesh else inputs
-        self._reference = None if self._inputs is None else self._on_the_cpu(self._inputs)
+        self._reference = None if self._inputs is None else self._on_the_host(self._inputs)
 
-    def _on_the_cpu(self, inputs: Arrays) -> Arrays | None:
-        launch = dataclasses.replace(self._launch, mode="cpu")
+    def _on_the_host(self, inputs: Arrays) -> Arrays | None:
+        launch = dataclasses.replace(self._launch, mode=plain_mode())
         arrays = [*inputs, *map(launch.array_aval, launch.outputs)]
         try:
             with jax.enable_x64(needs_x64(arrays)), hostcall.original_errors():
@@ -198,9 +198,9 @@ class _Trial:
             return Side(name, refusal=module)
         side = Side(name)
         target = as_upstream_compiles(self._target) if is_upstream else self._target
-        if target.name != "cpu":
+        if not target.is_plain_jax:
             side.ops = collections.Counter(module.kernel_ops())
-        if self._timeout and platform_of(target) != "cpu" and compilers.is_installed(target):
+        if self._timeout and target.platform is not None and compilers.is_installed(target):
             try:
                 side.device_code = compilers.compile_module(
                     module, target, mesh=self._launch.mesh, timeout=self._timeout, count=True

@@ -148,7 +148,8 @@ class Listing:
         kernel = pipeline.run()
         stages = ["jaxpr", *pipeline.stages, *(["ir", "mlir"] if kernel else [])]
         name = {"legalize": "legalise"}.get(stage, stage)
-        if name not in stages and pipeline.target.name == "native" and target.name == "cpu":
+        is_native = not (pipeline.target.is_plain_jax or pipeline.target.is_chip)
+        if name not in stages and target.is_plain_jax and is_native:
             return cls.of(launch, target.portable(), stage)  # It may be a stage of the XLA path.
         text = None
         if name == "jaxpr":
@@ -157,13 +158,10 @@ class Listing:
             text = kernel_text(pipeline.stages[name])
         elif kernel is not None and name == "ir":
             text = kernel_text(kernel)
+        elif kernel is not None and name == "mlir" and target.is_plain_jax:
+            text = Module.of(launch, target.portable()).text  # The StableHLO of the XLA path.
         elif kernel is not None and name == "mlir":
-            on_cpu = target.name == "cpu"  # Its "mlir" is always the StableHLO of the XLA path.
-            text = (
-                Module.of(launch, target.portable()).text
-                if on_cpu
-                else pipeline.target.emit(kernel)
-            )
+            text = pipeline.target.emit(kernel)
         elif kernel is not None:
             problem = f"is no stage of {launch.name} on {target.label}"
             raise tool_error(stage, problem, f"Its stages are {', '.join(stages)}.")

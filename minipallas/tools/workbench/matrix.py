@@ -41,9 +41,9 @@ def held_dtypes(target: Target) -> str:
 
 
 def status(target: Target) -> str:
-    if target.name == "cpu":
+    if target.is_plain_jax:
         return "every op that XLA compiles is native"
-    if target.name == "native":
+    if not target.is_chip:
         return "held against plain JAX"
     return "held against its compiler" if target.matrix.compiled else "never compiled"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import json
 import os
 import tempfile
@@ -10,7 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from ...core.calls.launch import Launch
+from ...core.errors import ToolError
 from ...core.subprocesses import run_python, summary
 from ...lowering.target import Target
 from ..check.modules import Module, types_from_json, types_of
@@ -68,3 +72,20 @@ def _device(target: Target) -> dict[str, Any]:
     device = target.device()
     assert device is not None
     return {"kind": device.device_kind, "cores": device.num_cores, "platform": platform_of(target)}
+
+
+def lack_in_upstream(target: Target) -> ToolError | None:
+    """Why upstream Pallas, in the installed JAX, lowers no kernel for `target`; None if it does."""
+    if not target.is_chip:
+        return tool_error("--target cpu", "upstream lowers nothing for it", "Use tpu or triton.")
+    if target.name == "triton" and importlib.util.find_spec("jaxlib.triton") is None:
+        problem = "has no Triton backend to compare with, as upstream has dropped it"
+        remedy = "Use --target tpu, or install jax 0.12.1 or older."
+        return tool_error(f"jax {jax.__version__}", problem, remedy)
+    return None
+
+
+def as_upstream_compiles(target: Target) -> Target:
+    """`target`, with the compiler that upstream's kernels get: on a GPU, that is always XLA."""
+    changes: Any = {"compiler": "xla"}
+    return dataclasses.replace(target, **changes) if target.name == "triton" else target

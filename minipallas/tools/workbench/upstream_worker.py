@@ -58,7 +58,7 @@ class Recorder:
                 self._write({"place": place, "name": name, "target": label, **entry})
             try:
                 return self._original(kernel, out_shape, **{**options, "interpret": True})(*args)
-            except Exception:  # The script goes on with blanks, to show its later kernels.
+            except Exception:  # The script goes on with zeros, to show its later kernels.
                 return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), out_shape)
 
         return call
@@ -114,10 +114,10 @@ def _device_scope(device: dict[str, Any]) -> Iterator[None]:
 
 
 def main(job: dict[str, Any]) -> None:
-    for face in ("", ".tpu", ".triton"):
-        name = f"jax.experimental.pallas{face}"
+    for suffix in ("", ".tpu", ".triton"):
+        name = f"jax.experimental.pallas{suffix}"
         module = importlib.import_module(name) if importlib.util.find_spec(name) else _Absent(name)
-        sys.modules[f"minipallas{face}"] = sys.modules[name] = module
+        sys.modules[f"minipallas{suffix}"] = sys.modules[name] = module
     sys.modules["minipallas"].pallas_call = Recorder(job)  # type: ignore[attr-defined]
     sys.argv = [job["path"], *job["arguments"]]
     sys.path.insert(0, os.path.dirname(os.path.realpath(job["path"])))

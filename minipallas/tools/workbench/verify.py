@@ -19,7 +19,7 @@ from ...lowering.op_names import require_known_op
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import SEVERAL_OPS, Rule
 from ...lowering.target import Target
-from ..check.targets import get_target, retarget
+from ..check.targets import get_target, host_target, retarget
 from ..check.verdicts import launches_of
 from ..text import paint, plural, progress
 from . import probes
@@ -102,7 +102,7 @@ def verify(rules: RulesFile, target: Target | None, tolerance: Tolerance) -> lis
     for rule in rules.rules:
         own = target if target and rule.target in (None, target.name) else None
         with usable.scope():
-            own = own or get_target(rule.target or "cpu")
+            own = own or get_target(rule.target or host_target())
             if rule in mistyped:
                 verdicts.append(Verdict(rule, own.label, 0, mistyped[rule]))
             else:

@@ -29,6 +29,10 @@ _AMD_FIGURES = {"registers": r"\.vgpr_count: +(\d+)", "spilled_bytes": r"; Scrat
 class GpuToolchain(Toolchain):
     gpu: Gpu
 
+    @property
+    def counted(self) -> str:
+        return "AMD instructions" if self.gpu.is_rocm else "PTX instructions"
+
     def is_installed(self) -> bool:
         return compiler_for(self.gpu).is_installed(self.gpu)
 
