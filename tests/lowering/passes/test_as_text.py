@@ -2,10 +2,13 @@
 
 A case in one of the `.ir` files beside this one is a line `=== FUNCTION: what it shows`, a kernel,
 a line `---`, and the outcome: a kernel, the word `unchanged`, or a line for each refusal.
+A kernel for a TPU may follow a line such as `params {'vmem_limit_bytes': 1024}`.
 To write the present outcomes into the files, run `python -m tests.lowering.passes.test_as_text`,
 and then read the diff.
 """
 
+import ast
+import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -15,6 +18,7 @@ from pathlib import Path
 import pytest
 
 import minipallas as pl
+from minipallas import tpu as pltpu
 from minipallas.lowering import passes
 from minipallas.lowering.analysis import integers
 from minipallas.lowering.analysis.footprints import Footprints
@@ -29,7 +33,9 @@ FILES = sorted(Path(__file__).parent.glob("*.ir"))
 CASE = re.compile(r"^=== (\w+): (.*)\n((?:.+\n)+?)---\n((?:.+\n)*)", re.MULTILINE)
 # How to call those that take more than a kernel.
 CALLS = {
+    "ask_for_all_vmem": lambda fn, kernel: fn(kernel, pl.get_target("v5e").info),
     "blocks_outside": lambda fn, kernel: fn(kernel, kernel.buffers),
+    "capacity_problems": lambda fn, kernel: fn(kernel, pl.get_target("v5e")),
     "divide_axis": lambda fn, kernel: fn(kernel, 0, [kernel.sizes[0], 2, 1]),
     "give_scratch_to_outputs": lambda fn, kernel: fn(kernel, lambda each: len(each.buffers)),
     "insert_barriers": lambda fn, kernel: fn(kernel, pl.get_target("triton")),
@@ -37,7 +43,9 @@ CALLS = {
     "narrow": lambda fn, kernel: fn(kernel, floats=True),
     "promote_scratch": lambda fn, kernel: fn(kernel, most_bytes=64),
     "revisit_hazard": lambda fn, kernel: [fn(Footprints(kernel), kernel.outputs[0], "a TPU")],
+    "separate_cores": lambda fn, kernel: fn(kernel, pl.get_target("v4").info),
     "separate_stale_inputs": lambda fn, kernel: fn(kernel, over_reads=False),
+    "shared_block_hazards": lambda fn, kernel: fn(kernel, pl.get_target("v4")),
     "snapshot": lambda fn, kernel: fn(kernel, kernel.operands),
     "split_axis": lambda fn, kernel: fn(kernel, 0) or kernel,
     "untouched_dtypes": lambda fn, kernel: fn(kernel, pl.get_target("v5e")),
@@ -83,17 +91,35 @@ def with_facts(kernel):
     return kernel
 
 
+def parsed(text):
+    """The kernel of a case, with its compiler parameters, which the IR's text leaves out."""
+    if not text.startswith("params "):
+        return parse_kernel(text)
+    params, text = text.removeprefix("params ").split("\n", 1)
+    params = pltpu.CompilerParams(**ast.literal_eval(params))
+    return parse_kernel(text).replace(compiler_params=params)
+
+
+def printed(kernel):
+    if kernel.compiler_params is None:
+        return kernel_text(kernel)
+    defaults = dataclasses.asdict(pltpu.CompilerParams())
+    params = dataclasses.asdict(kernel.compiler_params)
+    given = {name: value for name, value in params.items() if value != defaults[name]}
+    return f"params {given}\n{kernel_text(kernel)}"
+
+
 def outcome_of(name, text):
-    kernel = with_facts(parse_kernel(text))
+    kernel = with_facts(parsed(text))
     verify(kernel)
-    given = kernel_text(kernel)
+    given = printed(kernel)
     outcome = CALLS.get(name, lambda fn, kernel: fn(kernel))(PASSES[name], kernel)
     if isinstance(outcome, Kernel):
         verify(drop_dead_code(outcome), strict=name in SHARED)
-        lines = ["unchanged" if kernel_text(outcome) == given else kernel_text(outcome)]
+        lines = ["unchanged" if printed(outcome) == given else printed(outcome)]
     else:
         lines = [f"{type(error).__name__}: {error.summary}" for error in outcome if error]
-    assert kernel_text(kernel) == given, "the pass changed its argument"
+    assert printed(kernel) == given, "the pass changed its argument"
     return "\n".join(lines or ["accepted"]) + "\n"
 
 
