@@ -55,9 +55,9 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
 def _lower_whole(
     ctx: Any, launch: Launch, values: Sequence[Any], target: Target, platform: str
 ) -> Sequence[Any]:
-    blanks = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
+    zeros = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
     if any(observer.skips(launch) for observer in OBSERVERS):
-        return blanks(ctx, *values)
+        return zeros(ctx, *values)
     if (
         platform != compat.HOST_PLATFORM
         or compat.is_for_export(ctx)
@@ -75,7 +75,7 @@ def _lower_whole(
     except MinipallasError as refusal:
         if not [observer for observer in OBSERVERS if observer.lowering(launch, refusal)]:
             raise refusal.with_traceback(None)  # noqa: B904  (the passes' frames are no help)
-        return blanks(ctx, *values)
+        return zeros(ctx, *values)
     for observer in OBSERVERS:
         observer.lowering(launch, None)
     partitioning.warn_of_gather(launch)

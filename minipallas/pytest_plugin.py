@@ -58,7 +58,7 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
 
 
 def pytest_configure(config: Any) -> None:
-    """For a conftest.py that names this plugin in `pytest_plugins`, which is loaded too late."""
+    """Applies the options if a conftest.py names this plugin, which loads it too late."""
     _apply(config, config.option)
     if config.option.minipallas_check:
         try:

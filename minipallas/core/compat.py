@@ -148,7 +148,7 @@ _PACKAGES = ("jax.", __name__.removesuffix("core.compat"))
 
 @functools.cache
 def is_built_in(primitive: Primitive) -> bool:
-    """Whether it is not a user's. JAX keeps no list of its own, but each is in some module."""
+    """Whether a primitive is JAX's or ours. JAX keeps no list, but each is in some module."""
     if primitive not in _built_in:
         modules = [x for name, x in sys.modules.copy().items() if x and name.startswith(_PACKAGES)]
         members = (x for module in modules for x in list(vars(module).values()))
@@ -288,8 +288,8 @@ def derivative_rules(eqn: Any) -> tuple[str, ...]:
     return ()
 
 
-def blank_rule(rule: Any) -> Any:
-    """A stand-in for one of those parameters, which prints as it does and cannot be called."""
+def placeholder_rule(rule: Any) -> Any:
+    """A placeholder for a derivative's rule, which prints as the rule does and cannot be called."""
     if not isinstance(rule, WrappedFun):
         return None
     return wrap_init(_no_rule, debug_info=rule.debug_info)

@@ -6,7 +6,7 @@ TESTED = ("0.10.2", "0.11.2", "0.12.1", "0.12.2")
 
 
 def is_tested() -> bool:
-    """Whether the installed JAX is one of them."""
+    """Whether the installed JAX is a tested release."""
     return jax.__version__ in TESTED
 
 

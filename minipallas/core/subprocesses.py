@@ -83,14 +83,14 @@ def run_python(
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
-    """With whatever it started, such as ptxas."""
+    """Kills a process, with whatever it started, such as ptxas."""
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
 def stop_all() -> None:
-    """For a process that is about to end without tidying up."""
+    """Kills every subprocess, before this process ends without tidying up."""
     for process in list(_started):
         with contextlib.suppress(ProcessLookupError):
             if process.returncode is None:

@@ -48,7 +48,7 @@ class _Call:
 
     @property
     def aliases(self) -> dict[int, int]:
-        """From the number of an operand of the custom call to that of a result."""
+        """A map from the number of an operand of the custom call to that of its result."""
         first = self.kernel.num_dynamic_bounds
         pairs = enumerate(self.kernel.outputs)
         return {first + out.alias: number for number, out in pairs if out.alias is not None}

@@ -13,7 +13,7 @@ def params_of(kernel: Kernel) -> CompilerParams:
 
 
 def dimension_semantics(kernel: Kernel) -> list[str]:
-    """One word for each axis of the grid. Those that `vmap` added are parallel."""
+    """The kind of each axis of the grid. The axes that `vmap` added are parallel."""
     batched = sum(axis.batched for axis in kernel.grid)
     given: Any = params_of(kernel).dimension_semantics or [None] * (len(kernel.grid) - batched)
     return ["parallel"] * batched + [getattr(kind, "value", kind) or "arbitrary" for kind in given]

@@ -35,7 +35,7 @@ class Ref:
     hidden: tuple[int, ...] = ()
 
     def spread(self, visible: Sequence[Any], filler: Any) -> list[Any]:
-        """One entry for each axis of the memref, from one for each of the kernel's."""
+        """Extends an entry for each of the kernel's axes to one for each of the memref's."""
         entries = list(visible)
         for axis in self.hidden:
             entries.insert(axis, filler)
@@ -119,7 +119,8 @@ class Emitter:
         if isinstance(element, ir.IntegerType):
             width = element.width
             pattern = int(array.view(f"u{array.itemsize}")) % 2**width
-            attribute = ir.IntegerAttr.get(element, pattern - (pattern >> width - 1 << width))
+            signed = pattern - 2**width if pattern >= 2 ** (width - 1) else pattern
+            attribute = ir.IntegerAttr.get(element, signed)
         else:
             attribute = ir.FloatAttr.get(element, float(array))
         type_ = self.type(shape, array.dtype)
@@ -128,7 +129,7 @@ class Emitter:
         return arith.constant(type_, attribute)
 
     def opaque(self, value: ir.Value) -> ir.Value:
-        """The same value, behind ops that cost nothing.
+        """Hides a value behind ops that cost nothing.
 
         MLIR merges neighbouring ops, at times into one that libtpu cannot compile.
         """

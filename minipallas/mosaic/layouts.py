@@ -71,7 +71,7 @@ class Layout:
         return cls(buffer, (*batch, *[None] * (2 - len(own)), *own))
 
     def arrange(self, entries: Sequence[_T], filler: _T) -> list[_T]:
-        """One entry for each dimension that libtpu sees, from one for each of the operand's."""
+        """Turns an entry for each of the operand's dimensions into one for each of libtpu's."""
         return [filler if axis is None else entries[axis] for axis in self.axes]
 
     @property

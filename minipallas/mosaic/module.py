@@ -22,7 +22,7 @@ def symbol_name(kernel: Kernel) -> str:
 
 
 def build_module(kernel: Kernel, info: TpuInfo) -> ir.Module:
-    """Builds it in the current MLIR context."""
+    """Builds a kernel's Mosaic module in the current MLIR context."""
     context = Emitter(kernel, info)
     layouts = [Layout.of(buffer, info) for buffer in kernel.buffers]
     prefetch = layouts[: len(kernel.with_role("prefetch"))]

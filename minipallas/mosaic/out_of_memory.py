@@ -30,7 +30,7 @@ def bytes_needed(error: MemoryLimitError) -> int:
 def out_of_memory(
     complaint: str, target: Tpu, location: Location | None
 ) -> MemoryLimitError | None:
-    """None if the complaint is of something else."""
+    """The error for libtpu's complaint about memory, or None if it is about something else."""
     space = re.search(r"(?:memory space |space=)([sv]mem)\b", complaint)
     sizes = next(filter(None, (re.search(report, complaint) for report in _REPORTS)), None)
     if not (space and sizes):

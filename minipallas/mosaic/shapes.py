@@ -7,10 +7,6 @@ from .chips import LANES
 Shape = tuple[int, ...]
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _without_ones(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 

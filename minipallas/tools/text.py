@@ -49,14 +49,17 @@ def progress(label: str, items: Sequence[_T]) -> Iterator[_T]:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def quantity(amount: float, unit: str) -> str:
     """To three digits, with a decimal prefix."""
-    power = min(max(len(f"{float(f'{amount:.3g}'):.0f}") - 1, 0) // 3, 6)
+    rounded = float(f"{amount:.3g}")
+    digits = len(f"{rounded:.0f}")
+    power = min((digits - 1) // 3, 6)
     prefix = " kMGTPE"[power].strip()
-    return f"{amount / 1000**power:.3g} {prefix}{' ' * (power > 0 and unit.islower())}{unit}"
+    gap = " " if prefix and unit.islower() else ""
+    return f"{amount / 1000**power:.3g} {prefix}{gap}{unit}"
 
 
 def duration(seconds: float) -> str:

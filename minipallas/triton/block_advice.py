@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from ..core.language.helpers import next_power_of_2
 from ..lowering.ir import AllocOp, DotOp, Kernel, Op, Value
-from .builder import padded, padded_size
+from .builder import padded
 from .capabilities import REGISTERS
 from .hardware import Gpu
 
@@ -43,7 +44,7 @@ def _shrinkings(kernel: Kernel) -> Iterator[tuple[list[Value], dict[int, int]]]:
     sizes = {size for op in ops for value in _arrays(op) for size in value.shape}
     for refs, fixed in _choices(kernel):
         free = (sizes & {size for ref in refs for size in ref.shape}) - fixed
-        most = padded_size(max(free, default=1)) // 2
+        most = next_power_of_2(max(free, default=1)) // 2
         while most >= _LEAST_SIZE:
             yield refs, {size: most for size in free if size > most}
             most //= 2
@@ -86,7 +87,7 @@ def _operand_bytes(op: Op, smaller: dict[int, int]) -> int:
 
 
 def _fits(op: Op, smaller: dict[int, int], target: Gpu) -> bool:
-    """With room to spare: half of the registers for a value, and a dot's operands not split."""
+    """Whether an op's values take half the registers at most, and its operands need no split."""
     if _operand_bytes(op, smaller) > target.shared_memory:
         return False
     return all(2 * _elements(value, smaller) <= REGISTERS for value in _arrays(op))

@@ -17,6 +17,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ..core.dtypes import is_float
+from ..core.language.helpers import next_power_of_2
 from . import dialect as tt
 from .bindings import arith, ir
 from .capabilities import OPAQUE_FLOAT8
@@ -28,12 +29,8 @@ BOOL, INT8 = np.dtype(np.bool_), np.dtype(np.int8)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
-def padded_size(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def padded(shape: Shape) -> tuple[int, ...]:
-    return tuple(map(padded_size, shape))
+    return tuple(map(next_power_of_2, shape))
 
 
 def is_signed(dtype: Any) -> bool:
@@ -115,7 +112,7 @@ def transpose(value: Value, order: Iterable[int]) -> Value:
 
 
 def arange(size: int) -> Value:
-    return tt.make_range(padded_size(size))
+    return tt.make_range(next_power_of_2(size))
 
 
 def iota(shape: Shape, axis: int) -> Value:
@@ -133,9 +130,9 @@ def resize_integer(value: Value, dtype: Any, signed: bool) -> Value:
     before, after = element_of(value).width, element_type(dtype).width
     if before == after:
         return value
-    return (arith.trunci if after < before else arith.extsi if signed else arith.extui)(
-        type_, value
-    )
+    if after < before:
+        return arith.trunci(type_, value)
+    return arith.extsi(type_, value) if signed else arith.extui(type_, value)
 
 
 def low_nibble(value: Value, dtype: np.dtype) -> Value:
@@ -180,7 +177,7 @@ def real_lanes(shape: Shape, axes: Iterable[int]) -> Value | None:
     masks = (
         along(compare("slt", arange(shape[axis]), shape[axis]), len(shape), axis)
         for axis in axes
-        if shape[axis] != padded_size(shape[axis])
+        if shape[axis] != next_power_of_2(shape[axis])
     )
     return all_of(masks, shape)
 

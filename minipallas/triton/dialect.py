@@ -208,14 +208,14 @@ def dot(x: Value, y: Value, accumulator: Value, precision: Precision) -> Value:
 
 
 def reduce(tensors: Sequence[Value], axis: int) -> Any:
-    """The op, whose region is still empty."""
+    """A `tt.reduce` op, whose region is still empty."""
     old = shape_of(tensors[0])
     types = [_reshaped(tensor, old[:axis] + old[axis + 1 :]) for tensor in tensors]
     return _op("reduce", types, tensors, 1, axis=int(axis))
 
 
 def scan(tensors: Sequence[Value], axis: int, reverse: bool) -> Any:
-    """The op, whose region is still empty."""
+    """A `tt.scan` op, whose region is still empty."""
     return _op("scan", [x.type for x in tensors], tensors, 1, axis=int(axis), reverse=bool(reverse))
 
 

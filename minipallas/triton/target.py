@@ -110,7 +110,9 @@ class TritonTarget(Gpu):
         return dataclasses.replace(self, keeps_ir=True)
 
     def for_kernel(self, launch: Launch, kernel: Kernel) -> TritonTarget:
-        has_tables = launch.num_prefetch > bool(launch.origins) and kernel.compiler_params is None
+        # One device's share of a call prefetches its origin, which is no table of the user's.
+        num_tables = launch.num_prefetch - 1 if launch.origins else launch.num_prefetch
+        has_tables = num_tables > 0 and kernel.compiler_params is None
         ports = has_tables or ordering.is_for_a_tpu(kernel)
         return dataclasses.replace(self, ports=True) if ports else self
 
@@ -180,8 +182,9 @@ class TritonTarget(Gpu):
         programs = math.prod(LaunchGrid.of(kernel).shape)
         if not kernel.ordered_axes or programs >= capabilities.ENOUGH_PROGRAMS:
             return None
+        noun = "program" if programs == 1 else "programs"
         return (
-            f"its ordered axes leave {programs} program{'s' * (programs != 1)}, and a large GPU "
+            f"its ordered axes leave {programs} {noun}, and a large GPU "
             f"needs about {capabilities.ENOUGH_PROGRAMS} to be busy. Use smaller blocks along the "
             "other axes, or declare parallel an axis whose steps are independent."
         )

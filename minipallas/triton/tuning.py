@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+from ..core.language.helpers import next_power_of_2
 from ..lowering.analysis.variation import Variation
 from ..lowering.ir import (
     ConvertOp,
@@ -19,7 +20,7 @@ from ..lowering.ir import (
     TransposeOp,
     Value,
 )
-from .builder import padded, padded_size
+from .builder import padded
 from .hardware import Gpu
 from .language.params import MOST_WARPS, CompilerParams
 from .rules.registry import padded_bytes
@@ -63,11 +64,11 @@ def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
     if target.ports:
         computed = (op.result for op in ops if op.has(Trait.ELEMENTWISE))
         results = sum(math.prod(padded(value.shape)) for value in computed)
-        wanted = max(wanted, padded_size(results // _MOST_RESULTS_PER_WARP))
+        wanted = max(wanted, next_power_of_2(results // _MOST_RESULTS_PER_WARP))
     if kernel.ordered_axes:
         loops = (op for op in ops if isinstance(op, LoopOp))
         carried = max((sum(map(padded_bytes, op.results)) for op in loops), default=0)
-        wanted = max(wanted, padded_size(carried // _MOST_CARRIED_BYTES_PER_WARP))
+        wanted = max(wanted, next_power_of_2(carried // _MOST_CARRIED_BYTES_PER_WARP))
     return min(max(wanted, _USUAL_WARPS), most)
 
 
@@ -76,7 +77,7 @@ def _changes_threads(op: Op) -> bool:
 
 
 def num_stages(kernel: Kernel, target: Gpu) -> int:
-    """As many as were asked for, or else the most whose buffers fit in shared memory."""
+    """The stages that were asked for, or else the most whose buffers fit in shared memory."""
     stages = _given(kernel).num_stages
     if stages is None:
         stages = 1 if target.is_rocm else 3
@@ -127,7 +128,7 @@ def _dot_operands(loop: ForOp) -> set[Value]:
 
 
 def _held_operands(loop: ForOp, variation: Variation) -> set[Value]:
-    """What its dots take that is the same in every iteration."""
+    """The operands of a loop's dots that are the same in every iteration."""
     return {x for x in map(_source, _dot_operands(loop)) if loop not in variation.of([x])}
 
 

@@ -40,7 +40,7 @@ class Term:
         return steps[::-1] if self.kind == "array" else steps
 
 
-def _term(rng, extent, may_stray, may_gather):
+def _term(rng, extent, may_leave, may_gather):
     kind = rng.choice(
         ["whole", "whole", "point", "range", "range", "range"] + ["array"] * may_gather
     )
@@ -51,7 +51,7 @@ def _term(rng, extent, may_stray, may_gather):
     size = 1 if kind == "point" else min(rng.choice([1, 3, 8, 16, 128, 130]), most)
     size = min(size, 8) if kind == "array" else size
     scale = rng.choice([0, 1, 1, 8, 128])
-    room = extent - 1 if may_stray else extent - (size - 1) * stride - 1
+    room = extent - 1 if may_leave else extent - (size - 1) * stride - 1
     return Term(kind, rng.randint(0, room) // max(scale, 1) * max(scale, 1), size, stride, scale)
 
 

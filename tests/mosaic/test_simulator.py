@@ -41,11 +41,11 @@ def endless_wait(n, x, out, scratch, sem):
     pltpu.make_async_copy(x, scratch, sem).wait()  # fault
 
 
-def stray_store(n, x, out, scratch, sem):
+def store_out_of_bounds(n, x, out, scratch, sem):
     out[n[0]] = jnp.zeros(128)  # fault
 
 
-def stray_copy(n, x, out, scratch, sem):
+def copy_out_of_bounds(n, x, out, scratch, sem):
     pltpu.sync_copy(x.at[pl.ds(n[0] * 8, 8)], out)  # fault
 
 
@@ -61,8 +61,8 @@ def false_promise(n, x, out, scratch, sem):
         (overwritten_source, pl.RaceError),
         (forgotten_wait, pl.SemaphoreError),
         (endless_wait, pl.SemaphoreError),
-        (stray_store, pl.UndefinedBehaviorError),
-        (stray_copy, pl.UndefinedBehaviorError),
+        (store_out_of_bounds, pl.UndefinedBehaviorError),
+        (copy_out_of_bounds, pl.UndefinedBehaviorError),
         (false_promise, pl.FailedCheckError),
     ],
 )

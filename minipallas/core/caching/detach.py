@@ -43,9 +43,11 @@ def detach(jaxpr: Any) -> Any:
         return value
 
     def copied_equation(eqn: Any) -> Any:
-        blanks = {
-            name: compat.blank_rule(eqn.params[name]) for name in compat.derivative_rules(eqn)
+        placeholders = {
+            name: compat.placeholder_rule(eqn.params[name]) for name in compat.derivative_rules(eqn)
         }
-        return eqn.replace(invars=copied(list(eqn.invars)), params=copied({**eqn.params, **blanks}))
+        return eqn.replace(
+            invars=copied(list(eqn.invars)), params=copied({**eqn.params, **placeholders})
+        )
 
     return copied(jaxpr)

@@ -58,7 +58,10 @@ class _Callable:
         return results
 
     def _for_spaces(self, spaces: tuple[tuple[int, str], ...]) -> _Callable:
-        """A jit hides its caller's tracers, so each placement of the arguments has its own."""
+        """The callable for one placement of the arguments.
+
+        A jit hides that, so each has its own.
+        """
         if spaces and spaces not in self._placed:
             self._placed[spaces] = _Callable(dataclasses.replace(self._request, spaces=spaces))
         return self._placed.get(spaces, self)

@@ -83,7 +83,7 @@ class Gather(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Captured:
-    """In place of a constant of the kernel: the operand at this position holds it."""
+    """A placeholder for a constant of the kernel, which the operand at this position holds."""
 
     position: int
 
@@ -159,7 +159,7 @@ class Launch:
 
     @property
     def is_interpreted(self) -> bool:
-        """Whether its mode is one that looks for faults as the kernel runs."""
+        """Whether the call's mode is one that looks for faults as the kernel runs."""
         return self.mode not in ("device", plain_mode())
 
     @property
@@ -170,13 +170,7 @@ class Launch:
 
     def equations(self) -> Iterator[Any]:
         """The equations of the kernel's jaxpr, at any depth."""
-        pending, seen = [self.jaxpr], set[int]()
-        while pending:
-            for eqn in pending.pop().eqns:
-                yield eqn
-                inner = [j for j in compat.jaxprs_in_params(eqn.params) if id(j) not in seen]
-                seen.update(map(id, inner))
-                pending += inner
+        return equations_in(self.jaxpr)
 
     @functools.cached_property
     def primitive_names(self) -> frozenset[str]:
@@ -223,6 +217,17 @@ class Launch:
     def __repr__(self) -> str:
         grid = tuple(axis.size for axis in self.grid)
         return f"{self.name}, grid {grid}: {self.jaxpr}"
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr, at any depth. An inner jaxpr that is shared is visited once."""
+    pending, seen = [jaxpr], set[int]()
+    while pending:
+        for eqn in pending.pop().eqns:
+            yield eqn
+            inner = [j for j in compat.jaxprs_in_params(eqn.params) if id(j) not in seen]
+            seen.update(map(id, inner))
+            pending += inner
 
 
 class Observer:

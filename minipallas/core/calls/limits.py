@@ -42,7 +42,7 @@ def check_static(aval: Any, function: str, what: str, location: Location | None 
 
 
 def is_large(aval: Any) -> bool:
-    """Whether it may have enough elements to need `check_allocation`, which is slower."""
+    """Whether an array may have enough elements to need `check_allocation`, which is slower."""
     size = math.prod(getattr(aval, "shape", ()))
     return not isinstance(size, int) or size >= BYTES_LIMIT // _WIDEST_ELEMENT
 

@@ -183,7 +183,7 @@ def as_dtype(dtype: Any) -> Any:
 
 
 def space_name(space: Any) -> str:
-    """One of default, any, hbm, vmem, vmem_shared, smem, cmem, semaphore and host."""
+    """A space's name: default, any, hbm, vmem, vmem_shared, smem, cmem, semaphore or host."""
     if space is None or space is jax.memory.Space.Device:
         return "default"
     if space is HOST:

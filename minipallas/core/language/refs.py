@@ -181,7 +181,7 @@ def as_view(ref: Any, function: str = "indexing", argument: str = "ref") -> View
 
 
 def require_static_size(view: View, how: str | None = None) -> None:
-    """For a view that is to be loaded or stored, unless `how` says what else is done to it."""
+    """Refuses to load or store a view of traced size, or to do what `how` says to it."""
     if any(isinstance(size, compat.Tracer) for size in view.shape):
         remedy = "Take the slice of computed size last." if how else "Use a static size and a mask."
         raise IndexingError(

@@ -45,7 +45,7 @@ class TensorCoreMesh:
 
     @property
     def devices(self) -> np.ndarray:
-        """The numbers of its cores."""
+        """The numbers of the mesh's cores."""
         return np.arange(self.num_cores)
 
     def compiler_params(self, params: CompilerParams | None) -> CompilerParams:

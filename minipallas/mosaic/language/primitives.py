@@ -25,6 +25,7 @@ from ...lowering.expansions.numerics import Array, as_signed, bit_width, unsigne
 from ...lowering.importer.memory import kernel_op
 from ...lowering.importer.walker import imports
 from ...lowering.table import TABLE, expand, expansion
+from ..bit_arithmetic import remainder
 
 
 def _refuse(function: str, argument: str, problem: str) -> NoReturn:
@@ -98,7 +99,7 @@ def roll(
         shift = (shift if shift.dtype.itemsize >= 4 else shift.astype(np.int32)) % size
         shift = shift.astype(np.int32)
     else:
-        shift = shift.astype(np.int32) & size - 1
+        shift = remainder(shift.astype(np.int32), size)
     return roll_within(x, shift, axis, stride or 0, stride_axis if stride else None)
 
 
@@ -272,7 +273,7 @@ imports("trace_value")(kernel_op)
 
 @expansion("trace_value")
 def skip_tracing(value: Array) -> None:
-    """Only a TPU has a profile to attach the value to."""
+    """Drops a traced value, since only a TPU has a profile to attach it to."""
 
 
 def trace_value(label: str, value: ArrayLike) -> None:

@@ -114,7 +114,10 @@ class _Joiner(Rewriter):
         self._footprints, self._output = footprints, output
 
     def run_with(self, source: Value, refreshes: bool = False) -> Kernel:
-        """With `refreshes`, a visit's later steps start by copying the output to the input."""
+        """Starts each visit with `source` in the output.
+
+        With `refreshes`, later steps copy back.
+        """
         output, self.location = self._output.ref, self._output.location
         with self.region() as body:
             is_first = self._starts_a_visit()

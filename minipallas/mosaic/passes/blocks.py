@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core import errors
 from ...core.errors import MinipallasError
-from ...core.language.helpers import is_power_of_two
+from ...core.language.helpers import align_to, is_power_of_two
 from ...core.language.memory import UNWINDOWED_SPACES
 from ...core.language.specs import BoundedSlice, Element, RevisitMode
 from ...lowering.analysis.integers import known_multiple
@@ -18,7 +18,6 @@ from ..capabilities import bits
 from ..chips import LANES, SUBLANES
 from ..hardware import Tpu
 from ..layouts import Layout, low_padding
-from ..shapes import round_up
 
 _OPERAND_SPACES = ("default", "vmem", "smem", *UNWINDOWED_SPACES)
 _SCRATCH_SPACES = ("default", "vmem", "smem", "semaphore")
@@ -110,7 +109,7 @@ def _buffer_fault(kernel: Kernel, buffer: Buffer) -> tuple[str, str] | None:
 
 def _nearest(size: int, multiple: int, whole: int) -> int:
     """The legal size that is closest to `size`, and of two the larger."""
-    below, above = size // multiple * multiple, round_up(size, multiple)
+    below, above = size // multiple * multiple, align_to(size, multiple)
     legal = [whole, *(each for each in (below, above) if 0 < each < whole)]
     return min(legal, key=lambda each: (abs(each - size), -each))
 

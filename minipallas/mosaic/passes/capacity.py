@@ -8,12 +8,12 @@ from typing import Any
 
 from ...core import errors
 from ...core.errors import size_text
+from ...core.language.helpers import align_to
 from ...lowering.ir import AllocOp, Kernel, Region, Value
 from ..call_params import buffer_count, params_of
 from ..capabilities import bits
 from ..chips import LANES, MIB, TpuInfo
 from ..hardware import Tpu
-from ..shapes import round_up
 
 _VMEM, _SMEM = ("default", "vmem"), ("smem",)
 _LISTED = 4
@@ -29,9 +29,9 @@ def needed_text(needed: int, limit: int) -> str:
 
 
 def _least_bytes(shape: Sequence[int], dtype: Any, spaces: Sequence[str]) -> int:
-    """In VMEM, the rows of a matrix are padded to whole registers."""
+    """The room that a buffer takes. In VMEM, a matrix's rows are padded to whole registers."""
     if spaces == _VMEM and len(shape) > 1:
-        shape = (*shape[:-1], round_up(shape[-1], LANES))
+        shape = (*shape[:-1], align_to(shape[-1], LANES))
     return math.prod(shape) * bits(dtype) // 8
 
 
@@ -70,7 +70,7 @@ def _placed(kernel: Kernel) -> list[_Use]:
 
 
 def vmem_use(kernel: Kernel, info: TpuInfo) -> tuple[int, int]:
-    """The bytes of its blocks and scratch, and the most that it may have."""
+    """The bytes of a kernel's blocks and scratch, and the most that it may have."""
     asked, capacity = params_of(kernel).vmem_limit_bytes, info.vmem_capacity_bytes
     return _total(_uses(kernel, _VMEM)), min(asked or capacity, capacity)
 
@@ -86,7 +86,7 @@ def outgrows_allowance(kernel: Kernel, info: TpuInfo) -> bool:
 
 
 def ask_for_all_vmem(kernel: Kernel, info: TpuInfo) -> Kernel:
-    """Any less might be short of what spills, or of what the user's flags already allow."""
+    """Raises the limit to all of VMEM. Less might be short of spills, or of the user's flags."""
     placed = _placed(kernel)
     # XLA keeps those arrays outside the limit, and may pad them.
     limit = max(info.vmem_capacity_bytes - _total(placed) - len(placed) * MIB, _allowance(info))
@@ -111,7 +111,7 @@ def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.Minipallas
         uses = sorted(found, key=lambda use: -_total([use]))
         if _total(uses) > limit:
             listed = [
-                f"{name}: {'2 buffers of ' * (copies - 1)}{size_text(size)}"
+                f"{name}: {'2 buffers of ' if copies == 2 else ''}{size_text(size)}"
                 for name, size, copies in uses[:_LISTED]
             ]
             yield errors.MemoryLimitError(
@@ -119,7 +119,7 @@ def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.Minipallas
                 limit=size_text(limit),
                 memory=memory,
                 needed=needed_text(_total(uses), limit),
-                detail="; ".join(listed + ["..."] * (len(uses) > _LISTED)),
+                detail="; ".join([*listed, "..."] if len(uses) > _LISTED else listed),
                 remedy=remedy,
                 location=kernel.location,
             )

@@ -14,7 +14,7 @@ from ..hardware import BufferKey, buffer_key
 
 
 def copies_in_flight(kernel: Kernel) -> dict[BufferKey, bool]:
-    """For each such buffer, whether a DMA fills only a part of its last two dimensions."""
+    """The buffers in flight, each with whether a DMA fills only part of its last two axes."""
     found: dict[BufferKey, bool] = {}
     for region in (kernel.body, *(inner for op in kernel.body.walk() for inner in op.regions)):
         for position, op in enumerate(region.ops):

@@ -53,7 +53,7 @@ def _is_shared(footprints: Footprints, output: Buffer, axis: int, group: int = 1
 
 
 def shared_block_hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasError]:
-    """For each output of which two cores would hold one block, with neither writing all of it."""
+    """Refuses each output of which two cores would hold a block that neither writes whole."""
     footprints, axis = Footprints(kernel), _divided_axes(kernel)[0]
     size, own = kernel.sizes[axis], axis - sum(each.batched for each in kernel.grid)
     half = -(-size // 2) if size and not _cores_cooperate(kernel) else 1
@@ -77,7 +77,7 @@ def shared_block_hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasErro
 
 
 def _cores_cooperate(kernel: Kernel) -> bool:
-    """Then a core may wait for another, so they must all run."""
+    """Whether a core may wait for another, so that they must all run."""
     return any(isinstance(op, SyncOp) and op.core is not None for op in kernel.body.walk())
 
 
@@ -99,7 +99,7 @@ def separate_cores(kernel: Kernel, info: TpuInfo) -> Kernel:
 
 
 def _in_order(kernel: Kernel, axes: Sequence[int]) -> Kernel:
-    """The axes of `vmap` share no block, so they are never among these."""
+    """Declares `axes` arbitrary. The axes of `vmap` share no block, so none is among them."""
     kinds = enumerate(dimension_semantics(kernel))
     own = ["arbitrary" if a in axes else kind for a, kind in kinds if not kernel.grid[a].batched]
     return kernel.replace(compiler_params=params_of(kernel).replace(dimension_semantics=own))

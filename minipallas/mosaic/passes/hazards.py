@@ -79,7 +79,7 @@ def _overlap(buffer: Buffer, target: Tpu) -> MinipallasError:
 def _alias_hazards(
     footprints: Footprints, source: Buffer, output: Buffer, target: Tpu
 ) -> Iterator[MinipallasError]:
-    """For an aliased pair that no copy can keep equal, as the refs are different parts of it."""
+    """Refuses an aliased pair that no copy can keep equal, as the refs are different parts."""
     uses = footprints.through(source.ref)
     writes = [use for use in footprints.through(output.ref) if use.writes]
     if any(use.writes for use in uses):

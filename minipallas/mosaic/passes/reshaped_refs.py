@@ -43,9 +43,9 @@ def _is_contiguous(ref: Value) -> bool:
 def _source_of_awkward_view(op: Op) -> Value | None:
     """The ref behind the reshaped view that `op` accesses, if libtpu would refuse that view."""
     view = op.ref if isinstance(op, AccessOp) else None
-    if view is None or view.producer is None or not isinstance(view.producer, RefReshapeOp):
+    if view is None or not isinstance(view.producer, RefReshapeOp):
         return None
-    [source] = view.producer.operands
+    source = view.producer.parent
     if view.space not in ("default", "vmem") or None in source.shape:
         return None
     if min(source.ndim, view.ndim) < 2 or not _is_contiguous(source):
@@ -72,10 +72,11 @@ class _Stager(Rewriter):
         if source is None:
             return self.copy(op, operands)
         [source] = self.lookup([source])
+        view, *rest = operands
         with self.region() as body:
-            [staged] = self.add("alloc", (), [operands[0].type])
+            [staged] = self.add("alloc", (), [view.type])
             self._move(source, staged)
-            body.results = self.copy(op, [staged, *operands[1:]])
+            body.results = self.copy(op, [staged, *rest])
             if not isinstance(op, LoadOp):
                 is_filling = buffer_key(source) in self._in_flight
                 self._move(staged, source, self._written(op, operands) if is_filling else None)

@@ -20,6 +20,7 @@ from ...lowering.importer.indexers import as_ref
 from ...lowering.ir import DmaStartOp, Kernel, Op, RefIndexOp, Value
 from ...lowering.ir.indexing import Point
 from ...lowering.rewriter import Rewriter
+from ..bit_arithmetic import round_down
 from ..call_params import params_of
 
 # An index, and the number of slots that it chooses among.
@@ -38,7 +39,7 @@ def check_slots_once(kernel: Kernel) -> Kernel:
 
 
 def _slots(end: Value) -> Iterator[tuple[int, _Slot]]:
-    """Those of one end of a DMA that may be out of range, each with its dimension."""
+    """The slots of one end of a DMA that may be out of range, each with its dimension."""
     view = end.producer
     if end.space in ("default", "vmem") and isinstance(view, RefIndexOp):
         access = view.access
@@ -58,7 +59,7 @@ def _shared_slots(ops: Sequence[Op]) -> set[_Slot]:
 
 
 def _is_below(index: Any, *, size: int) -> Any:
-    return index & -size == 0
+    return round_down(index, size) == 0
 
 
 class _SlotChecker(Rewriter):

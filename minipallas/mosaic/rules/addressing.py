@@ -33,14 +33,14 @@ def tile_of(ref: Any, info: TpuInfo) -> tuple[int, ...]:
 
 
 def _is_one_register_wide(ref: Value) -> bool:
-    """Then its rows are consecutive in memory, and any of them can start an access."""
+    """Whether a ref's rows are consecutive in memory, so that any can start an access."""
     return (
         ref.ndim > 1 and bits(ref.dtype) == 32 and max(ref.shape[-1], ref.root.shape[-1]) <= LANES
     )
 
 
 def awkward_axes(access: Access, info: TpuInfo) -> tuple[int, ...]:
-    """The axes along which a VMEM access is strided, misaligned or astray beyond the hardware."""
+    """The axes along which the chip cannot do a VMEM access's stride, start or overhang."""
     ref, dims = access.ref, [as_range(dim) for dim in access.index.dims]
     narrow = _is_one_register_wide(ref)
     strides = narrow and dims[-1].start == 0 and dims[-1].stride == 1 and access.mask is None

@@ -39,7 +39,7 @@ def _is_widened(value: Value) -> bool:
 
 
 def _crossing_shape(value: Value) -> tuple[int, ...]:
-    """libtpu aborts when it joins the layouts of widened vectors, unless they are rows."""
+    """A value's shape between regions. libtpu aborts on widened vectors there, but for rows."""
     return (1, *value.shape) if value.ndim == 1 and _is_widened(value) else value.shape
 
 

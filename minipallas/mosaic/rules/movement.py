@@ -11,17 +11,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core.dtypes import is_float
+from ...core.language.helpers import align_to, is_power_of_two
 from ...lowering.expansions import movement
 from ...lowering.expansions.movement import between, extend, positions, resized, take_along
 from ...lowering.expansions.numerics import Array, as_signed
 from ...lowering.ir import Op
 from ...lowering.table import TABLE, expand
 from ..bindings import ir, tpu, vector
+from ..bit_arithmetic import remainder
 from ..capabilities import CARRIED_AS_BITS, WORDS, bits
 from ..chips import LANES, SUBLANES
 from ..emitter import Emitter
 from ..language.primitives import roll_within
-from ..shapes import can_reshape, relabels, round_up
+from ..shapes import can_reshape, relabels
 from .registry import BACKEND, emits, expands, when
 
 # Up to this many candidates, a chain of selects is cheaper than transposing to gather lanes.
@@ -208,12 +210,16 @@ def rotate_padded(x: Array, distance: Array, size: int, axis: int) -> Array:
     """Moves elements by `distance`, either way, and keeps `size`. The gaps hold anything."""
     if x.ndim == 1:
         return rotate_padded(x[None], distance, size, 1)[0]
-    length = round_up(max(size, x.shape[axis]), _tile(x.ndim, axis))
-    shift = distance & length - 1 if length & (length - 1) == 0 else distance % length
+    length = align_to(max(size, x.shape[axis]), _tile(x.ndim, axis))
+    shift = remainder(distance, length) if is_power_of_two(length) else distance % length
     return between(roll_within(extend(x, length, axis), shift, axis), 0, size, axis)
 
 
-@expands("roll", dtypes=WORDS, guard=when(lambda op: op.operands[1:] and not op.params["stride"]))
+def _has_computed_distance_and_no_stride(op: Op) -> bool:
+    return len(op.operands) > 1 and not op.params["stride"]
+
+
+@expands("roll", dtypes=WORDS, guard=when(_has_computed_distance_and_no_stride))
 def roll_two_copies(x: Array, shift: Array, *, axis: int) -> Array:
     size = x.shape[axis]
     return rotate_padded(lax.concatenate([x, x], axis), shift - size, size, axis)
@@ -274,7 +280,7 @@ def gather_register_by_register(x: Array, indices: Array, *, axis: int) -> Array
 def _registers(x: Array) -> list[Array]:
     """Cuts the last axis into whole registers."""
     axis = x.ndim - 1
-    x = extend(x, round_up(x.shape[axis], LANES), axis)
+    x = extend(x, align_to(x.shape[axis], LANES), axis)
     return [between(x, start, start + LANES, axis) for start in range(0, x.shape[axis], LANES)]
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from ...core import errors
+from ...core.language.helpers import align_to
 from ...lowering.expansions.movement import between, extend, resized, within
 from ...lowering.expansions.numerics import Array
 from ...lowering.importer import access_op
@@ -23,9 +24,9 @@ from ...lowering.importer.indexers import positions
 from ...lowering.ir import AccessOp
 from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
 from ...lowering.table import TABLE, expand, reject
+from ..bit_arithmetic import round_down
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES
-from ..shapes import round_up
 from .addressing import as_range, awkward_axes
 from .movement import rotate_padded
 from .registry import BACKEND, expands, when
@@ -160,7 +161,7 @@ def _around_arrays(access: Access) -> tuple[list[Dim], tuple[Array, ...]]:
 
 
 def _picks_whole_slices(access: Access) -> bool:
-    """Then NumPy's indexing of the value gives the same layout, with far less to compare."""
+    """Whether NumPy's indexing of the value gives the same layout, with far less to compare."""
     kinds = [type(dim) for dim in access.index.dims]
     return access.mask is None and Point not in kinds
 
@@ -182,7 +183,7 @@ def load_then_gather(*operands: Any, **params: Any) -> Array:
 
 
 def _scatter_into_box(method: str, spares: bool, *operands: Any, **params: Any) -> None:
-    """With `spares`, the rest of the box is not written back."""
+    """Scatters into a loaded box. With `spares`, the rest of the box is not written back."""
     access = Access.unpack(operands, params)
     box, index = _in_value(access)
     if access.mask is not None:
@@ -244,10 +245,10 @@ def _cover(access: Access, axis: int) -> tuple[Range, Any]:
         if rank == 1
         else {rank - 1: LANES, rank - 2: SUBLANES * packing}.get(axis, 1)
     )
-    span = round_up(dim.extent + tile - 1, tile)
+    span = align_to(dim.extent + tile - 1, tile)
     if span >= size or size % tile:
         return Range(0, size), dim.start
-    first = lax.clamp(np.int32(0), dim.start & -tile, np.int32(size - span))
+    first = lax.clamp(np.int32(0), round_down(dim.start, tile), np.int32(size - span))
     return Range(first, span), dim.start - first
 
 
@@ -276,7 +277,7 @@ def _access_covering_box(axis: int, *operands: Any, **params: Any) -> Array | No
     dims[axis] = cover
     if not access.values:
         box = resized(access.index.shape, axis, cover.size)
-        # The mask only tells the other axes that they may stray too.
+        # The mask only tells the other axes that they may leave the ref too.
         loaded = _load(access.ref, dims, None if access.mask is None else jnp.ones(box, bool))
         return lax.slice_in_dim(
             _shifted(loaded, -offset, dim.extent, axis), 0, None, dim.stride, axis

@@ -9,16 +9,17 @@ import numpy as np
 from jax import lax
 
 from ...core import errors
+from ...core.language.helpers import align_to
 from ...lowering.expansions.numerics import Array, unsigned_dtype
 from ...lowering.importer import access_op, ir_op
 from ...lowering.importer.walker import type_of
 from ...lowering.ir import AccessOp, RefType
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.table import TABLE, reject
+from ..bit_arithmetic import floor_divide
 from ..capabilities import bits
 from ..hardware import buffer_key
 from ..language.primitives import bitcast
-from ..shapes import round_up
 from .addressing import VMEM_SPACES, awkward_axes
 from .registry import BACKEND, expands
 
@@ -36,7 +37,7 @@ def store_in_a_branch(*operands: Any, **params: Any) -> None:
 
 
 def _is_masked_and_packed(access: Access, target: Any) -> bool:
-    """Whether it has come down to an aligned box, in which only the mask is beyond the chip."""
+    """Whether an access is to an aligned box, in which only the mask is beyond the chip."""
     ref, index = access.ref, access.index
     return (
         access.mask is not None
@@ -66,7 +67,7 @@ def store_masked_words(*operands: Any, **params: Any) -> None:
     packing = 32 // bits(ref.dtype)
     # A computed start is a multiple of the tile.
     before = rows.start % packing if isinstance(rows.start, int) else 0
-    start, size = rows.start - before, round_up(before + rows.size, packing)
+    start, size = rows.start - before, align_to(before + rows.size, packing)
 
     def padded(x: Array) -> Array:
         edges = [(0, 0, 0)] * len(outer) + [(before, size - before - rows.size, 0), (0, 0, 0)]
@@ -78,7 +79,7 @@ def store_masked_words(*operands: Any, **params: Any) -> None:
     changes = bitcast(chosen.astype(unsigned_dtype(ref.dtype)), np.uint32) != 0
     shape = (*ref.shape[:-2], ref.shape[-2] // packing, ref.shape[-1])
     [view] = ir_op("ref_bitcast", [access.ref], [RefType(shape, words.dtype, ref.space)])
-    first = start >> packing.bit_length() - 1
+    first = floor_divide(start, packing)
     index = Index((*outer, Range(first, size // packing), lanes))
     access_op("store", Access(view, index, (words,), changes))
 

@@ -26,7 +26,7 @@ def _makes_only_empty_arrays(op: Op) -> bool:
 
 
 def omit_empty_arrays(context: Any, op: Op, *operands: Any) -> list[None]:
-    """No native rule takes an empty operand, so nothing will ask for these results."""
+    """Emits nothing: no native rule takes an empty operand, so no op asks for these results."""
     return [None] * len(op.results)
 
 

@@ -68,7 +68,7 @@ class Core:
         return self.views[key]
 
     def counterpart(self, view: View) -> View:
-        """The same elements as a view from another core, in this core's memory."""
+        """The view in this core's memory that has the same elements as one from another core."""
         key = view.buffer.key
         own = self.views.get(key) or self.allocation(key, view.buffer.name, self.machine.types[key])
         return dataclasses.replace(view, buffer=own.buffer)

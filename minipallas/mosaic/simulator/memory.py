@@ -91,7 +91,7 @@ def _accessed(
     mask: np.ndarray | None = None,
     traps: bool = True,
 ) -> View:
-    """The elements that a load or a store touches. Only a load may stray into a tile's padding.
+    """The elements that a load or a store touches. Only a load may reach into a tile's padding.
 
     An access out of bounds is an error if it `traps`. Otherwise the result has a fault.
     """
@@ -99,10 +99,10 @@ def _accessed(
     sizes = [1] * (len(starts) - len(shape)) + list(shape)
     box = view.slice(starts, sizes, op.attributes.get("strides", ())).reshape(shape)
     if mask is None and op.name.endswith("load") and shape:
-        stray = bool(box.fault)
+        is_outside = bool(box.fault)
     else:
-        stray = bool((box.in_padding if mask is None else box.in_padding & mask).any())
-    if not stray:
+        is_outside = bool((box.in_padding if mask is None else box.in_padding & mask).any())
+    if not is_outside:
         return box
     fault = view.fault or view.describe(starts, sizes)
     if traps:

@@ -96,10 +96,10 @@ def _gather(op: sim.Op, program: sim.Program) -> sim.Step:
     size = op.operand_types[0].shape[axis]
 
     def step(frame: sim.Frame, source: sim.Tensor, indices: sim.Tensor) -> sim.Tensor:
-        stray = (indices.data < 0) | (indices.data >= size)
-        index = np.where(stray, 0, indices.data)
+        outside = (indices.data < 0) | (indices.data >= size)
+        index = np.where(outside, 0, indices.data)
         taken = source.rearrange(lambda array: np.take_along_axis(array, index, axis))
-        fresh = sim.poison_where(stray, sim.Poison.OUT_OF_RANGE, op)
+        fresh = sim.poison_where(outside, sim.Poison.OUT_OF_RANGE, op)
         return sim.Tensor(taken.data, sim.merge_poison(indices.poison, fresh, taken.poison))
 
     return step

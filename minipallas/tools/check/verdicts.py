@@ -199,7 +199,7 @@ def tracing_for(target: Target) -> Iterator[None]:
 
 
 def check_launch(launch: Launch, name: str, target: Target, timeout: float | None) -> Result:
-    """With a `timeout`, this also compiles."""
+    """What `target` makes of one launch. With a `timeout`, the launch is also compiled."""
     pipeline = Pipeline(launch, target, collect=True)
     kernel = pipeline.run()
     problems, compiled = list(pipeline.problems), None
@@ -264,7 +264,7 @@ class Signature:
         return self._tree.unflatten([next(given) if _is_array(x) else x for x in self._leaves])
 
     def parts(self) -> list[Any]:
-        """Its structure, and then its leaves, with the text of its type in place of each array."""
+        """The arguments' structure and then their leaves, with each array as its type's text."""
         leaves = (f"{x.dtype}{list(x.shape)}" if _is_array(x) else x for x in self._leaves)
         return [self._tree, *leaves]
 
@@ -317,7 +317,7 @@ def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None)
 
 
 def _spans_devices(value: Any) -> bool:
-    """Whether it is a sharding over several devices, an array with one, or a tuple with one."""
+    """Whether `value` is a sharding over several devices, or an array or tuple with one."""
     if isinstance(value, tuple):
         return any(map(_spans_devices, value))
     sharding = value if isinstance(value, Sharding) else getattr(value, "sharding", None)
@@ -352,7 +352,7 @@ def _equations(jaxpr: Any) -> Iterable[Any]:
 
 
 def distinct(launches: Iterable[Launch]) -> list[Launch]:
-    """Without the repeats of a call that a loop or a second trace gives."""
+    """The launches, without the repeats of a call that a loop or a second trace gives."""
     return list({identity(launch): launch for launch in launches}.values())
 
 

@@ -44,7 +44,7 @@ _lock = threading.RLock()
 
 
 class _Installation(importlib.abc.MetaPathFinder):
-    """Remembers what it replaced, and finds JAX's own submodules of the replaced packages."""
+    """Remembers the modules that `install` replaced, and finds JAX's own submodules of them."""
 
     def __init__(self) -> None:
         self.patterns: list[str] = []

@@ -44,7 +44,7 @@ def public_spec(name: str) -> importlib.machinery.ModuleSpec | None:
 
 
 class UpstreamModules:
-    """They only export what JAX's private modules define, so a second copy of one is harmless."""
+    """Second copies of upstream's public modules, which only export and so are harmless."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, ModuleType] = {}

@@ -54,7 +54,7 @@ class Notebook:
         return cls(text, {number: x for number, x in sources.items() if is_python[number]})
 
     def with_cells(self, changed: Mapping[int, str]) -> str:
-        """Its text with these sources, and all else as it was."""
+        """The notebook's text with the `changed` sources, and all else as it was."""
         text = self.text
         cells = _members(text, _member_spans(text, text.index("{"))["cells"][0])
         for number in sorted(changed, reverse=True):

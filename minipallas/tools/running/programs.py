@@ -79,7 +79,7 @@ def as_program(path: Path, arguments: Sequence[str] = ()) -> Iterator[None]:
 
 
 def run_file(path: Path, name: str = "__main__") -> dict[str, Any]:
-    """By its absolute path, so that its lines are still found if it changes directory."""
+    """Runs a file by its absolute path, so that its lines are found if it changes directory."""
     return runpy.run_path(str(path.absolute()), run_name=name)
 
 
@@ -94,12 +94,12 @@ class Program:
         return as_program(self.name, self.arguments)
 
     def run(self, as_main: bool) -> dict[str, Any]:
-        """Returns its globals."""
+        """Runs the program, and returns its globals."""
         with self.scope():
             return run_file(self.name, "__main__" if as_main else self.name.stem)
 
     def tests(self) -> Program | None:
-        """What runs its tests, if it has some."""
+        """A function that runs the program's tests, if it has some."""
         kinds = ast.FunctionDef, ast.AsyncFunctionDef
         body = parse_python(self.name).body
         members = [

@@ -55,7 +55,7 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
 def _run_as(
     script: Script, target: Target | None, options: Mapping[str, bool], is_first: bool
 ) -> tuple[Recording | ToolError, str, bool]:
-    """Also what a later run has printed, and whether the code has asked about its chip."""
+    """One run's recording, what it printed unless it is first, and whether it asked its chip."""
     said = io.StringIO()
     with (
         contextlib.nullcontext() if is_first else contextlib.redirect_stderr(said),

@@ -71,7 +71,7 @@ def _is_named_as_tests(path: Path) -> bool:
 
 
 def has_no_kernels(error: ToolError) -> bool:
-    """Whether it says that the code ran, and called none."""
+    """Whether an error says that the code ran, and called no kernel."""
     return error.remedy == _NO_KERNELS_REMEDY
 
 
@@ -84,7 +84,7 @@ class Recording(Observer):
         launches: its calls, as they were compiled.
         inputs: if they were asked for, the first operands that each call had, before any `vmap`.
         failure: the catalogued error that stopped the script, if one did.
-        blanked: whether some call has given zeros in place of its results.
+        gave_zeros: whether some call has given zeros in place of its results.
     """
 
     script: Script
@@ -94,7 +94,7 @@ class Recording(Observer):
     written: list[Launch] = dataclasses.field(default_factory=list)
     inputs: dict[Launch, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     failure: MinipallasError | None = None
-    blanked: bool = False
+    gave_zeros: bool = False
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
 
     def traced(self, launch: Launch, operands: Sequence[Any]) -> None:
@@ -113,12 +113,12 @@ class Recording(Observer):
         why = "as it is large" if self.runs_kernels else "because of --no-run"
         self.notes[f"{launch.name} was traced and not executed, {why}. It gave zeros."] = None
         self.launches.append(launch)
-        self.blanked = True
+        self.gave_zeros = True
         return True
 
     def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
         self.launches.append(launch)
-        self.blanked |= refusal is not None
+        self.gave_zeros |= refusal is not None
         return True
 
     def _is_small(self, launch: Launch) -> bool:
@@ -152,7 +152,7 @@ def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True)
     except MinipallasError as failure:
         recording.failure = failure
     except Exception as failure:
-        if not recording.blanked:
+        if not recording.gave_zeros:
             raise failed(name, failure) from None
         stop = f"{name} then stopped with {type(failure).__name__}"
         recording.notes[f"{stop}, perhaps at a kernel's zeros. Later calls were not seen."] = None
@@ -189,7 +189,7 @@ def _run(script: Script, recording: Recording) -> str | None:
     try:
         program.run(as_main=True)
     except SystemExit as stop:
-        if stop.code and not recording.blanked:
+        if stop.code and not recording.gave_zeros:
             raise tool_error(program.name, f"exited with {stop.code!r}") from None
         wants_tests = False  # It has run them itself.
     except ImportError:  # pytest's settings may add to the path.

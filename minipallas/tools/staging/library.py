@@ -28,10 +28,8 @@ def add_row(op: str, attribute: str, file: SourceFile) -> None:
     lax, jnp = file.module("jax.lax"), file.module("jax.numpy")
     functions = ["round", "rint"] if op == "round" else [op]
     names = [file.claim(f"{function}_dispatch_table") for function in functions]
-    tables = [
-        f"{name} = {_entries(x, 1 + (op == 'nextafter'), jnp)}\n"
-        for name, x in zip(names, functions)
-    ]
+    arity = 2 if op == "nextafter" else 1
+    tables = [f"{name} = {_entries(x, arity, jnp)}\n" for name, x in zip(names, functions)]
     rule = names[0]
     if op == "round":
         rule = file.claim("_round_lowering_rule")

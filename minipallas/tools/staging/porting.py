@@ -30,7 +30,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class NotPortable(Exception):
-    """Its message completes "the rule cannot be ported: ..."."""
+    """A rule cannot be ported. The message completes "the rule cannot be ported: ..."."""
 
 
 def port(fn: Any, name: str, file: SourceFile) -> str:
@@ -231,7 +231,7 @@ class _Renamer(ast.NodeTransformer):
 
     @staticmethod
     def _is_own_module(value: Any) -> bool:
-        """Of a module of the user's or of minipallas, only the members in use are copied."""
+        """Whether `value` is a module of the user's or ours, whose members in use are copied."""
         if not inspect.ismodule(value) or _is_available(value.__name__):
             return False
         file = getattr(value, "__file__", None) or ""

@@ -49,7 +49,7 @@ def find_rules(name: str, rules: RulesFile, target: Target) -> list[Rule]:
 
 
 def _primitive_name(rule: Rule) -> str:
-    """It differs from the op's where a user's primitive has taken the name of one of JAX's."""
+    """The name of a rule's primitive. It is not the op's if a user's took a name of JAX's."""
     return rule.op if rule.primitive is None else rule.primitive.name
 
 

@@ -142,7 +142,7 @@ def _port_first(
 def _dtypes_to_patch(
     rule: Rule, is_the_users: bool, primitive: Primitive, before: Outcomes
 ) -> list[np.dtype] | None:
-    """None means all. A user's rule replaces upstream's; one of ours only fills its gaps."""
+    """The dtypes, or None for all. A user's rule replaces upstream's; ours fills its gaps."""
     if is_the_users or not primitive.has_rule:
         return None if rule.dtypes is None else sorted(rule.dtypes, key=str)
     gaps = [case.dtype for case, outcome in before.items() if isinstance(outcome, str)]

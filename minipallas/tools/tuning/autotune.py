@@ -90,7 +90,7 @@ class _Task(NamedTuple):
 
 
 class Tuned:
-    """Call it as you would `fn`. A keyword that you pass is not searched."""
+    """A function that is called as `fn` is. A keyword that you pass is not searched."""
 
     def __init__(self, task: _Task) -> None:
         functools.update_wrapper(self, task.fn, updated=())
@@ -146,7 +146,7 @@ class _Search:
                 found = self._estimated(self._reported(choices), self._absent)
             else:
                 given = [
-                    trials.made_up(x, seed) if _has_no_value(x) or trials.is_blank(x) else x
+                    trials.made_up(x, seed) if _has_no_value(x) or trials.is_all_zeros(x) else x
                     for seed, x in enumerate(self._signature.arrays)
                 ]
                 found = trials.timed(self._build, self._reported(choices), jax.device_put(given))
@@ -172,7 +172,7 @@ class _Search:
             return calls_in(self._build(keywords), list(map(_struct, self._signature.arrays)), {})
 
     def _complete_choices(self) -> tuple[list[dict[str, Any]], list[Candidate]]:
-        """And those whose grids fall short of their arrays, unless all that can be traced do."""
+        """The choices whose grids cover their arrays, and the rest. If none does, all are kept."""
         choices, reasons = self._choices(), {}
         for number, keywords in enumerate(choices):
             with contextlib.suppress(Exception):  # Its trial will say why.
@@ -208,7 +208,7 @@ class _Search:
         return f"{function}{arguments} over {keywords_text(self._space)}, {how} {self._device}"
 
     def _digest(self, keywords: dict[str, Any]) -> str:
-        """Of the code that these keywords give, so that a result does not outlive an edit."""
+        """A hash of the code that `keywords` give, so that a result does not outlive an edit."""
         with compat.outside_any_trace(), tracing_for(self._absent or attached_target()):
             types = map(_struct, self._signature.arrays)
             code: list[Any] = [jax.make_jaxpr(self._build(keywords))(*types)]

@@ -28,7 +28,7 @@ _Lazy = Callable[[], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """It is made `times` times. `arrays` are integer operands that are known, by position."""
+    """A call that is made `times` times. `arrays` has its known integer operands, by position."""
 
     launch: Launch
     times: int = 1
@@ -37,7 +37,7 @@ class Call:
 
 
 def is_table(aval: Any) -> bool:
-    """Whether it is the type of an operand that may decide what a kernel does."""
+    """Whether `aval` is the type of an operand that may decide what a kernel does."""
     return getattr(aval.dtype, "kind", "") in "biu" and aval.size <= _MOST_ELEMENTS
 
 

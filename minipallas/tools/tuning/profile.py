@@ -57,7 +57,7 @@ def profile(
 
 
 def profile_call(call: Call, target: Target, timeout: float | None = None) -> Profile:
-    """With a `timeout`, this also compiles."""
+    """The profile of one call. With a `timeout`, the call is also compiled."""
     pipeline = Pipeline(call.launch, target)
     lowered, target = pipeline.run(), pipeline.target
     assert lowered is not None
@@ -163,7 +163,7 @@ def _bytes_of_blocks(kernel: Kernel, counts: Counts) -> float:
         if isinstance(op, DmaStartOp):
             for end in (end for end in (op.source, op.destination) if end.space in _FAR_SPACES):
                 total += counts.runs(op, *_sizes(end)) * _element_bytes(end)
-        elif isinstance(op, AccessOp) and op.operands[0].space in _FAR_SPACES:
+        elif isinstance(op, AccessOp) and op.ref.space in _FAR_SPACES:
             total += counts.runs(op) * _access_bytes(op)
     return total
 
@@ -175,9 +175,9 @@ def _sizes(view: Value) -> list[Value | int]:
     return [dim.size for dim in sliced.access.index.dims if isinstance(dim, Range)]
 
 
-def _access_bytes(op: Op) -> float:
+def _access_bytes(op: AccessOp) -> float:
     ways = len(op.reads) + len(op.writes)
-    return ways * math.prod(op.params["index"].shape) * _element_bytes(op.operands[0])
+    return ways * math.prod(op.static_index.shape) * _element_bytes(op.ref)
 
 
 def _bytes_accessed(kernel: Kernel, counts: Counts) -> float:

@@ -11,7 +11,7 @@ from ..text import duration, table
 
 
 def steady_repr(value: Any) -> str:
-    """Without the addresses that differ from run to run."""
+    """`repr(value)`, without the addresses that differ from run to run."""
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
@@ -62,7 +62,7 @@ class Ranking(Sequence[Candidate]):
         return self.candidates[position]
 
     def __str__(self) -> str:
-        title = f"Timed on {self.device}" + ", with made-up arguments" * self.made_up
+        title = f"Timed on {self.device}" + (", with made-up arguments" if self.made_up else "")
         if not self.measured:
             title = f"Estimated for {self.device}, which is not attached. No values were compared"
         rows = [

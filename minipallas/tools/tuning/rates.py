@@ -36,6 +36,6 @@ class Rates(PeakRates):
 
 
 def rates_of(target: Target, kernel: Kernel) -> Rates | None:
-    """None for a target that gives no peak rates."""
+    """The rates at which `target` runs `kernel`, or None if it gives no peak rates."""
     peaks = target.rates(kernel)
     return None if peaks is None else Rates(**vars(peaks))

@@ -9,7 +9,7 @@ from ...lowering.cost import as_written
 
 
 def shortfall(launch: Launch) -> str | None:
-    """How it falls short, if that is proved. To leave out a whole block is taken to be meant."""
+    """How a grid is proved to miss part of an array. To skip a whole block counts as meant."""
     if any(axis.size == 0 for axis in launch.grid):
         return f"the grid of {launch.name} has no steps"
     kernel = as_written(launch)

@@ -34,8 +34,8 @@ def made_up(like: Any, seed: int) -> Any:
     return jnp.asarray(numbers).astype(like.dtype)
 
 
-def is_blank(array: Any) -> bool:
-    """Whether it is floats that are all 0, as in a warm-up. Any candidates would agree on those."""
+def is_all_zeros(array: Any) -> bool:
+    """Whether an array is floats that are all 0, on which any candidates would agree."""
     return jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.any(array)
 
 
@@ -57,7 +57,7 @@ def estimated(
 def timed(
     build: Build, choices: Iterable[dict[str, Any]], arrays: Sequence[Any]
 ) -> list[Candidate]:
-    """Only the largest group of candidates whose results agree is given times."""
+    """Times the candidates, but only the largest group of those whose results agree."""
     failed: list[Candidate] = []
     groups: list[tuple[list[Any], list[Candidate]]] = []
     for keywords in choices:

@@ -80,8 +80,8 @@ class Error:
     def __str__(self) -> str:
         given = ", ".join(f"{name} = {x!s}" for name, x in zip("xyz", self.inputs))
         place = f" at {given}" if given and self.ulps else ""
-        return (
-            f"{self.ulps:.3g} ULPs in {self.dtype}{place}" + ", as in plain JAX" * self.is_excused
+        return f"{self.ulps:.3g} ULPs in {self.dtype}{place}" + (
+            ", as in plain JAX" if self.is_excused else ""
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def worst(errors: Sequence[Error]) -> Error:
 
 
 def true_ulps(actual: np.ndarray, true: np.ndarray, scale: np.ndarray | None = None) -> np.ndarray:
-    """In the spacing of `actual`'s dtype at `scale`, or else at the true value.
+    """The error, in the spacing of `actual`'s dtype at `scale`, or else at the true value.
 
     Infinity is the number after the largest. Where XLA flushes subnormal numbers, they are all 0.
     """
@@ -137,7 +137,7 @@ class Judge:
             return list(map(np.asarray, self._jitted(*inputs)))
 
     def _true(self, inputs: Arrays, plain: Arrays) -> Arrays:
-        """In float64; and for that, in NumPy's long double where it has the function."""
+        """The true results: in float64, or for float64 in NumPy's long double where possible."""
         dtype = inputs[0].dtype
         keeps_dtype = all(x.dtype == dtype for x in plain)
         is_bound = self._op in names_with(Trait.FORMAT_BOUND) and self._op != "dot_general"
@@ -193,7 +193,7 @@ class Judge:
     # Inputs
 
     def admitted(self, inputs: Arrays) -> Arrays:
-        """With other values in place of those outside the limits.
+        """The inputs, with other values in place of those outside the limits.
 
         Where the order of a sum or a product is free, so is what happens at the largest numbers.
         """

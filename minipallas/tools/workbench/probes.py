@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax import lax
 
 from ...core import compat
 from ...core.calls.call import pallas_call
+from ...core.calls.launch import equations_in
 from ...core.dtypes import is_float
 from ...core.location import definition, kernel_name
 from ...lowering.op_names import op_name
@@ -124,14 +125,8 @@ def uses(probe: Probe, op: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool
         return False
     if op == SEVERAL_OPS:  # A function of floats is not tried on what it would convert to them.
         return is_float(dtype) or not any(is_float(x.dtype) for x in traced.out_avals)
-    return op in set(_op_names(compat.open_jaxpr(traced)[0]))
-
-
-def _op_names(jaxpr: Any) -> Iterator[str]:
-    for eqn in jaxpr.eqns:
-        yield op_name(eqn.primitive)
-        for inner in compat.jaxprs_in_params(eqn.params):
-            yield from _op_names(inner)
+    jaxpr, _ = compat.open_jaxpr(traced)
+    return any(op_name(eqn.primitive) == op for eqn in equations_in(jaxpr))
 
 
 def as_kernel(fn: Callable[..., Any], **options: Any) -> Callable[..., list[Any]]:

@@ -73,7 +73,7 @@ class Recorder:
     def _lower(
         self, kernel: Any, out_shape: Any, options: dict[str, Any], args: Any, device: Any
     ) -> dict[str, Any]:
-        """As in minipallas, the module takes the grid's dynamic bounds and then the arrays."""
+        """Lowers a call to a module that takes the grid's dynamic bounds and then the arrays."""
         spec = options.get("grid_spec")
         grid = options.get("grid", ()) if spec is None else spec.grid
         sizes, grid_tree = jax.tree.flatten(grid)

@@ -195,7 +195,7 @@ class _Trial:
         return map(self._judge.admitted, _inputs(dtype, shape, self._probe.arity))
 
     def _kernel(self, inputs: Arrays) -> Callable[..., Any] | None:
-        """None if the rule has no part in it, or the target refuses it for another reason."""
+        """The probe as a kernel, or None if it skips the rule or is refused anyway."""
         if (key := tuple((x.shape, x.dtype) for x in inputs)) not in self._compiled:
             (launch,) = launches_of(probes.as_kernel(self._probe.fn), inputs)
             launch = retarget(launch, self._target, simulate=True)

@@ -27,7 +27,7 @@ _FIRST_JAX_WITHOUT_TRITON = (0, 12, 2)
 
 
 def compiler_for(gpu: Gpu) -> Compiler:
-    """The one that the target or the environment names, or else the default for this JAX."""
+    """The compiler that the target or the environment names, or else this JAX's default."""
     name = gpu.compiler or settings.choice_in_environment(ENVIRONMENT_VARIABLE, tuple(COMPILERS))
     if name is None:
         is_old_jax = jax.__version_info__ < _FIRST_JAX_WITHOUT_TRITON

@@ -77,7 +77,7 @@ class Compiled:
 
     @property
     def instructions(self) -> int:
-        """How many its assembly has."""
+        """The number of instructions in the kernel's assembly."""
         if self.code_object:
             return len(re.findall(r"(?m)^\t[a-z]+_\w+", self.assembly))
         lines = (line.partition("//")[0].strip() for line in self.assembly.splitlines())
@@ -100,11 +100,11 @@ class Compiler(abc.ABC):
     @property
     @abc.abstractmethod
     def takes_one_cache_policy(self) -> bool:
-        """Whether its version of the IR has one attribute for an access's cache hints, not two."""
+        """Whether the compiler's IR has one attribute for an access's cache hints, not two."""
 
     @abc.abstractmethod
     def serves(self, gpu: Gpu) -> bool:
-        """Whether it has code generation for that generation of GPU."""
+        """Whether the compiler can generate code for `gpu`."""
 
     @abc.abstractmethod
     def is_installed(self, gpu: Gpu) -> bool:

@@ -47,7 +47,7 @@ SERVER = Server([str(_SCRIPT)], _environment)
 
 @functools.cache
 def installed_version() -> str | None:
-    """This process never imports the package, which brings an LLVM of its own."""
+    """The package's version, found without an import, which would bring a second LLVM."""
     try:
         return importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
@@ -136,7 +136,7 @@ def _answer(request: Request, stages: int) -> dict[str, Any]:
 
 
 def _ptx_version(gpu: Gpu) -> int | None:
-    """None leaves the choice to the package."""
+    """The version of PTX to ask for. None leaves the choice to the package."""
     if gpu.is_rocm:
         return None
     return _PTX_BEFORE_BLACKWELL if gpu.capability < 100 else _PTX_BY_CAPABILITY.get(gpu.capability)
@@ -144,7 +144,7 @@ def _ptx_version(gpu: Gpu) -> int | None:
 
 @functools.cache
 def _script_text() -> str:
-    """It is part of the cache's key, because it sets the compiler's options."""
+    """The server's source, which is in the cache's key as it sets the compiler's options."""
     return _SCRIPT.read_text("utf-8")
 
 

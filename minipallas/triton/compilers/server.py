@@ -15,7 +15,7 @@ from ...core.subprocesses import Failures
 
 
 class _Process:
-    """It ends when its connection closes, so also if this process is killed."""
+    """A compiler's subprocess. It ends when its connection closes, as when this one is killed."""
 
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str | None]) -> None:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115

@@ -49,7 +49,7 @@ def _redirected(kernel: Kernel, source: Buffer, copy: Buffer) -> Kernel:
 
 
 def _fits_in_registers(kernel: Kernel, ref: Value, over_reads: bool) -> bool:
-    """It is small, and each use is a load that a slice of its value can stand for."""
+    """Whether a ref is small, and each use is a load that a slice of its value can stand for."""
     uses = (op for op in kernel.body.walk() if ref in op.operands)
     return ref.size * ref.dtype.itemsize <= _MOST_BYTES_IN_REGISTERS and all(
         isinstance(op, LoadOp)
@@ -70,11 +70,12 @@ class _EarlyReader(Rewriter):
         return self.kernel.replace(body=body)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if not isinstance(op, LoadOp) or operands[0] not in self._contents:
+        access = Access.unpack(operands, op.params) if isinstance(op, LoadOp) else None
+        if access is None or access.ref not in self._contents:
             return self.copy(op, operands)
-        index, starts = Access.unpack(operands, op.params).index.flatten()
+        index, starts = access.index.flatten()
         starts = [self.convert(start, np.int32) for start in starts]
-        return [self.apply(functools.partial(_part, index), self._contents[operands[0]], *starts)]
+        return [self.apply(functools.partial(_part, index), self._contents[access.ref], *starts)]
 
 
 def _part(index: Index, whole: Any, *starts: Any) -> Any:

@@ -85,7 +85,7 @@ def check_sizes(kernel: Kernel, target: Gpu) -> Iterator[MinipallasError]:
 
 
 def programs_with_room(kernel: Kernel, target: Gpu) -> int:
-    """How many it would have, or 0 if it is past a limit or their scratch is not modest."""
+    """A kernel's number of programs, or 0 if it is past a limit or their scratch is large."""
     kernel = hoist_allocations(order_axes(kernel))
     programs, each = _scratch_of(kernel)
     is_modest = programs * each <= max(_MODEST_BYTES, _MODEST_SHARE * kernel.total_bytes)

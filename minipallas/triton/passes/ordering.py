@@ -19,7 +19,7 @@ def _has_tpu_params(kernel: Kernel) -> bool:
 
 
 def is_for_a_tpu(kernel: Kernel) -> bool:
-    """Whether it has a TPU's compiler parameters, or names one of a TPU's memories."""
+    """Whether a kernel has a TPU's compiler parameters, or names one of a TPU's memories."""
     refs = [x.ref for x in kernel.buffers if x.role != "prefetch"]
     refs += [op.result for op in kernel.body.walk() if isinstance(op, AllocOp)]
     return _has_tpu_params(kernel) or any(ref.space not in _PLAIN_SPACES for ref in refs)

@@ -21,5 +21,7 @@ class _Masker(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if may_leave_its_ref(op):
             # A padded view masks what lies outside its parent, even if it has no padding.
-            operands[:1] = self.add("ref_pad", operands[:1], [operands[0].type])
+            ref, *rest = operands
+            [padded] = self.add("ref_pad", [ref], [ref.type])
+            return self.copy(op, [padded, *rest])
         return self.copy(op, operands)

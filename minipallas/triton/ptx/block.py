@@ -19,7 +19,7 @@ _MOST_IDLE_POLLS, _MOST_POLLS = 64, 100_000
 
 @dataclasses.dataclass(frozen=True)
 class Dimensions:
-    """Of a launch: its blocks along x, y and z, the threads of each, and their shared memory."""
+    """A launch's blocks along x, y and z, the threads of each, and their shared memory."""
 
     grid: tuple[int, ...]
     threads: int
@@ -75,7 +75,7 @@ class _Poll:
 
 
 class Block:
-    """Each register is an array with an element for each thread, which is replaced, never changed.
+    """A block of threads. A register is an array over the threads, replaced and never changed.
 
     Attributes:
         mask: the threads that run the current instruction; None for all.
@@ -162,8 +162,8 @@ class Block:
         # As unsigned numbers, negative offsets are too large.
         if int(offsets.view(np.uint64).max()) + size > extent:
             problem = f"is out of bounds, as there are {extent // memory.element}"
-            stray = (offsets < 0) | (offsets > extent - size)
-            raise self._fault(access, stray, problem, "Correct the index, or pass a mask.")
+            outside = (offsets < 0) | (offsets > extent - size)
+            raise self._fault(access, outside, problem, "Correct the index, or pass a mask.")
         if int(np.bitwise_or.reduce(offsets)) % size:
             remedy = "Correct the pl.multiple_of or plt.max_contiguous that promised it."
             raise self._fault(access, offsets % size != 0, f"is not aligned to {size} B", remedy)

@@ -82,8 +82,8 @@ def runner(request: Request, legend: Legend = Legend()) -> Callable[..., list[np
             memories |= dict.fromkeys(numbers, memory)
         for number, result in enumerate(call.results, first):
             if number not in memories:
-                blank = np.full(result.shape, filler(result.dtype), result.dtype)
-                memories[number] = legend.memory([number], blank, True)
+                undefined = np.full(result.shape, filler(result.dtype), result.dtype)
+                memories[number] = legend.memory([number], undefined, True)
         parameters = [memories[number] for number in sorted(memories)]
         with _blaming(request.location):
             launch.run(ptx, dimensions, parameters, compiled.null_parameters)
@@ -106,7 +106,7 @@ def _is_packed(dtype: np.dtype) -> bool:
 
 
 def _packed(array: np.ndarray) -> np.ndarray:
-    """A copy of its bytes, as XLA lays them out: two 4-bit elements in each, the first low."""
+    """A copy of an array's bytes as XLA lays them out: two 4-bit elements each, the first low."""
     data = array.flatten().view(np.uint8)
     if not _is_packed(array.dtype):
         return data

@@ -45,7 +45,7 @@ def decodes(*opcodes: str, company: Company = "none") -> Callable[[Decoder], Dec
 
 
 def decodes_floats(*opcodes: str) -> Callable[[Decoder], Decoder]:
-    """For where the instruction's type is a float."""
+    """Registers the decoder of `opcodes` for instructions whose type is a float."""
 
     def register(decoder: Decoder) -> Decoder:
         FLOAT_DECODERS.update(dict.fromkeys(opcodes, decoder))

@@ -82,7 +82,7 @@ class Access:
 
     @property
     def instruction(self) -> str:
-        """For messages: with the user's lines that it may come from, unless its own is known."""
+        """The instruction for messages, with the user's lines it may come from if it has none."""
         numbers = sorted({at.line for at in self.memory.lines.get(self.kind, ())})
         if self.statement.location or not 0 < len(numbers) <= _MOST_LINES_NAMED:
             return str(self.statement)

@@ -98,12 +98,12 @@ def float64_of(exact: Fraction | int, mode: str) -> float:
 
 
 def flushed(x: np.ndarray) -> np.ndarray:
-    """With zeros in place of subnormal numbers."""
+    """`x`, with zeros in place of subnormal numbers."""
     return np.where(np.abs(x) < jnp.finfo(x.dtype).tiny, x * x.dtype.type(0), x)
 
 
 def canonical(x: np.ndarray) -> np.ndarray:
-    """With the one NaN that a GPU's narrower arithmetic makes, which has no sign."""
+    """`x`, with each NaN as the one that a GPU's narrower arithmetic makes, which has no sign."""
     is_nan = x != x
     if x.dtype == np.float64 or not is_nan.any():
         return x

@@ -14,7 +14,7 @@ _TEAMS = {"warp": WARP, "warpgroup": 4 * WARP}
 
 
 def run_block(code: Sequence[Code], block: Block) -> None:
-    """Of threads that have parted, the hindmost run first, which lets them meet again."""
+    """Runs a block. Of threads that have parted the hindmost go first, so they meet again."""
     waiting: dict[int, np.ndarray] = {0: np.ones(block.size, np.bool_)}
     while waiting:
         position = _next_to_run(code, waiting, block)
@@ -27,7 +27,7 @@ def run_block(code: Sequence[Code], block: Block) -> None:
 
 
 def _next_to_run(code: Sequence[Code], waiting: dict[int, np.ndarray], block: Block) -> int | None:
-    """None after it has released threads that wait at different barriers."""
+    """The position to run next, or None after threads at different barriers are released."""
     if len(waiting) == 1:
         return next(iter(waiting))
     alive = np.logical_or.reduce(list(waiting.values()))

@@ -13,6 +13,7 @@ from jax import lax
 
 from ...core import compat
 from ...core.dtypes import is_float
+from ...core.language.helpers import next_power_of_2
 from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
 from ...lowering.expansions.movement import extend
@@ -42,7 +43,7 @@ def _names_an_algorithm(op: DotOp, target: Any) -> str | None:
 def _is_small_or_a_vector(op: DotOp, target: Any) -> str | None:
     lhs, rhs = (math.prod(b.padded(operand.shape)) for operand in op.operands)
     _, m, k, n = op.sizes
-    products = max(lhs * b.padded_size(n), rhs * b.padded_size(m))
+    products = max(lhs * next_power_of_2(n), rhs * next_power_of_2(m))
     is_small = m * k * n < _TILE**3 and min(m, k, n) < _TILE
     return only_if((is_small or min(m, k, n) == 1) and products <= MOST_ELEMENTS)
 

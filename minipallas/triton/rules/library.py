@@ -20,7 +20,7 @@ _PTX_TYPES = {"float32": ("f32", "f"), "float16": ("f16", "h"), "bfloat16": ("bf
 
 
 def _all_floats(op: Op, target: object) -> str | None:
-    return only_if(op.operands[-1].dtype == op.dtype)
+    return only_if(all(x.dtype == op.dtype for x in op.operands))
 
 
 # LLVM's own remainder is `x - y * trunc(x / y)` on a GPU, which is wrong for large quotients.

@@ -83,10 +83,10 @@ def _read(
 
 @any_dtype_emitter("load", guard=_knows_the_hints)
 def _load(context: Context, op: AccessOp, *operands: Any) -> Value:
-    if operands[0].packed:
-        return _load_nibbles(context, op, Access.unpack(operands, op.params))
-    if operands[0].pieces:
-        access = Access.unpack(operands, op.params)
+    access = Access.unpack(operands, op.params)
+    if access.ref.packed:
+        return _load_nibbles(context, op, access)
+    if access.ref.pieces:
         value = _load_pieces(context, op, access)
         return value if access.other is None else arith.select(access.mask, value, access.other)
     access, pointers, mask = _address(op, operands)
@@ -166,8 +166,9 @@ def _is_one_access(op: AccessOp, target: Any) -> str | None:
 @any_dtype_emitter("store", guard=_knows_the_hints)
 @any_dtype_emitter("swap", guard=_is_one_access)
 def _store(context: Context, op: AccessOp, *operands: Any) -> Value | None:
-    if operands[0].pieces:
-        _store_pieces(context, op, Access.unpack(operands, op.params))
+    access = Access.unpack(operands, op.params)
+    if access.ref.pieces:
+        _store_pieces(context, op, access)
         return None
     access, pointers, mask = _address(op, operands)
     [value], old = access.values, None

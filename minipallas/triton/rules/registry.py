@@ -35,7 +35,7 @@ def only_if(condition: Any, reason: str = "") -> str | None:
 
 
 def reject_beyond_the_registers(*ops: str, remedy: str) -> None:
-    """For ops that would take the compiler minutes if their values had to be spilled."""
+    """Rejects ops that would take the compiler minutes if their values had to be spilled."""
 
     def largest(op: Op) -> Value:
         values = op.results if isinstance(op, DotOp) else (*op.operands, *op.results)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.language.helpers import strides_from_shape
+from ...core.language.helpers import next_power_of_2, strides_from_shape
 from ...lowering.expansions.movement import positions, resized, take_along
 from ...lowering.expansions.sorting import precedes
 from ...lowering.ir import Op
@@ -124,7 +124,7 @@ def _runs(shape: Sequence[int]) -> list[int]:
     """`shape` with each axis that has no padding merged into the one before it."""
     runs: list[int] = []
     for size in shape:
-        if runs and size == b.padded_size(size):
+        if runs and size == next_power_of_2(size):
             runs[-1] *= size
         elif size != 1:
             runs.append(size)
@@ -215,12 +215,13 @@ def _has_equal_parts(op: Op, target: Any) -> str | None:
     Joining single elements crashes the compiler.
     """
     *sizes, last = (part.shape[op.params["dimension"]] for part in op.operands)
-    return only_if(last > 0 and set(sizes) <= {b.padded_size(last)} and op.operand.size > 1)
+    return only_if(last > 0 and set(sizes) <= {next_power_of_2(last)} and op.operand.size > 1)
 
 
 @any_dtype_emitter("concatenate", guard=_has_equal_parts)
 def _concatenate_by_joining(context: Context, op: Op, *operands: Value) -> Value:
-    parts = [*operands, *operands[-1:] * (b.padded_size(len(operands)) - len(operands))]
+    padding = [operands[-1]] * (next_power_of_2(len(operands)) - len(operands))
+    parts = [*operands, *padding]
     while len(parts) > 1:
         parts = [_joined(*pair, op.params["dimension"]) for pair in zip(parts[::2], parts[1::2])]
     return parts[0]

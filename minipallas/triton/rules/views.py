@@ -39,14 +39,15 @@ def _view_emitter(name: str, **options: Any) -> Callable[[Callable[..., Ref]], A
     return register
 
 
-def _has_no_arrays(op: Op, target: Any) -> str | None:
+def _has_no_arrays(op: AccessOp, target: Any) -> str | None:
     reason = "a view made with an array of indices cannot be reshaped, transposed or bitcast"
-    return only_if(not op.params["index"].has_arrays, reason)
+    return only_if(not op.static_index.has_arrays, reason)
 
 
 @_view_emitter("ref_index", guard=_has_no_arrays)
 def _index_view(context: Context, op: AccessOp, *operands: Any) -> Ref:
-    ref, dims = operands[0], Access.unpack(operands, op.params).index.dims
+    access = Access.unpack(operands, op.params)
+    ref, dims = access.ref, access.index.dims
     sources: Sequence[Any] = op.access.index.dims
 
     def locate(positions: Sequence[Position]) -> Located:
@@ -92,12 +93,10 @@ def _reshaped_view(context: Context, op: ViewOp, ref: Ref) -> Ref:
 
 
 @_view_emitter("ref_pad")
-def _padded_view(context: Context, op: Op, ref: Ref) -> Ref:
+def _padded_view(context: Context, op: ViewOp, ref: Ref) -> Ref:
     def locate(positions: Sequence[Position]) -> Located:
         located = ref.locate(positions)
-        masks = (
-            x.inside(size, ref.index_dtype) for x, size in zip(positions, op.operands[0].shape)
-        )
+        masks = (x.inside(size, ref.index_dtype) for x, size in zip(positions, op.parent.shape))
         return Located(located.offset, (*located.masks, *masks))
 
     return ref.view(locate)
@@ -107,7 +106,7 @@ def _padded_view(context: Context, op: Op, ref: Ref) -> Ref:
 
 
 def is_in_pieces(ref: IrValue) -> bool:
-    """Whether its elements are wider than those of a ref behind it."""
+    """Whether a view's elements are wider than those of a ref behind it."""
     casts = (view for view in ref.views if isinstance(view, RefBitcastOp))
     return any(view.result.dtype.itemsize > view.parent.dtype.itemsize for view in casts)
 
@@ -146,7 +145,7 @@ def _every_nth_row(ref: Ref, first: int, count: int) -> Ref:
 
 
 def _split_rows(ref: Ref, count: int) -> Ref:
-    """Its offsets count the `count` parts of each of the elements of `ref`."""
+    """A view whose offsets count the `count` parts of each of the elements of `ref`."""
 
     def locate(positions: Sequence[Position]) -> Located:
         *outer, row, column = positions

@@ -9,9 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...core import errors
 from ...lowering import simulation as sim
-from ...lowering.simulation import Frame, Op, Program, Step, Tensor, arith, bits, math
+from ...lowering.simulation import Frame, Op, Program, Step, Tensor, arith, bits, control_flow, math
 
 HANDLERS = sim.HandlerTable()
 
@@ -102,16 +101,7 @@ def _multiply_high(op: Op, program: Program) -> Step:
 
 HANDLERS["tt.precise_divf"] = arith.HANDLERS["arith.divf"]
 HANDLERS["tt.precise_sqrt"] = math.HANDLERS["math.sqrt"]
-
-
-@HANDLERS.handles("tt.assert")
-def _assert(op: Op, program: Program) -> Step:
-    def step(frame: Frame, condition: Tensor) -> None:
-        if not program.defined(condition, op, "a check").all():
-            detail = op.attributes["message"]
-            raise errors.FailedCheckError(check="debug_check", detail=detail, location=op.location)
-
-    return step
+HANDLERS["tt.assert"] = control_flow.HANDLERS["cf.assert"]
 
 
 @HANDLERS.handles("tt.print")

@@ -18,7 +18,7 @@ def _moving(move: Callable[[np.ndarray], np.ndarray]) -> Step:
 
 @HANDLERS.handles("arith.constant")
 def _constant(op: Op, program: Program) -> Step:
-    """A marked one stands for scratch that is kept in registers, before anything has written it."""
+    """A constant. If marked, it stands for scratch in registers that nothing has written."""
     step = sim.STANDARD_HANDLERS[op.name](op, program)
     if "minipallas.undefined" not in op.attributes:
         return step

@@ -63,7 +63,7 @@ class TestSwitchingItOn:
         assert product in launched[0]
 
 
-STRAY = textwrap.dedent("""
+OUT_OF_BOUNDS = textwrap.dedent("""
     import numpy as np
     from jax.experimental import pallas as pl
 
@@ -79,7 +79,7 @@ STRAY = textwrap.dedent("""
 @pytest.mark.exhaustive
 @pytest.mark.compilers
 def test_the_pytest_plugin(tmp_path):
-    (tmp_path / "test_it.py").write_text(STRAY)
+    (tmp_path / "test_it.py").write_text(OUT_OF_BOUNDS)
     words = "-m", "pytest", "-p", "minipallas.pytest_plugin", "--minipallas-interpret", "ptx"
     assert "the PTX simulator: element 8" in python(*words, cwd=tmp_path, check=False).stdout
 
@@ -87,7 +87,9 @@ def test_the_pytest_plugin(tmp_path):
 @pytest.mark.compilers
 def test_diff(tmp_path, capsys, monkeypatch):
     script, rules = tmp_path / "script.py", tmp_path / "rules.py"
-    script.write_text(STRAY.replace("from jax.experimental import pallas", "import minipallas"))
+    script.write_text(
+        OUT_OF_BOUNDS.replace("from jax.experimental import pallas", "import minipallas")
+    )
     rules.write_text('from minipallas import lowering\nRULES = [lowering.expand("abs", abs)]')
     monkeypatch.setattr(os, "environ", os.environ.copy())
     options = "-t sm80 --interpret ptx --no-compile".split()

@@ -149,7 +149,7 @@ class BufferedRef:
             return cls(spec, buffer_type, is_trivial_windowing=is_whole or spec.block_shape is None)
         if is_whole:
             inward, outward, shape = min(inward, 1), min(outward, 1), dtype_or_type.shape
-        slots = inward + outward - bool(inward and outward)
+        slots = _slot_count(inward, outward)
         if not is_whole:
             block = windows.window_shape(spec)
             shape = (slots * block[0],) if len(block) == 1 else (slots, *block)
@@ -211,9 +211,7 @@ class BufferedRef:
 
     @property
     def buffer_count(self) -> int:
-        return (
-            self.in_buffer_count + self.out_buffer_count - self.is_input_output * self.is_buffered
-        )
+        return _slot_count(self.in_buffer_count, self.out_buffer_count)
 
     @property
     def has_indirect(self) -> bool:
@@ -313,3 +311,8 @@ class BufferedRef:
     def wait_out(self, dst_ref: Any, grid_indices: Point) -> None:
         """Waits until the buffer `current_wait_out_slot` has been written back."""
         self._outward(dst_ref, grid_indices, self.current_wait_out_slot).wait()
+
+
+def _slot_count(inward: int, outward: int) -> int:
+    """The size of a ring of buffers. Copies in and out share the slot that the body works on."""
+    return inward + outward - 1 if inward and outward else inward + outward

@@ -85,7 +85,7 @@ def _describe_buffers(spec: Any, ref: Any, kind: BufferType) -> BufferedRef | No
     space = jax.typeof(view.ref).memory_space
     in_hbm = space_name(space) in ("any", "hbm")
     if not in_hbm and is_used_in_place(spec, space) and windows.overhangs(spec, view.shape):
-        # A view would stray outside the array, so buffers stand in for it, with its contents.
+        # A view would reach outside the array, so buffers stand in for it, with its contents.
         space, kind = MemorySpace.ANY, BufferType.INPUT_OUTPUT if kind.is_output else kind
     return BufferedRef.create(
         spec,

@@ -18,6 +18,7 @@ from ....lowering.expansions.movement import value_primitive
 from ....lowering.expansions.numerics import Array
 from ....lowering.ir import Op
 from ....lowering.table import expansion
+from ...bit_arithmetic import remainder, round_down
 from .tiles import dma_tile, ends_in_padding, moves_single_rows
 from .walk import Point, as_int32
 
@@ -166,7 +167,9 @@ def tails(spec: BlockSpec, indices: Sequence[Any], array: Any) -> Iterator[Tail]
             continue
         size = jnp.int32(size) if is_padded else _up_to(jnp.int32(size), jnp.int32(room))
         spills = _is_ragged_p.bind(size, granule=tile)
-        yield Tail(axis, tile, size & tile - 1, spills & (size < room) if is_padded else spills)
+        yield Tail(
+            axis, tile, remainder(size, tile), spills & (size < room) if is_padded else spills
+        )
 
 
 def _is_static_multiple(size: Any, tile: int) -> bool:
@@ -189,7 +192,7 @@ def _granule(dim: BlockDim, array: Any, axis: int, tile: int) -> int:
 
 
 def _in_tiles(size: Array, tile: int) -> Array:
-    return size if tile == 1 else size + (tile - 1) & -tile
+    return size if tile == 1 else round_down(size + (tile - 1), tile)
 
 
 def _up_to(size: Array, room: Array) -> Array:
@@ -223,7 +226,7 @@ def _may_be_ragged(op: Op, target: Any) -> str | None:
 
 @expansion("is_ragged", target="mosaic", guard=_may_be_ragged)
 def ends_inside_a_tile(size: Array, *, granule: int) -> Array:
-    return size & granule - 1 != 0
+    return remainder(size, granule) != 0
 
 
 _copied_size_p = value_primitive("copied_size", stop_at_the_end)

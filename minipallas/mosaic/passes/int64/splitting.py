@@ -141,13 +141,14 @@ class _Splitter(Rewriter):
 
     def _count_in_int32(self, op: ForOp, operands: list[Any]) -> list[Any]:
         old = op.body
-        bounds = [self.apply(_saturated, *bound) for bound in operands[:2]]
-        counter, carry = Value(bounds[0].type), [_stand_in(arg) for arg in old.args[1:]]
+        lower, upper, *initial = operands
+        bounds = [self.apply(_saturated, *bound) for bound in (lower, upper)]
+        counter, carry = Value(bounds[0].type), [_stand_in(arg) for arg in op.carried]
         with self.region([counter, *_flat(carry)]) as body:
             self.mapping.update(zip(old.args, [_Pair(*self.call(_widen, counter)), *carry]))
             self.rewrite_ops(old.ops)
             body.results = tuple(_flat(self.lookup(old.results)))
-        return self._copy_flat(op, [*bounds, *operands[2:]], regions=(body,))
+        return self._copy_flat(op, [*bounds, *initial], regions=(body,))
 
     def _print(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         """A 64-bit number is shown as its two words."""

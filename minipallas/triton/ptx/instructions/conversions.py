@@ -50,7 +50,7 @@ def _widening(op: Instruction, source: Type) -> Conversion:
 
 
 def _float_to_integer(op: Instruction, result: Type, source: Type) -> Conversion:
-    """It always saturates. NaN gives 0, or just the top bit where either type has 64 bits."""
+    """Converts and saturates. NaN gives 0, or just the top bit if either type has 64 bits."""
     widen, limits = _widening(op, source), np.iinfo(result.dtype)
     op.take("sat")
     top_bit = np.array(1 << (result.bits - 1), result.raw).view(result.dtype)

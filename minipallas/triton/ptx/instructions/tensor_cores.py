@@ -21,7 +21,7 @@ _WARP_GROUP = 4 * WARP
 
 
 def _in_lanes(op: Instruction, tiles: np.ndarray, transposes: object) -> np.ndarray:
-    """From (warp, tile, 8, 8) to a row of registers for each thread."""
+    """Turns tiles of the shape (warp, tile, 8, 8) into a row of registers for each thread."""
     tiles = tiles.swapaxes(2, 3) if transposes else tiles
     by_lane = np.ascontiguousarray(tiles).view(np.uint32).reshape(*tiles.shape[:2], WARP)
     return by_lane.swapaxes(1, 2).reshape(op.threads, -1)
