@@ -347,3 +347,8 @@ def emitter(
         return emit
 
     return register
+
+
+def only_if(condition: Any, reason: str = "") -> str | None:
+    """A guard's answer: None admits the op. With no reason, the rule is passed over in silence."""
+    return None if condition else reason
