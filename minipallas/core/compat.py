@@ -452,7 +452,7 @@ def key_data(keys: Any) -> Any:
 
 
 def checkify_conditions(eqn: Any, operands: Sequence[Any]) -> list[tuple[Any, str]]:
-    """For a `checkify.check`: each operand that is true on failure, with its message."""
+    """The operands of a `checkify.check` that are true on failure, each with its message."""
     error = eqn.params["err_tree"].unflatten(operands)
     messages = [
         getattr(tree.unflatten([None] * tree.num_leaves), "fmt_string", "a check failed")

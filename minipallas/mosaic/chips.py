@@ -145,7 +145,7 @@ _MATMULS_8T = (*_MATMULS_V7, (_WIDE + _FP8, ("int4",)))
 
 @dataclasses.dataclass(frozen=True)
 class _Datasheet:
-    """One chip. VMEM and matrix units are per core; HBM, CMEM and the rates are per chip."""
+    """A chip's figures. VMEM and matrix units are per core; HBM, CMEM and rates per chip."""
 
     device_kinds: _Names
     cores: int

@@ -12,7 +12,7 @@ from minipallas import lowering
 from minipallas.core import settings
 from minipallas.lowering import backends
 from minipallas.lowering.table import TABLE
-from minipallas.lowering.vendor import PeakRates, Toolchain
+from minipallas.lowering.vendor import DeviceModel, PeakRates, Toolchain
 from tests.helpers import elementwise, ramp
 
 X = ramp(8, 128)
@@ -69,7 +69,14 @@ def toy(monkeypatch):
         return target if launch.mode == "toy" else None
 
     backend = backends.Backend(
-        ("toy",), (), claim, lambda: {"toy": target}, modes=("toy",), default="toy"
+        ("toy",),
+        (),
+        claim,
+        lambda: {"toy": target},
+        modes=("toy",),
+        default="toy",
+        canonical_name=lambda name: name.removeprefix("my-"),
+        models={"toy9": DeviceModel("toys", "toys", "Toy 9", core_count=9)},
     )
     monkeypatch.setattr(TABLE, "_rules", dict(TABLE._rules))
     backends.register(backend)
@@ -101,6 +108,16 @@ def test_its_mode_can_be_forced_and_is_offered(toy):
     assert toy.launched and "toy" in settings.mode_words()
     with pytest.raises(pl.ArgumentError, match='"ptx", "toy" or'):
         elementwise(jnp.square, interpret="top")(X)
+
+
+def test_its_own_spelling_names_its_target(toy):
+    assert pl.get_target("my-toy") is toy
+
+
+def test_the_cpu_can_pose_as_one_of_its_models(toy):
+    with pl.as_chip("toy9"):
+        device = jax.devices("toys")[0]
+        assert (device.device_kind, device.core_count) == ("Toy 9", 9)
 
 
 def test_its_mode_is_unknown_until_it_is_registered():

@@ -78,7 +78,7 @@ def _with_batch_dim(operand: Operand, dim: int | None) -> Operand:
 def _loop_on_each_device(
     mesh_axes: tuple[Any, ...] | None, args: Sequence[Any], dims: Dims, launch: Launch
 ) -> list[Any]:
-    """If the batch is sharded over explicit `mesh_axes`, each device loops over its members."""
+    """Loops over a batch. If explicit `mesh_axes` shard it, each device takes its members."""
     if not mesh_axes:
         return _loop_of_calls(args, dims, launch)
     mesh = jax.sharding.get_abstract_mesh()

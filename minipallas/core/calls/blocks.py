@@ -37,7 +37,7 @@ _ON_CORE = (TpuMemorySpace.SEMAPHORE, TpuMemorySpace.SMEM, TpuMemorySpace.VMEM)
 def match_specs(
     specs: Any, tree: Any, argument: str, other: str, location: Location | None
 ) -> list[BlockSpec]:
-    """One spec for each leaf of `tree`. Lists and tuples count as the same thing."""
+    """Gives a spec to each leaf of `tree`. Lists and tuples count as the same thing."""
     if specs is no_block_spec:
         return [_WHOLE] * len(jax.tree.leaves(tree))
 

@@ -182,7 +182,8 @@ class Launch:
         own = [axis.size for axis in self.grid if not axis.batched]
         if len(self.grid) - len(own) not in parallel_axes(self.grid, self.compiler_params):
             return 1
-        return (any(eqn.params.get("has_core") for eqn in self.equations()) and own[0]) or 1
+        addresses_a_core = any(eqn.params.get("has_core") for eqn in self.equations())
+        return (own[0] or 1) if addresses_a_core else 1
 
     @functools.cached_property
     def written_inputs(self) -> frozenset[int]:

@@ -112,7 +112,7 @@ def bitcast_meaning(x: Array, *, ty: np.dtype, dim: int) -> Array:
     if width < new_width:
         count, wide = new_width // width, unsigned_dtype(ty)
         words = bits.astype(wide)
-        pieces = [lax.slice_in_dim(words, i, None, count, dim) << i * width for i in range(count)]
+        pieces = [lax.slice_in_dim(words, i, None, count, dim) << (i * width) for i in range(count)]
         return lax.bitcast_convert_type(functools.reduce(lax.bitwise_or, pieces), ty)
     pieces = [bits >> shift for shift in range(0, width, new_width)]
     interleaved = lax.collapse(jnp.stack(pieces, dim + 1), dim, dim + 2)
@@ -176,7 +176,7 @@ def _packing(function: str, unpacked: np.dtype, packed: np.dtype) -> int:
 def pack_meaning(*xs: Array, packed_dtype: np.dtype) -> Array:
     wide, narrow = unsigned_dtype(xs[0].dtype), unsigned_dtype(packed_dtype)
     fields = [lax.bitcast_convert_type(x.astype(packed_dtype), narrow).astype(wide) for x in xs]
-    shifted = (field << i * bit_width(narrow) for i, field in enumerate(fields))
+    shifted = (field << (i * bit_width(narrow)) for i, field in enumerate(fields))
     return functools.reduce(lax.bitwise_or, shifted)
 
 
@@ -204,7 +204,7 @@ def unpack_meaning(
     """Integers are sign-extended, whatever their dtype, as the TPU has no unsigned types."""
     bits, width = as_signed(x), bit_width(packed_dtype)
     spare = bit_width(x.dtype) - width
-    highest = bits << spare - index * width
+    highest = bits << (spare - index * width)
     if is_float(packed_dtype):
         return lax.bitcast_convert_type(highest & -(2**spare), unpacked_dtype)
     return lax.bitcast_convert_type(highest >> spare, unpacked_dtype)

@@ -37,7 +37,7 @@ def _fold_in(key: jax.Array, data: jax.Array) -> jax.Array:
     """Cheap, as seeding mixes the words anyway. For one key, no two data give the same key."""
     first, second = key[0, 0], key[0, 1] + data.astype(np.uint32)
     first += second
-    second = (second << 13 | second >> 19) ^ first
+    second = ((second << 13) | (second >> 19)) ^ first
     return jnp.where(lax.broadcasted_iota(np.int32, _KEY_SHAPE, 1) == 0, first, second)
 
 

@@ -54,7 +54,7 @@ def table_hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasError]:
 
 
 def _is_near(kernel: Kernel, distances: Sequence[Bounds], nearest: int) -> bool:
-    """Whether these distances along each axis may come to between `nearest` and two steps."""
+    """Whether `distances` along the axes may come to between `nearest` and two steps."""
     first = last = 0
     for size, (low, high) in zip(kernel.sizes, distances):
         lengths = (1, _LONGEST_AXIS) if size is None else (size,)

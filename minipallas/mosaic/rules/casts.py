@@ -12,7 +12,7 @@ from ...core.dtypes import is_float
 from ...lowering.expansions import casts
 from ...lowering.expansions.numerics import Array, as_signed, choose
 from ...lowering.ir import Op
-from ...lowering.table import TABLE, expand, reject
+from ...lowering.table import TABLE, expand, only_if, reject
 from ..bindings import arith, ir, tpu
 from ..capabilities import (
     BOOL,
@@ -83,7 +83,7 @@ def _decode_exponent(x: Array) -> Array:
 def _encode_exponent(x: Array, *, new_dtype: Any) -> Array:
     """Rounds to the nearest power of two. What is not positive becomes NaN."""
     word = as_signed(x)
-    code = choose(word <= 1 << 22, 0, jnp.minimum((word + (1 << 22)) >> 23, 0xFF))
+    code = choose(word <= (1 << 22), 0, jnp.minimum((word + (1 << 22)) >> 23, 0xFF))
     code = choose((word > 0) & (word < 0x7F800000), code, 0xFF)
     return lax.bitcast_convert_type(code.astype(np.int8), new_dtype)
 
@@ -149,7 +149,7 @@ def bitcast_in_a_vector(x: Array, *, new_dtype: Any) -> Array:
 
 def _packs_rows(op: Op, target: Any) -> str | None:
     native = target.matrix.supports("packed_bitcast", op.result.dtype)
-    return None if native and op.params["dim"] == op.result.ndim - 2 else ""
+    return only_if(native and op.params["dim"] == op.result.ndim - 2)
 
 
 @emits("packed_bitcast", guard=_packs_rows)

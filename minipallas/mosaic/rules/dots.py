@@ -14,7 +14,7 @@ from ...lowering.expansions import dots
 from ...lowering.expansions.movement import between
 from ...lowering.expansions.numerics import Array
 from ...lowering.ir import DotOp, is_64_bit
-from ...lowering.table import TABLE, expand
+from ...lowering.table import TABLE, expand, only_if
 from ..bindings import ir, new_context, tpu
 from ..capabilities import BFLOAT16, bits
 from ..emitter import Emitter
@@ -53,7 +53,7 @@ def _precision(op: DotOp) -> ir.Attribute | None:
 
 
 def _is_matmul(op: DotOp) -> bool:
-    """One contracted axis between two matrices, or two stacks of them."""
+    """Whether a dot contracts one axis between two matrices, or two stacks of them."""
     batch = {(2, 2): (), (3, 3): (0,)}.get((op.lhs.ndim, op.rhs.ndim))
     return len(op.contracting.lhs) == 1 and op.batch == (batch, batch)
 
@@ -116,7 +116,7 @@ def _is_integer_product(op: DotOp) -> bool:
 def _has_native_operands(op: DotOp, target: Any) -> str | None:
     lhs, rhs = (x.dtype for x in op.operands)
     same_kind = is_float(lhs) == is_float(op.result.dtype)
-    return None if lhs == rhs and same_kind and target.matrix.supports(_DOT, lhs) else ""
+    return only_if(lhs == rhs and same_kind and target.matrix.supports(_DOT, lhs))
 
 
 def _accumulate_in_32_bits(lhs: Array, rhs: Array, **params: Any) -> Array:
@@ -127,7 +127,7 @@ def _bytes(x: Array) -> list[Array]:
     """Digits in base 256, the lowest first, each exact in bfloat16. Only the last has a sign."""
     count = 1 if x.dtype == np.bool_ else max(bits(x.dtype) // 8, 1)
     x = x.astype(np.int32)
-    digits = [x >> 8 * i & 0xFF for i in range(count - 1)] + [x >> 8 * (count - 1)]
+    digits = [(x >> (8 * i)) & 0xFF for i in range(count - 1)] + [x >> (8 * (count - 1))]
     return [digit.astype(np.float32).astype(jnp.bfloat16) for digit in digits]
 
 
@@ -143,7 +143,7 @@ def _multiply_bytes(
         for i, left in enumerate(_bytes(between(lhs, start, stop, lhs_axis))):
             for j, right in enumerate(columns[: 4 - i]):
                 product = lax.dot_general(left, right, dimension_numbers, None, np.float32)
-                terms.append(product.astype(np.int32) << 8 * (i + j))
+                terms.append(product.astype(np.int32) << (8 * (i + j)))
     result = dots.result_type(lhs, rhs, dimension_numbers, preferred_element_type)
     return functools.reduce(lax.add, terms).astype(result.dtype)
 

@@ -22,7 +22,8 @@ from ..emitter import Emitter, is_extension
 from .registers import is_packed_mask, is_replicated
 from .registry import BACKEND, emits, expands, when
 
-# The MLIR op for floats, for signed integers, and for unsigned integers and booleans.
+_FLOAT, _SIGNED, _UNSIGNED = range(3)  # Booleans count as unsigned.
+# The MLIR op for each of those kinds of dtype.
 _BY_KIND: dict[str, tuple[Any, Any, Any]] = {
     "add": (arith.addf, arith.addi, arith.addi),
     "sub": (arith.subf, arith.subi, arith.subi),
@@ -53,8 +54,8 @@ _FOR_ANY_KIND: dict[str, Any] = {
 
 def _kind(dtype: Any) -> int:
     if is_float(dtype):
-        return 0
-    return 1 if jnp.issubdtype(dtype, jnp.signedinteger) else 2
+        return _FLOAT
+    return _SIGNED if jnp.issubdtype(dtype, jnp.signedinteger) else _UNSIGNED
 
 
 def _define(names: Sequence[str], meaning: Any, is_needed: Callable[[Op], bool]) -> None:
@@ -70,8 +71,8 @@ def _may_overshift(op: Op) -> bool:
 
 
 def _shift_in_range(name: str, x: Array, amount: Array) -> Array:
-    """In JAX a shift by the width or more moves every bit out; in MLIR it is undefined."""
-    inside = amount & like(amount, -32) == 0
+    """Shifts as JAX does: by the width or more, every bit goes. MLIR leaves that undefined."""
+    inside = (amount & like(amount, -32)) == 0  # One test for 0 <= amount < 32.
     if name == "shift_right_arithmetic":
         return lax.shift_right_arithmetic(x, choose(inside, amount & 31, 31))
     return choose(inside, getattr(lax, name)(x, amount & 31), 0)
@@ -146,12 +147,12 @@ def masks_agree(x: Array, y: Array) -> Array:
 @emits(*COMPARISONS, cell=by_shape)
 def compare(context: Emitter, op: Op, x: ir.Value, y: ir.Value) -> ir.Value:
     kind = _kind(op.dtype)
-    if kind == 0:
+    if kind == _FLOAT:
         return arith.cmpf(arith.CmpFPredicate[f"O{op.name.upper()}"], x, y)
     is_equality = op.has(Trait.COMMUTATIVE)
     if is_equality and op.result.ndim and all(map(is_extension, (x, y))):
         x = context.opaque(x)  # Or MLIR would compare the narrow values.
-    prefix = "" if is_equality else "s" if kind == 1 else "u"
+    prefix = "" if is_equality else "s" if kind == _SIGNED else "u"
     return arith.cmpi(arith.CmpIPredicate[prefix + op.name], x, y)
 
 

@@ -11,7 +11,7 @@ from ...core import errors
 from ...lowering.analysis.integers import known_multiple
 from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Trait, ViewOp, names_with
 from ...lowering.ir.indexing import Access, Point, Range
-from ...lowering.table import TABLE, reject
+from ...lowering.table import TABLE, only_if, reject
 from ..bindings import arith, ir, memref, tpu, vector
 from ..capabilities import bits, carrier
 from ..emitter import Emitter, Ref, word_of
@@ -117,11 +117,7 @@ def _is_vector_access(op: AccessOp, target: Any) -> str | None:
     takes_mask = access.mask is None or (
         isinstance(op, StoreOp) and is_words and access.index.shape
     )
-    return (
-        None
-        if (has_lanes or not dims) and takes_mask and not awkward_axes(access, target.info)
-        else ""
-    )
+    return only_if((has_lanes or not dims) and takes_mask and not awkward_axes(access, target.info))
 
 
 @emits("load", cell=None, guard=_is_vector_access)

@@ -16,9 +16,9 @@ from ...lowering.expansions import movement
 from ...lowering.expansions.movement import between, extend, positions, resized, take_along
 from ...lowering.expansions.numerics import Array, as_signed
 from ...lowering.ir import Op
-from ...lowering.table import TABLE, expand
+from ...lowering.table import TABLE, expand, only_if
 from ..bindings import ir, tpu, vector
-from ..bit_arithmetic import remainder
+from ..bit_arithmetic import floor_divide, remainder
 from ..capabilities import CARRIED_AS_BITS, WORDS, bits
 from ..chips import LANES, SUBLANES
 from ..emitter import Emitter
@@ -130,7 +130,7 @@ def slice_(context: Emitter, op: Op, x: ir.Value) -> ir.Value:
 
 @emits("concatenate")
 def concatenate(context: Emitter, op: Op, *parts: ir.Value) -> ir.Value:
-    return tpu.concatenate(parts, dimension=op.params["dimension"]) if parts[1:] else parts[0]
+    return tpu.concatenate(parts, dimension=op.params["dimension"]) if len(parts) > 1 else parts[0]
 
 
 @expands(
@@ -191,7 +191,7 @@ def _can_rotate(op: Op, target: Any) -> str | None:
     is_skewed = (op.params["stride_axis"], axis) == (x.ndim - 2, x.ndim - 1)
     reach = op.params["distance"] % LANES + stride * (x.shape[-2] - 1)
     fits = len(op.operands) == 1 and reach < LANES and x.shape[-2] % SUBLANES == 0
-    return None if is_skewed and fits and target.info.generation >= 5 else ""
+    return only_if(is_skewed and fits and target.info.generation >= 5)
 
 
 @emits("roll", guard=_can_rotate)
@@ -272,8 +272,9 @@ def gather_register_by_register(x: Array, indices: Array, *, axis: int) -> Array
         return take_along(*swapped, x.ndim - 1).swapaxes(axis, -1)  # type: ignore[call-arg]
     sources, parts = _registers(x), []
     for chunk in _registers(indices):
-        lanes = chunk & LANES - 1
-        parts.append(_pick(chunk >> 7, [take_along(source, lanes, axis) for source in sources]))
+        lanes = remainder(chunk, LANES)
+        register = floor_divide(chunk, LANES)
+        parts.append(_pick(register, [take_along(source, lanes, axis) for source in sources]))
     return between(lax.concatenate(parts, axis), 0, count, axis)
 
 

@@ -23,7 +23,7 @@ from ...lowering.importer import access_op
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import AccessOp
 from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
-from ...lowering.table import TABLE, expand, reject
+from ...lowering.table import TABLE, expand, only_if, reject
 from ..bit_arithmetic import round_down
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES
@@ -196,7 +196,7 @@ def _scatter_into_box(method: str, spares: bool, *operands: Any, **params: Any) 
 
 def _is_scatter(spares: bool, op: AccessOp, target: Any) -> str | None:
     access = op.access
-    return None if access.index.has_arrays and spares == target.may_be_filling(access.ref) else ""
+    return only_if(access.index.has_arrays and spares == target.may_be_filling(access.ref))
 
 
 TABLE.add(
@@ -269,7 +269,7 @@ def _spaced(x: Array, stride: int, axis: int) -> Array:
 
 
 def _access_covering_box(axis: int, *operands: Any, **params: Any) -> Array | None:
-    """`axis` counts from the last."""
+    """Accesses an aligned box around the elements along `axis`, which counts from the last."""
     access = Access.unpack(operands, params)
     axis += access.ref.ndim
     dims = list(access.index.dims)
@@ -294,7 +294,7 @@ def _access_covering_box(axis: int, *operands: Any, **params: Any) -> Array | No
 
 def _is_awkward(axis: int, op: AccessOp, target: Any) -> str | None:
     access = op.access
-    return None if access.ref.ndim + axis in awkward_axes(access, target.info) else ""
+    return only_if(access.ref.ndim + axis in awkward_axes(access, target.info))
 
 
 MOST_DIMENSIONS = 8
@@ -320,7 +320,7 @@ def load_without_mask(*operands: Any, **params: Any) -> Array:
 
 @expands("store", guard=_has(lambda access: access.mask is not None))
 def load_select_store(*operands: Any, **params: Any) -> None:
-    """A mask has one bit for each word, so it cannot pick among packed elements."""
+    """Stores under a mask by selecting, since a mask cannot pick among packed elements."""
     access = Access.unpack(operands, params)
     old = _load(access.ref, access.index.dims)
     _store(access.ref, access.index.dims, lax.select(access.mask, access.values[0], old))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...lowering.ir import Op
-from ...lowering.table import Guard, emitter, expansion
+from ...lowering.table import Guard, emitter, expansion, only_if
 
 BACKEND = "mosaic"
 
@@ -17,7 +17,7 @@ def has_empty_array(op: Op) -> bool:
 
 def when(condition: Callable[[Any], Any], reason: str = "") -> Guard:
     """A guard that admits the ops for which `condition` holds."""
-    return lambda op, target: None if condition(op) else reason
+    return lambda op, target: only_if(condition(op), reason)
 
 
 def emits(*ops: str, guard: Callable[..., str | None] | None = None, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from ...lowering.importer import access_op, ir_op
 from ...lowering.importer.walker import type_of
 from ...lowering.ir import AccessOp, RefType
 from ...lowering.ir.indexing import Access, Index, Range
-from ...lowering.table import TABLE, reject
+from ...lowering.table import TABLE, only_if, reject
 from ..bit_arithmetic import floor_divide
 from ..capabilities import bits
 from ..hardware import buffer_key
@@ -27,7 +27,7 @@ from .registry import BACKEND, expands
 def _is_masked_scalar(op: AccessOp, target: Any) -> str | None:
     access = op.access
     is_one = access.mask is not None and not access.index.shape and not access.index.has_arrays
-    return None if is_one and target.may_be_filling(access.ref) else ""
+    return only_if(is_one and target.may_be_filling(access.ref))
 
 
 @expands("store", guard=_is_masked_scalar)
@@ -53,7 +53,7 @@ def _has_whole_words(op: AccessOp, target: Any) -> str | None:
     ref = op.ref
     if not _is_masked_and_packed(op.access, target):
         return ""
-    return None if ref.ndim > 1 and ref.shape[-2] * bits(ref.dtype) % 32 == 0 else ""
+    return only_if(ref.ndim > 1 and ref.shape[-2] * bits(ref.dtype) % 32 == 0)
 
 
 @expands("store", guard=_has_whole_words)
@@ -87,7 +87,7 @@ def store_masked_words(*operands: Any, **params: Any) -> None:
 def _may_undo_a_copy(op: AccessOp, target: Any) -> str | None:
     access = op.access
     is_partial = target.in_flight.get(buffer_key(access.ref))
-    return None if is_partial and _is_masked_and_packed(access, target) else ""
+    return only_if(is_partial and _is_masked_and_packed(access, target))
 
 
 def _undone_copy(op: AccessOp, target: Any) -> errors.MinipallasError:

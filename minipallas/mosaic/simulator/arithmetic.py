@@ -28,7 +28,7 @@ HANDLERS["tpu.weird"] = elementwise(lambda x: ~np.isfinite(x), sim.widened, unch
 
 
 def _enumerator(attribute: str) -> str:
-    """ "add" for `#vector.kind<add>`."""
+    """The word inside an attribute, such as "add" in `#vector.kind<add>`."""
     return attribute.partition("<")[2].rstrip(">")
 
 

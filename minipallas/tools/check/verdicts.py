@@ -95,7 +95,7 @@ class Report:
         return self.ok
 
     def __getitem__(self, target: str) -> Report:
-        """The part about one target."""
+        """The part of the report that is about one target."""
         results = tuple(result for result in self.results if result.target == target)
         if not results:
             raise KeyError(target)
@@ -131,7 +131,7 @@ class Report:
 
 
 def _fault(problem: MinipallasError) -> str:
-    """A block that is wrong for several operands is one fault."""
+    """A key for a problem, under which a block that is wrong for several operands is one fault."""
     fields = {name: x for name, x in problem.fields.items() if name != "operand"}
     return repr((type(problem), fields, problem.remedy, problem.location))
 

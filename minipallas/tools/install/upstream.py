@@ -35,7 +35,7 @@ def spec_in_jax(name: str) -> importlib.machinery.ModuleSpec | None:
 
 
 def public_spec(name: str) -> importlib.machinery.ModuleSpec | None:
-    """A root or its child, from under the other root if this JAX has only that."""
+    """The import spec of a root or its child, from under the other root if JAX has only that."""
     root = next(root for root in ROOTS if name.startswith(root))
     for other in (root, *ROOTS):
         if spec := spec_in_jax(other + name.removeprefix(root)):

@@ -90,7 +90,7 @@ class Program:
         self.name, self.arguments = name, arguments
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which it runs."""
+        """The context in which the program runs."""
         return as_program(self.name, self.arguments)
 
     def run(self, as_main: bool) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
     failures: list[tuple[ToolError, str]] = []
     names = list(targets)
     for number, name in enumerate(names):
-        result, said, has_asked = _run_as(script, targets[name], options, is_first=not number)
+        result, said, has_asked = _run_as(script, targets[name], options, is_first=number == 0)
         served = {x: targets[x] for x in ([name] if has_asked else names[number:])}
         if isinstance(result, Recording):
             runs.append((result, served))
@@ -55,7 +55,11 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
 def _run_as(
     script: Script, target: Target | None, options: Mapping[str, bool], is_first: bool
 ) -> tuple[Recording | ToolError, str, bool]:
-    """One run's recording, what it printed unless it is first, and whether it asked its chip."""
+    """Runs the script as one chip.
+
+    It returns the recording, what a run other than the first printed, and whether the code asked
+    about its chip.
+    """
     said = io.StringIO()
     with (
         contextlib.nullcontext() if is_first else contextlib.redirect_stderr(said),

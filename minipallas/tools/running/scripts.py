@@ -136,11 +136,8 @@ class Recording(Observer):
 
 def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True) -> Recording:
     """Runs the script on the CPU. What it prints goes to standard error."""
-    recording, name, wanted = (
-        Recording(script, keep_inputs, runs_kernels),
-        script.program.name,
-        None,
-    )
+    recording = Recording(script, keep_inputs, runs_kernels)
+    name, wanted = script.program.name, None
     recording.forget()
     OBSERVERS.append(recording)
     try:

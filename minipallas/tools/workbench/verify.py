@@ -177,7 +177,7 @@ def _inputs_like(like: Sequence[Any], dtype: np.dtype) -> Iterator[Arrays]:
 
 
 class _Trial:
-    """One probe, in a kernel and in plain JAX."""
+    """Runs one probe, in a kernel and in plain JAX."""
 
     def __init__(self, rule: Rule, target: Target, probe: Probe, tolerance: Tolerance) -> None:
         self._rule, self._target, self._probe, self._tolerance = rule, target, probe, tolerance

@@ -112,7 +112,7 @@ class Compiler(abc.ABC):
 
     @abc.abstractmethod
     def missing(self, gpu: Gpu, failures: Failures) -> CompilerError:
-        """The error for when it is not installed, which says what to do."""
+        """The error for a compiler that is not installed, which says what to do."""
 
     @abc.abstractmethod
     def compile(self, request: Request) -> Compiled:

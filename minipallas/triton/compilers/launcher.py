@@ -62,11 +62,11 @@ def _message(fields: _Fields) -> bytes:
     return b"".join(
         _varint(number << 3) + _varint(value)
         if isinstance(value, int)
-        else _varint(number << 3 | 2) + _varint(len(value)) + value
+        else _varint((number << 3) | 2) + _varint(len(value)) + value
         for number, value in fields
         if value
     )
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    return bytes([number]) if number < 128 else bytes([(number & 127) | 128]) + _varint(number >> 7)

@@ -111,7 +111,7 @@ def _packed(array: np.ndarray) -> np.ndarray:
     if not _is_packed(array.dtype):
         return data
     pairs = np.pad(data & 15, (0, data.size % 2)).reshape(-1, 2)
-    return pairs[:, 0] | pairs[:, 1] << 4
+    return pairs[:, 0] | (pairs[:, 1] << 4)
 
 
 def _unpacked(data: np.ndarray, result: ArrayType) -> np.ndarray:

@@ -35,7 +35,7 @@ SPACES = (*WINDOWS, "global", "const")
 
 
 def decodes(*opcodes: str, company: Company = "none") -> Callable[[Decoder], Decoder]:
-    """An opcode may include its first modifiers. The longest that matches is chosen."""
+    """Registers a decoder. An opcode may include its first modifiers; the longest match wins."""
 
     def register(decoder: Decoder) -> Decoder:
         DECODERS.update(dict.fromkeys(opcodes, (decoder, company)))

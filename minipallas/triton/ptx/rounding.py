@@ -48,7 +48,7 @@ def _exact_sum(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def odd_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     total, error = _exact_sum(a, b)
-    must_move = (np.abs(error) > 0) & (total.view(np.uint64) & 1 == 0)
+    must_move = (np.abs(error) > 0) & ((total.view(np.uint64) & 1) == 0)
     if not must_move.any():
         return total
     return np.where(must_move, np.nextafter(total, np.copysign(np.inf, error)), total)

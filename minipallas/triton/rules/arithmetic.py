@@ -7,14 +7,16 @@ import numpy as np
 from ...core.dtypes import is_float
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.ir import Op, SelectOp, Trait, names_with
+from ...lowering.table import only_if
 from .. import builder as b
 from ..bindings import arith, math
 from ..builder import Value
 from ..capabilities import INTEGERS
 from ..module import Context
-from .registry import any_dtype_emitter, emitter, only_if
+from .registry import any_dtype_emitter, emitter
 
-# The name in `arith` for signed integers, unsigned integers and floats.
+_SIGNED, _UNSIGNED, _FLOAT = range(3)
+# The name in `arith` for each of those kinds of dtype.
 BINARY = {
     "add": ("addi", "addi", "addf"),
     "sub": ("subi", "subi", "subf"),
@@ -34,16 +36,18 @@ PREDICATES = {
 }
 
 
-def _column(dtype: np.dtype) -> int:
-    return 2 if is_float(dtype) else 0 if b.is_signed(dtype) else 1
+def _kind(dtype: np.dtype) -> int:
+    if is_float(dtype):
+        return _FLOAT
+    return _SIGNED if b.is_signed(dtype) else _UNSIGNED
 
 
 def binary(name: str, dtype: np.dtype, x: Value, y: Value) -> Value:
-    return getattr(arith, BINARY[name][_column(dtype)])(x, y)
+    return getattr(arith, BINARY[name][_kind(dtype)])(x, y)
 
 
 def compare(name: str, dtype: np.dtype, x: Value, y: Value) -> Value:
-    predicate = PREDICATES[name][_column(dtype)]
+    predicate = PREDICATES[name][_kind(dtype)]
     if is_float(dtype):
         return arith.cmpf(arith.CmpFPredicate[predicate], x, y)
     return b.compare(predicate, x, y)
@@ -62,7 +66,7 @@ def _compare(context: Context, op: Op, x: Value, y: Value) -> Value:
 
 @emitter("div", "rem", dtypes=INTEGERS)
 def _divide_integers(context: Context, op: Op, x: Value, y: Value) -> Value:
-    """In JAX, x / 0 is -1, x % 0 is x, and the least integer over -1 wraps around."""
+    """Divides as JAX does: x / 0 is -1, x % 0 is x, and the least integer over -1 wraps."""
     dividend, divisor = op.operands
     dtype = op.result.dtype
     low, high = bounds_of(divisor)
@@ -80,7 +84,7 @@ def _divide_integers(context: Context, op: Op, x: Value, y: Value) -> Value:
 
 @emitter(*names_with(Trait.SHIFT))
 def _shift(context: Context, op: Op, x: Value, amount: Value) -> Value:
-    """In JAX, a shift by the width or more, or by a negative amount, shifts every bit out."""
+    """Shifts as JAX does: by the width or more, or by a negative amount, every bit goes."""
     width = 8 * op.result.dtype.itemsize
     low, high = bounds_of(op.rhs)
     in_range = low >= 0 and high < width

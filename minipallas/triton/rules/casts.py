@@ -13,6 +13,7 @@ from ...core.dtypes import is_float
 from ...lowering.expansions import casts
 from ...lowering.expansions.casts import CONVERT
 from ...lowering.ir import Op
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import arith
@@ -21,7 +22,7 @@ from ..builder import Value
 from ..capabilities import FLOAT8, NIBBLES, OPAQUE_FLOAT8, cast_row
 from ..module import Context
 from .arithmetic import compare
-from .registry import any_dtype_emitter, emitter, expansion, only_if
+from .registry import any_dtype_emitter, emitter, expansion
 
 
 def _cell(op: Op) -> tuple[str, Any]:

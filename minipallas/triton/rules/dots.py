@@ -18,6 +18,7 @@ from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
 from ...lowering.expansions.movement import extend
 from ...lowering.ir import DotOp
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import ir
@@ -26,7 +27,7 @@ from ..capabilities import MOST_ELEMENTS
 from ..compilers import compiler_for
 from ..hardware import Gpu
 from ..module import Context
-from .registry import emitter, expansion, only_if, padded_bytes, reject_beyond_the_registers
+from .registry import emitter, expansion, padded_bytes, reject_beyond_the_registers
 
 DOT = "dot_general"
 # A dot with fewer products than one tile of a tensor core is not worth padding to a tile.
@@ -84,7 +85,7 @@ def _must_widen(op: DotOp, target: Any) -> str | None:
 
 @expansion(DOT, guard=_must_widen)
 def _in_the_accumulators_dtype(lhs: Any, rhs: Any, **params: Any) -> Any:
-    """Without tensor cores, only 32 and 64 bits are multiplied."""
+    """Widens a dot's operands: without tensor cores, only 32 and 64 bits are multiplied."""
     result = params["preferred_element_type"] or lhs.dtype
     return dots.in_dtype(accumulator_dtype(lhs.dtype, rhs.dtype, result), lhs, rhs, **params)
 
@@ -199,7 +200,7 @@ def _rounded_to_tf32(x: Value) -> Value:
 
 
 def _input_precision(op: DotOp, target: Gpu) -> tt.Precision:
-    """As everywhere in JAX on a GPU, float32 is multiplied as TF32 unless the highest is asked."""
+    """A dot's precision. As in all of JAX on a GPU, it is TF32 unless the highest is asked."""
     precision = op.precision
     if op.dtype != np.float32 or not target.has_tensor_cores:
         return tt.Precision.IEEE

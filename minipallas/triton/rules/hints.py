@@ -10,12 +10,13 @@ import numpy as np
 from ...lowering.expansions.dots import accumulator_dtype
 from ...lowering.importer import ir_op
 from ...lowering.ir import Op
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import ir
 from ..builder import Value
 from ..module import Context
-from .registry import any_dtype_emitter, expansion, only_if, reject
+from .registry import any_dtype_emitter, expansion, reject
 
 _ATTRIBUTES = {"multiple_of": "tt.divisibility", "max_contiguous": "tt.contiguity"}
 

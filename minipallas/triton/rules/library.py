@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 
 from ...lowering.ir import Op
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..builder import Value
 from ..capabilities import FULL_FLOATS, LIBRARY_OPS, NIBBLES
 from ..module import Context
-from .registry import any_dtype_emitter, emitter, only_if, widen
+from .registry import any_dtype_emitter, emitter, widen
 
 _PTX_TYPES = {"float32": ("f32", "f"), "float16": ("f16", "h"), "bfloat16": ("bf16", "h")}
 

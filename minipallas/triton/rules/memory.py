@@ -16,6 +16,7 @@ from ...lowering.expansions.numerics import signed_dtype
 from ...lowering.ir import AccessOp, Op, SwapOp, SyncOp, names_with
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.passes.local_dma import is_local
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..addressing import Position, Ref, pointer_as
@@ -25,7 +26,7 @@ from ..compilers import compiler_for
 from ..module import Context
 from ..visibility import barrier
 from .arithmetic import compare
-from .registry import TARGET, any_dtype_emitter, emitter, only_if, reject
+from .registry import TARGET, any_dtype_emitter, emitter, reject
 from .views import is_in_pieces
 
 _HINTS = {

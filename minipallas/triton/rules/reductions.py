@@ -10,11 +10,12 @@ import numpy as np
 from ...core.errors import MemoryLimitError
 from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
 from ...lowering.ir import Op
+from ...lowering.table import only_if
 from .. import builder as b
 from ..builder import Value
 from ..module import Context
 from .arithmetic import binary
-from .registry import emitter, expansion, only_if, padded_bytes, reject, widen
+from .registry import emitter, expansion, padded_bytes, reject, widen
 
 _REDUCTIONS = {
     "reduce_sum": "add",

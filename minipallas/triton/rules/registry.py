@@ -10,6 +10,7 @@ from ...core.errors import MemoryLimitError, MinipallasError
 from ...lowering import table
 from ...lowering.ir import DotOp, Op, Value
 from ...lowering.legaliser import describe_in_context
+from ...lowering.table import only_if
 from ..builder import padded
 from ..capabilities import REGISTERS
 
@@ -27,11 +28,6 @@ def widen(*ops: str, **options: Any) -> None:
 
 def reject(*ops: str, reason: str = "", remedy: str = "", **options: Any) -> None:
     table.TABLE.add(*(table.reject(op, reason, remedy, TARGET, **options) for op in ops))
-
-
-def only_if(condition: Any, reason: str = "") -> str | None:
-    """A guard's answer. With no reason, the rule is passed over in silence."""
-    return None if condition else reason
 
 
 def reject_beyond_the_registers(*ops: str, remedy: str) -> None:

@@ -19,6 +19,7 @@ from ...core.language.helpers import next_power_of_2, strides_from_shape
 from ...lowering.expansions.movement import positions, resized, take_along
 from ...lowering.expansions.sorting import precedes
 from ...lowering.ir import Op
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import arith
@@ -28,7 +29,6 @@ from .registry import (
     any_dtype_emitter,
     emitter,
     expansion,
-    only_if,
     padded_bytes,
     reject_beyond_the_registers,
     widen,
@@ -107,9 +107,12 @@ def _bitonic_network_as_a_loop(*keys: Any, axis: int) -> Any:
 
     def merge_runs(stage: Any, keys: Any) -> Any:
         def exchange(step: Any, keys: Any) -> Any:
-            distance = one << stage - step
+            distance = one << (stage - step)
             partners = [take_along(key, index ^ distance, axis) for key in keys]
-            swaps = precedes(partners, keys) ^ (index & distance != 0) ^ (index >> stage & 1 != 0)
+            # The upper element of a pair compares the other way, as does every second run.
+            swaps = (
+                precedes(partners, keys) ^ ((index & distance) != 0) ^ (((index >> stage) & 1) != 0)
+            )
             return [lax.select(swaps, partner, key) for partner, key in zip(partners, keys)]
 
         return lax.fori_loop(one, stage + 1, exchange, keys)
@@ -194,7 +197,7 @@ def _joined(first: Value, second: Value, axis: int) -> Value:
 def _is_aligned_slice(op: Op, target: Any) -> str | None:
     old, new = b.padded(op.operand.shape), b.padded(op.result.shape)
     aligned = all(start % size == 0 for start, size in zip(op.params["start_indices"], new))
-    few = math.prod(old) <= math.prod(new) << _MOST_HALVINGS
+    few = math.prod(old) <= (math.prod(new) << _MOST_HALVINGS)
     dense = set(op.params["strides"] or ()) <= {1}
     return only_if(dense and aligned and (few or _fits_shared_memory(op, target) is not None))
 
@@ -205,7 +208,8 @@ def _slice_by_splitting(context: Context, op: Op, x: Value) -> Value:
         zip(op.params["start_indices"], b.padded(op.result.shape))
     ):
         while (half := b.shape_of(x)[axis] // 2) >= size:
-            x = _halves(x, axis)[bool(start & half)]
+            lower, upper = _halves(x, axis)
+            x = upper if start & half else lower
     return x
 
 

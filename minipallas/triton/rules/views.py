@@ -15,12 +15,13 @@ from ...lowering.expansions.numerics import signed_dtype
 from ...lowering.ir import AccessOp, Op, RefBitcastOp, RefBlockOp, ViewOp
 from ...lowering.ir import Value as IrValue
 from ...lowering.ir.indexing import Access, Point
+from ...lowering.table import only_if
 from .. import builder as b
 from ..addressing import Located, Position, Ref, linear, pointer_as, window
 from ..bindings import arith
 from ..builder import Value
 from ..module import Context
-from .registry import any_dtype_emitter, only_if
+from .registry import any_dtype_emitter
 
 
 def _view_emitter(name: str, **options: Any) -> Callable[[Callable[..., Ref]], Any]:

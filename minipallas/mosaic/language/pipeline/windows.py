@@ -17,7 +17,7 @@ from ....lowering.analysis.integers import known_multiple
 from ....lowering.expansions.movement import value_primitive
 from ....lowering.expansions.numerics import Array
 from ....lowering.ir import Op
-from ....lowering.table import expansion
+from ....lowering.table import expansion, only_if
 from ...bit_arithmetic import remainder, round_down
 from .tiles import dma_tile, ends_in_padding, moves_single_rows
 from .walk import Point, as_int32
@@ -221,7 +221,7 @@ def never_ragged(size: Array, *, granule: int) -> Array:
 
 
 def _may_be_ragged(op: Op, target: Any) -> str | None:
-    return None if known_multiple(op.operand) % op.params["granule"] else ""
+    return only_if(known_multiple(op.operand) % op.params["granule"] != 0)
 
 
 @expansion("is_ragged", target="mosaic", guard=_may_be_ragged)

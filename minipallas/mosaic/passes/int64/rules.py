@@ -11,7 +11,7 @@ from jax import lax
 
 from ....lowering.ir import BitcastOp, Op, Trait, ViewOp, names_with
 from ....lowering.matrix import CapabilityMatrix
-from ....lowering.table import TABLE, defer, reject
+from ....lowering.table import TABLE, defer, only_if, reject
 from ...capabilities import INTEGERS_64
 from . import words
 from .words import Wide
@@ -84,7 +84,7 @@ def _is_splittable(op: Op, target: Any) -> str | None:
     if not has_wide_values(op):
         return ""
     if isinstance(op, BitcastOp):
-        return None if {x.dtype for x in (*op.operands, op.result)} <= INTEGERS_64 else ""
+        return only_if({x.dtype for x in (*op.operands, op.result)} <= INTEGERS_64)
     if op.has(Trait.MOVES):
         selectors = op.definition.selectors(op.operands)
         return "" if any(x.dtype in INTEGERS_64 for x in selectors) else None

@@ -178,6 +178,6 @@ def join_results(kernel: Kernel, results: Sequence[Any]) -> list[Any]:
     for buffer, low in pairs:
         if isinstance(buffer, _WordBuffer):
             _, high = next(pairs)
-            low = low.astype(buffer.whole) | high.astype(buffer.whole) << 32
+            low = low.astype(buffer.whole) | (high.astype(buffer.whole) << 32)
         joined.append(low)
     return joined

@@ -92,20 +92,20 @@ def less(x: Wide, y: Wide) -> Array:
 
 def _distance(amount: Wide) -> tuple[Array, Array, Array]:
     """A shift's bits within a word, whether it crosses a word, and whether it passes both."""
-    return amount.low & 31, amount.low & 32 != 0, (amount.high | amount.low >> 6) != 0
+    return amount.low & 31, (amount.low & 32) != 0, (amount.high | (amount.low >> 6)) != 0
 
 
 def shift_left(x: Wide, amount: Wide) -> Wide:
     bits, crosses, clears = _distance(amount)
     low = x.low << bits
-    high = x.high << bits | (x.low >> 1) >> (bits ^ 31)
+    high = (x.high << bits) | ((x.low >> 1) >> (bits ^ 31))
     return select(clears, x.constant(0), x.of(choose(crosses, 0, low), choose(crosses, low, high)))
 
 
 def shift_right_logical(x: Wide, amount: Wide) -> Wide:
     bits, crosses, clears = _distance(amount)
     high = x.high >> bits
-    low = x.low >> bits | (x.high << 1) << (bits ^ 31)
+    low = (x.low >> bits) | ((x.high << 1) << (bits ^ 31))
     return select(clears, x.constant(0), x.of(choose(crosses, high, low), choose(crosses, 0, high)))
 
 
@@ -120,7 +120,7 @@ def _long_division(x: Wide, y: Wide) -> tuple[Wide, Wide]:
 
     def step(_: Array, words: tuple[Array, ...]) -> tuple[Array, ...]:
         entering = [like(x.low, 0), *(word >> 31 for word in words)]
-        low, high, *rest_words = (word << 1 | bit for word, bit in zip(words, entering))
+        low, high, *rest_words = ((word << 1) | bit for word, bit in zip(words, entering))
         rest = x.of(*rest_words)
         fits = (entering[-1] != 0) | ~less(rest, y)
         rest = select(fits, subtract(rest, y), rest)
@@ -195,8 +195,8 @@ def reduce_sum(x: Wide, *, axes: Sequence[int], **_: Any) -> Wide:
     high = lax.reduce_sum(x.high, tuple(axes))
     total = x.of(like(high, 0), high)
     for start in range(0, 32, width):
-        piece = lax.reduce_sum(x.low >> start & 2**width - 1, tuple(axes))
-        total = add(total, x.of(piece << start, (piece >> 1) >> 31 - start))
+        piece = lax.reduce_sum((x.low >> start) & (2**width - 1), tuple(axes))
+        total = add(total, x.of(piece << start, (piece >> 1) >> (31 - start)))
     return total
 
 

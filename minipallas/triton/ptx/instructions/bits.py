@@ -27,7 +27,7 @@ def _truth_table(op: Instruction) -> Step:
 
     def look_up(a: np.ndarray, b: np.ndarray, c: np.ndarray, _: np.ndarray) -> np.ndarray:
         result = np.zeros_like(a)
-        for row in (row for row in range(8) if table >> row & 1):
+        for row in (row for row in range(8) if (table >> row) & 1):
             result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         return result
 
@@ -36,7 +36,7 @@ def _truth_table(op: Instruction) -> Step:
 
 @decodes("shl", "shr")
 def _shift(op: Instruction) -> Step:
-    """As in NumPy, a shift by the width leaves only the sign."""
+    """Decodes a shift. As in NumPy, one by the width leaves only the sign."""
     type_ = op.take_type()
     shift = np.left_shift if op.opcode == "shl" else np.right_shift
     return op.computing(
@@ -45,7 +45,7 @@ def _shift(op: Instruction) -> Step:
 
 
 def _joined(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return high.astype(np.uint64) << 32 | low
+    return (high.astype(np.uint64) << 32) | low
 
 
 def _amount(n: np.ndarray, mode: str) -> np.ndarray:
@@ -74,7 +74,7 @@ def _extract_field(op: Instruction) -> Step:
     def extract(x: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
         start = np.minimum(start & 255, type_.bits).astype(x.dtype)
         spare = (type_.bits - np.minimum(length & 255, type_.bits)).astype(x.dtype)
-        return x >> start << spare >> spare
+        return ((x >> start) << spare) >> spare
 
     return op.computing(extract, type_, type_, U32, U32)
 
@@ -86,7 +86,7 @@ def _insert_field(op: Instruction) -> Step:
     def insert(field: np.ndarray, x: np.ndarray, at: np.ndarray, length: np.ndarray) -> np.ndarray:
         at = (at & 255).astype(x.dtype)
         mask = _ones(length & 255).astype(x.dtype) << at
-        return x & ~mask | field << at & mask
+        return (x & ~mask) | ((field << at) & mask)
 
     return op.computing(insert, type_, type_, type_, U32, U32)
 
@@ -97,7 +97,7 @@ def _extend(op: Instruction) -> Step:
 
     def extend(x: np.ndarray, n: np.ndarray) -> np.ndarray:
         spare = (32 - _amount(n, mode)).astype(x.dtype)
-        return x << spare >> spare
+        return (x << spare) >> spare
 
     return op.computing(extend, type_, type_, U32)
 
@@ -112,7 +112,7 @@ def _mask(op: Instruction) -> Step:
 
 def _bit_length(x: np.ndarray) -> np.ndarray:
     for step in (1, 2, 4, 8, 16, 32):
-        x = x | x >> step
+        x = x | (x >> step)
     return np.bitwise_count(x).astype(np.uint32)
 
 
@@ -152,7 +152,7 @@ def _permute_bytes(op: Instruction) -> Step:
 
     def permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
         choice = selector[:, None] >> nibbles
-        chosen = (_joined(low, high)[:, None] >> 8 * (choice & 7)).astype(np.int8)
+        chosen = (_joined(low, high)[:, None] >> (8 * (choice & 7))).astype(np.int8)
         return np.where(choice & 8, chosen >> 7, chosen).view(np.uint32).ravel()
 
     return op.computing(permute, *[U32] * 4)

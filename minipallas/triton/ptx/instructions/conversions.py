@@ -100,7 +100,7 @@ def _pack(op: Instruction) -> Step:
 
     def pack(a: np.ndarray, b: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         high, low = (_clamped(x, narrow).view(narrow.raw).astype(np.uint32) for x in (a, b))
-        both = high << narrow.bits | low
-        return both if c is None else c << 2 * narrow.bits | both
+        both = (high << narrow.bits) | low
+        return both if c is None else (c << (2 * narrow.bits)) | both
 
     return op.computing(pack, U32, S32, S32, *rest)

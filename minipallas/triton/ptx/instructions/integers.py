@@ -28,7 +28,7 @@ def _simple(op: Instruction) -> Step:
 
 def _high_half(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     wide = object if a.itemsize == 8 else np.dtype(f"{a.dtype.kind}{2 * a.itemsize}")
-    return (a.astype(wide) * b.astype(wide) >> 8 * a.itemsize).astype(a.dtype)
+    return ((a.astype(wide) * b.astype(wide)) >> (8 * a.itemsize)).astype(a.dtype)
 
 
 def _product(op: Instruction, type_: Type) -> tuple[Callable[..., np.ndarray], Type]:
@@ -68,7 +68,7 @@ def _sum(op: Instruction) -> Step:
         x, y = (read(block).view(result.raw).astype(object) for read in (first, second))
         exact = combine(x, y + (block.carry.astype(object) if takes_carry else 0))
         if gives_carry:
-            carry = exact >> result.bits != 0
+            carry = (exact >> result.bits) != 0
             block.carry = carry if block.mask is None else np.where(block.mask, carry, block.carry)
         write(block, (exact % (1 << result.bits)).astype(result.raw))
 

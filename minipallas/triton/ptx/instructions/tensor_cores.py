@@ -125,14 +125,14 @@ def _row_addresses(descriptor: int, rows: int, depth: int, size: int, is_major: 
 
     They run along its `depth`; or with `is_major`, along its `rows`. An element has `size` bytes.
     """
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    start, leading, stride = (((descriptor >> shift) & 0x3FFF) << 4 for shift in (0, 16, 32))
     width = (_ROW_BYTES, 128, 64, 32)[descriptor >> 62]
     if width == _ROW_BYTES and is_major:
         leading, stride = stride, leading
     lines, length = (depth, rows) if is_major else (rows, depth)
     line, byte = np.ogrid[:lines, : length * size : _ROW_BYTES]
     plain = start + line // 8 * stride + line % 8 * width + byte // width * leading + byte % width
-    return plain ^ (plain >> 3 & width - _ROW_BYTES)
+    return plain ^ ((plain >> 3) & (width - _ROW_BYTES))
 
 
 def _shared_factor(
@@ -150,7 +150,7 @@ def _shared_factor(
         if (own != own[0]).any():
             problem = f"the threads of a warp group give {op.statement} different matrices"
             raise undefined(problem, "Please report this kernel.", op.statement.location)
-        if int(own[0]) >> 49 & 7:
+        if (int(own[0]) >> 49) & 7:
             raise op.gap("with a base offset")
         places = _row_addresses(int(own[0]), *shape, type_.dtype.itemsize, is_major)
         addresses = places.ravel() + (SHARED << WINDOW_BITS)

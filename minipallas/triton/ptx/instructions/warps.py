@@ -58,10 +58,10 @@ def _shuffle(op: Instruction) -> Step:
 
     def step(block: Block) -> None:
         b, c = distance(block) & 31, bounds(block)
-        segment = c >> 8 & 31
-        limit = lane & segment | c & 31 & ~segment
+        segment = (c >> 8) & 31
+        limit = (lane & segment) | (c & 31 & ~segment)
         if mode == "idx":
-            source = lane & segment | b & ~segment
+            source = (lane & segment) | (b & ~segment)
         else:
             source = lane ^ b if mode == "bfly" else lane - b if mode == "up" else lane + b
         is_valid = source >= limit if mode == "up" else source <= limit
@@ -72,11 +72,11 @@ def _shuffle(op: Instruction) -> Step:
 
 
 def _of_members(op: Instruction) -> Callable[[Block, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """For each thread, the values of its warp, and which of them its last operand names."""
+    """Each thread's view of its warp's values, and of which of them the member mask names."""
     member_mask = op.source(op.operands[-1], U32)
 
     def gather(block: Block, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        is_member = member_mask(block)[:, None] >> _LANES & 1 == 1
+        is_member = ((member_mask(block)[:, None] >> _LANES) & 1) == 1
         if block.mask is not None:
             is_member &= block.mask.reshape(-1, WARP).repeat(WARP, 0)
         return values.reshape(-1, WARP).repeat(WARP, 0), is_member
