@@ -54,9 +54,12 @@ class Location:
         except OSError:
             return self.file
 
+    @property
+    def file_and_line(self) -> str:
+        return f"{self.short_file}:{self.line}"
+
     def __str__(self) -> str:
-        place = f"{self.short_file}:{self.line}"
-        return f"{place}, in {self.function}" if self.function else place
+        return f"{self.file_and_line}, in {self.function}" if self.function else self.file_and_line
 
 
 @functools.lru_cache(maxsize=4096)

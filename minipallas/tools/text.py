@@ -53,7 +53,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def quantity(amount: float, unit: str) -> str:
-    """To three digits, with a decimal prefix."""
+    """An amount to three digits, with a decimal prefix before its unit."""
     rounded = float(f"{amount:.3g}")
     digits = len(f"{rounded:.0f}")
     power = min((digits - 1) // 3, 6)

@@ -60,7 +60,7 @@ class _Callable:
     def _for_spaces(self, spaces: tuple[tuple[int, str], ...]) -> _Callable:
         """The callable for one placement of the arguments.
 
-        A jit hides that, so each has its own.
+        A jit hides its caller's tracers, so each placement needs a jit of its own.
         """
         if spaces and spaces not in self._placed:
             self._placed[spaces] = _Callable(dataclasses.replace(self._request, spaces=spaces))

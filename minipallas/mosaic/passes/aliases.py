@@ -114,9 +114,9 @@ class _Joiner(Rewriter):
         self._footprints, self._output = footprints, output
 
     def run_with(self, source: Value, refreshes: bool = False) -> Kernel:
-        """Starts each visit with `source` in the output.
+        """The kernel, with each visit starting from the block of `source`.
 
-        With `refreshes`, later steps copy back.
+        With `refreshes`, a visit's later steps start by copying the output to the input.
         """
         output, self.location = self._output.ref, self._output.location
         with self.region() as body:

@@ -31,7 +31,7 @@ from .copies_in_flight import copies_in_flight
 
 def _is_contiguous(ref: Value) -> bool:
     """Whether no element of its parent lies between two of a view's."""
-    if ref.producer is None or not isinstance(ref.producer, RefIndexOp):
+    if not isinstance(ref.producer, RefIndexOp):
         return True
     access = ref.producer.access
     sizes = [dim.size if isinstance(dim, Range) else 1 for dim in access.index.dims]

@@ -15,7 +15,7 @@ from typing import Any
 from jax import lax
 
 from ...core.language.helpers import is_power_of_two
-from ...lowering.analysis.integers import stays_inside
+from ...lowering.analysis.accesses import axes_that_may_leave
 from ...lowering.importer.indexers import as_ref
 from ...lowering.ir import DmaStartOp, Kernel, Op, RefIndexOp, Value
 from ...lowering.ir.indexing import Point
@@ -43,9 +43,10 @@ def _slots(end: Value) -> Iterator[tuple[int, _Slot]]:
     view = end.producer
     if end.space in ("default", "vmem") and isinstance(view, RefIndexOp):
         access = view.access
-        for position, (dim, size) in enumerate(zip(access.index.dims, access.ref.shape)):
+        for position in axes_that_may_leave(access):
+            dim, size = access.index.dims[position], access.ref.shape[position]
             is_computed = isinstance(dim, Point) and isinstance(dim.index, Value)
-            if is_computed and size and is_power_of_two(size) and not stays_inside(dim, size):
+            if is_computed and size and is_power_of_two(size):
                 yield position, (dim.start, size)
 
 

@@ -32,7 +32,8 @@ def table_hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasError]:
         uses = footprints.of(table.ref)
         writes = [use for use in uses if use.writes]
         for buffer in kernel.with_role("input", "output"):
-            ops, nearest = set(buffer.index_map.walk()), int(buffer.role == "input")
+            ops = set(buffer.index_map.walk())
+            nearest = 1 if buffer.role == "input" else 0
             for write, read in ((w, r) for r in uses if r.op in ops for w in writes):
                 if table.ref in aliased:  # The writes go to the output's copy of the table.
                     is_missed = may_follow(footprints, write, read)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...lowering.analysis.integers import known_multiple, stays_inside
+from ...lowering.analysis.accesses import axes_that_may_leave
+from ...lowering.analysis.integers import known_multiple
 from ...lowering.ir import Value
 from ...lowering.ir.indexing import Access, Dim, Point, Range
 from ..capabilities import bits
@@ -44,6 +45,8 @@ def awkward_axes(access: Access, info: TpuInfo) -> tuple[int, ...]:
     ref, dims = access.ref, [as_range(dim) for dim in access.index.dims]
     narrow = _is_one_register_wide(ref)
     strides = narrow and dims[-1].start == 0 and dims[-1].stride == 1 and access.mask is None
+    # The elements that a mask turns off may lie outside the ref.
+    leaving = [] if access.mask is None else axes_that_may_leave(access)
     found = []
     for axis, (dim, tile) in enumerate(zip(dims, tile_of(ref, info))):
         is_rows = axis == ref.ndim - 2
@@ -51,8 +54,6 @@ def awkward_axes(access: Access, info: TpuInfo) -> tuple[int, ...]:
         is_long_row = bits(ref.dtype) == 32 and dim.size == 1 and dims[-1].size > LANES
         anywhere = is_rows and (narrow or is_long_row)
         aligned = isinstance(dim.start, int) or anywhere or known_multiple(dim.start) % tile == 0
-        # The elements that a mask turns off may lie outside the ref.
-        stays = access.mask is None or stays_inside(dim, ref.shape[axis])
-        if not (aligned and stays and (dim.stride == 1 or strides)):
+        if not aligned or axis in leaving or (dim.stride != 1 and not strides):
             found.append(axis)
     return tuple(found)

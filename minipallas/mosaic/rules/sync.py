@@ -8,7 +8,7 @@ from typing import Any
 from ...core import errors
 from ...core.language.memory import dma_semaphore
 from ...lowering.ir import DmaStartOp, DmaWaitOp, Op, RefIndexOp, RefType, SyncOp, Value
-from ...lowering.table import TABLE, reject
+from ...lowering.table import TABLE, only_if, reject
 from ..bindings import ir, tpu
 from ..capabilities import bits
 from ..chips import LANES
@@ -31,7 +31,7 @@ def _destination(op: SyncOp, operands: Sequence[Any]) -> dict[str, ir.Value]:
 
 def _misaligned_slice(view: Value, target: Any) -> str | None:
     """What is certainly wrong with one end of a DMA. libtpu has further rules of its own."""
-    if view.producer is None or not isinstance(view.producer, RefIndexOp):
+    if not isinstance(view.producer, RefIndexOp):
         return None
     access, width = view.producer.access, bits(view.dtype)
     rules = [
@@ -71,7 +71,7 @@ TABLE.add(
     reject(
         "dma_start",
         target=BACKEND,
-        guard=lambda op, target: None if _misaligned_copy(op, target) else "",
+        guard=lambda op, target: only_if(_misaligned_copy(op, target)),
         error=_misaligned_copy,  # type: ignore[arg-type]
     )
 )

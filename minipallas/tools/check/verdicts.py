@@ -116,7 +116,7 @@ class Report:
                 )
             elif result.schedule:
                 verdict += f" ({'; '.join(filter(None, [result.schedule, result.path]))})"
-            place = result.location and f"{result.location.short_file}:{result.location.line}"
+            place = result.location and result.location.file_and_line
             rows.append([result.kernel, place or "", result.chip.removeprefix("the "), verdict])
         details = [
             f"[{number}] {type(x).__name__}: {textwrap.indent(str(x), '    ').lstrip()}"

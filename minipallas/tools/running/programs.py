@@ -99,7 +99,7 @@ class Program:
             return run_file(self.name, "__main__" if as_main else self.name.stem)
 
     def tests(self) -> Program | None:
-        """A function that runs the program's tests, if it has some."""
+        """The program that runs this one's tests, if it has some."""
         kinds = ast.FunctionDef, ast.AsyncFunctionDef
         body = parse_python(self.name).body
         members = [
@@ -139,7 +139,7 @@ class _Module(Program):
 
 class _Tests(Program):
     def run(self, as_main: bool) -> dict[str, Any]:
-        """A test that fails has still called its kernels, so only a failure to run any counts."""
+        """Runs pytest. A test that fails has still called its kernels, so that is no error."""
         if importlib.util.find_spec("pytest") is None:
             raise tool_error(self.name, "has tests, and pytest is not installed")
         import pytest
@@ -170,7 +170,7 @@ class _Notebook(Program):
 
 
 def _compile_cell(source: str, file: str) -> types.CodeType:
-    """Python's own lines may look like magics, as `% n` does where it goes on a line before."""
+    """Compiles a cell, first as plain Python: a continued line such as `% n` looks like a magic."""
     for text in (source, notebooks.as_program(source)):
         try:
             return compile(text, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -186,7 +186,7 @@ def module_program(module: str, arguments: Sequence[str]) -> Program:
 
 
 def file_program(path: Path, arguments: Sequence[str]) -> Program:
-    """A file that imports from the package which it is in runs as a module of that."""
+    """The program in a file. If it imports from its own package, it runs as a module of that."""
     if path.suffix.lower() == ".ipynb":
         return _Notebook(path, arguments)
     tree, root, names = parse_python(path), path.resolve().parent, [path.stem]

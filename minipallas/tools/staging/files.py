@@ -43,7 +43,7 @@ class SourceFile:
         self.text = f"{self.text.rstrip()}\n\n\n{code}" if self.text else code
 
     def insert(self, line: int, code: str) -> None:
-        """After so many lines."""
+        """Inserts `code` after the first `line` lines."""
         lines = re.findall(r".*\n|.+", self.text)
         self.text = "".join([*lines[:line], code, *lines[line:]])
 
@@ -92,7 +92,7 @@ def is_standard(module: str) -> bool:
 
 
 def _place_among(imports: list[ast.Import | ast.ImportFrom], module: str) -> int:
-    """Imports are sorted by their full names, those of the standard library first."""
+    """The line for a new import. Imports are sorted by full name, the standard library's first."""
 
     def order(path: str) -> tuple[bool, str]:
         return not is_standard(path), path.lower()

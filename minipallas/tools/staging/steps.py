@@ -124,10 +124,8 @@ def _port_first(
             if reason := selection.why_not_portable(rule):
                 raise NotPortable(reason)
             assert isinstance(rule.action, Expand)
-            file, name = (
-                SourceFile(backend.path, root),
-                f"_{rule.op.replace('-', '_')}_lowering_helper",
-            )
+            file = SourceFile(backend.path, root)
+            name = f"_{rule.op.replace('-', '_')}_lowering_helper"
             return rule, file, port(rule.action.fn, name, file)
         except NotPortable as reason:
             reasons[rule] = reason
@@ -157,7 +155,7 @@ def _working(outcomes: Outcomes) -> dict[Case, Module]:
 
 
 def _judge(rule: Rule, before: Outcomes, after: Outcomes) -> dict[Case, Error]:
-    """Something must work, nothing may have broken, and no value may be wrong."""
+    """Each working case's error. Some case must work, none may break, and none may be wrong."""
     working = _working(after)
     for case, outcome in after.items():
         if case not in working and (not working or case in _working(before)):

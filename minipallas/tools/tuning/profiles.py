@@ -74,7 +74,7 @@ class Profile:
         return {**fields, **place_json(self.location), "lines": lines, "estimated": True}
 
     def __str__(self) -> str:
-        place = self.location and f" ({self.location.short_file}:{self.location.line})"
+        place = self.location and f" ({self.location.file_and_line})"
         repeats = f", called {self.calls} times" if self.calls > 1 else ""
         title = f"{self.kernel}{place or ''} on {self.chip}: {plural(self.steps, 'step')}{repeats}"
         rows = self._rows()
@@ -106,7 +106,7 @@ class Profile:
 
 
 def _line_row(line: Line) -> list[str]:
-    place = line.location and f"{line.location.short_file}:{line.location.line}"
+    place = line.location and line.location.file_and_line
     time = "" if line.seconds is None else duration(line.seconds)
     return [
         place or "",

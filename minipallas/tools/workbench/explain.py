@@ -100,7 +100,7 @@ class Explanation:
         total = sum(root.native_ops.total() for root in self.lines.values())
         text = [f"{_heading(self.pipeline)}: {plural(total, 'native op')}"]
         for place, root in self.lines.items():
-            source = f"{place.short_file}:{place.line}  {place.text}" if place else "(no line)"
+            source = f"{place.file_and_line}  {place.text}" if place else "(no line)"
             counts = ", ".join(f"{n} {name}" for name, n in root.native_ops.most_common())
             text += ["", paint(source, "bold"), *(f"  {x}" for x in _sibling_lines(root.children))]
             text.append(paint(f"  = {counts or 'nothing'}", "cyan"))

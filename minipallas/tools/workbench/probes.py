@@ -102,7 +102,7 @@ def probes_for(rule: Rule) -> list[Probe]:
 
 def _source_of(fn: Callable[..., Any]) -> str:
     place = definition(fn)
-    return f"{kernel_name(fn)}, at {place.short_file}:{place.line}" if place else kernel_name(fn)
+    return f"{kernel_name(fn)}, at {place.file_and_line}" if place else kernel_name(fn)
 
 
 def probes_of(op: str, primitive: Any = None) -> list[Probe]:

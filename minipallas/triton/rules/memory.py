@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -43,11 +43,10 @@ def _locate(ref: Ref, index: Index, source: Index, mask: Value | None) -> tuple[
     return located.offset, b.all_of(masks, shape)
 
 
-def _address(op: AccessOp, operands: Sequence[Any]) -> tuple[Access, Value, Value | None]:
-    """An op's operands, its pointers and its mask."""
-    access = Access.unpack(operands, op.params)
+def _address(op: AccessOp, access: Access) -> tuple[Value, Value | None]:
+    """The pointers and the mask of `op`, whose emitted operands are in `access`."""
     offset, mask = _locate(access.ref, access.index, op.access.index, access.mask)
-    return access, access.ref.pointers(offset, access.index.shape), mask
+    return access.ref.pointers(offset, access.index.shape), mask
 
 
 # Loads and stores
@@ -61,7 +60,7 @@ def _knows_the_hints(op: Op, target: Any) -> str | None:
 
 
 def _cache_hints(context: Context, op: Op) -> dict[str, Any]:
-    """PTX takes one of these at a time: volatile, else the cache modifier, else the policy."""
+    """An access's hints. PTX takes only one: volatile, else the modifier, else the policy."""
     if op.params.get("volatile") or op.params.keys().isdisjoint(_HINTS):
         return {}
     modifier = op.params.get("cache_modifier", "none").removeprefix(".")
@@ -90,7 +89,7 @@ def _load(context: Context, op: AccessOp, *operands: Any) -> Value:
     if access.ref.pieces:
         value = _load_pieces(context, op, access)
         return value if access.other is None else arith.select(access.mask, value, access.other)
-    access, pointers, mask = _address(op, operands)
+    pointers, mask = _address(op, access)
     return _read(context, op, pointers, mask, access.other)
 
 
@@ -122,7 +121,7 @@ def _store_pieces(context: Context, op: AccessOp, access: Access) -> None:
 
 
 def _load_nibbles(context: Context, op: AccessOp, access: Access) -> Value:
-    """XLA packs two 4-bit elements in each byte, the first in the low half."""
+    """Loads 4-bit elements, which XLA packs two to a byte, the first in the low half."""
     ref, index, source = access.ref, access.index, op.access.index
     if ref.as_bytes is not None and access.mask is None and _reads_whole_bytes(index):
         # Reading each byte once keeps the addresses contiguous, so that the load is vectorised.
@@ -171,7 +170,7 @@ def _store(context: Context, op: AccessOp, *operands: Any) -> Value | None:
     if access.ref.pieces:
         _store_pieces(context, op, access)
         return None
-    access, pointers, mask = _address(op, operands)
+    pointers, mask = _address(op, access)
     [value], old = access.values, None
     if isinstance(op, SwapOp):
         old = _read(context, op, pointers, mask, value)
@@ -206,7 +205,8 @@ def _has_whole_elements(op: AccessOp, target: Any) -> str | None:
 
 @emitter("atomic", "addupdate", cell=_atomic_cell, guard=_has_whole_elements)
 def _atomic(context: Context, op: AccessOp, *operands: Any) -> Value:
-    access, pointers, mask = _address(op, operands)
+    access = Access.unpack(operands, op.params)
+    pointers, mask = _address(op, access)
     [value], kind, dtype = access.values, _kind(op), op.ref.dtype
     if not is_float(dtype):
         unsigned = "u" if kind in ("max", "min") and not b.is_signed(dtype) else ""
@@ -233,7 +233,8 @@ def _atomic(context: Context, op: AccessOp, *operands: Any) -> Value:
 
 @emitter("atomic_cas", guard=_has_whole_elements)
 def _compare_and_swap(context: Context, op: AccessOp, *operands: Any) -> Value:
-    access, pointers, mask = _address(op, operands)
+    access = Access.unpack(operands, op.params)
+    pointers, mask = _address(op, access)
     integer = signed_dtype(op.result.dtype)
     expected, new = (b.bitcast(value, integer) for value in access.values)
     if mask is not None:
@@ -254,7 +255,7 @@ def _allocate(context: Context, op: Op) -> Ref:
 
 @any_dtype_emitter("undefined")
 def _undefined(context: Context, op: Op) -> Value:
-    """The mark is for the simulator. A compiler may do too much with a true poison value."""
+    """Zeros, marked for the simulator. A compiler may do too much with a true poison value."""
     value = b.constant(0, op.result.dtype, op.result.shape)
     value.owner.attributes["minipallas.undefined"] = ir.UnitAttr.get()
     return value
