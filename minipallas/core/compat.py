@@ -88,6 +88,8 @@ from .errors import importing_from_jax
 from .location import Location, is_user_file
 
 PRIVATE_PACKAGE = sys.modules["jax._src"]
+# JAX's name for the platform that every machine has.
+HOST_PLATFORM = "cpu"
 Client: TypeAlias = xla.Backend
 ShapedArray = jax.core.ShapedArray
 Tracer = jax.core.Tracer
@@ -146,7 +148,7 @@ _PACKAGES = ("jax.", __name__.removesuffix("core.compat"))
 
 @functools.cache
 def is_built_in(primitive: Primitive) -> bool:
-    """Whether it is not a user's. JAX keeps no list of its own, but each is in some module."""
+    """Whether a primitive is JAX's or ours. JAX keeps no list, but each is in some module."""
     if primitive not in _built_in:
         modules = [x for name, x in sys.modules.copy().items() if x and name.startswith(_PACKAGES)]
         members = (x for module in modules for x in list(vars(module).values()))
@@ -286,8 +288,8 @@ def derivative_rules(eqn: Any) -> tuple[str, ...]:
     return ()
 
 
-def blank_rule(rule: Any) -> Any:
-    """A stand-in for one of those parameters, which prints as it does and cannot be called."""
+def placeholder_rule(rule: Any) -> Any:
+    """A placeholder for a derivative's rule, which prints as the rule does and cannot be called."""
     if not isinstance(rule, WrappedFun):
         return None
     return wrap_init(_no_rule, debug_info=rule.debug_info)
@@ -366,7 +368,7 @@ def is_user_function(jaxpr: Jaxpr) -> bool:
 
 def has_xla_lowering(primitive: Primitive) -> bool:
     """Whether plain JAX can compile `primitive` for the CPU."""
-    return primitive in _lowerings or primitive in _platform_specific_lowerings["cpu"]
+    return primitive in _lowerings or primitive in _platform_specific_lowerings[HOST_PLATFORM]
 
 
 def named_axes_used(eqn: Any) -> list[Any]:
@@ -450,7 +452,7 @@ def key_data(keys: Any) -> Any:
 
 
 def checkify_conditions(eqn: Any, operands: Sequence[Any]) -> list[tuple[Any, str]]:
-    """For a `checkify.check`: each operand that is true on failure, with its message."""
+    """The operands of a `checkify.check` that are true on failure, each with its message."""
     error = eqn.params["err_tree"].unflatten(operands)
     messages = [
         getattr(tree.unflatten([None] * tree.num_leaves), "fmt_string", "a check failed")
@@ -533,9 +535,9 @@ def lower_enclosing_program() -> Any:
     return lower(**arguments).module
 
 
-def cpu_primitives() -> list[Primitive]:
+def host_primitives() -> list[Primitive]:
     """The primitives that have a lowering rule of their own for the CPU."""
-    return list(_platform_specific_lowerings["cpu"])
+    return list(_platform_specific_lowerings[HOST_PLATFORM])
 
 
 def lowers_reduction_order(order: Any) -> bool:

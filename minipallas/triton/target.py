@@ -29,7 +29,7 @@ from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
 from ..lowering.table import is_deferred
-from ..lowering.vendor import PeakRates, Toolchain
+from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
 from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
@@ -39,6 +39,7 @@ from .grid import LaunchGrid
 from .hardware import Gpu
 from .language.gpus import get_gpu_info, kind_with
 from .language.params import CompilerParams
+from .models import model_with
 from .module import build_module, function_name
 from .passes import limits, ordering
 from .passes.aliases import separate_stale_inputs
@@ -82,6 +83,9 @@ class TritonTarget(Gpu):
         kind = kind_with(self.capability)
         return jax.sharding.AbstractDevice(kind, num_cores=None, platform=self.platform)
 
+    def device_model(self) -> DeviceModel:
+        return model_with(self.capability)
+
     def toolchain(self) -> Toolchain:
         return GpuToolchain(self)
 
@@ -106,7 +110,9 @@ class TritonTarget(Gpu):
         return dataclasses.replace(self, keeps_ir=True)
 
     def for_kernel(self, launch: Launch, kernel: Kernel) -> TritonTarget:
-        has_tables = launch.num_prefetch > bool(launch.origins) and kernel.compiler_params is None
+        # One device's share of a call prefetches its origin, which is no table of the user's.
+        num_tables = launch.num_prefetch - 1 if launch.origins else launch.num_prefetch
+        has_tables = num_tables > 0 and kernel.compiler_params is None
         ports = has_tables or ordering.is_for_a_tpu(kernel)
         return dataclasses.replace(self, ports=True) if ports else self
 
@@ -183,8 +189,9 @@ class TritonTarget(Gpu):
         programs = math.prod(LaunchGrid.of(kernel).shape)
         if not kernel.ordered_axes or programs >= capabilities.ENOUGH_PROGRAMS:
             return None
+        noun = "program" if programs == 1 else "programs"
         return (
-            f"its ordered axes leave {programs} program{'s' * (programs != 1)}, and a large GPU "
+            f"its ordered axes leave {programs} {noun}, and a large GPU "
             f"needs about {capabilities.ENOUGH_PROGRAMS} to be busy. Use smaller blocks along the "
             "other axes, or declare parallel an axis whose steps are independent."
         )

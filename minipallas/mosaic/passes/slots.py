@@ -15,11 +15,12 @@ from typing import Any
 from jax import lax
 
 from ...core.language.helpers import is_power_of_two
-from ...lowering.analysis.integers import stays_inside
+from ...lowering.analysis.accesses import axes_that_may_leave
 from ...lowering.importer.indexers import as_ref
 from ...lowering.ir import DmaStartOp, Kernel, Op, RefIndexOp, Value
 from ...lowering.ir.indexing import Point
 from ...lowering.rewriter import Rewriter
+from ..bit_arithmetic import round_down
 from ..call_params import params_of
 
 # An index, and the number of slots that it chooses among.
@@ -38,13 +39,14 @@ def check_slots_once(kernel: Kernel) -> Kernel:
 
 
 def _slots(end: Value) -> Iterator[tuple[int, _Slot]]:
-    """Those of one end of a DMA that may be out of range, each with its dimension."""
+    """The slots of one end of a DMA that may be out of range, each with its dimension."""
     view = end.producer
     if end.space in ("default", "vmem") and isinstance(view, RefIndexOp):
         access = view.access
-        for position, (dim, size) in enumerate(zip(access.index.dims, access.ref.shape)):
+        for position in axes_that_may_leave(access):
+            dim, size = access.index.dims[position], access.ref.shape[position]
             is_computed = isinstance(dim, Point) and isinstance(dim.index, Value)
-            if is_computed and size and is_power_of_two(size) and not stays_inside(dim, size):
+            if is_computed and size and is_power_of_two(size):
                 yield position, (dim.start, size)
 
 
@@ -58,7 +60,7 @@ def _shared_slots(ops: Sequence[Op]) -> set[_Slot]:
 
 
 def _is_below(index: Any, *, size: int) -> Any:
-    return index & -size == 0
+    return round_down(index, size) == 0
 
 
 class _SlotChecker(Rewriter):

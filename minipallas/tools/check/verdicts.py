@@ -95,7 +95,7 @@ class Report:
         return self.ok
 
     def __getitem__(self, target: str) -> Report:
-        """The part about one target."""
+        """The part of the report that is about one target."""
         results = tuple(result for result in self.results if result.target == target)
         if not results:
             raise KeyError(target)
@@ -116,7 +116,7 @@ class Report:
                 )
             elif result.schedule:
                 verdict += f" ({'; '.join(filter(None, [result.schedule, result.path]))})"
-            place = result.location and f"{result.location.short_file}:{result.location.line}"
+            place = result.location and result.location.file_and_line
             rows.append([result.kernel, place or "", result.chip.removeprefix("the "), verdict])
         details = [
             f"[{number}] {type(x).__name__}: {textwrap.indent(str(x), '    ').lstrip()}"
@@ -131,7 +131,7 @@ class Report:
 
 
 def _fault(problem: MinipallasError) -> str:
-    """A block that is wrong for several operands is one fault."""
+    """A key for a problem, under which a block that is wrong for several operands is one fault."""
     fields = {name: x for name, x in problem.fields.items() if name != "operand"}
     return repr((type(problem), fields, problem.remedy, problem.location))
 
@@ -191,13 +191,15 @@ def tracing_for(target: Target) -> Iterator[None]:
     """The scope in which code sees `target` as its chip."""
     is_derived = target.is_chip and not any(target is x for x in named_targets().values())
     # `device_scope` would hide the mesh of a `jax.set_mesh`, so where it can the CPU poses.
-    posing = as_chip(target) if jax.default_backend() == "cpu" else device_scope(target)
+    posing = (
+        as_chip(target) if jax.default_backend() == compat.HOST_PLATFORM else device_scope(target)
+    )
     with posing, override(target) if is_derived else contextlib.nullcontext():
         yield
 
 
 def check_launch(launch: Launch, name: str, target: Target, timeout: float | None) -> Result:
-    """With a `timeout`, this also compiles."""
+    """What `target` makes of one launch. With a `timeout`, the launch is also compiled."""
     pipeline = Pipeline(launch, target, collect=True)
     kernel = pipeline.run()
     problems, compiled = list(pipeline.problems), None
@@ -262,7 +264,7 @@ class Signature:
         return self._tree.unflatten([next(given) if _is_array(x) else x for x in self._leaves])
 
     def parts(self) -> list[Any]:
-        """Its structure, and then its leaves, with the text of its type in place of each array."""
+        """The arguments' structure and then their leaves, with each array as its type's text."""
         leaves = (f"{x.dtype}{list(x.shape)}" if _is_array(x) else x for x in self._leaves)
         return [self._tree, *leaves]
 
@@ -315,7 +317,7 @@ def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None)
 
 
 def _spans_devices(value: Any) -> bool:
-    """Whether it is a sharding over several devices, an array with one, or a tuple with one."""
+    """Whether `value` is a sharding over several devices, or an array or tuple with one."""
     if isinstance(value, tuple):
         return any(map(_spans_devices, value))
     sharding = value if isinstance(value, Sharding) else getattr(value, "sharding", None)
@@ -336,7 +338,7 @@ def _shares_in(traced: Any) -> list[Launch]:
     OBSERVERS.append(collector := Collector())
     try:
         with warnings.catch_warnings(action="ignore"):
-            traced.lower(lowering_platforms=("cpu",))
+            traced.lower(lowering_platforms=(compat.HOST_PLATFORM,))
     finally:
         OBSERVERS.remove(collector)
     return launches
@@ -350,7 +352,7 @@ def _equations(jaxpr: Any) -> Iterable[Any]:
 
 
 def distinct(launches: Iterable[Launch]) -> list[Launch]:
-    """Without the repeats of a call that a loop or a second trace gives."""
+    """The launches, without the repeats of a call that a loop or a second trace gives."""
     return list({identity(launch): launch for launch in launches}.values())
 
 

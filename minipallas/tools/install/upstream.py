@@ -11,6 +11,8 @@ from types import ModuleType
 import jax
 
 ROOTS = ("jax.experimental.pallas", "jax.pallas")
+# After a root, or after our package's name, these give the public modules that both have.
+PUBLIC_SUFFIXES = ("", ".tpu", ".triton")
 
 
 def is_public(name: str) -> bool:
@@ -33,7 +35,7 @@ def spec_in_jax(name: str) -> importlib.machinery.ModuleSpec | None:
 
 
 def public_spec(name: str) -> importlib.machinery.ModuleSpec | None:
-    """A root or its child, from under the other root if this JAX has only that."""
+    """The import spec of a root or its child, from under the other root if JAX has only that."""
     root = next(root for root in ROOTS if name.startswith(root))
     for other in (root, *ROOTS):
         if spec := spec_in_jax(other + name.removeprefix(root)):
@@ -42,7 +44,7 @@ def public_spec(name: str) -> importlib.machinery.ModuleSpec | None:
 
 
 class UpstreamModules:
-    """They only export what JAX's private modules define, so a second copy of one is harmless."""
+    """Second copies of upstream's public modules, which only export and so are harmless."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, ModuleType] = {}

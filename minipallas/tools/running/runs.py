@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...core.errors import ToolError
 from ...lowering.target import Target
+from ..check.targets import host_target
 from .disguise import counting_questions, process_as_chip
 from .scripts import Recording, Script, record
 
@@ -27,7 +28,7 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
     failures: list[tuple[ToolError, str]] = []
     names = list(targets)
     for number, name in enumerate(names):
-        result, said, has_asked = _run_as(script, targets[name], options, is_first=not number)
+        result, said, has_asked = _run_as(script, targets[name], options, is_first=number == 0)
         served = {x: targets[x] for x in ([name] if has_asked else names[number:])}
         if isinstance(result, Recording):
             runs.append((result, served))
@@ -54,12 +55,16 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
 def _run_as(
     script: Script, target: Target | None, options: Mapping[str, bool], is_first: bool
 ) -> tuple[Recording | ToolError, str, bool]:
-    """Also what a later run has printed, and whether the code has asked about its chip."""
+    """Runs the script as one chip.
+
+    It returns the recording, what a run other than the first printed, and whether the code asked
+    about its chip.
+    """
     said = io.StringIO()
     with (
         contextlib.nullcontext() if is_first else contextlib.redirect_stderr(said),
         _forgetting_imports(script.program.name),
-        process_as_chip(target or "cpu"),
+        process_as_chip(target or host_target()),
         counting_questions() as questions,
     ):
         try:

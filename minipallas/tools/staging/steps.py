@@ -15,10 +15,10 @@ from ...lowering.table import Expand, Rule
 from ...lowering.target import Target
 from ..check import compilers
 from ..check.modules import Module
-from ..check.targets import as_upstream_compiles, lack_in_upstream
 from ..text import plural, tool_error
 from ..workbench.accuracy import Error, Tolerance
 from ..workbench.rules_file import RulesFile
+from ..workbench.upstream import as_upstream_compiles, lack_in_upstream
 from . import backends, library, selection
 from .backends import BACKENDS, Backend, Primitive
 from .files import SourceFile
@@ -124,10 +124,8 @@ def _port_first(
             if reason := selection.why_not_portable(rule):
                 raise NotPortable(reason)
             assert isinstance(rule.action, Expand)
-            file, name = (
-                SourceFile(backend.path, root),
-                f"_{rule.op.replace('-', '_')}_lowering_helper",
-            )
+            file = SourceFile(backend.path, root)
+            name = f"_{rule.op.replace('-', '_')}_lowering_helper"
             return rule, file, port(rule.action.fn, name, file)
         except NotPortable as reason:
             reasons[rule] = reason
@@ -142,7 +140,7 @@ def _port_first(
 def _dtypes_to_patch(
     rule: Rule, is_the_users: bool, primitive: Primitive, before: Outcomes
 ) -> list[np.dtype] | None:
-    """None means all. A user's rule replaces upstream's; one of ours only fills its gaps."""
+    """The dtypes, or None for all. A user's rule replaces upstream's; ours fills its gaps."""
     if is_the_users or not primitive.has_rule:
         return None if rule.dtypes is None else sorted(rule.dtypes, key=str)
     gaps = [case.dtype for case, outcome in before.items() if isinstance(outcome, str)]
@@ -157,7 +155,7 @@ def _working(outcomes: Outcomes) -> dict[Case, Module]:
 
 
 def _judge(rule: Rule, before: Outcomes, after: Outcomes) -> dict[Case, Error]:
-    """Something must work, nothing may have broken, and no value may be wrong."""
+    """Each working case's error. Some case must work, none may break, and none may be wrong."""
     working = _working(after)
     for case, outcome in after.items():
         if case not in working and (not working or case in _working(before)):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...core.compat import HOST_PLATFORM
 from ...core.dtypes import is_key
 from ...core.errors import MinipallasError, ToolError
 from ...lowering.target import Target
@@ -33,8 +34,8 @@ def made_up(like: Any, seed: int) -> Any:
     return jnp.asarray(numbers).astype(like.dtype)
 
 
-def is_blank(array: Any) -> bool:
-    """Whether it is floats that are all 0, as in a warm-up. Any candidates would agree on those."""
+def is_all_zeros(array: Any) -> bool:
+    """Whether an array is floats that are all 0, on which any candidates would agree."""
     return jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.any(array)
 
 
@@ -56,7 +57,7 @@ def estimated(
 def timed(
     build: Build, choices: Iterable[dict[str, Any]], arrays: Sequence[Any]
 ) -> list[Candidate]:
-    """Only the largest group of candidates whose results agree is given times."""
+    """Times the candidates, but only the largest group of those whose results agree."""
     failed: list[Candidate] = []
     groups: list[tuple[list[Any], list[Candidate]]] = []
     for keywords in choices:
@@ -110,7 +111,7 @@ def _are_close(a: Any, b: Any) -> bool:
         return False
     if not jnp.issubdtype(a.dtype, jnp.inexact):
         return bool(jnp.all(a == b))
-    is_rough = a.dtype.itemsize < 4 or jax.default_backend() != "cpu"
+    is_rough = a.dtype.itemsize < 4 or jax.default_backend() != HOST_PLATFORM
     tolerance = max(2e-2 if is_rough else 1e-3, 2 * float(jnp.finfo(a.dtype).eps))
     a, b = (x.astype(np.float32) if x.dtype.itemsize < 4 else x for x in (a, b))
     atol = tolerance * _scale(a)

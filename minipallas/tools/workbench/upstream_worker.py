@@ -58,7 +58,7 @@ class Recorder:
                 self._write({"place": place, "name": name, "target": label, **entry})
             try:
                 return self._original(kernel, out_shape, **{**options, "interpret": True})(*args)
-            except Exception:  # The script goes on with blanks, to show its later kernels.
+            except Exception:  # The script goes on with zeros, to show its later kernels.
                 return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), out_shape)
 
         return call
@@ -73,7 +73,7 @@ class Recorder:
     def _lower(
         self, kernel: Any, out_shape: Any, options: dict[str, Any], args: Any, device: Any
     ) -> dict[str, Any]:
-        """As in minipallas, the module takes the grid's dynamic bounds and then the arrays."""
+        """Lowers a call to a module that takes the grid's dynamic bounds and then the arrays."""
         spec = options.get("grid_spec")
         grid = options.get("grid", ()) if spec is None else spec.grid
         sizes, grid_tree = jax.tree.flatten(grid)
@@ -114,10 +114,10 @@ def _device_scope(device: dict[str, Any]) -> Iterator[None]:
 
 
 def main(job: dict[str, Any]) -> None:
-    for face in ("", ".tpu", ".triton"):
-        name = f"jax.experimental.pallas{face}"
+    for suffix in ("", ".tpu", ".triton"):
+        name = f"jax.experimental.pallas{suffix}"
         module = importlib.import_module(name) if importlib.util.find_spec(name) else _Absent(name)
-        sys.modules[f"minipallas{face}"] = sys.modules[name] = module
+        sys.modules[f"minipallas{suffix}"] = sys.modules[name] = module
     sys.modules["minipallas"].pallas_call = Recorder(job)  # type: ignore[attr-defined]
     sys.argv = [job["path"], *job["arguments"]]
     sys.path.insert(0, os.path.dirname(os.path.realpath(job["path"])))

@@ -19,7 +19,7 @@ from ...lowering.op_names import require_known_op
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import SEVERAL_OPS, Rule
 from ...lowering.target import Target
-from ..check.targets import get_target, retarget
+from ..check.targets import get_target, host_target, retarget
 from ..check.verdicts import launches_of
 from ..text import paint, plural, progress
 from . import probes
@@ -102,7 +102,7 @@ def verify(rules: RulesFile, target: Target | None, tolerance: Tolerance) -> lis
     for rule in rules.rules:
         own = target if target and rule.target in (None, target.name) else None
         with usable.scope():
-            own = own or get_target(rule.target or "cpu")
+            own = own or get_target(rule.target or host_target())
             if rule in mistyped:
                 verdicts.append(Verdict(rule, own.label, 0, mistyped[rule]))
             else:
@@ -177,7 +177,7 @@ def _inputs_like(like: Sequence[Any], dtype: np.dtype) -> Iterator[Arrays]:
 
 
 class _Trial:
-    """One probe, in a kernel and in plain JAX."""
+    """Runs one probe, in a kernel and in plain JAX."""
 
     def __init__(self, rule: Rule, target: Target, probe: Probe, tolerance: Tolerance) -> None:
         self._rule, self._target, self._probe, self._tolerance = rule, target, probe, tolerance
@@ -195,7 +195,7 @@ class _Trial:
         return map(self._judge.admitted, _inputs(dtype, shape, self._probe.arity))
 
     def _kernel(self, inputs: Arrays) -> Callable[..., Any] | None:
-        """None if the rule has no part in it, or the target refuses it for another reason."""
+        """The probe as a kernel, or None if it skips the rule or is refused anyway."""
         if (key := tuple((x.shape, x.dtype) for x in inputs)) not in self._compiled:
             (launch,) = launches_of(probes.as_kernel(self._probe.fn), inputs)
             launch = retarget(launch, self._target, simulate=True)

@@ -35,7 +35,7 @@ SPACES = (*WINDOWS, "global", "const")
 
 
 def decodes(*opcodes: str, company: Company = "none") -> Callable[[Decoder], Decoder]:
-    """An opcode may include its first modifiers. The longest that matches is chosen."""
+    """Registers a decoder. An opcode may include its first modifiers; the longest match wins."""
 
     def register(decoder: Decoder) -> Decoder:
         DECODERS.update(dict.fromkeys(opcodes, (decoder, company)))
@@ -45,7 +45,7 @@ def decodes(*opcodes: str, company: Company = "none") -> Callable[[Decoder], Dec
 
 
 def decodes_floats(*opcodes: str) -> Callable[[Decoder], Decoder]:
-    """For where the instruction's type is a float."""
+    """Registers the decoder of `opcodes` for instructions whose type is a float."""
 
     def register(decoder: Decoder) -> Decoder:
         FLOAT_DECODERS.update(dict.fromkeys(opcodes, decoder))

@@ -48,7 +48,7 @@ def _exact_sum(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def odd_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     total, error = _exact_sum(a, b)
-    must_move = (np.abs(error) > 0) & (total.view(np.uint64) & 1 == 0)
+    must_move = (np.abs(error) > 0) & ((total.view(np.uint64) & 1) == 0)
     if not must_move.any():
         return total
     return np.where(must_move, np.nextafter(total, np.copysign(np.inf, error)), total)
@@ -98,12 +98,12 @@ def float64_of(exact: Fraction | int, mode: str) -> float:
 
 
 def flushed(x: np.ndarray) -> np.ndarray:
-    """With zeros in place of subnormal numbers."""
+    """`x`, with zeros in place of subnormal numbers."""
     return np.where(np.abs(x) < jnp.finfo(x.dtype).tiny, x * x.dtype.type(0), x)
 
 
 def canonical(x: np.ndarray) -> np.ndarray:
-    """With the one NaN that a GPU's narrower arithmetic makes, which has no sign."""
+    """`x`, with each NaN as the one that a GPU's narrower arithmetic makes, which has no sign."""
     is_nan = x != x
     if x.dtype == np.float64 or not is_nan.any():
         return x

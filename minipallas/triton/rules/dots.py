@@ -13,10 +13,12 @@ from jax import lax
 
 from ...core import compat
 from ...core.dtypes import is_float
+from ...core.language.helpers import next_power_of_2
 from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
 from ...lowering.expansions.movement import extend
 from ...lowering.ir import DotOp
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import ir
@@ -25,7 +27,7 @@ from ..capabilities import MOST_ELEMENTS
 from ..compilers import compiler_for
 from ..hardware import Gpu
 from ..module import Context
-from .registry import emitter, expansion, only_if, padded_bytes, reject_beyond_the_registers
+from .registry import emitter, expansion, padded_bytes, reject_beyond_the_registers
 
 DOT = "dot_general"
 # A dot with fewer products than one tile of a tensor core is not worth padding to a tile.
@@ -42,7 +44,7 @@ def _names_an_algorithm(op: DotOp, target: Any) -> str | None:
 def _is_small_or_a_vector(op: DotOp, target: Any) -> str | None:
     lhs, rhs = (math.prod(b.padded(operand.shape)) for operand in op.operands)
     _, m, k, n = op.sizes
-    products = max(lhs * b.padded_size(n), rhs * b.padded_size(m))
+    products = max(lhs * next_power_of_2(n), rhs * next_power_of_2(m))
     is_small = m * k * n < _TILE**3 and min(m, k, n) < _TILE
     return only_if((is_small or min(m, k, n) == 1) and products <= MOST_ELEMENTS)
 
@@ -83,7 +85,7 @@ def _must_widen(op: DotOp, target: Any) -> str | None:
 
 @expansion(DOT, guard=_must_widen)
 def _in_the_accumulators_dtype(lhs: Any, rhs: Any, **params: Any) -> Any:
-    """Without tensor cores, only 32 and 64 bits are multiplied."""
+    """Widens a dot's operands: without tensor cores, only 32 and 64 bits are multiplied."""
     result = params["preferred_element_type"] or lhs.dtype
     return dots.in_dtype(accumulator_dtype(lhs.dtype, rhs.dtype, result), lhs, rhs, **params)
 
@@ -198,7 +200,7 @@ def _rounded_to_tf32(x: Value) -> Value:
 
 
 def _input_precision(op: DotOp, target: Gpu) -> tt.Precision:
-    """As everywhere in JAX on a GPU, float32 is multiplied as TF32 unless the highest is asked."""
+    """A dot's precision. As in all of JAX on a GPU, it is TF32 unless the highest is asked."""
     precision = op.precision
     if op.dtype != np.float32 or not target.has_tensor_cores:
         return tt.Precision.IEEE

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ...lowering.expansions.numerics import signed_dtype
 from ...lowering.ir import AccessOp, Op, SwapOp, SyncOp, names_with
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.passes.local_dma import is_local
+from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..addressing import Position, Ref, pointer_as
@@ -25,7 +26,7 @@ from ..compilers import compiler_for
 from ..module import Context
 from ..visibility import barrier
 from .arithmetic import compare
-from .registry import TARGET, any_dtype_emitter, emitter, only_if, reject
+from .registry import TARGET, any_dtype_emitter, emitter, reject
 from .views import is_in_pieces
 
 _HINTS = {
@@ -42,11 +43,10 @@ def _locate(ref: Ref, index: Index, source: Index, mask: Value | None) -> tuple[
     return located.offset, b.all_of(masks, shape)
 
 
-def _address(op: AccessOp, operands: Sequence[Any]) -> tuple[Access, Value, Value | None]:
-    """An op's operands, its pointers and its mask."""
-    access = Access.unpack(operands, op.params)
+def _address(op: AccessOp, access: Access) -> tuple[Value, Value | None]:
+    """The pointers and the mask of `op`, whose emitted operands are in `access`."""
     offset, mask = _locate(access.ref, access.index, op.access.index, access.mask)
-    return access, access.ref.pointers(offset, access.index.shape), mask
+    return access.ref.pointers(offset, access.index.shape), mask
 
 
 # Loads and stores
@@ -60,7 +60,7 @@ def _knows_the_hints(op: Op, target: Any) -> str | None:
 
 
 def _cache_hints(context: Context, op: Op) -> dict[str, Any]:
-    """PTX takes one of these at a time: volatile, else the cache modifier, else the policy."""
+    """An access's hints. PTX takes only one: volatile, else the modifier, else the policy."""
     if op.params.get("volatile") or op.params.keys().isdisjoint(_HINTS):
         return {}
     modifier = op.params.get("cache_modifier", "none").removeprefix(".")
@@ -83,13 +83,13 @@ def _read(
 
 @any_dtype_emitter("load", guard=_knows_the_hints)
 def _load(context: Context, op: AccessOp, *operands: Any) -> Value:
-    if operands[0].packed:
-        return _load_nibbles(context, op, Access.unpack(operands, op.params))
-    if operands[0].pieces:
-        access = Access.unpack(operands, op.params)
+    access = Access.unpack(operands, op.params)
+    if access.ref.packed:
+        return _load_nibbles(context, op, access)
+    if access.ref.pieces:
         value = _load_pieces(context, op, access)
         return value if access.other is None else arith.select(access.mask, value, access.other)
-    access, pointers, mask = _address(op, operands)
+    pointers, mask = _address(op, access)
     return _read(context, op, pointers, mask, access.other)
 
 
@@ -121,7 +121,7 @@ def _store_pieces(context: Context, op: AccessOp, access: Access) -> None:
 
 
 def _load_nibbles(context: Context, op: AccessOp, access: Access) -> Value:
-    """XLA packs two 4-bit elements in each byte, the first in the low half."""
+    """Loads 4-bit elements, which XLA packs two to a byte, the first in the low half."""
     ref, index, source = access.ref, access.index, op.access.index
     if ref.as_bytes is not None and access.mask is None and _reads_whole_bytes(index):
         # Reading each byte once keeps the addresses contiguous, so that the load is vectorised.
@@ -166,10 +166,11 @@ def _is_one_access(op: AccessOp, target: Any) -> str | None:
 @any_dtype_emitter("store", guard=_knows_the_hints)
 @any_dtype_emitter("swap", guard=_is_one_access)
 def _store(context: Context, op: AccessOp, *operands: Any) -> Value | None:
-    if operands[0].pieces:
-        _store_pieces(context, op, Access.unpack(operands, op.params))
+    access = Access.unpack(operands, op.params)
+    if access.ref.pieces:
+        _store_pieces(context, op, access)
         return None
-    access, pointers, mask = _address(op, operands)
+    pointers, mask = _address(op, access)
     [value], old = access.values, None
     if isinstance(op, SwapOp):
         old = _read(context, op, pointers, mask, value)
@@ -204,7 +205,8 @@ def _has_whole_elements(op: AccessOp, target: Any) -> str | None:
 
 @emitter("atomic", "addupdate", cell=_atomic_cell, guard=_has_whole_elements)
 def _atomic(context: Context, op: AccessOp, *operands: Any) -> Value:
-    access, pointers, mask = _address(op, operands)
+    access = Access.unpack(operands, op.params)
+    pointers, mask = _address(op, access)
     [value], kind, dtype = access.values, _kind(op), op.ref.dtype
     if not is_float(dtype):
         unsigned = "u" if kind in ("max", "min") and not b.is_signed(dtype) else ""
@@ -231,7 +233,8 @@ def _atomic(context: Context, op: AccessOp, *operands: Any) -> Value:
 
 @emitter("atomic_cas", guard=_has_whole_elements)
 def _compare_and_swap(context: Context, op: AccessOp, *operands: Any) -> Value:
-    access, pointers, mask = _address(op, operands)
+    access = Access.unpack(operands, op.params)
+    pointers, mask = _address(op, access)
     integer = signed_dtype(op.result.dtype)
     expected, new = (b.bitcast(value, integer) for value in access.values)
     if mask is not None:
@@ -252,7 +255,7 @@ def _allocate(context: Context, op: Op) -> Ref:
 
 @any_dtype_emitter("undefined")
 def _undefined(context: Context, op: Op) -> Value:
-    """The mark is for the simulator. A compiler may do too much with a true poison value."""
+    """Zeros, marked for the simulator. A compiler may do too much with a true poison value."""
     value = b.constant(0, op.result.dtype, op.result.shape)
     value.owner.attributes["minipallas.undefined"] = ir.UnitAttr.get()
     return value

@@ -10,6 +10,7 @@ from ...core.errors import MemoryLimitError, MinipallasError
 from ...lowering import table
 from ...lowering.ir import DotOp, Op, Value
 from ...lowering.legaliser import describe_in_context
+from ...lowering.table import only_if
 from ..builder import padded
 from ..capabilities import REGISTERS
 
@@ -29,13 +30,8 @@ def reject(*ops: str, reason: str = "", remedy: str = "", **options: Any) -> Non
     table.TABLE.add(*(table.reject(op, reason, remedy, TARGET, **options) for op in ops))
 
 
-def only_if(condition: Any, reason: str = "") -> str | None:
-    """A guard's answer. With no reason, the rule is passed over in silence."""
-    return None if condition else reason
-
-
 def reject_beyond_the_registers(*ops: str, remedy: str) -> None:
-    """For ops that would take the compiler minutes if their values had to be spilled."""
+    """Rejects ops that would take the compiler minutes if their values had to be spilled."""
 
     def largest(op: Op) -> Value:
         values = op.results if isinstance(op, DotOp) else (*op.operands, *op.results)

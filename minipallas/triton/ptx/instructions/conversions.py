@@ -50,7 +50,7 @@ def _widening(op: Instruction, source: Type) -> Conversion:
 
 
 def _float_to_integer(op: Instruction, result: Type, source: Type) -> Conversion:
-    """It always saturates. NaN gives 0, or just the top bit where either type has 64 bits."""
+    """Converts and saturates. NaN gives 0, or just the top bit if either type has 64 bits."""
     widen, limits = _widening(op, source), np.iinfo(result.dtype)
     op.take("sat")
     top_bit = np.array(1 << (result.bits - 1), result.raw).view(result.dtype)
@@ -100,7 +100,7 @@ def _pack(op: Instruction) -> Step:
 
     def pack(a: np.ndarray, b: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         high, low = (_clamped(x, narrow).view(narrow.raw).astype(np.uint32) for x in (a, b))
-        both = high << narrow.bits | low
-        return both if c is None else c << 2 * narrow.bits | both
+        both = (high << narrow.bits) | low
+        return both if c is None else (c << (2 * narrow.bits)) | both
 
     return op.computing(pack, U32, S32, S32, *rest)
