@@ -88,7 +88,7 @@ def _changes_width(view: ViewOp) -> bool:
 
 def inside_views(builder: Importer, access: Access) -> Value | None:
     """Which elements of `access` exist behind its views. None if that is proved of them all."""
-    where, mask = _positions(builder, access), None
+    where, mask = positions_in_ref(builder, access), None
     for view in itertools.takewhile(lambda x: not _changes_width(x), access.ref.views):
         where = _in_parent(builder, view, where, access.index.shape)
         for axis in axes_that_may_leave(view.access) if isinstance(view, RefIndexOp) else ():
@@ -97,7 +97,18 @@ def inside_views(builder: Importer, access: Access) -> Value | None:
     return mask
 
 
-def _positions(builder: Importer, access: Access) -> list[Value]:
+def positions_in_root(builder: Importer, access: Access) -> list[Value] | None:
+    """Where each element of `access` is behind all its views. None if one changes the width."""
+    if any(map(_changes_width, access.ref.views)):
+        return None
+    where = positions_in_ref(builder, access)
+    for view in access.ref.views:
+        where = _in_parent(builder, view, where, access.index.shape)
+    return where
+
+
+def positions_in_ref(builder: Importer, access: Access) -> list[Value]:
+    """For each dimension of its ref, the position there of each element of `access`."""
     return [dim.start for dim in as_arrays(builder, access.index).dims]
 
 
@@ -183,7 +194,7 @@ class _Resolver(Rewriter):
         if op not in self._chosen:
             return self.copy(op, operands)
         access = Access.unpack(operands, op.params)
-        where = _positions(self, access)
+        where = positions_in_ref(self, access)
         mask = access.mask or self.full(access.index.shape, True, bool)
         views = _as_far_as_the_last_gather(access.ref)
         if isinstance(op, StoreOp) and (not views or any(map(_changes_width, views))):

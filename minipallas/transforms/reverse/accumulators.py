@@ -5,7 +5,6 @@ backward kernel need nothing from each other, and can take the order that suits 
 
 The two give the kernel's results if each total is loaded only at the last step of its run, after
 all that is written to it; and if nothing that is written to it depends on any changing memory.
-The loads keep their notes, so it is still known which totals may come of undefined values.
 """
 
 from __future__ import annotations
@@ -19,8 +18,8 @@ from ...lowering.analysis.linear import Linear
 from ...lowering.analysis.overlap import may_come_after
 from ...lowering.ir import Kernel, Region, Value
 from ...lowering.rewriter import Rewriter
-from .flow import Flow
-from .preparation import MOST_PAIRS, carried_axes
+from .flow import Flow, carried_axes
+from .preparation import MOST_PAIRS
 from .pruning import prune
 from .stacks import stacked_buffer
 from .sweeps import memory_used

@@ -23,10 +23,10 @@ from .assembly import assemble
 from .flow import Flow
 from .linearity import first_jump
 from .order import groups
+from .padding.filling import Padding
 from .parts import in_parts
-from .preparation import prepare
+from .preparation import Prepared, prepare
 from .step import Source, Step, operand_positions
-from .undefined import Filled, Padding
 
 # Arrays, by the position of the operand or the result to which each belongs.
 Arrays = Mapping[int, Any]
@@ -74,7 +74,7 @@ class _Padded(Backward):
 
     def __init__(
         self,
-        prepared: Filled,
+        prepared: Prepared,
         num_operands: int,
         settings: Launch,
         varied: Collection[int],

@@ -1,4 +1,4 @@
-"""Which values and memories a derivative passes through, and which may come of undefined values."""
+"""Which values and memories a derivative passes through."""
 
 from __future__ import annotations
 
@@ -6,28 +6,24 @@ import collections
 import functools
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from ...core.calls.derivatives import has_tangent
 from ...lowering.analysis.coverage import is_written_first
+from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import resting_axes
-from ...lowering.ir import AccessOp, AllocOp, ConstantOp, LoopOp, Op, Value, ViewOp
+from ...lowering.ir import AccessOp, AllocOp, LoopOp, Op, Value, ViewOp
 from .custom import is_custom
-
-# A note on a load: some elements that it gives may stand for undefined ones, or come of such.
-FINDS_UNDEFINED = "finds_undefined"
 
 
 class Flow:
     """A graph of a kernel's values and memories, with an edge wherever data may go."""
 
     def __init__(self, footprints: Footprints) -> None:
-        self._footprints = footprints
+        self.footprints = footprints
         self._edges = [(op, *x) for op in footprints.kernel.body.walk() for x in self._moves(op)]
 
     def memory(self, ref: Value) -> Value:
-        return self._footprints.memory.get(ref.root, ref.root)
+        return self.footprints.memory.get(ref.root, ref.root)
 
     def active(self, varied: Iterable[Value], seeded: Iterable[Value]) -> set[Value]:
         """All that lies on a way of floats from a `varied` ref to a `seeded` one."""
@@ -46,31 +42,26 @@ class Flow:
     @functools.cached_property
     def unset(self) -> set[Value]:
         """The refs that may be read where nothing has written. The backward pass clears them."""
-        kernel = self._footprints.kernel
+        kernel = self.footprints.kernel
         refs = [x.ref for x in kernel.with_role("output", "scratch") if x.alias is None]
         refs += (op.result for op in kernel.body.walk() if isinstance(op, AllocOp))
         return set(filter(self._may_be_unset, refs))
 
-    @functools.cached_property
-    def from_undefined(self) -> set[Value]:
-        """The values of which some element may be computed from one that stands for nothing."""
-        ops = self._footprints.kernel.body.walk()
-        return self.reached_from([*self.unset, *(op.result for op in ops if _gives_undefined(op))])
-
     def _may_be_unset(self, ref: Value) -> bool:
-        buffer = self._footprints.buffers.get(ref)
-        axes = resting_axes(self._footprints, buffer) if buffer else []
+        buffer = self.footprints.buffers.get(ref)
+        axes = resting_axes(self.footprints, buffer) if buffer else []
         runs = [axes[first:] for first in range(len(axes), -1, -1)]
-        reads = without_repeats([use for use in self._footprints.through(ref) if use.reads])
+        reads = without_repeats([use for use in self.footprints.through(ref) if use.reads])
         return not all(
-            any(is_written_first(self._footprints, x, run) for run in runs) for x in reads
+            any(is_written_first(self.footprints, x, run) for run in runs) for x in reads
         )
 
     def _moves(self, op: Op) -> Iterator[tuple[Value, Value]]:
         if isinstance(op, AccessOp):
             access, memory = op.access, self.memory(op.ref)
             yield from ((value, memory) for value in access.values)
-            yield from ((x, y) for x in (memory, access.other) if x for y in op.results)
+            sources = memory, *(x for x in op.operands if not x.is_ref)
+            yield from ((x, y) for x in sources for y in op.results)
         elif op.regions:
             ends = [op.body.results, op.data] if isinstance(op, LoopOp) else []
             for region in op.regions:
@@ -80,12 +71,6 @@ class Flow:
                 yield from zip(end, op.results)
         elif not isinstance(op, ViewOp):
             yield from ((operand, result) for operand in op.operands for result in op.results)
-
-
-def _gives_undefined(op: Op) -> bool:
-    if isinstance(op, ConstantOp):  # As `pl.empty` gives.
-        return has_tangent(op.result) and bool(np.isnan(op.value).any())
-    return FINDS_UNDEFINED in op.params
 
 
 def reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[Value]:
@@ -99,3 +84,15 @@ def reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[
             found.add(node)
             pending += successors[node]
     return found
+
+
+def carried_axes(dependences: Dependences, memory: Value) -> set[int]:
+    """The axes along which steps may depend on each other through `memory`. No batch axis is."""
+    if memory not in dependences.memories:
+        return set()
+    return {
+        number
+        for number, axis in enumerate(dependences.kernel.grid)
+        if not axis.batched
+        and dependences.through(memory, number).verdict is not Verdict.INDEPENDENT
+    }

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from ...core.calls.derivatives import has_tangent
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.ir import AccessOp, Op, SortOp, Trait, Value, ViewOp
-from .custom import custom_of
+from .custom import has_own_rule
 from .flow import Flow, reached
 
 
@@ -37,8 +37,8 @@ def _jumps(flow: Flow, op: Op, varying: set[Value]) -> bool:
     if isinstance(op, SortOp):
         return not varying.isdisjoint(op.operands[: op.params["num_keys"]])
     is_discrete = not all(map(has_tangent, op.results))
-    has_own_rule = custom_of(op) is not None  # That need not be the function's true derivative.
-    return is_discrete or has_own_rule or op.has(Trait.JUMPS)
+    # A rule of the user's need not be the function's true derivative.
+    return is_discrete or has_own_rule(op) or op.has(Trait.JUMPS)
 
 
 def _influences(flow: Flow, op: Op) -> Iterator[tuple[Value, Value]]:

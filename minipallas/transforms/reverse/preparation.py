@@ -9,12 +9,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ...core.calls.launch import Launch
-from ...lowering.analysis.dependence import Dependences, Verdict
+from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.overlap import may_come_after, may_follow
 from ...lowering.importer import import_kernel
+from ...lowering.importer.walker import type_of
 from ...lowering.ir import (
     AccessOp,
     AtomicOp,
@@ -41,26 +43,48 @@ from ...lowering.passes.views import resolve_gathered_views
 from ...lowering.rewriter import Rewriter, drop_dead_code
 from ..export import BY_DMA
 from .custom import RuleKeeper
+from .flow import carried_axes
+from .padding.filling import Padding, fill, pad_arrays
+from .padding.static_gates import add_static_gates
+from .padding.tracking import track_undefined
 from .refusals import refusal
-from .undefined import Filled, fill_undefined
 
 # More pairs of accesses than this are not compared.
 MOST_PAIRS = 4096
 
 
-def prepare(launch: Launch) -> Filled:
+class Prepared(NamedTuple):
+    """`kernel` takes and gives arrays that are padded so, by the position of their buffers."""
+
+    kernel: Kernel
+    paddings: dict[int, Padding]
+
+
+def prepare(launch: Launch) -> Prepared:
     if (operand := launch.symbolic_operand) is not None:
         reason = f"{operand.label} has the shape {operand.aval.shape}, which must be static"
         raise refusal(launch.name, reason, launch.location, "Export it once for each shape.")
-    importer = RuleKeeper(launch.grid, launch.mesh, launch.location)
+    importer = _FirstImporter(launch.grid, launch.mesh, launch.location)
     importer.kernel_name = launch.name
     kernel = drop_dead_code(simplify(drop_dead_code(import_kernel(launch, importer))))
     kernel = _Normaliser(kernel).run()
     if any(isinstance(op, DmaStartOp) for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
-    kernel, paddings = fill_undefined(resolve_gathered_views(kernel))
+    kernel, extents = pad_arrays(resolve_gathered_views(kernel))
+    paddings = {n: extents[x.ref] for n, x in enumerate(kernel.buffers) if x.ref in extents}
     kernel = snapshot_stale_inputs(_with_own_copies(_with_steady_tables(kernel)))
-    return Filled(_with_local_scratch(drop_dead_code(_Sums(kernel).run())), paddings)
+    filled = fill(drop_dead_code(_Sums(kernel).run()), extents)
+    kernel = drop_dead_code(track_undefined(drop_dead_code(add_static_gates(filled))))
+    return Prepared(_with_local_scratch(kernel), paddings)
+
+
+class _FirstImporter(RuleKeeper):
+    """Keeps what `pl.empty` gives apart from a NaN that the user wrote."""
+
+    def equation(self, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+        if eqn.primitive.name in ("empty", "empty2"):
+            return self.add("undefined", (), [type_of(x.aval) for x in eqn.outvars])
+        return super().equation(eqn, operands)
 
 
 def _with_steady_tables(kernel: Kernel) -> Kernel:
@@ -219,15 +243,3 @@ def _with_local_scratch(kernel: Kernel) -> Kernel:
             ref.name, rewriter.mapping[buffer.ref] = buffer.ref.name, ref
         rewriter.rewrite_ops(kernel.body.ops)
     return kernel.replace(buffers=tuple(x for x in kernel.buffers if x not in local), body=body)
-
-
-def carried_axes(dependences: Dependences, memory: Value) -> set[int]:
-    """The axes along which steps may depend on each other through `memory`. No batch axis is."""
-    if memory not in dependences.memories:
-        return set()
-    return {
-        number
-        for number, axis in enumerate(dependences.kernel.grid)
-        if not axis.batched
-        and dependences.through(memory, number).verdict is not Verdict.INDEPENDENT
-    }

@@ -25,6 +25,25 @@ def pullback(op: Op, varied: Sequence[int], seeded: Sequence[int]) -> Traced:
     return _traced(_Meaning(op), types, tuple(varied), tuple(seeded))
 
 
+def forward_pass(op: Op, varied: Sequence[int]) -> Traced:
+    """What a `custom` op computes while its operands at the positions `varied` have tangents."""
+    custom = op.params["function"]
+
+    def results(*arrays: Any) -> Any:
+        return _vjp(custom.apply, arrays, varied)[0] if varied else custom.apply(*arrays)
+
+    with tracing_grid(tuple(map(GridAxis, custom.sizes))):
+        return trace(results, [operand.type for operand in op.operands])
+
+
+def _vjp(function: Callable[..., Any], arrays: Sequence[Any], varied: Sequence[int]) -> Any:
+    def of_varied(*given: Any) -> Any:
+        changed = dict(zip(varied, given))
+        return function(*(changed.get(n, x) for n, x in enumerate(arrays)))
+
+    return jax.vjp(of_varied, *(arrays[n] for n in varied))
+
+
 class _Meaning:
     """An op, which equals any other that is known to compute the same."""
 
@@ -53,13 +72,12 @@ def _traced(
     if isinstance(op, TileOp) and all(op.params["reps"]):
         function = functools.partial(_tile, **op.params)
 
-    def pull(*arrays: Any) -> Any:
-        def of_varied(*given: Any) -> list[Any]:
-            changed = dict(zip(varied, given))
-            results = function(*(changed.get(n, x) for n, x in enumerate(arrays[:count])))
-            return [results[n] for n in seeded]
+    def seeded_results(*arrays: Any) -> list[Any]:
+        results = function(*arrays)
+        return [results[n] for n in seeded]
 
-        return jax.vjp(of_varied, *(arrays[n] for n in varied))[1](list(arrays[count:]))
+    def pull(*arrays: Any) -> Any:
+        return _vjp(seeded_results, arrays[:count], varied)[1](list(arrays[count:]))
 
     with tracing_grid(tuple(map(GridAxis, custom.sizes)) if custom else ()):
         return trace(pull, types)

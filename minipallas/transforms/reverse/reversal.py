@@ -32,9 +32,9 @@ from ...lowering.ir import (
     WhileOp,
 )
 from .adjoints import Place, fill_with_zeros
-from .custom import custom_of
+from .custom import custom_of, in_its_grid
 from .flow import Flow
-from .guards import guard
+from .padding.own_rules import on_real_elements
 from .pullbacks import pullback
 from .refusals import CUSTOM_VJP, refusal
 from .sweeps import Sweeper
@@ -66,7 +66,8 @@ class Adjoint(NamedTuple):
 
 
 class Reverser(Sweeper):
-    """
+    """Builds a step's replay and its backward pass.
+
     Args:
         active: the values and memories that need a cotangent.
         adjoints: for the ref of each active buffer, its adjoint.
@@ -79,12 +80,8 @@ class Reverser(Sweeper):
         active: set[Value],
         adjoints: Mapping[Value, Adjoint],
     ) -> None:
-        super().__init__(footprints, flow.unset)
-        self._active, self._adjoints, self._from_undefined = (
-            active,
-            dict(adjoints),
-            flow.from_undefined,
-        )
+        super().__init__(footprints, flow.unset, active)
+        self._adjoints = dict(adjoints)
 
     def step_back(self) -> Region:
         with self.region() as step:
@@ -130,15 +127,11 @@ class Reverser(Sweeper):
                 raise
             raise self._no_derivative(op, failure) from None
         operands = self.lookup(op.operands)
-        if custom := custom_of(op):
-            _, indices, sizes = custom.split(operands)
-            sizes = [x if isinstance(x, Value) else self.constant(x, np.int32) for x in sizes]
-            self.inner_grids = [[*indices, *sizes]]
-        with self.region() as region:
+        op_now = op.with_values(operands, op.results)
+        with self.region() as region, in_its_grid(self, op_now):
             region.results = tuple(self.splice(traced, [*operands, *seeds.values()]))
-        self.inner_grids = []
-        if not self._from_undefined.isdisjoint(op.operands):
-            region = guard(self.kernel, region, list(seeds.values()))
+        if (custom := custom_of(op)) and custom.masked:
+            region = on_real_elements(self.kernel, op_now, region, seeds, varied)
         self.ops += region.ops
         for position, term in zip(varied, region.results):
             self._add(cotangents, op.operands[position], term)

@@ -34,7 +34,9 @@ from ...lowering.ir import (
 from ...lowering.ir.indexing import Access
 from ...lowering.rewriter import Rewriter
 from .adjoints import Place, fill_with_zeros, rebased
-from .custom import RuleKeeper
+from .custom import RuleKeeper, has_own_rule, in_its_grid, masks_of
+from .padding.gates import lenient_gate
+from .pullbacks import forward_pass
 from .tapes import MOST_BYTES, Iteration, Tape, most_iterations, size_in_bytes
 
 # Stands for the state of a TPU's generator, which is treated as a memory.
@@ -55,8 +57,10 @@ def seeds_first(region: Region) -> bool:
 
 
 class Sweeper(Rewriter, RuleKeeper):
-    """
+    """Builds sweeps of a kernel's regions.
+
     Args:
+        active: the values and memories that need a cotangent.
         unset: the refs that may be read before they are written.
 
     Attributes:
@@ -64,10 +68,10 @@ class Sweeper(Rewriter, RuleKeeper):
         iterations: those of the loops around the op at hand, the outermost first.
     """
 
-    def __init__(self, footprints: Footprints, unset: set[Value]) -> None:
+    def __init__(self, footprints: Footprints, unset: set[Value], active: set[Value]) -> None:
         super().__init__(footprints.kernel)
         self.kernel_name, self.forms = self.kernel.name, footprints.forms
-        self.order, self._unset = 1, unset
+        self.order, self._unset, self._active = 1, unset, active
         self.tapes: dict[Value, Tape] = {}
         self.iterations: list[Iteration] = []
         written = footprints.written
@@ -139,6 +143,8 @@ class Sweeper(Rewriter, RuleKeeper):
             return [ref]
         if isinstance(op, LoopOp):
             return self._loop(op, operands)
+        if has_own_rule(op):
+            return self._function(op.with_values(operands, op.results), op.operands)
         if memory is None:
             return self.copy(op, operands)
         if memory not in self._real and memory not in self._constant:
@@ -150,6 +156,19 @@ class Sweeper(Rewriter, RuleKeeper):
                 self._tape_of[old] = self.new_tape(old, limits, op)
                 self._tape_of[old].record(self, self.iterations, new)
         return results
+
+    def _function(self, op: Op, old_operands: Sequence[Value]) -> Sequence[Value]:
+        """As in plain JAX, a function that is differentiated gets its value from its rule.
+
+        Its masks become marks on its operands, which a second derivative can see.
+        """
+        operands = [
+            self.apply(lenient_gate, value, mask, is_source=True) if mask else value
+            for value, mask in zip(op.operands, masks_of(op)[0])
+        ]
+        varied = [n for n, operand in enumerate(old_operands) if operand in self._active]
+        with in_its_grid(self, op):
+            return self.splice(forward_pass(op, varied), operands)
 
     def _use(self, op: Op, operands: list[Value], memory: Value) -> Sequence[Value]:
         if memory is GENERATOR:

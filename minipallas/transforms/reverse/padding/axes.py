@@ -1,0 +1,57 @@
+"""Which axes of an op's operands become which of its results', for these very shapes.
+
+An op's definition promises only what holds for any slice. Here the shapes stay as they are, so more
+axes can be followed.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ....lowering.ir import ForeignOp, Op, ReshapeOp, SliceOp, Value, WindowOp
+from ..custom import LENIENT_GATE, is_custom
+from .conditions import Axes
+
+# These work on each matrix alone. Their first operand's other axes lead in all of their arrays.
+_ON_MATRICES = frozenset(
+    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd "
+    "triangular_solve tridiagonal".split()
+)
+
+
+def followed_axes(op: Op) -> list[Axes]:
+    """For each operand, the axes along which position `i` decides only position `i` of a result."""
+    if isinstance(op, ReshapeOp):
+        places = {key: axis for axis, key in enumerate(_strides_and_sizes(op.result))}
+        return [[places.get(key) for key in _strides_and_sizes(op.operand)]]
+    if isinstance(op, SliceOp | WindowOp):
+        window = op.window_shape if isinstance(op, WindowOp) else op.result.shape
+        whole = [a if n == op.operand.shape[a] else None for a, n in enumerate(window)]
+        return [whole[: operand.ndim] for operand in op.operands]
+    if is_custom(op, LENIENT_GATE):
+        return [range(op.result.ndim)] * len(op.operands)
+    if (batch := _batch_rank(op)) is not None:
+        return [[a if a < batch else None for a in range(x.ndim)] for x in op.operands]
+    return list(op.dimensions.follows)
+
+
+def origins(places: Axes, rank: int) -> Axes:
+    """The inverse of `places`: for each axis of a result of this rank, that of the operand."""
+    found = {place: axis for axis, place in enumerate(places)}
+    return [found.get(axis) for axis in range(rank)]
+
+
+def _strides_and_sizes(value: Value) -> list[tuple[int, int] | object]:
+    """An axis of size 1 gets a key that equals no other."""
+    sizes = enumerate(value.shape)
+    return [(math.prod(value.shape[a + 1 :]), n) if n > 1 else object() for a, n in sizes]
+
+
+def _batch_rank(op: Op) -> int | None:
+    if not isinstance(op, ForeignOp) or not op.operands:
+        return None
+    if op.name == "fft":
+        return op.operand.ndim - len(op.params["fft_lengths"])
+    if op.name == "lu_pivots_to_permutation":
+        return op.operand.ndim - 1
+    return op.operand.ndim - 2 if op.name in _ON_MATRICES else None
