@@ -16,8 +16,8 @@ with _importing_from_jax():
 
     _copies.restore_an_earlier_import()
     from . import _platforms, lowering  # noqa: F401
-    from .core.calls import autodiff as _autodiff  # noqa: F401
     from .core.calls import batching as _batching  # noqa: F401
+    from .transforms.forward import tangents as _autodiff  # noqa: F401
 
 from .core.calls import meshes as _meshes
 from .core.calls.call import pallas_call

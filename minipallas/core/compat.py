@@ -307,7 +307,10 @@ def is_flat_tree(value: Any) -> bool:
 def call_with_tangents(
     fn: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
-    """Like `jax.jvp` of a flat function, but it takes refs, and a tangent may be None."""
+    """Like `jax.jvp` of a flat function. It takes refs, and a tangent may be None.
+
+    A result that has no tangent gets a `Zero`.
+    """
     with take_current_trace() as parent:
         jvp_trace = ad.JVPTrace(parent, TraceTag())
         args = [
@@ -315,7 +318,7 @@ def call_with_tangents(
         ]
         with set_current_trace(jvp_trace):
             pairs = [jvp_trace.to_primal_tangent_pair(result) for result in fn(*args)]
-    return [x for x, _ in pairs], [ad.instantiate_zeros(t) for _, t in pairs]
+    return [x for x, _ in pairs], [t for _, t in pairs]
 
 
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:

@@ -26,3 +26,8 @@ COMMON_DTYPES = tuple(
 def is_float(dtype: Any) -> bool:
     """Whether `dtype` is a real floating-point type, of any width."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def has_tangent(value: Any) -> bool:
+    """Whether an array, a ref or the type of either holds real or complex floats."""
+    return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)

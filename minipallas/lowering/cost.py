@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 
 from ..core import compat
-from ..core.calls.autodiff import Tangent
 from ..core.calls.launch import Launch
 from ..core.language.grid import named_axes
 from ..core.language.specs import CostEstimate
@@ -45,11 +44,9 @@ def estimate_cost(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> CostEst
 
 
 def launch_of(eqn: Any) -> Launch | None:
-    """The call that an equation makes, if it makes one."""
-    found = eqn.params.get("tangent") or eqn.params.get("launch")
-    return (
-        found.launch if isinstance(found, Tangent) else found if isinstance(found, Launch) else None
-    )
+    """The call that an equation makes, if it makes one. That of a tangent is its `launch`."""
+    found = getattr(eqn.params.get("tangent"), "launch", eqn.params.get("launch"))
+    return found if isinstance(found, Launch) else None
 
 
 def effort_of(launch: Launch) -> float:

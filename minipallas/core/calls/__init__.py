@@ -1,1 +1,1 @@
-"""The call: how it is checked and traced into a `Launch`, batched and differentiated forwards."""
+"""The call: how it is checked and traced into a `Launch`, and how it is batched."""

@@ -18,7 +18,8 @@ from ...lowering.analysis.linear import Linear
 from ...lowering.analysis.overlap import may_come_after
 from ...lowering.ir import Kernel, Region, Value
 from ...lowering.rewriter import Rewriter
-from .flow import Flow, carried_axes
+from ..carried import carried_axes
+from .flow import Flow
 from .preparation import MOST_PAIRS
 from .pruning import prune
 from .stacks import stacked_buffer

@@ -29,12 +29,15 @@ from ...lowering.ir import (
     AccessOp,
     Buffer,
     Kernel,
+    LoadOp,
     NumProgramsOp,
     Op,
     ProgramIdOp,
     RefType,
     Region,
+    SelectOp,
     StoreOp,
+    Trait,
     Value,
 )
 from ...lowering.ir.indexing import Access, Index, Point
@@ -175,7 +178,7 @@ class _Assembler(Rewriter):
         if (size := self.kernel.sizes[axis]) is not None:
             return size
         footprints, buffers = self._step.footprints, self.kernel.with_role("input", "output")
-        in_maps = {op for buffer in buffers for op in buffer.index_map.ops}
+        in_maps = {op for buffer in buffers for op in _loads_that_decide(buffer.index_map)}
         uses = [x for ref in self.kernel.with_role("prefetch") for x in footprints.of(ref.ref)]
         uses = [use for use in uses if use.op in in_maps]
         uses += [footprints.whole_block(buffer.ref) for buffer in buffers]
@@ -323,6 +326,19 @@ def scheduled(kernel: Kernel, outer: int, visited_once: set[Value]) -> Kernel:
 
     grid = (GridAxis(x.size, independent=n in independent) for n, x in enumerate(kernel.grid))
     return kernel.replace(grid=tuple(grid), buffers=tuple(map(marked, kernel.buffers)))
+
+
+def _loads_that_decide(index_map: Region) -> list[Op]:
+    """The loads that must stay in their tables, since what they give always reaches an index."""
+    needed, found = set(index_map.results), list[Op]()
+    for op in reversed(index_map.ops):
+        if needed.isdisjoint(op.results) or op.regions:
+            continue
+        if isinstance(op, LoadOp) and not op.is_masked:
+            found.append(op)
+        elif op.has(Trait.ELEMENTWISE) and op.result.dtype != np.bool_:
+            needed.update([op.which] if isinstance(op, SelectOp) else op.operands)
+    return found
 
 
 def _is_used(footprints: Footprints, buffer: Buffer) -> bool:

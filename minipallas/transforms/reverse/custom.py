@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from ...core import compat
-from ...core.calls.derivatives import has_tangent
-from ...core.dtypes import is_key
+from ...core.dtypes import has_tangent, is_key
 from ...core.language.grid import GridAxis, inner_grid, tracing_grid
 from ...lowering.importer.walker import Importer, trace, type_of
 from ...lowering.ir import Kernel, Op, Region, Value

@@ -6,9 +6,8 @@ import collections
 import functools
 from collections.abc import Iterable, Iterator
 
-from ...core.calls.derivatives import has_tangent
+from ...core.dtypes import has_tangent
 from ...lowering.analysis.coverage import is_written_first
-from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import resting_axes
 from ...lowering.ir import AccessOp, AllocOp, LoopOp, Op, Value, ViewOp
@@ -30,7 +29,9 @@ class Flow:
         edges = [
             (source, target)
             for op, source, target in self._edges
-            if has_tangent(source) and has_tangent(target) and not is_custom(op, "stop_gradient")
+            if _may_hold_floats(source)
+            and _may_hold_floats(target)
+            and not is_custom(op, "stop_gradient")
         ]
         forward = reached(map(self.memory, varied), edges)
         return forward & reached(map(self.memory, seeded), [edge[::-1] for edge in edges])
@@ -73,6 +74,11 @@ class Flow:
             yield from ((operand, result) for operand in op.operands for result in op.results)
 
 
+def _may_hold_floats(value: Value) -> bool:
+    """Any memory may, through a bitcast view."""
+    return value.is_ref or has_tangent(value)
+
+
 def reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[Value]:
     successors: dict[Value, list[Value]] = collections.defaultdict(list)
     for source, target in edges:
@@ -84,15 +90,3 @@ def reached(starts: Iterable[Value], edges: Iterable[tuple[Value, ...]]) -> set[
             found.add(node)
             pending += successors[node]
     return found
-
-
-def carried_axes(dependences: Dependences, memory: Value) -> set[int]:
-    """The axes along which steps may depend on each other through `memory`. No batch axis is."""
-    if memory not in dependences.memories:
-        return set()
-    return {
-        number
-        for number, axis in enumerate(dependences.kernel.grid)
-        if not axis.batched
-        and dependences.through(memory, number).verdict is not Verdict.INDEPENDENT
-    }

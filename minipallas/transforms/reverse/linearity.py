@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ...core.calls.derivatives import has_tangent
+from ...core.dtypes import has_tangent
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.ir import AccessOp, Op, SortOp, Trait, Value, ViewOp
 from .custom import has_own_rule

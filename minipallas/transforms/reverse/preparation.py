@@ -41,9 +41,9 @@ from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import snapshot_stale_inputs
 from ...lowering.passes.views import resolve_gathered_views
 from ...lowering.rewriter import Rewriter, drop_dead_code
+from ..carried import carried_axes
 from ..export import BY_DMA
 from .custom import RuleKeeper
-from .flow import carried_axes
 from .padding.filling import Padding, fill, pad_arrays
 from .padding.static_gates import add_static_gates
 from .padding.tracking import track_undefined

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import jax
 from jax import lax
 
 from ...core.language.grid import GridAxis, tracing_grid
 from ...lowering.importer.walker import Traced, trace
 from ...lowering.ir import Op, TileOp, Type
 from ..export import evaluate
+from ..forward.rules import vjp_by
 from .custom import custom_of
 
 
@@ -30,18 +30,10 @@ def forward_pass(op: Op, varied: Sequence[int]) -> Traced:
     custom = op.params["function"]
 
     def results(*arrays: Any) -> Any:
-        return _vjp(custom.apply, arrays, varied)[0] if varied else custom.apply(*arrays)
+        return vjp_by(custom.apply, arrays, varied)[0] if varied else custom.apply(*arrays)
 
     with tracing_grid(tuple(map(GridAxis, custom.sizes))):
         return trace(results, [operand.type for operand in op.operands])
-
-
-def _vjp(function: Callable[..., Any], arrays: Sequence[Any], varied: Sequence[int]) -> Any:
-    def of_varied(*given: Any) -> Any:
-        changed = dict(zip(varied, given))
-        return function(*(changed.get(n, x) for n, x in enumerate(arrays)))
-
-    return jax.vjp(of_varied, *(arrays[n] for n in varied))
 
 
 class _Meaning:
@@ -77,7 +69,7 @@ def _traced(
         return [results[n] for n in seeded]
 
     def pull(*arrays: Any) -> Any:
-        return _vjp(seeded_results, arrays[:count], varied)[1](list(arrays[count:]))
+        return vjp_by(seeded_results, arrays[:count], varied)[1](list(arrays[count:]))
 
     with tracing_grid(tuple(map(GridAxis, custom.sizes)) if custom else ()):
         return trace(pull, types)

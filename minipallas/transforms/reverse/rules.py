@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core import compat
-from ...core.calls.autodiff import Tangent, tangent_p
-from ...core.calls.derivatives import has_tangent
 from ...core.calls.launch import Launch, call_p
+from ...core.dtypes import has_tangent
 from ...core.errors import TransformationError
 from ...core.location import Location
+from ..forward.tangents import Tangent, tangent_p
 from .backward import Arguments, backward_of
 from .custom import custom_of
 

@@ -11,7 +11,8 @@ from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprint
 from ...lowering.analysis.overlap import may_come_after, may_follow, step_distances
 from ...lowering.ir import AccessOp, ArrayType, Buffer, Kernel, Op, RefType, StoreOp, Trait, Value
-from .flow import Flow, carried_axes
+from ..carried import carried_axes
+from .flow import Flow
 from .preparation import MOST_PAIRS
 from .pruning import prune
 from .refusals import refusal

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from ....lowering.ir import ForeignOp, Op, ReshapeOp, SliceOp, Value, WindowOp
+from ....lowering.ir import ForeignOp, GatherOp, Op, ReshapeOp, SliceOp, Value, WindowOp
 from ..custom import LENIENT_GATE, is_custom
 from .conditions import Axes
 
@@ -28,6 +28,8 @@ def followed_axes(op: Op) -> list[Axes]:
         window = op.window_shape if isinstance(op, WindowOp) else op.result.shape
         whole = [a if n == op.operand.shape[a] else None for a, n in enumerate(window)]
         return [whole[: operand.ndim] for operand in op.operands]
+    if isinstance(op, GatherOp):
+        return _of_gather(op)
     if is_custom(op, LENIENT_GATE):
         return [range(op.result.ndim)] * len(op.operands)
     if (batch := _batch_rank(op)) is not None:
@@ -45,6 +47,17 @@ def _strides_and_sizes(value: Value) -> list[tuple[int, int] | object]:
     """An axis of size 1 gets a key that equals no other."""
     sizes = enumerate(value.shape)
     return [(math.prod(value.shape[a + 1 :]), n) if n > 1 else object() for a, n in sizes]
+
+
+def _of_gather(op: GatherOp) -> list[Axes]:
+    numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
+    batch = [axis for axis in range(op.result.ndim) if axis not in numbers.offset_dims]
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    sliced = [axis for axis in range(op.operand.ndim) if axis not in dropped]
+    places = {x: y for x, y in zip(sliced, numbers.offset_dims) if sizes[x] == op.operand.shape[x]}
+    for own, of_indices in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
+        places[own] = batch[of_indices]
+    return [[places.get(axis) for axis in range(op.operand.ndim)], [*batch, None]]
 
 
 def _batch_rank(op: Op) -> int | None:

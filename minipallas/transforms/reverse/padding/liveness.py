@@ -23,8 +23,8 @@ from ....lowering.ir import (
     Value,
 )
 from ....lowering.ir.indexing import Access, Range
+from ...carried import carried_axes
 from ..custom import body_of, has_own_rule
-from ..flow import carried_axes
 from .axes import followed_axes, origins
 from .conditions import Axes, Condition, Conditions
 from .filling import Filled

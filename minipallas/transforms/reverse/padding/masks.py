@@ -46,10 +46,8 @@ def _of_logic(x: Any, y: Any, has_x: Any, has_y: Any, *, decisive: bool) -> Any:
     return (has_x & has_y) | (has_x & (x if decisive else ~x)) | (has_y & (y if decisive else ~y))
 
 
-def only_moves(op: Op, masks: Sequence[Mask]) -> bool:
-    """Whether `op` just moves elements, to places that no undefined value decides."""
-    sets = op.name == "scatter" and op.params["update_jaxpr"] is None
-    return (op.has(Trait.MOVES) or sets) and not any(op.definition.selectors(masks))
+def only_moves(op: Op) -> bool:
+    return op.has(Trait.MOVES) or (op.name == "scatter" and op.params["update_jaxpr"] is None)
 
 
 def of_movement(builder: Importer, op: Op, masks: Sequence[Mask]) -> list[Value]:

@@ -16,10 +16,10 @@ from jax import lax
 from ....lowering.analysis.footprints import Footprints
 from ....lowering.importer import Importer
 from ....lowering.ir import Kernel, Op, Region, Value
-from ..custom import custom_of, masks_of
+from ..custom import masks_of
 from ..flow import Flow
 from . import masks as rules
-from .gates import strict_gate
+from .gates import lenient_gate, strict_gate
 from .masks import Mask, all_of
 from .tracking import Tracker
 
@@ -43,27 +43,29 @@ def on_real_elements(
     doubted = flow.reached_from([*op.operands, *given])
     tracker = _RuleTracker(kernel, flow, doubted, flow.reached_from(given))
     with tracker.region() as region:
-        if (custom := custom_of(op)) and custom.masks_may_err:
-            own, given = _corrected(tracker, own, given)
+        # A cotangent on an element that is not to be real shows that the masks are too cautious.
+        are_right = _are_right(tracker, given) if op.params["function"].masks_may_err else None
+        if are_right is not None:
+            own = [mask and tracker.apply(_unless, mask, are_right) for mask in own]
+            given = {x: mask and tracker.apply(_or_used, mask, x) for x, mask in given.items()}
         for value, mask in (*zip(op.operands, own), *given.items()):
             tracker.with_mask(value, mask)
         tracker.rewrite_ops(pullback.ops)
-        region.results = tuple(
+        terms = [
             tracker.gated(term, all_of(tracker, [tracker.masks.get(term), own[position]]))
             for term, position in zip(tracker.lookup(pullback.results), varied)
-        )
+        ]
+        if are_right is not None:
+            terms = [
+                tracker.apply(lenient_gate, x, tracker.broadcast(are_right, x.shape)) for x in terms
+            ]
+        region.results = tuple(terms)
     return region
 
 
-def _corrected(
-    builder: Importer, own: Sequence[Mask], given: Mapping[Value, Mask]
-) -> tuple[list[Mask], dict[Value, Mask]]:
-    """A cotangent on an element that is not to be real shows that the masks are too cautious."""
-    checks = [builder.apply(_is_zero_outside, x, mask) for x, mask in given.items() if mask]
-    if (holds := all_of(builder, checks)) is None:
-        return list(own), dict(given)
-    own = [mask and builder.apply(_unless, mask, holds) for mask in own]
-    return own, {x: mask and builder.apply(_or_used, mask, x) for x, mask in given.items()}
+def _are_right(builder: Importer, masks: Mapping[Value, Mask]) -> Mask:
+    """A scalar that says whether each cotangent is 0 wherever its mask is false."""
+    return all_of(builder, (builder.apply(_is_zero_outside, x, m) for x, m in masks.items() if m))
 
 
 def _or_used(mask: Any, cotangent: Any) -> Any:

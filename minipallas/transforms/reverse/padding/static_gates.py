@@ -12,7 +12,7 @@ from typing import Any
 
 from jax import lax
 
-from ....core.calls.derivatives import has_tangent
+from ....core.dtypes import has_tangent
 from ....lowering.ir import Kernel, LoadOp, LoopOp, Op, Region, Trait, Value
 from ....lowering.rewriter import Rewriter
 from ..custom import RuleKeeper, has_own_rule, with_masks

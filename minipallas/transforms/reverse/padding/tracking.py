@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ....core.calls.derivatives import has_tangent
+from ....core.dtypes import has_tangent
 from ....lowering.analysis.footprints import Footprints
 from ....lowering.ir import (
     AccessOp,
@@ -121,10 +121,16 @@ class Tracker(Rewriter, RuleKeeper):
                 x if own is met else self.gated(x, met) for x, own in zip(op.operands, masks)
             ]
             return [self.with_mask(result, mask) for result in self.copy(op, operands)]
-        if rules.only_moves(op, masks):
-            found = rules.of_movement(self, op, masks)
-            return list(map(self.with_mask, self.copy(op, op.operands), found))
-        return self.combine(op, masks)
+        return self._move(op, masks) if rules.only_moves(op) else self.combine(op, masks)
+
+    def _move(self, op: Op, masks: list[Mask]) -> Sequence[Value]:
+        """What an undefined index chooses is undefined, though it is real where it came from."""
+        data = range(len(masks))[op.definition.data]
+        of_indices = [None if position in data else mask for position, mask in enumerate(masks)]
+        chosen = rules.along_axes(self, op, of_indices, needs_all=True)
+        moved = rules.of_movement(self, op, masks)
+        results = map(self.gated, self.copy(op, op.operands), chosen)
+        return [self.with_mask(x, all_of(self, pair)) for x, *pair in zip(results, chosen, moved)]
 
     def combine(self, op: Op, masks: list[Mask]) -> Sequence[Value]:
         """Appends an op that makes each of its results of several elements."""

@@ -15,12 +15,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import compat
-from ..errors import MinipallasError, TransformationError
-from ..language.grid import tracing_grid
-from ..language.refs import KernelRef
-from .derivatives import has_tangent
-from .launch import Captured, Launch, Operand, call_p
+from ...core import compat
+from ...core.calls.launch import Captured, Launch, Operand, call_p
+from ...core.dtypes import has_tangent
+from ...core.errors import MinipallasError, TransformationError
+from ...core.language.grid import tracing_grid
+from .edits import ForResults, ForTangents, NoDerivative
+from .steps import copies, is_remote, ref_avals, run_step, settled_states
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,37 +29,44 @@ class Tangent:
     """The derivative of `source` by the inputs at the positions `varied`.
 
     The operands of `tangent_p` are those of `source` and a tangent for each of these inputs. Its
-    results are the tangents of the float outputs.
+    results are the tangents of the outputs that vary.
     """
 
     source: Launch
     varied: tuple[int, ...]
 
+    @functools.cached_property
+    def twins(self) -> list[int]:
+        """The positions, among the inputs, outputs and scratch, of the refs that get a tangent."""
+        states = settled_states(self.source, self.varied)
+        avals = ref_avals(self.source)
+        return [n for n, state in enumerate(states) if state.has_twin and has_tangent(avals[n])]
+
+    @property
+    def inputs(self) -> list[int]:
+        """The positions of the inputs that get a tangent ref."""
+        return [position for position in self.twins if position < len(self.source.inputs)]
+
     @property
     def outputs(self) -> list[int]:
-        return [i for i, operand in enumerate(self.source.outputs) if has_tangent(operand.aval)]
-
-    @functools.cached_property
-    def inputs(self) -> list[int]:
-        """The positions of those that get a tangent ref."""
-        constant = _constant_inputs(self.source, self.varied)
-        floats = (i for i, operand in enumerate(self.source.inputs) if has_tangent(operand.aval))
-        return [position for position in floats if position not in constant]
+        """The positions of the outputs that have a tangent."""
+        first, count = len(self.source.inputs), len(self.source.outputs)
+        return [position - first for position in self.twins if 0 <= position - first < count]
 
     @functools.cached_property
     def launch(self) -> Launch:
         """The call that computes the results and then their tangents."""
-        return _with_tangent_refs(self.source, self.inputs, self.outputs)
+        return _with_tangent_refs(self)
 
     def __repr__(self) -> str:
         return f"{self.source.name} by its inputs {self.varied}"
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
-    values = call_p.bind(*primals, launch=launch)
     given = enumerate(tangents[launch.num_dynamic_bounds :])
     seeds = {i: x for i, x in given if not isinstance(x, compat.Zero) and has_tangent(x)}
     tangent, found = Tangent(launch, tuple(seeds)), {}
+    values = call_p.bind(*primals, launch=_forward_pass(launch, tangent.varied) or launch)
     if seeds and tangent.outputs:
         results = tangent_p.bind(*primals, *seeds.values(), tangent=tangent)
         found = dict(zip(tangent.outputs, results))
@@ -97,30 +105,24 @@ def _tangents(operands: Iterable[Operand]) -> list[Operand]:
     return [dataclasses.replace(x, name=f"tangent of {x.name}") for x in operands]
 
 
-def _constant_inputs(launch: Launch, varied: Sequence[int]) -> set[int]:
-    """The inputs that need no tangent ref. A ref of zeros would give NaN beside an infinity."""
-    constant = set(range(len(launch.inputs))).difference(varied, launch.changed_inputs)
-    if "dma_start" not in launch.primitive_names:
-        return constant
-    return {position for position in constant if not _is_copied(launch, position)}
+@compat.cache_like_jit
+def _forward_pass(launch: Launch, varied: tuple[int, ...]) -> Launch | None:
+    """The call that gives the results while it is differentiated, if that is not `launch` itself.
+
+    As in plain JAX, a function with a rule of its own then gets its value from that rule.
+    """
+    edits = ForResults()
+    with tracing_grid(launch.grid):
+        jaxpr = run_step(launch, settled_states(launch, varied), edits).rewritten
+    return dataclasses.replace(launch, jaxpr=jaxpr) if edits.has_changed else None
 
 
-def _is_copied(launch: Launch, position: int) -> bool:
-    """Whether a DMA reads this input's floats, and so needs a source for their tangent too."""
-    if not has_tangent(launch.inputs[position].aval):
-        return False
-    try:
-        _differentiate_kernel(launch, {position})
-    except TransformationError:  # If that has another cause, the real derivative meets it again.
-        return True
-    return False
-
-
-def _with_tangent_refs(launch: Launch, inputs: list[int], outputs: list[int]) -> Launch:
-    """These operands and the float scratch buffers get a second ref, which holds their tangent."""
-    constant = set(range(len(launch.inputs))).difference(inputs)
-    jaxpr, constants = _differentiate_kernel(launch, constant)
-    names = [name for name, x in zip(launch.scratch_names, launch.scratch_avals) if has_tangent(x)]
+def _with_tangent_refs(tangent: Tangent) -> Launch:
+    """The refs that may vary each get a second one, which holds their tangent."""
+    launch, inputs, outputs = tangent.source, tangent.inputs, tangent.outputs
+    jaxpr, constants = _differentiate_kernel(tangent)
+    first_scratch = len(launch.inputs) + len(launch.outputs)
+    names = [launch.scratch_names[n - first_scratch] for n in tangent.twins if n >= first_scratch]
     num_inputs, num_outputs = len(launch.inputs) + len(inputs), len(launch.outputs) + len(outputs)
     derived = dataclasses.replace(
         launch,
@@ -155,53 +157,37 @@ def _check_derivative(launch: Launch, derived: Launch) -> None:
                 "Give that function a jax.custom_jvp, or wrap the call in jax.custom_jvp.",
                 eqn,
             )
-    # An access that the derivative repeats takes a tangent's bits for the tangent of the bits.
-    bitcasts = _bitcast_accesses(launch.jaxpr)
-    if bitcasts and len(_bitcast_accesses(derived.jaxpr)) > len(bitcasts):
-        raise _no_bitcast(launch, bitcasts[0])
+    # Copies of floats are made twice, so a wait must be for floats alone, or for none.
+    if is_remote(launch):
+        _check_waits(launch)
 
 
-def _bitcast_accesses(jaxpr: Any) -> list[Any]:
-    """The ops, at any depth, that reach floats through a bitcast view of a ref."""
+def _check_waits(launch: Launch) -> None:
+    def copied(eqn: Any) -> tuple[Any, ...]:
+        target = eqn.params["operand_tree"].unflatten(eqn.invars)[1]
+        aval = functools.reduce(
+            lambda x, each: each.transform_type(x), target.transforms, target.ref.aval.inner_aval
+        )
+        return has_tangent(aval), str(aval)
 
-    def has_bitcast(tree: Any) -> bool:
-        kind, _ = tree.node_data() or (None, None)
-        return kind is compat.BitcastTransform or any(map(has_bitcast, tree.children()))
-
-    found = []
-    for eqn in jaxpr.eqns:
-        trees = [eqn.params[name] for name in ("tree", "operand_tree") if name in eqn.params]
-        if any(map(has_bitcast, trees)) and any(has_tangent(x.aval) for x in eqn.invars):
-            found.append(eqn)
-        for inner in compat.jaxprs_in_params(eqn.params):
-            found += _bitcast_accesses(inner)
-    return found
+    started = {copied(eqn) for eqn in copies(launch) if eqn.primitive.name == "dma_start"}
+    for eqn in copies(launch) if len({is_float for is_float, _ in started}) > 1 else ():
+        if copied(eqn) not in started:
+            reason = "beside its remote copies, one wait may be for both floats and integers"
+            raise _no_jvp(launch, reason, "Wait for each copy by itself.", eqn)
 
 
-def _ref_avals(launch: Launch) -> list[Any]:
-    """The type of the ref to each input, output and scratch buffer."""
-    operands = (*launch.inputs, *launch.outputs)
-    avals = [variable.aval for variable in launch.jaxpr.invars[len(launch.constants) :]]
-    known = dict(zip(launch.arguments, avals))
-    for constant, aval in zip(launch.constants, launch.constant_avals):
-        if isinstance(constant, Captured):
-            known[constant.position] = aval if hasattr(aval, "inner_aval") else KernelRef(aval)
-    refs = [known.get(position) or KernelRef(x.aval) for position, x in enumerate(operands)]
-    return [KernelRef(x.inner_aval, x.memory_space) for x in refs + launch.scratch_avals]
-
-
-def _differentiate_kernel(launch: Launch, constant_inputs: set[int]) -> tuple[Any, list[Any]]:
+def _differentiate_kernel(tangent: Tangent) -> tuple[Any, list[Any]]:
     """A kernel that takes inputs, outputs and scratch, each group followed by its tangents."""
-    for eqn in _bitcast_accesses(launch.jaxpr):
-        if not all(isinstance(effect, compat.ReadEffect) for effect in eqn.effects):
-            raise _no_bitcast(launch, eqn)
-    avals = _ref_avals(launch)
+    launch = tangent.source
+    jaxpr = run_step(launch, settled_states(launch, tangent.varied), ForTangents()).rewritten
+    avals = ref_avals(launch)
     first_scratch = len(launch.inputs) + len(launch.outputs)
 
     def kernel(*refs: Any) -> list[Any]:
         constants = [_captured(refs, *x) for x in zip(launch.constants, launch.constant_avals)]
         args = [refs[position] for position in launch.arguments]
-        return compat.eval_jaxpr(launch.jaxpr, (), *constants, *args, *refs[first_scratch:])
+        return compat.eval_jaxpr(jaxpr, (), *constants, *args, *refs[first_scratch:])
 
     edges = (0, len(launch.inputs), first_scratch, len(avals))
     layout = [
@@ -209,7 +195,7 @@ def _differentiate_kernel(launch: Launch, constant_inputs: set[int]) -> tuple[An
         for start, stop in itertools.pairwise(edges)
         for is_tangent in (False, True)
         for position in range(start, stop)
-        if not is_tangent or (has_tangent(avals[position]) and position not in constant_inputs)
+        if not is_tangent or position in tangent.twins
     ]
 
     def differentiated(*refs: Any) -> list[Any]:
@@ -222,6 +208,8 @@ def _differentiate_kernel(launch: Launch, constant_inputs: set[int]) -> tuple[An
             return compat.trace(
                 differentiated, [avals[position].update() for _, position in layout]
             )
+    except NoDerivative as failure:
+        raise _no_jvp(launch, *failure.args) from None
     except NotImplementedError as failure:
         reason = str(failure).partition("\n")[0] or "an op in it has no derivative"
         remedy = "Wrap the call in jax.custom_jvp or jax.custom_vjp."
@@ -243,11 +231,6 @@ def _no_jvp(launch: Launch, reason: str, remedy: str, eqn: Any = None) -> Minipa
         remedy=remedy,
         location=(eqn and compat.user_location(eqn)) or launch.location,
     )
-
-
-def _no_bitcast(launch: Launch, eqn: Any) -> MinipallasError:
-    remedy = "Bitcast the value instead of the ref, or wrap the call in jax.custom_jvp."
-    return _no_jvp(launch, "a bitcast view of a ref has no derivative", remedy, eqn)
 
 
 tangent_p = compat.new_primitive("minipallas_tangent", _tangent_types)
