@@ -14,7 +14,7 @@ from ..core.errors import FailedCheckError
 from ..lowering.ir import Op, Value
 from ..lowering.ir.indexing import Access
 from ..lowering.table import is_deferred
-from .instrument import Instrumenter, first_where, whole
+from .instrument import Instrumenter, first_where
 
 
 def _breaks_promise(x: Any, *, factor: int) -> Any:
@@ -79,7 +79,7 @@ class HintLowering(Instrumenter):
 
     def _state(self) -> Access:
         self._generator = self._generator or self.state("the generator", (2,), np.uint32)
-        return whole(self._generator)
+        return Access.whole(self._generator)
 
     def prng_seed(self, op: Op, *words: Value) -> None:
         self.store(self._state(), self.call(_seeded, *words)[0])

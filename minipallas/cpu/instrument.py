@@ -21,18 +21,11 @@ from ..lowering.importer.kernel import whole_buffer
 from ..lowering.ir import ArrayType, Buffer, Kernel, RefBitcastOp, RefType, Region, Type, Value
 from ..lowering.ir.indexing import Access, Index
 from ..lowering.rewriter import Rewriter
-from .devices.mailbox import Mailbox
+from .devices.mailbox import Link
 from .options import ZEROED, Options
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 SCALAR = ArrayType((), INT32)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ConnectedKernel(Kernel):
-    """One that talks to other devices."""
-
-    mailbox: Mailbox | None = None
 
 
 class Instrumenter(Rewriter):
@@ -41,7 +34,6 @@ class Instrumenter(Rewriter):
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel)
         self.options = options
-        self.mailbox = kernel.mailbox if isinstance(kernel, ConnectedKernel) else None
         self.added: list[Buffer] = []
         self._buffers = {buffer.ref: buffer for buffer in kernel.buffers}
         self._twins: dict[tuple[str, Value], Value] = {}
@@ -58,7 +50,7 @@ class Instrumenter(Rewriter):
             self.location, self.origin = self.kernel.location, None
             self.after_step()
             if self._steps is not None:
-                counter = whole(self._steps)
+                counter = Access.whole(self._steps)
                 self.store(counter, self.apply(lax.add, self.load(counter), 1))
         return self.kernel.replace(buffers=(*self.kernel.buffers, *self.added), body=body)
 
@@ -137,13 +129,12 @@ class Instrumenter(Rewriter):
     def step_number(self) -> Value:
         """How many steps have run. The grid may run in a shuffled order."""
         self._steps = self._steps or self.state("steps", (), INT32)
-        return self.load(whole(self._steps))
+        return self.load(Access.whole(self._steps))
 
-    def is_step(self, last: bool) -> Value:
-        """Whether this is the first or the last step."""
+    def is_last_step(self) -> Value:
         sizes = self.grid_sizes()
         ends = [self.apply(lax.sub, size, 1) for size in sizes]
-        return self.apply(lax.eq, self.step_number(), self.linear(ends, sizes) if last else 0)
+        return self.apply(lax.eq, self.step_number(), self.linear(ends, sizes))
 
     def steps_per_core(self) -> Value:
         """The cores share out the points of the parallel axes that the grid starts with."""
@@ -160,10 +151,8 @@ class Instrumenter(Rewriter):
     def host(
         self, fn: Callable[..., Any], operands: Sequence[Value], types: Sequence[Type] = ()
     ) -> tuple[Value, ...]:
+        """Calls `fn(link, *arrays)`. `link` is None unless the kernel talks to other devices."""
         return self.add("host", operands, types, {"fn": fn})
-
-    def device(self) -> Value:
-        return self.add("device_id", (), [SCALAR])[0]
 
     def report(
         self,
@@ -176,24 +165,20 @@ class Instrumenter(Rewriter):
 
         `place` is words such as "at grid point (0, 1)". Details are computed only after a fault.
         """
-        location, rank, mailbox = self.location, len(self.grid), self.mailbox
+        location, rank = self.location, len(self.grid)
 
-        def fail(device: np.ndarray, *values: np.ndarray) -> None:
-            place = f"at grid point {tuple(map(int, values[:rank]))}"
-            problem = error(
-                place if mailbox is None else f"{place} on device {device}", *values[rank:]
-            )
+        def fail(link: Link | None, *values: np.ndarray) -> None:
+            problem = error(place_text(values[:rank], link), *values[rank:])
             problem.location = problem.location or location
             if warn:
                 warnings.warn(str(problem), RuntimeWarning, stacklevel=1)
                 return
-            if mailbox is not None:
-                mailbox.leave(int(device), problem)
+            if link is not None:
+                link.leave(problem)
             raise problem
 
         with self.when(self.apply(jnp.any, wrong)):
-            device = self.constant(0, INT32) if mailbox is None else self.device()
-            self.host(fail, [device, *self.grid_point(), *details()])
+            self.host(fail, [*self.grid_point(), *details()])
 
     def first_position(self, wrong: Value, index: Index) -> list[Value]:
         """The position in the ref of the first element of `index` for which `wrong` is true."""
@@ -205,16 +190,17 @@ def _steps_per_core(*sizes: Any, shared: int, cores: int) -> Any:
     return cdiv(math.prod(sizes[:shared]), cores) * math.prod(sizes[shared:])
 
 
-def whole(ref: Value) -> Access:
-    return Access(ref, Index.whole(ref.shape))
-
-
 def first_where(wrong: Any, values: Any) -> Any:
     return values.ravel()[jnp.argmax(wrong.ravel())]
 
 
 def _first_position(wrong: Any, *operands: Any, index: Index) -> list[Any]:
     return [first_where(wrong, each) for each in positions(index.fill(iter(operands)))]
+
+
+def place_text(point: Sequence[Any], link: Link | None) -> str:
+    text = f"at grid point {tuple(map(int, point))}"
+    return text if link is None else f"{text} on device {link.device}"
 
 
 def index_text(position: Sequence[Any]) -> str:

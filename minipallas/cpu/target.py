@@ -26,7 +26,7 @@ from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
 from .checked.races import CopyChecks, WriteChecks, has_copies
 from .checked.taint import TaintChecks
-from .devices.remote import lower_sync
+from .devices.remote import ConnectedKernel, connected_devices, lower_sync
 from .hints import HintLowering
 from .native.target import NativeTarget, native_target
 from .options import Options
@@ -40,7 +40,7 @@ from .xla.unblocking import Unblocker
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ScheduledKernel(Kernel):
+class ScheduledKernel(ConnectedKernel):
     """A kernel without blocks, which has a buffer for each of the schedule's layouts."""
 
     plan: Schedule | None = None
@@ -136,7 +136,7 @@ class CpuTarget(Target):
         schedule = self._plan(kernel)
         flat = Unblocker(kernel, schedule.layouts, self.options.filler).run()
         fields = {field.name: getattr(flat, field.name) for field in dataclasses.fields(Kernel)}
-        return ScheduledKernel(**fields, plan=schedule)
+        return ScheduledKernel(**fields, devices=connected_devices(kernel), plan=schedule)
 
     def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
         assert isinstance(kernel, ScheduledKernel) and kernel.plan is not None

@@ -79,7 +79,7 @@ class BoundsChecks(Instrumenter):
     def _record_step(self, recorder: Any) -> None:
         token = [None] if len(inspect.signature(recorder).parameters) > 2 else []
 
-        def record(core: np.ndarray, *point: np.ndarray) -> None:
+        def record(link: Any, core: np.ndarray, *point: np.ndarray) -> None:
             recorder(*token, tuple(map(np.int32, point)), np.int32(core))
 
         self.host(record, [self.core(), *self.grid_point()])

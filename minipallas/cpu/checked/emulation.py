@@ -11,8 +11,9 @@ from jax import lax
 from ...core import errors
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.ir import AccessOp, AllocOp, Kernel, Op, Value
+from ...lowering.ir.indexing import Access
 from ...lowering.passes.block_checks import revisit_hazard
-from ..instrument import Instrumenter, whole
+from ..instrument import Instrumenter
 from ..options import FAR_SPACES, Options
 
 _LABEL = "TPU interpret mode"
@@ -71,11 +72,11 @@ class CoreSwitching(Instrumenter):
             and buffer.ref in written
             and buffer.ref.space not in (*FAR_SPACES, "semaphore")
         ]
-        saved = [whole(self.state(b.ref.name, b.ref.shape, b.ref.dtype)) for b in private]
-        with self.when(self.is_step(last=False)):
+        saved = [Access.whole(self.state(b.ref.name, b.ref.shape, b.ref.dtype)) for b in private]
+        with self.when(self.apply(lax.eq, self.step_number(), 0)):
             for buffer, copy in zip(private, saved):
-                self.store(copy, self.load(whole(buffer.ref)))
+                self.store(copy, self.load(Access.whole(buffer.ref)))
         steps_on_core = self.apply(lax.rem, self.step_number(), self.steps_per_core())
         with self.when(self.apply(lax.eq, steps_on_core, 0)):
             for buffer, copy in zip(private, saved):
-                self.store(whole(buffer.ref), self.load(copy))
+                self.store(Access.whole(buffer.ref), self.load(copy))

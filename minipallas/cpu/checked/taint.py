@@ -34,7 +34,7 @@ from ...lowering.ir import (
     WhileOp,
 )
 from ...lowering.ir.indexing import Access, Index
-from ..instrument import INT64, Instrumenter, index_text, whole
+from ..instrument import INT64, Instrumenter, index_text
 from ..options import ZEROED, Options
 from .shadows import propagate
 
@@ -105,7 +105,9 @@ class TaintChecks(Instrumenter):
         results = self.copy(op, operands)
         if isinstance(op, AccessOp):
             self._access(op, Access.unpack(operands, op.params), results)
-        elif isinstance(op, AllocOp) and (twin := self.twin("shadow", whole(results[0]), INT64)):
+        elif isinstance(op, AllocOp) and (
+            twin := self.twin("shadow", Access.whole(results[0]), INT64)
+        ):
             self.store(twin, self.constant(0, INT64))
         elif op.primitive is not None and any(x in self._shadows for x in operands):
             self._shadows.update(zip(results, propagate(self, op, operands, self.shadow)))
@@ -133,7 +135,7 @@ class TaintChecks(Instrumenter):
 
     def _mark_repacked(self, ref: Value) -> None:
         """A write through a repacking view counts for all that the view covers."""
-        while (twin := self.twin("shadow", whole(ref), INT64)) is None and ref.producer:
+        while (twin := self.twin("shadow", Access.whole(ref), INT64)) is None and ref.producer:
             ref = ref.producer.operands[0]
         if twin is not None:
             self.store(twin, self.constant(-1, INT64))
@@ -175,10 +177,10 @@ class TaintChecks(Instrumenter):
     def after_step(self) -> None:
         outputs = [buffer for buffer in self.kernel.outputs if not buffer.discarded]
         aliased = [self.kernel.operands[b.alias] for b in outputs if b.alias is not None]
-        with self.when(self.is_step(last=True)):
+        with self.when(self.is_last_step()):
             for buffer in (*outputs, *aliased):
                 if (twin := self.whole_twin("shadow", buffer)) is not None and twin.size:
-                    self._require_defined(self.load(whole(twin)), buffer.label)
+                    self._require_defined(self.load(Access.whole(twin)), buffer.label)
 
     def _require_defined(self, shadow: Value, output: str) -> None:
         sites = self._sites

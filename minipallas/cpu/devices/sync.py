@@ -11,8 +11,10 @@ from jax import lax
 from ...core.errors import MinipallasError, SemaphoreError
 from ...lowering.ir import (
     AllocOp,
+    BarrierSemaphoreOp,
     DmaStartOp,
     DmaWaitOp,
+    Kernel,
     Op,
     ScopeOp,
     SemaphoreReadOp,
@@ -20,31 +22,55 @@ from ...lowering.ir import (
     SemaphoreWaitOp,
     Value,
 )
-from ...lowering.ir.indexing import Index, Point
+from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.ir.ops.memory import all_of
-from ...lowering.passes.copies import bytes_in, copy_end, copy_shape, lower_copy, signal_of
+from ...lowering.passes.copies import Pieces, bytes_in, copy_end, copy_shape, lower_copy, signal_of
 from ...lowering.table import is_deferred
-from ..instrument import INT32, first_where, whole
-from .arrivals import Hoisting
+from ..instrument import INT32, Instrumenter, first_where
+from ..options import Options
 
 # The notes of an access that is one end of a copy. Checked mode's messages use them.
 DMA_NOTES = {"what": "a DMA"}
 
 
-class SyncLowering(Hoisting):
-    """Every semaphore becomes a scratch buffer of the whole call."""
+class SyncLowering(Instrumenter):
+    """Lowers the ops that the table defers to "sync".
 
-    def hoists(self, ref: Value) -> bool:
-        return ref.space == "semaphore" or super().hoists(ref)
+    For XLA, every semaphore becomes scratch of the whole call. With `for_native`, one that no other
+    device reaches stays in its scope, so that threads can share the programs. Native code also has
+    its own rule for `semaphore_wait`, which can fail without a call of the host.
+
+    Attributes:
+        reached: the refs, of the old kernel, that other devices signal or copy to.
+    """
+
+    def __init__(self, kernel: Kernel, options: Options, for_native: bool):
+        super().__init__(kernel, options)
+        self._for_native = for_native
+        self.reached: set[Value] = set()
+
+    def before_step(self) -> None:
+        def hoisted(ref: Value) -> Value:
+            return self.state(ref.name, ref.shape, ref.dtype, ref.space)
+
+        barrier = None
+        for op in self.kernel.body.walk():
+            if isinstance(op, BarrierSemaphoreOp):
+                self.mapping[op.result] = barrier = barrier or hoisted(op.result)
+            elif isinstance(op, AllocOp) and self._must_outlive_its_scope(op.result):
+                self.mapping[op.result] = hoisted(op.result)
+
+    def _must_outlive_its_scope(self, ref: Value) -> bool:
+        return ref in self.reached or (ref.space == "semaphore" and not self._for_native)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if self.is_hoisted(op):
+        if isinstance(op, AllocOp | BarrierSemaphoreOp) and op.result in self.mapping:
             return self.lookup(op.results)
         if is_deferred(op, "sync"):
             return getattr(self, op.name)(op.with_values(operands, op.results)) or ()
         results = self.copy(op, operands)
         if isinstance(op, ScopeOp):
-            for ref in self.lookup([x.result for x in op.regions[0].ops if isinstance(x, AllocOp)]):
+            for ref in self.lookup([x.result for x in op.body.ops if isinstance(x, AllocOp)]):
                 if ref.space == "semaphore":
                     self._require_zero(ref, "its scope")
         return results
@@ -53,14 +79,14 @@ class SyncLowering(Hoisting):
         scratch = (*self.kernel.with_role("scratch"), *self.added)
         owned = [buffer.ref for buffer in scratch if buffer.ref.space == "semaphore"]
         if self.options.checked and owned:
-            with self.when(self.is_step(last=True)):
+            with self.when(self.is_last_step()):
                 for ref in owned:
                     self._require_zero(ref, "the kernel")
 
     def _require_zero(self, ref: Value, scope: str) -> None:
         if not self.options.checked or not ref.size:
             return
-        counts = self.load(whole(ref))
+        counts = self.load(Access.whole(ref))
         wrong = self.apply(lax.ne, counts, 0)
 
         def error(place: str, count: Any, *position: Any) -> MinipallasError:
@@ -86,13 +112,13 @@ class SyncLowering(Hoisting):
         self.store(all_of(sem), self.convert(total, sem.dtype))
 
     def position(self, sem: Value) -> Value:
-        """That of one semaphore in its array."""
+        """The position of one semaphore in its array."""
         access = all_of(sem)
         points = [dim.index for dim in access.index.dims if isinstance(dim, Point)]
         return self.linear(points, access.ref.shape)
 
-    def wait_for(self, sem: Value, amount: Value) -> None:
-        """Nothing else is running, so the count must be there already."""
+    def require_count(self, sem: Value, amount: Value) -> None:
+        """Reports a count below `amount`, since nothing else is running that could raise it."""
         count = self.count(sem)
         self.report(
             self.apply(lax.lt, count, amount),
@@ -104,7 +130,7 @@ class SyncLowering(Hoisting):
         self.increase(op.semaphore, op.amount)
 
     def semaphore_wait(self, op: SemaphoreWaitOp) -> None:
-        self.wait_for(op.semaphore, op.amount)
+        self.require_count(op.semaphore, op.amount)
         if op.decrements:
             self._consume(op.semaphore, op.amount)
 
@@ -121,23 +147,27 @@ class SyncLowering(Hoisting):
     def dma_start(self, op: DmaStartOp) -> None:
         shape, sem = copy_shape(op.source, op.destination), op.source_semaphore or op.semaphore
         sent = signal_of(self, op.source, sem)
-        self.started(op.source, shape, sem, sent, writes=False)
+        self.mark_in_flight(op.source, shape, sem, sent, writes=False)
         if op.source_semaphore is not None:
             self.increase(sem, sent)
         self.transfer(op, shape, signal_of(self, op.source, op.semaphore))
 
     def transfer(self, op: DmaStartOp, shape: tuple[int, ...], signal: Value) -> None:
         """Moves the data of a copy of `shape`, and adds `signal` to its semaphore."""
-        lower_copy(self, op.source, op.destination, op.adds, notes=lambda view: DMA_NOTES)
-        self.started(op.destination, shape, op.semaphore, signal, writes=True)
+        pieces = Pieces.ROWS if self._for_native else Pieces.WHOLE
+        lower_copy(self, op.source, op.destination, op.adds, pieces, lambda view: DMA_NOTES)
+        self.mark_in_flight(op.destination, shape, op.semaphore, signal, writes=True)
         self.increase(op.semaphore, signal)
 
     def dma_wait(self, op: DmaWaitOp) -> None:
         size = bytes_in(self, op.awaited)
-        self.wait_for(op.semaphore, size)
-        self._consume(op.semaphore, size)
+        if self._for_native:
+            self.add("semaphore_wait", [op.semaphore, size], (), {"decrement": True})
+        else:
+            self.require_count(op.semaphore, size)
+            self._consume(op.semaphore, size)
 
-    def started(
+    def mark_in_flight(
         self, view: Value, shape: tuple[int, ...], sem: Value, size: Value, writes: bool
     ) -> None:
         """Tells the race checks that a copy has one of its ends in use."""

@@ -13,12 +13,12 @@ from jax import lax
 
 from ...core.language.hostcall import host_call
 from ...lowering.ir import Buffer, Kernel
-from ..devices.arrivals import Arrivals
+from ..devices.remote import connected_devices
 from ..options import Options
 from . import handler
 from .elements import is_nibble, is_signed
 from .emitter import FAULT_DETAILS, Fault
-from .links import Link, close_link, open_link
+from .links import Caller, add_caller, remove_caller
 from .machines import Machine
 from .module import Module, build_module
 from .padding import PaddedBuffer
@@ -34,9 +34,10 @@ def launch(
     module, signature = build_module(kernel, schedule, machine), Signature.of(kernel, schedule)
     bounds = [jnp.asarray(bound, np.int32) for bound in arrays[: kernel.num_dynamic_bounds]]
     names = tuple(name for name, _ in kernel.mesh)
-    device = lax.axis_index(names) if names and kernel.uses_the_mesh else np.int32(0)
+    needs_device = kernel.uses_the_mesh or module.services
+    device = lax.axis_index(names) if names and needs_device else np.int32(0)
     if module.services:
-        device = _connect(Arrivals.of(kernel).devices, module, device)
+        device = _connect(connected_devices(kernel), module, device)
     record = jnp.full(1 + FAULT_DETAILS + len(kernel.grid), _costly_zero())
     operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
     given = [_as_given(buffer, array) for buffer, array in operands]
@@ -92,19 +93,19 @@ def _report(faults: Sequence[Fault], record: Any) -> None:
 
 
 def _connect(devices: int, module: Module, device: Any) -> Any:
-    """The device's number, and the ticket of a new link."""
+    """The device's number, and the ticket of a new `Caller`."""
 
     def connect(number: np.ndarray) -> list[np.ndarray]:
-        return [np.array([number, open_link(Link(int(number), devices, module.services))])]
+        return [np.array([number, add_caller(Caller(int(number), devices, module.services))])]
 
     return host_call(connect, [device], [jax.ShapeDtypeStruct((2,), np.int32)])[0]
 
 
 def _disconnect(connection: Any, record: Any) -> None:
-    """Raises the link's failure, if any. The `record` only makes this come after the kernel."""
+    """Raises the caller's failure, if any. The `record` only makes this come after the kernel."""
 
     def disconnect(numbers: np.ndarray, _: np.ndarray) -> list[np.ndarray]:
-        if failure := close_link(int(numbers[1])).failure:
+        if failure := remove_caller(int(numbers[1])).failure:
             raise failure
         return []
 

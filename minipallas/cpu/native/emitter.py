@@ -15,12 +15,13 @@ from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Linear
 from ...lowering.emission import emit_op
 from ...lowering.ir import Bounds, DotOp, Op, Region, Value
-from ..devices.arrivals import Arrivals
+from ..devices.mailbox import Link
+from ..instrument import INT32, place_text
 from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
 from .copies import copy
-from .links import FAILED, HOST_WORDS, Link, Service, bytes_at
+from .links import HOST_WORDS, Caller, Service, array_at
 from .positions import Positions
 from .prefetch import COSTLY, Upcoming, fetching
 from .usage import Usage
@@ -42,10 +43,10 @@ class Fault:
     error: Callable[..., MinipallasError]
     location: Location | None
 
-    def problem(self, record: np.ndarray, where: str = "") -> MinipallasError:
+    def problem(self, record: np.ndarray, link: Link | None = None) -> MinipallasError:
         """`record` has the fault's number, its details and the grid point."""
         details, point = (x.tolist() for x in np.split(record[1:], [FAULT_DETAILS]))
-        problem = self.error(f"at grid point {tuple(point)}{where}", *details)
+        problem = self.error(place_text(point, link), *details)
         problem.location = self.location
         return problem
 
@@ -56,21 +57,21 @@ class Emitter:
     Attributes:
         point, sizes: the index along each axis of the grid, and its size.
         device: this device's position in its mesh.
-        ticket: names the call's `Link`, through which the code asks the host for `services`.
+        ticket: names the `Caller` that runs `services` for the code. It is None unless the kernel
+            talks to other devices.
         upcoming: what the step has yet to prefetch.
         peak: the bytes of workspace that each thread needs.
     """
 
-    def __init__(
-        self, code: Code, usage: Usage, arrivals: Arrivals, workspace: Reg, record: Reg
-    ) -> None:
+    def __init__(self, code: Code, usage: Usage, workspace: Reg, record: Reg) -> None:
         self.code, self.positions = code, Positions(code)
         self.accessor = Accessor(self.positions, workspace)
-        self.usage, self.arrivals = usage, arrivals
+        self.usage = usage
         self.values: dict[Value, Array | Window] = {}
         self.point: list[Reg] = []
         self.sizes: list[Reg] = []
-        self.device = self.ticket = integer(0, "i32")
+        self.device = integer(0, "i32")
+        self.ticket: Reg | None = None
         self.services: list[Service] = []
         self.faults: list[Fault] = []
         self.upcoming: list[Upcoming] = []
@@ -138,8 +139,6 @@ class Emitter:
         Those of outer regions were stored before the op that holds this one.
         """
         roots = {view.root for view in op.writes}.union(*map(Region.refs_written, op.regions))
-        if self.arrivals.may_land_in(op):
-            roots.update(self.arrivals.targets)
         windows = (self.values.get(root) for root in roots)
         written = {window.memory for window in windows if isinstance(window, Window)}
         for value in self._own[-1] if written else ():
@@ -219,9 +218,10 @@ class Emitter:
 
     # Leaving the code
 
-    def host(self, service: Service, *words: Reg) -> Reg:
-        """Calls `service` with integers or addresses, for an int32. If it raises, the call ends."""
+    def host(self, service: Service, *words: Reg) -> None:
+        """Calls `service` with integers or addresses. If it raises, the call ends."""
         code = self.code
+        assert self.ticket is not None
         self.services.append(service)
         given = [
             code.cast("ptrtoint" if word.kind == "ptr" else "sext", word, "i64")
@@ -229,24 +229,23 @@ class Emitter:
         ]
         arguments = ", ".join(map(str, [*given, *[integer(0)] * (HOST_WORDS - len(words))]))
         result = code.impure(f"call i64 @call_host({arguments})", "i64")
-        with code.when(code.binary("icmp eq", result, FAILED)):
+        with code.when(code.binary("icmp ne", result, 0)):
             code.leave("ret i1 true")
-        return code.cast("trunc", result, "i32")
 
     def fail(
         self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg
     ) -> None:
         """Ends the call if `wrong` holds. Details are int32."""
         self.faults.append(fault := Fault(error, op.location))
-        blanks = [integer(0, "i32")] * (FAULT_DETAILS - len(details))
-        words = [integer(len(self.faults), "i32"), *details, *blanks, *self.point]
-        size = 4 * len(words)
+        unused = [integer(0, "i32")] * (FAULT_DETAILS - len(details))
+        words = [integer(len(self.faults), "i32"), *details, *unused, *self.point]
+        shape = (len(words),)
 
-        def tell_the_others(link: Link, address: int, *_: int) -> None:
-            raise fault.problem(bytes_at(address, size).view(np.int32), f" on device {link.device}")
+        def tell_the_others(caller: Caller, record: int, _: int) -> None:
+            raise fault.problem(array_at(record, shape, INT32), caller.link)
 
         with self.code.when(wrong):
             self.code.line(f"call void @note_fault({', '.join(map(str, [self._record, *words]))})")
-            if self.arrivals.senders:
+            if self.ticket is not None:
                 self.host(tell_the_others, self._record)
             self.code.leave("ret i1 true")

@@ -12,7 +12,7 @@ from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
 from ...lowering.ir import Buffer, Kernel, Region, Value
-from ..devices.arrivals import Arrivals
+from ..devices.remote import connected_devices
 from ..options import ZEROED
 from ..work import work_of
 from . import links
@@ -22,7 +22,6 @@ from .assembly import Code, Reg, integer
 from .elements import literal
 from .emitter import FAULT_DETAILS, Emitter, Fault
 from .machines import Machine
-from .messages import expose_targets
 from .positions import every_position
 from .prefetch import fetch_now, following
 from .runtime import program_text
@@ -48,40 +47,39 @@ class Module:
 
 def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module:
     code, signature = Code(machine), Signature.of(kernel, schedule)
-    arrivals = Arrivals.of(kernel)
+    is_connected = connected_devices(kernel) > 1
     steps = (*(buffer.index_map for buffer in kernel.buffers), kernel.body)
     with code.function("internal i64 @count", "ptr") as (table,):
         count = _count(code, _sizes(code, kernel, table), schedule.shared)
         # Other devices must hear that this one has ended, even if its grid is empty.
-        code.line(f"ret {integer(1) if arrivals.senders else count}")
+        code.line(f"ret {integer(1) if is_connected else count}")
     with code.function("internal i1 @run", "ptr", "ptr", "i64", "i64") as parameters:
         table, workspace, first, end = parameters
         device, record = (_entry(code, table, kernel.num_dynamic_bounds + n) for n in range(2))
         bases = {buffer: _entry(code, table, place) for buffer, place in signature.places.items()}
-        emitter = Emitter(code, Usage(*steps), arrivals, workspace, record)
+        emitter = Emitter(code, Usage(*steps), workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
         whole = _whole_arrays(emitter, kernel, bases)
         filled_bytes = min(emitter.peak, _MOST_FILLED)
-        if arrivals.senders:
+        if is_connected:
             code.define(links.DECLARATION)
             emitter.ticket = code.impure(f"load i32, {code.advance(device, integer(4))}", "i32")
             site, execution = (_entry(code, table, number) for number in (-2, -1))
-            emitter.host(lambda link, *words: link.enter(words[:2]), site, execution)
-            expose_targets(emitter, kernel)
+            emitter.host(links.Caller.enter, site, execution)
         zeroed = [x for x in kernel.with_role("scratch") if x.ref.space in ("semaphore", ZEROED)]
         with code.loop(first, end) as program:
             _clear(emitter, [whole[buffer] for buffer in zeroed])
             with _steps(emitter, schedule.shared, program):
                 _run_step(emitter, kernel, whole)
-        if arrivals.senders:
-            emitter.host(lambda link, *_: link.leave())
+        if is_connected:
+            emitter.host(lambda caller, *_: caller.leave())
         code.line("ret i1 false")
     code.define(NOWHERE_DEFINITION)
     _define_note_fault(code, len(kernel.grid))
     threads = max(1, min(work_of(kernel).total // _WORK_PER_THREAD, 2**31))
     text = program_text(
-        machine, code.text(), emitter.peak, filled_bytes, 0 if arrivals.senders else threads
+        machine, code.text(), emitter.peak, filled_bytes, 0 if is_connected else threads
     )
     return Module(text, tuple(emitter.faults), tuple(emitter.services))
 

@@ -39,8 +39,7 @@ class Upcoming(NamedTuple):
 def _own_bytes(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
     """A block's own bytes, if they lie end to end and fit the cache."""
     size = math.prod(block.shape) * block.dtype.itemsize
-    is_dense = block.strides == Window.whole(block.memory, block.shape, block.dtype).strides
-    if not is_dense or size > _MOST_BYTES:
+    if not block.is_dense or size > _MOST_BYTES:
         return None
     return Upcoming(
         accessor.pointer(block.memory.base, at_first(block.offsets[0])), size, is_written

@@ -12,7 +12,7 @@ from ...lowering.analysis.coverage import is_filled
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints, Span
 from ...lowering.analysis.linear import Axis
-from ...lowering.ir import Buffer, Kernel, Trait
+from ...lowering.ir import Buffer, HostOp, Kernel, Trait
 from ...lowering.passes.axis_splitting import axes_text
 
 
@@ -76,7 +76,8 @@ def _reason_for_order(kernel: Kernel) -> str:
         if op.has(Trait.UPDATE):
             return "it uses atomics"
         semaphores = (x.root for x in op.operands if x.space == "semaphore")
-        if any(root.producer is None for root in semaphores):
+        # The semaphore of a message is no operand of the call of the host that sends it.
+        if isinstance(op, HostOp) or any(root.producer is None for root in semaphores):
             return "its semaphores outlive a step"
     return ""
 

@@ -2,7 +2,7 @@
 
 Its table has the operands and then the results. The operands start with the dynamic bounds, the
 device's number and the record of a fault, and the results start with that record. In a kernel that
-talks to other devices, the ticket of its link follows the number in the same array.
+talks to other devices, the ticket of its `Caller` follows the number in the same array.
 """
 
 from __future__ import annotations
@@ -30,12 +30,14 @@ class Signature:
     @classmethod
     def of(cls, kernel: Kernel, schedule: Schedule) -> Signature:
         outputs = [x if x.alias is None else kernel.buffers[x.alias] for x in kernel.outputs]
-        blank = [
+        unwritten = [
             x for n, x in enumerate(kernel.outputs) if x.alias is None and n not in schedule.covered
         ]
         changed = kernel.body.refs_written()
         written = [x for x in kernel.operands if x.ref in changed and x not in outputs]
-        return cls((*kernel.operands, *blank), (*outputs, *written), kernel.num_dynamic_bounds + 2)
+        return cls(
+            (*kernel.operands, *unwritten), (*outputs, *written), kernel.num_dynamic_bounds + 2
+        )
 
     @property
     def places(self) -> dict[Buffer, int]:

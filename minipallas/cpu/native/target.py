@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -12,21 +13,20 @@ from ...lowering.ir import Kernel
 from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
-from ...lowering.stages import Check, Consult, Legalise, Pass, Stage
+from ...lowering.stages import Consult, Legalise, Pass, Stage
 from ...lowering.table import has_no_emitters, has_ops_for
 from ...lowering.target import Target
 from ..axes import split_axes
-from ..devices.arrivals import Hoisting
+from ..devices.remote import lower_sync
 from ..hints import HintLowering
+from ..options import Options
 from ..slices import find_slices
 from . import call, rules  # noqa: F401  (the rules fill the table)
 from .capabilities import MATRIX
 from .handler import why_unavailable
 from .machines import AVX2, Machine, host
-from .messages import blocked_targets
 from .module import build_module
 from .padding import keep_used_padding
-from .rules.sync import lower_copies
 from .schedule import count_programs, plan
 
 
@@ -55,7 +55,6 @@ class NativeTarget(Target):
         return self
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
-        yield Check(blocked_targets)
         yield Consult()
         yield Pass("slices", find_slices)
         yield Pass("snapshots", snapshot_stale_inputs)
@@ -64,8 +63,8 @@ class NativeTarget(Target):
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
         yield Legalise()
-        yield Pass("dma", lower_copies, has_ops_for("dma"))
-        yield Pass("arrivals", Hoisting.as_pass(), lambda kernel: kernel.communicates)
+        sync = functools.partial(lower_sync, options=Options(), for_native=True)
+        yield Pass("sync", sync, has_ops_for("sync"))
         yield Pass("hints", HintLowering.as_pass(), has_ops_for("hints"))
         yield Legalise(only_new=True, when=_has_new_ops)
 

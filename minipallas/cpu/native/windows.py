@@ -38,7 +38,6 @@ class Window:
     Attributes:
         offsets: in bytes from the memory's base. An element that packs several of the memory's
             has one for each, the least significant first.
-        sizes: those of a view for a DMA, if any is dynamic. `shape` is then the most they can be.
     """
 
     memory: Memory
@@ -46,7 +45,6 @@ class Window:
     dtype: np.dtype
     offsets: tuple[Linear, ...]
     limits: tuple[Limit, ...] = ()
-    sizes: tuple[Linear, ...] | None = None
 
     @classmethod
     def whole(cls, memory: Memory, shape: Sequence[int], dtype: np.dtype) -> Window:
@@ -65,6 +63,11 @@ class Window:
     def is_plain(self) -> bool:
         """Whether it is read with no mask and no division."""
         return self.strides is not None and not self.limits
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements lie end to end, in row-major order."""
+        return self.strides == Window.whole(self.memory, self.shape, self.dtype).strides
 
     @property
     def is_outside(self) -> bool:
@@ -95,11 +98,6 @@ class Window:
     def reshaped(self, positions: Positions, shape: Sequence[int]) -> Window:
         source = positions.reshaped(every_position(shape), shape, self.shape)
         return self.view(positions, shape, source)
-
-    def with_sizes(self, sizes: Sequence[Linear]) -> Window:
-        pairs = zip(sizes, every_position(self.shape))
-        limits = (Limit(size - form - 1, size.bounds[1]) for size, form in pairs if size.terms)
-        return dataclasses.replace(self, limits=(*self.limits, *limits), sizes=tuple(sizes))
 
     def repacked(self, positions: Positions, shape: Sequence[int], dtype: np.dtype) -> Window:
         """As a TPU sees it in `dtype`: narrow elements of adjacent rows share a word."""

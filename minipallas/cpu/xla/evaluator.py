@@ -38,6 +38,8 @@ from ...lowering.ir.indexing import (
     Point,
     Range,
 )
+from ..devices.mailbox import Mailbox
+from ..devices.remote import connected_devices
 from . import memory
 from .memory import Selection
 from .windows import own_copy
@@ -75,6 +77,7 @@ class Evaluator:
         self.arrays: dict[Value, Any] = {}
         self.point: list[Any] = [np.int32(0)] * len(kernel.grid)
         self.clock: Any = lax.optimization_barrier(np.int32(0))
+        self.mailbox = Mailbox(connected_devices(kernel))
         self.large = large_refs(kernel)
         self.used = {x for op in kernel.body.walk() for x in op.operands}
         self.used |= {x for op in kernel.body.walk() for r in op.regions for x in r.results}

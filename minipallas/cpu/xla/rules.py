@@ -21,6 +21,7 @@ from ...lowering.ir import (
     AccessOp,
     AtomicCasOp,
     ForOp,
+    HostOp,
     LoopOp,
     Op,
     Region,
@@ -32,6 +33,7 @@ from ...lowering.ir import (
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.table import ANY_OP, TABLE, defer, emitter, expand, reject
 from ...lowering.target import Target
+from ..devices.mailbox import Link
 from ..work import XLA_STEP, region_work
 from . import memory
 from .evaluator import Evaluator
@@ -293,9 +295,16 @@ def _modify_one_by_one(context: Evaluator, access: Access, selection: Selection,
 
 
 @cpu("host")
-def host(context: Evaluator, op: Op, *operands: Any) -> Any:
-    """Calls `fn` on the host, in program order. Only this target's passes make this op."""
-    return _in_order(context, op.params["fn"], operands, op.results)
+def host(context: Evaluator, op: HostOp, *operands: Any) -> Any:
+    """Calls a function on the host, in program order. Only the CPU's passes make this op."""
+    mailbox, function = context.mailbox, op.function
+    if mailbox.devices == 1:
+        return _in_order(context, functools.partial(function, None), operands, op.results)
+
+    def with_link(device: np.ndarray, *arrays: np.ndarray) -> Any:
+        return function(Link(mailbox, int(device)), *arrays)
+
+    return _in_order(context, with_link, [device_id(context, op), *operands], op.results)
 
 
 def _in_order(context: Evaluator, fn: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:

@@ -143,7 +143,7 @@ def test_calls_in_a_loop_and_side_by_side(devices):
         assert_array_equal(looped, np.roll(X, 7 * 32 // devices, 0))
         assert_array_equal(single, np.roll(-X, 32 // devices, 0))
     jax.effects_barrier()
-    assert not links._links and not links._mailboxes
+    assert not links._callers and not links._mailboxes
 
 
 def test_independent_calls_that_share_their_code_do_not_mix():
@@ -173,8 +173,37 @@ def test_a_fault_is_named_and_the_next_call_works(device, error, text):
     assert_array_equal(call(good, X, X), np.roll(X, 8, 0))
 
 
-@pytest.mark.filterwarnings("ignore:Native code was asked for.* copies to a block")
-def test_a_copy_to_a_block_goes_through_xla():
+def test_every_step_runs_in_a_kernel_that_only_signals():
+    def kernel(_, out_ref, sent, received):
+        pl.semaphore_signal(pltpu.get_barrier_semaphore(), 0, device_id=right())
+        out_ref[...] = jnp.ones_like(out_ref)
+
+    rows = pl.BlockSpec((2, 128), lambda i: (i, 0))
+    assert_array_equal(ring(kernel, X, grid=(4,), in_specs=[rows], out_specs=rows)(X), 0 * X + 1)
+
+
+@pytest.mark.parametrize("path", ["native", "xla"])
+def test_the_copies_of_an_unrolled_loop_land_in_their_own_rows(path):
+    def kernel(x_ref, _, out_ref, sent, received):
+        ends = [(x_ref.at[row], out_ref.at[7 - row]) for row in range(8)]
+        for copy in [pltpu.async_remote_copy(*x, sent, received, right()) for x in ends]:
+            copy.wait()
+
+    with pl.force_cpu_path(path):
+        result = ring(kernel, X, X, is_native=path == "native")(X, 0 * X)
+    assert_array_equal(result, np.roll(X.reshape(4, 8, 128)[:, ::-1], 1, 0).reshape(X.shape))
+
+
+def test_a_copy_may_add():
+    def kernel(x_ref, _, out_ref, sent, received):
+        copy = pltpu.make_async_remote_copy(x_ref, out_ref, sent, received, right())
+        copy.start(add=True)
+        copy.wait()
+
+    assert_array_equal(ring(kernel, X, X)(X, 2 * X), np.roll(X, 8, 0) + 2 * X)
+
+
+def test_a_copy_to_a_block():
     rows = pl.BlockSpec((4, 128), lambda i: (i, 0))
-    call = ring(shift, X, X, is_native=False, grid=(2,), in_specs=[rows] * 2, out_specs=rows)
+    call = ring(shift, X, X, grid=(2,), in_specs=[rows] * 2, out_specs=rows)
     assert_array_equal(call(X, 0 * X), np.roll(X, 8, 0))

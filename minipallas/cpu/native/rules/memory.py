@@ -9,7 +9,15 @@ import numpy as np
 
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions.numerics import when
-from ....lowering.ir import AccessOp, AtomicCasOp, Op, RefBitcastOp, RefIndexOp, Value, ViewOp
+from ....lowering.ir import (
+    AccessOp,
+    AtomicCasOp,
+    IndexedOp,
+    Op,
+    RefBitcastOp,
+    RefIndexOp,
+    ViewOp,
+)
 from ....lowering.ir.indexing import Access, Gather, Range
 from ....lowering.target import Target
 from ..arrays import Array, Point, derived, filled, mapped
@@ -26,7 +34,7 @@ from .registry import emits
 class _Selection:
     """What an op selects of its ref."""
 
-    def __init__(self, context: Emitter, op: AccessOp, ref: Window, writes: bool = False) -> None:
+    def __init__(self, context: Emitter, op: IndexedOp, ref: Window, writes: bool = False) -> None:
         self._context, self._ref, self.index = context, ref, op.access.index
         self._starts: dict[int, Linear] = {}
         self.arrays: dict[int, Array] = {}
@@ -37,8 +45,7 @@ class _Selection:
             elif isinstance(dim.start, int):
                 self._starts[axis] = Linear(dim.start)
             else:
-                reach = 2**31 if isinstance(getattr(dim, "size", 0), Value) else dim.extent
-                useful = -reach, size
+                useful = -dim.extent, size
                 self._starts[axis] = context.index(dim.start, context.array(dim.start), useful)
 
     def in_ref(self, point: Point) -> Position:
@@ -88,18 +95,9 @@ def _is_plain_view(op: ViewOp, target: Target) -> str | None:
 
 
 @emits("ref_index", guard=_is_plain_view)
-def index_view(context: Emitter, op: AccessOp, ref: Window, *_: Array) -> Window:
-    selection = _Selection(context, op, ref)
-    sizes, shape = [], []
-    for dim, length in zip(selection.index.dims, ref.shape):
-        if isinstance(dim, Range) and isinstance(dim.size, int):
-            sizes.append(Linear(dim.size))
-            shape.append(dim.size)
-        elif isinstance(dim, Range):
-            sizes.append(context.index(dim.size, context.array(dim.size), (0, 2**31 - 1)))
-            shape.append(min(sizes[-1].bounds[1], length))
-    window = selection.window(shape)
-    return window.with_sizes(sizes) if None in op.result.shape else window
+def index_view(context: Emitter, op: RefIndexOp, ref: Window, *_: Array) -> Window:
+    """Only a copy uses a view of a computed size, and its lowering goes straight to the parent."""
+    return _Selection(context, op, ref).window(op.result.shape)
 
 
 @emits("ref_reshape", guard=_is_plain_view)
