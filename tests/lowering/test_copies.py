@@ -65,8 +65,9 @@ def test_native_code_copies_a_computed_number_of_rows_with_no_mask():
         pltpu.sync_copy(x_ref.at[rows], o_ref.at[rows])
 
     x = ramp(64, 16)
-    lowered = stages_of(pl.pallas_call(kernel, x), np.int32([3]), x, target="native")["dma"]
-    [store] = (op for op in lowered.body.walk() if op.name == "store")
+    lowered = stages_of(pl.pallas_call(kernel, x), np.int32([3]), x, target="native")["sync"]
+    stores = (op for op in lowered.body.walk() if op.name == "store")
+    [store] = (op for op in stores if op.ref.space != "semaphore")
     assert store.static_index.shape == (1, 16)
     assert not store.is_masked
 
