@@ -92,6 +92,8 @@ class Definition:
             here where it can. Any other value is left to XLA, and refused on a chip.
         data: the operands whose elements it works on. The others are indices or conditions.
         check: its type rule, which raises a `Fault` if an op breaks it.
+        shape_param: the parameter that spells out its result's shape, if the op has `dimensions`
+            along which a pass may resize it.
         instructions: about how many simple ones a CPU needs for each element of an elementwise op.
     """
 
@@ -107,6 +109,7 @@ class Definition:
     fold: Fold
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     data: slice = dataclasses.field(default_factory=lambda: slice(None))
+    shape_param: str | None = None
     instructions: int = 1
 
     def selectors(self, operands: Sequence[_T]) -> list[_T]:
