@@ -1,1 +1,1 @@
-"""The CPU target: kernels compiled through XLA, fast or with checks."""
+"""The CPU target: kernels as native code or through XLA, fast or with checks."""

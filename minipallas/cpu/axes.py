@@ -9,7 +9,7 @@ from ..lowering.passes.axis_splitting import split_axis
 
 
 def split_axes(kernel: Kernel, programs: Callable[[Kernel], float]) -> Kernel:
-    """`programs` says how many of a kernel's programs would run together."""
+    """Splits each axis for which that raises `programs(kernel)`, the count that run together."""
     so_far = None
     for axis in reversed(range(len(kernel.grid))):
         if (split := split_axis(kernel, axis)) is not None:

@@ -1,4 +1,4 @@
-"""Registers the CPU's backends. Native code claims no launch: the other hands it kernels."""
+"""Registers the CPU's backends. "cpu" claims the launches, and hands some kernels to "native"."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ..core.errors import FailedCheckError
-from ..lowering.ir import Op, Value
+from ..lowering.ir import HintOp, Op, Value
 from ..lowering.ir.indexing import Access
 from ..lowering.table import is_deferred
 from .instrument import Instrumenter, first_where
@@ -43,7 +43,15 @@ def _draw(state: Any, *, shape: tuple[int, ...]) -> tuple[Any, Any]:
     return jax.random.key_data(following), bits.astype(np.int32)
 
 
+def failed_check(op: Op) -> Callable[..., FailedCheckError]:
+    """Makes the error of a `debug_check`, from the words that say where it failed."""
+    message = op.params["message"]
+    return lambda place, *_: FailedCheckError(check="a debug_check", detail=f"{message}, {place}")
+
+
 class HintLowering(Instrumenter):
+    """Lowers each op that the table defers to "hints", by the method of the op's name."""
+
     _generator: Value | None = None
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -54,8 +62,8 @@ class HintLowering(Instrumenter):
     def delay(self, op: Op, nanoseconds: Value) -> None:
         pass
 
-    def multiple_of(self, op: Op, x: Value) -> list[Value]:
-        factor = op.params["values"][-1] if op.params["values"] else 1
+    def multiple_of(self, op: HintOp, x: Value) -> list[Value]:
+        factor = op.values[-1] if op.values else 1
         if self.options.checked and factor > 1 and jnp.issubdtype(x.dtype, jnp.integer):
             wrong = self.apply(_breaks_promise, x, factor=factor)
             self.report(
@@ -71,11 +79,7 @@ class HintLowering(Instrumenter):
 
     def debug_check(self, op: Op, condition: Value) -> None:
         if self.options.checked or op.params["enabled"]:
-            message = op.params["message"]
-            self.report(
-                self.apply(lax.bitwise_not, condition),
-                lambda place: FailedCheckError(check="a debug_check", detail=f"{message}, {place}"),
-            )
+            self.report(self.apply(lax.bitwise_not, condition), failed_check(op))
 
     def _state(self) -> Access:
         self._generator = self._generator or self.state("the generator", (2,), np.uint32)

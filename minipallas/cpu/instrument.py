@@ -29,7 +29,10 @@ SCALAR = ArrayType((), INT32)
 
 
 class Instrumenter(Rewriter):
-    """A subclass may add code around each step, and keep a twin beside any ref."""
+    """A pass that may add code around each step, and keep a twin beside any ref.
+
+    A twin is memory of the ref's shape, in which the pass records something about each element.
+    """
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel)

@@ -23,9 +23,10 @@ FAR_SPACES = ("any", "hbm", "host")
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`checked` turns on the checks that no `InterpretParams` option governs.
+    """The checks to add, and how closely to act as a TPU.
 
-    With `as_tpu`, a fixed number of `cores` share the grid, and a TPU's limits on memory hold.
+    `checked` turns on the checks that no `InterpretParams` option governs. With `as_tpu`, a fixed
+    number of `cores` share the grid, and a TPU's limits on memory hold.
     """
 
     checked: bool = False
@@ -68,8 +69,8 @@ class Options:
         """How far accesses to a ref may go. With padding, that is to the end of its last tiles."""
         if not self.pads_buffers or ref is not ref.root or ref.space in ("smem", "semaphore"):
             return ref.shape
-        tiles = (*[1] * ref.ndim, *_TILE)[len(_TILE) :]
-        return tuple(align_to(size, tile) for size, tile in zip(ref.shape, tiles))
+        outer, tiled = ref.shape[:-2], ref.shape[-2:]
+        return (*outer, *map(align_to, tiled, _TILE[2 - len(tiled) :]))
 
     def filler(self, ref: Value) -> Any:
         """What a ref's padding and unwritten memory hold."""
@@ -77,5 +78,5 @@ class Options:
         if self.fresh_memory == "zero" or ref.space in ("semaphore", ZEROED):
             return np.zeros((), dtype)
         if self.fresh_memory == "greatest" and not jnp.issubdtype(dtype, jnp.inexact):
-            return np.array(dtype == np.bool_ or jnp.iinfo(dtype).max, dtype)
+            return np.array(True if dtype == np.bool_ else jnp.iinfo(dtype).max, dtype)
         return undefined.filler(dtype)

@@ -48,7 +48,7 @@ class ScheduledKernel(ConnectedKernel):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CpuTarget(Target):
-    """The path through XLA. `reason` says why a kernel takes it, once that is known."""
+    """The target that goes through XLA. `reason` says why a kernel does, once that is known."""
 
     options: Options = dataclasses.field(default_factory=Options)
     reason: str | None = None

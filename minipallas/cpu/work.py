@@ -7,22 +7,21 @@ from typing import NamedTuple
 
 from ..lowering.analysis.integers import bounds_of
 from ..lowering.ir import ForOp, Kernel, Op, Region, WhileOp
+from ..lowering.ir.ops.sync import UNKNOWN_SIZE
 
 # A step in order costs XLA about as much as this much work.
 XLA_STEP = 1 << 14
-# Stands for a size or a number of iterations that is not known.
-_UNKNOWN = 16
 
 
 class Work(NamedTuple):
-    """In elements: of the whole call, and of its largest op."""
+    """The elements that the whole call works on, and those that its largest op does."""
 
     total: int
     largest: int
 
 
 def work_of(kernel: Kernel) -> Work:
-    steps = math.prod(_UNKNOWN if size is None else size for size in kernel.sizes)
+    steps = math.prod(UNKNOWN_SIZE if size is None else size for size in kernel.sizes)
     largest = max((op.cost.effort for op in kernel.body.walk()), default=0)
     return Work(steps * region_work(kernel.body), largest)
 
@@ -35,6 +34,6 @@ def region_work(region: Region) -> int:
 
 def _iterations(op: Op) -> int:
     if not isinstance(op, ForOp):
-        return _UNKNOWN if isinstance(op, WhileOp) else 1
+        return UNKNOWN_SIZE if isinstance(op, WhileOp) else 1
     most = max(bounds_of(op.upper)[1] - bounds_of(op.lower)[0], 0)
-    return most if most < 2**30 else _UNKNOWN
+    return most if most < 2**30 else UNKNOWN_SIZE

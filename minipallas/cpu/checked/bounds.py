@@ -13,13 +13,14 @@ from jax import lax
 
 from ...core.errors import MinipallasError, OutOfBoundsError
 from ...core.location import Location
+from ...lowering.analysis.accesses import axes_that_may_leave, selections
 from ...lowering.analysis.index_maps import last_block_index
 from ...lowering.analysis.integers import bounds_of, stays_inside
-from ...lowering.ir import AccessOp, Buffer, HostOp, Kernel, LoadOp, Op, RefIndexOp, Value
+from ...lowering.ir import AccessOp, Buffer, HostOp, Kernel, LoadOp, Op, Value
 from ...lowering.ir.indexing import Access, Index
 from ..instrument import Instrumenter, index_text
 from ..options import Options
-from ..xla.unblocking import validity
+from ..xla.unblocking import inside_mask
 
 
 def _outside(index: Any, *, limit: int) -> Any:
@@ -57,6 +58,8 @@ class _Site:
 
 
 def _any_outside(*starts: Any, lasts: tuple[int, ...]) -> tuple[Any, Any]:
+    """The starts as one array, and whether any is negative or past its last valid start."""
+    # The extra 0 is a valid start, and keeps the arrays from being empty.
     stacked = jnp.stack([*starts, np.int32(0)])
     return stacked, jnp.any((stacked < 0) | (stacked > jnp.array([*lasts, 0], stacked.dtype)))
 
@@ -77,6 +80,7 @@ class BoundsChecks(Instrumenter):
                 self._check_block(buffer, dimension, index)
 
     def _record_step(self, recorder: Any) -> None:
+        # A recorder with three parameters takes a token first, as it does upstream.
         token = [None] if len(inspect.signature(recorder).parameters) > 2 else []
 
         def record(link: Any, core: np.ndarray, *point: np.ndarray) -> None:
@@ -111,22 +115,22 @@ class BoundsChecks(Instrumenter):
             self._report_windows()
         if isinstance(op, AccessOp) and (self.options.check_reads or not isinstance(op, LoadOp)):
             access = Access.unpack(operands, op.params)
-            for view in reversed(access.ref.views):
-                if isinstance(view, RefIndexOp):
-                    self._check(view.access, "the view")
+            _, *views = selections(access)
+            for view in reversed(views):
+                self._check(view, "the view")
             self._check(access, op.params.get("what", f"the {op.name}"))
         return self.copy(op, operands)
 
     def _check(self, access: Access, what: str) -> None:
         index, shape = access.index, self.options.reach(access.ref)
-        if all(map(stays_inside, index.dims, shape)) or {0, None} & {*index.shape}:
+        if not axes_that_may_leave(access) or 0 in index.shape or None in index.shape:
             return
         site = _Site(what, access.ref.root.name, shape, self.location)
         if access.mask is None and not index.has_arrays:
             self._windows.append((site, index))
             return
         self._report_windows()
-        valid = validity(self, index, shape)
+        valid = inside_mask(self, access, shape)
         assert valid is not None
         wrong = self.apply(lax.bitwise_not, valid)
         if access.mask is not None:

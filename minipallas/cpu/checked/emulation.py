@@ -51,7 +51,7 @@ def _out_of_reach(op: Op, ref: Value, remedy: str) -> errors.MinipallasError:
 
 
 class FloatSkipping(Instrumenter):
-    """Every float that the kernel loads or computes is infinity, and costs nothing."""
+    """Replaces every float that the kernel loads or computes by infinity, which costs nothing."""
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         is_float = all(not x.is_ref and jnp.issubdtype(x.dtype, jnp.floating) for x in op.results)
@@ -61,7 +61,7 @@ class FloatSkipping(Instrumenter):
 
 
 class CoreSwitching(Instrumenter):
-    """The cores take their turns one after another, and each starts with memory of its own."""
+    """Runs the cores one after another, and starts each with memory of its own."""
 
     def before_step(self) -> None:
         written = self.kernel.body.refs_written()

@@ -31,6 +31,7 @@ from ..options import FAR_SPACES, Options
 # A copy's mark holds its semaphore's number above these bits, and in them the total that must
 # have been waited for on that semaphore before the copy is known to be over.
 _TOTAL_BITS = 44
+_TOTAL_MASK = (1 << _TOTAL_BITS) - 1
 
 
 def _clashes(previous: Any, writer: Any) -> Any:
@@ -46,12 +47,12 @@ def _semaphore_of(mark: Any) -> Any:
 
 
 def _in_flight(mark: Any, waited: Any) -> Any:
-    return (mark & ((1 << _TOTAL_BITS) - 1)) > waited
+    return (mark & _TOTAL_MASK) > waited
 
 
 class _RaceChecks(Instrumenter):
     def report_race(self, wrong: Value, access: Access, error: Any, *details: Value) -> None:
-        """`error(place, name, index, *details)` gets the details of the first wrong element."""
+        """Reports the first wrong element, as `error(place, name, index, *its_details)`."""
         if not wrong.size:
             return
         if access.mask is not None:
@@ -69,7 +70,7 @@ class _RaceChecks(Instrumenter):
 
 
 class WriteChecks(_RaceChecks):
-    """Each element remembers which parallel program wrote it last."""
+    """Reports clashing writes. A twin records which parallel program wrote each element last."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
@@ -83,8 +84,9 @@ class WriteChecks(_RaceChecks):
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         # A DMA that adds is not atomic, unlike any other update.
-        is_adding_copy = isinstance(op, AddUpdateOp) and DMA_NOTES.items() <= op.params.items()
-        if (isinstance(op, StoreOp) or is_adding_copy) and operands[0].root in self._shared:
+        is_adding_copy = isinstance(op, AddUpdateOp) and op.params.get("what") == DMA_NOTES["what"]
+        is_plain_write = isinstance(op, StoreOp) or is_adding_copy
+        if isinstance(op, AccessOp) and is_plain_write and op.ref.root in self._shared:
             self._check(Access.unpack(operands, op.params))
         return self.copy(op, operands)
 
@@ -134,7 +136,7 @@ def has_copies(kernel: Kernel) -> bool:
 
 
 class CopyChecks(_RaceChecks):
-    """Each element remembers the last copy that reads it and the last that writes it."""
+    """Reports uses of memory in flight. Twins record the last copy from and into each element."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)

@@ -12,8 +12,9 @@ from jax import lax
 
 from ...lowering.importer import Importer
 from ...lowering.ir import ArrayType, DotOp, Op, ReductionOp, ScanOp, SelectOp, Trait, Value
+from ...lowering.ir.ops.dot import DotAxes
+from ..instrument import INT64
 
-_INT64 = np.dtype(np.int64)
 # An operand with this value decides the result alone.
 _ABSORBING = {"and": 0, "mul": 0, "or": -1}
 
@@ -36,16 +37,15 @@ def _reduced(shadow: Any, *, axes: tuple[int, ...]) -> Any:
     return jnp.max(shadow, axes, initial=0)
 
 
-def _contracted(lhs: Any, rhs: Any, *, numbers: Any, shape: tuple[int, ...]) -> Any:
+def _contracted(lhs: Any, rhs: Any, *, axes: DotAxes, shape: tuple[int, ...]) -> Any:
     """A product's element is undefined if any of its row or of its column is."""
-    spread, free = [], len(numbers[1][0])
-    for shadow, contracted, batch in zip((lhs, rhs), *numbers):
-        own = [axis for axis in range(shadow.ndim) if axis not in (*contracted, *batch)]
+    spread, first = [], len(axes.batch.lhs)  # The result's first axis that is this operand's own.
+    for shadow, contracted, batch, own in zip((lhs, rhs), *axes):
         ordered = lax.transpose(shadow, [*batch, *own, *contracted])
         rows = _reduced(ordered, axes=tuple(range(len(batch) + len(own), shadow.ndim)))
-        dims = [*range(len(batch)), *range(free, free + len(own))]
+        dims = [*range(len(batch)), *range(first, first + len(own))]
         spread.append(lax.broadcast_in_dim(rows, shape, dims))
-        free += len(own)
+        first += len(own)
     return jnp.maximum(*spread)
 
 
@@ -61,21 +61,18 @@ def propagate(
     if isinstance(op, SelectOp):
         return builder.call(_selected, operands[0], *shadows)
     if op.has(Trait.MOVES):
-        types = [ArrayType(result.shape, _INT64) for result in op.results]
+        types = [ArrayType(result.shape, INT64) for result in op.results]
         params = {**op.params, "fill_value": 0} if "fill_value" in op.params else op.params
         moved = [*shadows[: len(op.data)], *operands[len(op.data) :]]
         return builder.add(op.name, moved, types, params, primitive=op.primitive)
     if op.name in _ABSORBING and not jnp.issubdtype(operands[0].dtype, jnp.inexact):
         return builder.call(_absorbed, *operands, *shadows, decisive=_ABSORBING[op.name])
     if isinstance(op, DotOp):
-        numbers = op.params["dimension_numbers"]
-        return builder.call(_contracted, *shadows, numbers=numbers, shape=op.result.shape)
+        return builder.call(_contracted, *shadows, axes=op.axes, shape=op.result.shape)
     if isinstance(op, ReductionOp):
         return builder.call(_reduced, *shadows, axes=tuple(op.axes))
     if isinstance(op, ScanOp):
-        return builder.call(
-            lax.cummax, *shadows, axis=op.params["axis"], reverse=op.params["reverse"]
-        )
+        return builder.call(lax.cummax, *shadows, axis=op.axis, reverse=op.reverse)
     if not op.has(Trait.REORDERS) and len({x.shape for x in (*operands, *op.results)}) == 1:
         return builder.call(_greatest, *shadows) * len(op.results)
     return [builder.apply(_if_wholly_undefined, *shadows, shape=x.shape) for x in op.results]

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, UninitializedReadError
+from ...core.language.specs import Element
 from ...core.location import Location
 from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.integers import bounds_of
@@ -59,7 +60,7 @@ def _read_code(step: Any, site: Any, *operands: Any, index: Index, shape: tuple[
 
 
 def _in_padding(*operands: Any, index: Index, sizes: tuple[int, ...]) -> Any:
-    """The first operands are the block's start in the array, for each dimension of the ref."""
+    """Which elements are padding. The operands are the block's starts, and then the index's."""
     where = positions(index.fill(iter(operands[len(sizes) :])))
     outside = jnp.full(index.shape, False)
     for start, position, size in zip(operands, where, sizes):
@@ -78,13 +79,15 @@ def _stored(shadow: Any) -> Any:
 def _may_overhang(buffer: Buffer) -> bool:
     for dim, index, size in zip(buffer.block, buffer.index_map.results, buffer.array.shape):
         low, high = (block_start(dim, end) for end in bounds_of(index))
-        tiles_evenly = not hasattr(dim, "padding") and size % max(dim.block_size, 1) == 0
+        tiles_evenly = not isinstance(dim, Element) and size % max(dim.block_size, 1) == 0
         if not tiles_evenly and (low < 0 or high + dim.block_size > size):
             return True
     return False
 
 
 class TaintChecks(Instrumenter):
+    """Reports an undefined value that reaches an output, a branch or a loop bound."""
+
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
         self._shadows: dict[Value, Value] = {}  # By new value. One that is absent is defined.
@@ -135,8 +138,8 @@ class TaintChecks(Instrumenter):
 
     def _mark_repacked(self, ref: Value) -> None:
         """A write through a repacking view counts for all that the view covers."""
-        while (twin := self.twin("shadow", Access.whole(ref), INT64)) is None and ref.producer:
-            ref = ref.producer.operands[0]
+        while (twin := self.twin("shadow", Access.whole(ref), INT64)) is None and ref.views:
+            ref = ref.views[0].parent
         if twin is not None:
             self.store(twin, self.constant(-1, INT64))
 

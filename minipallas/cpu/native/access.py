@@ -21,7 +21,7 @@ NOWHERE_DEFINITION = f'@nowhere = internal constant [{SPARE_BYTES} x i8] c"' + (
 
 @dataclasses.dataclass(frozen=True)
 class _Place:
-    """`pointer` is to one element, or to a row of `width`; or it is a vector of pointers."""
+    """Where to load or store: at one element, at a row of `width`, or at a vector of pointers."""
 
     pointer: Reg
     width: int
@@ -30,7 +30,7 @@ class _Place:
 
 @dataclasses.dataclass(frozen=True)
 class Accessor:
-    """`bin` points to `SPARE_BYTES` that nothing reads."""
+    """Emits loads and stores. `bin` points to `SPARE_BYTES` that nothing reads."""
 
     positions: Positions
     bin: Reg
@@ -40,7 +40,7 @@ class Accessor:
         return self.positions.code
 
     def read(self, window: Window, position: Position, lanes: Lanes) -> Reg:
-        """A scalar if all lanes read the same element. One that does not exist has all bits set."""
+        """Loads a vector, or a scalar if all lanes agree. A missing element has all bits set."""
         code, element = self.code, window.view(self.positions, (), position)
         if element.is_outside:
             ones = code.cast("bitcast", integer(-1, _bits(window)), memory_kind(window.dtype))

@@ -34,7 +34,8 @@ class Point:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
-    """
+    """An array whose elements are computed where a loop asks for them.
+
     Attributes:
         recipe: emits its elements at a point. It gives a scalar if they are the same in all lanes.
         cost: about how many instructions that takes, other than plain loads.
@@ -62,7 +63,7 @@ class Array:
 
     @property
     def windows(self) -> list[Window]:
-        """The windows that it reads element by element."""
+        """The windows that the array reads element by element."""
         return [window for _, window in self.reads if window]
 
     def at(self, point: Point) -> Reg:

@@ -1,4 +1,4 @@
-"""Writes LLVM IR as text. It shares equal instructions, and equal loop nests."""
+"""Writes LLVM IR as text. Equal instructions are shared, and so are equal loop nests."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ def type_text(kind: str, width: int) -> str:
 
 
 def integer(number: int, kind: str = "i64") -> Reg:
+    """A literal. `number` is wrapped around to the signed range of `kind`."""
     bits = int(kind[1:])
     return Reg(str((number + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)), kind)
 
@@ -101,19 +102,20 @@ class Code:
         self._scopes[-1].lines.append(f"  {text}")
 
     def impure(self, text: str, kind: str, width: int = 1) -> Reg:
-        """An instruction that stays where it is, such as a load."""
+        """Adds an instruction that stays where it is, such as a load."""
         result = self._register(kind, width, self.depth)
         self.line(f"{result.text} = {text}")
         return result
 
     def pure(self, text: str, kind: str, width: int, *operands: Reg) -> Reg:
-        """An instruction that cannot trap. In a nest it goes as far out as its operands allow."""
+        """Adds an instruction that cannot trap, as far out in a nest as its operands allow."""
         floor, depth = 0, self.depth
         if self._nest_depth is not None:
             # A scalar may even leave the nest, whose text is then free of particular offsets.
             is_scalar = width == 1 and all(x.width == 1 for x in operands)
             floor = 0 if is_scalar else self._nest_depth
-            depth = max(self._nest_depth - is_scalar, *(x.depth for x in operands))
+            outermost = self._nest_depth - 1 if is_scalar else self._nest_depth
+            depth = max(outermost, *(x.depth for x in operands))
         for scope in self._scopes[floor:]:
             if text in scope.known:
                 return scope.known[text]

@@ -56,15 +56,16 @@ def launch(
 
 
 def _costly_zero() -> Any:
-    """XLA counts no work for a custom call, and runs a program of little work on Python's thread.
+    """A zero that XLA takes for real work, since it counts none for a custom call.
 
-    That would block the caller, and the system then tends to wake our other threads on its core.
+    XLA runs a program of little work on Python's thread. That would block the caller, and the
+    system then tends to wake our other threads on its core.
     """
     return lax.optimization_barrier(jnp.zeros(_WORK_OF_A_REAL_PROGRAM, np.int32)).max()
 
 
 def _as_given(buffer: Buffer, array: Any) -> Any:
-    """An output has no `array` yet."""
+    """The array that the call is given for a buffer. For an output, `array` is None."""
     filler = Options().filler(buffer.ref)
     if array is None:
         array = jnp.full(buffer.array.shape, filler)
@@ -81,7 +82,7 @@ def _as_returned(buffer: Buffer, array: Any) -> Any:
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:
-    """XLA packs 4-bit integers, and the code gives each a byte."""
+    """The dtype that crosses the call. XLA packs 4-bit integers, and the code gives each a byte."""
     return np.dtype(np.int8 if is_signed(dtype) else np.uint8) if is_nibble(dtype) else dtype
 
 

@@ -7,7 +7,7 @@ from .access import Accessor
 from .arrays import Array, Point
 from .assembly import Code, Reg
 from .elements import literal
-from .positions import Lanes, Position, lane_axis, replaced
+from .positions import Lanes, Position, lane_axis, powers_of_two_below, replaced
 from .windows import Window, edge
 
 # A chain of this cost is too long for the processor to overlap with the next, and short enough to
@@ -16,7 +16,7 @@ _INTERLEAVED = range(12, 64)
 
 
 def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None = None) -> None:
-    """`source` may read the target's memory only at the element that is being written."""
+    """Writes `source`, which may read the target's memory only at the element being written."""
     positions, shape = accessor.positions, target.shape
     with accessor.code.nest():
         if mask is None and _crosses_rows(source):
@@ -44,7 +44,7 @@ def _copy_in_squares(accessor: Accessor, target: Window, source: Array) -> None:
     down, across = source.fast_axis, lane_axis(shape)
     assert down is not None and across is not None
     width = positions.width_for([max(shape[down], shape[across])])
-    blank = literal(0, source.dtype)
+    zero = literal(0, source.dtype)
 
     def at(outer: Position, row: Linear, column: Linear) -> Position:
         return replaced(replaced(outer, down, row), across, column)
@@ -55,7 +55,7 @@ def _copy_in_squares(accessor: Accessor, target: Window, source: Array) -> None:
                 read, written = Lanes(width, rows), Lanes(width, columns)
                 starts = (left + positions.unrolled(n) for n in range(columns))
                 points = (Point(at(outer, top + Linear.of(read), x), read) for x in starts)
-                square = [*map(source.at, points), *[blank] * (width - columns)]
+                square = [*map(source.at, points), *[zero] * (width - columns)]
                 turned = _transposed(code, [code.splat(x, width) for x in square])
                 for number, row in enumerate(turned[:rows]):
                     start = top + positions.unrolled(number)
@@ -65,13 +65,16 @@ def _copy_in_squares(accessor: Accessor, target: Window, source: Array) -> None:
 
 
 def _transposed(code: Code, rows: list[Reg]) -> list[Reg]:
-    """Each round exchanges one bit of a row's number with the same bit of a lane's."""
+    """Transposes a square. Each stage exchanges one bit of a row's number with that of a lane's."""
     width = len(rows)
-    for bit in (1 << n for n in range(width.bit_length() - 1)):
-        low = [lane - bit + width if lane & bit else lane for lane in range(width)]
-        high = [lane + width if lane & bit else lane + bit for lane in range(width)]
+    for bit in powers_of_two_below(width):
+        # Rows that are `bit` apart form a pair. A shuffle numbers the second's lanes from `width`.
+        for_first = [lane - bit + width if lane & bit else lane for lane in range(width)]
+        for_second = [lane + width if lane & bit else lane + bit for lane in range(width)]
         rows = [
-            code.shuffle(rows[n & ~bit], rows[n | bit], high if n & bit else low)
+            code.shuffle(rows[n - bit], rows[n], for_second)
+            if n & bit
+            else code.shuffle(rows[n], rows[n + bit], for_first)
             for n in range(width)
         ]
     return rows

@@ -15,7 +15,7 @@ FLOAT_DTYPES = {kind: dtype for dtype, kind in _FLOATS.items()}
 
 
 def memory_kind(dtype: np.dtype) -> str:
-    """A bool and a 4-bit integer each take a byte."""
+    """LLVM's type for an element in memory. A bool and a 4-bit integer each take a byte."""
     return _FLOATS.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
@@ -52,7 +52,7 @@ def normalised(code: Code, x: Reg, dtype: np.dtype) -> Reg:
 
 
 def from_memory(code: Code, x: Reg, dtype: np.dtype) -> Reg:
-    """Unwritten memory may hold any bits, and still gives a value of `dtype`."""
+    """A valid element of `dtype` from any bits, such as those of unwritten memory."""
     return code.binary("icmp ne", x, 0) if dtype == np.bool_ else normalised(code, x, dtype)
 
 

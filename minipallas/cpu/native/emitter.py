@@ -11,16 +11,18 @@ import numpy as np
 from ...core.errors import MinipallasError
 from ...core.language.helpers import align_to
 from ...core.location import Location
+from ...lowering.analysis.forms import Forms
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Linear
 from ...lowering.emission import emit_op
-from ...lowering.ir import Bounds, DotOp, Op, Region, Value
+from ...lowering.ir import Bounds, DotOp, Kernel, Op, Region, Value
 from ..devices.mailbox import Link
 from ..instrument import INT32, place_text
 from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
 from .copies import copy
+from .elements import literal
 from .links import HOST_WORDS, Caller, Service, array_at
 from .positions import Positions
 from .prefetch import COSTLY, Upcoming, fetching
@@ -44,7 +46,7 @@ class Fault:
     location: Location | None
 
     def problem(self, record: np.ndarray, link: Link | None = None) -> MinipallasError:
-        """`record` has the fault's number, its details and the grid point."""
+        """The error for a `record`, which has the fault's number, details and grid point."""
         details, point = (x.tolist() for x in np.split(record[1:], [FAULT_DETAILS]))
         problem = self.error(place_text(point, link), *details)
         problem.location = self.location
@@ -63,10 +65,11 @@ class Emitter:
         peak: the bytes of workspace that each thread needs.
     """
 
-    def __init__(self, code: Code, usage: Usage, workspace: Reg, record: Reg) -> None:
+    def __init__(self, code: Code, kernel: Kernel, workspace: Reg, record: Reg) -> None:
         self.code, self.positions = code, Positions(code)
         self.accessor = Accessor(self.positions, workspace)
-        self.usage = usage
+        self.usage = Usage(*(buffer.index_map for buffer in kernel.buffers), kernel.body)
+        self.forms = Forms(kernel)
         self.values: dict[Value, Array | Window] = {}
         self.point: list[Reg] = []
         self.sizes: list[Reg] = []
@@ -84,7 +87,7 @@ class Emitter:
         self._lent: set[Memory] = set()
 
     def run(self, region: Region, args: Sequence[Array] = (), borrows: bool = False) -> list[Array]:
-        """The results stay valid only until memory is next written.
+        """Emits a region. Its results stay valid only until memory is next written.
 
         Unless it only `borrows` its arguments, the region may overwrite them.
         """
@@ -136,7 +139,7 @@ class Emitter:
     def _rescue_readers(self, op: Op) -> None:
         """Stores the arrays that are still needed, and that read memory which `op` writes.
 
-        Those of outer regions were stored before the op that holds this one.
+        The arrays of outer regions were stored before the op that holds this one.
         """
         roots = {view.root for view in op.writes}.union(*map(Region.refs_written, op.regions))
         windows = (self.values.get(root) for root in roots)
@@ -185,7 +188,7 @@ class Emitter:
         return self.load(window)
 
     def prefetching(self, array: Array) -> Array:
-        """For a loop over `array`. The first in a step to leave the memory idle fetches ahead."""
+        """`array`, which also prefetches if its loop is the step's first to leave memory idle."""
         if len(self._own) > 1 or not array.size or array.fast_axis is not None:
             return array
         is_cached, self._cached = self._cached >= array.memories, self._cached | array.memories
@@ -204,6 +207,9 @@ class Emitter:
             copy(
                 self.accessor, target, source, mask and self.apart_from(target.memory, mask, target)
             )
+
+    def clear(self, window: Window) -> None:
+        self.assign(window, filled(window.shape, window.dtype, literal(0, window.dtype)))
 
     def may_overwrite(self, value: Value, op: Op) -> bool:
         """Whether `value` lies in workspace that nothing needs after `op`."""

@@ -44,7 +44,7 @@ _Stage = ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))
 
 
 class _Handler:
-    """Owns all that XLA has been given the address of."""
+    """Owns every object whose address XLA has been given."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -14,7 +14,7 @@ _AVX512 = frozenset({"avx512f", "avx512bw", "avx512dq", "avx512vl"})
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """As LLVM names it. `features` has the form "+avx2,-avx512f"."""
+    """A processor, as LLVM names it. `features` has the form "+avx2,-avx512f"."""
 
     triple: str
     cpu: str
@@ -26,7 +26,7 @@ class Machine:
 
     @property
     def vectors(self) -> str | None:
-        """Its kind of vector instructions, or None if it has none that we use."""
+        """The kind of vector instructions, or None if the machine has none that we use."""
         if self.triple.startswith(("aarch64", "arm64")):
             return "NEON"
         if not self.triple.startswith("x86_64") or not self.extensions >= _AVX2:
@@ -43,7 +43,7 @@ class Machine:
         return 16 if self.vectors == "AVX2" else 32
 
     def masks(self, size: int) -> bool:
-        """Whether it has masked loads and stores for elements of `size` bytes."""
+        """Whether the machine has masked loads and stores for elements of `size` bytes."""
         return self.vectors == "AVX-512" or (self.vectors == "AVX2" and size >= 4)
 
     @property

@@ -11,15 +11,13 @@ from ...core.language.specs import Element
 from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
-from ...lowering.ir import Buffer, Kernel, Region, Value
+from ...lowering.ir import Buffer, Kernel, LoadOp, Region, Value, WhileOp
 from ..devices.remote import connected_devices
 from ..options import ZEROED
 from ..work import work_of
 from . import links
 from .access import NOWHERE_DEFINITION
-from .arrays import filled
 from .assembly import Code, Reg, integer
-from .elements import literal
 from .emitter import FAULT_DETAILS, Emitter, Fault
 from .machines import Machine
 from .positions import every_position
@@ -27,7 +25,6 @@ from .prefetch import fetch_now, following
 from .runtime import program_text
 from .schedule import Schedule
 from .signature import Signature
-from .usage import Usage
 from .windows import Memory, Window
 
 # Waking a thread takes about as long as this much work.
@@ -48,7 +45,6 @@ class Module:
 def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module:
     code, signature = Code(machine), Signature.of(kernel, schedule)
     is_connected = connected_devices(kernel) > 1
-    steps = (*(buffer.index_map for buffer in kernel.buffers), kernel.body)
     with code.function("internal i64 @count", "ptr") as (table,):
         count = _count(code, _sizes(code, kernel, table), schedule.shared)
         # Other devices must hear that this one has ended, even if its grid is empty.
@@ -57,7 +53,7 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
         table, workspace, first, end = parameters
         device, record = (_entry(code, table, kernel.num_dynamic_bounds + n) for n in range(2))
         bases = {buffer: _entry(code, table, place) for buffer, place in signature.places.items()}
-        emitter = Emitter(code, Usage(*steps), workspace, record)
+        emitter = Emitter(code, kernel, workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
         whole = _whole_arrays(emitter, kernel, bases)
@@ -69,7 +65,8 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
             emitter.host(links.Caller.enter, site, execution)
         zeroed = [x for x in kernel.with_role("scratch") if x.ref.space in ("semaphore", ZEROED)]
         with code.loop(first, end) as program:
-            _clear(emitter, [whole[buffer] for buffer in zeroed])
+            for buffer in zeroed:
+                emitter.clear(whole[buffer])
             with _steps(emitter, schedule.shared, program):
                 _run_step(emitter, kernel, whole)
         if is_connected:
@@ -97,7 +94,7 @@ def _sizes(code: Code, kernel: Kernel, table: Reg) -> list[Reg]:
 
 
 def _count(code: Code, sizes: Sequence[Reg], shared: Sequence[int]) -> Reg:
-    """How many programs there are. None, if any axis is empty."""
+    """How many programs there are, which is 0 if any axis is empty."""
     count = integer(1)
     for axis, size in enumerate(sizes):
         factor = code.cast("sext", size, "i64") if axis in shared else integer(1)
@@ -127,11 +124,6 @@ def _whole_arrays(
 
 def _bytes(buffer: Buffer) -> int:
     return math.prod(buffer.array.shape) * buffer.array.dtype.itemsize
-
-
-def _clear(emitter: Emitter, windows: Sequence[Window]) -> None:
-    for window in windows:
-        emitter.assign(window, filled(window.shape, window.dtype, literal(0, window.dtype)))
 
 
 @contextlib.contextmanager
@@ -170,9 +162,10 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
 
 
 def _can_look_ahead(index_map: Region) -> bool:
-    """Whether it reads a table, and can neither fail nor hang if it runs before its step."""
-    names = {op.name for op in index_map.walk()}
-    return "load" in names and names.isdisjoint(("while", "debug_check"))
+    """Whether an index map reads a table, and can neither fail nor hang if it runs early."""
+    ops = list(index_map.walk())
+    may_not_return = any(isinstance(op, WhileOp) or op.name == "debug_check" for op in ops)
+    return any(isinstance(op, LoadOp) for op in ops) and not may_not_return
 
 
 def _fetch_ahead(emitter: Emitter, axis: int, arrays: dict[Buffer, Window]) -> None:
@@ -202,7 +195,7 @@ def _block(emitter: Emitter, buffer: Buffer, array: Window) -> Window:
 
 
 def _define_note_fault(code: Code, rank: int) -> None:
-    """The first thread that meets a fault fills the record."""
+    """Defines the function by which the first thread that meets a fault fills the record."""
     kinds = ["i32"] * (1 + FAULT_DETAILS + rank)
     with code.function("internal void @note_fault", "ptr", *kinds) as (record, number, *words):
         swap = code.impure(f"cmpxchg {record}, i32 0, {number} seq_cst seq_cst", "{i32, i1}")

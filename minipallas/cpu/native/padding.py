@@ -13,13 +13,14 @@ from ...core.errors import UnsupportedOpError
 from ...core.language.helpers import align_to
 from ...core.language.specs import Element
 from ...lowering.ir import AddUpdateOp, ArrayType, Buffer, Kernel, LoadOp, Op, StoreOp, Trait
+from ...lowering.ir.indexing import Access
 from .emitter import LABEL
 from .usage import Usage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PaddedBuffer(Buffer):
-    """Its array has been padded to whole blocks, from the shape `unpadded`."""
+    """A buffer whose array has been padded to whole blocks, from the shape `unpadded`."""
 
     unpadded: tuple[int, ...] = ()
 
@@ -54,6 +55,10 @@ def _overhangs(buffer: Buffer) -> bool:
     )
 
 
+def _is_same_place(a: Access, b: Access) -> bool:
+    return a.ref is b.ref and a.index == b.index
+
+
 def _escapes(read: Op, usage: Usage) -> bool:
     """Whether an element that is read can affect anything but its own place in its ref."""
     if not isinstance(read, LoadOp):
@@ -66,9 +71,6 @@ def _escapes(read: Op, usage: Usage) -> bool:
             if user.has(Trait.ELEMENTWISE):
                 pending += [x for x in user.results if x not in seen]
                 seen.update(user.results)
-            elif not isinstance(user, StoreOp) or (user.access.ref, user.access.index) != (
-                place.ref,
-                place.index,
-            ):
+            elif not (isinstance(user, StoreOp) and _is_same_place(user.access, place)):
                 return True
     return False

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...core.language.helpers import align_to
+from ...core.language.helpers import align_to, next_power_of_2
 from ...lowering.analysis.algebra import Algebra
 from ...lowering.analysis.linear import Atom, Digit, Lane, Linear
 from ...lowering.ir import Bounds
@@ -43,13 +43,13 @@ class Lanes(Atom):
 
     @property
     def in_use(self) -> Reg | None:
-        """Their mask, unless it is all of them."""
+        """The mask of the lanes in use, or None if all are."""
         mask = [lane < self.count for lane in range(self.width)]
         return None if all(mask) else integers(mask, "i1")
 
 
 def every_position(shape: Sequence[int]) -> Position:
-    """Stands for any element of an array of `shape`."""
+    """The position that stands for any element of an array of `shape`."""
     return tuple(Linear.of(Lane(axis, (0, max(size - 1, 0)))) for axis, size in enumerate(shape))
 
 
@@ -57,8 +57,12 @@ def replaced(position: Sequence[Linear], axis: int, form: Linear) -> Position:
     return (*position[:axis], form, *position[axis + 1 :])
 
 
+def powers_of_two_below(limit: int) -> list[int]:
+    return [2**exponent for exponent in range((limit - 1).bit_length())]
+
+
 def lane_axis(shape: Sequence[int]) -> int | None:
-    """The axis along which an array's neighbours in memory lie, unless it has just one element."""
+    """The axis along which an array's neighbours in memory lie, or None for a single element."""
     return max((axis for axis, size in enumerate(shape) if size > 1), default=None)
 
 
@@ -194,7 +198,7 @@ class Positions(Algebra):
         """How many lanes the vectors of an array have, if each may take so many `registers`."""
         axis = lane_axis(shape)
         size = 1 if axis is None else shape[axis]
-        return min(self.code.machine.lanes * registers, 1 << (size - 1).bit_length())
+        return min(self.code.machine.lanes * registers, next_power_of_2(size))
 
 
 def rejoined(form: Linear) -> Linear:

@@ -47,13 +47,13 @@ def _own_bytes(accessor: Accessor, block: Window, is_written: bool) -> Upcoming 
 
 
 def following(accessor: Accessor, block: Window, is_written: bool) -> Upcoming | None:
-    """As many bytes again, just after `block`."""
+    """The bytes just after `block`, as many as it has."""
     own = _own_bytes(accessor, block, is_written)
     return own and own._replace(start=accessor.code.advance(own.start, integer(own.size)))
 
 
 def fetch_now(accessor: Accessor, block: Window) -> None:
-    """For a small block at a place that the processor cannot guess."""
+    """Prefetches a small block at once, for a place that the processor cannot guess."""
     if (own := _own_bytes(accessor, block, False)) and own.size <= _MOST_AT_ONCE:
         for line in range(0, own.size, _LINE):
             _prefetch(accessor, own, Linear(line))

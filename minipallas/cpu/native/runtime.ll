@@ -287,13 +287,13 @@ start:
   %working.at = getelementptr %Job, ptr %job, i32 0, i32 1
   br label %test
 test:
-  %round = phi i64 [0, %start], [%next, %yield], [%next, %sleep]
+  %attempt = phi i64 [0, %start], [%next, %yield], [%next, %sleep]
   %working = load atomic i64, ptr %working.at seq_cst, align 8
   %done = icmp eq i64 %working, 0
   br i1 %done, label %end, label %pause
 pause:
-  %next = add i64 %round, 1
-  %briefly = icmp ult i64 %round, 1024
+  %next = add i64 %attempt, 1
+  %briefly = icmp ult i64 %attempt, 1024
   br i1 %briefly, label %yield, label %sleep
 yield:
   call i32 @sched_yield()

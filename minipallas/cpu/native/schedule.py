@@ -13,12 +13,12 @@ from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints, Span
 from ...lowering.analysis.linear import Axis
 from ...lowering.ir import Buffer, HostOp, Kernel, Trait
-from ...lowering.passes.axis_splitting import axes_text
+from ..schedules import dependence_text, schedule_text
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A program is one point of the `shared` axes. It goes through the others in order.
+    """A program is one point of the `shared` axes, and goes through the other axes in order.
 
     Attributes:
         reasons: why each of the others stays in order.
@@ -32,22 +32,18 @@ class Schedule:
 
     @property
     def programs(self) -> float:
-        """Infinite if an axis is dynamic."""
+        """The number of programs, which is infinite if a shared axis is dynamic."""
         return math.prod(self.grid[axis].size or math.inf for axis in self.shared)
 
     def __str__(self) -> str:
-        parts = [f"threads share {axes_text(self.grid, self.shared)}"] if self.shared else []
-        for reason in dict.fromkeys(self.reasons.values()):
-            axes = [axis for axis, own in self.reasons.items() if own == reason]
-            parts.append(f"sequential over {axes_text(self.grid, axes)}: {reason}")
-        return "; ".join(parts) or "a single program"
+        return schedule_text(self.grid, "threads share", self.shared, self.reasons)
 
 
 _plans: weakref.WeakKeyDictionary[Kernel, Schedule] = weakref.WeakKeyDictionary()
 
 
 def plan(kernel: Kernel) -> Schedule:
-    """Made once for each kernel, which no later pass changes."""
+    """The schedule of a kernel. No pass changes a kernel, so each is planned only once."""
     if kernel not in _plans:
         _plans[kernel] = _plan(kernel)
     return _plans[kernel]
@@ -71,7 +67,7 @@ def _plan(kernel: Kernel) -> Schedule:
 
 
 def _reason_for_order(kernel: Kernel) -> str:
-    """The analysis lets updates run together, but this target's are not atomic."""
+    """Why every axis must be sequential, or "". Native code's updates are not atomic."""
     for op in kernel.body.walk():
         if op.has(Trait.UPDATE):
             return "it uses atomics"
@@ -85,9 +81,7 @@ def _reason_for_order(kernel: Kernel) -> str:
 def _dependence(dependences: Dependences, axis: int) -> str:
     for memory in dependences.memories:
         if dependences.through(memory, axis).verdict is not Verdict.INDEPENDENT:
-            if dependences.is_scratch(memory):
-                return f"the scratch {memory.name} carries values between steps"
-            return f"programs may write the same part of {memory.name}"
+            return dependence_text(memory.name, dependences.is_scratch(memory))
     return ""
 
 

@@ -1,8 +1,8 @@
 """Which arrays the custom call takes and gives, and where the code finds each.
 
-Its table has the operands and then the results. The operands start with the dynamic bounds, the
-device's number and the record of a fault, and the results start with that record. In a kernel that
-talks to other devices, the ticket of its `Caller` follows the number in the same array.
+The code's table has the operands and then the results. The operands start with the dynamic bounds,
+the device's number and the record of a fault, and the results start with that record. In a kernel
+that talks to other devices, the ticket of its `Caller` follows the number in the same array.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from .schedule import Schedule
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """An aliased output is known by its input.
+    """The arrays of one custom call. An aliased output is known by its input.
 
     Attributes:
         given: the inputs, and the outputs that must be filled first.

@@ -32,7 +32,7 @@ from .schedule import count_programs, plan
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NativeTarget(Target):
-    """`fallback` makes the target that takes over, from the reason why this one cannot serve."""
+    """Native code for `machine`. After a refusal, `fallback(reason)` makes the next target."""
 
     machine: Machine = AVX2
     fallback: Callable[[str], Target] | None = None

@@ -12,7 +12,8 @@ _REPEATING = ("tile", "gather", "take_along")
 
 
 class Usage:
-    """
+    """The uses of the values in some regions.
+
     Attributes:
         last: for each value, the last op of its own region that needs it, maybe in a region of its
             own. A result of the region has none, and a value that is never used has its producer.
@@ -33,7 +34,7 @@ class Usage:
         return bool(self._loops[value])
 
     def is_returned(self, value: Value) -> bool:
-        """Whether it is a result of some region."""
+        """Whether `value` is a result of some region."""
         return value in self._returned
 
     def is_shared(self, value: Value) -> bool:

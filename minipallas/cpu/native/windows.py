@@ -33,7 +33,9 @@ class Limit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """Its forms are written in `every_position(shape)`, and hold where all its `limits` do.
+    """A view of `memory`, whose elements exist where all its `limits` hold.
+
+    The forms of the offsets and limits are written in `every_position(shape)`.
 
     Attributes:
         offsets: in bytes from the memory's base. An element that packs several of the memory's
@@ -56,22 +58,22 @@ class Window:
 
     @functools.cached_property
     def strides(self) -> tuple[int, ...] | None:
-        """In bytes, if each axis has one. That of an axis of size 1 is 0."""
+        """The stride of each axis in bytes, or None if one varies. An axis of size 1 has 0."""
         return factors(self.offsets[0], len(self.shape)) if len(self.offsets) == 1 else None
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is read with no mask and no division."""
+        """Whether the window is read with no mask and no division."""
         return self.strides is not None and not self.limits
 
     @property
     def is_dense(self) -> bool:
-        """Whether its elements lie end to end, in row-major order."""
+        """Whether the elements lie end to end, in row-major order."""
         return self.strides == Window.whole(self.memory, self.shape, self.dtype).strides
 
     @property
     def is_outside(self) -> bool:
-        """Whether none of its elements exists."""
+        """Whether no element of the window exists."""
         return any(form.bounds[1] < 0 or form.bounds[0] >= size for form, size in self.limits)
 
     @property
@@ -100,7 +102,7 @@ class Window:
         return self.view(positions, shape, source)
 
     def repacked(self, positions: Positions, shape: Sequence[int], dtype: np.dtype) -> Window:
-        """As a TPU sees it in `dtype`: narrow elements of adjacent rows share a word."""
+        """The window in `dtype`, as on a TPU: narrow elements of adjacent rows share a word."""
         if dtype.itemsize == self.dtype.itemsize:
             return dataclasses.replace(self, dtype=dtype)
         position, row = every_position(shape), len(shape) - 2
@@ -130,7 +132,7 @@ def at_first(form: Linear) -> Linear:
 
 
 def edge(windows: Iterable[Window]) -> int | None:
-    """The least position along the lanes at which a row of these is known to leave its memory."""
+    """The least position along the lanes where a row of `windows` is known to leave memory."""
     ends = (
         size - form.constant
         for window in windows
@@ -147,7 +149,7 @@ def _unproved(limits: Iterable[Limit]) -> tuple[Limit, ...]:
 
 
 def _by_blocks(limit: Limit) -> Limit:
-    """A block of an array that blocks divide is wholly inside it or wholly outside."""
+    """The same limit in whole blocks, if each block lies wholly inside it or wholly outside."""
     for unit in sorted(set(limit.form.terms.values()), reverse=True):
         if unit > 1 and not limit.size % unit and (parts := in_units(limit.form, unit)):
             return Limit(parts[0], limit.size // unit)

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from ...core.language.helpers import cdiv
 from ...lowering.ir import (
     AllocOp,
     CondOp,
@@ -27,10 +28,8 @@ CHUNK_BYTES = 8 << 20
 
 
 def _reaches_memory(op: Op) -> bool:
-    """Whether its operands and results do. XLA fuses other ops into their users."""
-    is_along_axes = isinstance(op, ReductionOp | ScanOp)
-    is_control = isinstance(op, LoopOp | CondOp)
-    return is_along_axes or is_control or isinstance(op, DotOp | SortOp | AllocOp)
+    """Whether an op's operands and results lie in memory. XLA fuses other ops into their users."""
+    return isinstance(op, ReductionOp | ScanOp | LoopOp | CondOp | DotOp | SortOp | AllocOp)
 
 
 def _bytes(value: Value) -> int:
@@ -45,16 +44,16 @@ def _used_by(op: Op) -> list[Value]:
 def _working_bytes(region: Region) -> int:
     """Roughly the most memory that one program holds at a time."""
     stored: set[Value] = set()
-    born = dict.fromkeys(region.args, 0)
+    first = dict.fromkeys(region.args, 0)
     last: dict[Value, int] = {}
     for position, op in enumerate(region.ops):
         if _reaches_memory(op):
             stored.update([x for x in op.operands if not x.is_ref], op.results)
-        born.update(dict.fromkeys(op.results, position))
+        first.update(dict.fromkeys(op.results, position))
         last.update(dict.fromkeys([*_used_by(op), *op.results], position))
     changes: collections.Counter[int] = collections.Counter()
     for value in stored:
-        changes[born.get(value, 0)] += _bytes(value)
+        changes[first.get(value, 0)] += _bytes(value)
         changes[last[value] + 1] -= _bytes(value)
     held = itertools.accumulate(changes[position] for position in range(len(region.ops)))
     nested = (max(map(_working_bytes, op.regions), default=0) for op in region.ops)
@@ -73,7 +72,7 @@ def chunk_shape(kernel: Kernel, schedule: Schedule, sizes: Sequence[int]) -> lis
     programs = max(CHUNK_BYTES // each, 1)
     chunk = []
     for size in reversed(sizes):
-        count = -(-size // min(size, programs))
-        chunk.append(-(-size // count))
+        count = cdiv(size, min(size, programs))
+        chunk.append(cdiv(size, count))
         programs = max(programs // size, 1)
     return chunk[::-1]

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...lowering.analysis.integers import stays_inside
+from ...lowering.analysis.accesses import axes_that_may_leave
+from ...lowering.analysis.forms import Forms
 from ...lowering.emission import emit_op
 from ...lowering.ir import (
     AccessOp,
@@ -32,12 +33,7 @@ from ...lowering.ir import (
     Value,
     ViewOp,
 )
-from ...lowering.ir.indexing import (
-    Access,
-    Index,
-    Point,
-    Range,
-)
+from ...lowering.ir.indexing import Access, Dim, Index, Range
 from ..devices.mailbox import Mailbox
 from ..devices.remote import connected_devices
 from . import memory
@@ -78,7 +74,7 @@ class Evaluator:
         self.point: list[Any] = [np.int32(0)] * len(kernel.grid)
         self.clock: Any = lax.optimization_barrier(np.int32(0))
         self.mailbox = Mailbox(connected_devices(kernel))
-        self.large = large_refs(kernel)
+        self.forms, self.large = Forms(kernel), large_refs(kernel)
         self.used = {x for op in kernel.body.walk() for x in op.operands}
         self.used |= {x for op in kernel.body.walk() for r in op.regions for x in r.results}
         self._values: dict[Value, Any] = {}
@@ -166,7 +162,8 @@ class Evaluator:
     # Memory
 
     def selection(self, op: IndexedOp, access: Access) -> Selection:
-        inside = tuple(map(stays_inside, op.access.index.dims, access.ref.shape))
+        unproved = axes_that_may_leave(op.access)
+        inside = tuple(axis not in unproved for axis in range(access.ref.ndim))
         return Selection(access.index, inside, self.filler(access.ref))
 
     def load(self, ref: Value, selection: Selection) -> Any:
@@ -214,11 +211,12 @@ class Evaluator:
 
 
 def _delayed(index: Index, clock: Any) -> Index:
+    """The same index, which XLA cannot compute before it has the `clock`."""
     first = index.dims[0]
-    field = (
-        "start" if isinstance(first, Range) else "index" if isinstance(first, Point) else "indices"
-    )
-    moved = dataclasses.replace(first, **{field: getattr(first, field) + clock})
+    if isinstance(first, Range):
+        moved: Dim = Range(first.start + clock, first.size, first.stride)
+    else:
+        moved = type(first)(first.start + clock)
     return dataclasses.replace(index, dims=(moved, *index.dims[1:]))
 
 

@@ -25,7 +25,7 @@ _WIDEST_STRIDE = 8
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """`inside` says, for each dimension, whether the index is known to be in bounds."""
+    """An index of JAX arrays. `inside` says in which dimensions it is proved to be in bounds."""
 
     index: Index
     inside: tuple[bool, ...]

@@ -14,20 +14,27 @@ from jax import lax
 
 from ...core import compat
 from ...core.language.hostcall import host_call
+from ...lowering.analysis.accesses import may_repeat
 from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
+from ...lowering.expansions.numerics import when
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import (
     AccessOp,
     AtomicCasOp,
+    ConstantOp,
+    DotOp,
     ForOp,
+    GridOp,
     HostOp,
     LoopOp,
     Op,
+    PrintOp,
     Region,
     ScopeOp,
     SyncOp,
     ViewOp,
+    WhileOp,
     names_with,
 )
 from ...lowering.ir.indexing import Access, Index, Point
@@ -80,14 +87,8 @@ def xla_op(context: Evaluator, op: Op, *operands: Any) -> Any:
 # JAX's own lowering for the CPU is a loop, which is slower on arrays of random bits.
 # Keys stay in XLA's loop, as XLA can take minutes to compile a chain of unrolled derivations.
 _MOST_KEY_WORDS = 16
-TABLE.add(
-    expand(
-        "threefry2x32",
-        threefry2x32,
-        target="cpu",
-        guard=lambda op, target: None if op.result.size > _MOST_KEY_WORDS else "",
-    )
-)
+_is_large = when(lambda op: op.result.size > _MOST_KEY_WORDS)
+TABLE.add(expand("threefry2x32", threefry2x32, target="cpu", guard=_is_large))
 
 
 # JAX refuses the other algorithms of a dot on the CPU.
@@ -97,35 +98,26 @@ _XLA_ALGORITHMS = (
 )
 
 
-def _xla_lacks_its_algorithm(op: Op, target: Target) -> str | None:
-    precision = op.params["precision"]
-    is_algorithm = isinstance(precision, Preset | lax.DotAlgorithm)
-    return None if is_algorithm and precision not in _XLA_ALGORITHMS else ""
+def _xla_lacks_its_algorithm(op: DotOp) -> bool:
+    is_algorithm = isinstance(op.precision, Preset | lax.DotAlgorithm)
+    return is_algorithm and op.precision not in _XLA_ALGORITHMS
 
 
-TABLE.add(expand("dot_general", by_algorithm, target="cpu", guard=_xla_lacks_its_algorithm))
-
-
-def _has_sub_byte_integers(op: Op, target: Target) -> str | None:
-    """XLA's verifier rejects some dots of them."""
-    dtypes = [x.dtype for x in op.operands]
-    are_integers = all(jnp.issubdtype(x, np.integer) for x in dtypes)
-    return None if are_integers and max(jnp.iinfo(x).bits for x in dtypes) < 8 else ""
-
-
-TABLE.add(
-    expand(
-        "dot_general",
-        functools.partial(in_dtype, np.int8),
-        target="cpu",
-        guard=_has_sub_byte_integers,
+def _has_sub_byte_integers(op: Op) -> bool:
+    """Whether all operands are integers of under 8 bits. XLA's verifier rejects some such dots."""
+    return all(
+        jnp.issubdtype(x.dtype, np.integer) and jnp.iinfo(x.dtype).bits < 8 for x in op.operands
     )
-)
+
+
+_in_int8 = functools.partial(in_dtype, np.int8)
+TABLE.add(expand("dot_general", by_algorithm, target="cpu", guard=when(_xla_lacks_its_algorithm)))
+TABLE.add(expand("dot_general", _in_int8, target="cpu", guard=when(_has_sub_byte_integers)))
 
 
 @cpu("constant")
-def constant(context: Evaluator, op: Op) -> Any:
-    return jnp.asarray(op.params["value"])
+def constant(context: Evaluator, op: ConstantOp) -> Any:
+    return jnp.asarray(op.value)
 
 
 @cpu("dynamic_slice")
@@ -141,13 +133,13 @@ def dynamic_update_slice(context: Evaluator, op: Op, array: Any, update: Any, *s
 
 
 @cpu("program_id")
-def program_id(context: Evaluator, op: Op) -> Any:
-    return jnp.asarray(context.point[op.params["axis"]])
+def program_id(context: Evaluator, op: GridOp) -> Any:
+    return jnp.asarray(context.point[op.axis])
 
 
 @cpu("num_programs")
-def num_programs(context: Evaluator, op: Op) -> Any:
-    return jnp.asarray(context.sizes[op.params["axis"]], np.int32)
+def num_programs(context: Evaluator, op: GridOp) -> Any:
+    return jnp.asarray(context.sizes[op.axis], np.int32)
 
 
 @cpu("device_id")
@@ -168,8 +160,8 @@ def counted_loop(context: Evaluator, op: ForOp, lower: Any, upper: Any, *carry: 
 
 
 @cpu("while")
-def while_loop(context: Evaluator, op: Op, *carry: Any) -> Any:
-    test, body = op.regions
+def while_loop(context: Evaluator, op: WhileOp, *carry: Any) -> Any:
+    test, body = op.condition, op.body
     refs = context.changed_by(op.regions)
 
     # The test may write refs, which XLA's may not, so it runs at the end of the body.
@@ -197,7 +189,7 @@ def branch(context: Evaluator, op: Op, index: Any) -> Any:
         state, results = lax.switch(index, bodies, context.capture(refs))
         context.restore(refs, state)
         return results
-    # Each branch is a loop of one step or none, since XLA's loops work in place.
+    # Each branch is a loop of one iteration or none, since XLA's loops work in place.
     results = [jnp.zeros(result.shape, result.dtype) for result in op.results]
     for number, region in enumerate(op.regions):
         if region.ops or region.results:
@@ -264,7 +256,8 @@ def read_modify_write(context: Evaluator, op: AccessOp, *operands: Any) -> Any:
             return getattr(at, kind)(access.values[0], mode="drop")
 
         return context.update(access.ref, selection, combine)
-    return _modify_one_by_one(context, access, selection, kind)
+    modify = _modify_one_by_one if may_repeat(context.forms, op.access) else _modify
+    return modify(context, access, selection, kind)
 
 
 def _modify(context: Evaluator, access: Access, selection: Selection, kind: str) -> Any:
@@ -277,9 +270,9 @@ def _modify(context: Evaluator, access: Access, selection: Selection, kind: str)
 
 
 def _modify_one_by_one(context: Evaluator, access: Access, selection: Selection, kind: str) -> Any:
-    """An index array may repeat an element, and then each update sees the one before."""
+    """Updates the elements in turn, so that a repeated one sees the update before."""
     lanes = jax.tree.map(jnp.ravel, (positions(access.index), access.values, access.mask))
-    olds = jnp.zeros_like(lanes[1][0])
+    olds = jnp.zeros(access.values[0].size, access.values[0].dtype)
 
     def step(lane: Any, olds: Any) -> Any:
         where, values, mask = jax.tree.map(lambda x: x[lane], lanes)
@@ -317,8 +310,8 @@ def _in_order(context: Evaluator, fn: Any, operands: Sequence[Any], results: Seq
 
 
 @cpu("debug_print")
-def debug_print(context: Evaluator, op: Op, *operands: Any) -> Any:
-    fmt = op.params["fmt"]
+def debug_print(context: Evaluator, op: PrintOp, *operands: Any) -> Any:
+    fmt = op.template
 
     def show(*values: np.ndarray) -> None:
         has_fields = "{" in fmt.replace("{{", "")
@@ -328,10 +321,6 @@ def debug_print(context: Evaluator, op: Op, *operands: Any) -> Any:
     return _in_order(context, show, operands, ())
 
 
-def _other_core(op: SyncOp, target: Target) -> str | None:
-    return None if op.may_address_another_core else ""
-
-
 TABLE.add(
     *(
         reject(
@@ -339,7 +328,7 @@ TABLE.add(
             "it signals another core, but the call has no parallel first axis to number the cores",
             "Use pl.kernel with a pltpu.TensorCoreMesh.",
             target="cpu",
-            guard=_other_core,
+            guard=when(lambda op: op.may_address_another_core),
         )
         for op in ("semaphore_signal", "dma_start")
     )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.language.helpers import cdiv, strides_from_shape
 from ...lowering.ir import Kernel, Value
 from .chunks import chunk_shape
 from .evaluator import Evaluator
@@ -22,7 +23,7 @@ from .tiles import Tiling
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """`order(axis, step)` is the index that a sequential axis has at a step."""
+    """Runs `kernel` on its arrays. `order(axis, step)` is a sequential axis's index at a step."""
 
     kernel: Kernel
     schedule: Schedule
@@ -51,7 +52,7 @@ class Runner:
     def _in_chunks(self, tilings: list[Tiling], tiled: list[Any], sizes: list[Any]) -> list[Any]:
         axes = self.schedule.vectorised
         chunk = chunk_shape(self.kernel, self.schedule, [sizes[axis] for axis in axes])
-        counts = [-(-sizes[axis] // size) for axis, size in zip(axes, chunk)]
+        counts = [cdiv(sizes[axis], size) for axis, size in zip(axes, chunk)]
         outputs = [tiling for tiling in tilings if tiling.storage.result is not None]
         run = self._vectorised(tilings, sizes)
 
@@ -75,8 +76,8 @@ class Runner:
             at = dict(zip(axes, starts))
             return number + 1, [t.with_chunk(x, y, at) for t, x, y in zip(outputs, results, parts)]
 
-        blanks = [lax.empty(tiling.split_shape, tiling.storage.dtype) for tiling in outputs]
-        return lax.while_loop(lambda x: x[0] < math.prod(counts), step, (np.int32(0), blanks))[1]
+        undefined = [lax.empty(tiling.split_shape, tiling.storage.dtype) for tiling in outputs]
+        return lax.while_loop(lambda x: x[0] < math.prod(counts), step, (np.int32(0), undefined))[1]
 
     def _vectorised(self, tilings: list[Tiling], sizes: list[Any]) -> Callable[..., list[Any]]:
         axes = self.schedule.vectorised
@@ -118,5 +119,5 @@ class Runner:
 
 
 def _digits(number: Any, counts: Sequence[int]) -> list[Any]:
-    strides = [math.prod(counts[position + 1 :]) for position in range(len(counts))]
+    strides = strides_from_shape(counts)
     return [lax.rem(lax.div(number, np.int32(s)), np.int32(n)) for s, n in zip(strides, counts)]

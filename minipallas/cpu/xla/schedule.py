@@ -12,7 +12,7 @@ from ...lowering.analysis.forms import Forms
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Axis, Linear
 from ...lowering.ir import CondOp, ForOp, Kernel, Op, PrintOp, Region, Trait, WhileOp
-from ...lowering.passes.axis_splitting import axes_text
+from ..schedules import dependence_text, schedule_text
 from .storage import Storage, find_storage, padded_extent
 from .waste import wasteful_axes
 
@@ -41,7 +41,7 @@ class Layout:
     Attributes:
         cuts: the tiling along vectorised axes.
         origin: for each dimension, the position in the array of the tile's first element.
-        shape: that of a tile. A dimension that is not cut is padded to whole blocks.
+        shape: the shape of a tile. A dimension that is not cut is padded to whole blocks.
     """
 
     storage: Storage
@@ -52,26 +52,19 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """`reasons` says why each of the other axes stays sequential."""
+    """The axes that are `vectorised`, and the `reasons` for which the others are sequential."""
 
     vectorised: tuple[int, ...]
     reasons: dict[int, str]
     layouts: list[Layout]
     grid: tuple[GridAxis, ...]
 
-    def _axes(self, axes: Sequence[int]) -> str:
-        return axes_text(self.grid, axes)
-
     def __str__(self) -> str:
-        parts = [f"vectorised over {self._axes(self.vectorised)}"] if self.vectorised else []
-        for reason in dict.fromkeys(self.reasons.values()):
-            axes = [axis for axis in sorted(self.reasons) if self.reasons[axis] == reason]
-            parts.append(f"sequential over {self._axes(axes)}: {reason}")
-        return "; ".join(parts) or "a single program"
+        return schedule_text(self.grid, "vectorised over", self.vectorised, self.reasons)
 
 
 def plan(kernel: Kernel, ordered: str = "") -> Schedule:
-    """`ordered`, if given, is a reason to keep every axis sequential."""
+    """Schedules a kernel. `ordered`, if given, is a reason to keep every axis sequential."""
     sizes, dependences = kernel.sizes, Dependences(kernel)
     storages = find_storage(dependences.footprints)
     ordered = ordered or _reason_for_order(kernel.body, guarded=False)
@@ -180,6 +173,4 @@ def _conflict(dependences: Dependences, layouts: list[Layout], free: list[int]) 
 
 
 def _why(dependences: Dependences, storage: Storage) -> str:
-    if dependences.is_scratch(storage.memory):
-        return f"the scratch {storage.name} carries values between steps"
-    return f"programs may write the same part of {storage.name}"
+    return dependence_text(storage.name, dependences.is_scratch(storage.memory))

@@ -13,12 +13,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ...core.language.helpers import cdiv
 from ...core.language.specs import Blocked
 from ...lowering.analysis.index_maps import axes_used
 from ...lowering.ir import (
     Buffer,
     ChoiceOp,
     ForOp,
+    IndexedOp,
     Kernel,
     LoadOp,
     Op,
@@ -30,8 +32,6 @@ from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.rewriter import Rewriter
 
 Dimension = tuple[Value, int]
-
-_SHAPE_PARAMS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
 class _Links:
@@ -106,7 +106,7 @@ class _Links:
 
 
 def _cut_dimension(buffer: Buffer, axis: int) -> int | None:
-    """The dimension whose block index is the axis's own, if the index map uses that only so."""
+    """The dimension whose block index is the index of `axis`, if nothing else uses that index."""
     ops = list(buffer.index_map.walk())
     own = {op.result for op in ops if isinstance(op, ProgramIdOp) and op.axis == axis}
     found = [i for i, index in enumerate(buffer.index_map.results) if index in own]
@@ -125,7 +125,7 @@ def without_overhang(kernel: Kernel, independent: Sequence[int]) -> Kernel:
         if len(cuts) < len(moving) or len(sizes) != 1:
             continue
         ((length, block),) = sizes
-        if not length % block or kernel.grid[axis].size != -(-length // block):
+        if not length % block or kernel.grid[axis].size != cdiv(length, block):
             continue
         starts = {(b.ref, b.visible_dims.index(dim)) for b, dim in cuts.items()}
         links = _Links(kernel)
@@ -167,14 +167,12 @@ class _Resizer(Rewriter):
         return dataclasses.replace(buffer, ref=ref, block=block, array=array)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        params = dict(op.params)
         if isinstance(op, ProgramIdOp):
-            return [self.grid_query(op.name, params["axis"])]
-        if op.name in _SHAPE_PARAMS:
-            params[_SHAPE_PARAMS[op.name]] = self.like(op.result).shape
-        elif "index" in params and op.operands[0] in self._rows:
-            dims = _with_size(
-                params["index"].dims, self._rows[op.operands[0]], Range(0, self._size)
-            )
+            return [self.grid_query(op.name, op.axis)]
+        params = dict(op.params)
+        if shape_param := op.definition.shape_param:
+            params[shape_param] = self.like(op.result).shape
+        elif isinstance(op, IndexedOp) and op.ref in self._rows:
+            dims = _with_size(op.static_index.dims, self._rows[op.ref], Range(0, self._size))
             params["index"] = Index(dims)
         return self.copy(op, operands, params=params)

@@ -6,6 +6,7 @@ import dataclasses
 
 import numpy as np
 
+from ...core.language.helpers import cdiv
 from ...core.language.specs import Element
 from ...lowering.analysis.footprints import Footprint, Footprints, Span
 from ...lowering.ir import Buffer, Value
@@ -45,7 +46,7 @@ class Storage:
 
 
 def _spans(use: Footprint) -> list[Span]:
-    """Whatever an index says, nothing outside the block is touched."""
+    """What an access may touch. Whatever its index says, that is nothing outside its block."""
     return [
         span
         if not block.start.terms or 0 <= own.bounds[0] <= own.bounds[1] < block.count
@@ -78,6 +79,6 @@ def padded_extent(storage: Storage, dimension: int) -> tuple[int, int]:
     for buffer in storage.buffers:
         dim = buffer.block[dimension]
         before, after = dim.padding if isinstance(dim, Element) else (0, 0)
-        blocks = -(-(before + size + after) // max(dim.block_size, 1))
+        blocks = cdiv(before + size + after, max(dim.block_size, 1))
         low, high = min(low, -before), max(high, max(blocks, 1) * dim.block_size - before)
     return low, high

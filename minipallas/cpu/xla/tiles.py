@@ -41,7 +41,7 @@ class Tiling:
 
     @property
     def tile_shape(self) -> list[Any]:
-        """The layout's, but as many whole blocks as a symbolic size needs."""
+        """The layout's shape, but with as many whole blocks as a symbolic size needs."""
         blocks = zip(*(buffer.block_shape for buffer in self.storage.buffers))
         return [
             _whole_blocks(length, sizes) if jax.export.is_symbolic_dim(length) else own
@@ -107,7 +107,7 @@ class Tiling:
         return array
 
     def join(self, tiles: Any, initial: Any) -> Any:
-        """What no tile covers keeps its value in `initial`, or is the filler if that is None."""
+        """The whole array. What no tile covers comes from `initial`, or else is the filler."""
         joined = self._unsplit(tiles, self.filler)
         if initial is None or self._covers_everything():
             return joined

@@ -10,16 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...lowering.analysis.accesses import axes_that_may_leave
 from ...lowering.analysis.footprints import block_spans
 from ...lowering.analysis.forms import Forms
-from ...lowering.analysis.integers import stays_inside
 from ...lowering.analysis.linear import Linear
 from ...lowering.importer.indexers import as_ref, positions
 from ...lowering.importer.kernel import whole_buffer
 from ...lowering.ir import (
     AccessOp,
     Buffer,
-    IndexedOp,
     Kernel,
     LoadOp,
     Op,
@@ -40,7 +39,7 @@ from ...lowering.rewriter import Rewriter
 from .schedule import Layout
 
 
-def within(*operands: Any, index: Index, limits: tuple[int | None, ...]) -> Any:
+def _within(*operands: Any, index: Index, limits: tuple[int | None, ...]) -> Any:
     """Which elements of `index` are inside the limits that are given."""
     index = index.fill(iter(operands))
     valid = jnp.full(index.shape, True)
@@ -50,22 +49,20 @@ def within(*operands: Any, index: Index, limits: tuple[int | None, ...]) -> Any:
     return valid
 
 
-def validity(rewriter: Rewriter, index: Index, shape: Sequence[int]) -> Value | None:
-    """Which elements of `index` are inside `shape`; None if all are known to be."""
-    limits = tuple(None if stays_inside(dim, n) else n for dim, n in zip(index.dims, shape))
-    if all(limit is None for limit in limits):
+def inside_mask(rewriter: Rewriter, access: Access, shape: Sequence[int]) -> Value | None:
+    """Which elements of `access` are inside `shape`, which is its ref's or a larger one.
+
+    The result is None if all of them are proved to be inside the ref.
+    """
+    if not (axes := axes_that_may_leave(access)):
         return None
-    static, operands = index.flatten()
-    return rewriter.apply(within, *operands, index=static, limits=limits)
-
-
-def _index_of(op: Op) -> Index:
-    """What an access or a view selects from its ref."""
-    return op.access.index if isinstance(op, IndexedOp) else Index.whole(op.operands[0].shape)
+    limits = tuple(size if axis in axes else None for axis, size in enumerate(shape))
+    static, operands = access.index.flatten()
+    return rewriter.apply(_within, *operands, index=static, limits=limits)
 
 
 class Unblocker(Rewriter):
-    """The result has one whole buffer for each layout, in order."""
+    """Makes a kernel that has one whole buffer for each layout, in order."""
 
     def __init__(self, kernel: Kernel, layouts: Sequence[Layout], filler: Callable[..., Any]):
         super().__init__(kernel)
@@ -86,21 +83,21 @@ class Unblocker(Rewriter):
         return self.kernel.replace(buffers=tuple(self._tiles), body=body)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        is_access = isinstance(op, AccessOp)
-        if not (is_access or isinstance(op, ViewOp)) or op.operands[0] not in self._places:
-            return self.copy(op, operands)
-        buffer, layout, tile = self._places[op.operands[0]]
-        index = self._absolute(buffer, layout, _index_of(op))
-        if not is_access:
-            view = as_ref(self, Access(tile, index))
-            return [view] if isinstance(op, RefIndexOp) else self.copy(op, [view])
+        if isinstance(op, AccessOp) and op.ref in self._places:
+            return self._rewrite_access(op, operands)
+        if isinstance(op, RefIndexOp) and op.parent in self._places:
+            return [as_ref(self, self._in_tile(op.access))]
+        if isinstance(op, ViewOp) and op.parent in self._places:
+            return self.copy(op, [as_ref(self, self._in_tile(Access.whole(op.parent)))])
+        return self.copy(op, operands)
+
+    def _rewrite_access(self, op: AccessOp, operands: list[Value]) -> Sequence[Value]:
+        (buffer, layout, _), moved = self._places[op.ref], self._in_tile(op.access)
         access = Access.unpack(operands, op.params)
         # Where the tile is the block, the evaluator keeps accesses inside it.
-        same = buffer.is_whole and not layout.cuts
-        valid = None if same else validity(self, access.index, buffer.ref.shape)
-        return self._access(op, access.replace(ref=tile, index=index), valid)
-
-    def _access(self, op: Op, access: Access, valid: Value | None) -> Sequence[Value]:
+        tile_is_block = buffer.is_whole and not layout.cuts
+        valid = None if tile_is_block else inside_mask(self, access, buffer.ref.shape)
+        access = access.replace(ref=moved.ref, index=moved.index)
         if valid is not None and isinstance(op, LoadOp):
             value = self._emit(op, access.replace(mask=None, other=None))[0]
             outside = self.full(value.shape, self._filler(access.ref), value.dtype)
@@ -117,15 +114,16 @@ class Unblocker(Rewriter):
         operands, params = access.pack()
         return self.copy(op, operands, params={**op.params, **params})
 
-    def _absolute(self, buffer: Buffer, layout: Layout, index: Index) -> Index:
-        """`index`, of the old kernel, as an index of the tile."""
+    def _in_tile(self, access: Access) -> Access:
+        """The ref and the index of an access of the old kernel, as those of its tile."""
+        (buffer, layout, tile), index = self._places[access.ref], access.index
         own = dict(zip(buffer.visible_dims, index.dims))
         dims: list[Dim] = []
         for position, span in enumerate(block_spans(self._forms, buffer)):
             offset = span.start - layout.origin[position]
             dtype = np.int64 if layout.shape[position] >= 2**31 else np.int32
             dims.append(self._moved(own.get(position, Point(0)), offset, dtype))
-        return dataclasses.replace(index, dims=tuple(dims))
+        return Access(tile, dataclasses.replace(index, dims=tuple(dims)))
 
     def _moved(self, dim: Dim, offset: Linear, dtype: Any) -> Dim:
         if isinstance(dim, Gather):

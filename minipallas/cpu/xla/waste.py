@@ -13,7 +13,7 @@ from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.linear import Axis, evaluate
 from ...lowering.analysis.replay import is_known
 from ...lowering.analysis.variation import may_change_along
-from ...lowering.ir import AccessOp, CondOp, ForOp, LoopOp, Op
+from ...lowering.ir import AccessOp, CondOp, LoopOp, Op
 from ..work import XLA_STEP, region_work
 
 _RARE = 8
@@ -21,12 +21,11 @@ _SAMPLES = 1024
 
 
 def wasteful_axes(footprints: Footprints) -> dict[int, str]:
-    """Each with the reason."""
+    """The axes that are not worth vectorising, each with the reason."""
     found, sizes = dict[int, str](), footprints.kernel.sizes
     for op in footprints.kernel.body.walk():
         if isinstance(op, LoopOp) and _keeps_large_refs(op):
-            deciders = op.deciders if isinstance(op, ForOp) else op.regions[0].results
-            causes = footprints.variation.of(deciders)
+            causes = footprints.variation.of(op.deciders)
             axes = (axis for axis in range(len(sizes)) if may_change_along(causes, axis))
             found |= dict.fromkeys(
                 axes, "a loop that writes has a different length in each program"
@@ -37,7 +36,10 @@ def wasteful_axes(footprints: Footprints) -> dict[int, str]:
 
 
 def _keeps_large_refs(loop: Op) -> bool:
-    """Each iteration would choose between the old and the new contents of all that it writes to."""
+    """Whether a loop writes small parts of a large ref.
+
+    Vectorised, each iteration would choose between the old and the new contents of all the ref.
+    """
     writes = (op for region in loop.regions for op in region.walk() if isinstance(op, AccessOp))
     return any(
         view.root.size > max(XLA_STEP, _RARE * math.prod(op.access.index.shape))

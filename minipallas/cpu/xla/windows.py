@@ -14,7 +14,7 @@ from ...core import compat
 
 
 def _read(array: Any, *starts: Any, sizes: tuple[int, ...]) -> Any:
-    """XLA may merge a slice of a slice by adding their starts, and then not move each inside."""
+    """A dynamic slice with clamped starts. XLA may merge two slices, and then clamp only once."""
     inside = [
         lax.clamp(np.zeros((), start.dtype), start, jnp.asarray(length - size, start.dtype))
         for start, length, size in zip(starts, array.shape, sizes)
@@ -80,7 +80,7 @@ def _same_dtype(starts: Sequence[Any]) -> list[Any]:
 
 
 def read_window(array: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """A start is an int or a traced scalar. As in XLA, a window that overhangs is moved inside."""
+    """A slice from ints or traced scalars. As in XLA, a window that overhangs is moved inside."""
     if all(isinstance(start, int) for start in (*starts, *array.shape)):
         return lax.slice(array, starts, [start + size for start, size in zip(starts, sizes)])
     return _read_p.bind(array, *_same_dtype(starts), sizes=tuple(sizes))

@@ -1,4 +1,4 @@
-"""Arithmetic, with JAX's results where LLVM's instruction would trap or give poison.
+"""Arithmetic, with JAX's results where LLVM's instruction would trap or give an undefined value.
 
 A product is never fused with a sum. An array may be computed in several loops, and must be rounded
 alike in each, or `x * y - max(x * y)` would not be zero.
@@ -7,6 +7,7 @@ alike in each, or `x * y - max(x * y)` would not be zero.
 from __future__ import annotations
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -114,15 +115,15 @@ _KEY_PARITY = 0x1BD11BDA
 
 @emits("threefry2x32", cell=own_row)
 def threefry(context: Emitter, op: Op, *operands: Array) -> list[Array]:
-    """Each word's recipe makes both, and a loop that needs both shares the instructions."""
+    """Gives two words. A recipe computes both, and a loop that needs both shares the code."""
     code = context.code
     add = functools.partial(code.binary, "add")
 
     def word(number: int, key0: Reg, key1: Reg, x: Reg, y: Reg) -> Reg:
         keys = key0, key1, code.binary("xor", code.binary("xor", key0, key1), _KEY_PARITY)
         x, y = add(x, key0), add(y, key1)
-        for group in range(1, 6):
-            for distance in _ROTATIONS[1 - group % 2]:
+        for group, rotations in zip(range(1, 6), itertools.cycle(_ROTATIONS)):
+            for distance in rotations:
                 x = add(x, y)
                 y = code.binary("xor", x, code.intrinsic("fshl", y, y, integer(distance, "i32")))
             x, y = add(x, keys[group % 3]), add(add(y, keys[(group + 1) % 3]), group)

@@ -49,7 +49,7 @@ def integer_to_float(code: Code, op: Op, x: Reg) -> Reg:
 
 @_conversion(FLOATS, _WHOLE, cost=5)
 def float_to_integer(code: Code, op: Op, x: Reg) -> Reg:
-    """It saturates, and NaN becomes 0."""
+    """Converts with saturation. NaN becomes 0."""
     dtype = op.result.dtype
     kind, least, most = register_kind(dtype), int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
     result = code.cast("fptosi" if is_signed(dtype) else "fptoui", x, kind)
@@ -80,7 +80,8 @@ def float32_to_half(code: Code, op: Op, x: Reg) -> Reg:
     bits = code.cast("bitcast", x, "i32")
     is_odd = code.binary("and", code.binary("lshr", bits, 16), 1)
     rounded = code.binary("add", code.binary("add", bits, 0x7FFF), is_odd)
-    bits = code.select(code.binary("fcmp uno", x, x), code.binary("or", bits, 1 << 22), rounded)
+    quiet_nan = code.binary("or", bits, 1 << 22)  # Its high half is still a NaN.
+    bits = code.select(code.binary("fcmp uno", x, x), quiet_nan, rounded)
     return code.cast("trunc", code.binary("lshr", bits, 16), "i16")
 
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from ....core.errors import FailedCheckError
-from ....lowering.ir import ForOp, HintOp, Op, Region, ScopeOp, Value, names_with
+from ....lowering.expansions.numerics import when
+from ....lowering.ir import ForOp, GridOp, HintOp, Op, ScopeOp, Value, WhileOp, names_with
 from ....lowering.table import TABLE, defer
+from ...hints import failed_check
+from ...instrument import INT32
 from ..arrays import Array, filled
 from ..assembly import Variable
 from ..elements import register_kind
 from ..emitter import Emitter
 from ..windows import Window
 from .registry import BACKEND, emits
-
-_INT32 = np.dtype(np.int32)
 
 
 class _Slots:
@@ -40,7 +38,7 @@ class _Slots:
         ]
 
     def set(self, arrays: Sequence[Array]) -> None:
-        """All change at once, though one's new contents may read another's old ones."""
+        """Sets all slots as if at once, since one's new contents may read another's old ones."""
         context, pending = self._context, list(arrays)
         for number, place in enumerate(self._places):
             if isinstance(place, Variable):
@@ -53,18 +51,18 @@ class _Slots:
 
 
 @emits("program_id")
-def program_id(context: Emitter, op: Op) -> Array:
-    return filled((), _INT32, context.point[op.params["axis"]])
+def program_id(context: Emitter, op: GridOp) -> Array:
+    return filled((), INT32, context.point[op.axis])
 
 
 @emits("num_programs")
-def num_programs(context: Emitter, op: Op) -> Array:
-    return filled((), _INT32, context.sizes[op.params["axis"]])
+def num_programs(context: Emitter, op: GridOp) -> Array:
+    return filled((), INT32, context.sizes[op.axis])
 
 
 @emits("device_id")
 def device_id(context: Emitter, op: Op) -> Array:
-    return filled((), _INT32, context.device)
+    return filled((), INT32, context.device)
 
 
 @emits("for")
@@ -79,14 +77,14 @@ def counted_loop(
 
 
 @emits("while")
-def while_loop(context: Emitter, op: Op, *carry: Array) -> list[Array]:
-    code, (test, body), slots = context.code, op.regions, _Slots(context, op.results)
+def while_loop(context: Emitter, op: WhileOp, *carry: Array) -> list[Array]:
+    code, slots = context.code, _Slots(context, op.results)
     slots.set(carry)
     with code.forever() as exit_:
-        (goes_on,) = context.run(test, slots.get(), borrows=True)
+        (goes_on,) = context.run(op.condition, slots.get(), borrows=True)
         with code.when(code.binary("xor", context.scalar(goes_on), 1)):
             code.leave(exit_)
-        slots.set(context.run(body, slots.get()))
+        slots.set(context.run(op.body, slots.get()))
     return slots.get()
 
 
@@ -95,14 +93,10 @@ def branch(context: Emitter, op: Op, index: Array) -> list[Array]:
     code, slots = context.code, _Slots(context, op.results)
     chosen = code.cast("zext", context.scalar(index), "i32")
     for number, region in enumerate(op.regions):
-        if _does_anything(region):
+        if region.ops or region.results:
             with code.when(code.binary("icmp eq", chosen, number)):
                 slots.set(context.run(region))
     return slots.get()
-
-
-def _does_anything(region: Region) -> bool:
-    return bool(region.ops or region.results)
 
 
 @emits("scope")
@@ -120,17 +114,9 @@ def no_delay(context: Emitter, op: Op, nanoseconds: Array) -> None:
     pass
 
 
-@emits(
-    "debug_check",
-    guard=lambda op, target: None if op.params["enabled"] and op.operand.size == 1 else "",
-)
+@emits("debug_check", guard=when(lambda op: op.params["enabled"] and op.operand.size == 1))
 def debug_check(context: Emitter, op: Op, condition: Array) -> None:
-    message = op.params["message"]
-    context.fail(
-        op,
-        context.code.binary("xor", context.scalar(condition), 1),
-        lambda place, *_: FailedCheckError(check="a debug_check", detail=f"{message}, {place}"),
-    )
+    context.fail(op, context.code.binary("xor", context.scalar(condition), 1), failed_check(op))
 
 
 TABLE.add(*(defer(op, "hints", BACKEND) for op in ("prng_seed", "prng_random_bits")))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ....core.language.helpers import cdiv
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions import dots
 from ....lowering.expansions.numerics import when
@@ -38,7 +39,7 @@ _ZERO = Linear(0)
 def _multiplies_pairs(op: DotOp, machine: Machine) -> bool:
     """Whether the machine can add two products of such operands to each lane at once."""
     lhs, rhs = (x.dtype for x in op.operands)
-    if lhs != rhs or op.sizes[2] % 2:
+    if lhs != rhs or op.sizes.depth % 2:
         return False
     if lhs == jnp.bfloat16:
         has_it = machine.vectors == "AVX-512" and "avx512bf16" in machine.extensions
@@ -62,8 +63,8 @@ def _has_an_algorithm(op: DotOp) -> bool:
 
 
 def _is_thin(op: DotOp) -> bool:
-    """With one column there is nothing to fill the lanes with but the sum's own terms."""
-    return op.sizes[3] == 1 or not all(op.sizes)
+    """Whether a dot is empty, or has one column and so nothing to fill the lanes with."""
+    return op.sizes.columns == 1 or not all(op.sizes)
 
 
 TABLE.add(
@@ -92,7 +93,7 @@ def _as_matrices(context: Emitter, x: Array, order: Sequence[int], shape: Sequen
 
 
 def _in_pairs(context: Emitter, x: Array, axis: int) -> Array:
-    """As int32s that each hold two neighbours along `axis`, of 16 bits each."""
+    """`x` as int32s that each hold two neighbours along `axis`, of 16 bits each."""
     code, shape = context.code, (*x.shape[:axis], x.shape[axis] // 2, *x.shape[axis + 1 :])
     if x.dtype.itemsize == 1:
         widen = functools.partial(code.resize, kind="i16", signed=x.dtype == np.int8)
@@ -100,7 +101,7 @@ def _in_pairs(context: Emitter, x: Array, axis: int) -> Array:
     lies_along = x.fast_axis == axis or (x.fast_axis is None and axis == 2)
     strides = x.window.strides if x.window and x.window.is_plain else None
     if lies_along and not (strides and strides[axis] == 2):
-        order = [0, 3 - axis, axis]
+        order = [0, 1, 2] if axis == 2 else [0, 2, 1]  # Either order is its own inverse.
         x = context.store(transposed(context.accessor, x, order))
         x = transposed(context.accessor, x, order)
 
@@ -120,7 +121,7 @@ def _in_pairs(context: Emitter, x: Array, axis: int) -> Array:
 
 
 def _multiply_add(code: Code, dtype: np.dtype, x: Reg, y: Reg, total: Reg) -> Reg:
-    """`dtype` is that of the operands, before any were paired."""
+    """`total + x * y`. `dtype` is that of the operands, before any were paired."""
     if dtype in FLOATS:
         return code.intrinsic("fma", x, y, total)
     if dtype.itemsize >= 4:
@@ -139,7 +140,7 @@ def _multiply_add(code: Code, dtype: np.dtype, x: Reg, y: Reg, total: Reg) -> Re
 
 @dataclasses.dataclass
 class _Product:
-    """Of stacks of matrices. `lhs` lies plainly in memory, and `rhs` may be any recipe."""
+    """A product of stacks of matrices. `lhs` lies plainly in memory, and `rhs` is any recipe."""
 
     context: Emitter
     lhs: Array
@@ -150,11 +151,12 @@ class _Product:
     def __post_init__(self) -> None:
         machine, (_, m, n) = self.context.code.machine, self.result.shape
         self.width = machine.lanes * 4 // self.result.dtype.itemsize
-        vectors = min(-(-n // self.width), machine.registers // 8)
+        vectors = min(cdiv(n, self.width), machine.registers // 8)
         self.columns = vectors * self.width
         # One register is for the element of `lhs`, and one is spare.
         most = min((machine.registers - 2) // vectors - 1, 12)
-        self.rows = -(-m // -(-m // most))
+        tiles = cdiv(m, most)
+        self.rows = cdiv(m, tiles)  # The rows are spread evenly over the tiles.
 
     def emit(self) -> None:
         context, positions, (count, m, n) = self.context, self.context.positions, self.result.shape
@@ -163,8 +165,7 @@ class _Product:
         if self._needs_packing():
             panel = context.temporary((1, min(k, _DEPTH), self.columns), self.rhs.dtype)
         if k > _DEPTH:
-            zero = literal(0, self.result.dtype)
-            context.assign(self.result, Array(self.result.shape, self.result.dtype, lambda _: zero))
+            context.clear(self.result)
         with context.code.nest():
             for matrix in positions.steps(count):
                 for first, depth in positions.tiles(k, _DEPTH):
@@ -174,7 +175,7 @@ class _Product:
                             self._tile(part, (matrix, top, left), rows, first)
 
     def _needs_packing(self) -> bool:
-        """Rows that lie far apart crowd each other out of the cache, if they are read again."""
+        """Whether to copy each panel first. Rows far apart crowd each other out of the cache."""
         window, size = self.rhs.window, self.rhs.dtype.itemsize
         if window is None or window.strides is None or window.strides[2] != size:
             return True

@@ -1,4 +1,4 @@
-"""Functions of floats. Those of float32 are polynomials on vectors, and the rest call libm.
+"""Functions of floats. In float32 they are polynomials on vectors, and otherwise they call libm.
 
 As in XLA's own code, a subnormal number counts as zero.
 """
@@ -41,7 +41,7 @@ def _series(terms: Callable[[int], float], low: float, high: float, degree: int)
 
 @functools.cache
 def _coefficients() -> dict[str, list[float]]:
-    """Each is of what a function has left after its first terms, which are added exactly."""
+    """For each function, the polynomial of what is left after its first, exact, terms."""
     quarter = (math.pi / 4) ** 2
     return {
         "exp": _series(lambda n: 1 / math.factorial(n + 2), -_LN2 / 2, _LN2 / 2, 4),
@@ -68,7 +68,7 @@ def _horner(code: Code, x: Reg, coefficients: Sequence[float]) -> Reg:
 
 @per_element("exp", "exp2", dtypes="float32")
 def exponential(code: Code, op: Op, x: Reg) -> Reg:
-    """2**n * e**rest, for the nearest whole n."""
+    """Computes 2**n * e**rest, for the nearest whole n."""
     unit = _LN2 if op.name == "exp" else 1.0
     can_scale = code.machine.vectors == "AVX-512" and x.width >= code.machine.lanes
     x = _clamped(code, x, 150 * unit) if can_scale else x
@@ -100,14 +100,14 @@ def _scaled(code: Code, x: Reg, n: Reg) -> Reg:
 
 
 def _clamped(code: Code, x: Reg, limit: float) -> Reg:
-    """NaN stays."""
+    """`x`, moved to within `limit` of zero. NaN stays as it is."""
     x = code.select(_with(code, "fcmp olt", x, -limit), number(-limit, x), x)
     return code.select(_with(code, "fcmp ogt", x, limit), number(limit, x), x)
 
 
 @per_element("tanh")
 def hyperbolic_tangent(code: Code, op: Op, x: Reg) -> Reg:
-    """Past its range the ratio is over 1, so the result saturates exactly."""
+    """A ratio of polynomials. Past its range it is over 1, so the result saturates exactly."""
     x = _clamped(code, x, 10)
     square = code.binary("fmul", x, x)
     above = code.binary("fmul", x, _horner(code, square, _TANH_ABOVE))
@@ -116,7 +116,7 @@ def hyperbolic_tangent(code: Code, op: Op, x: Reg) -> Reg:
 
 @per_element("log", dtypes="float32")
 def logarithm(code: Code, op: Op, x: Reg) -> Reg:
-    """x is 2**n * (1 + f), with 1 + f between the square roots of a half and of 2."""
+    """Takes x as 2**n * (1 + f), with 1 + f between the square roots of a half and of 2."""
     bits, root = code.cast("bitcast", x, "i32"), int(np.float32(0.5**0.5).view(np.int32))
     exponent = code.binary("ashr", code.binary("sub", bits, root), _MANTISSA)
     scaled = code.binary("sub", bits, code.binary("shl", exponent, _MANTISSA))

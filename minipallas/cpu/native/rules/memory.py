@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ....lowering.analysis.accesses import may_repeat
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions.numerics import when
 from ....lowering.ir import (
@@ -16,6 +17,7 @@ from ....lowering.ir import (
     Op,
     RefBitcastOp,
     RefIndexOp,
+    RefTransposeOp,
     ViewOp,
 )
 from ....lowering.ir.indexing import Access, Gather, Range
@@ -64,7 +66,7 @@ class _Selection:
         return tuple(found)
 
     def window(self, shape: Sequence[int]) -> Window:
-        """For an index without arrays."""
+        """The selected part of the ref. The index must have no arrays."""
         source = self.in_ref(Point(every_position(shape)))
         return self._ref.view(self._context.positions, shape, source)
 
@@ -74,7 +76,7 @@ def allocate(context: Emitter, op: Op) -> Window:
     ref = op.result
     window = context.temporary(ref.shape, ref.dtype, is_ref=True)
     if ref.space == "semaphore":
-        context.assign(window, filled(ref.shape, ref.dtype, literal(0, ref.dtype)))
+        context.clear(window)
     return window
 
 
@@ -116,8 +118,8 @@ def padded_view(context: Emitter, op: Op, ref: Window) -> Window:
 
 
 @emits("ref_transpose", guard=_is_plain_view)
-def transposed_view(context: Emitter, op: Op, ref: Window) -> Window:
-    source = dict(zip(op.params["permutation"], every_position(op.result.shape)))
+def transposed_view(context: Emitter, op: RefTransposeOp, ref: Window) -> Window:
+    source = dict(zip(op.permutation, every_position(op.result.shape)))
     return ref.view(context.positions, op.result.shape, tuple(x for _, x in sorted(source.items())))
 
 
@@ -172,29 +174,21 @@ def _can_update(op: AccessOp, target: Target) -> str | None:
 
 @emits("addupdate", "atomic", "atomic_cas", guard=_can_update)
 def update(context: Emitter, op: AccessOp, *operands: Any) -> Array | None:
-    """The schedule gives such memory to one thread at a time, so nothing need be atomic.
-
-    An index array may repeat an element, and then the elements go one by one.
-    """
-    access, accessor, positions = (
-        Access.unpack(operands, op.params),
-        context.accessor,
-        context.positions,
-    )
+    """Updates memory that the schedule gives to one thread at a time, so nothing need be atomic."""
+    access = Access.unpack(operands, op.params)
+    accessor, positions = context.accessor, context.positions
     selection, ref = _Selection(context, op, access.ref, writes=True), access.ref
     shape = selection.index.shape
     *values, mask = (x and context.apart_from(ref.memory, x) for x in (*access.values, access.mask))
-    olds = (
-        context.temporary(shape, ref.dtype)
-        if op.results and context.usage.is_used(op.result)
-        else None
-    )
+    is_read = op.results and context.usage.is_used(op.result)
+    olds = context.temporary(shape, ref.dtype) if is_read else None
     first = selection.index.array_position
-    may_repeat = lane_axis(shape) in range(first, first + len(selection.index.array_shape))
+    has_gathered_lanes = lane_axis(shape) in range(first, first + len(selection.index.array_shape))
+    # The elements go one by one if two lanes of a vector may be the same element.
+    one_by_one = has_gathered_lanes and may_repeat(context.forms, op.access)
+    width = 1 if one_by_one else positions.width_for(shape)
     with context.code.nest():
-        for position, lanes in positions.vectors(
-            shape, 1 if may_repeat else positions.width_for(shape)
-        ):
+        for position, lanes in positions.vectors(shape, width):
             point = Point(position, lanes)
             place = selection.in_ref(point)
             old = accessor.read(ref, place, lanes)

@@ -9,7 +9,19 @@ import numpy as np
 from jax import lax
 
 from ....lowering.analysis.linear import Linear
-from ....lowering.ir import Op, TakeAlongOp, Value, WindowOp
+from ....lowering.expansions.numerics import when
+from ....lowering.ir import (
+    BroadcastOp,
+    ConcatenateOp,
+    ConstantOp,
+    IotaOp,
+    Op,
+    SliceOp,
+    TakeAlongOp,
+    TransposeOp,
+    Value,
+    WindowOp,
+)
 from ....lowering.table import TABLE, expand
 from ..arrays import Array, Point, derived, filled, moved, transposed
 from ..assembly import Reg
@@ -21,13 +33,13 @@ from .registry import BACKEND, emits
 
 
 @emits("constant")
-def constant(context: Emitter, op: Op) -> Array:
-    return filled((), op.result.dtype, literal(op.params["value"], op.result.dtype))
+def constant(context: Emitter, op: ConstantOp) -> Array:
+    return filled((), op.result.dtype, literal(op.value, op.result.dtype))
 
 
-@emits("iota", guard=lambda op, target: None if op.result.dtype in INTEGERS else "")
-def iota(context: Emitter, op: Op) -> Array:
-    kind, axis = register_kind(op.result.dtype), op.params["dimension"]
+@emits("iota", guard=when(lambda op: op.result.dtype in INTEGERS))
+def iota(context: Emitter, op: IotaOp) -> Array:
+    kind, axis = register_kind(op.result.dtype), op.axis
 
     def recipe(point: Point) -> Reg:
         return context.positions.compute(point.position[axis], kind)
@@ -43,9 +55,9 @@ TABLE.add(expand("iota", count_in_int32, BACKEND))
 
 
 @emits("broadcast_in_dim")
-def broadcast(context: Emitter, op: Op, x: Array) -> Array:
+def broadcast(context: Emitter, op: BroadcastOp, x: Array) -> Array:
     def source(position: Position) -> list[Linear]:
-        axes = zip(op.params["broadcast_dimensions"], x.shape)
+        axes = zip(op.axes, x.shape)
         return [Linear(0) if size == 1 else position[axis] for axis, size in axes]
 
     return moved(context.accessor, x, op.result.shape, source)
@@ -70,13 +82,13 @@ def reshape(context: Emitter, op: Op, x: Array) -> Array:
 
 
 @emits("transpose")
-def transpose(context: Emitter, op: Op, x: Array) -> Array:
-    return transposed(context.accessor, x, op.params["permutation"])
+def transpose(context: Emitter, op: TransposeOp, x: Array) -> Array:
+    return transposed(context.accessor, x, op.permutation)
 
 
 @emits("slice")
-def slice_(context: Emitter, op: Op, x: Array) -> Array:
-    steps = list(zip(op.params["start_indices"], op.params["strides"] or [1] * len(x.shape)))
+def slice_(context: Emitter, op: SliceOp, x: Array) -> Array:
+    steps = list(zip(op.starts, op.strides))
 
     def source(position: Position) -> list[Linear]:
         return [form * int(stride) + int(start) for form, (start, stride) in zip(position, steps)]
@@ -129,8 +141,8 @@ def dynamic_update_slice(
 
 
 @emits("concatenate")
-def concatenate(context: Emitter, op: Op, *parts: Array) -> Array:
-    window, axis = context.temporary(op.result.shape, op.result.dtype), op.params["dimension"]
+def concatenate(context: Emitter, op: ConcatenateOp, *parts: Array) -> Array:
+    window, axis = context.temporary(op.result.shape, op.result.dtype), op.axis
     starts: Position = (Linear(0),) * op.result.ndim
     for part in parts:
         context.assign(window.part(context.positions, starts, part.shape), part)
@@ -151,7 +163,7 @@ def pad(context: Emitter, op: Op, x: Array, fill: Array) -> Array:
 
 @emits("take_along")
 def take_along(context: Emitter, op: TakeAlongOp, x: Array, indices: Array) -> Array:
-    axis, x = op.params["axis"], x if x.window else context.store(x)
+    axis, x = op.axis, x if x.window else context.store(x)
 
     def recipe(point: Point) -> Reg:
         index = context.index(op.indices, indices, (0, x.shape[axis] - 1), point)

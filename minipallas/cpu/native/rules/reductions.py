@@ -12,14 +12,14 @@ import numpy as np
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions.numerics import signed_dtype
 from ....lowering.expansions.reductions import greatest, least, multiply_in_runs
-from ....lowering.ir import Op
+from ....lowering.ir import ReductionOp, ScanOp
 from ....lowering.table import TABLE, expand, own_row, widen
 from ..arrays import Array, Point, mapped
 from ..assembly import Code, Reg
 from ..capabilities import FLOAT8, FLOATS
 from ..elements import literal, register_kind
 from ..emitter import Emitter
-from ..positions import Lanes, lane_axis, replaced
+from ..positions import Lanes, lane_axis, powers_of_two_below, replaced
 from ..windows import Window, edge
 from .arithmetic import combine
 from .registry import BACKEND, emits
@@ -35,7 +35,7 @@ Combine = Callable[[Reg, Reg], Reg]
 
 
 def _combiner(code: Code, name: str, dtype: np.dtype) -> tuple[Combine, Reg]:
-    """With its identity."""
+    """The function that combines two registers as `name` says, and its identity."""
     if name in ("max", "min"):
         identity = least(dtype) if name == "max" else greatest(dtype)
     else:
@@ -48,8 +48,8 @@ def _only(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
 
 
 @emits(*_REDUCTIONS, cell=own_row)
-def reduce(context: Emitter, op: Op, x: Array) -> Array:
-    name, axes = _REDUCTIONS[op.name], op.params["axes"]
+def reduce(context: Emitter, op: ReductionOp, x: Array) -> Array:
+    name, axes = _REDUCTIONS[op.name], op.axes
     if name == "add" and _is_long(context, x, axes):
         return _in_float64(context, x, lambda wide: _reduced(context, name, wide, axes))
     if name not in ("max", "min") or x.dtype not in FLOATS or not x.size:
@@ -140,19 +140,25 @@ def _across(code: Code, step: Combine, x: Reg) -> Reg:
 
 
 @emits(*_SCANS, cell=own_row)
-def scan(context: Emitter, op: Op, x: Array) -> Array:
-    if op.name == "cumsum" and _is_long(context, x, [op.params["axis"]]):
+def scan(context: Emitter, op: ScanOp, x: Array) -> Array:
+    if op.name == "cumsum" and _is_long(context, x, [op.axis]):
         return _in_float64(context, x, functools.partial(scan, context, op))
-    result, axis = context.temporary(x.shape, x.dtype), op.params["axis"]
+    result, axis = context.temporary(x.shape, x.dtype), op.axis
     step, identity = _combiner(context.code, _SCANS[op.name], x.dtype)
     along = _scan_along_lanes if axis == lane_axis(x.shape) else _scan_across_lanes
     with context.code.nest():
-        along(context, x, result, axis, op.params["reverse"], step, identity)
+        along(context, x, result, axis, op.reverse, step, identity)
     return context.load(result)
 
 
 def _scan_across_lanes(
-    context: Emitter, x: Array, result: Window, axis: int, back: bool, step: Combine, identity: Reg
+    context: Emitter,
+    x: Array,
+    result: Window,
+    axis: int,
+    reverse: bool,
+    step: Combine,
+    identity: Reg,
 ) -> None:
     positions, size = context.positions, x.shape[axis]
     width = positions.width_for(x.shape, _CHAINS if x.cost <= _CHEAP else 1)
@@ -160,34 +166,40 @@ def _scan_across_lanes(
     for first, lanes in positions.vectors((*x.shape[:axis], 1, *x.shape[axis + 1 :]), width):
         total.set(identity)
         for number in positions.steps(size):
-            place = replaced(first, axis, -number + (size - 1) if back else number)
+            place = replaced(first, axis, -number + (size - 1) if reverse else number)
             total.set(value := step(total.get(), x.at(Point(place, lanes))))
             context.accessor.write(result, place, lanes, value)
 
 
 def _scan_along_lanes(
-    context: Emitter, x: Array, result: Window, axis: int, back: bool, step: Combine, identity: Reg
+    context: Emitter,
+    x: Array,
+    result: Window,
+    axis: int,
+    reverse: bool,
+    step: Combine,
+    identity: Reg,
 ) -> None:
-    """Each vector is scanned in its register, by doubling, and then joined to those before it."""
+    """Scans each vector in its register, by doubling, and then joins it to those before it."""
     code, positions, size = context.code, context.positions, x.shape[axis]
     width = positions.width_for(x.shape)
-    total, blank = code.variable(identity.kind), code.splat(identity, width)
+    total, identities = code.variable(identity.kind), code.splat(identity, width)
     for first in positions.points((*x.shape[:axis], 1, *x.shape[axis + 1 :])):
         total.set(identity)
         for done, count in positions.tiles(size, width):
             lanes = Lanes(width, count)
-            start = -done + (size - count) if back else done
+            start = -done + (size - count) if reverse else done
             place = replaced(first, axis, start + Linear.of(lanes))
             value = code.splat(x.at(Point(place, lanes)), width)
-            for distance in (1 << n for n in range((count - 1).bit_length())):
-                sources = [lane + (distance if back else -distance) for lane in range(width)]
+            for distance in powers_of_two_below(count):
+                sources = [lane + (distance if reverse else -distance) for lane in range(width)]
                 earlier = code.shuffle(
-                    value, blank, [n if 0 <= n < count else width for n in sources]
+                    value, identities, [n if 0 <= n < count else width for n in sources]
                 )
                 value = step(earlier, value)
             value = step(total.get(), value)
             context.accessor.write(result, place, lanes, value)
-            total.set(code.shuffle(value, value, [0 if back else count - 1]))
+            total.set(code.shuffle(value, value, [0 if reverse else count - 1]))
 
 
 TABLE.add(expand("reduce_prod", multiply_in_runs, BACKEND, FLOAT8))
