@@ -6,6 +6,7 @@ To write the present outcomes into the files, run `python -m tests.lowering.pass
 and then read the diff.
 """
 
+import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -15,18 +16,32 @@ from pathlib import Path
 import pytest
 
 import minipallas as pl
+from minipallas.cpu.options import Options
+from minipallas.cpu.target import cpu_target
 from minipallas.lowering import passes
 from minipallas.lowering.analysis import integers
 from minipallas.lowering.analysis.footprints import Footprints
-from minipallas.lowering.ir import ForOp, Kernel, NumProgramsOp, ProgramIdOp
+from minipallas.lowering.ir import (
+    ForOp,
+    HintOp,
+    Kernel,
+    NumProgramsOp,
+    ProgramIdOp,
+    SemaphoreWaitOp,
+    SyncOp,
+)
 from minipallas.lowering.ir.text import kernel_text, parse_kernel
 from minipallas.lowering.ir.verifier import verify
 from minipallas.lowering.rewriter import drop_dead_code
+from minipallas.lowering.stages import Pass
+from minipallas.lowering.table import defer
 
 pytestmark = pytest.mark.quick
 
 FILES = sorted(Path(__file__).parent.glob("*.ir"))
 CASE = re.compile(r"^=== (\w+): (.*)\n((?:.+\n)+?)---\n((?:.+\n)*)", re.MULTILINE)
+# A host call's function prints with its address, of which only the name is kept.
+FUNCTION = re.compile(r"<function \S*?(\w+) at \w+>")
 # How to call those that take more than a kernel.
 CALLS = {
     "blocks_outside": lambda fn, kernel: fn(kernel, kernel.buffers),
@@ -60,12 +75,47 @@ def modules_of(package):
     return [module.name for module in pkgutil.iter_modules(folder, f"{package}.")]
 
 
+def cpu_stage(name, target=None, devices=1, parallel=False, **options):
+    """A stage of the CPU, for which the ops that it is there to lower are marked as deferred."""
+
+    def run(kernel):
+        for op in kernel.walk():
+            if isinstance(op, SyncOp | HintOp) or op.name == "debug_check":
+                is_native = target == "native" and isinstance(op, SemaphoreWaitOp)
+                op.rule = None if is_native else defer(op.name, name, "cpu")
+        if parallel:
+            grid = (dataclasses.replace(axis, independent=True) for axis in kernel.grid)
+            kernel = kernel.replace(grid=tuple(grid))
+        xla = dataclasses.replace(cpu_target(), options=Options(**options))
+        stages = (pl.get_target(target) if target else xla).stages(kernel)
+        stage = next(x for x in stages if isinstance(x, Pass) and x.name == name)
+        return drop_dead_code(stage.rewrite(kernel.replace(mesh=(("x", devices),))))
+
+    return run
+
+
+CPU_STAGES = {
+    **{f"cpu_{name}": cpu_stage(name) for name in ("sync", "hints", "axes", "rows", "flatten")},
+    "native_sync": cpu_stage("sync", "native"),
+    "remote_sync": cpu_stage("sync", "native", devices=2),
+    "checked_hints": cpu_stage("hints", checked=True),
+    "checked_bounds": cpu_stage("bounds", checked=True, check_reads=True),
+    "checked_copies": cpu_stage("copies"),
+    "checked_races": cpu_stage("races", parallel=True, check_races=True),
+    "checked_taint": cpu_stage("taint", check_unwritten=True),
+    "checked_floats": cpu_stage("floats", skips_floats=True),
+    "checked_cores": cpu_stage("cores", cores=2),
+}
 SHARED = passes_in(*modules_of(passes.__name__))
-PASSES = SHARED | passes_in(
-    *modules_of("minipallas.mosaic.passes"),
-    *modules_of("minipallas.triton.passes"),
-    "minipallas.mosaic.passes.int64.splitting",
-    *(f"minipallas.cpu.{name}" for name in ("slices", "native.padding")),
+PASSES = (
+    SHARED
+    | CPU_STAGES
+    | passes_in(
+        *modules_of("minipallas.mosaic.passes"),
+        *modules_of("minipallas.triton.passes"),
+        "minipallas.mosaic.passes.int64.splitting",
+        *(f"minipallas.cpu.{name}" for name in ("slices", "native.padding")),
+    )
 )
 
 
@@ -94,7 +144,7 @@ def outcome_of(name, text):
     else:
         lines = [f"{type(error).__name__}: {error.summary}" for error in outcome if error]
     assert kernel_text(kernel) == given, "the pass changed its argument"
-    return "\n".join(lines or ["accepted"]) + "\n"
+    return FUNCTION.sub(r"\1", "\n".join(lines or ["accepted"])) + "\n"
 
 
 CASES = [case for file in FILES for case in CASE.findall(file.read_text("utf-8"))]
