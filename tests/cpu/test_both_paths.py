@@ -1,4 +1,4 @@
-"""Long sums, stray semaphores and ragged dots, on whichever path of the CPU takes them."""
+"""Long sums, missing semaphores, atomics and ragged dots, on both paths of the CPU."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import tpu as pltpu
+from minipallas import triton as plgpu
 from tests.helpers import elementwise, ramp
 
 
@@ -41,3 +42,23 @@ def test_a_ragged_dot_in_a_grid():
         x, np.int32(np.arange(16) % 8 >= 3)
     )
     np.testing.assert_allclose(call(x, w), expected)
+
+
+@pytest.mark.parametrize("path", ["native", "xla"])
+@pytest.mark.parametrize("period", [32, 5], ids=["distinct", "repeated"])
+def test_an_atomic_through_an_index_array_returns_what_came_before(path, period):
+    def kernel(_, total_ref, old_ref):
+        lanes = jnp.arange(20)
+        indices = 25 - 2 * lanes if period == 32 else lanes % period
+        old_ref[...] = plgpu.atomic_add(total_ref, (indices,), lanes + 1, mask=indices >= 0)
+
+    start = 100 * np.arange(32, dtype=np.int32)
+    call = pl.pallas_call(kernel, [start, start[:20]], input_output_aliases={0: 0})
+    with pl.force_cpu_path(path):
+        total, old = call(start)
+    expected = start.copy()
+    for lane in range(13 if period == 32 else 20):
+        index = 25 - 2 * lane if period == 32 else lane % period
+        assert old[lane] == expected[index]
+        expected[index] += lane + 1
+    np.testing.assert_array_equal(total, expected)

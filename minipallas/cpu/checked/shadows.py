@@ -65,7 +65,7 @@ def propagate(
         params = {**op.params, "fill_value": 0} if "fill_value" in op.params else op.params
         moved = [*shadows[: len(op.data)], *operands[len(op.data) :]]
         return builder.add(op.name, moved, types, params, primitive=op.primitive)
-    if op.name in _ABSORBING and not jnp.issubdtype(operands[0].dtype, jnp.inexact):
+    if op.name in _ABSORBING and not jnp.issubdtype(op.lhs.dtype, jnp.inexact):
         return builder.call(_absorbed, *operands, *shadows, decisive=_ABSORBING[op.name])
     if isinstance(op, DotOp):
         return builder.call(_contracted, *shadows, axes=op.axes, shape=op.result.shape)

@@ -206,19 +206,18 @@ class TaintChecks(Instrumenter):
     # Control flow carries a shadow beside each value
 
     def _control_flow(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        count = len(operands) - len(op.data)
-        for operand in operands[:count]:
+        for operand in op.definition.selectors(operands):
             self._require_decided(operand)
-        shadows = [self.shadow(operand) for operand in operands[count:]]
-        is_test = [isinstance(op, WhileOp) and region is op.condition for region in op.regions]
-        regions = [self._region(op, *pair) for pair in zip(op.regions, is_test)]
+        shadows = [self.shadow(operand) for operand in self.lookup(op.data)]
+        regions = [self._region(op, region) for region in op.regions]
         types = [result.type for result in op.results]
         types += [ArrayType(result.shape, INT64) for result in op.results]
         results = self.add(op.name, [*operands, *shadows], types, op.params, regions=regions)
         self._shadows.update(zip(results, results[len(op.results) :]))
         return results[: len(op.results)]
 
-    def _region(self, op: Op, old: Region, is_test: bool) -> Region:
+    def _region(self, op: Op, old: Region) -> Region:
+        is_test = isinstance(op, WhileOp) and old is op.condition
         args = [Value(arg.type, facts=arg.facts) for arg in old.args]
         carried = args[1:] if isinstance(op, ForOp) else args
         shadows = [Value(ArrayType(arg.shape, INT64)) for arg in carried]

@@ -183,6 +183,9 @@ class Code:
         )
         return self.shuffle(low, high, range(width))
 
+    def negated(self, condition: Reg) -> Reg:
+        return self.binary("xor", condition, 1)
+
     def every(self, conditions: Reg) -> Reg:
         """Whether a condition holds in all lanes."""
         if conditions.width == 1:

@@ -119,5 +119,6 @@ class Runner:
 
 
 def _digits(number: Any, counts: Sequence[int]) -> list[Any]:
+    """The index along each axis of the row-major position `number`."""
     strides = strides_from_shape(counts)
     return [lax.rem(lax.div(number, np.int32(s)), np.int32(n)) for s, n in zip(strides, counts)]

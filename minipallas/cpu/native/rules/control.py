@@ -82,7 +82,7 @@ def while_loop(context: Emitter, op: WhileOp, *carry: Array) -> list[Array]:
     slots.set(carry)
     with code.forever() as exit_:
         (goes_on,) = context.run(op.condition, slots.get(), borrows=True)
-        with code.when(code.binary("xor", context.scalar(goes_on), 1)):
+        with code.when(code.negated(context.scalar(goes_on))):
             code.leave(exit_)
         slots.set(context.run(op.body, slots.get()))
     return slots.get()
@@ -116,7 +116,7 @@ def no_delay(context: Emitter, op: Op, nanoseconds: Array) -> None:
 
 @emits("debug_check", guard=when(lambda op: op.params["enabled"] and op.operand.size == 1))
 def debug_check(context: Emitter, op: Op, condition: Array) -> None:
-    context.fail(op, context.code.binary("xor", context.scalar(condition), 1), failed_check(op))
+    context.fail(op, context.code.negated(context.scalar(condition)), failed_check(op))
 
 
 TABLE.add(*(defer(op, "hints", BACKEND) for op in ("prng_seed", "prng_random_bits")))

@@ -148,18 +148,19 @@ def sine(code: Code, op: Op, x: Reg) -> Reg:
     odd = code.select(_with(code, "fcmp oeq", x, 0), x, odd)
     even = _horner(code, square, [1, *_coefficients()["cos"]])
     quadrant = code.cast("trunc", code.cast("bitcast", rounded, "i64"), "i32")
-    quadrant = code.binary("add", quadrant, int(op.name == "cos"))
+    if op.name == "cos":  # A cosine is the sine of a quarter turn further on.
+        quadrant = code.binary("add", quadrant, 1)
     size = code.cast("bitcast", code.select(code.cast("trunc", quadrant, "i1"), even, odd), "i32")
     sign = code.binary("and", code.binary("shl", quadrant, 30), integer(2**31, "i32"))
     result = code.variable("float", x.width)
     result.set(code.cast("bitcast", code.binary("xor", size, sign), "float"))
     is_moderate = code.every(_with(code, "fcmp ule", code.intrinsic("fabs", x), _LARGEST_ANGLE))
-    with code.when(code.binary("xor", is_moderate, 1)):
+    with code.when(code.negated(is_moderate)):
         result.set(code.impure(f"call {x.type} @llvm.{op.name}({x})", "float", x.width))
     return result.get()
 
 
-@per_element("floor", "ceil", "fma")
+@per_element("floor", "ceil", "fma", "sqrt")
 def instruction(code: Code, op: Op, *operands: Reg) -> Reg:
     return code.intrinsic(op.name, *operands)
 
@@ -168,11 +169,6 @@ def instruction(code: Code, op: Op, *operands: Reg) -> Reg:
 def round_(code: Code, op: Op, x: Reg) -> Reg:
     is_to_even = op.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
     return code.intrinsic("roundeven" if is_to_even else "round", x)
-
-
-@per_element("sqrt")
-def square_root(code: Code, op: Op, x: Reg) -> Reg:
-    return code.intrinsic("sqrt", x)
 
 
 @per_element(

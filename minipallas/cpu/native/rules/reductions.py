@@ -143,63 +143,48 @@ def _across(code: Code, step: Combine, x: Reg) -> Reg:
 def scan(context: Emitter, op: ScanOp, x: Array) -> Array:
     if op.name == "cumsum" and _is_long(context, x, [op.axis]):
         return _in_float64(context, x, functools.partial(scan, context, op))
-    result, axis = context.temporary(x.shape, x.dtype), op.axis
-    step, identity = _combiner(context.code, _SCANS[op.name], x.dtype)
-    along = _scan_along_lanes if axis == lane_axis(x.shape) else _scan_across_lanes
+    result = context.temporary(x.shape, x.dtype)
+    along = _scan_along_lanes if op.axis == lane_axis(x.shape) else _scan_across_lanes
     with context.code.nest():
-        along(context, x, result, axis, op.reverse, step, identity)
+        along(context, op, x, result)
     return context.load(result)
 
 
-def _scan_across_lanes(
-    context: Emitter,
-    x: Array,
-    result: Window,
-    axis: int,
-    reverse: bool,
-    step: Combine,
-    identity: Reg,
-) -> None:
-    positions, size = context.positions, x.shape[axis]
+def _scan_across_lanes(context: Emitter, op: ScanOp, x: Array, result: Window) -> None:
+    positions, axis, size = context.positions, op.axis, x.shape[op.axis]
+    step, identity = _combiner(context.code, _SCANS[op.name], x.dtype)
     width = positions.width_for(x.shape, _CHAINS if x.cost <= _CHEAP else 1)
     total = context.code.variable(identity.kind, width)
     for first, lanes in positions.vectors((*x.shape[:axis], 1, *x.shape[axis + 1 :]), width):
         total.set(identity)
         for number in positions.steps(size):
-            place = replaced(first, axis, -number + (size - 1) if reverse else number)
+            place = replaced(first, axis, -number + (size - 1) if op.reverse else number)
             total.set(value := step(total.get(), x.at(Point(place, lanes))))
             context.accessor.write(result, place, lanes, value)
 
 
-def _scan_along_lanes(
-    context: Emitter,
-    x: Array,
-    result: Window,
-    axis: int,
-    reverse: bool,
-    step: Combine,
-    identity: Reg,
-) -> None:
+def _scan_along_lanes(context: Emitter, op: ScanOp, x: Array, result: Window) -> None:
     """Scans each vector in its register, by doubling, and then joins it to those before it."""
-    code, positions, size = context.code, context.positions, x.shape[axis]
+    code, positions, axis, size = context.code, context.positions, op.axis, x.shape[op.axis]
+    step, identity = _combiner(code, _SCANS[op.name], x.dtype)
     width = positions.width_for(x.shape)
     total, identities = code.variable(identity.kind), code.splat(identity, width)
     for first in positions.points((*x.shape[:axis], 1, *x.shape[axis + 1 :])):
         total.set(identity)
         for done, count in positions.tiles(size, width):
             lanes = Lanes(width, count)
-            start = -done + (size - count) if reverse else done
+            start = -done + (size - count) if op.reverse else done
             place = replaced(first, axis, start + Linear.of(lanes))
             value = code.splat(x.at(Point(place, lanes)), width)
             for distance in powers_of_two_below(count):
-                sources = [lane + (distance if reverse else -distance) for lane in range(width)]
+                sources = [lane + (distance if op.reverse else -distance) for lane in range(width)]
                 earlier = code.shuffle(
                     value, identities, [n if 0 <= n < count else width for n in sources]
                 )
                 value = step(earlier, value)
             value = step(total.get(), value)
             context.accessor.write(result, place, lanes, value)
-            total.set(code.shuffle(value, value, [0 if reverse else count - 1]))
+            total.set(code.shuffle(value, value, [0 if op.reverse else count - 1]))
 
 
 TABLE.add(expand("reduce_prod", multiply_in_runs, BACKEND, FLOAT8))
