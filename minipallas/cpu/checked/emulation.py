@@ -11,8 +11,9 @@ from jax import lax
 from ...core import errors
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.ir import AccessOp, AllocOp, Kernel, Op, Value
+from ...lowering.ir.indexing import Access
 from ...lowering.passes.block_checks import revisit_hazard
-from ..instrument import Instrumenter, whole
+from ..instrument import Instrumenter
 from ..options import FAR_SPACES, Options
 
 _LABEL = "TPU interpret mode"
@@ -50,7 +51,7 @@ def _out_of_reach(op: Op, ref: Value, remedy: str) -> errors.MinipallasError:
 
 
 class FloatSkipping(Instrumenter):
-    """Every float that the kernel loads or computes is infinity, and costs nothing."""
+    """Replaces every float that the kernel loads or computes by infinity, which costs nothing."""
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         is_float = all(not x.is_ref and jnp.issubdtype(x.dtype, jnp.floating) for x in op.results)
@@ -60,7 +61,7 @@ class FloatSkipping(Instrumenter):
 
 
 class CoreSwitching(Instrumenter):
-    """The cores take their turns one after another, and each starts with memory of its own."""
+    """Runs the cores one after another, and starts each with memory of its own."""
 
     def before_step(self) -> None:
         written = self.kernel.body.refs_written()
@@ -71,11 +72,11 @@ class CoreSwitching(Instrumenter):
             and buffer.ref in written
             and buffer.ref.space not in (*FAR_SPACES, "semaphore")
         ]
-        saved = [whole(self.state(b.ref.name, b.ref.shape, b.ref.dtype)) for b in private]
-        with self.when(self.is_step(last=False)):
+        saved = [Access.whole(self.state(b.ref.name, b.ref.shape, b.ref.dtype)) for b in private]
+        with self.when(self.apply(lax.eq, self.step_number(), 0)):
             for buffer, copy in zip(private, saved):
-                self.store(copy, self.load(whole(buffer.ref)))
+                self.store(copy, self.load(Access.whole(buffer.ref)))
         steps_on_core = self.apply(lax.rem, self.step_number(), self.steps_per_core())
         with self.when(self.apply(lax.eq, steps_on_core, 0)):
             for buffer, copy in zip(private, saved):
-                self.store(whole(buffer.ref), self.load(copy))
+                self.store(Access.whole(buffer.ref), self.load(copy))

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, UninitializedReadError
+from ...core.language.specs import Element
 from ...core.location import Location
 from ...lowering.analysis.footprints import block_start
 from ...lowering.analysis.integers import bounds_of
@@ -34,7 +35,7 @@ from ...lowering.ir import (
     WhileOp,
 )
 from ...lowering.ir.indexing import Access, Index
-from ..instrument import INT64, Instrumenter, index_text, whole
+from ..instrument import INT64, Instrumenter, index_text
 from ..options import ZEROED, Options
 from .shadows import propagate
 
@@ -59,7 +60,7 @@ def _read_code(step: Any, site: Any, *operands: Any, index: Index, shape: tuple[
 
 
 def _in_padding(*operands: Any, index: Index, sizes: tuple[int, ...]) -> Any:
-    """The first operands are the block's start in the array, for each dimension of the ref."""
+    """Which elements are padding. The operands are the block's starts, and then the index's."""
     where = positions(index.fill(iter(operands[len(sizes) :])))
     outside = jnp.full(index.shape, False)
     for start, position, size in zip(operands, where, sizes):
@@ -78,13 +79,15 @@ def _stored(shadow: Any) -> Any:
 def _may_overhang(buffer: Buffer) -> bool:
     for dim, index, size in zip(buffer.block, buffer.index_map.results, buffer.array.shape):
         low, high = (block_start(dim, end) for end in bounds_of(index))
-        tiles_evenly = not hasattr(dim, "padding") and size % max(dim.block_size, 1) == 0
+        tiles_evenly = not isinstance(dim, Element) and size % max(dim.block_size, 1) == 0
         if not tiles_evenly and (low < 0 or high + dim.block_size > size):
             return True
     return False
 
 
 class TaintChecks(Instrumenter):
+    """Reports an undefined value that reaches an output, a branch or a loop bound."""
+
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
         self._shadows: dict[Value, Value] = {}  # By new value. One that is absent is defined.
@@ -105,7 +108,9 @@ class TaintChecks(Instrumenter):
         results = self.copy(op, operands)
         if isinstance(op, AccessOp):
             self._access(op, Access.unpack(operands, op.params), results)
-        elif isinstance(op, AllocOp) and (twin := self.twin("shadow", whole(results[0]), INT64)):
+        elif isinstance(op, AllocOp) and (
+            twin := self.twin("shadow", Access.whole(results[0]), INT64)
+        ):
             self.store(twin, self.constant(0, INT64))
         elif op.primitive is not None and any(x in self._shadows for x in operands):
             self._shadows.update(zip(results, propagate(self, op, operands, self.shadow)))
@@ -133,8 +138,8 @@ class TaintChecks(Instrumenter):
 
     def _mark_repacked(self, ref: Value) -> None:
         """A write through a repacking view counts for all that the view covers."""
-        while (twin := self.twin("shadow", whole(ref), INT64)) is None and ref.producer:
-            ref = ref.producer.operands[0]
+        while (twin := self.twin("shadow", Access.whole(ref), INT64)) is None and ref.views:
+            ref = ref.views[0].parent
         if twin is not None:
             self.store(twin, self.constant(-1, INT64))
 
@@ -175,10 +180,10 @@ class TaintChecks(Instrumenter):
     def after_step(self) -> None:
         outputs = [buffer for buffer in self.kernel.outputs if not buffer.discarded]
         aliased = [self.kernel.operands[b.alias] for b in outputs if b.alias is not None]
-        with self.when(self.is_step(last=True)):
+        with self.when(self.is_last_step()):
             for buffer in (*outputs, *aliased):
                 if (twin := self.whole_twin("shadow", buffer)) is not None and twin.size:
-                    self._require_defined(self.load(whole(twin)), buffer.label)
+                    self._require_defined(self.load(Access.whole(twin)), buffer.label)
 
     def _require_defined(self, shadow: Value, output: str) -> None:
         sites = self._sites
@@ -201,19 +206,18 @@ class TaintChecks(Instrumenter):
     # Control flow carries a shadow beside each value
 
     def _control_flow(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        count = len(operands) - len(op.data)
-        for operand in operands[:count]:
+        for operand in op.definition.selectors(operands):
             self._require_decided(operand)
-        shadows = [self.shadow(operand) for operand in operands[count:]]
-        is_test = [isinstance(op, WhileOp) and region is op.condition for region in op.regions]
-        regions = [self._region(op, *pair) for pair in zip(op.regions, is_test)]
+        shadows = [self.shadow(operand) for operand in self.lookup(op.data)]
+        regions = [self._region(op, region) for region in op.regions]
         types = [result.type for result in op.results]
         types += [ArrayType(result.shape, INT64) for result in op.results]
         results = self.add(op.name, [*operands, *shadows], types, op.params, regions=regions)
         self._shadows.update(zip(results, results[len(op.results) :]))
         return results[: len(op.results)]
 
-    def _region(self, op: Op, old: Region, is_test: bool) -> Region:
+    def _region(self, op: Op, old: Region) -> Region:
+        is_test = isinstance(op, WhileOp) and old is op.condition
         args = [Value(arg.type, facts=arg.facts) for arg in old.args]
         carried = args[1:] if isinstance(op, ForOp) else args
         shadows = [Value(ArrayType(arg.shape, INT64)) for arg in carried]

@@ -11,16 +11,19 @@ import numpy as np
 from ...core.errors import MinipallasError
 from ...core.language.helpers import align_to
 from ...core.location import Location
+from ...lowering.analysis.forms import Forms
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Linear
 from ...lowering.emission import emit_op
-from ...lowering.ir import Bounds, DotOp, Op, Region, Value
-from ..devices.arrivals import Arrivals
+from ...lowering.ir import Bounds, DotOp, Kernel, Op, Region, Value
+from ..devices.mailbox import Link
+from ..instrument import INT32, place_text
 from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
 from .copies import copy
-from .links import FAILED, HOST_WORDS, Link, Service, bytes_at
+from .elements import literal
+from .links import HOST_WORDS, Caller, Service, array_at
 from .positions import Positions
 from .prefetch import COSTLY, Upcoming, fetching
 from .usage import Usage
@@ -42,10 +45,10 @@ class Fault:
     error: Callable[..., MinipallasError]
     location: Location | None
 
-    def problem(self, record: np.ndarray, where: str = "") -> MinipallasError:
-        """`record` has the fault's number, its details and the grid point."""
+    def problem(self, record: np.ndarray, link: Link | None = None) -> MinipallasError:
+        """The error for a `record`, which has the fault's number, details and grid point."""
         details, point = (x.tolist() for x in np.split(record[1:], [FAULT_DETAILS]))
-        problem = self.error(f"at grid point {tuple(point)}{where}", *details)
+        problem = self.error(place_text(point, link), *details)
         problem.location = self.location
         return problem
 
@@ -56,21 +59,22 @@ class Emitter:
     Attributes:
         point, sizes: the index along each axis of the grid, and its size.
         device: this device's position in its mesh.
-        ticket: names the call's `Link`, through which the code asks the host for `services`.
+        ticket: names the `Caller` that runs `services` for the code. It is None unless the kernel
+            talks to other devices.
         upcoming: what the step has yet to prefetch.
         peak: the bytes of workspace that each thread needs.
     """
 
-    def __init__(
-        self, code: Code, usage: Usage, arrivals: Arrivals, workspace: Reg, record: Reg
-    ) -> None:
+    def __init__(self, code: Code, kernel: Kernel, workspace: Reg, record: Reg) -> None:
         self.code, self.positions = code, Positions(code)
         self.accessor = Accessor(self.positions, workspace)
-        self.usage, self.arrivals = usage, arrivals
+        self.usage = Usage(*(buffer.index_map for buffer in kernel.buffers), kernel.body)
+        self.forms = Forms(kernel)
         self.values: dict[Value, Array | Window] = {}
         self.point: list[Reg] = []
         self.sizes: list[Reg] = []
-        self.device = self.ticket = integer(0, "i32")
+        self.device = integer(0, "i32")
+        self.ticket: Reg | None = None
         self.services: list[Service] = []
         self.faults: list[Fault] = []
         self.upcoming: list[Upcoming] = []
@@ -83,7 +87,7 @@ class Emitter:
         self._lent: set[Memory] = set()
 
     def run(self, region: Region, args: Sequence[Array] = (), borrows: bool = False) -> list[Array]:
-        """The results stay valid only until memory is next written.
+        """Emits a region. Its results stay valid only until memory is next written.
 
         Unless it only `borrows` its arguments, the region may overwrite them.
         """
@@ -135,11 +139,9 @@ class Emitter:
     def _rescue_readers(self, op: Op) -> None:
         """Stores the arrays that are still needed, and that read memory which `op` writes.
 
-        Those of outer regions were stored before the op that holds this one.
+        The arrays of outer regions were stored before the op that holds this one.
         """
         roots = {view.root for view in op.writes}.union(*map(Region.refs_written, op.regions))
-        if self.arrivals.may_land_in(op):
-            roots.update(self.arrivals.targets)
         windows = (self.values.get(root) for root in roots)
         written = {window.memory for window in windows if isinstance(window, Window)}
         for value in self._own[-1] if written else ():
@@ -186,7 +188,7 @@ class Emitter:
         return self.load(window)
 
     def prefetching(self, array: Array) -> Array:
-        """For a loop over `array`. The first in a step to leave the memory idle fetches ahead."""
+        """`array`, which also prefetches if its loop is the step's first to leave memory idle."""
         if len(self._own) > 1 or not array.size or array.fast_axis is not None:
             return array
         is_cached, self._cached = self._cached >= array.memories, self._cached | array.memories
@@ -206,6 +208,9 @@ class Emitter:
                 self.accessor, target, source, mask and self.apart_from(target.memory, mask, target)
             )
 
+    def clear(self, window: Window) -> None:
+        self.assign(window, filled(window.shape, window.dtype, literal(0, window.dtype)))
+
     def may_overwrite(self, value: Value, op: Op) -> bool:
         """Whether `value` lies in workspace that nothing needs after `op`."""
         window = self.array(value).window
@@ -219,9 +224,10 @@ class Emitter:
 
     # Leaving the code
 
-    def host(self, service: Service, *words: Reg) -> Reg:
-        """Calls `service` with integers or addresses, for an int32. If it raises, the call ends."""
+    def host(self, service: Service, *words: Reg) -> None:
+        """Calls `service` with integers or addresses. If it raises, the call ends."""
         code = self.code
+        assert self.ticket is not None
         self.services.append(service)
         given = [
             code.cast("ptrtoint" if word.kind == "ptr" else "sext", word, "i64")
@@ -229,24 +235,23 @@ class Emitter:
         ]
         arguments = ", ".join(map(str, [*given, *[integer(0)] * (HOST_WORDS - len(words))]))
         result = code.impure(f"call i64 @call_host({arguments})", "i64")
-        with code.when(code.binary("icmp eq", result, FAILED)):
+        with code.when(code.binary("icmp ne", result, 0)):
             code.leave("ret i1 true")
-        return code.cast("trunc", result, "i32")
 
     def fail(
         self, op: Op, wrong: Reg, error: Callable[..., MinipallasError], *details: Reg
     ) -> None:
         """Ends the call if `wrong` holds. Details are int32."""
         self.faults.append(fault := Fault(error, op.location))
-        blanks = [integer(0, "i32")] * (FAULT_DETAILS - len(details))
-        words = [integer(len(self.faults), "i32"), *details, *blanks, *self.point]
-        size = 4 * len(words)
+        unused = [integer(0, "i32")] * (FAULT_DETAILS - len(details))
+        words = [integer(len(self.faults), "i32"), *details, *unused, *self.point]
+        shape = (len(words),)
 
-        def tell_the_others(link: Link, address: int, *_: int) -> None:
-            raise fault.problem(bytes_at(address, size).view(np.int32), f" on device {link.device}")
+        def tell_the_others(caller: Caller, record: int, _: int) -> None:
+            raise fault.problem(array_at(record, shape, INT32), caller.link)
 
         with self.code.when(wrong):
             self.code.line(f"call void @note_fault({', '.join(map(str, [self._record, *words]))})")
-            if self.arrivals.senders:
+            if self.ticket is not None:
                 self.host(tell_the_others, self._record)
             self.code.leave("ret i1 true")

@@ -147,7 +147,7 @@ CALLS = {
     "masks with other": functools.partial(with_masks, other=0.0),
     "computed mask": behind_a_computed_mask,
 }
-# There the rule is given no undefined value, and `where` gives it a cotangent of 0, as in plain JAX.
+# In the pair that is left out the rule takes no undefined value, so it acts as in plain JAX.
 PAIRS = [
     (call, name)
     for call in CALLS
