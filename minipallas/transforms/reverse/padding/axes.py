@@ -12,11 +12,10 @@ from ....lowering.ir import ForeignOp, GatherOp, Op, ReshapeOp, SliceOp, Value, 
 from ..custom import LENIENT_GATE, is_custom
 from .conditions import Axes
 
-# These work on each matrix alone. Their first operand's other axes lead in all of their arrays.
-_ON_MATRICES = frozenset(
-    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd "
-    "triangular_solve tridiagonal".split()
-)
+# How many of its first operand's last axes each of these mixes. The others lead in all its arrays.
+_ON_MATRICES = "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd"
+_OWN_AXES = dict.fromkeys([*_ON_MATRICES.split(), "triangular_solve", "tridiagonal"], 2)
+_OWN_AXES["lu_pivots_to_permutation"] = 1
 
 
 def followed_axes(op: Op) -> list[Axes]:
@@ -63,8 +62,6 @@ def _of_gather(op: GatherOp) -> list[Axes]:
 def _batch_rank(op: Op) -> int | None:
     if not isinstance(op, ForeignOp) or not op.operands:
         return None
-    if op.name == "fft":
+    if "fft_lengths" in op.params:
         return op.operand.ndim - len(op.params["fft_lengths"])
-    if op.name == "lu_pivots_to_permutation":
-        return op.operand.ndim - 1
-    return op.operand.ndim - 2 if op.name in _ON_MATRICES else None
+    return op.operand.ndim - _OWN_AXES[op.name] if op.name in _OWN_AXES else None

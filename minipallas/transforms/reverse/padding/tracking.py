@@ -80,7 +80,7 @@ class Tracker(Rewriter, RuleKeeper):
 
     def gated(self, value: Value, mask: Mask) -> Value:
         """`value` through a gate. It keeps its own mask."""
-        if mask is None or not has_tangent(value) or value.constant is not None:
+        if mask is None or not has_tangent(value) or value.constant == 0:
             return value
         return self.with_mask(self.apply(self.gate, value, mask), self.masks.get(value))
 
