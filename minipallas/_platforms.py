@@ -16,6 +16,7 @@ from .core.errors import MinipallasError
 from .core.language.grid import named_axes
 from .core.settings import lowering_on
 from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
+from .cpu import faults
 from .cpu.native import handler
 from .lowering.backends import BACKENDS, target_for
 from .lowering.failures import reporting_failures
@@ -49,7 +50,7 @@ def _lower(ctx: Any, *values: Any, launch: Launch, platform: str) -> Sequence[An
         whole = functools.partial(_lower_whole, values=values, target=target, platform=platform)
         if compat.spans_unmapped_devices(ctx):
             return partitioning.lower_shared(ctx, values, launch, target, whole)
-        return whole(ctx, launch)
+        return partitioning.lower_unshared(ctx, launch, whole)
 
 
 def _lower_whole(
@@ -58,11 +59,9 @@ def _lower_whole(
     zeros = compat.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
     if any(observer.skips(launch) for observer in OBSERVERS):
         return zeros(ctx, *values)
-    if (
-        platform != compat.HOST_PLATFORM
-        or compat.is_for_export(ctx)
-        or compat.spans_unmapped_devices(ctx)
-    ):
+    if compat.is_for_export(ctx):
+        target = target.for_export()
+    elif platform != compat.HOST_PLATFORM or compat.spans_unmapped_devices(ctx):
         target = target.portable()
     pipeline, simulate = (
         Pipeline(launch, target),
@@ -117,4 +116,5 @@ def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
 call_p.def_effectful_abstract_eval(partitioning.sharded_abstract_eval)
 for _platform in (name for backend in BACKENDS for name in backend.platforms):
     compat.register_lowering(call_p, functools.partial(_lower, platform=_platform), _platform)
+faults.register()
 handler.register()

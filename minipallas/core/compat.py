@@ -250,6 +250,11 @@ def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr
     return jaxpr, list(constants)
 
 
+def is_about_a_returned_ref(failure: ValueError) -> bool:
+    """Whether JAX, at the end of a trace, has found a use of a ref whose origin it has lost."""
+    return "does not have a corresponding jaxpr input" in str(failure)
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """Splits a jaxpr parameter, which may or may not be closed, into (jaxpr, constants)."""
     inner = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,8 +46,11 @@ def _draw(state: Any, *, shape: tuple[int, ...]) -> tuple[Any, Any]:
 
 def failed_check(op: Op) -> Callable[..., FailedCheckError]:
     """Makes the error of a `debug_check`, from the words that say where it failed."""
-    message = op.params["message"]
-    return lambda place, *_: FailedCheckError(check="a debug_check", detail=f"{message}, {place}")
+    return functools.partial(_failed_check, op.params["message"])
+
+
+def _failed_check(message: str, place: str, *_: Any) -> FailedCheckError:
+    return FailedCheckError(check="a debug_check", detail=f"{message}, {place}")
 
 
 class HintLowering(Instrumenter):

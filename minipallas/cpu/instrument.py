@@ -22,6 +22,7 @@ from ..lowering.ir import ArrayType, Buffer, Kernel, RefBitcastOp, RefType, Regi
 from ..lowering.ir.indexing import Access, Index
 from ..lowering.rewriter import Rewriter
 from .devices.mailbox import Link
+from .faults import place_text
 from .options import ZEROED, Options
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -199,11 +200,6 @@ def first_where(wrong: Any, values: Any) -> Any:
 
 def _first_position(wrong: Any, *operands: Any, index: Index) -> list[Any]:
     return [first_where(wrong, each) for each in positions(index.fill(iter(operands)))]
-
-
-def place_text(point: Sequence[Any], link: Link | None) -> str:
-    text = f"at grid point {tuple(map(int, point))}"
-    return text if link is None else f"{text} on device {link.device}"
 
 
 def index_text(position: Sequence[Any]) -> str:

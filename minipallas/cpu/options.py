@@ -51,7 +51,9 @@ class Options:
     """The checks to add, and how closely to act as a TPU.
 
     `checked` turns on the checks that no `InterpretParams` option governs. With `as_tpu`, a fixed
-    number of `cores` share the grid, and a TPU's limits on memory hold.
+    number of `cores` share the grid, and a TPU's limits on memory hold. `stuck_waits`
+    says how a wait that can never end is reported: the handler in `faults.py` is only for the CPU,
+    and an export can hold neither that nor a callback.
     """
 
     checked: bool = False
@@ -68,6 +70,7 @@ class Options:
     allocates_hbm: bool = False
     pads_buffers: bool = False
     skips_floats: bool = False
+    stuck_waits: Literal["handler", "callback", "unseen"] = "handler"
 
     @classmethod
     def of(cls, mode: Mode) -> Options:

@@ -57,7 +57,14 @@ class CpuTarget(Target):
     is_plain_jax: ClassVar[bool] = True
 
     def portable(self) -> Target:
-        return self._because("as the code must be portable")
+        return self._portable("callback")
+
+    def for_export(self) -> Target:
+        return self._portable("unseen")
+
+    def _portable(self, stuck_waits: Any) -> Target:
+        options = dataclasses.replace(self.options, stuck_waits=stuck_waits)
+        return dataclasses.replace(self, options=options, reason="as the code must be portable")
 
     def for_kernel(self, launch: Launch, kernel: Kernel) -> Target:
         def through_xla(reason: str) -> Target:
@@ -77,7 +84,8 @@ class CpuTarget(Target):
         if launch.cooperating_cores > 1:
             mode = "cpu" if isinstance(launch.mode, str) else launch.mode
             return target_for(dataclasses.replace(launch, mode=mode), "cpu")  # type: ignore[arg-type]
-        return dataclasses.replace(self, options=Options.of(launch.mode))
+        options = dataclasses.replace(Options.of(launch.mode), stuck_waits=self.options.stuck_waits)
+        return dataclasses.replace(self, options=options)
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         options = self.options

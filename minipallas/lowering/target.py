@@ -115,6 +115,10 @@ class Target:
         """This target, held to code that XLA can store, partition and run on any platform."""
         return self
 
+    def for_export(self) -> Target:
+        """This target, held to code that `jax.export` takes."""
+        return self.portable()
+
     def for_reading(self) -> Target:
         """This target, held to a lowered call that carries the kernel's IR for a tool to read."""
         return self

@@ -43,11 +43,7 @@ def lower_shared(
 ) -> Sequence[Any]:
     """`lower_whole(ctx, launch)` lowers a call as it is, and leaves its devices to XLA."""
     bounds = launch.num_dynamic_bounds
-    typed = (x.sharding.mesh for x in ctx.avals_in)
-    mesh = next(
-        (x for x in (jax.sharding.get_abstract_mesh(), *typed) if not x.empty),
-        jax.sharding.get_abstract_mesh(),
-    )
+    mesh = _mesh_of(ctx)
     given = list(map(_typed_spec, ctx.avals_in[bounds:]))
     if mesh.empty or any(mesh.shape[name] > 1 for name in mesh.auto_axes):
         if launch.symbolic_operand:
@@ -66,11 +62,7 @@ def lower_shared(
 
     # With every axis automatic, XLA moves an operand that is not where `shard_map` wants it.
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
-    mesh = mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))
-    ctx = ctx.replace(
-        avals_in=[_on(mesh, x) for x in ctx.avals_in],
-        avals_out=[_on(mesh, x) for x in ctx.avals_out],
-    )
+    ctx, mesh = _with_automatic_axes(ctx, mesh)
     shares = Shares(launch, given, {name: mesh.shape[name] for name in free})
     # XLA cannot partition a chip's kernel, nor a callback inside a `shard_map` of only some axes.
     needs_map = shares.axes or target.is_chip or mesh.manual_axes
@@ -80,8 +72,29 @@ def lower_shared(
         return compat.lower_fun(_mapped(launch, shares, free), multiple_results=True)(ctx, *values)
 
 
-def _on(mesh: AbstractMesh, aval: Any) -> Any:
-    return aval.update(sharding=jax.NamedSharding(mesh, jax.P()))
+def lower_unshared(ctx: Any, launch: Launch, lower_whole: Callable[..., Any]) -> Sequence[Any]:
+    """Lowers a call that has one device, whose arrays' types may still name axes of size 1."""
+    if not (mesh := _mesh_of(ctx)).explicit_axes:
+        return lower_whole(ctx, launch)
+    ctx, mesh = _with_automatic_axes(ctx, mesh)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return lower_whole(ctx, launch)
+
+
+def _mesh_of(ctx: Any) -> AbstractMesh:
+    current, typed = jax.sharding.get_abstract_mesh(), (x.sharding.mesh for x in ctx.avals_in)
+    return next((mesh for mesh in (current, *typed) if not mesh.empty), current)
+
+
+def _with_automatic_axes(ctx: Any, mesh: AbstractMesh) -> tuple[Any, AbstractMesh]:
+    """Makes every axis that is not manual automatic, so that no type has a sharding."""
+    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    mesh = mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))
+    sharding = jax.NamedSharding(mesh, jax.P())
+    given, made = (
+        [x.update(sharding=sharding) for x in xs] for xs in (ctx.avals_in, ctx.avals_out)
+    )
+    return ctx.replace(avals_in=given, avals_out=made), mesh
 
 
 def _mapped(launch: Launch, shares: Shares, free: Sequence[Any]) -> Callable[..., Any]:

@@ -144,7 +144,10 @@ def _factors(launch: Launch) -> tuple[list[list[list[int]]], list[int]]:
 def _propagate(module: ir.Module) -> dict[int, Answer]:
     with module.context:
         pipeline = passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)")
-        pipeline.run(module.operation)
+        try:
+            pipeline.run(module.operation)
+        except ir.MLIRError:  # It takes no program that has a symbolic shape anywhere.
+            return {}
     symbols = ir.SymbolTable(module.operation)
     # Shardy copies a function for each way in which its callers are sharded.
     copies: dict[tuple[int, Any], dict[int, Answer]] = {}

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import minipallas as pl
+from minipallas import tpu as pltpu
 from minipallas import triton as plt
 from minipallas.core import errors
 from minipallas.core.settings import NESTING_LIMIT
@@ -211,3 +212,20 @@ def test_each_catalogued_error_is_public_documented_and_picklable(error):
     assert str(restored) == str(raised)
     assert str(raised).endswith("Mend it.")
     assert all(getattr(restored, name) == f"<{name}>" for name in error.field_names())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "returning",
+    [
+        lambda ref: pl.run_scoped(lambda _: ref, pltpu.VMEM((8,), np.float32)),
+        lambda ref: pl.run_scoped(lambda own: own.at[:4], pltpu.VMEM((8,), np.float32)),
+        jax.jit(lambda ref: ref),
+    ],
+)
+def test_a_function_that_returns_a_ref(returning):
+    def kernel(o_ref):
+        returning(o_ref)[...] = jnp.zeros(8)
+
+    with pytest.raises((pl.ArgumentError, pl.KernelSignatureError), match="return(s|ed)"):
+        pl.pallas_call(kernel, np.zeros(8, np.float32))()

@@ -362,3 +362,17 @@ def test_a_grid_size_may_be_an_array_of_one_element():
         return pl.pallas_call(lambda out: out.set(pl.program_id(0)), np.int32(0), grid=(size,))()
 
     assert count(np.int32([3])) == jax.jit(count)(np.int32([3])) == 2
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("model", ["ref", "view", "value", "scratch"])
+def test_an_empty_ref_like_another(model):
+    def kernel(x_ref, o_ref, scratch):
+        models = {"ref": x_ref, "view": x_ref.at[:], "value": x_ref[...], "scratch": scratch}
+        staging = pl.empty_ref_like(models[model])
+        staging[...] = x_ref[...] + 5
+        o_ref[...] = staging[...]
+
+    x = np.ones((8, 128), np.float32)
+    call = pl.pallas_call(kernel, x, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype)])
+    np.testing.assert_array_equal(call(x), x + 5)

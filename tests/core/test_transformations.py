@@ -217,19 +217,18 @@ def test_jvp_of_a_custom_vjp_function_is_refused():
 
 
 @pytest.mark.quick
-def test_jvp_through_a_bitcast_ref_is_refused():
+def test_jvp_through_a_bitcast_ref():
     def read(x_ref, y_ref, o_ref):
         o_ref[...] = x_ref.bitcast(jnp.int32)[...] * y_ref[...]
 
-    def write(x_ref, y_ref, o_ref):
-        o_ref.bitcast(jnp.int32)[...] = x_ref[...].astype(jnp.int32)
+    def overwrite(x_ref, y_ref, o_ref):
+        o_ref[...] = y_ref[...]
+        o_ref.bitcast(jnp.int32)[:4] = x_ref[:4].astype(jnp.int32)
 
     x = ramp(8, 128)
-    for kernel in (read, write):
-        with pytest.raises(pl.TransformationError, match="bitcast view"):
-            jax.jvp(pl.pallas_call(kernel, x), (x, x), (x, x))
-    of_a_constant = functools.partial(pl.pallas_call(read, x), x)
-    close(jax.jvp(of_a_constant, (x,), (x,))[1], x.view(np.int32) * x)
+    close(jax.jvp(pl.pallas_call(read, x), (x, x), (x, x))[1], x.view(np.int32) * x)
+    with pytest.raises(pl.TransformationError, match="bitcast view"):
+        jax.jvp(pl.pallas_call(overwrite, x), (x, x), (x, x))
 
 
 @tpu_modes

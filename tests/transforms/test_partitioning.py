@@ -1,5 +1,6 @@
 """A call with sharded operands shares its grid among the devices."""
 
+import contextlib
 import re
 import warnings
 
@@ -387,3 +388,27 @@ def test_a_call_after_one_that_is_inside_a_shard_map(mesh):
     first, second = run_without_collectives(fn, put(mesh, x, ("x", "y")), put(mesh, x, "x"))
     np.testing.assert_array_equal(first, np.vstack([with_row_numbers(h) for h in np.split(x, 2)]))
     np.testing.assert_array_equal(second, with_row_numbers(np.cumsum(x, axis=1)))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("interpret", [True, "checked", "mosaic", "triton"])
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_mesh_of_one_device(interpret, is_set):
+    mesh, x = jax.make_mesh((1,), ("x",), (AxisType.Explicit,)), whole(32, 128)
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        result = numbered_rows(put(mesh, x, "x"), interpret)
+        slope = jax.vjp(numbered_rows, put(mesh, x, "x"))[1](result)[0]
+    assert result.sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 2)
+    np.testing.assert_array_equal(result, numbered_rows(x))
+    np.testing.assert_array_equal(slope, result)
+
+
+@pytest.mark.quick
+def test_a_call_in_a_program_that_has_a_symbolic_shape():
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    w, x = put(mesh, whole(32, 128), "x"), put(mesh, whole(3, 32))
+    any_rows = jax.ShapeDtypeStruct(
+        jax.export.symbolic_shape("n, 32"), x.dtype, sharding=x.sharding
+    )
+    exported = jax.export.export(jax.jit(lambda w, x: x @ numbered_rows(w)))(w, any_rows)
+    np.testing.assert_array_equal(exported.call(w, x), whole(3, 32) @ numbered_rows(whole(32, 128)))

@@ -304,6 +304,15 @@ def _trace_kernel(request: Request, tree: Any, avals: list[KernelRef]) -> tuple[
     except RecursionError:
         location = definition(request.kernel) or request.location
         raise NestingError(limit=settings.NESTING_LIMIT, location=location) from None
+    except ValueError as failure:
+        if not compat.is_about_a_returned_ref(failure):
+            raise
+        raise KernelSignatureError(
+            kernel=request.name,
+            problem="uses a ref that a jitted or checkpointed function has returned",
+            remedy="Return what the ref holds, ref[...], or use the ref by its own name.",
+            location=definition(request.kernel) or request.location,
+        ) from None
 
 
 class _Closure:

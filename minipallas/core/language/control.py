@@ -16,6 +16,7 @@ from ..errors import ArgumentError
 from ..location import leaf_names
 from .effects import outside_kernel
 from .memory import scratch_aval
+from .refs import is_ref
 
 
 def when(condition: Any, /) -> Callable[[Callable[[], None]], None]:
@@ -98,6 +99,13 @@ def run_scoped(
     def flat_body(*refs: Any) -> list[Any]:
         args, kwargs = tree.unflatten(refs)
         results, result_tree = jax.tree.flatten(f(*args, **kwargs))
+        if any(map(is_ref, results)):
+            raise ArgumentError(
+                function="run_scoped",
+                argument="f",
+                problem="returns a ref",
+                remedy="Return what the ref holds, ref[...], or use an outer ref by its own name.",
+            )
         result_trees.append(result_tree)
         return results
 

@@ -66,7 +66,9 @@ def empty_like(x: Any) -> Any:
 
 def empty_ref_like(x: Any) -> Any:
     """A `jax.Ref` with undefined contents, shaped like `x`, and in any TPU memory that it names."""
-    space = getattr(x, "memory_space", None)
+    space = getattr(
+        jax.typeof(x) if isinstance(x, jax.Ref | jax.Array) else x, "memory_space", None
+    )
     is_placed = isinstance(space, TpuMemorySpace)
     return jax.new_ref(empty_like(x), memory_space=space if is_placed else None)
 

@@ -50,7 +50,7 @@ def host_call(
         try:
             returned = without_caller(fn, *map(_unpack_on_host, arrays, dtypes))
         except MinipallasError as error:
-            raise _with_ticket(error) from None
+            raise with_ticket(error) from None
         return [_pack_on_host(np.asarray(x, result.dtype)) for x, result in zip(returned, results)]
 
     packed = mlir_call(
@@ -95,7 +95,8 @@ def original_errors() -> Iterator[None]:
         raise _raised[ticket[1]] from None
 
 
-def _with_ticket(error: MinipallasError) -> Exception:
+def with_ticket(error: MinipallasError) -> Exception:
+    """An exception from whose text `original_errors` finds `error` again."""
     ticket = uuid.uuid4().hex[:8]
     _raised[ticket] = error.with_traceback(None)
     if len(_raised) > _KEPT_ERRORS:

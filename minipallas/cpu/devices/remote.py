@@ -227,7 +227,7 @@ class _RemoteLowering(SyncLowering):
 
         def receive(link: Link, position: Any, count: Any, amount: Any) -> list[int]:
             def deadlock() -> MinipallasError:
-                error = never_ends(root, f"on device {link.device}", position, count, amount)
+                error = never_ends(root)(f"on device {link.device}", position, count, amount)
                 error.location = location
                 return error
 

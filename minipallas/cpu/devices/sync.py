@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.ir.ops.memory import all_of
 from ...lowering.passes.copies import Pieces, bytes_in, copy_end, copy_shape, lower_copy, signal_of
 from ...lowering.table import is_deferred
+from ..faults import Fault
 from ..instrument import INT32, Instrumenter, first_where
 from ..options import Options
 
@@ -119,12 +122,16 @@ class SyncLowering(Instrumenter):
 
     def require_count(self, sem: Value, amount: Value) -> None:
         """Reports a count below `amount`, since nothing else is running that could raise it."""
-        count = self.count(sem)
-        self.report(
-            self.apply(lax.lt, count, amount),
-            lambda *details: never_ends(sem.root, *details),
-            lambda: [self.position(sem), count, amount],
-        )
+        count, error = self.count(sem), never_ends(sem.root)
+        is_low = self.apply(lax.lt, count, amount)
+        if self.options.checked or self.options.stuck_waits == "callback":
+            self.report(is_low, error, lambda: [self.position(sem), count, amount])
+        elif self.options.stuck_waits == "handler":
+            with self.when(is_low):
+                words = self.constant(1, INT32), self.position(sem), count, amount
+                self.add(
+                    "host", [*words, *self.grid_point()], (), {"fn": Fault(error, self.location)}
+                )
 
     def semaphore_signal(self, op: SemaphoreSignalOp) -> None:
         self.increase(op.semaphore, op.amount)
@@ -177,11 +184,18 @@ class SyncLowering(Instrumenter):
             self.add("copy_started", operands, (), params | {"writes": writes})
 
 
-def never_ends(root: Value, place: str, position: Any, count: Any, amount: Any) -> MinipallasError:
-    if not 0 <= position < root.size:
-        problem = f"has {root.size} semaphores, and this wait is for one outside them, {place}"
-        return SemaphoreError(semaphore=root.name, problem=problem)
-    name = root.name + "".join(f"[{i}]" for i in np.unravel_index(int(position), root.shape))
+def never_ends(root: Value) -> Callable[..., MinipallasError]:
+    """Makes the error of a wait for one of the semaphores in `root`, from the fault's details."""
+    return functools.partial(_never_ends, root.name, root.shape)
+
+
+def _never_ends(
+    name: str, shape: tuple[int, ...], place: str, position: Any, count: Any, amount: Any
+) -> MinipallasError:
+    if not 0 <= position < (size := math.prod(shape)):
+        problem = f"has {size} semaphores, and this wait is for one outside them, {place}"
+        return SemaphoreError(semaphore=name, problem=problem)
+    name += "".join(f"[{i}]" for i in np.unravel_index(int(position), shape))
     problem = (
         f"has {count} of the {amount} that this wait needs, and the wait can never end, {place}"
     )

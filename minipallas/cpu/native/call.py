@@ -14,10 +14,10 @@ from jax import lax
 from ...core.language.hostcall import host_call
 from ...lowering.ir import Buffer, Kernel
 from ..devices.remote import connected_devices
+from ..faults import FAULT_DETAILS, raise_fault
 from ..options import Options
 from . import handler
 from .elements import is_nibble, is_signed
-from .emitter import FAULT_DETAILS, Fault
 from .links import Caller, add_caller, remove_caller
 from .machines import Machine
 from .module import Module, build_module
@@ -51,7 +51,7 @@ def launch(
     if module.services:
         _disconnect(device, record)
     elif module.faults:
-        lax.cond(record[0] != 0, lambda: _report(module.faults, record), lambda: None)
+        lax.cond(record[0] != 0, lambda: raise_fault(module.faults, record), lambda: np.int32(0))
     return list(map(_as_returned, kernel.outputs, results))
 
 
@@ -84,13 +84,6 @@ def _as_returned(buffer: Buffer, array: Any) -> Any:
 def _carrier(dtype: np.dtype) -> np.dtype:
     """The dtype that crosses the call. XLA packs 4-bit integers, and the code gives each a byte."""
     return np.dtype(np.int8 if is_signed(dtype) else np.uint8) if is_nibble(dtype) else dtype
-
-
-def _report(faults: Sequence[Fault], record: Any) -> None:
-    def fail(words: np.ndarray) -> list[np.ndarray]:
-        raise faults[words[0] - 1].problem(words)
-
-    host_call(fail, [record], [])
 
 
 def _connect(devices: int, module: Module, device: Any) -> Any:

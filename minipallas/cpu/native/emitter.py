@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -10,14 +9,13 @@ import numpy as np
 
 from ...core.errors import MinipallasError
 from ...core.language.helpers import align_to
-from ...core.location import Location
 from ...lowering.analysis.forms import Forms
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.analysis.linear import Linear
 from ...lowering.emission import emit_op
 from ...lowering.ir import Bounds, DotOp, Kernel, Op, Region, Value
-from ..devices.mailbox import Link
-from ..instrument import INT32, place_text
+from ..faults import FAULT_DETAILS, Fault
+from ..instrument import INT32
 from .access import SPARE_BYTES, Accessor
 from .arrays import Array, Point, filled, stored
 from .assembly import Code, Reg, integer
@@ -30,27 +28,11 @@ from .usage import Usage
 from .windows import Memory, Window
 
 LABEL = "the CPU's native code"
-FAULT_DETAILS = 3
 _ALIGNMENT = 64
 # An array that costs no more is computed again in each loop that needs it.
 _CHEAP = 3
 # A longer chain is stored, which bounds the recursion of recipes.
 _DEEPEST = 64
-
-
-@dataclasses.dataclass(frozen=True)
-class Fault:
-    """`error(place, *details)` describes something that can go wrong while the code runs."""
-
-    error: Callable[..., MinipallasError]
-    location: Location | None
-
-    def problem(self, record: np.ndarray, link: Link | None = None) -> MinipallasError:
-        """The error for a `record`, which has the fault's number, details and grid point."""
-        details, point = (x.tolist() for x in np.split(record[1:], [FAULT_DETAILS]))
-        problem = self.error(place_text(point, link), *details)
-        problem.location = self.location
-        return problem
 
 
 class Emitter:

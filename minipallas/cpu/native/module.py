@@ -13,12 +13,13 @@ from ...lowering.analysis.index_maps import axes_used
 from ...lowering.analysis.linear import Linear
 from ...lowering.ir import Buffer, Kernel, LoadOp, Region, Value, WhileOp
 from ..devices.remote import connected_devices
+from ..faults import FAULT_DETAILS, Fault
 from ..options import ZEROED
 from ..work import work_of
 from . import links
 from .access import NOWHERE_DEFINITION
 from .assembly import Code, Reg, integer
-from .emitter import FAULT_DETAILS, Emitter, Fault
+from .emitter import Emitter
 from .machines import Machine
 from .positions import every_position
 from .prefetch import fetch_now, following

@@ -41,6 +41,7 @@ from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.table import ANY_OP, TABLE, defer, emitter, expand, reject
 from ...lowering.target import Target
 from ..devices.mailbox import Link
+from ..faults import Fault, raise_fault
 from ..work import XLA_STEP, region_work
 from . import memory
 from .evaluator import Evaluator
@@ -291,6 +292,10 @@ def _modify_one_by_one(context: Evaluator, access: Access, selection: Selection,
 def host(context: Evaluator, op: HostOp, *operands: Any) -> Any:
     """Calls a function on the host, in program order. Only the CPU's passes make this op."""
     mailbox, function = context.mailbox, op.function
+    if isinstance(function, Fault):
+        record = lax.optimization_barrier((jnp.stack(operands), context.clock))[0]
+        context.clock += raise_fault([function], record).astype(jnp.result_type(context.clock))
+        return []
     if mailbox.devices == 1:
         return _in_order(context, functools.partial(function, None), operands, op.results)
 

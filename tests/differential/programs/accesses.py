@@ -162,6 +162,14 @@ class Accesses:
         start = self.index(rows - (size - 1) * stride)
         return f"{slot}pl.ds({start}, {size}{f', {stride}' * (stride != 1)}), :", (size, 128)
 
+    def gathered_view(self, buffer, storing):
+        """A view of the shape (2, 1, 128), of rows that an array picks. A load's may repeat."""
+        self.features.add("view of a gather")
+        rows = buffer.rows - (0 if storing else buffer.padding)
+        step = 1 if storing else self.rng.choice([0, 1, 3])
+        positions = f"(jnp.arange(2, dtype=jnp.int32) * {step} + {self.index(rows)}) % {rows}"
+        return f"{buffer.name}.at[{self.slot(buffer)}{positions}, :].reshape(2, 1, 128)"
+
     def tile_of(self, buffer, start=None):
         """An index of eight whole rows."""
         slot = self.slot(buffer)
@@ -196,6 +204,8 @@ class Accesses:
             if self.one_of("masked load", "masked load with other") == "masked load":
                 return f"jnp.where({mask}, plt.load({view}, mask={mask}), 5)"
             return f"plt.load({view}, mask={mask}, other=np.int32(-5))"
+        if form < 0.76:
+            return f"jnp.tile({self.gathered_view(buffer, storing=False)}[{self.index(2)}], (8, 1))"
         index, shape = self.window(buffer, storing=False)
         rows, columns = (1, *shape)[-2:]
         x = f"{buffer.name}[{index}]"
@@ -212,6 +222,10 @@ class Accesses:
             self.features.add("masked store")
             view, mask = self.masked_view(buffer)
             self.emit(f"plt.store({view}, {value}, mask={mask})")
+        elif form < 0.68:
+            self.emit(
+                f"{self.gathered_view(buffer, storing=True)}[{self.index(2)}] {op} {value}[:1]"
+            )
         else:
             index, shape = self.window(buffer, storing=True)
             part = "[0]" if len(shape) == 1 else f"[:{shape[0]}, :{shape[1]}]"

@@ -96,6 +96,9 @@ class Ref:
     def __setitem__(self, index, value):
         self.at[index].store(value)
 
+    def reshape(self, *shape):
+        return Ref(self.memory, self.places.reshape(shape))
+
     def touched(self, mask):
         mask = np.broadcast_to(True if mask is None else decided(mask), self.places.shape)
         if (mask & (self.places == OUTSIDE)).any():

@@ -1,11 +1,13 @@
 """Random float kernels: blocks, aliases, scratch, branches and loops in any mixture.
 
 Each ref has two slots of 8 rows. The first axis of the grid goes through the rows, of which the
-last block may be part padding, so no op mixes rows. Every value stays near 1.
+last block may be part padding, so no op mixes rows. The loop that is the reference sees only the
+real rows. Every real value stays near 1, but padding may become a NaN.
 """
 
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,33 +15,63 @@ from jax import lax
 import minipallas as pl
 from minipallas import tpu as pltpu
 from tests.helpers import f32
-from tests.transforms.reverse.programs import Program, normal
+from tests.transforms.reverse.programs import InKernel, Program, normal
 
 TILE = (8, 128)
 UNARY = [jnp.sin, jnp.tanh, lambda x: x / 2, lambda x: lax.rsqrt(x * x + 1)]
 UNARY += [lambda x: x - jnp.mean(x, 1, keepdims=True), lambda x: jnp.sin(x) * lax.stop_gradient(x)]
 BINARY = [lambda a, b: a + b, lambda a, b: jnp.sin(a) * b, lambda a, b: a / (2 + jnp.cos(b))]
-BINARY += [lambda a, b: jnp.where(lax.broadcasted_iota(np.int32, TILE, 1) < 50, a, b)]
+BINARY += [lambda a, b: jnp.where(lax.broadcasted_iota(np.int32, a.shape, 1) < 50, a, b)]
+
+
+@jax.custom_jvp
+def with_a_forward_rule(x):
+    return jnp.tanh(x)
+
+
+@with_a_forward_rule.defjvp
+def _(primals, tangents):
+    """As with the next rule, the slope is not the function's, which shows that it was used."""
+    return with_a_forward_rule(*primals), tangents[0] * jnp.cos(primals[0])
+
+
+@jax.custom_vjp
+def with_a_backward_rule(x, row):
+    return jnp.sin(x) * row
+
+
+with_a_backward_rule.defvjp(
+    lambda x, row: (with_a_backward_rule(x, row), (x, row)),
+    lambda saved, g: (g * saved[1] / 2, (g * jnp.cos(saved[0])).sum(0, keepdims=True)),
+)
+
+
+def normalised(x):
+    """This is a NaN for a row of zeros."""
+    return x * lax.rsqrt(jnp.mean(x * x, 1, keepdims=True))
 
 
 class Scope:
     """What a statement can use: `k`, the refs, and the counters and carries around it."""
 
-    def __init__(self, k, refs, counters=(), carries=()):
+    def __init__(self, k, refs, rows, counters=(), carries=()):
         self.k, self.refs, self.counters, self.carries = k, refs, counters, carries
+        self.rows, self.tile = rows, (rows, 128)
 
     def inside(self, counter, carry):
-        return Scope(self.k, self.refs, (*self.counters, counter), (*self.carries, carry))
+        return Scope(
+            self.k, self.refs, self.rows, (*self.counters, counter), (*self.carries, carry)
+        )
 
 
 class Generator:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.rows = rng.choice([8, 16, 12])
+        self.rows = rng.choice([8, 16, 12, 12, 5])
         self.grid = (-(-self.rows // 8), *(rng.randint(1, 3) for _ in range(rng.randint(0, 2))))
         self.table = np.array(sorted(rng.choices(range(3), k=3)), np.int32)
         self.args, self.in_specs, self.readable, self.writable = [], [], [], []
-        self.seed, self.starts = seed, []
+        self.seed, self.inputs, self.has_backward_rule = seed, [], False
 
     def spec(self, rows=8, is_output=False):
         """A spec, how many blocks its array has, and the axes along which the block stays."""
@@ -74,6 +106,7 @@ class Generator:
             self.readable.append(
                 self.add_input(spec, (count, 2, self.rows if rows == 8 else 1, 128))
             )
+        self.inputs = list(self.readable)
         self.weights = self.add_input(pl.BlockSpec(), (128, 128))
         outputs, aliases = [self.spec(is_output=True) for _ in range(rng.randint(1, 2))], {}
         shapes = [f32(count, 2, self.rows, 128) for _, count, _ in outputs]
@@ -95,8 +128,10 @@ class Generator:
         ]
 
         def kernel(k, *refs):
+            rows = 8 if k is InKernel else min(8, self.rows - 8 * k.id(0))
+            refs = [x.at[:, :rows] if rows < 8 and x.shape == (2, *TILE) else x for x in refs]
             for statement in statements:
-                statement(Scope(k, refs))
+                statement(Scope(k, refs, rows))
 
         scratch = [pltpu.VMEM((2, *TILE), jnp.float32)] * count
         dynamic = (0,) if rng.random() < 0.2 else ()
@@ -115,7 +150,7 @@ class Generator:
         )
 
     def start(self, ref, run):
-        values = [self.value(0, 1), lambda _: jnp.zeros(TILE)]
+        values = [self.value(0, 1), lambda s: jnp.zeros(s.tile)]
 
         def run_it(scope):
             @scope.k.when(sum(scope.k.id(axis) for axis in run) == 0)
@@ -154,7 +189,12 @@ class Generator:
             return lambda s: s.carries[loop]
         if not depth or rng.random() < 0.2:
             ref, slot = rng.choice(self.readable), self.integer(loops)
-            return lambda s: jnp.broadcast_to(s.refs[ref][slot(s) % 2], TILE)
+            first = normalised if ref in self.inputs and rng.random() < 0.5 else lambda x: x
+            return lambda s: jnp.broadcast_to(first(s.refs[ref][slot(s) % 2]), s.tile)
+        if rng.random() < 0.1:
+            return self.through_a_gathered_view(loops)
+        if rng.random() < 0.15:
+            return self.through_a_rule(self.value(loops, depth - 1))
         a, b, which = (
             self.value(loops, depth - 1),
             self.value(loops, depth - 1),
@@ -170,6 +210,16 @@ class Generator:
                 lambda s: s.k.cond(which(s) == 1, lambda: a(s), lambda: b(s)),
             ]
         )
+
+    def through_a_gathered_view(self, loops):
+        rows, slot = np.array(self.rng.choices(range(6), k=16)), self.integer(loops)
+        return lambda s: s.refs[self.weights].at[rows].reshape(2, *TILE)[slot(s) % 2][: s.rows]
+
+    def through_a_rule(self, value):
+        if self.rng.random() < 0.5:
+            return lambda s: with_a_forward_rule(value(s))
+        self.has_backward_rule = True
+        return lambda s: with_a_backward_rule(value(s), s.refs[self.weights][:1])
 
     def statement(self, loops, depth):
         rng = self.rng

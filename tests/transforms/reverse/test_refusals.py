@@ -178,3 +178,25 @@ def test_a_targets_refusal_of_a_backward_op_has_the_forward_line():
     with pl.lowering.override(rule), pytest.raises(pl.UnsupportedOpError) as caught:
         gradient(pl.pallas_call(kernel, X, interpret="mosaic"))(X)
     assert caught.value.location.text.endswith("# here")
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda i, table: plt.load(table.at[i], mask=i < 2, other=0),
+        lambda i, table: jnp.where(i < 2, table[i], 0),
+    ],
+    ids=["mask", "where"],
+)
+def test_a_table_that_may_be_read_past_its_end_does_not_bound_a_tape(look_up):
+    def kernel(_, x_ref, o_ref):
+        pl.when(pl.program_id(0) == 0)(lambda: o_ref.set(jnp.zeros_like(o_ref)))
+        o_ref[...] = jnp.sin(o_ref[...] + x_ref[...])
+
+    def loss(x, steps):
+        chosen = pl.BlockSpec((8, 128), lambda i, table: (look_up(i, table), 0))
+        spec = pltpu.PrefetchScalarGridSpec(1, (steps,), [chosen], pl.BlockSpec())
+        return pl.pallas_call(kernel, x[:8], grid_spec=spec)(np.int32([1, 0]), x).sum()
+
+    with pytest.raises(pl.TransformationError, match="dynamic axis"):
+        jax.jit(jax.grad(loss))(jnp.ones((16, 128)), 8)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from ....lowering.ir import HostOp, SemaphoreWaitOp, SyncOp
 from ....lowering.table import TABLE, defer
 from ....lowering.target import Target
@@ -28,7 +26,7 @@ def semaphore_wait(context: Emitter, op: SemaphoreWaitOp, sem: Window, needed: A
     code, positions = context.code, context.positions
     count, amount = context.accessor.read(sem, (), Lanes()), context.scalar(needed)
     position = positions.compute(positions.divided(sem.offsets[0], sem.dtype.itemsize)[0], "i32")
-    error = functools.partial(never_ends, op.semaphore.root)
+    error = never_ends(op.semaphore.root)
     context.fail(op, code.binary("icmp slt", count, amount), error, position, count, amount)
     if op.decrements:
         context.accessor.write(sem, (), Lanes(), code.binary("sub", count, amount))
