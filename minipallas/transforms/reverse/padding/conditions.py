@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -73,6 +74,7 @@ class Conditions:
         written = footprints.written
         self._constant = {ref for ref, memory in footprints.memory.items() if memory not in written}
         self._tests: dict[Hashable, Test] = {}
+        self._condition = functools.cache(self._find_condition)
         self._region_of: dict[Value, Region] = {}
         self._counters: set[Value] = set()
         body = footprints.kernel.body
@@ -97,7 +99,7 @@ class Conditions:
                 found.append(condition and condition.moved(places))
         return found + [None] * bool(pending)
 
-    def _condition(self, value: Value, wanted: bool) -> Condition | None:
+    def _find_condition(self, value: Value, wanted: bool) -> Condition | None:
         if (regions := self._regions_needed(value)) is None:
             return None
         form = self._forms.of(value) if wanted else Linear(1) - self._forms.of(value)

@@ -6,20 +6,18 @@ more conditions than its value, and before a pullback that would add such elemen
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
-
 from ....core.dtypes import has_tangent
-from ....lowering.ir import Kernel, LoadOp, LoopOp, Op, Region, Trait, Value
+from ....lowering.ir import Buffer, Kernel, LoadOp, LoopOp, Op, Region, Trait, Value
 from ....lowering.rewriter import Rewriter
 from ..custom import RuleKeeper, has_own_rule, with_masks
 from .conditions import Condition, compute
 from .filling import Filled
 from .gates import lenient_gate, strict_gate
 from .liveness import Liveness, Needs
+from .masks import all_of
 
 
 def add_static_gates(filled: Filled) -> Kernel:
@@ -35,7 +33,7 @@ class _Gating(Rewriter, RuleKeeper):
         self._filled, self._liveness = filled, Liveness(filled)
         self._masks: dict[tuple[Condition, tuple[int, ...]], Value] = {}  # Those in scope.
 
-    def rewrite_buffer(self, buffer: Any) -> Any:
+    def rewrite_buffer(self, buffer: Buffer) -> Buffer:
         return buffer
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -78,20 +76,17 @@ class _Gating(Rewriter, RuleKeeper):
         return new
 
     def _gated(self, value: Value, needs: Needs) -> Value:
-        if not needs or not has_tangent(value) or value.constant is not None:
+        if value.is_ref or not has_tangent(value) or value.constant is not None:
             return value
-        return self.apply(strict_gate, value, *filter(None, [self._mask(needs, value.shape)]))
+        mask = self._mask(needs, value.shape)
+        return value if mask is None else self.apply(strict_gate, value, mask)
 
     def _mask(self, needs: Needs, shape: tuple[int, ...]) -> Value | None:
         ordered = sorted(needs, key=lambda x: (x.test.number, x.axes))
         for condition in ordered:
             if (condition, shape) not in self._masks:
                 self._masks[condition, shape] = compute(self, condition, shape)
-        return self._all(self._masks[condition, shape] for condition in ordered)
-
-    def _all(self, masks: Iterable[Value]) -> Value | None:
-        both, masks = functools.partial(self.apply, lax.bitwise_and), list(masks)
-        return functools.reduce(both, masks) if masks else None
+        return all_of(self, (self._masks[condition, shape] for condition in ordered))
 
     def _defined(self, load: LoadOp) -> Value | None:
         """Where what a load gives is defined. None if all the rest is known to reach no result."""
@@ -103,7 +98,7 @@ class _Gating(Rewriter, RuleKeeper):
         elif written is not None:
             tests.append(written.mask)
         tests = [x for x in tests if not harmless.issuperset(conditions.of(x))]
-        defined = self._all(self.lookup(tests))
+        defined = all_of(self, self.lookup(tests))
         if defined is not None and written is not None and has_other:
             return self.apply(_if_loaded, defined, *self.lookup([written.mask]))
         return defined
