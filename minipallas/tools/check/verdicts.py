@@ -253,11 +253,12 @@ def _has_the_users_code(pipeline: Pipeline) -> bool:
 
 
 class Signature:
-    """The arguments of a call, split into its arrays and all the rest."""
+    """The arguments of a call, split into its arrays and all the rest, among which are its refs."""
 
     def __init__(self, args: Sequence[Any], kwargs: Any = None) -> None:
         self._leaves, self._tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
         self.arrays = list(filter(_is_array, self._leaves))
+        self.refs = [leaf for leaf in self._leaves if isinstance(leaf, jax.Ref)]
 
     def _with(self, arrays: Iterable[Any]) -> Any:
         given = iter(arrays)
@@ -265,8 +266,7 @@ class Signature:
 
     def parts(self) -> list[Any]:
         """The arguments' structure and then their leaves, with each array as its type's text."""
-        leaves = (f"{x.dtype}{list(x.shape)}" if _is_array(x) else x for x in self._leaves)
-        return [self._tree, *leaves]
+        return [self._tree, *map(_part, self._leaves)]
 
     def of_arrays(self, fn: Callable[..., Any]) -> Callable[..., list[Any]]:
         """`fn` as a function from the arrays alone to those of its result."""
@@ -278,8 +278,15 @@ class Signature:
         return flat
 
 
+def _part(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Ref):
+        return f"a ref of {leaf.dtype}{list(leaf.shape)}"
+    return f"{leaf.dtype}{list(leaf.shape)}" if _is_array(leaf) else leaf
+
+
 def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    kinds = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
+    return isinstance(value, kinds) and not isinstance(value, jax.Ref)
 
 
 def trace_function(

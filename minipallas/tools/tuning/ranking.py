@@ -64,7 +64,7 @@ class Ranking(Sequence[Candidate]):
     def __str__(self) -> str:
         title = f"Timed on {self.device}" + (", with made-up arguments" if self.made_up else "")
         if not self.measured:
-            title = f"Estimated for {self.device}, which is not attached. No values were compared"
+            title = f"Estimated for {self.device}, which is not attached"
         rows = [
             [keywords_text(x.keywords), duration(x.seconds) if x.seconds is not None else x.reason]
             for x in self.candidates

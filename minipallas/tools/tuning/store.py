@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +44,18 @@ def write(path: Path, key: str, search: dict[str, Any]) -> None:
     """Adds one search to whatever the file holds now."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{path}.lock", "w") as lock:
+    # The lock may be another user's, and a file that is open for reading can be locked.
+    with open(os.open(f"{path}.lock", os.O_RDONLY | os.O_CREAT, 0o666)) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         contents, draft = _wrapped({**read(path), key: search}), Path(f"{path}.new")
         with draft.open("w", encoding="utf-8") as file:
             json.dump(contents, file, indent=1, sort_keys=True)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+            with contextlib.suppress(PermissionError):
+                os.chown(draft, -1, path.stat().st_gid)
         draft.replace(path)
 
 

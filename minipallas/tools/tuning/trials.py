@@ -1,125 +1,170 @@
-"""Tries each candidate of a search: by timing it, or by profiling it for a chip."""
+"""Runs the candidates of a search on copies of the caller's data, to compare and to time them."""
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ...core.compat import HOST_PLATFORM
-from ...core.dtypes import is_key
+from ...core import compat
 from ...core.errors import MinipallasError, ToolError
-from ...lowering.target import Target
-from .profile import profile
-from .ranking import Candidate, keywords_text
+from .agreement import Results, agree, is_finite, is_telling
+from .samples import Sample
 
-# Takes the keywords, and gives a function of the arrays.
-Build = Callable[[dict[str, Any]], Callable[..., Any]]
 _FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 50, 0.2
-_SAMPLE, _WIDEST_RANGE = 1 << 20, 1e6
 
 
-def made_up(like: Any, seed: int) -> Any:
-    """Floats are normal. Integers are 0, as that is a valid index."""
-    if is_key(like.dtype):
-        return jax.random.split(jax.random.key(seed, impl=jax.random.key_impl(like)), like.shape)
-    if not jnp.issubdtype(like.dtype, jnp.inexact):
-        return jnp.zeros(like.shape, like.dtype)
-    numbers = np.random.default_rng(seed).standard_normal(like.shape, np.float32)
-    return jnp.asarray(numbers).astype(like.dtype)
+class Trial:
+    """A function of some arrays, traced where the caller stands, which can then run anywhere.
 
+    The tracers and refs that it closes over become operands too, so a run changes nothing.
+    """
 
-def is_all_zeros(array: Any) -> bool:
-    """Whether an array is floats that are all 0, on which any candidates would agree."""
-    return jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.any(array)
+    def __init__(
+        self, fn: Callable[..., Sequence[Any]], arrays: Sequence[Any], refs: Sequence[Any]
+    ) -> None:
+        types = [
+            jax.typeof(x)
+            if isinstance(x, compat.Tracer)
+            else jax.ShapeDtypeStruct(x.shape, x.dtype)
+            for x in arrays
+        ]
+        self._jaxpr, constants = compat.open_jaxpr(jax.make_jaxpr(fn)(*types))
+        self.sources = [*constants, *arrays]
+        self._arguments = set(map(id, [*arrays, *refs]))
+        variables = [*self._jaxpr.constvars, *self._jaxpr.invars]
+        self._is_ref = [isinstance(x.aval, compat.AbstractRef) for x in variables]
+        self._mesh = jax.sharding.get_abstract_mesh()
+        self._run: Any = None
 
+    def results(self, sample: Sample) -> Results:
+        returned, held = jax.block_until_ready(self._bound(sample)())
+        refs = (source for source, is_ref in zip(self.sources, self._is_ref) if is_ref)
+        found: dict[Hashable, Any] = dict(enumerate(returned))
+        return found | {("ref", id(ref)): contents for ref, contents in zip(refs, held)}
 
-def estimated(
-    build: Build, choices: Iterable[dict[str, Any]], arrays: Sequence[Any], target: Target
-) -> list[Candidate]:
-    def estimate(keywords: dict[str, Any]) -> Candidate:
-        try:
-            profiles = profile(build(keywords), *arrays, target=target)
-        except Exception as failure:
-            return Candidate(keywords, reason=_reason(failure))
-        if any(each.seconds is None for each in profiles):
-            return Candidate(keywords, reason=f"there is no model of {target.label}")
-        return Candidate(keywords, sum(x.calls * (x.seconds or 0) for x in profiles))
+    def seconds(self, sample: Sample) -> float:
+        return _seconds(self._bound(sample))
 
-    return list(map(estimate, choices))
+    def _bound(self, sample: Sample) -> Callable[[], Any]:
+        values = [sample.value_of(x, id(x) in self._arguments) for x in self.sources]
+        self._run = self._run or jax.jit(self._on_its_mesh())
+        return functools.partial(self._run, *jax.device_put(values))
 
+    def _evaluate(self, *values: Any) -> tuple[list[Any], list[Any]]:
+        given = [jax.new_ref(x) if is_ref else x for x, is_ref in zip(values, self._is_ref)]
+        count = len(self._jaxpr.constvars)
+        returned = compat.eval_jaxpr(self._jaxpr, given[:count], *given[count:])
+        return returned, [x[...] for x, is_ref in zip(given, self._is_ref) if is_ref]
 
-def timed(
-    build: Build, choices: Iterable[dict[str, Any]], arrays: Sequence[Any]
-) -> list[Candidate]:
-    """Times the candidates, but only the largest group of those whose results agree."""
-    failed: list[Candidate] = []
-    groups: list[tuple[list[Any], list[Candidate]]] = []
-    for keywords in choices:
-        try:
-            run = jax.jit(build(keywords))
-            results = jax.tree.leaves(jax.block_until_ready(run(*arrays)))
-        except Exception as failure:
-            failed.append(Candidate(keywords, reason=_reason(failure)))
-            continue
-        members = next((group for first, group in groups if _agree(first, results)), None)
-        if members is None:
-            groups.append((results, members := []))
-        members.append(Candidate(keywords, _seconds(run, arrays)))
-    most, *others = sorted((group for _, group in groups), key=len, reverse=True) or [[]]
-    if others and len(others[0]) == len(most):
-        first, second = (keywords_text(group[0].keywords) for group in (most, others[0]))
-        raise ToolError(
-            subject="autotune",
-            problem=f"{first} and {second} give different results, and as many agree with each",
-            remedy="Leave out the one that is wrong. A block that does not divide an array may be.",
+    def _on_its_mesh(self) -> Callable[..., Any]:
+        """What was traced in a `shard_map` runs in one again, with the same data on each device."""
+        mesh = self._mesh
+        if not mesh.manual_axes:
+            return self._evaluate
+        devices = jax.devices(getattr(jax.config.jax_default_device, "platform", None))
+        if len(devices) < mesh.size:
+            raise ValueError(f"its mesh has {mesh.size} devices, and there are {len(devices)} here")
+        real = jax.sharding.Mesh(np.reshape(devices[: mesh.size], mesh.axis_sizes), mesh.axis_names)
+        return jax.shard_map(
+            self._evaluate,
+            mesh=real,
+            in_specs=jax.P(),
+            out_specs=jax.P(),
+            axis_names=set(mesh.manual_axes),
+            check_vma=False,
         )
-    reason = f"its results differ from those of {keywords_text(most[0].keywords)}" if most else ""
-    return [
-        *most,
-        *(Candidate(x.keywords, reason=reason) for group in others for x in group),
-        *failed,
-    ]
 
 
-def _reason(failure: Exception) -> str:
-    text = failure.summary if isinstance(failure, MinipallasError) else str(failure)
-    return f"{type(failure).__name__}: {(text.strip().splitlines() or [''])[0][:300]}"
-
-
-def _seconds(run: Callable[..., Any], arrays: Sequence[Any]) -> float:
+def _seconds(run: Callable[[], Any]) -> float:
+    jax.block_until_ready(run())
     times: list[float] = []
     while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS):
         start = time.perf_counter()
-        jax.block_until_ready(run(*arrays))
+        jax.block_until_ready(run())
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-def _agree(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return len(these) == len(those) and all(map(_are_close, these, those))
+def reason_of(failure: Exception) -> str:
+    text = failure.summary if isinstance(failure, MinipallasError) else str(failure)
+    return f"{type(failure).__name__}: {(text.strip().splitlines() or [''])[0][:300]}"
 
 
-def _are_close(a: Any, b: Any) -> bool:
-    """Within what another order of a sum explains. A chip's dots round float32 to fewer bits."""
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    if not jnp.issubdtype(a.dtype, jnp.inexact):
-        return bool(jnp.all(a == b))
-    is_rough = a.dtype.itemsize < 4 or jax.default_backend() != HOST_PLATFORM
-    tolerance = max(2e-2 if is_rough else 1e-3, 2 * float(jnp.finfo(a.dtype).eps))
-    a, b = (x.astype(np.float32) if x.dtype.itemsize < 4 else x for x in (a, b))
-    atol = tolerance * _scale(a)
-    return bool(jnp.allclose(a, b, rtol=tolerance, atol=atol, equal_nan=True))
+class Comparison:
+    """Runs trials, which go by their keywords' text, and insists that they give one result.
+
+    Args:
+        subject: the function's name, for errors.
+        reference: if there is one, a trial that differs from it is passed over instead.
+        is_rough: as for `agree`.
+        announce: is called with the name of each trial that is about to run.
+
+    Attributes:
+        passed_over: the reason for each trial that has failed, or differs from the reference.
+    """
+
+    def __init__(
+        self, subject: str, reference: Trial | None, is_rough: bool, announce: Callable[[str], None]
+    ) -> None:
+        self._subject, self._reference, self._is_rough = subject, reference, is_rough
+        self._announce = announce
+        self.passed_over: dict[str, str] = {}
+
+    def run(self, trials: Mapping[str, Trial], samples: Sequence[Sample]) -> Sample:
+        """Goes on to another sample while results are not finite. Returns the first that told."""
+        telling = []
+        for sample in samples:
+            if (results := self._on(trials, sample)) is None:
+                return sample
+            if is_telling(results):
+                telling.append(sample)
+            if not sample.is_made_up or (telling and is_finite(results)):
+                break
+        if not telling and (self._reference or len(trials) - len(self.passed_over) > 1):
+            raise cannot_compare(self._subject, "their results are just zeros or NaNs")
+        return [*telling, *samples][0]
+
+    def _on(self, trials: Mapping[str, Trial], sample: Sample) -> Results | None:
+        """The results that all trials give, or None if none is left."""
+        groups: list[tuple[Results, list[str]]] = []
+        if self._reference is not None:
+            groups.append((self._reference.results(sample), []))
+        for name, trial in trials.items():
+            if name in self.passed_over:
+                continue
+            self._announce(name)
+            try:
+                results = trial.results(sample)
+            except Exception as failure:
+                self.passed_over[name] = reason_of(failure)
+                continue
+            same = next((x for first, x in groups if agree(first, results, self._is_rough)), None)
+            if same is not None:
+                same.append(name)
+            elif self._reference is not None:
+                self.passed_over[name] = "its results differ from the reference's"
+            else:
+                groups.append((results, [name]))
+        if len(groups) > 1:
+            lines = "".join(f"\n  {'; '.join(names)}" for _, names in groups)
+            data = "made-up data" if sample.is_made_up else "these arguments"
+            raise ToolError(
+                subject=self._subject,
+                problem=f"its candidates disagree on {data}. Those of one line agree:{lines}",
+                remedy="Leave out the wrong ones, or give autotune a reference= to judge them by.",
+            )
+        return groups[0][0] if groups and groups[0][1] else None
 
 
-def _scale(array: Any) -> float:
-    """The largest magnitude in a sample, but for masks such as -1e30, which dwarf the rest."""
-    sizes = np.abs(np.asarray(array.ravel()[:: array.size // _SAMPLE | 1]))
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(sizes[sizes / _WIDEST_RANGE <= np.quantile(sizes, 0.1)].max()) if len(sizes) else 0
+def cannot_compare(subject: str, why: str) -> ToolError:
+    return ToolError(
+        subject=subject,
+        problem=f"autotune cannot tell whether its candidates agree, as {why}",
+        remedy="Call .search with real, varied arrays first. Later calls use its result.",
+    )
