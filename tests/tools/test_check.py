@@ -171,3 +171,55 @@ def test_the_cpus_path_is_reported_as_a_call_would_take_it():
     with pl.force_cpu_path("native"):
         [result] = pl.check(elementwise(jnp.sin), f32(8, 128), targets="cpu").results
     assert "rules" not in result.path
+
+
+def test_a_test_that_fails_leaves_its_file_not_checked(command, write):
+    tests = "    def test_good(): launch(good)\n    def test_broken(): launch(nothing)\n"
+    source = SCRIPT.partition("    if __name__")[0] + tests
+    status, out, _ = command("check", write("test_unchecked_kernels.py", source), "-t", "tpu")
+    assert status == 2 and "not checked: test_broken failed" in out
+
+
+@pytest.mark.parametrize(("target", "status"), [("tpu", 1), ("triton", 0)])
+def test_the_command_takes_each_targets_own_branch(command, write, target, status):
+    branches = "tpu=lambda: launch(bad), default=lambda: launch(good)"
+    choice = f"    jax.jit(lambda: jax.lax.platform_dependent({branches}))()"
+    script = write("script.py", SCRIPT.partition("    if __name__")[0] + choice)
+    assert command("check", script, "-t", target)[0] == status
+
+
+@pytest.mark.quick
+def test_the_function_takes_each_targets_own_branch():
+    def portable(x):
+        spectrum = elementwise(lambda x: jnp.fft.fft(x).real)
+        return jax.lax.platform_dependent(
+            x, tpu=elementwise(jnp.sin), cuda=spectrum, default=jnp.sin
+        )
+
+    report = pl.check(portable, f32(8, 128))
+    assert [(x.target, x.ok) for x in report.results] == [("tpu", True), ("triton", False)]
+
+
+def test_calls_from_one_line_are_merged_only_if_they_are_the_same():
+    def copy(x, buffers):
+        block = pl.BlockSpec((8, 128), lambda i: (i, 0), pipeline_mode=pl.Buffered(buffers))
+        return pl.pallas_call(copy_kernel, x, grid=(2,), in_specs=[block], out_specs=block)(x)
+
+    report = pl.check(lambda x: copy(copy(copy(x, 2), 1), 2), f32(16, 128), targets="tpu")
+    assert len(report.results) == 2
+
+
+@pytest.mark.parametrize(
+    ("steps", "index", "words"),
+    [
+        (2, lambda i: i, "the last 4 of"),
+        (2, lambda i: i + 1, "the first 8 of"),
+        (2, lambda i: 2 * i, "at most 2048 of the 2560"),
+        (3, lambda i: i, None),
+    ],
+)
+def test_a_part_that_no_step_writes_is_told_of(steps, index, words):
+    block, x = pl.BlockSpec((8, 128), lambda i: (index(i), 0)), f32(20, 128)
+    call = pl.pallas_call(copy_kernel, x, grid=(steps,), in_specs=[block], out_specs=block)
+    [result] = pl.check(call, x, targets="tpu").results
+    assert result.ok and (words in result.warning if words else result.warning is None)

@@ -97,7 +97,8 @@ def test_code_that_never_asks_runs_once_and_another_run_stands_in(command, write
     )
     picky = LIBRARY + "\n    assert jax.default_backend() == 'cpu'" + CALL
     status, found, said = verdicts(command, write("picky.py", picky), "-t", "tpu")
-    assert (status, found) == (0, [("TPU v5e", True)]) and "Another run stands in" in said
+    assert (status, found) == (2, [("TPU v5e", True), ("TPU v5e", False)])
+    assert "Another run stands in" in said
 
 
 @pytest.mark.parametrize(("steps", "flags"), [(2**31 - 1, []), (1, ["--no-run"])])
@@ -108,7 +109,7 @@ def test_a_kernel_that_is_not_executed(command, write, steps, flags):
         assert pl.pallas_call(lambda x, o: o.set(jnp.sin(x[...])), x, grid=({steps},))(x).all()
     """
     status, found, said = verdicts(command, write("k.py", script), "-t", "tpu", *flags)
-    assert (status, len(found)) == (0, 1) and "not executed" in said and "AssertionError" in said
+    assert (status, [ok for _, ok in found]) == (2, [True, False]) and "not executed" in said
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,11 @@ def tracing_grid(grid: tuple[GridAxis, ...]) -> Iterator[None]:
         yield
 
 
+def is_in_a_kernel() -> bool:
+    """Whether a kernel or an index map is being traced."""
+    return _grid_sizes.value is not None
+
+
 def is_axis_name(name: Hashable) -> bool:
     """Whether the grid, or anything around the kernel, has an axis called `name`."""
     try:

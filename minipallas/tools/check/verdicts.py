@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from jax.sharding import Sharding
 
 from ...core import compat
 from ...core.calls.launch import OBSERVERS, Launch, Observer
+from ...core.dtypes import is_key
 from ...core.errors import MinipallasError, ToolError
 from ...core.location import Location, definition, kernel_name
 from ...lowering.cost import launch_of
@@ -26,7 +28,8 @@ from ...lowering.target import Target
 from ...transforms.partitioning import gather_refusal
 from ..running.disguise import as_chip
 from ..text import table
-from .targets import chosen_targets, default_names, device_scope, named_targets
+from .shortfall import unwritten_part
+from .targets import chosen_targets, default_names, device_scope, named_targets, platform_of
 
 Targets = str | Target | Iterable[str | Target] | None
 
@@ -41,7 +44,9 @@ class Result:
             which axes run in order, and why, if any do.
         compiled: whether a compiler built the kernel; None if none was run.
         path: on the CPU, whether the kernel becomes native code or goes through XLA, and why.
-        warning: why the kernel, although right, will be slow: on a GPU, that few programs remain.
+        warning: that the grid leaves a part of a result unwritten; or on a GPU, that few programs
+            remain, so the kernel will be slow.
+        unchecked: why some code was not seen as this target. Such a result is not `ok`.
     """
 
     kernel: str
@@ -53,10 +58,11 @@ class Result:
     compiled: bool | None = None
     path: str | None = None
     warning: str | None = None
+    unchecked: str | None = None
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return not self.problems and self.unchecked is None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -69,13 +75,14 @@ class Result:
             "schedule": self.schedule,
             "path": self.path,
             "warning": self.warning,
+            "unchecked": self.unchecked,
             "problems": [problem_json(problem) for problem in self.problems],
         }
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """A `Result` for each kernel and target. It is true if there is no problem, and prints well."""
+    """A `Result` for each kernel and target. It is true if all are ok, and prints well."""
 
     results: tuple[Result, ...]
 
@@ -89,7 +96,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return all(result.ok for result in self.results)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -114,6 +121,8 @@ class Report:
                 verdict = "refused: " + ", ".join(
                     {f"[{numbers[_fault(x)]}]": 0 for x in result.problems}
                 )
+            elif result.unchecked:
+                verdict = f"not checked: {result.unchecked}"
             elif result.schedule:
                 verdict += f" ({'; '.join(filter(None, [result.schedule, result.path]))})"
             place = result.location and result.location.file_and_line
@@ -169,20 +178,24 @@ def check(
         timeout: the seconds that one of those may take.
     """
     results: list[Result] = []
+    has_kernels = False
     for name, target in chosen_targets(targets or default_names()).items():
         try:
             with tracing_for(target):
-                launches = launches_of(fn, args, kwargs)
+                launches = _launches_for(platform_of(target), fn, args, kwargs)
         except ToolError:
             raise
         except MinipallasError as problem:
             results.append(Result(kernel_name(fn), definition(fn), name, target.label, (problem,)))
             continue
+        has_kernels |= bool(launches)
         results += [
             check_launch(launch, name, target, timeout if compile else None)
             for launch in launches
             if targets or name in default_names(launch)
         ]
+    if not results and not has_kernels:
+        raise no_kernels(kernel_name(fn))
     return Report(tuple(results))
 
 
@@ -232,8 +245,15 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         None if kernel is None else pipeline.target.schedule(kernel),
         compiled,
         None if kernel is None else pipeline.target.path,
-        None if kernel is None else pipeline.target.warning(kernel),
+        None if kernel is None else _warning(pipeline, kernel),
     )
+
+
+def _warning(pipeline: Pipeline, kernel: Kernel) -> str | None:
+    # A derivative's outputs are not the user's.
+    gap = None if pipeline.launch.order else unwritten_part(pipeline.stages["import"])
+    found = gap and f"{gap}, so that part is undefined", pipeline.target.warning(kernel)
+    return "; and ".join(filter(None, found)) or None
 
 
 def _emit(pipeline: Pipeline, kernel: Kernel) -> None:
@@ -307,19 +327,28 @@ def no_kernels(function: str) -> ToolError:
 
 def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> list[Launch]:
     """The calls in `fn`, after any transformations that it applies to them."""
+    if not (launches := _launches_for(None, fn, args, kwargs)):
+        raise no_kernels(kernel_name(fn))
+    return launches
+
+
+def _launches_for(
+    platform: str | None, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any
+) -> list[Launch]:
+    """With a `platform`, what `lax.platform_dependent` has for other platforms is left out."""
     traced, arrays = trace_function(fn, args, kwargs)
     jaxpr, constants = compat.open_jaxpr(traced.jaxpr)
     params = [x for eqn in _equations(jaxpr) for x in eqn.params.values()]
-    launches = list(filter(None, map(launch_of, _equations(jaxpr))))
+    launches = list(filter(None, map(launch_of, _equations(jaxpr, platform))))
     # A constant's devices are the program's only under `jax.set_mesh`.
     held = () if jax.sharding.get_abstract_mesh().empty else constants
     if any(map(_spans_devices, [*arrays, *held, *params])):
-        shares = _shares_in(traced)
+        elsewhere = {id(x.jaxpr) for x in map(launch_of, _equations(jaxpr)) if x}
+        elsewhere -= {id(x.jaxpr) for x in launches}
+        shares = [x for x in _shares_in(traced) if id(x.jaxpr) not in elsewhere]
         # Lowering skips dead calls, and those in another platform's branch.
         lowered = {id(x.jaxpr) for x in shares}
         launches = [*shares, *(x for x in launches if id(x.jaxpr) not in lowered)]
-    if not launches:
-        raise no_kernels(kernel_name(fn))
     return distinct(launches)
 
 
@@ -351,11 +380,15 @@ def _shares_in(traced: Any) -> list[Launch]:
     return launches
 
 
-def _equations(jaxpr: Any) -> Iterable[Any]:
+def _equations(jaxpr: Any, platform: str | None = None) -> Iterable[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in compat.jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
+        inner = list(compat.jaxprs_in_params(eqn.params))
+        if platform is not None and (lists := eqn.params.get("branches_platforms")) is not None:
+            own = [x for x, names in zip(inner, lists) if platform in (names or ())]
+            inner = own or [x for x, names in zip(inner, lists) if names is None]
+        for each in inner:
+            yield from _equations(each, platform)
 
 
 def distinct(launches: Iterable[Launch]) -> list[Launch]:
@@ -364,9 +397,23 @@ def distinct(launches: Iterable[Launch]) -> list[Launch]:
 
 
 def identity(launch: Launch) -> Any:
-    operands = [
-        (launch.array_aval(x).str_short(), x.block, x.space, str(x.index_map))
-        for x in (*launch.inputs, *launch.outputs)
-    ]
-    settings = launch.aliases, launch.compiler_params, launch.overlay, launch.gather
-    return launch.location, repr(launch), repr(operands), repr(settings)
+    """Equal for two calls only if they are at one line, and differ in nothing but their names."""
+
+    def fields(record: Any, *but: str) -> dict[str, Any]:
+        return {
+            x.name: getattr(record, x.name) for x in dataclasses.fields(record) if x.name not in but
+        }
+
+    operands = [fields(x, "name", "origin", "location") for x in (*launch.inputs, *launch.outputs)]
+    inner = (x for eqn in launch.equations() for x in eqn.params.values())
+    held = [x for each in inner for x in getattr(each, "consts", None) or ()]
+    constants = [_digest(x) if _is_array(x) else x for x in (*launch.constants, *held)]
+    rest = fields(
+        launch, "inputs", "outputs", "constants", "location", "mode", "debug", "backend_settings"
+    )
+    return launch.location, repr((operands, constants, rest))
+
+
+def _digest(array: Any) -> bytes:
+    data = compat.key_data(array) if is_key(array.dtype) else array
+    return hashlib.sha256(np.asarray(data).tobytes()).digest()

@@ -93,6 +93,8 @@ def _complete(recording: Recording) -> Recording:
         raise recording.failure
     if recording.failure is not None:
         print(f"The script stopped early: {recording.failure}", file=sys.stderr)
+    for why in recording.unseen:
+        print(f"Some calls may not have been seen: {why}.", file=sys.stderr)
     return recording
 
 
@@ -108,13 +110,19 @@ def check(options: Namespace, rules: RulesFile) -> int:
             results.append(check_launch(launch, name, target, timeout))
             if timeout and not compilers.is_installed(target):
                 lacking.add(name)
+        script = recording.script.program.name
+        results += (
+            Result(script.name, None, name, target.label, unchecked=why)
+            for why in recording.unseen
+            for name, target in targets.items()
+        )
         failure = recording.failure
         if failure is not None and str(failure) not in map(str, Report(tuple(results)).problems):
             names = ",".join(targets)
             results.append(Result("(the script)", failure.location, names, names, (failure,)))
     report = Report(tuple(results))
     print(json.dumps(report.to_json(), indent=2) if options.json else report)
-    return 2 if lacking else int(not report.ok)
+    return 2 if lacking or not (report.ok or report.problems) else int(not report.ok)
 
 
 def profile(options: Namespace, rules: RulesFile) -> int:

@@ -84,10 +84,15 @@ def run_file(path: Path, name: str = "__main__") -> dict[str, Any]:
 
 
 class Program:
-    """Python to run in this process. `name` is what the user called it."""
+    """Python to run in this process. `name` is what the user called it.
+
+    Attributes:
+        failed_tests: the names of the tests that have failed, if it has run some.
+    """
 
     def __init__(self, name: Path, arguments: Sequence[str]) -> None:
         self.name, self.arguments = name, arguments
+        self.failed_tests: list[str] = []
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """The context in which the program runs."""
@@ -139,17 +144,21 @@ class _Module(Program):
 
 class _Tests(Program):
     def run(self, as_main: bool) -> dict[str, Any]:
-        """Runs pytest. A test that fails has still called its kernels, so that is no error."""
+        """Runs pytest. A test that fails may have called some kernels, so that is only noted."""
         if importlib.util.find_spec("pytest") is None:
             raise tool_error(self.name, "has tests, and pytest is not installed")
         import pytest
 
         options = ["-q", "--tb=line", "-p", "no:cacheprovider", "-o", "addopts="]
         with as_program(self.name):
-            status = pytest.main([str(self.name), *options, *self.arguments])
+            status = pytest.main([str(self.name), *options, *self.arguments], plugins=[self])
         if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             raise tool_error(self.name, "pytest could not run its tests, as shown above")
         return {}
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.failed:
+            self.failed_tests.append(report.nodeid.rpartition("::")[2])
 
 
 class _Notebook(Program):

@@ -7,12 +7,17 @@ import io
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
 
 from ...core.errors import ToolError
+from ...core.language.grid import is_in_a_kernel
 from ...lowering.target import Target
-from ..check.targets import host_target
+from ..check.targets import host_target, platform_of
 from .disguise import counting_questions, process_as_chip
-from .scripts import Recording, Script, record
+from .scripts import Recording, Script, has_no_kernels, record
 
 Run = tuple[Recording, dict[str, Target]]
 
@@ -21,7 +26,8 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
     """Each recording, with the targets that it stands for. `options` are those of `record`.
 
     Code that never asks which chip it has is run once. If it fails or calls no kernel for one chip,
-    what it does for another stands in.
+    what it does for another stands in. A failure also gives that chip an empty recording,
+    which says that something is unseen.
     """
     runs: list[Run] = []
     unserved: dict[str, Target] = {}
@@ -42,10 +48,13 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
         runs += [(result, {})] if isinstance(result, Recording) else []
     if not runs:
         raise failures[0][0]
-    for (failure, said), target in zip(failures, unserved.values()):
-        print(
-            f"{said}As {target.label}, {failure.summary}. Another run stands in.", file=sys.stderr
-        )
+    for (failure, said), name in zip(failures, unserved):
+        label = targets[name].label
+        print(f"{said}As {label}, {failure.summary}. Another run stands in.", file=sys.stderr)
+        if not has_no_kernels(failure):
+            runs.append(
+                (Recording(script, unseen=[failure.fields["problem"]]), {name: targets[name]})
+            )
     runs[0][1].update(unserved)
     for note in {note: None for recording, _ in runs for note in recording.notes}:
         print(note, file=sys.stderr)
@@ -66,12 +75,28 @@ def _run_as(
         _forgetting_imports(script.program.name),
         process_as_chip(target or host_target()),
         counting_questions() as questions,
+        _taking_the_branches_of(platform_of(target or host_target()), questions),
     ):
         try:
             result: Recording | ToolError = record(script, **options)
         except ToolError as failure:
             result = failure
         return result, said.getvalue(), bool(questions)
+
+
+@contextlib.contextmanager
+def _taking_the_branches_of(platform: str, questions: set[str]) -> Iterator[None]:
+    """Makes `lax.platform_dependent` choose for `platform`, though JAX lowers for the CPU."""
+    real = jax.lax.platform_dependent
+
+    def choose(*args: Any, default: Any = None, **branches: Any) -> Any:
+        if is_in_a_kernel() or (branch := branches.get(platform, default)) is None:
+            return real(*args, default=default, **branches)
+        questions.add("platform_dependent")
+        return branch(*args)
+
+    with mock.patch.object(jax.lax, "platform_dependent", choose):
+        yield
 
 
 @contextlib.contextmanager

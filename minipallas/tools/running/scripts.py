@@ -23,7 +23,7 @@ from ...lowering.cost import effort_of
 from ..check.targets import needs_x64
 from ..check.verdicts import distinct, launches_of
 from ..install import installed
-from ..text import tool_error
+from ..text import plural, tool_error
 from .programs import Program, failed, file_program, module_program, read_file, source_files
 
 # A kernel of more `effort_of` than this is not executed. Looking for faults is slower.
@@ -32,6 +32,7 @@ _TYPE = re.compile(r"(\w+)\[([\d, ]*)\]")
 _NO_KERNELS_REMEDY = (
     "Name code that calls its kernels, or FILE:FUNCTION --args 'float32[8,128]' ..."
 )
+_AT_ZEROS = "perhaps at the zeros of a kernel that was not executed"
 _ABBREVIATIONS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
@@ -85,6 +86,7 @@ class Recording(Observer):
         inputs: if they were asked for, the first operands that each call had, before any `vmap`.
         failure: the catalogued error that stopped the script, if one did.
         gave_zeros: whether some call has given zeros in place of its results.
+        unseen: why the script may have calls that were not seen.
     """
 
     script: Script
@@ -95,6 +97,7 @@ class Recording(Observer):
     inputs: dict[Launch, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     failure: MinipallasError | None = None
     gave_zeros: bool = False
+    unseen: list[str] = dataclasses.field(default_factory=list)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
 
     def traced(self, launch: Launch, operands: Sequence[Any]) -> None:
@@ -151,8 +154,7 @@ def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True)
     except Exception as failure:
         if not recording.gave_zeros:
             raise failed(name, failure) from None
-        stop = f"{name} then stopped with {type(failure).__name__}"
-        recording.notes[f"{stop}, perhaps at a kernel's zeros. Later calls were not seen."] = None
+        recording.unseen.append(f"it stopped with {type(failure).__name__}, {_AT_ZEROS}")
     finally:
         OBSERVERS.remove(recording)
     jax.clear_caches()
@@ -160,6 +162,8 @@ def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True)
     recording.launches = distinct(x for x in found if _belongs(x, wanted))
     kept = distinct(x for x in recording.inputs if _belongs(x, wanted))
     recording.inputs = {launch: recording.inputs[launch] for launch in kept}
+    if not recording.launches and recording.unseen:
+        raise tool_error(name, f"no kernel was seen, as {recording.unseen[0]}")
     if not recording.launches and recording.failure is None:
         caller = f" by {script.function}" if script.function else ""
         raise tool_error(name, f"no kernel was called{caller}", _NO_KERNELS_REMEDY)
@@ -188,12 +192,17 @@ def _run(script: Script, recording: Recording) -> str | None:
     except SystemExit as stop:
         if stop.code and not recording.gave_zeros:
             raise tool_error(program.name, f"exited with {stop.code!r}") from None
+        if stop.code:
+            recording.unseen.append(f"it exited with {stop.code!r}, {_AT_ZEROS}")
         wants_tests = False  # It has run them itself.
     except ImportError:  # pytest's settings may add to the path.
         if tests is None or not wants_tests:
             raise
     if tests is not None and (wants_tests or not recording.written):
         tests.run(as_main=True)
+        if names := list(dict.fromkeys(tests.failed_tests)):
+            more = f" and {plural(len(names) - 1, 'other test')}" if names[1:] else ""
+            recording.unseen.append(f"{names[0]}{more} failed")
     return script.function
 
 

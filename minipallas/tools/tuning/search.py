@@ -19,6 +19,7 @@ from ...core.dtypes import has_tangent
 from ...core.errors import ToolError
 from ...core.location import kernel_name
 from ...lowering.target import Target
+from ..check.shortfall import shortfall
 from ..check.targets import attached_target
 from ..check.verdicts import Signature, tracing_for
 from . import store
@@ -27,7 +28,6 @@ from .calls import Call, calls_in
 from .profile import profile
 from .ranking import Candidate, Ranking, keywords_text, steady_repr
 from .samples import Draw, Sample, has_no_value, is_integer, steering_operands
-from .shortfall import shortfall
 from .trials import Comparison, Trial, cannot_compare, reason_of
 
 Keywords = dict[str, Any]
