@@ -1,5 +1,7 @@
 """What a TPU cannot do is refused before libtpu sees it, with the numbers and a way out."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,3 +137,22 @@ def two_cores(out, sem):
 )
 def test_calls_that_a_tpu_cannot_express(words, call):
     assert words in refusal(pl.UnsupportedKernelError, call)
+
+
+@pytest.mark.parametrize("rows", [34, 9])
+def test_the_block_that_is_offered_for_a_window_keeps_its_halo(rows):
+    def shifted(rows, size):
+        window = pl.BlockSpec((pl.Element(rows), pl.Element(128)), lambda i: (8 * i, 0))
+        tile, x = (
+            pl.BlockSpec((8, 128), lambda i: (i, 0)),
+            np.arange(64 * 128.0, dtype="f").reshape(64, 128),
+        )
+        kernel = lambda x_ref, o_ref: o_ref.set(x_ref[size - 8 : size])
+        call = pl.pallas_call(
+            kernel, x[:16], grid=(2,), in_specs=[window], out_specs=tile, interpret="mosaic"
+        )
+        np.testing.assert_array_equal(call(x), x[size - 8 : size + 8])
+
+    with pytest.raises(pl.TilingError) as refusal:
+        shifted(rows, rows)
+    shifted(int(re.search(r"\((\d+), 128\)", refusal.value.remedy)[1]), rows)

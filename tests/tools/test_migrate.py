@@ -124,3 +124,25 @@ def test_a_failed_write_leaves_the_file_whole(command, write, tmp_path, monkeypa
     status, _, err = command("migrate", "a.py")
     assert status == 2 and "No space left" in err
     assert [path.read_text() for path in tmp_path.iterdir()] == [OLD]
+
+
+def book(*lines):
+    return (
+        b'{"nbformat": 4, "cells": [{"cell_type": "code", "source": [' + b"".join(lines) + b"]}]}"
+    )
+
+
+@pytest.mark.parametrize("head", [b"", b'"%%writefile kernels.py\\n",\n'])
+def test_a_cell_keeps_every_other_byte(command, tmp_path, head):
+    rest = b',\r\n  "a = 1\\n" ,\n"b = \\u0032"'
+    (path := tmp_path / "book.ipynb").write_bytes(book(head, b'"import jax.pallas as pl\\n"', rest))
+    assert command("migrate", path)[0] == 0
+    assert path.read_bytes() == book(head, b'"import minipallas as pl\\n"', rest)
+
+
+def test_what_names_upstream_in_a_string_or_a_shell_cell_is_told_of(command, write, tmp_path):
+    source = "import importlib\nimportlib.import_module('jax.experimental.pallas.tpu')"
+    (tmp_path / "book.ipynb").write_bytes(book(b"\"%%bash\\npython -c 'import jax.pallas'\""))
+    out = command("migrate", write("old.py", source), "book.ipynb")[1]
+    assert "old.py:2: jax.experimental.pallas.tpu is in a string" in out
+    assert "book.ipynb:cell 1: %%bash names upstream" in out

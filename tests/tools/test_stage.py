@@ -108,16 +108,16 @@ def test_a_users_rule_replaces_upstreams_in_its_own_dtypes(tmp_path, capsys):
     [
         pytest.param(
             lowering.expand("round", lambda x: jnp.floor(x + 0.5), dtypes="float32"),
-            "wrong in the simulator: for -?[0-9.]+ it gives",
+            "verify` fails it(?s:.*)the rule gives",
             marks=pytest.mark.exhaustive,
         ),
         (
             lowering.expand("expm1", lambda x: jnp.exp(x) - 1, dtypes="float32"),
-            "wrong in the simulator: .* ULPs out",
+            "verify` fails it(?s:.*) ULPs",
         ),
         (
-            lowering.expand("erfc", lambda x: 1 - lax.erf(x), dtypes="float32"),
-            "with the patch, .* fails: .*Unimplemented primitive .* erf",
+            lowering.expand("floor", lambda x: lax.round(x) - (lax.round(x) > x), dtypes="float32"),
+            "with the patch, .* fails: .*Unimplemented primitive .* round",
         ),
     ],
 )
@@ -193,6 +193,12 @@ def test_without_ruff_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ruff", None)
     with pytest.raises(pl.ToolError, match=r"pip install .*\[stage\]"):
         stage("cumsum", "tpu")
+
+
+def test_a_file_that_is_no_patch_is_not_written_over(tmp_path, capsys):
+    (rules := tmp_path / "rules.py").write_text(source := "RULES = []\n")
+    assert cli.main(["stage", "erf", "-t", "tpu", "-o", str(rules)]) == 2
+    assert rules.read_text() == source and "is no patch" in capsys.readouterr().err
 
 
 def test_bad_paths(tmp_path, capsys):

@@ -1,13 +1,21 @@
 """The commands `explain`, `lower`, `diff` and `verify`."""
 
+import collections
+import itertools
 import json
 import os
 import pty
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+from minipallas.core.calls.launch import equations_in
+from minipallas.lowering.ir import DEFINITIONS
+from minipallas.tools.workbench import probes
+from minipallas.tools.workbench.probe_sources import SOURCES
 from tests.helpers import ROOT, require_compilers
 
 SCRIPT = """
@@ -290,3 +298,42 @@ def test_verify_does_not_pass_a_rule_that_it_never_reached(command, write):
 def test_a_bad_rules_file(command, write, source):
     status, _, err = command("matrix", "--rules", write("r.py", source))
     assert status == 2 and "ToolError: r.py" in err
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        'expand("integer_pow", lambda x, y: x * x * x if y else x * 0 + 1, dtypes="int8")',
+        'expand("reduce_sum", lambda x, axes: wide(x, axes), dtypes="int8")',
+    ],
+    ids=["a parameter", "a long axis"],
+)
+def test_verify_fails_a_rule_that_is_wrong_only_for(command, write, rule):
+    source = f"""
+        import jax.numpy as jnp
+        from minipallas.lowering import expand
+
+        def wide(x, axes):
+            kept = x[tuple(slice(4096 if axis in axes else None) for axis in range(x.ndim))]
+            return kept.astype(jnp.int32).sum(axes).astype(x.dtype)
+
+        RULES = [{rule}]
+    """
+    status, out, _ = command("verify", "--rules", write("r.py", source))
+    assert status == 1 and "The smallest failing input" in out
+
+
+@pytest.mark.parametrize("op", SOURCES)
+def test_the_probes_of_an_op_give_each_parameter_several_values(op):
+    seen = collections.defaultdict(set)
+    for probe, dtype in itertools.product(
+        probes.probes_of(op), map(jnp.dtype, ["int8", "float32"])
+    ):
+        if probes.uses(probe, op, dtype, (4, 4, 4)):
+            traced = jax.make_jaxpr(probe.fn)(*[jnp.zeros((4, 4, 4), dtype)] * probe.arity)
+            for eqn in (x for x in equations_in(traced.jaxpr) if x.primitive.name == op):
+                for name in DEFINITIONS[op].params & eqn.params.keys():
+                    seen[name].add(repr(eqn.params[name]))
+    # A precision only allows an error, and the other two follow from the op's name.
+    fixed = {name for name, values in seen.items() if len(values) < 2}
+    assert fixed <= {"precision", "update_jaxpr", "update_consts"}

@@ -107,28 +107,35 @@ def _buffer_fault(kernel: Kernel, buffer: Buffer) -> tuple[str, str] | None:
     return None
 
 
-def _nearest(size: int, multiple: int, whole: int) -> int:
+def _nearest(size: int, multiple: int, whole: int, may_shrink: bool = True) -> int:
     """The legal size that is closest to `size`, and of two the larger."""
     below, above = size // multiple * multiple, align_to(size, multiple)
-    legal = [whole, *(each for each in (below, above) if 0 < each < whole)]
+    near = (below, above) if may_shrink else (above,)
+    legal = [whole, *(each for each in near if 0 < each < whole)]
     return min(legal, key=lambda each: (abs(each - size), -each))
 
 
 def _legal_sizes(layout: Layout) -> tuple[list[int], str]:
     """The nearest block shape that fits the tiles, and the rule."""
     sizes, array = layout.block_shape, layout.array.shape
+    # A window's offsets stay as they are, so a smaller one would lose its halo.
+    may_shrink = [x is None or not isinstance(layout.buffer.block[x], Element) for x in layout.axes]
     if len(sizes) > 1:
         for axis, multiple in ((-2, SUBLANES), (-1, LANES)):
             if sizes[axis] != array[axis] and sizes[axis] % multiple:
-                sizes[axis] = _nearest(sizes[axis], multiple, array[axis])
+                sizes[axis] = _nearest(sizes[axis], multiple, array[axis], may_shrink[axis])
         return sizes, (
             f"the last two dimensions of a block must be divisible by {SUBLANES} and {LANES}, "
             "or equal to the array's"
         )
     [size], least, chunk = sizes, LANES * 32 // bits(layout.array.dtype), SUBLANES * LANES
     if size != array[0] and size % chunk and not (size >= least and is_power_of_two(size)):
-        power = max(least, 2 ** round(math.log2(size)))
-        sizes = [min(power, array[0]) if power < chunk else _nearest(size, chunk, array[0])]
+        power = max(least, 2 ** (round if may_shrink[0] else math.ceil)(math.log2(size)))
+        sizes = [
+            min(power, array[0])
+            if power < chunk
+            else _nearest(size, chunk, array[0], may_shrink[0])
+        ]
     return sizes, (
         f"a block of one dimension must be the whole array, a multiple of {chunk}, or a power of 2 "
         f"of at least {least}"

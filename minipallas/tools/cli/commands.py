@@ -23,7 +23,7 @@ from ..check.verdicts import Report, Result, check_launch, identity
 from ..install import install
 from ..install import migrate as migration
 from ..running.disguise import process_as_chip
-from ..running.programs import as_program, parse_python, run_file, source_files
+from ..running.programs import as_program, parse_python, read_file, run_file, source_files
 from ..running.runs import Run, runs_of
 from ..running.scripts import Recording, Script, files_to_try, has_no_kernels
 from ..text import plural, tool_error
@@ -273,6 +273,8 @@ def stage(options: Namespace, rules: RulesFile) -> int:
     output = options.output
     if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
         raise tool_error(output, "is not a file that can be written")
+    if output and output.is_file() and read_file(output)[:4] not in (b"", b"diff", b"--- "):
+        raise tool_error(output, "exists, and is no patch", "Give -o another name.")
     patch = staging.stage(
         options.rule,
         get_target(options.target),

@@ -31,6 +31,8 @@ _STAYS = {
     "tpu_sc": "is SparseCore, which minipallas does not implement",
     "fuser": "is the fuser, which minipallas does not implement",
 }
+_WRITES_PYTHON = re.compile(r"%%(writefile|file) .*\.pyi?['\"]?|%%python3?")
+_UPSTREAM = re.compile(r"jax\.(experimental\.)?pallas|from jax(\.experimental)? import .*pallas")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +106,18 @@ def _migrate_notebook(path: Path, before: bytes) -> Migration:
             gaps += [(f"cell {number}:{line}", *gap) for line, *gap in sorted(set(editor.gaps))]
         elif "pallas" in source:
             raise tool_error(path, f"is left alone, since its cell {number} does not parse")
+    for number, source in notebook.others.items():
+        magic, _, body = source.lstrip().partition("\n")
+        if _WRITES_PYTHON.fullmatch(magic.strip()) and (tree := _parsed_cell(body)) is not None:
+            own, head = _Editor(body, tree), source.removesuffix(body)
+            changed |= {number: head + own.edited()} if own.edits else {}
+            first = head.count("\n")
+            gaps += [
+                (f"cell {number}:{first + line}", *gap) for line, *gap in sorted(set(own.gaps))
+            ]
+        elif _UPSTREAM.search(body):
+            reason = "names upstream Pallas, but is not taken for Python; change it by hand"
+            gaps.append((f"cell {number}", magic.split()[0], reason))
     mark = before[: len(before) - len(notebook.text.encode())]  # Of the byte order, if it has one.
     return Migration(path, before, mark + notebook.with_cells(changed).encode(), gaps)
 
@@ -155,6 +169,8 @@ class _Editor:
                 self._import(node)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 self._import_from(node, node.module)
+            elif isinstance(node, ast.Call):
+                self._names_in_strings(node)
         attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
         stays = {id(node.value) for node in attributes if node.attr in _STAYS}
         for node in attributes:
@@ -189,6 +205,14 @@ class _Editor:
             if reason := _gap(prefix := ".".join(parts[:length])):
                 self.gaps.append((line, prefix, reason))
                 return
+
+    def _names_in_strings(self, call: ast.Call) -> None:
+        """What `import_module` or `mock.patch` is given stays upstream's."""
+        for node in call.args[:1]:
+            name = node.value if isinstance(node, ast.Constant) else None
+            if isinstance(name, str) and re.fullmatch(r"[\w.]+", name) and _UPSTREAM.match(name):
+                reason = "is in a string, and so still upstream's; write minipallas there"
+                self.gaps.append((node.lineno, name, reason))
 
     def _import(self, node: ast.Import) -> None:
         for alias in node.names:

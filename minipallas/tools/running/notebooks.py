@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -31,10 +33,16 @@ def as_program(source: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Notebook:
-    """`cells` has the source of each Python cell, by its number among all the cells, from 1."""
+    """The sources of a notebook's code cells, by their numbers among all the cells, from 1.
+
+    Attributes:
+        cells: those that run as Python.
+        others: those that a cell magic takes, such as `%%writefile` or `%%bash`.
+    """
 
     text: str
     cells: dict[int, str]
+    others: dict[int, str]
 
     @classmethod
     def parse(cls, data: bytes, path: Path) -> Notebook:
@@ -51,7 +59,8 @@ class Notebook:
         is_python = {
             n: not x.lstrip().startswith("%%") or _PYTHON_CELLS.match(x) for n, x in sources.items()
         }
-        return cls(text, {number: x for number, x in sources.items() if is_python[number]})
+        cells = {number: x for number, x in sources.items() if is_python[number]}
+        return cls(text, cells, {number: x for number, x in sources.items() if number not in cells})
 
     def with_cells(self, changed: Mapping[int, str]) -> str:
         """The notebook's text with the `changed` sources, and all else as it was."""
@@ -81,9 +90,22 @@ def _spelt_like(old: str, source: str) -> str:
     if not old.startswith("["):
         return json.dumps(source, ensure_ascii=old.isascii())
     spans = _members(old, 0)
-    known = {json.loads(old[slice(*span)]): old[slice(*span)] for span in spans}
-    lines = re.findall(r"[^\n]*\n|[^\n]+", source)
-    spelt = (known.get(line) or json.dumps(line, ensure_ascii=old.isascii()) for line in lines)
-    before = old[1 : spans[0][0]]
-    comma = old[spans[0][1] : spans[1][0]] if len(spans) > 1 else f",{before}"
-    return f"[{before}{comma.join(spelt)}{old[spans[-1][1] :]}"
+    before = [json.loads(old[slice(*span)]) for span in spans]
+    after = re.findall(r"[^\n]*\n|[^\n]+", source)
+    # What follows each line, up to the next. The last one gets what the one before it has.
+    commas = [old[end:start] for (_, end), (start, _) in itertools.pairwise(spans)]
+    commas.append(commas[-1] if commas else f",{old[1 : spans[0][0]]}")
+    pieces: list[str] = []
+    for kind, first, end, start, stop in difflib.SequenceMatcher(
+        None, before, after, autojunk=False
+    ).get_opcodes():
+        for offset, line in enumerate(after[start:stop]):
+            like = max(min(first + offset, end - 1), 0)
+            is_kept = kind == "equal"
+            pieces += (
+                old[slice(*spans[like])]
+                if is_kept
+                else json.dumps(line, ensure_ascii=old.isascii()),
+                commas[like],
+            )
+    return old[: spans[0][0]] + "".join(pieces[:-1]) + old[spans[-1][1] :]

@@ -19,6 +19,7 @@ from ..text import plural, tool_error
 from ..workbench.accuracy import Error, Tolerance
 from ..workbench.rules_file import RulesFile
 from ..workbench.upstream import as_upstream_compiles, lack_in_upstream
+from ..workbench.verify import verify_rule
 from . import backends, library, selection
 from .backends import BACKENDS, Backend, Primitive
 from .files import SourceFile
@@ -85,6 +86,13 @@ def stage(
     if compile and not compilers.is_installed(target):
         remedy = "Install the compilers, or prove the values alone with --no-compile."
         raise CompilerError(target=target.label, outcome="is not available", remedy=remedy)
+
+    if rule in rules.rules:
+        with rules.scope():
+            verdict = verify_rule(rule, target, allowed or Tolerance())
+        if not verdict.ok:
+            remedy = "Mend it, or allow an approximation with --ulps, --atol or --range."
+            raise _unproved(rule, f"`minipallas verify` fails it.\n{verdict}", remedy)
 
     with tempfile.TemporaryDirectory() as folder:
         workshop = Workshop(Path(folder).resolve(), target, compile, timeout)

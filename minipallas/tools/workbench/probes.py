@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,8 +19,12 @@ from ...core.dtypes import is_float
 from ...core.location import definition, kernel_name
 from ...lowering.op_names import op_name
 from ...lowering.table import SEVERAL_OPS, Pass, Rewrite, Rule
+from .probe_sources import SOURCES
 
 SHAPES = ((1,), (3,), (2, 3), (5, 7), (8, 128), (3, 130), (2, 3, 5), ())
+# For the ops that are not elementwise, whose rules may work only up to some length.
+LONG_SHAPES = ((2, 5000), (5000, 2))
+_MOST_ELEMENTS = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,54 +45,6 @@ class Probe:
         return cls(source, eval(f"lambda {', '.join('xyz'[:arity])}: {source}", scope), arity)
 
 
-_REDUCTIONS = "sum prod max min".split()
-_SOURCES: dict[str, Sequence[str]] = {
-    **{
-        f"reduce_{f}": [f"lax.reduce_{f}(x, ({a},))" for a in ("x.ndim - 1", 0)]
-        for f in (*_REDUCTIONS, "and", "or", "xor")
-    },
-    **{
-        f"cum{f}": [f"lax.cum{f}(x, x.ndim - 1)", f"lax.cum{f}(x, 0, reverse=True)"]
-        for f in (*_REDUCTIONS, "logsumexp")
-    },
-    **{
-        f"arg{f}": [f"lax.arg{f}(x, {a}, jnp.int32)" for a in ("x.ndim - 1", 0)]
-        for f in ("max", "min")
-    },
-    **{name: [f"lax.bitwise_{name}(x, y)"] for name in ("and", "or", "xor")},
-    "not": ["lax.bitwise_not(x)"],
-    "round": ["lax.round(x)", "lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)"],
-    "integer_pow": [f"lax.integer_pow(x, {power})" for power in (3, 0, -2)],
-    "convert_element_type": [
-        f"x.astype(jnp.{to})" for to in ("float32", "int32", "bfloat16", "int8", "bool_")
-    ],
-    "bitcast_convert_type": ["lax.bitcast_convert_type(x, f'uint{8 * x.dtype.itemsize}')"],
-    "reduce_precision": ["lax.reduce_precision(x, 5, 2)"],
-    "select_n": ["jnp.where(x < y, x, z)"],
-    "dot_general": ["jnp.matmul(x, y.T, precision='highest')"],
-    "iota": ["x + lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1)"],
-    "broadcast_in_dim": ["jnp.broadcast_to(x, (2, *x.shape))"],
-    "reshape": ["x.reshape(-1)"],
-    "transpose": ["x.T"],
-    "rev": ["jnp.flip(x, -1)", "jnp.flip(x, 0)"],
-    "slice": ["x[..., 1:]", "lax.slice_in_dim(x, 0, None, 2)"],
-    "concatenate": ["jnp.concatenate([x, y], -1)", "jnp.concatenate([x, y])"],
-    "stack": ["jnp.stack([x, y])"],
-    "split": ["jnp.split(x, [1], -1)"],
-    "tile": ["jnp.tile(x, 2)"],
-    "pad": ["jnp.pad(x, 1)"],
-    "sort": ["jnp.sort(x)"],
-    "top_k": ["lax.top_k(x, min(2, x.shape[-1]))[0]"],
-    "gather": ["jnp.take_along_axis(x, (y > 0).astype(jnp.int32) % x.shape[-1], -1)"],
-    "scatter": ["x.at[0].set(y[-1])"],
-    "scatter-add": ["x.at[0].add(y[-1])"],
-    "dynamic_slice": ["lax.dynamic_slice_in_dim(x, (y > 0).sum(dtype=jnp.int32), 1)"],
-    "dynamic_update_slice": [
-        "lax.dynamic_update_slice_in_dim(x, y[:1], (y > 0).sum(dtype=jnp.int32), 0)"
-    ],
-}
-
-
 def probes_for(rule: Rule) -> list[Probe]:
     """What a rule is tried on."""
     if isinstance(rule.action, Rewrite):
@@ -107,8 +63,8 @@ def _source_of(fn: Callable[..., Any]) -> str:
 
 def probes_of(op: str, primitive: Any = None) -> list[Probe]:
     """Uses of `op`. Not all suit every dtype and shape, and a wrong arity suits none."""
-    if op in _SOURCES:
-        return [Probe.of(source) for source in _SOURCES[op]]
+    if op in SOURCES:
+        return [Probe.of(source) for source in SOURCES[op]]
     operands = ["x", "x, y", "x, y, z"]
     if primitive is not None and getattr(lax, f"{op}_p", None) is not primitive:
         return [
@@ -122,6 +78,8 @@ def uses(probe: Probe, op: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool
     try:
         traced = jax.make_jaxpr(probe.fn)(*[jax.ShapeDtypeStruct(shape, dtype)] * probe.arity)
     except Exception:  # However JAX or a user's primitive chooses to refuse.
+        return False
+    if any(result.size > _MOST_ELEMENTS for result in traced.out_avals):
         return False
     if op == SEVERAL_OPS:  # A function of floats is not tried on what it would convert to them.
         return is_float(dtype) or not any(is_float(x.dtype) for x in traced.out_avals)

@@ -14,7 +14,7 @@ from ...core import errors
 from ...core.calls.launch import call_p
 from ...core.dtypes import COMMON_DTYPES, is_float
 from ...core.language import hostcall
-from ...lowering.ir import is_64_bit
+from ...lowering.ir import DEFINITIONS, Trait, is_64_bit
 from ...lowering.op_names import require_known_op
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import SEVERAL_OPS, Rule
@@ -106,7 +106,7 @@ def verify(rules: RulesFile, target: Target | None, tolerance: Tolerance) -> lis
             if rule in mistyped:
                 verdicts.append(Verdict(rule, own.label, 0, mistyped[rule]))
             else:
-                verdicts.append(_verify_rule(rule, own, tolerance))
+                verdicts.append(verify_rule(rule, own, tolerance))
     return verdicts
 
 
@@ -119,17 +119,18 @@ def _unknown_op(rule: Rule) -> Failure | None:
     return None
 
 
-def _verify_rule(rule: Rule, target: Target, tolerance: Tolerance) -> Verdict:
+def verify_rule(rule: Rule, target: Target, tolerance: Tolerance) -> Verdict:
+    """Tries one rule, which must be in force."""
     dtypes = [x for x in COMMON_DTYPES if rule.dtypes is None or x in rule.dtypes]
     dtypes += [x for x in rule.dtypes or () if x not in dtypes]
     if rule.dtypes is None:  # The exotic ones are tried only if the rule names them.
         dtypes = [x for x in dtypes if "float8" not in x.name and "int4" not in x.name]
     uses = probes.probes_for(rule)
     trials = [_Trial(rule, target, probe, tolerance) for probe in uses]
+    is_elementwise = Trait.ELEMENTWISE in DEFINITIONS[rule.op].traits
+    shapes = *probes.SHAPES, *(() if is_elementwise else probes.LONG_SHAPES), _SWEEP_SHAPE
     cases, failure = 0, None
-    for shape, dtype, trial in progress(
-        rule.name, list(itertools.product((*probes.SHAPES, _SWEEP_SHAPE), dtypes, trials))
-    ):
+    for shape, dtype, trial in progress(rule.name, list(itertools.product(shapes, dtypes, trials))):
         # After a failure only the sweep goes on, to find how bad it gets.
         with jax.enable_x64(is_64_bit(dtype)):
             for inputs in (
@@ -253,7 +254,9 @@ def _simpler(inputs: Sequence[np.ndarray]) -> Iterator[Arrays]:
     for axis, size in enumerate(inputs[0].shape):
         if size == 1 and inputs[0].ndim > 1:
             yield [x.squeeze(axis) for x in inputs]
-        parts = [range(size // 2), range(size // 2, size), range(size - 1), range(1, size)]
+        parts = [range(size // 2), range(size // 2, size)]
+        parts += (range(size - (size >> n)) for n in range(2, size.bit_length()))
+        parts += [range(size - 1), range(1, size)]
         for part in parts if size > 1 else ():
             yield [np.take(x, part, axis) for x in inputs]
     plain = probes.edge_values(inputs[0].dtype)[:3]

@@ -52,7 +52,8 @@ def test_an_op(op, dtype, machine):
                 ]
             reference = probe.fn
             if is_rough and dtype.itemsize < 4 and (op, dtype.itemsize) != ("reduce_prod", 1):
-                reference = lambda *xs: probe.fn(*(x.astype(np.float32) for x in xs)).astype(dtype)
+                made = jax.eval_shape(probe.fn, *args).dtype
+                reference = lambda *xs: probe.fn(*(x.astype(np.float32) for x in xs)).astype(made)
             try:
                 expected = jax.tree.leaves(strictly(reference)(*args))
             except jax.errors.JaxRuntimeError:  # XLA lacks some ops on 4-bit integers.
