@@ -147,7 +147,7 @@ class Target:
         return None
 
     def warning(self, kernel: Kernel) -> str | None:
-        """Why a prepared kernel, although right, will be slow. `check` shows it."""
+        """Why a prepared kernel, although right, will be slow or may stop. `check` shows it."""
         return None
 
     def fast_memory(self, kernel: Kernel) -> tuple[str, int, int] | None:

@@ -31,6 +31,7 @@ from .passes.capacity import ask_for_all_vmem, capacity_problems, outgrows_allow
 from .passes.copies_in_flight import copies_in_flight
 from .passes.cores import runs_on_two_cores, separate_cores, shared_block_hazards
 from .passes.hazards import hazards
+from .passes.order import guard_order, guard_warning, has_doubtful_order
 from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
 from .passes.slots import check_slots_once, has_shared_slots
 from .passes.tables import changes_a_table, table_hazards
@@ -97,6 +98,7 @@ class MosaicTarget(Tpu):
         yield Check(table_hazards, when=changes_a_table)
         yield Check(shared_block_hazards, when=on_two_cores)
         yield Pass("cores", functools.partial(separate_cores, info=info), when=on_two_cores)
+        yield Pass("order", functools.partial(guard_order, target=self), when=has_doubtful_order)
         yield Pass("aliases", join_aliases, when=lambda kernel: kernel.aliases)
         yield Consult(first, when=has_awkward_views)
         yield Pass("views", stage_awkward_views, when=has_awkward_views)
@@ -112,6 +114,9 @@ class MosaicTarget(Tpu):
             when=functools.partial(outgrows_allowance, info=info),
         )
         yield Pass("inputs", protect_written_inputs, when=written_inputs)
+
+    def warning(self, kernel: Kernel) -> str | None:
+        return guard_warning(kernel)
 
     def fast_memory(self, kernel: Kernel) -> tuple[str, int, int]:
         return "VMEM", *vmem_use(kernel, self.info)

@@ -45,7 +45,7 @@ def _linear(primitive: Any) -> Any:
     return rule
 
 
-def _primal_only(primitive: Any) -> Any:
+def primal_only(primitive: Any) -> Any:
     def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         results = primitive.bind(*primals, **params)
         return results, _no_tangents(results)
@@ -68,7 +68,7 @@ def _scope(primals: Sequence[Any], tangents: Sequence[Any], *, body: Any, **_: A
 
 for _name in ("masked_load", "masked_swap", "atomic", "dma_start", "dma_wait"):
     compat.jvp_rules[KERNEL_PRIMITIVES[_name]] = _linear(KERNEL_PRIMITIVES[_name])
-compat.jvp_rules[KERNEL_PRIMITIVES["kernel_print"]] = _primal_only(
+compat.jvp_rules[KERNEL_PRIMITIVES["kernel_print"]] = primal_only(
     KERNEL_PRIMITIVES["kernel_print"]
 )
 compat.jvp_rules[scope_p] = _scope

@@ -93,6 +93,21 @@ def revisited_block(footprints: Footprints, buffer: Buffer) -> tuple[int | None,
     return tuple(None if index is None else int(index[returns.argmax()]) for index in indices)
 
 
+def visits_each_block_once(footprints: Footprints, buffer: Buffer) -> bool:
+    """Whether it is proved that no element is in a block again once the grid has left it."""
+    if has_a_block_for_each_run(footprints, buffer):
+        return True
+    block = footprints.whole_block(buffer.ref)
+    played = replay([block], footprints.kernel.sizes)
+    if not (played.complete and played.placed.all()):
+        return False
+    values: dict[Atom, Any] = {Axis(a): along for a, along in enumerate(played.points.T)}
+    steps = len(played.points)
+    starts = [np.broadcast_to(evaluate(span.start, values), steps) for span in block.block]
+    visits = np.cumsum(np.diff(starts, prepend=0).any(axis=0))
+    return not played.changes(visits[played.step], played.placed).any()
+
+
 def has_overlapping_blocks(footprints: Footprints, buffer: Buffer) -> bool:
     """Whether two different blocks are found that share an element."""
     has_windows = any(isinstance(dim, Element) for dim in buffer.block)

@@ -123,6 +123,11 @@ def kernel_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[V
     return results
 
 
+@imports("pipeline_step", "pipeline_block", "pipeline_end")
+def _pipeline_mark(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    return kernel_op(importer, eqn, operands) if importer.keeps_pipeline_marks else ()
+
+
 def _allocate(importer: Importer, aval: Any, name: str = "") -> Value:
     (ref,) = importer.add("alloc", (), [type_of(aval)])
     ref.name = name or f"the ref allocated at {importer.location}"

@@ -125,6 +125,8 @@ class Importer(Builder):
         self.origins: tuple[Value | None, dict[int, int]] = None, {}
         # Whether an index that is written out of bounds is left for a check at run time.
         self.defers_bounds = False
+        # Whether the marks of `emit_pipeline` become ops, which `guard_pipelines` must then remove.
+        self.keeps_pipeline_marks = False
         # As `Launch.order`.
         self.order = 0
         self._depth = 0

@@ -12,11 +12,12 @@ from ...core.errors import HazardError, MinipallasError, OutOfBoundsError
 from ...core.language.specs import Element, RevisitMode
 from ..analysis.footprints import Footprints
 from ..analysis.forms import Forms
-from ..analysis.index_maps import last_block_index, revisited_block, sample
+from ..analysis.index_maps import has_a_block_for_each_run, last_block_index, revisited_block, sample
 from ..analysis.integers import bounds_of
 from ..ir import Buffer, Kernel
 
-_LONG_AXIS = 256
+# How far along a dynamic axis a hazard is looked for. Past that, the chip checks for itself.
+_LONG_AXIS = 4096
 
 
 def blocks_outside(kernel: Kernel, buffers: Sequence[Buffer]) -> Iterator[MinipallasError]:
@@ -84,6 +85,8 @@ def with_long_axes(footprints: Footprints, *buffers: Buffer) -> Footprints:
 def revisit_hazard(footprints: Footprints, buffer: Buffer, target: str) -> MinipallasError | None:
     """On a TPU, what was written to a block that the grid has left is gone when it comes back."""
     if buffer.role == "output" and is_read_in(buffer):
+        return None
+    if has_a_block_for_each_run(footprints, buffer):
         return None
     block = revisited_block(with_long_axes(footprints, buffer), buffer)
     if block is None:

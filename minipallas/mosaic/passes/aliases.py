@@ -30,7 +30,7 @@ from ...lowering.passes.snapshots import stale_inputs
 from ...lowering.rewriter import Rewriter
 
 # More pairs of accesses than this are not compared.
-_MOST_PAIRS = 4096
+MOST_PAIRS = 4096
 _ELEMENTS_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 32
 
 
@@ -62,7 +62,7 @@ def may_read_what_was_written(footprints: Footprints, source: Buffer, output: Bu
     """Whether the input may be read where an earlier step wrote the output."""
     reads = [use for use in footprints.through(source.ref) if use.reads]
     writes = [use for use in footprints.through(output.ref) if use.writes]
-    if len(reads) * len(writes) > _MOST_PAIRS:
+    if len(reads) * len(writes) > MOST_PAIRS:
         return True
     return any(may_follow(footprints, write, read) for write in writes for read in reads)
 

@@ -17,6 +17,7 @@ from ...lowering.analysis.overlap import step_distances
 from ...lowering.analysis.replay import replay
 from ...lowering.analysis.variation import may_change_along
 from ...lowering.ir import Buffer, Kernel, SyncOp
+from ...lowering.passes.block_checks import is_read_in
 from ..call_params import dimension_semantics, params_of
 from ..chips import TpuInfo
 from ..hardware import Tpu
@@ -24,10 +25,10 @@ from .aliases import needs_no_old_contents
 
 
 def runs_on_two_cores(kernel: Kernel, info: TpuInfo) -> bool:
-    return info.is_megacore and bool(_divided_axes(kernel))
+    return info.is_megacore and bool(divided_axes(kernel))
 
 
-def _divided_axes(kernel: Kernel) -> list[int]:
+def divided_axes(kernel: Kernel) -> list[int]:
     """The grid axes along which the cores' steps may differ."""
     axes = [axis for axis in kernel.parallel_axes if kernel.sizes[axis] != 1]
     sizes = [kernel.sizes[axis] for axis in axes]
@@ -52,11 +53,20 @@ def _is_shared(footprints: Footprints, output: Buffer, axis: int, group: int = 1
     return bool(played.changes(played.index(axis) // group, played.placed).any())
 
 
+def _needs_one_core(footprints: Footprints, output: Buffer, axis: int) -> bool:
+    """A block that is read in has no guard in `order.py`, so here a doubt about it is enough."""
+    along, block = footprints.kernel.grid[axis], footprints.whole_block(output.ref)
+    if is_read_in(output) and not (along.batched or along.independent):
+        distances = step_distances(footprints, block, block)
+        return distances is not None and distances[axis] != (0, 0)
+    return _is_shared(footprints, output, axis)
+
+
 def shared_block_hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasError]:
     """Refuses each output of which two cores would hold a block that neither writes whole."""
-    footprints, axis = Footprints(kernel), _divided_axes(kernel)[0]
+    footprints, axis = Footprints(kernel), divided_axes(kernel)[0]
     size, own = kernel.sizes[axis], axis - sum(each.batched for each in kernel.grid)
-    half = -(-size // 2) if size and not _cores_cooperate(kernel) else 1
+    half = -(-size // 2) if size and not cores_cooperate(kernel) else 1
     for output in _moved_outputs(footprints):
         later = [each for each in resting_axes(footprints, output) if each > axis]
         if not _is_shared(footprints, output, axis, half):
@@ -76,19 +86,19 @@ def shared_block_hazards(kernel: Kernel, target: Tpu) -> Iterator[MinipallasErro
         )
 
 
-def _cores_cooperate(kernel: Kernel) -> bool:
+def cores_cooperate(kernel: Kernel) -> bool:
     """Whether a core may wait for another, so that they must all run."""
     return any(isinstance(op, SyncOp) and op.core is not None for op in kernel.body.walk())
 
 
 def separate_cores(kernel: Kernel, info: TpuInfo) -> Kernel:
     """Runs in order each axis that still shares a block, and leaves no array in one core's VMEM."""
-    if not _cores_cooperate(kernel):
+    if not cores_cooperate(kernel):
         footprints = Footprints(kernel)
         outputs = _moved_outputs(footprints)
-        shares = functools.partial(_is_shared, footprints)
-        while axes := [a for a in _divided_axes(kernel) if any(shares(x, a) for x in outputs)]:
-            kernel = _in_order(kernel, axes)
+        shares = functools.partial(_needs_one_core, footprints)
+        while axes := [a for a in divided_axes(kernel) if any(shares(x, a) for x in outputs)]:
+            kernel = in_order(kernel, axes)
     if not runs_on_two_cores(kernel, info):
         return kernel
     buffers = (
@@ -98,7 +108,7 @@ def separate_cores(kernel: Kernel, info: TpuInfo) -> Kernel:
     return kernel.replace(buffers=tuple(buffers))
 
 
-def _in_order(kernel: Kernel, axes: Sequence[int]) -> Kernel:
+def in_order(kernel: Kernel, axes: Sequence[int]) -> Kernel:
     """Declares `axes` arbitrary. The axes of `vmap` share no block, so none is among them."""
     kinds = enumerate(dimension_semantics(kernel))
     own = ["arbitrary" if a in axes else kind for a, kind in kinds if not kernel.grid[a].batched]

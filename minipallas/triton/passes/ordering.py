@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...lowering.analysis.dependence import Dependences, Verdict, takes_locks
-from ...lowering.ir import AllocOp, Kernel, Ordering, Trait, Value
+from ...lowering.analysis.dependence import Dependences, Verdict
+from ...lowering.analysis.locks import Locks
+from ...lowering.ir import AllocOp, Kernel, Ordering, Value
 
 _PLAIN_SPACES = ("", "default", "any")
 
@@ -47,14 +48,14 @@ def order_axes(kernel: Kernel) -> Kernel:
 def _doubts(dependences: Dependences) -> Iterator[tuple[Value, int, Verdict]]:
     """Each memory through which the steps along an axis must be kept in order."""
     kernel = dependences.kernel
-    has_locks = takes_locks(kernel) and not _has_tpu_params(kernel)
+    locks = Locks(dependences.footprints)
     for memory in dependences.memories:
         is_scratch = dependences.is_scratch(memory)
-        if has_locks and not is_scratch:
-            continue
         declared = _declared_parallel(dependences, memory)
         for axis, along in enumerate(kernel.grid):
             if along.batched and is_scratch:  # To each member of a batch, scratch starts undefined.
+                continue
+            if not is_scratch and locks.protects(memory, axis):
                 continue
             verdict = dependences.through(memory, axis).verdict
             if verdict is Verdict.CARRIED or (verdict is Verdict.UNKNOWN and axis not in declared):
@@ -70,9 +71,4 @@ def _declared_parallel(dependences: Dependences, memory: Value) -> list[int]:
         private = {x.ref for x in kernel.operands} - {x.ref for x, _ in kernel.aliases}
         batched = [axis for axis, along in enumerate(kernel.grid) if along.batched]
         return batched if memory in private else kernel.parallel_axes
-    if dependences.is_scratch(memory):
-        return []
-    # Only a GPU has atomics, so a kernel that uses one was written to run in parallel.
-    has_atomics = any(op.has(Trait.ATOMIC) for op in kernel.body.walk())
-    is_derived = any(axis.independent is not None for axis in kernel.grid)
-    return list(range(len(kernel.grid))) if has_atomics and not is_derived else kernel.parallel_axes
+    return [] if dependences.is_scratch(memory) else kernel.parallel_axes

@@ -24,6 +24,7 @@ from .memory import (
     StoreOp,
     SwapOp,
 )
+from .pipelines import PipelineBlockOp, PipelineEndOp, PipelineStepOp
 from .program import (
     BarrierOp,
     ConstantOp,

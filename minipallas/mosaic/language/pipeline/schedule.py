@@ -19,7 +19,7 @@ from jax import lax
 from ....core import compat
 from ....core.language.control import when
 from ....core.language.refs import as_view
-from . import windows
+from . import marks, windows
 from .buffered_ref import COUNTERS, BufferedRef
 from .walk import Point, Walk, any_of, differ
 
@@ -220,7 +220,13 @@ def run(
             stream.fetch(around)
         refs = [stream.receive(around) for stream in streams]
         with walk.at(around.points[0]) as indices:
+            if marks.has_an_order(walk):
+                marks.begin_step(walk, number, around.points | {0: indices})
+                for position, x in enumerate(streams):
+                    marks.give_block(x.buffers, x.operand, indices, position, x.lead, x.lag)
             body(number, indices, refs)
+            if marks.has_an_order(walk):
+                marks.end_step()
         for stream in streams:
             stream.release(around)
         return carried(around.following())

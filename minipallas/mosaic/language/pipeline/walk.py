@@ -68,6 +68,8 @@ class Walk:
     Attributes:
         rebinds_program_ids: whether `program_id` and `num_programs` speak of this box.
         is_idle: whether another core walks it instead.
+        shared_axis, whole_sizes: if other cores walk the rest of a grid, the axis that was cut and
+            the sizes of that grid.
         length: the number of steps.
     """
 
@@ -75,6 +77,8 @@ class Walk:
     sizes: Point
     rebinds_program_ids: bool
     is_idle: Any = False
+    shared_axis: int | None = None
+    whole_sizes: Point = ()
     length: Any = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -129,7 +133,11 @@ class Walk:
         if not is_known(extra, 0):
             start, size = start + jnp.minimum(core, extra), size + (core < extra).astype(np.int32)
         return dataclasses.replace(
-            self, first=_replaced(self.first, axis, start), sizes=_replaced(self.sizes, axis, size)
+            self,
+            first=_replaced(self.first, axis, start),
+            sizes=_replaced(self.sizes, axis, size),
+            shared_axis=axis,
+            whole_sizes=self.sizes,
         )
 
 
