@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,12 @@ def _breaks_promise(x: Any, *, factor: int) -> Any:
         return wrong
     continues = (x == jnp.roll(x, 1, -1) + 1) & (jnp.arange(x.shape[-1]) > 0)
     return wrong & ~continues
+
+
+def _breaks_run(x: Any, *, axis: int, length: int) -> Any:
+    """Along `axis`, each `length` elements from the first are promised to be consecutive."""
+    is_inner = lax.broadcasted_iota(np.int32, x.shape, axis) % length > 0
+    return is_inner & (x != jnp.roll(x, 1, axis) + 1)
 
 
 def _key(state: Any) -> Any:
@@ -63,7 +70,7 @@ class HintLowering(Instrumenter):
         pass
 
     def multiple_of(self, op: HintOp, x: Value) -> list[Value]:
-        factor = op.values[-1] if op.values else 1
+        factor = math.lcm(*(op.values[-1:] if x.ndim else op.values))
         if self.options.checked and factor > 1 and jnp.issubdtype(x.dtype, jnp.integer):
             wrong = self.apply(_breaks_promise, x, factor=factor)
             self.report(
@@ -76,6 +83,26 @@ class HintLowering(Instrumenter):
                 lambda: [self.apply(first_where, wrong, x)],
             )
         return [x]
+
+    def max_contiguous(self, op: HintOp, x: Value) -> list[Value]:
+        is_checked = self.options.checked and jnp.issubdtype(x.dtype, jnp.integer)
+        if is_checked and x.ndim and x.size and len(op.values) in (1, x.ndim):
+            for axis, length in enumerate(op.values * (x.ndim // len(op.values))):
+                if length > 1:
+                    self._check_runs(x, axis, length)
+        return [x]
+
+    def _check_runs(self, x: Value, axis: int, length: int) -> None:
+        wrong = self.apply(_breaks_run, x, axis=axis, length=length)
+        self.report(
+            wrong,
+            lambda place, value: FailedCheckError(
+                check=f"max_contiguous(..., {length})",
+                detail=f"along axis {axis}, {value} does not follow {value - 1}, {place}",
+                remedy="A GPU would silently use wrong addresses. Drop the hint, or shorten it.",
+            ),
+            lambda: [self.apply(first_where, wrong, x)],
+        )
 
     def debug_check(self, op: Op, condition: Value) -> None:
         if self.options.checked or op.params["enabled"]:

@@ -70,19 +70,24 @@ class Instrumenter(Rewriter):
         self.added.append(whole_buffer("scratch", RefType(shape, np.dtype(dtype), space), name, ""))
         return self.added[-1].ref
 
-    def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
-        """The same access to the ref's twin, which starts as zeros; None through a repacking."""
+    def twin(
+        self, kind: str, access: Access, dtype: np.dtype, follows_aliases: bool = False
+    ) -> Access | None:
+        """The same access to the ref's twin, which starts as zeros; None through a repacking.
+
+        With `follows_aliases`, the twins of an aliased pair are one array too.
+        """
         views = access.ref.views
         if any(isinstance(v, RefBitcastOp) and v.result.shape != v.parent.shape for v in views):
             return None
-        twin = self._twin_of_root(kind, access.ref.root, dtype)
+        twin = self._twin_of_root(kind, access.ref.root, dtype, follows_aliases)
         for view in reversed(views):
             if not isinstance(view, RefBitcastOp):
                 result = Value(RefType(view.result.shape, dtype, ZEROED))
                 (twin,) = self.copy(view, [twin, *view.operands[1:]], results=(result,))
         return Access(twin, access.index, mask=access.mask)
 
-    def _twin_of_root(self, kind: str, root: Value, dtype: np.dtype) -> Value:
+    def _twin_of_root(self, kind: str, root: Value, dtype: np.dtype, follows: bool) -> Value:
         if (kind, root) not in self._twins:
             name = f"{kind} of {root.name}"
             if root in self._buffers:
@@ -90,6 +95,11 @@ class Instrumenter(Rewriter):
                 twin = Value(RefType(root.shape, dtype, ZEROED), name=name)
                 array = ArrayType(buffer.array.shape, dtype)
                 changes: Any = {"role": "scratch", "ref": twin, "array": array, "alias": None}
+                if follows and buffer.alias is not None:
+                    source = self.kernel.buffers[buffer.alias].ref
+                    changes["alias"] = self._position_of(
+                        self._twin_of_root(kind, source, dtype, True)
+                    )
                 self.added.append(dataclasses.replace(buffer, **changes))
             else:
                 twin = self.state(name, root.shape, dtype)
@@ -101,11 +111,12 @@ class Instrumenter(Rewriter):
         twin = self._twins.get((kind, buffer.ref))
         if twin is None:
             return None
-        everything = [*self.kernel.buffers, *self.added]
-        position = next(i for i, other in enumerate(everything) if other.ref is twin)
         ref = self.state(twin.name, buffer.array.shape, twin.dtype)
-        self.added[-1] = dataclasses.replace(self.added[-1], alias=position)
+        self.added[-1] = dataclasses.replace(self.added[-1], alias=self._position_of(twin))
         return ref
+
+    def _position_of(self, ref: Value) -> int:
+        return [buffer.ref for buffer in (*self.kernel.buffers, *self.added)].index(ref)
 
     # Control flow
 

@@ -24,7 +24,8 @@ from ..lowering.target import Target
 from .axes import split_axes
 from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
-from .checked.races import CopyChecks, WriteChecks, has_copies
+from .checked.programs import ProgramChecks
+from .checked.races import CopyChecks, CoreChecks, has_copies
 from .checked.taint import TaintChecks
 from .devices.remote import ConnectedKernel, connected_devices, lower_sync
 from .hints import HintLowering
@@ -95,7 +96,8 @@ class CpuTarget(Target):
             yield Pass("bounds", BoundsChecks.as_pass(options))
         yield Pass("copies", CopyChecks.as_pass(options), has_copies)
         if options.check_races:
-            yield Pass("races", WriteChecks.as_pass(options))
+            checks = CoreChecks if options.as_tpu else ProgramChecks
+            yield Pass("races", checks.as_pass(options))
         if options.check_unwritten:
             yield Pass("taint", TaintChecks.as_pass(options))
         yield Pass("views", resolve_views)

@@ -1,4 +1,4 @@
-"""Finds clashing writes of parallel programs, and uses of memory that a DMA is still moving."""
+"""Finds clashing writes of a TPU's cores, and uses of memory that a DMA is still moving."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, RaceError
-from ...lowering.analysis.dependence import takes_locks
 from ...lowering.ir import (
     AccessOp,
     AddUpdateOp,
@@ -21,6 +20,7 @@ from ...lowering.ir import (
     LoadOp,
     Op,
     StoreOp,
+    SwapOp,
     Value,
 )
 from ...lowering.ir.indexing import Access, Gather, Index, Point
@@ -50,7 +50,9 @@ def _in_flight(mark: Any, waited: Any) -> Any:
     return (mark & _TOTAL_MASK) > waited
 
 
-class _RaceChecks(Instrumenter):
+class RaceChecks(Instrumenter):
+    """The base of the passes that raise `RaceError`."""
+
     def report_race(self, wrong: Value, access: Access, error: Any, *details: Value) -> None:
         """Reports the first wrong element, as `error(place, name, index, *its_details)`."""
         if not wrong.size:
@@ -69,23 +71,21 @@ class _RaceChecks(Instrumenter):
         )
 
 
-class WriteChecks(_RaceChecks):
-    """Reports clashing writes. A twin records which parallel program wrote each element last."""
+class CoreChecks(RaceChecks):
+    """Reports an element that two cores write. A twin records which core wrote each one last."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
-        self._axes = [axis for axis in kernel.parallel_axes if kernel.grid[axis].size != 1]
-        shared = (
-            kernel.with_role("input", "output") if self._axes and not takes_locks(kernel) else ()
-        )
+        is_shared_out = any(kernel.grid[axis].size != 1 for axis in kernel.parallel_axes)
+        shared = kernel.with_role("input", "output") if is_shared_out else ()
         self._shared = {b.ref for b in shared if b.ref.space != "semaphore" and not b.discarded}
-        if options.as_tpu:  # Each core has a copy of an input's block.
-            self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
+        # Each core has a copy of an input's block.
+        self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         # A DMA that adds is not atomic, unlike any other update.
         is_adding_copy = isinstance(op, AddUpdateOp) and op.params.get("what") == DMA_NOTES["what"]
-        is_plain_write = isinstance(op, StoreOp) or is_adding_copy
+        is_plain_write = isinstance(op, StoreOp | SwapOp) or is_adding_copy
         if isinstance(op, AccessOp) and is_plain_write and op.ref.root in self._shared:
             self._check(Access.unpack(operands, op.params))
         return self.copy(op, operands)
@@ -94,12 +94,7 @@ class WriteChecks(_RaceChecks):
         writers = self.twin("writers", access, INT32)
         if writers is None:
             return
-        if self.options.as_tpu:
-            self._check_cores(access, writers)
-        else:
-            self._check_programs(access, writers)
 
-    def _check_cores(self, access: Access, writers: Access) -> None:
         def error(place: str, name: str, index: str, other: Any) -> MinipallasError:
             return RaceError(
                 ref=name,
@@ -111,31 +106,12 @@ class WriteChecks(_RaceChecks):
         self.report_race(self.apply(_clashes, previous, writer), access, error, previous)
         self.store(writers, writer)
 
-    def _check_programs(self, access: Access, writers: Access) -> None:
-        point, sizes = self.grid_point(), self.grid_sizes()
-        number = self.linear(*([each[axis] for axis in self._axes] for each in (point, sizes)))
-        writer, previous = self.apply(lax.add, number, 1), self.load(writers)
-        axes = self._axes
-
-        def error(place: str, name: str, index: str, other: Any, *shape: Any) -> MinipallasError:
-            indices = np.unravel_index(int(other) - 1, tuple(map(int, shape)))
-            earlier = " and ".join(f"{i} on axis {axis}" for axis, i in zip(axes, indices))
-            return RaceError(
-                ref=name,
-                detail=f"the program {place} writes {index}, as did the one with index {earlier}",
-                remedy='Give each its own elements, use an atomic, or make the axis "arbitrary".',
-            )
-
-        shape = [self.broadcast(sizes[axis], previous.shape) for axis in axes]
-        self.report_race(self.apply(_clashes, previous, writer), access, error, previous, *shape)
-        self.store(writers, writer)
-
 
 def has_copies(kernel: Kernel) -> bool:
     return any(isinstance(op, CopyMarkOp) for op in kernel.body.walk())
 
 
-class CopyChecks(_RaceChecks):
+class CopyChecks(RaceChecks):
     """Reports uses of memory in flight. Twins record the last copy from and into each element."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:

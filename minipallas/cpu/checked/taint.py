@@ -35,8 +35,10 @@ from ...lowering.ir import (
     WhileOp,
 )
 from ...lowering.ir.indexing import Access, Index
-from ..instrument import INT64, Instrumenter, index_text
+from ...lowering.passes.axis_splitting import axes_text
+from ..instrument import INT32, INT64, Instrumenter, index_text
 from ..options import ZEROED, Options
+from .programs import private_memories, program_number
 from .shadows import propagate
 
 # A read is (step, site, element), subtracted from `_TOP` so that the earliest is the greatest.
@@ -46,9 +48,13 @@ _TOP = 1 << (_ELEMENT_BITS + _SITE_BITS + _STEP_BITS)
 
 @dataclasses.dataclass(frozen=True)
 class _Site:
+    """A read. `cause` says why it is undefined, unless that is just that nothing wrote there."""
+
     name: str
     shape: tuple[int, ...]
     location: Location | None
+    cause: str = ""
+    remedy: str = ""
 
 
 def _read_code(step: Any, site: Any, *operands: Any, index: Index, shape: tuple[int, ...]) -> Any:
@@ -72,6 +78,14 @@ def _loaded(stored: Any, fresh_is_undefined: Any, code: Any) -> Any:
     return jnp.where((stored == 0) & fresh_is_undefined, code, jnp.maximum(stored, 0))
 
 
+def _where_on(mask: Any, shadow: Any) -> Any:
+    return jnp.where(mask, shadow, 0)
+
+
+def _unless_foreign(shadow: Any, code: Any, owner: Any, own: Any) -> Any:
+    return jnp.where((owner != 0) & (owner != own), code, shadow)
+
+
 def _stored(shadow: Any) -> Any:
     return jnp.where(shadow > 0, shadow, -1)
 
@@ -86,13 +100,14 @@ def _may_overhang(buffer: Buffer) -> bool:
 
 
 class TaintChecks(Instrumenter):
-    """Reports an undefined value that reaches an output, a branch or a loop bound."""
+    """Reports an undefined value that reaches an output, a branch, a loop bound or an index."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
         self._shadows: dict[Value, Value] = {}  # By new value. One that is absent is defined.
         self._sites: list[_Site] = []
         self._written = kernel.body.refs_written()
+        self._private = private_memories(kernel)
 
     def shadow(self, value: Value) -> Value:
         return self._shadows.get(value) or self.full(value.shape, 0, INT64)
@@ -121,6 +136,8 @@ class TaintChecks(Instrumenter):
     def _access(self, op: AccessOp, access: Access, results: Sequence[Value]) -> None:
         if access.ref.root.space in ("semaphore", ZEROED):
             return
+        for operand in access.index.flatten()[1] if not isinstance(op, LoadOp) else ():
+            self._require_placed(access, operand)
         is_written = op.ref.root in self._written
         twin = self.twin("shadow", access, INT64) if is_written else None
         if is_written and twin is None:
@@ -135,6 +152,26 @@ class TaintChecks(Instrumenter):
             if old is not None and op.params.get("kind") != "xchg":
                 shadow = self.apply(lax.max, shadow, old)
             self.store(twin, self.apply(_stored, shadow))
+            if owners := self._owners(access):
+                self.store(owners, program_number(self, self._private[op.ref.root]))
+
+    def _owners(self, access: Access) -> Access | None:
+        """Which program wrote each element, of memory that programs need not share."""
+        return self.twin("owners", access, INT32) if access.ref.root in self._private else None
+
+    def _require_placed(self, access: Access, index: Value) -> None:
+        """A write must know where it goes, but for the elements that its mask turns off."""
+        if index in self._shadows:
+            shadow = self._spread(access.index, index)
+            if access.mask is not None:
+                shadow = self.apply(_where_on, access.mask, shadow)
+            if shadow.size:
+                self._require_defined(shadow, "the index of a write")
+
+    def _spread(self, index: Index, operand: Value) -> Value:
+        """The shadow of one of an index's operands, for each element that the index selects."""
+        dims = range(index.array_position, index.array_position + operand.ndim)
+        return self.broadcast(self._shadows[operand], index.shape, dims)
 
     def _mark_repacked(self, ref: Value) -> None:
         """A write through a repacking view counts for all that the view covers."""
@@ -142,28 +179,49 @@ class TaintChecks(Instrumenter):
             ref = ref.views[0].parent
         if twin is not None:
             self.store(twin, self.constant(-1, INT64))
+            if owners := self._owners(Access.whole(ref)):
+                self.store(owners, program_number(self, self._private[ref.root]))
 
     def _read(self, access: Access, twin: Access | None) -> Value | None:
         undefined = self._undefined_if_untouched(access)
         shadow = None
         if twin is not None or undefined is not None:
-            shape = access.index.shape
-            site = self.constant(min(len(self._sites), (1 << _SITE_BITS) - 1), INT64)
-            self._sites.append(_Site(access.ref.root.name, access.ref.shape, self.location))
-            index, dynamic = access.index.flatten()
-            code = self.apply(
-                _read_code, self._step, site, *dynamic, index=index, shape=access.ref.shape
-            )
+            shape, code = access.index.shape, self._code(access)
             stored = self.full(shape, 0, INT64) if twin is None else self.load(twin)
             shadow = self.apply(_loaded, stored, undefined or self.constant(False, bool), code)
-        if access.other is not None and (shadow or access.other in self._shadows):
+            if owners := self._owners(access):
+                shadow = self._without_foreign(access, shadow, self.load(owners))
+        if access.mask is not None:
             kept = shadow or self.full(access.index.shape, 0, INT64)
-            shadow = self.apply(lax.select, access.mask, kept, self.shadow(access.other))
+            if access.other is None and not access.values:
+                code = self._code(access, ", which a mask turns off", "Give the load `other`.")
+                shadow = self.apply(lax.select, access.mask, kept, code)
+            elif access.other is not None and (shadow or access.other in self._shadows):
+                shadow = self.apply(lax.select, access.mask, kept, self.shadow(access.other))
         for operand in access.index.flatten()[1]:
-            if operand in self._shadows and not operand.ndim:
-                address = self.broadcast(self._shadows[operand], access.index.shape)
+            if operand in self._shadows:
+                address = self._spread(access.index, operand)
+                if access.mask is not None:
+                    address = self.apply(_where_on, access.mask, address)
                 shadow = address if shadow is None else self.apply(lax.max, shadow, address)
         return shadow
+
+    def _code(self, access: Access, cause: str = "", remedy: str = "") -> Value:
+        """The shadow that blames this read, for each element of it."""
+        site = self.constant(min(len(self._sites), (1 << _SITE_BITS) - 1), INT64)
+        ref, (index, dynamic) = access.ref, access.index.flatten()
+        self._sites.append(_Site(ref.root.name, ref.shape, self.location, cause, remedy))
+        return self.apply(_read_code, self._step, site, *dynamic, index=index, shape=ref.shape)
+
+    def _without_foreign(self, access: Access, shadow: Value, owners: Value) -> Value:
+        """`shadow`, with what another program wrote counted as undefined."""
+        axes = self._private[access.ref.root]
+        code = self._code(
+            access,
+            f", which was last written at another index of the parallel {axes_text(self.grid, axes)}",
+            'Write it first at each index of that axis, or make the axis "arbitrary".',
+        )
+        return self.apply(_unless_foreign, shadow, code, owners, program_number(self, axes))
 
     def _undefined_if_untouched(self, access: Access) -> Value | None:
         buffer = self._buffers.get(access.ref.root)
@@ -196,7 +254,8 @@ class TaintChecks(Instrumenter):
             return UninitializedReadError(
                 ref=site.name,
                 output=output,
-                detail=f"{where} at grid point {tuple(map(int, point))}",
+                detail=f"{where} at grid point {tuple(map(int, point))}{site.cause}",
+                remedy=site.remedy or UninitializedReadError.default_remedy,
                 location=site.location,
             )
 

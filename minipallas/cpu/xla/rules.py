@@ -336,7 +336,7 @@ TABLE.add(
 
 
 # These need state of their own, so passes turn them into loads, stores and host calls.
-_HINTS = ("multiple_of", "debug_check", "delay", "prng_seed", "prng_random_bits")
+_HINTS = ("multiple_of", "max_contiguous", "debug_check", "delay", "prng_seed", "prng_random_bits")
 TABLE.add(
     *(defer(op, "sync", "cpu") for op in names_with(SyncOp)),
     *(defer(op, "hints", "cpu") for op in _HINTS),

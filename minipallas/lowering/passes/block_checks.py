@@ -12,7 +12,12 @@ from ...core.errors import HazardError, MinipallasError, OutOfBoundsError
 from ...core.language.specs import Element, RevisitMode
 from ..analysis.footprints import Footprints
 from ..analysis.forms import Forms
-from ..analysis.index_maps import has_a_block_for_each_run, last_block_index, revisited_block, sample
+from ..analysis.index_maps import (
+    has_a_block_for_each_run,
+    last_block_index,
+    revisited_block,
+    sample,
+)
 from ..analysis.integers import bounds_of
 from ..ir import Buffer, Kernel
 

@@ -173,14 +173,20 @@ class _GridGuards(GuardWriter):
                 "kernel wrote there. Make the steps that share a block consecutive."
             )
             return ReturnGuard(self, allocate, window, message, is_written_back=False)
+        source = None if written.alias is None else self.kernel.buffers[written.alias]
+        if source is not None and share_a_window(self._footprints, source, written):
+            message = (
+                f"the grid returns to a block of the output {name} so soon that a TPU may not have "
+                "written it back. Make the steps that share a block consecutive, or put two other "
+                "blocks between them."
+            )
+            return ReturnGuard(self, allocate, window, message, True, alias=source.ref)
         message = (
             f"the grid returns to a block of the output {name}, which a TPU has written back and "
             "does not read in again. Make the steps that share a block consecutive, or pass "
             "pipeline_mode=pl.Buffered(1, revisit=pl.RevisitMode.ANY)."
         )
-        source = None if written.alias is None else self.kernel.buffers[written.alias]
-        alias = source.ref if source and share_a_window(self._footprints, source, written) else None
-        return ReturnGuard(self, allocate, window, message, is_written_back=True, alias=alias)
+        return ReturnGuard(self, allocate, window, message, is_written_back=True)
 
     def _allocate(self, guarded: Buffer, name: str, size: int) -> Value:
         type_ = RefType((size,), np.dtype(np.int32), "smem")

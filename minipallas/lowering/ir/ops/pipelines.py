@@ -77,6 +77,10 @@ def _mark(name: str, operands: str, op_class: type[Op], params: str = "") -> Non
     define(name, operands, T.EFFECT, op_class=op_class, params=params, check=check, **OPAQUE)
 
 
-_mark("pipeline_step", "number length start size *points", PipelineStepOp, "sizes shared_axis behind")
-_mark("pipeline_block", "buffers array *indices", PipelineBlockOp, "label block lead lag looks_ahead")
+_mark(
+    "pipeline_step", "number length start size *points", PipelineStepOp, "sizes shared_axis behind"
+)
+_mark(
+    "pipeline_block", "buffers array *indices", PipelineBlockOp, "label block lead lag looks_ahead"
+)
 _mark("pipeline_end", "", PipelineEndOp)

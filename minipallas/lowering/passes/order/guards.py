@@ -19,14 +19,17 @@ from jax import lax
 from ....core.language.control import when
 from ....core.location import Location
 from ...importer import Importer
-from ...ir import AccessOp, DmaStartOp, Kernel, Op, Region, StoreOp, Value
+from ...ir import AccessOp, DmaStartOp, Kernel, Op, RefIndexOp, Region, StoreOp, Value
 from ...ir.indexing import Access, Index, Point
 from ...rewriter import Rewriter
 from .boxes import Box, flat, in_root, overlap, selected_box, whole_box
-from .records import MOST_CELLS, Cells, Record
+from .records import MOST_CELLS, Cells, RecentRecord, Record, fill
 
 # Makes a vector in SMEM, given a name for it and its number of int32s.
 Allocator = Callable[[str, int], Value]
+# A TPU has two buffers for an output, so by the time that it fetches a block for the third visit
+# after another, it has written that one back.
+_VISITS_IN_FLIGHT = 2
 _NO_START = np.iinfo(np.int32).min
 
 
@@ -130,7 +133,7 @@ def overwrites(op: Op, window: Window) -> bool:
         ref, shape = op.destination, op.destination.shape
     else:
         return False
-    has_arrays = any(isinstance(x.params.get("index"), Index) and x.params["index"].has_arrays for x in ref.views)
+    has_arrays = any(isinstance(x, RefIndexOp) and x.static_index.has_arrays for x in ref.views)
     if ref.root is not window.root or None in shape or has_arrays:
         return False
     return int(np.prod(shape)) * ref.dtype.itemsize == window.capacity
@@ -165,15 +168,10 @@ class _Visits:
         self._last = allocate(f"the last block of {window.name}", max(len(self._block), 1))
 
     def start(self, builder: Importer) -> None:
-        builder.call(_fill, self._last, value=_NO_START)
+        builder.call(fill, self._last, value=_NO_START)
 
     def is_new(self, builder: Importer) -> Value:
         return builder.apply(_exchange, self._last, *self._block or [builder.constant(0, np.int32)])
-
-
-def _fill(ref: Any, *, value: int) -> None:
-    for number in range(ref.shape[0]):
-        ref[number] = np.int32(value)
 
 
 def _exchange(ref: Any, *values: Any) -> Any:
@@ -185,7 +183,10 @@ def _exchange(ref: Any, *values: Any) -> Any:
 
 
 class _RecordingGuard(Guard):
-    """Records what is written through `written`, in the cells of the window `cut_by`."""
+    """Records what is written through `written`, in the cells of the window `cut_by`.
+
+    If blocks are read back from the array, only the writes that may not have arrived are kept.
+    """
 
     def __init__(
         self,
@@ -194,12 +195,18 @@ class _RecordingGuard(Guard):
         written: Window,
         cut_by: Window,
         message: str,
+        is_read_back: bool = False,
     ) -> None:
         super().__init__(writer)
         assert cut_by.block is not None
         self._written, self._writing_roots = written, [written.root]
         name = f"the record of writes to {written.name}"
-        self.record = Record(cut_by.cells, cut_by.block, functools.partial(allocate, name))
+        room = functools.partial(allocate, name)
+        self.record = (
+            RecentRecord(_VISITS_IN_FLIGHT, cut_by.block, room)
+            if is_read_back
+            else Record(cut_by.cells, cut_by.block, room)
+        )
         self._has_written = _Flag(allocate(f"whether a step wrote {written.name}", 1))
         self.message = message
         if not self.record.is_exact:
@@ -234,7 +241,8 @@ class ReturnGuard(_RecordingGuard):
     Args:
         is_written_back: false for an input, whose buffer is dropped.
         alias: the ref of an aliased input with the same blocks, which holds what the buffer held
-            when the step began.
+            when the step began. Each visit starts from a copy of it, so only the latest writes
+            can be missing.
     """
 
     def __init__(
@@ -246,7 +254,7 @@ class ReturnGuard(_RecordingGuard):
         is_written_back: bool,
         alias: Value | None = None,
     ) -> None:
-        super().__init__(writer, allocate, window, window, message)
+        super().__init__(writer, allocate, window, window, message, alias is not None)
         self._window, self._alias, self._is_written_back = window, alias, is_written_back
         self._writing_roots += [alias] if alias else []
         self._visits = _Visits(window, allocate)
@@ -336,13 +344,15 @@ class FlightGuard(Guard):
         assert window.block is not None
         self._window, self._message, self._steps = window, message, steps
         self._block, self._visits = flat(window.block), _Visits(window, allocate)
-        self._latest = allocate(f"the latest blocks of {window.name}", visits * (len(self._block) + 1))
+        self._latest = allocate(
+            f"the latest blocks of {window.name}", visits * (len(self._block) + 1)
+        )
         self._clock = allocate(f"the steps of {window.name}", 1)
 
     def start(self, builder: Importer) -> None:
         self._visits.start(builder)
-        builder.call(_fill, self._latest, value=0)
-        builder.call(_fill, self._clock, value=0)
+        builder.call(fill, self._latest, value=0)
+        builder.call(fill, self._clock, value=0)
 
     def before_step(self) -> None:
         writer = self.writer

@@ -12,8 +12,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from ....core.language.specs import Blocked
-from ...ir import HintOp, Op, ScopeOp, Value
-from ...ir.ops.pipelines import PipelineBlockOp, PipelineEndOp, PipelineStepOp
+from ...ir import HintOp, Op, PipelineBlockOp, PipelineEndOp, PipelineStepOp, ScopeOp, Value
 
 # A sum of values, each with its factor. The key None holds the constant.
 _Sum = dict[Value | None, int]

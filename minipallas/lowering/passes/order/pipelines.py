@@ -20,8 +20,7 @@ from ....core.errors import HazardError
 from ....core.language.specs import Blocked, Squeezed
 from ...analysis.variation import memory_of
 from ...importer import Importer
-from ...ir import Kernel, LoopOp, Op, RefType, Value
-from ...ir.ops.pipelines import PipelineBlockOp, PipelineStepOp
+from ...ir import Kernel, LoopOp, Op, PipelineBlockOp, PipelineStepOp, RefType, Value
 from ...rewriter import Rewriter, drop_dead_code
 from . import boxes
 from .guards import (
@@ -101,7 +100,9 @@ class _PipelineGuards(GuardWriter):
             if self._memories(step.tables(block)) & self._memories(step.written):
                 yield self._table_guard(step, block)
             root = block.buffers.root
-            if step.visits_each_block_once(block) or (block.lag is None and root not in step.written):
+            if step.visits_each_block_once(block) or (
+                block.lag is None and root not in step.written
+            ):
                 continue
             window = self._window(step, block)
             if horizon := _steps_in_flight(block):
@@ -133,8 +134,12 @@ class _PipelineGuards(GuardWriter):
 
     def _alias_guards(self, step: Step) -> Iterator[Guard]:
         for source, output in itertools.permutations(step.index_maps, 2):
-            is_read = source.buffers.root in step.read and (source.lead is not None or not source.block)
-            is_written = output.buffers.root in step.written and (output.lag is not None or not output.block)
+            is_read = source.buffers.root in step.read and (
+                source.lead is not None or not source.block
+            )
+            is_written = output.buffers.root in step.written and (
+                output.lag is not None or not output.block
+            )
             if not (is_read and is_written) or (source.block is None and output.block is None):
                 continue
             is_one_array = len(self._memories({source.array.root, output.array.root})) == 1

@@ -71,7 +71,10 @@ class Record:
         self._words = allocate(cdiv(self._count, _WORD) if self.is_exact else 2 * len(cells))
 
     def clear(self, builder: Importer) -> None:
-        builder.call(_clear_bits if self.is_exact else _clear_hull, self._words)
+        if self.is_exact:
+            builder.call(_clear_bits, self._words)
+        else:
+            builder.call(fill, self._words, value=0)
 
     def add(self, builder: Importer, box: Box) -> None:
         self._visit(builder, box, adds=True)
@@ -97,6 +100,43 @@ class Record:
     def _is_one_cell(self, axis: int) -> bool:
         cells = self._cells[axis]
         return cells.count == 1 or self._block[axis].size.constant == cells.size
+
+
+class RecentRecord:
+    """Keeps only what was written in the latest `visits`, before the present one."""
+
+    is_exact = True
+
+    def __init__(self, visits: int, block: Box, allocate: Callable[[int], Value]) -> None:
+        self._boxes = allocate(visits * len(flat(block)))
+
+    def clear(self, builder: Importer) -> None:
+        builder.call(fill, self._boxes, value=0)
+
+    def add(self, builder: Importer, box: Box) -> None:
+        builder.call(_set_first_box, self._boxes, *flat(box))
+
+    def meets(self, builder: Importer, box: Box) -> Value:
+        """Ask this once for each visit, as it begins. The oldest visit is then forgotten."""
+        return builder.apply(_meet_and_shift, self._boxes, *flat(box))
+
+
+def fill(ref: Any, *, value: int) -> None:
+    """In traced code: sets every element of a short vector."""
+    for number in range(ref.shape[0]):
+        ref[number] = np.int32(value)
+
+
+def _set_first_box(boxes: Any, *box: Any) -> None:
+    for number, value in enumerate(box):
+        boxes[number] = value
+
+
+def _meet_and_shift(boxes: Any, *box: Any) -> Any:
+    width, old = len(box), [boxes[number] for number in range(boxes.shape[0])]
+    _set_first_box(boxes, *[np.int32(0)] * width, *old[:-width])
+    meetings = (overlap(old[row : row + width], box) for row in range(0, len(old), width))
+    return functools.reduce(jnp.logical_or, meetings)
 
 
 class _Dim(NamedTuple):
@@ -156,11 +196,6 @@ def _visit_bits(words: Any, *box: Any, dims: tuple[_Dim, ...], adds: bool) -> An
 
     has_cells = functools.reduce(jnp.logical_and, map(lax.lt, lows, highs), jnp.bool_(True))
     return lax.cond(has_cells, lambda: from_axis(0, jnp.int32(0)), lambda: jnp.int32(0)) != 0
-
-
-def _clear_hull(hull: Any) -> None:
-    for number in range(hull.shape[0]):
-        hull[number] = np.int32(0)
 
 
 def _visit_hull(hull: Any, *box: Any, adds: bool) -> Any:

@@ -11,7 +11,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from ....core import compat
-from ....core.calls.derivatives import primal_only
 from ....core.language.effects import KERNEL_PRIMITIVES, kernel_primitive
 from ....core.language.refs import as_view
 from ....core.language.specs import Blocked
@@ -22,10 +21,15 @@ from .walk import Point, Walk, is_known
 _step = kernel_primitive("pipeline_step")
 _block = kernel_primitive("pipeline_block", sources=2)
 _end = kernel_primitive("pipeline_end")
-compat.jvp_rules[KERNEL_PRIMITIVES["pipeline_block"]] = primal_only(
-    KERNEL_PRIMITIVES["pipeline_block"]
-)
 _COPY_METHODS = ("copy_in", "wait_in", "copy_out", "wait_out", "get_dma_slice", "has_indirect")
+
+
+def _block_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    """The tangents' blocks move in the same order, so one mark serves both."""
+    return KERNEL_PRIMITIVES["pipeline_block"].bind(*primals, **params), []
+
+
+compat.jvp_rules[KERNEL_PRIMITIVES["pipeline_block"]] = _block_jvp
 
 
 def has_an_order(walk: Walk) -> bool:
