@@ -218,7 +218,7 @@ class TaintChecks(Instrumenter):
         axes = self._private[access.ref.root]
         code = self._code(
             access,
-            f", which was last written at another index of the parallel {axes_text(self.grid, axes)}",
+            f", which was written at another index of the parallel {axes_text(self.grid, axes)}",
             'Write it first at each index of that axis, or make the axis "arbitrary".',
         )
         return self.apply(_unless_foreign, shadow, code, owners, program_number(self, axes))

@@ -28,6 +28,7 @@ from ...lowering.ir.indexing import Access, Dim, Index, Point, Range
 from ...lowering.passes.block_checks import is_read_in
 from ...lowering.passes.snapshots import stale_inputs
 from ...lowering.rewriter import Rewriter
+from ..call_params import buffer_count
 
 # More pairs of accesses than this are not compared.
 MOST_PAIRS = 4096
@@ -39,6 +40,18 @@ def share_a_window(footprints: Footprints, source: Buffer, output: Buffer) -> bo
     a, b = (footprints.whole_block(buffer.ref).block for buffer in (source, output))
     spaces = {buffer.ref.space.replace("default", "vmem") for buffer in (source, output)}
     return a == b and source.block == output.block and len(spaces) == 1
+
+
+def is_restored(footprints: Footprints, output: Buffer) -> bool:
+    """Whether every visit starts from all that earlier visits wrote, however recently.
+
+    An aliased pair with one buffer each is written back before it is fetched again.
+    """
+    if is_read_in(output) or output.alias is None:
+        return is_read_in(output)
+    source = footprints.kernel.buffers[output.alias]
+    is_synchronous = buffer_count(source) == buffer_count(output) == 1
+    return is_synchronous and share_a_window(footprints, source, output)
 
 
 def needs_no_old_contents(

@@ -17,11 +17,10 @@ from ...lowering.analysis.overlap import step_distances
 from ...lowering.analysis.replay import replay
 from ...lowering.analysis.variation import may_change_along
 from ...lowering.ir import Buffer, Kernel, SyncOp
-from ...lowering.passes.block_checks import is_read_in
 from ..call_params import dimension_semantics, params_of
 from ..chips import TpuInfo
 from ..hardware import Tpu
-from .aliases import needs_no_old_contents
+from .aliases import is_restored, needs_no_old_contents
 
 
 def runs_on_two_cores(kernel: Kernel, info: TpuInfo) -> bool:
@@ -54,9 +53,9 @@ def _is_shared(footprints: Footprints, output: Buffer, axis: int, group: int = 1
 
 
 def _needs_one_core(footprints: Footprints, output: Buffer, axis: int) -> bool:
-    """A block that is read in has no guard in `order.py`, so here a doubt about it is enough."""
+    """A block that is restored has no guard in `order.py`, so here a doubt about it is enough."""
     along, block = footprints.kernel.grid[axis], footprints.whole_block(output.ref)
-    if is_read_in(output) and not (along.batched or along.independent):
+    if is_restored(footprints, output) and not (along.batched or along.independent):
         distances = step_distances(footprints, block, block)
         return distances is not None and distances[axis] != (0, 0)
     return _is_shared(footprints, output, axis)

@@ -27,7 +27,6 @@ from ...lowering.analysis.index_maps import visits_each_block_once
 from ...lowering.analysis.overlap import step_distances
 from ...lowering.importer.kernel import whole_buffer
 from ...lowering.ir import Buffer, Kernel, RefType, Value
-from ...lowering.passes.block_checks import is_read_in
 from ...lowering.passes.order import boxes
 from ...lowering.passes.order.guards import (
     AliasGuard,
@@ -40,7 +39,7 @@ from ...lowering.passes.order.guards import (
 from ...lowering.passes.order.records import Cells
 from ...lowering.passes.simplification import simplify
 from ..hardware import Tpu
-from .aliases import MOST_PAIRS, share_a_window
+from .aliases import MOST_PAIRS, is_restored, share_a_window
 from .cores import cores_cooperate, divided_axes, in_order, runs_on_two_cores
 from .hazards import input_needs_its_writes, moved_blocks, output_needs_its_writes, reads_later
 
@@ -85,7 +84,7 @@ def _doubts(footprints: Footprints) -> Iterator[_Doubt]:
     if 0 in kernel.sizes or all(size == 1 for size in kernel.sizes):
         return
     for buffer in moved_blocks(footprints):
-        if is_read_in(buffer) and buffer.role == "output":
+        if buffer.role == "output" and is_restored(footprints, buffer):
             continue
         needs = output_needs_its_writes if buffer.role == "output" else input_needs_its_writes
         if not visits_each_block_once(footprints, buffer) and needs(footprints, buffer):
@@ -178,7 +177,7 @@ class _GridGuards(GuardWriter):
             message = (
                 f"the grid returns to a block of the output {name} so soon that a TPU may not have "
                 "written it back. Make the steps that share a block consecutive, or put two other "
-                "blocks between them."
+                "steps between them, or give it and its alias pipeline_mode=pl.Buffered(1)."
             )
             return ReturnGuard(self, allocate, window, message, True, alias=source.ref)
         message = (

@@ -27,9 +27,9 @@ from .records import MOST_CELLS, Cells, RecentRecord, Record, fill
 
 # Makes a vector in SMEM, given a name for it and its number of int32s.
 Allocator = Callable[[str, int], Value]
-# A TPU has two buffers for an output, so by the time that it fetches a block for the third visit
-# after another, it has written that one back.
-_VISITS_IN_FLIGHT = 2
+# A block is fetched a step early, and its write-back is waited for a step late. So a fetch may miss
+# what was in the buffer during this many steps before.
+_STEPS_IN_FLIGHT = 2
 _NO_START = np.iinfo(np.int32).min
 
 
@@ -203,7 +203,7 @@ class _RecordingGuard(Guard):
         name = f"the record of writes to {written.name}"
         room = functools.partial(allocate, name)
         self.record = (
-            RecentRecord(_VISITS_IN_FLIGHT, cut_by.block, room)
+            RecentRecord(_STEPS_IN_FLIGHT, cut_by.block, room)
             if is_read_back
             else Record(cut_by.cells, cut_by.block, room)
         )
@@ -232,7 +232,8 @@ class _RecordingGuard(Guard):
         if self._written.block is not None:
             with only_when(self.writer, self._has_written.get(self.writer)):
                 self.record.add(self.writer, self._written.block)
-                self._has_written.set(self.writer, False)
+                if isinstance(self.record, Record):  # The other kind needs the box at every step.
+                    self._has_written.set(self.writer, False)
 
 
 class ReturnGuard(_RecordingGuard):
@@ -271,6 +272,9 @@ class ReturnGuard(_RecordingGuard):
         with only_when(writer, self._visits.is_new(writer)):
             self.finish(writer)
             self._is_stale.set(writer, self.record.meets(writer, block))
+            self._has_written.set(writer, False)
+        if isinstance(self.record, RecentRecord):
+            self.record.begin_step(writer)
         self._began_stale = self._is_stale.get(writer)
 
     def before(self, op: Op) -> None:

@@ -103,12 +103,13 @@ class Record:
 
 
 class RecentRecord:
-    """Keeps only what was written in the latest `visits`, before the present one."""
+    """Keeps one box for each of the latest `steps`, and forgets the earlier ones."""
 
     is_exact = True
 
-    def __init__(self, visits: int, block: Box, allocate: Callable[[int], Value]) -> None:
-        self._boxes = allocate(visits * len(flat(block)))
+    def __init__(self, steps: int, block: Box, allocate: Callable[[int], Value]) -> None:
+        self._width = len(flat(block))
+        self._boxes = allocate(steps * self._width)
 
     def clear(self, builder: Importer) -> None:
         builder.call(fill, self._boxes, value=0)
@@ -117,8 +118,10 @@ class RecentRecord:
         builder.call(_set_first_box, self._boxes, *flat(box))
 
     def meets(self, builder: Importer, box: Box) -> Value:
-        """Ask this once for each visit, as it begins. The oldest visit is then forgotten."""
-        return builder.apply(_meet_and_shift, self._boxes, *flat(box))
+        return builder.apply(_meets_a_box, self._boxes, *flat(box))
+
+    def begin_step(self, builder: Importer) -> None:
+        builder.call(_shift_boxes, self._boxes, width=self._width)
 
 
 def fill(ref: Any, *, value: int) -> None:
@@ -132,9 +135,13 @@ def _set_first_box(boxes: Any, *box: Any) -> None:
         boxes[number] = value
 
 
-def _meet_and_shift(boxes: Any, *box: Any) -> Any:
+def _shift_boxes(boxes: Any, *, width: int) -> None:
+    kept = [boxes[number] for number in range(boxes.shape[0] - width)]
+    _set_first_box(boxes, *[np.int32(0)] * width, *kept)
+
+
+def _meets_a_box(boxes: Any, *box: Any) -> Any:
     width, old = len(box), [boxes[number] for number in range(boxes.shape[0])]
-    _set_first_box(boxes, *[np.int32(0)] * width, *old[:-width])
     meetings = (overlap(old[row : row + width], box) for row in range(0, len(old), width))
     return functools.reduce(jnp.logical_or, meetings)
 
