@@ -88,7 +88,8 @@ def reads_the_next(x_ref, o_ref):
 
 
 def swaps_one_element(x_ref, o_ref):
-    o_ref[pl.program_id(0) + 1] = jax.ref.swap(o_ref, 0, jnp.float32(1))  # fault
+    old = jax.ref.swap(o_ref, 0, x_ref[7])  # fault
+    o_ref[pl.program_id(0) + 1] = old
 
 
 def resets_a_sum(x_ref, o_ref):
@@ -110,7 +111,7 @@ def reads_a_sum(x_ref, o_ref):
         (reads_the_one_before, r"reads index \[0\], which the one with index 0 on axis 0 wrote"),
         (reads_it_through_an_alias, r"x_ref: .* reads index \[0\], which the one with index 0"),
         (reads_the_next, r"writes index \[1\], which the one with index 0 on axis 0 read"),
-        (swaps_one_element, r"writes index \[0\], as did the one with index 0"),
+        (swaps_one_element, r"index \[0\], .* the one with index 0"),
         (resets_a_sum, r"updates index \[0\], which the one with index 0 on axis 0 wrote"),
         (reads_a_sum, r"updates index \[0\], which the one with index 0 on axis 0 read"),
     ],

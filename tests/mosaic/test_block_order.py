@@ -122,19 +122,19 @@ def overwrites_or_skips():
     """A return is harmless if it replaces the block, and not if it leaves the block alone."""
 
     def kernel(table, others, x_ref, o_ref):
-        @pl.when(others[pl.program_id(0)] > 0)
+        @pl.when(others[pl.program_id(0)] > 1)
         def _():
             o_ref[...] = x_ref[...]
 
     def run(table, others):
         out = call_of(kernel, [BY_STEP], by_table(), START, tables=2)(table, others, X)
-        return jnp.where((others > 0)[:, None, None], out[table], 0)
+        return jnp.where((others > 1)[:, None, None], out[table], 0)
 
     def loop(table, others):
-        last = {block: step for step, block in enumerate(table) if others[step]}
-        return np.stack([X[last[b]] if on else 0 * X[0] for b, on in zip(table, others)])
+        last = {block: step for step, block in enumerate(table) if others[step] > 1}
+        return np.stack([X[last[b]] if on > 1 else 0 * X[0] for b, on in zip(table, others)])
 
-    return Case(run, loop, lambda table, others: in_runs(table) or all(others))
+    return Case(run, loop, lambda table, others: in_runs(table) or min(others) > 1)
 
 
 def reads_through_an_alias(far):
@@ -156,6 +156,14 @@ def reads_through_an_alias(far):
         loop,
         lambda table, parents: not any(p in table[:step] for step, p in enumerate(parents)),
     )
+
+
+def writes_into_one_block():
+    def kernel(table, parents, parent_ref, o_ref):
+        o_ref[table[pl.program_id(0)]] = parent_ref[...] + 1
+
+    call = call_of(kernel, [by_table(1)], pl.BlockSpec(), START, tables=2, input_output_aliases={2: 0})
+    return dataclasses.replace(reads_through_an_alias(False), run=lambda *t: call(*t, START))
 
 
 def overlapping_windows():
@@ -188,6 +196,7 @@ CASES = {
     "overwrite or skip": (overwrites_or_skips, "v5e"),
     "alias": (lambda: reads_through_an_alias(far=False), "v5e"),
     "alias in HBM": (lambda: reads_through_an_alias(far=True), "v5e"),
+    "alias of a whole output": (writes_into_one_block, "v5e"),
     "windows": (overlapping_windows, "v5e"),
 }
 

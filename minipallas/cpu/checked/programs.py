@@ -124,15 +124,17 @@ class ProgramChecks(RaceChecks):
             is_doubtful = has_adding_copy or _doubtful_axes(dependences, memory, self._axes)
             if self._axes and is_doubtful and not self._locks.is_spun_on(memory):
                 self._kinds[memory] = {_kind(use.op) for use in uses}
-        acquires = (section.acquire.op for section in self._locks.sections if self._kinds)
-        self._held = {op: Access.whole(self.state("a held lock", (), INT32)) for op in acquires}
+        # For each memory of locks, the label of the one that the step last tried to take.
+        locks = dict.fromkeys(x.acquire.memory for x in self._locks.sections if self._kinds)
+        self._held = {x: Access.whole(self.state("a held lock", (), INT32)) for x in locks}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if isinstance(op, AccessOp):
             access = Access.unpack(operands, op.params)
-            if op in self._held:
-                self.store(self._held[op], self.apply(_lock_label, *self._position(access)))
-            if self._memory.get(op.ref.root) in self._kinds:
+            memory = self._memory.get(op.ref.root, op.ref.root)
+            if memory in self._held and op.has(Trait.ATOMIC):
+                self.store(self._held[memory], self.apply(_lock_label, *self._position(access)))
+            if memory in self._kinds:
                 self._check(op, access)
         return self.copy(op, operands)
 
@@ -147,7 +149,7 @@ class ProgramChecks(RaceChecks):
 
     def _check(self, op: AccessOp, access: Access) -> None:
         if lock := self._locks.lock_of(op):
-            own = self.load(self._held[lock.op])
+            own = self.load(self._held[lock.memory])
         elif op in self._locks.after_a_signal:
             return
         else:

@@ -64,13 +64,20 @@ class Locks:
 
     @functools.cached_property
     def after_a_signal(self) -> set[Op]:
-        """The ops that run only once an atomic has shown how far other programs have come."""
-        found: set[Op] = set()
-        for choice, _ in self._decisions:
-            if isinstance(choice, WhileOp):
-                found.update(self._ops[self._ops.index(choice) :])
-            else:
-                found.update(op for region in choice.regions for op in region.walk())
+        """The ops that run only once the program has learnt how far others have come.
+
+        It learns that from an atomic, or from memory under a lock. Taking a lock tells it nothing.
+        """
+        held = {view.root for x in self.sections for op in x.ops for view in op.writes}
+        signals = {*self._atomic_memories, *(self._footprints.memory.get(x, x) for x in held)}
+        acquires, found = {section.acquire.op for section in self.sections}, set[Op]()
+        for number, choice in enumerate(self._ops if signals else ()):
+            if not isinstance(choice, WhileOp | CondOp):
+                continue
+            inside = {op for region in choice.regions for op in region.walk()}
+            causes = self._footprints.variation.of(deciders(choice))
+            if not signals.isdisjoint(causes) and acquires.isdisjoint(inside):
+                found.update(self._ops[number:] if isinstance(choice, WhileOp) else inside)
         return found
 
     def lock_of(self, op: Op | None) -> Footprint | None:

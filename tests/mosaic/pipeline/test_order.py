@@ -169,6 +169,20 @@ def test_slices_that_overlap():
     assert 0 < stops < 30
 
 
+def test_two_outputs_in_one_array():
+    def kernel(table, others, x, _, out):
+        def body(x, first, second):
+            first[...], second[...] = x[...], -x[...]
+
+        specs = dict(in_specs=BY_STEP, out_specs=[by_table(table), by_table(others)])
+        pltpu.emit_pipeline(body, grid=2, **specs)(x, out, out)
+
+    run = in_place(kernel, interpret="mosaic")
+    assert_array_equal(run(*np.int32([[0, 1], [2, 3]]))[:4], [*X[:2], *-X[:2]])
+    for others in ([0, 3], [2, 0], [1, 3]):
+        assert outcome(run, *np.int32([[0, 1], others])) is None
+
+
 def changing_a_table(distance, lookahead=False):
     def kernel(table, _, x, __, out):
         def body(x, out):

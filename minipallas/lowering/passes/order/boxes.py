@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -99,7 +99,7 @@ def overlap(first: Sequence[Any], second: Sequence[Any]) -> Any:
     return functools.reduce(jnp.logical_and, shared, jnp.bool_(True))
 
 
-def _is_a_slice(op: ViewOp) -> bool:
+def _is_a_slice(op: ViewOp) -> TypeGuard[RefIndexOp]:
     return isinstance(op, RefIndexOp) and all(
         isinstance(dim, Point) or (isinstance(dim, Range) and dim.stride == 1)
         for dim in op.static_index.dims

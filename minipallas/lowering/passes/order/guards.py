@@ -327,6 +327,25 @@ class AliasGuard(_RecordingGuard):
         forbid(self.writer, self.record.meets(self.writer, box), self.message, op.location)
 
 
+class OverlapGuard(_RecordingGuard):
+    """Stops a block of the output `other` that meets one written through `output`, of one array.
+
+    The two have copies of their own, which may arrive in either order.
+    """
+
+    def __init__(
+        self, writer: GuardWriter, allocate: Allocator, other: Window, output: Window, message: str
+    ) -> None:
+        super().__init__(writer, allocate, output, output, message)
+        self._other = other
+
+    def after_step(self) -> None:
+        super().after_step()
+        assert self._other.block is not None
+        meets = self.record.meets(self.writer, self._other.block)
+        forbid(self.writer, meets, self.message, self._other.location)
+
+
 class FlightGuard(Guard):
     """Stops a visit whose block overlaps one that may still be on its way back to the array.
 

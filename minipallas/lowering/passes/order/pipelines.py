@@ -28,6 +28,7 @@ from .guards import (
     FlightGuard,
     Guard,
     GuardWriter,
+    OverlapGuard,
     ReturnGuard,
     Window,
     forbid,
@@ -133,27 +134,29 @@ class _PipelineGuards(GuardWriter):
                 yield _CoreGuard(self, step, block, window)
 
     def _alias_guards(self, step: Step) -> Iterator[Guard]:
-        for source, output in itertools.permutations(step.index_maps, 2):
-            is_read = source.buffers.root in step.read and (
-                source.lead is not None or not source.block
-            )
-            is_written = output.buffers.root in step.written and (
-                output.lag is not None or not output.block
-            )
-            if not (is_read and is_written) or (source.block is None and output.block is None):
+        """The guards of operands that are one array."""
+        allocate = functools.partial(self.allocate, step)
+        for other, output in itertools.permutations(step.index_maps, 2):
+            is_one_array = len(self._memories({other.array.root, output.array.root})) == 1
+            reaches_array = output.lag is not None or output.block is None
+            if not (is_one_array and reaches_array and output.buffers.root in step.written):
                 continue
-            is_one_array = len(self._memories({source.array.root, output.array.root})) == 1
-            if not is_one_array or step.have_a_block_for_each_step(source, output):
-                continue
-            frame = source if output.block is None else output
-            windows = [self._window_in(step, each, frame) for each in (source, output)]
-            message = (
-                f"{windows[0].name} reads what an earlier step wrote to {windows[1].name}, which "
-                "may not have been written back yet. Use one BufferedRef.input_output for both, "
-                "or copy with pltpu.sync_copy."
-            )
-            allocate = functools.partial(self.allocate, step)
-            yield AliasGuard(self, allocate, windows[0], windows[1], message)
+            if other.lag is not None and output.lag is not None:
+                first, second = (self._window_in(step, x, output) for x in (other, output))
+                message = (
+                    f"{first.name} and {second.name} write back the same part of one array, in no "
+                    "fixed order. Use one output for both."
+                )
+                yield OverlapGuard(self, allocate, first, second, message)
+            elif _may_read_late(step, other, output):
+                frame = other if output.block is None else output
+                first, second = (self._window_in(step, x, frame) for x in (other, output))
+                message = (
+                    f"{first.name} reads what an earlier step wrote to {second.name}, which may "
+                    "not have been written back yet. Use one BufferedRef.input_output for both, "
+                    "or copy with pltpu.sync_copy."
+                )
+                yield AliasGuard(self, allocate, first, second, message)
 
     def _table_guard(self, step: Step, block: PipelineBlockOp) -> Guard:
         if not block.looks_ahead:
@@ -212,6 +215,14 @@ class _PipelineGuards(GuardWriter):
 
 def _name(mark: PipelineBlockOp) -> str:
     return f"{mark.label} ({mark.array.root.name})"
+
+
+def _may_read_late(step: Step, source: PipelineBlockOp, output: PipelineBlockOp) -> bool:
+    """Whether a copy may come between a write of `output` and a later step's read of `source`."""
+    sees_array = source.lead is not None or source.block is None
+    is_copied = source.block is not None or output.block is not None
+    is_read = sees_array and source.buffers.root in step.read
+    return is_read and is_copied and not step.have_a_block_for_each_step(source, output)
 
 
 def _steps_in_flight(mark: PipelineBlockOp) -> int:

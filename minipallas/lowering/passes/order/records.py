@@ -6,6 +6,7 @@ An array with too many cells for that keeps only the smallest box around all tha
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +27,8 @@ MOST_CELLS = 1 << 20
 _WORD = 32
 
 
-class Cells(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Cells:
     """How one dimension is cut: into cells of `size`, over `length` positions from `origin`."""
 
     origin: Value | int

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from ....core import compat
 from ....core.language.effects import KERNEL_PRIMITIVES, kernel_primitive
 from ....core.language.refs import as_view
-from ....core.language.specs import Blocked
+from ....core.language.specs import BlockDim, Blocked
 from . import windows
 from .buffered_ref import BufferedRef
 from .walk import Point, Walk, is_known
@@ -52,7 +52,8 @@ def give_block(
     """A subclass that makes its own copies gets no mark, since its spec need not describe them."""
     if any(getattr(type(buffers), x) is not getattr(BufferedRef, x) for x in _COPY_METHODS):
         return
-    array, block = as_view(operand, "emit_pipeline", "an operand"), None
+    array = as_view(operand, "emit_pipeline", "an operand")
+    block: tuple[BlockDim, ...] | None = None
     spans: Sequence[tuple[Any, Any]] = ()
     if buffers.is_buffered and buffers.is_trivial_windowing:
         block, spans = tuple(map(Blocked, array.shape)), [(0, size) for size in array.shape]
