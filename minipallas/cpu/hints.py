@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.errors import FailedCheckError
-from ..lowering.ir import HintOp, Op, Value
+from ..core.errors import FailedCheckError, RaceError
+from ..lowering.ir import HintOp, Kernel, Op, Value
 from ..lowering.ir.indexing import Access
+from ..lowering.rewriter import Rewriter
 from ..lowering.table import is_deferred
-from .instrument import Instrumenter, first_where
+from .instrument import Instrumenter, first_where, is_foreign
 
 
 def _breaks_promise(x: Any, *, factor: int) -> Any:
@@ -56,10 +57,28 @@ def failed_check(op: Op) -> Callable[..., FailedCheckError]:
     return lambda place, *_: FailedCheckError(check="a debug_check", detail=f"{message}, {place}")
 
 
+class _HintRemover(Rewriter):
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        is_promise = isinstance(op, HintOp) and is_deferred(op, "hints")
+        return operands if is_promise else self.copy(op, operands)
+
+
 class HintLowering(Instrumenter):
     """Lowers each op that the table defers to "hints", by the method of the op's name."""
 
     _generator: Value | None = None
+    _seeder: Value | None = None
+
+    def run(self) -> Kernel:
+        kernel = super().run()
+        buffers = tuple(map(_HintRemover(kernel).rewrite_buffer, kernel.buffers))
+        return kernel.replace(buffers=buffers)
+
+    def before_step(self) -> None:
+        """An index map can have no effects, so its promises are checked in a copy of it."""
+        for buffer in self.kernel.buffers if self.options.checked else ():
+            if any(isinstance(op, HintOp) for op in buffer.index_map.walk()):
+                self.rewrite_ops(buffer.index_map.ops)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not is_deferred(op, "hints"):
@@ -114,8 +133,32 @@ class HintLowering(Instrumenter):
 
     def prng_seed(self, op: Op, *words: Value) -> None:
         self.store(self._state(), self.call(_seeded, *words)[0])
+        if axes := self._axes_with_own_generators():
+            self.store(self._seeding_program(), self.program_number(axes))
+
+    def _axes_with_own_generators(self) -> list[int]:
+        """In checked mode, the axes along which a step may not rely on another's seed."""
+        is_checked = self.options.check_races and not self.options.as_tpu
+        return [a for a in self.kernel.parallel_axes if is_checked and self.grid[a].size != 1]
+
+    def _seeding_program(self) -> Access:
+        self._seeder = self._seeder or self.state("the program that seeded", (), np.int32)
+        return Access.whole(self._seeder)
+
+    def _require_own_seed(self, axes: list[int]) -> None:
+        seeder, own = self.load(self._seeding_program()), self.program_number(axes)
+        self.report(
+            self.apply(is_foreign, seeder, own),
+            lambda place: RaceError(
+                ref="the random number generator",
+                detail=f"the program {place} draws from a seed that a parallel one has set",
+                remedy='Call prng_seed in each program, or make the axis "arbitrary".',
+            ),
+        )
 
     def prng_random_bits(self, op: Op) -> list[Value]:
+        if axes := self._axes_with_own_generators():
+            self._require_own_seed(axes)
         state, bits = self.call(_draw, self.load(self._state()), shape=op.result.shape)
         self.store(self._state(), state)
         return [bits]

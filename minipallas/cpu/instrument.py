@@ -140,6 +140,12 @@ class Instrumenter(Rewriter):
             position = self.apply(lax.add, self.apply(lax.mul, position, size), digit)
         return position
 
+    def program_number(self, axes: Sequence[int]) -> Value:
+        """A number from 1, which steps share if they have the same index along all of `axes`."""
+        point, sizes = self.grid_point(), self.grid_sizes()
+        number = self.linear([point[axis] for axis in axes], [sizes[axis] for axis in axes])
+        return self.apply(lax.add, number, 1)
+
     def step_number(self) -> Value:
         """How many steps have run. The grid may run in a shuffled order."""
         self._steps = self._steps or self.state("steps", (), INT32)
@@ -202,6 +208,11 @@ class Instrumenter(Rewriter):
 
 def _steps_per_core(*sizes: Any, shared: int, cores: int) -> Any:
     return cdiv(math.prod(sizes[:shared]), cores) * math.prod(sizes[shared:])
+
+
+def is_foreign(previous: Any, own: Any) -> Any:
+    """Whether a twin holds another's number. 0 is nobody's."""
+    return (previous != 0) & (previous != own)
 
 
 def first_where(wrong: Any, values: Any) -> Any:

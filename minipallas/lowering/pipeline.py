@@ -22,7 +22,6 @@ from ..core.errors import (
 from ..core.language.grid import named_axes
 from ..core.settings import InterpretParams, reserve_stack
 from .failures import reporting_failures
-from .importer import Importer, import_kernel
 from .importer.walker import is_translated
 from .ir import Kernel
 from .legaliser import EarlyLegaliser, Legaliser
@@ -32,7 +31,7 @@ from .passes.constants import hoist_constants
 from .passes.empty_arrays import drop_empty_arrays, has_empty_arrays
 from .passes.meaning import lost_writes, uninitialised_sums
 from .passes.narrowing import narrow
-from .passes.order.pipelines import guard_pipelines
+from .passes.order.pipelines import import_with_guards
 from .passes.simplification import simplify
 from .rewriter import drop_dead_code
 from .rewrites.application import Rewrites
@@ -85,7 +84,7 @@ class Pipeline:
         may_be_symbolic = self.target.exports_symbolic_shapes and not self.launch.is_interpreted
         if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
             raise _symbolic_shape(self.launch, operand, self.target)
-        kernel = self._record("import", self._import())
+        kernel = self._record("import", import_with_guards(self.launch, self.target.label))
         kernel = self.run_stages(self._shared_stages(), kernel)
         if not self.target.takes(kernel.compiler_params):
             self.refuse(_foreign_params(kernel, self.target))
@@ -96,12 +95,6 @@ class Pipeline:
         for op in kernel.walk():
             assert op.rule and isinstance(op.rule.action, Native), f"a pass left {op.name} behind"
         return kernel
-
-    def _import(self) -> Kernel:
-        launch = self.launch
-        importer = Importer(launch.grid, launch.mesh, launch.location)
-        importer.keeps_pipeline_marks = True
-        return guard_pipelines(drop_dead_code(import_kernel(launch, importer)), self.target.label)
 
     def _prepare_for_target(self, kernel: Kernel) -> Kernel:
         usual, self.target = self.target, self.target.for_kernel(self.launch, kernel)

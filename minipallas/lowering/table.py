@@ -276,7 +276,7 @@ def is_deferred(op: Op, stage: str) -> bool:
 
 def has_ops_for(stage: str) -> Callable[[Kernel], bool]:
     """Tells whether a kernel holds an op that was left to the pass called `stage`."""
-    return lambda kernel: any(is_deferred(op, stage) for op in kernel.body.walk())
+    return lambda kernel: any(is_deferred(op, stage) for op in kernel.walk())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Checked mode finds each thing that makes a call undefined, and leaves right kernels alone."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.testing import assert_array_equal
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from tests.cpu.test_checked import PAIRS, PARALLEL, X, fault, run
+from tests.cpu.test_checked import DMA, PAIRS, PARALLEL, X, fault, run
 from tests.triton import test_order_with_atomics as atomics
 
 GPU = plt.CompilerParams()
@@ -178,3 +180,70 @@ def test_undefined_indices(writes):
 
     scratch = [pltpu.VMEM((8,), jnp.int32)]
     fault(pl.UninitializedReadError, "indices_ref", kernel, grid=(), scratch_shapes=scratch)
+
+
+def test_an_index_outside_a_view():
+    def kernel(x_ref, o_ref):
+        o_ref[...] = jnp.full(8, x_ref.at[2:5][pl.program_id(0)])  # fault
+
+    assert_array_equal(run(kernel, grid=3), np.full(8, X[4]))
+    fault(pl.OutOfBoundsError, r"index \[3\] .* shape is \(3,\)", kernel, grid=4)
+
+
+@pytest.mark.parametrize("mode", ["checked", "cpu"])
+def test_a_promise_in_an_index_map(mode):
+    def call(start):
+        source = pl.BlockSpec((pl.Element(4),), lambda i, start: pl.multiple_of(start[0], 4))
+        spec = pltpu.PrefetchScalarGridSpec(1, 1, [source], pl.BlockSpec())
+        copy = pl.pallas_call(lambda _, x, o: o.set(x[...]), X[:4], grid_spec=spec, interpret=mode)
+        return copy(np.int32([start]), X)
+
+    assert_array_equal(call(4), X[4:])
+    if mode == "checked":
+        with pytest.raises(pl.FailedCheckError, match="the value is 3"):
+            call(3)
+
+
+def test_a_prefetched_scalar_carried_along_a_parallel_axis():
+    def kernel(count_ref, o_ref):
+        count_ref[0] += 1
+        o_ref[...] = jnp.full(2, count_ref[0], np.float32)
+
+    spec = pltpu.PrefetchScalarGridSpec(1, 4, [], pl.BlockSpec((2,), lambda i, _: i))
+    call = pl.pallas_call(kernel, X, grid_spec=spec, compiler_params=PARALLEL, interpret="checked")
+    with pytest.raises(pl.UninitializedReadError, match="another index of the parallel axis 0"):
+        call(np.int32([0]))
+
+
+def test_a_seed_carried_along_a_parallel_axis():
+    def kernel(seeding_steps, x_ref, o_ref):
+        pl.when(pl.program_id(0) < seeding_steps)(lambda: pltpu.prng_seed(1))
+        o_ref[...] = pltpu.prng_random_bits((2,)).astype(np.float32)  # fault
+
+    options = dict(out_specs=PAIRS, compiler_params=PARALLEL)
+    assert len(np.unique(run(functools.partial(kernel, 4), **options))) == 2
+    fault(pl.RaceError, r"\(1,\) draws from a seed", functools.partial(kernel, 1), **options)
+
+
+def test_a_copy_in_flight_seen_through_an_alias():
+    def kernel(x_ref, o_ref, pair_ref, sem):
+        pair_ref[...] = jnp.ones(2)
+        copy = pltpu.async_copy(pair_ref, o_ref.at[:2], sem)
+        early = x_ref[0]  # fault
+        copy.wait()
+        o_ref[2] = early
+
+    far = pl.BlockSpec(memory_space=pl.ANY)
+    options = dict(in_specs=[far], out_specs=far, input_output_aliases={0: 0}, scratch_shapes=DMA)
+    fault(pl.RaceError, "before the wait for a DMA into it", kernel, grid=(), **options)
+
+
+def test_the_earlier_of_two_copies_from_one_buffer():
+    def kernel(x_ref, o_ref, pair_ref, first_sem, second_sem):
+        pair_ref[...] = jnp.ones(2)
+        first = pltpu.async_copy(pair_ref, o_ref.at[:2], first_sem)
+        pltpu.async_copy(pair_ref, o_ref.at[2:4], second_sem).wait()
+        pair_ref[0] = 0.0  # fault
+        first.wait()
+
+    fault(pl.RaceError, "a DMA from it", kernel, grid=(), scratch_shapes=[*DMA, DMA[1]])

@@ -162,7 +162,9 @@ def writes_into_one_block():
     def kernel(table, parents, parent_ref, o_ref):
         o_ref[table[pl.program_id(0)]] = parent_ref[...] + 1
 
-    call = call_of(kernel, [by_table(1)], pl.BlockSpec(), START, tables=2, input_output_aliases={2: 0})
+    call = call_of(
+        kernel, [by_table(1)], pl.BlockSpec(), START, tables=2, input_output_aliases={2: 0}
+    )
     return dataclasses.replace(reads_through_an_alias(False), run=lambda *t: call(*t, START))
 
 

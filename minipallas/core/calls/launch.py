@@ -107,6 +107,7 @@ class Launch:
             The last prefetched operand holds the index at which the device starts along each.
         order: how many derivatives it is from the user's call. A derivative prints nothing.
         linear: the positions of inputs in which, taken together, a derivative is linear.
+        must_run: whether the call is made for the checks in it, though nothing uses its results.
     """
 
     name: str
@@ -132,6 +133,7 @@ class Launch:
     gather: Gather | None = None
     order: int = 0
     linear: frozenset[int] = frozenset()
+    must_run: bool = False
 
     @property
     def num_dynamic_bounds(self) -> int:
@@ -205,7 +207,7 @@ class Launch:
     def has_side_effects(self) -> bool:
         """Whether the call must run even if nothing uses its results."""
         declared = getattr(self.compiler_params, "has_side_effects", False)
-        if getattr(declared, "name", declared) not in (False, None, "PURE"):
+        if self.must_run or getattr(declared, "name", declared) not in (False, None, "PURE"):
             return True
         if not self.order and self.primitive_names & PRINTS:
             return True

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ...core.errors import MinipallasError, RaceError
 from ...lowering.analysis.dependence import Dependences, Verdict
@@ -20,7 +19,7 @@ from ...lowering.ir import AccessOp, AddUpdateOp, Buffer, Kernel, LoadOp, Op, Tr
 from ...lowering.ir.indexing import Access
 from ...lowering.passes.order import boxes
 from ..devices.sync import DMA_NOTES
-from ..instrument import INT32, Instrumenter
+from ..instrument import INT32, is_foreign
 from ..options import ZEROED, Options
 from .races import RaceChecks
 
@@ -32,18 +31,11 @@ _CLASHES = {_READ: (_WRITE, _UPDATE), _WRITE: (_WRITE, _UPDATE, _READ), _UPDATE:
 _PAST = {_READ: "read", _WRITE: "wrote", _UPDATE: "updated"}
 
 
-def program_number(builder: Instrumenter, axes: Sequence[int]) -> Value:
-    """The number of this step's program among those along `axes`, from 1."""
-    point, sizes = builder.grid_point(), builder.grid_sizes()
-    number = builder.linear([point[axis] for axis in axes], [sizes[axis] for axis in axes])
-    return builder.apply(lax.add, number, 1)
-
-
 def private_memories(kernel: Kernel) -> dict[Value, list[int]]:
     """The refs of which each program may have its own, with the axes along which that may matter.
 
-    They are scratch, and outputs that serve as scratch. What another program left there is
-    undefined, which is harmless unless it is used.
+    They are scratch, prefetched scalars, and outputs that serve as scratch. What another program
+    left there is undefined, which is harmless unless it is used.
     """
     if not kernel.parallel_axes:
         return {}
@@ -64,8 +56,8 @@ def private_memories(kernel: Kernel) -> dict[Value, list[int]]:
 
 
 def _is_private(kernel: Kernel, buffer: Buffer) -> bool:
-    if buffer.role == "scratch":
-        return True
+    if buffer.role in ("scratch", "prefetch"):
+        return all(buffer is not source for source, _ in kernel.aliases)
     has_atomics = any(op.has(Trait.ATOMIC) for op in kernel.body.walk())
     return buffer.discarded and buffer.alias is None and not has_atomics
 
@@ -84,12 +76,8 @@ def _kind(op: Op | None) -> str:
     return _UPDATE if op is not None and op.has(Trait.UPDATE) and not is_adding_copy else _WRITE
 
 
-def _is_foreign(previous: Any, own: Any) -> Any:
-    return (previous != 0) & (previous != own)
-
-
 def _joined(previous: Any, own: Any) -> Any:
-    return jnp.where(_is_foreign(previous, own), _SEVERAL, own)
+    return jnp.where(is_foreign(previous, own), _SEVERAL, own)
 
 
 def _lock_label(*position: Any) -> Any:
@@ -153,7 +141,7 @@ class ProgramChecks(RaceChecks):
         elif op in self._locks.after_a_signal:
             return
         else:
-            own = program_number(self, self._axes)
+            own = self.program_number(self._axes)
         kind, kinds = _kind(op), self._kinds[self._memory[op.ref.root]]
         for other in (x for x in _CLASHES[kind] if x in kinds):
             if twin := self.twin(other, access, INT32, follows_aliases=True):
@@ -180,4 +168,4 @@ class ProgramChecks(RaceChecks):
 
         sizes = self.grid_sizes()
         shape = [self.broadcast(sizes[axis], previous.shape) for axis in axes]
-        self.report_race(self.apply(_is_foreign, previous, own), access, error, previous, *shape)
+        self.report_race(self.apply(is_foreign, previous, own), access, error, previous, *shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,17 +26,13 @@ from ...lowering.ir import (
 )
 from ...lowering.ir.indexing import Access, Gather, Index, Point
 from ..devices.sync import DMA_NOTES
-from ..instrument import INT32, INT64, Instrumenter, first_where, index_text
+from ..instrument import INT32, INT64, Instrumenter, first_where, index_text, is_foreign
 from ..options import FAR_SPACES, Options
 
 # A copy's mark holds its semaphore's number above these bits, and in them the total that must
 # have been waited for on that semaphore before the copy is known to be over.
 _TOTAL_BITS = 44
 _TOTAL_MASK = (1 << _TOTAL_BITS) - 1
-
-
-def _clashes(previous: Any, writer: Any) -> Any:
-    return (previous != 0) & (previous != writer)
 
 
 def _mark(number: Any, total: Any) -> Any:
@@ -103,7 +100,7 @@ class CoreChecks(RaceChecks):
             )
 
         writer, previous = self.apply(lax.add, self.core(), 1), self.load(writers)
-        self.report_race(self.apply(_clashes, previous, writer), access, error, previous)
+        self.report_race(self.apply(is_foreign, previous, writer), access, error, previous)
         self.store(writers, writer)
 
 
@@ -117,7 +114,10 @@ class CopyChecks(RaceChecks):
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
         self._first_numbers: dict[Value, int] = {}
-        self._marked: set[tuple[Value, bool]] = set()
+        # An aliased pair is one memory at every moment if the input is not copied in blocks.
+        self._joined = {out.ref: x.ref for x, out in kernel.aliases if not x.is_windowed}
+        # How many ops start a copy from each memory, and how many one into it.
+        self._starts = collections.Counter[tuple[Value, bool]]()
         count = 0
         for op in kernel.body.walk():
             if isinstance(op, CopyMarkOp):
@@ -125,7 +125,7 @@ class CopyChecks(RaceChecks):
                 if root not in self._first_numbers:
                     self._first_numbers[root], count = count, count + root.size
             if isinstance(op, CopyStartedOp):
-                self._marked.add((op.access.ref.root, op.is_writing))
+                self._starts[self._memory(op.access.ref), op.is_writing] += 1
         self._waited = self.state("bytes waited for", (max(count, 1),), INT64)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -134,8 +134,9 @@ class CopyChecks(RaceChecks):
             return ()
         if isinstance(op, AccessOp):
             for writes in (True,) if isinstance(op, LoadOp) else (True, False):
-                if (op.ref.root, writes) in self._marked:
-                    self._check(op, Access.unpack(operands, op.params), writes)
+                access = Access.unpack(operands, op.params)
+                for marks in self._marks(access, writes):
+                    self._check(op, access, marks, writes)
         return self.copy(op, operands)
 
     def _note(self, op: CopyMarkOp, first_number: int) -> None:
@@ -150,22 +151,34 @@ class CopyChecks(RaceChecks):
 
         if isinstance(op, CopyWaitedOp):
             self.store(total, total_after(op.size))
-        elif isinstance(op, CopyStartedOp) and (marks := self._marks(op.access, op.is_writing)):
-            self.store(marks, self.apply(_mark, number, total_after(op.count, op.size)))
+        elif isinstance(op, CopyStartedOp) and (twins := self._marks(op.access, op.is_writing)):
+            latest, *rest = twins
+            for earlier in rest:
+                kept, displaced = self.load(earlier), self.load(latest)
+                self.store(earlier, self.apply(lax.select, self._is_live(kept), kept, displaced))
+            self.store(latest, self.apply(_mark, number, total_after(op.count, op.size)))
 
-    def _marks(self, access: Access, writes: bool) -> Access | None:
-        return self.twin("incoming copies" if writes else "outgoing copies", access, INT64)
+    def _memory(self, ref: Value) -> Value:
+        return self._joined.get(ref.root, ref.root)
 
-    def _check(self, op: Op, access: Access, writes: bool) -> None:
-        marks = self._marks(access, writes)
-        if marks is None:
-            return
-        mark = self.load(marks)
+    def _marks(self, access: Access, writes: bool) -> list[Access]:
+        """The twin of the last copy. Copies from one place may overlap, so it can have a second."""
+        starts = self._starts[self._memory(access.ref), writes]
+        kinds = ["incoming copies"] if writes else ["outgoing copies", "earlier outgoing copies"]
+        is_joined = access.ref.root in self._joined
+        twins = (self.twin(kind, access, INT64, is_joined) for kind in kinds[:starts])
+        return [twin for twin in twins if twin is not None]
+
+    def _is_live(self, mark: Value) -> Value:
+        """Whether each copy has yet to be waited for."""
         numbers = self.apply(_semaphore_of, mark)
         index = (
             Index((Gather(numbers),), numbers.shape) if numbers.ndim else Index((Point(numbers),))
         )
-        wrong = self.apply(_in_flight, mark, self.load(Access(self._waited, index)))
+        return self.apply(_in_flight, mark, self.load(Access(self._waited, index)))
+
+    def _check(self, op: Op, access: Access, marks: Access, writes: bool) -> None:
+        wrong = self._is_live(self.load(marks))
         use = "read" if isinstance(op, LoadOp) else "written"
         direction = "into" if writes else "from"
 

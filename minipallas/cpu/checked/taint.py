@@ -36,9 +36,9 @@ from ...lowering.ir import (
 )
 from ...lowering.ir.indexing import Access, Index
 from ...lowering.passes.axis_splitting import axes_text
-from ..instrument import INT32, INT64, Instrumenter, index_text
+from ..instrument import INT32, INT64, Instrumenter, index_text, is_foreign
 from ..options import ZEROED, Options
-from .programs import private_memories, program_number
+from .programs import private_memories
 from .shadows import propagate
 
 # A read is (step, site, element), subtracted from `_TOP` so that the earliest is the greatest.
@@ -83,7 +83,7 @@ def _where_on(mask: Any, shadow: Any) -> Any:
 
 
 def _unless_foreign(shadow: Any, code: Any, owner: Any, own: Any) -> Any:
-    return jnp.where((owner != 0) & (owner != own), code, shadow)
+    return jnp.where(is_foreign(owner, own), code, shadow)
 
 
 def _stored(shadow: Any) -> Any:
@@ -153,7 +153,7 @@ class TaintChecks(Instrumenter):
                 shadow = self.apply(lax.max, shadow, old)
             self.store(twin, self.apply(_stored, shadow))
             if owners := self._owners(access):
-                self.store(owners, program_number(self, self._private[op.ref.root]))
+                self.store(owners, self.program_number(self._private[op.ref.root]))
 
     def _owners(self, access: Access) -> Access | None:
         """Which program wrote each element, of memory that programs need not share."""
@@ -180,7 +180,7 @@ class TaintChecks(Instrumenter):
         if twin is not None:
             self.store(twin, self.constant(-1, INT64))
             if owners := self._owners(Access.whole(ref)):
-                self.store(owners, program_number(self, self._private[ref.root]))
+                self.store(owners, self.program_number(self._private[ref.root]))
 
     def _read(self, access: Access, twin: Access | None) -> Value | None:
         undefined = self._undefined_if_untouched(access)
@@ -221,7 +221,7 @@ class TaintChecks(Instrumenter):
             f", which was written at another index of the parallel {axes_text(self.grid, axes)}",
             'Write it first at each index of that axis, or make the axis "arbitrary".',
         )
-        return self.apply(_unless_foreign, shadow, code, owners, program_number(self, axes))
+        return self.apply(_unless_foreign, shadow, code, owners, self.program_number(axes))
 
     def _undefined_if_untouched(self, access: Access) -> Value | None:
         buffer = self._buffers.get(access.ref.root)

@@ -13,7 +13,7 @@ from jax import lax
 from ...core import compat
 from ...core.errors import IndexingError, OutOfBoundsError, OutOfScopeError
 from ...core.language.refs import PadTransform, array_position
-from ..analysis.integers import bounds_of
+from ..analysis.integers import bounds_of, stays_inside
 from ..ir import ConstantOp, RefIndexOp, RefType, Value
 from ..ir.indexing import Access, Dim, Gather, Index, Point, Range
 from .walker import Importer
@@ -39,11 +39,28 @@ def resolve(
     for transform in transforms:
         if isinstance(transform, compat.NDIndexer):
             inner = _Normaliser(importer, access, masked).index(transform)
-            access = Access(access.ref, _compose(importer, access.index, inner))
+            if importer.keeps_views and not masked and _may_leave_the_view(access, inner):
+                access = Access(_as_own_ref(importer, access), inner)
+            else:
+                access = Access(access.ref, _compose(importer, access.index, inner))
         else:
             view = _reinterpret(importer, as_ref(importer, access), transform)
             access = Access(view, Index.whole(view.shape))
     return access
+
+
+def _as_own_ref(importer: Importer, access: Access) -> Value:
+    """`as_ref`, behind a reshape that changes nothing, so that no index is merged with its own."""
+    ref = as_ref(importer, access)
+    return ref if ref is access.ref else importer.add("ref_reshape", [ref], [ref.type])[0]
+
+
+def _may_leave_the_view(view: Access, index: Index) -> bool:
+    """Whether `index` may select what is outside a slice of a ref."""
+    outer, shape = view.index, view.index.shape
+    if outer.has_arrays or outer.repeats or index.repeats or None in (*shape, *index.shape):
+        return False
+    return not all(map(stays_inside, index.dims, shape))
 
 
 def select(importer: Importer, ref: Value, index: Index) -> Access:

@@ -125,8 +125,10 @@ class Importer(Builder):
         self.origins: tuple[Value | None, dict[int, int]] = None, {}
         # Whether an index that is written out of bounds is left for a check at run time.
         self.defers_bounds = False
-        # Whether the marks of `emit_pipeline` become ops, which `guard_pipelines` must then remove.
+        # Whether the marks of `emit_pipeline` become ops, which must then be turned into guards.
         self.keeps_pipeline_marks = False
+        # Whether an index into a view stays apart from the view's own, for a check of its bounds.
+        self.keeps_views = False
         # As `Launch.order`.
         self.order = 0
         self._depth = 0

@@ -17,6 +17,7 @@ from ...core.settings import reserve_stack
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.failures import reporting_failures
 from ...lowering.ir import ArrayType, Kernel, Op
+from ...lowering.passes.order.pipelines import has_guards
 from ..export import export
 from . import accumulators
 from .assembly import assemble
@@ -66,11 +67,20 @@ def backward_of(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]
         reporting_failures(launch, "the backward pass"),
         compat.lowering_scope(False, named_axes(launch.grid)),
     ):
-        return _Padded(prepare(launch), len(launch.inputs), settings, varied, seeded)
+        backward = _Padded(prepare(launch), len(launch.inputs), settings, varied, seeded)
+        if has_guards(launch):
+            backward.checking_call = dataclasses.replace(launch, must_run=True)
+        return backward
 
 
 class _Padded(Backward):
-    """Pads the arrays for a prepared kernel, and takes the padding off its cotangents."""
+    """Pads the arrays for a prepared kernel, and takes the padding off its cotangents.
+
+    Attributes:
+        checking_call: the forward call, if only that can tell whether its pipelines are in order.
+    """
+
+    checking_call: Launch | None = None
 
     def __init__(
         self,
@@ -99,6 +109,9 @@ class _Padded(Backward):
         def padded(position: int, array: Any) -> Any:
             return jnp.pad(array, self._paddings[position]) if position in self._paddings else array
 
+        if self.checking_call is not None:
+            given = [*arguments.bounds.values(), *arguments.operands]
+            call_p.bind(*lax.stop_gradient(given), launch=self.checking_call)
         operands = [padded(*each) for each in enumerate(arguments.operands)]
         cotangents = {n: padded(self._num_operands + n, x) for n, x in arguments.cotangents.items()}
         found = self._inner(Arguments(arguments.bounds, operands, cotangents))

@@ -233,20 +233,27 @@ def test_the_guard_of_a_pipeline_in_a_pipeline():
     assert outcome(run, np.int32([2, 0, 2, 4, 4, 4]), table) is None
 
 
-def test_derivatives_and_batches_keep_the_guard():
+@pytest.mark.parametrize("mode", ["mosaic", "cpu"])
+def test_derivatives_and_batches_keep_the_guard(mode):
     def run(table, x):
         def kernel(table, x, out):
             segment_sums(table, None, x, None, out)
 
-        return in_hbm(kernel, START, in_specs=[SMEM, HBM], interpret="mosaic")(table, x)
+        return in_hbm(kernel, START, in_specs=[SMEM, HBM], interpret=mode)(table, x)
 
     def tangent(table):
         return jax.jvp(lambda x: run(table, x), (X,), (2 * X,))[1]
+
+    @jax.jit
+    def gradient(table):
+        return jax.grad(lambda x: run(table, x).sum())(X)
 
     table, returning = np.int32([[0, 1, 2, 3, 4, 4], [0, 1, 2, 3, 4, 0]])
     expected = in_order(segment_sums, table.tolist(), table)
     assert_array_equal(tangent(table), 2 * expected)
     assert outcome(tangent, returning) is None
+    assert_array_equal(gradient(table), np.ones_like(X))
+    assert outcome(gradient, returning) is None
     assert_array_equal(jax.vmap(run, (0, None))(np.stack([table, table]), X), [expected] * 2)
     assert outcome(jax.vmap(run, (0, None)), np.stack([table, returning]), X) is None
 

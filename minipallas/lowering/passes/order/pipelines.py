@@ -16,10 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ....core.calls.launch import Launch
 from ....core.errors import HazardError
 from ....core.language.specs import Blocked, Squeezed
 from ...analysis.variation import memory_of
-from ...importer import Importer
+from ...importer import Importer, import_kernel
 from ...ir import Kernel, LoopOp, Op, PipelineBlockOp, PipelineStepOp, RefType, Value
 from ...rewriter import Rewriter, drop_dead_code
 from . import boxes
@@ -41,10 +42,25 @@ from .records import Cells, Record
 _CONSECUTIVE = "Make the steps that share a block consecutive"
 
 
-def guard_pipelines(kernel: Kernel, target: str) -> Kernel:
-    if not any(isinstance(op, PipelineStepOp) for op in kernel.body.walk()):
+def import_with_guards(launch: Launch, target: str) -> Kernel:
+    """Imports a launch for `target`, with the guards of its pipelines."""
+    importer = Importer(launch.grid, launch.mesh, launch.location)
+    importer.keeps_pipeline_marks, importer.keeps_views = True, launch.mode == "checked"
+    kernel = drop_dead_code(import_kernel(launch, importer))
+    if "pipeline_step" not in launch.primitive_names:
         return kernel
     return drop_dead_code(_PipelineGuards(kernel, target).run())
+
+
+def has_guards(launch: Launch) -> bool:
+    """Whether a launch has a pipeline whose order is checked as it runs."""
+    if "pipeline_step" not in launch.primitive_names:
+        return False
+    with_guards, without = (
+        sum(op.name == "debug_check" for op in kernel.body.walk())
+        for kernel in (import_with_guards(launch, "any target"), import_kernel(launch))
+    )
+    return with_guards > without
 
 
 class _PipelineGuards(GuardWriter):
