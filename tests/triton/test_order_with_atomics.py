@@ -82,6 +82,17 @@ def under_the_lock_of_a_bin(table, state, out):
     release(lock)
 
 
+def with_a_count_beside_the_lock(table, state, out):
+    acquire(state.at[0])
+
+    @pl.when(state[1] == 0)
+    def _():
+        plt.atomic_xchg(state, 1, 1)
+
+    add(table, out)
+    release(state.at[0])
+
+
 def trying_until_the_lock_is_free(table, state, out):
     def attempt(_):
         is_taken = plt.atomic_cas(state.at[0], 0, 1) == 1
@@ -131,6 +142,7 @@ PARALLEL = [
     histogram,
     under_one_lock,
     under_the_lock_of_a_bin,
+    with_a_count_beside_the_lock,
     trying_until_the_lock_is_free,
     swapping_until_it_holds,
 ]

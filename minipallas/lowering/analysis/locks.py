@@ -1,7 +1,7 @@
 """Finds the memory that programs share safely because they agree on it through atomics.
 
-A *lock* is a memory on whose atomic update a program waits, in a loop, or branches. What the
-program does from there until it next writes that memory is its *critical section*. Sections of one
+A *lock* is an element on whose atomic update a program waits, in a loop, or branches. What the
+program does from there until it next writes that element is its *critical section*. Sections of one
 lock happen one at a time, in any order, as the atomics that begin them do.
 """
 
@@ -56,9 +56,13 @@ class Locks:
         else:
             first = numbers[choice] + 1
             attempts = [x for number, x in writes if number < first and _exchanges(x.op)]
-        releases = [number for number, _ in writes if number >= first]
-        if attempts and releases:
-            ops = self._ops[first : releases[0] + 1]
+        if not attempts:
+            return
+        # The lock's memory may hold other things too, such as a count of its holders.
+        later = [(number, x) for number, x in writes if number >= first]
+        releases = [pair for pair in later if pair[1].spans == attempts[-1].spans] or later
+        if releases:
+            ops = self._ops[first : releases[0][0] + 1]
             held = ops if isinstance(choice, WhileOp) else inside.intersection(ops)
             yield Section(attempts[-1], frozenset(held))
 
