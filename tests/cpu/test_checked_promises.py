@@ -247,3 +247,25 @@ def test_the_earlier_of_two_copies_from_one_buffer():
         first.wait()
 
     fault(pl.RaceError, "a DMA from it", kernel, grid=(), scratch_shapes=[*DMA, DMA[1]])
+
+
+@pytest.mark.parametrize("dtype, row", [(jnp.int32, 1), (jnp.int8, 4)])
+def test_a_copy_in_flight_seen_at_another_width(dtype, row):
+    def kernel(row, x_ref, o_ref, rows_ref, sem):
+        rows_ref[...] = jnp.zeros_like(rows_ref)
+        copy = pltpu.async_copy(x_ref, rows_ref.at[2], sem)
+        o_ref[...] = rows_ref.bitcast(dtype)[row].astype(np.float32)  # fault
+        copy.wait()
+
+    x = np.ones(8, np.int16)
+    options = dict(grid=(), scratch_shapes=[pltpu.VMEM((4, 8), np.int16), DMA[1]])
+    assert_array_equal(run(functools.partial(kernel, row - 1), x, **options), 0)
+    fault(pl.RaceError, r"index \[2, 0\] is read", functools.partial(kernel, row), x, **options)
+
+
+def test_a_race_through_a_wider_view():
+    def kernel(x_ref, o_ref):
+        o_ref.bitcast(jnp.int32)[pl.program_id(0) // 2] = jnp.full(8, pl.program_id(0))  # fault
+
+    options = dict(out_shape=np.zeros((4, 8), np.int16), compiler_params=GPU)
+    fault(pl.RaceError, r"\(1,\) writes index \[0, 0\]", kernel, **options)

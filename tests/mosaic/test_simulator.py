@@ -87,7 +87,10 @@ def test_an_output_block_is_never_read_in(monkeypatch):
         call(X)
 
 
-def test_a_block_that_data_revisits_has_lost_its_contents():
+def test_a_block_that_data_revisits_has_lost_its_contents(monkeypatch):
+    """That is what the lowering's guard prevents, so here the guard is taken away."""
+    monkeypatch.setattr("minipallas.mosaic.target.has_doubtful_order", lambda kernel: False)
+
     def kernel(picks, out):
         @pl.when(pl.program_id(0) < 2)
         def _():

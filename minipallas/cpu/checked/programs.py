@@ -18,6 +18,7 @@ from ...lowering.analysis.locks import Locks
 from ...lowering.ir import AccessOp, AddUpdateOp, Buffer, Kernel, LoadOp, Op, Trait, Value
 from ...lowering.ir.indexing import Access
 from ...lowering.passes.order import boxes
+from ...lowering.passes.views import unpacked
 from ..devices.sync import DMA_NOTES
 from ..instrument import INT32, is_foreign
 from ..options import ZEROED, Options
@@ -120,7 +121,7 @@ class ProgramChecks(RaceChecks):
         if isinstance(op, AccessOp):
             access = Access.unpack(operands, op.params)
             memory = self._memory.get(op.ref.root, op.ref.root)
-            if memory in self._held and op.has(Trait.ATOMIC):
+            if memory in self._held and op.has(Trait.ATOMIC) and not self._locks.lock_of(op):
                 self.store(self._held[memory], self.apply(_lock_label, *self._position(access)))
             if memory in self._kinds:
                 self._check(op, access)
@@ -142,11 +143,13 @@ class ProgramChecks(RaceChecks):
             return
         else:
             own = self.program_number(self._axes)
+        access, is_whole = unpacked(self, access)
         kind, kinds = _kind(op), self._kinds[self._memory[op.ref.root]]
         for other in (x for x in _CLASHES[kind] if x in kinds):
             if twin := self.twin(other, access, INT32, follows_aliases=True):
                 self._report(access, kind, other, self.load(twin), own)
-        if twin := self.twin(kind, access, INT32, follows_aliases=True):
+        # Programs may have different parts of one element.
+        if is_whole and (twin := self.twin(kind, access, INT32, follows_aliases=True)):
             self.store(twin, self.apply(_joined, self.load(twin), own))
 
     def _report(self, access: Access, kind: str, other: str, previous: Value, own: Value) -> None:

@@ -25,6 +25,7 @@ from ...lowering.ir import (
     Value,
 )
 from ...lowering.ir.indexing import Access, Gather, Index, Point
+from ...lowering.passes.views import unpacked
 from ..devices.sync import DMA_NOTES
 from ..instrument import INT32, INT64, Instrumenter, first_where, index_text, is_foreign
 from ..options import FAR_SPACES, Options
@@ -133,8 +134,9 @@ class CopyChecks(RaceChecks):
             self._note(op.with_values(operands, ()), self._first_numbers[op.semaphore.root])
             return ()
         if isinstance(op, AccessOp):
-            for writes in (True,) if isinstance(op, LoadOp) else (True, False):
-                access = Access.unpack(operands, op.params)
+            directions = (True,) if isinstance(op, LoadOp) else (True, False)
+            for writes in (x for x in directions if self._starts[self._memory(op.ref), x]):
+                access, _ = unpacked(self, Access.unpack(operands, op.params))
                 for marks in self._marks(access, writes):
                     self._check(op, access, marks, writes)
         return self.copy(op, operands)
@@ -151,7 +153,10 @@ class CopyChecks(RaceChecks):
 
         if isinstance(op, CopyWaitedOp):
             self.store(total, total_after(op.size))
-        elif isinstance(op, CopyStartedOp) and (twins := self._marks(op.access, op.is_writing)):
+            return
+        assert isinstance(op, CopyStartedOp)
+        access, is_whole = unpacked(self, op.access)
+        if is_whole and (twins := self._marks(access, op.is_writing)):
             latest, *rest = twins
             for earlier in rest:
                 kept, displaced = self.load(earlier), self.load(latest)

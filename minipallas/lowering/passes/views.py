@@ -107,6 +107,29 @@ def positions_in_root(builder: Importer, access: Access) -> list[Value] | None:
     return where
 
 
+def unpacked(builder: Importer, access: Access) -> tuple[Access, bool]:
+    """An access to the same memory that goes through no change of width, and has no values.
+
+    The flag says whether it takes all of each element that it touches, and not just a part.
+    """
+    views = access.ref.views
+    is_sized = all(None not in view.result.shape for view in views) and 0 not in access.index.shape
+    if not (is_sized and any(map(_changes_width, views))):
+        return access, True
+    where = positions_in_ref(builder, access)
+    mask = access.mask or builder.full(access.index.shape, True, bool)
+    for view in views:
+        size, parent = view.result.size, view.parent.size
+        if not _changes_width(view):
+            where = _in_parent(builder, view, where, mask.shape)
+        elif size > parent:
+            where[-2] = builder.apply(lax.div, where[-2], size // parent)
+        else:
+            mask, *where = builder.call(_word_rows, mask, *where, parts=parent // size)
+    is_whole = all(view.result.size <= view.parent.size for view in views if _changes_width(view))
+    return _at(access.ref.root, where, mask=mask), is_whole
+
+
 def positions_in_ref(builder: Importer, access: Access) -> list[Value]:
     """For each dimension of its ref, the position there of each element of `access`."""
     return [dim.start for dim in as_arrays(builder, access.index).dims]

@@ -91,7 +91,7 @@ def cpu_stage(name, target=None, devices=1, parallel=False, **options):
                 is_native = target == "native" and isinstance(op, SemaphoreWaitOp)
                 op.rule = None if is_native else defer(op.name, name, "cpu")
         if parallel:
-            grid = (dataclasses.replace(axis, independent=True) for axis in kernel.grid)
+            grid = (dataclasses.replace(axis, batched=True) for axis in kernel.grid)
             kernel = kernel.replace(grid=tuple(grid))
         xla = dataclasses.replace(cpu_target(), options=Options(**options))
         stages = (pl.get_target(target) if target else xla).stages(kernel)
