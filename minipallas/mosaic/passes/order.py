@@ -165,10 +165,9 @@ class _GridGuards(GuardWriter):
                 "TPU may not have written back yet. Give both memory_space=pl.ANY, and copy with "
                 "pltpu.sync_copy."
             )
-            source = self._window(reader)
             if written.is_whole and reader.is_windowed:  # Its one block would say nothing.
                 window = dataclasses.replace(window, block=None)
-            return AliasGuard(self, allocate, source, window, message)
+            return AliasGuard(self, allocate, self._window(reader), window, message)
         if written.role != "output":
             message = (
                 f"the grid returns to a block of the input {name}, and a TPU has dropped what the "
