@@ -71,19 +71,24 @@ class Instrumenter(Rewriter):
         self.added.append(whole_buffer("scratch", RefType(shape, np.dtype(dtype), space), name, ""))
         return self.added[-1].ref
 
-    def twin(self, kind: str, access: Access, dtype: np.dtype) -> Access | None:
-        """The same access to the ref's twin, which starts as zeros; None through a repacking."""
+    def twin(
+        self, kind: str, access: Access, dtype: np.dtype, follows_aliases: bool = False
+    ) -> Access | None:
+        """The same access to the ref's twin, which starts as zeros; None through a repacking.
+
+        With `follows_aliases`, the twins of an aliased pair are one array too.
+        """
         views = access.ref.views
         if any(isinstance(v, RefBitcastOp) and v.result.shape != v.parent.shape for v in views):
             return None
-        twin = self._twin_of_root(kind, access.ref.root, dtype)
+        twin = self._twin_of_root(kind, access.ref.root, dtype, follows_aliases)
         for view in reversed(views):
             if not isinstance(view, RefBitcastOp):
                 result = Value(RefType(view.result.shape, dtype, ZEROED))
                 (twin,) = self.copy(view, [twin, *view.operands[1:]], results=(result,))
         return Access(twin, access.index, mask=access.mask)
 
-    def _twin_of_root(self, kind: str, root: Value, dtype: np.dtype) -> Value:
+    def _twin_of_root(self, kind: str, root: Value, dtype: np.dtype, follows: bool) -> Value:
         if (kind, root) not in self._twins:
             name = f"{kind} of {root.name}"
             if root in self._buffers:
@@ -91,6 +96,11 @@ class Instrumenter(Rewriter):
                 twin = Value(RefType(root.shape, dtype, ZEROED), name=name)
                 array = ArrayType(buffer.array.shape, dtype)
                 changes: Any = {"role": "scratch", "ref": twin, "array": array, "alias": None}
+                if follows and buffer.alias is not None:
+                    source = self.kernel.buffers[buffer.alias].ref
+                    changes["alias"] = self._position_of(
+                        self._twin_of_root(kind, source, dtype, True)
+                    )
                 self.added.append(dataclasses.replace(buffer, **changes))
             else:
                 twin = self.state(name, root.shape, dtype)
@@ -102,11 +112,12 @@ class Instrumenter(Rewriter):
         twin = self._twins.get((kind, buffer.ref))
         if twin is None:
             return None
-        everything = [*self.kernel.buffers, *self.added]
-        position = next(i for i, other in enumerate(everything) if other.ref is twin)
         ref = self.state(twin.name, buffer.array.shape, twin.dtype)
-        self.added[-1] = dataclasses.replace(self.added[-1], alias=position)
+        self.added[-1] = dataclasses.replace(self.added[-1], alias=self._position_of(twin))
         return ref
+
+    def _position_of(self, ref: Value) -> int:
+        return [buffer.ref for buffer in (*self.kernel.buffers, *self.added)].index(ref)
 
     # Control flow
 
@@ -129,6 +140,12 @@ class Instrumenter(Rewriter):
         for digit, size in zip(digits, sizes):
             position = self.apply(lax.add, self.apply(lax.mul, position, size), digit)
         return position
+
+    def program_number(self, axes: Sequence[int]) -> Value:
+        """A number from 1, which steps share if they have the same index along all of `axes`."""
+        point, sizes = self.grid_point(), self.grid_sizes()
+        number = self.linear([point[axis] for axis in axes], [sizes[axis] for axis in axes])
+        return self.apply(lax.add, number, 1)
 
     def step_number(self) -> Value:
         """How many steps have run. The grid may run in a shuffled order."""
@@ -192,6 +209,11 @@ class Instrumenter(Rewriter):
 
 def _steps_per_core(*sizes: Any, shared: int, cores: int) -> Any:
     return cdiv(math.prod(sizes[:shared]), cores) * math.prod(sizes[shared:])
+
+
+def is_foreign(previous: Any, own: Any) -> Any:
+    """Whether a twin holds another's number. 0 is nobody's."""
+    return (previous != 0) & (previous != own)
 
 
 def first_where(wrong: Any, values: Any) -> Any:

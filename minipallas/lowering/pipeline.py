@@ -22,7 +22,6 @@ from ..core.errors import (
 from ..core.language.grid import named_axes
 from ..core.settings import InterpretParams, reserve_stack
 from .failures import reporting_failures
-from .importer import import_kernel
 from .importer.walker import is_translated
 from .ir import Kernel
 from .legaliser import EarlyLegaliser, Legaliser
@@ -32,6 +31,7 @@ from .passes.constants import hoist_constants
 from .passes.empty_arrays import drop_empty_arrays, has_empty_arrays
 from .passes.meaning import lost_writes, uninitialised_sums
 from .passes.narrowing import narrow
+from .passes.order.pipelines import import_with_guards
 from .passes.simplification import simplify
 from .rewriter import drop_dead_code
 from .rewrites.application import Rewrites
@@ -84,7 +84,7 @@ class Pipeline:
         may_be_symbolic = self.target.exports_symbolic_shapes and not self.launch.is_interpreted
         if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
             raise _symbolic_shape(self.launch, operand, self.target)
-        kernel = self._record("import", drop_dead_code(import_kernel(self.launch)))
+        kernel = self._record("import", import_with_guards(self.launch, self.target.label))
         kernel = self.run_stages(self._shared_stages(), kernel)
         if not self.target.takes(kernel.compiler_params):
             self.refuse(_foreign_params(kernel, self.target))

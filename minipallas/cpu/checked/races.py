@@ -1,7 +1,8 @@
-"""Finds clashing writes of parallel programs, and uses of memory that a DMA is still moving."""
+"""Finds clashing writes of a TPU's cores, and uses of memory that a DMA is still moving."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, RaceError
-from ...lowering.analysis.dependence import takes_locks
 from ...lowering.ir import (
     AccessOp,
     AddUpdateOp,
@@ -21,21 +21,19 @@ from ...lowering.ir import (
     LoadOp,
     Op,
     StoreOp,
+    SwapOp,
     Value,
 )
 from ...lowering.ir.indexing import Access, Gather, Index, Point
+from ...lowering.passes.views import unpacked
 from ..devices.sync import DMA_NOTES
-from ..instrument import INT32, INT64, Instrumenter, first_where, index_text
+from ..instrument import INT32, INT64, Instrumenter, first_where, index_text, is_foreign
 from ..options import FAR_SPACES, Options
 
 # A copy's mark holds its semaphore's number above these bits, and in them the total that must
 # have been waited for on that semaphore before the copy is known to be over.
 _TOTAL_BITS = 44
 _TOTAL_MASK = (1 << _TOTAL_BITS) - 1
-
-
-def _clashes(previous: Any, writer: Any) -> Any:
-    return (previous != 0) & (previous != writer)
 
 
 def _mark(number: Any, total: Any) -> Any:
@@ -50,7 +48,9 @@ def _in_flight(mark: Any, waited: Any) -> Any:
     return (mark & _TOTAL_MASK) > waited
 
 
-class _RaceChecks(Instrumenter):
+class RaceChecks(Instrumenter):
+    """The base of the passes that raise `RaceError`."""
+
     def report_race(self, wrong: Value, access: Access, error: Any, *details: Value) -> None:
         """Reports the first wrong element, as `error(place, name, index, *its_details)`."""
         if not wrong.size:
@@ -69,23 +69,21 @@ class _RaceChecks(Instrumenter):
         )
 
 
-class WriteChecks(_RaceChecks):
-    """Reports clashing writes. A twin records which parallel program wrote each element last."""
+class CoreChecks(RaceChecks):
+    """Reports an element that two cores write. A twin records which core wrote each one last."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
-        self._axes = [axis for axis in kernel.parallel_axes if kernel.grid[axis].size != 1]
-        shared = (
-            kernel.with_role("input", "output") if self._axes and not takes_locks(kernel) else ()
-        )
+        is_shared_out = any(kernel.grid[axis].size != 1 for axis in kernel.parallel_axes)
+        shared = kernel.with_role("input", "output") if is_shared_out else ()
         self._shared = {b.ref for b in shared if b.ref.space != "semaphore" and not b.discarded}
-        if options.as_tpu:  # Each core has a copy of an input's block.
-            self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
+        # Each core has a copy of an input's block.
+        self._shared -= {b.ref for b in kernel.operands if b.ref.space not in FAR_SPACES}
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         # A DMA that adds is not atomic, unlike any other update.
         is_adding_copy = isinstance(op, AddUpdateOp) and op.params.get("what") == DMA_NOTES["what"]
-        is_plain_write = isinstance(op, StoreOp) or is_adding_copy
+        is_plain_write = isinstance(op, StoreOp | SwapOp) or is_adding_copy
         if isinstance(op, AccessOp) and is_plain_write and op.ref.root in self._shared:
             self._check(Access.unpack(operands, op.params))
         return self.copy(op, operands)
@@ -94,12 +92,7 @@ class WriteChecks(_RaceChecks):
         writers = self.twin("writers", access, INT32)
         if writers is None:
             return
-        if self.options.as_tpu:
-            self._check_cores(access, writers)
-        else:
-            self._check_programs(access, writers)
 
-    def _check_cores(self, access: Access, writers: Access) -> None:
         def error(place: str, name: str, index: str, other: Any) -> MinipallasError:
             return RaceError(
                 ref=name,
@@ -108,26 +101,7 @@ class WriteChecks(_RaceChecks):
             )
 
         writer, previous = self.apply(lax.add, self.core(), 1), self.load(writers)
-        self.report_race(self.apply(_clashes, previous, writer), access, error, previous)
-        self.store(writers, writer)
-
-    def _check_programs(self, access: Access, writers: Access) -> None:
-        point, sizes = self.grid_point(), self.grid_sizes()
-        number = self.linear(*([each[axis] for axis in self._axes] for each in (point, sizes)))
-        writer, previous = self.apply(lax.add, number, 1), self.load(writers)
-        axes = self._axes
-
-        def error(place: str, name: str, index: str, other: Any, *shape: Any) -> MinipallasError:
-            indices = np.unravel_index(int(other) - 1, tuple(map(int, shape)))
-            earlier = " and ".join(f"{i} on axis {axis}" for axis, i in zip(axes, indices))
-            return RaceError(
-                ref=name,
-                detail=f"the program {place} writes {index}, as did the one with index {earlier}",
-                remedy='Give each its own elements, use an atomic, or make the axis "arbitrary".',
-            )
-
-        shape = [self.broadcast(sizes[axis], previous.shape) for axis in axes]
-        self.report_race(self.apply(_clashes, previous, writer), access, error, previous, *shape)
+        self.report_race(self.apply(is_foreign, previous, writer), access, error, previous)
         self.store(writers, writer)
 
 
@@ -135,13 +109,16 @@ def has_copies(kernel: Kernel) -> bool:
     return any(isinstance(op, CopyMarkOp) for op in kernel.body.walk())
 
 
-class CopyChecks(_RaceChecks):
+class CopyChecks(RaceChecks):
     """Reports uses of memory in flight. Twins record the last copy from and into each element."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
         self._first_numbers: dict[Value, int] = {}
-        self._marked: set[tuple[Value, bool]] = set()
+        # An aliased pair is one memory at every moment if the input is not copied in blocks.
+        self._joined = {out.ref: x.ref for x, out in kernel.aliases if not x.is_windowed}
+        # How many ops start a copy from each memory, and how many one into it.
+        self._starts = collections.Counter[tuple[Value, bool]]()
         count = 0
         for op in kernel.body.walk():
             if isinstance(op, CopyMarkOp):
@@ -149,7 +126,7 @@ class CopyChecks(_RaceChecks):
                 if root not in self._first_numbers:
                     self._first_numbers[root], count = count, count + root.size
             if isinstance(op, CopyStartedOp):
-                self._marked.add((op.access.ref.root, op.is_writing))
+                self._starts[self._memory(op.access.ref), op.is_writing] += 1
         self._waited = self.state("bytes waited for", (max(count, 1),), INT64)
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -157,9 +134,11 @@ class CopyChecks(_RaceChecks):
             self._note(op.with_values(operands, ()), self._first_numbers[op.semaphore.root])
             return ()
         if isinstance(op, AccessOp):
-            for writes in (True,) if isinstance(op, LoadOp) else (True, False):
-                if (op.ref.root, writes) in self._marked:
-                    self._check(op, Access.unpack(operands, op.params), writes)
+            directions = (True,) if isinstance(op, LoadOp) else (True, False)
+            for writes in (x for x in directions if self._starts[self._memory(op.ref), x]):
+                access, _ = unpacked(self, Access.unpack(operands, op.params))
+                for marks in self._marks(access, writes):
+                    self._check(op, access, marks, writes)
         return self.copy(op, operands)
 
     def _note(self, op: CopyMarkOp, first_number: int) -> None:
@@ -174,22 +153,37 @@ class CopyChecks(_RaceChecks):
 
         if isinstance(op, CopyWaitedOp):
             self.store(total, total_after(op.size))
-        elif isinstance(op, CopyStartedOp) and (marks := self._marks(op.access, op.is_writing)):
-            self.store(marks, self.apply(_mark, number, total_after(op.count, op.size)))
-
-    def _marks(self, access: Access, writes: bool) -> Access | None:
-        return self.twin("incoming copies" if writes else "outgoing copies", access, INT64)
-
-    def _check(self, op: Op, access: Access, writes: bool) -> None:
-        marks = self._marks(access, writes)
-        if marks is None:
             return
-        mark = self.load(marks)
+        assert isinstance(op, CopyStartedOp)
+        access, is_whole = unpacked(self, op.access)
+        if is_whole and (twins := self._marks(access, op.is_writing)):
+            latest, *rest = twins
+            for earlier in rest:
+                kept, displaced = self.load(earlier), self.load(latest)
+                self.store(earlier, self.apply(lax.select, self._is_live(kept), kept, displaced))
+            self.store(latest, self.apply(_mark, number, total_after(op.count, op.size)))
+
+    def _memory(self, ref: Value) -> Value:
+        return self._joined.get(ref.root, ref.root)
+
+    def _marks(self, access: Access, writes: bool) -> list[Access]:
+        """The twin of the last copy. Copies from one place may overlap, so it can have a second."""
+        starts = self._starts[self._memory(access.ref), writes]
+        kinds = ["incoming copies"] if writes else ["outgoing copies", "earlier outgoing copies"]
+        is_joined = access.ref.root in self._joined
+        twins = (self.twin(kind, access, INT64, is_joined) for kind in kinds[:starts])
+        return [twin for twin in twins if twin is not None]
+
+    def _is_live(self, mark: Value) -> Value:
+        """Whether each copy has yet to be waited for."""
         numbers = self.apply(_semaphore_of, mark)
         index = (
             Index((Gather(numbers),), numbers.shape) if numbers.ndim else Index((Point(numbers),))
         )
-        wrong = self.apply(_in_flight, mark, self.load(Access(self._waited, index)))
+        return self.apply(_in_flight, mark, self.load(Access(self._waited, index)))
+
+    def _check(self, op: Op, access: Access, marks: Access, writes: bool) -> None:
+        wrong = self._is_live(self.load(marks))
         use = "read" if isinstance(op, LoadOp) else "written"
         direction = "into" if writes else "from"
 

@@ -28,9 +28,10 @@ from ...lowering.ir.indexing import Access, Dim, Index, Point, Range
 from ...lowering.passes.block_checks import is_read_in
 from ...lowering.passes.snapshots import stale_inputs
 from ...lowering.rewriter import Rewriter
+from ..call_params import buffer_count
 
 # More pairs of accesses than this are not compared.
-_MOST_PAIRS = 4096
+MOST_PAIRS = 4096
 _ELEMENTS_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 32
 
 
@@ -39,6 +40,18 @@ def share_a_window(footprints: Footprints, source: Buffer, output: Buffer) -> bo
     a, b = (footprints.whole_block(buffer.ref).block for buffer in (source, output))
     spaces = {buffer.ref.space.replace("default", "vmem") for buffer in (source, output)}
     return a == b and source.block == output.block and len(spaces) == 1
+
+
+def is_restored(footprints: Footprints, output: Buffer) -> bool:
+    """Whether every visit starts from all that earlier visits wrote, however recently.
+
+    An aliased pair with one buffer each is written back before it is fetched again.
+    """
+    if is_read_in(output) or output.alias is None:
+        return is_read_in(output)
+    source = footprints.kernel.buffers[output.alias]
+    is_synchronous = buffer_count(source) == buffer_count(output) == 1
+    return is_synchronous and share_a_window(footprints, source, output)
 
 
 def needs_no_old_contents(
@@ -62,7 +75,7 @@ def may_read_what_was_written(footprints: Footprints, source: Buffer, output: Bu
     """Whether the input may be read where an earlier step wrote the output."""
     reads = [use for use in footprints.through(source.ref) if use.reads]
     writes = [use for use in footprints.through(output.ref) if use.writes]
-    if len(reads) * len(writes) > _MOST_PAIRS:
+    if len(reads) * len(writes) > MOST_PAIRS:
         return True
     return any(may_follow(footprints, write, read) for write in writes for read in reads)
 

@@ -24,6 +24,7 @@ from .memory import (
     StoreOp,
     SwapOp,
 )
+from .pipelines import PipelineBlockOp, PipelineEndOp, PipelineStepOp
 from .program import (
     BarrierOp,
     ConstantOp,
@@ -107,6 +108,9 @@ __all__ = [
     "LoopOp",
     "MultipleOfOp",
     "NumProgramsOp",
+    "PipelineBlockOp",
+    "PipelineEndOp",
+    "PipelineStepOp",
     "PrintOp",
     "ProgramIdOp",
     "ReductionOp",
