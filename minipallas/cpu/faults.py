@@ -26,12 +26,15 @@ FAULT_DETAILS = 3
 _TARGET = ffi.unique_name("minipallas_fault_1")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Fault:
     """Something that can go wrong, which `error(place, *details)` describes. It can be pickled."""
 
     error: Callable[..., MinipallasError]
     location: Location | None
+
+    def __repr__(self) -> str:
+        return "fault"
 
     def problem(self, record: np.ndarray, link: Link | None = None) -> MinipallasError:
         details, point = (x.tolist() for x in np.split(record[1:], [FAULT_DETAILS]))

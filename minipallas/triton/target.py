@@ -27,6 +27,7 @@ from ..lowering.passes.promotion import promote_scratch
 from ..lowering.passes.repeated_lanes import drop_repeated_lanes
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
+from ..lowering.passes.views import has_gathered_views, resolve_gathered_views
 from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
 from ..lowering.table import is_deferred
 from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
@@ -150,12 +151,18 @@ class TritonTarget(Gpu):
         dma = functools.partial(lower_local_dma, takes=lambda op: is_deferred(op, "dma"))
         return [
             Check(limits.check_call),
-            Consult(for_pass="dma", when=lambda kernel: self.ports or has_semaphores(kernel)),
+            Consult(
+                for_pass="dma",
+                when=lambda kernel: (
+                    self.ports or has_semaphores(kernel) or has_gathered_views(kernel)
+                ),
+            ),
             Pass("outputs", outputs, when=lambda kernel: self.ports),
             Pass(
                 "lanes", drop_repeated_lanes, when=lambda kernel: self.ports, is_optimisation=True
             ),
             Pass("dma", dma, when=has_semaphores),
+            Pass("views", resolve_gathered_views, when=has_gathered_views),
             Legalise(),
             Check(untouched_dtypes),
             Pass("order", ordering.order_axes, when=ordering.has_several_steps),

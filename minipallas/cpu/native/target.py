@@ -13,6 +13,7 @@ from ...lowering.ir import Kernel
 from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
+from ...lowering.passes.views import has_gathered_views, resolve_gathered_views
 from ...lowering.stages import Consult, Legalise, Pass, Stage
 from ...lowering.table import has_ops_for
 from ...lowering.target import Target
@@ -56,6 +57,7 @@ class NativeTarget(Target):
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         yield Consult()
+        yield Pass("views", resolve_gathered_views, has_gathered_views)
         yield Pass("slices", find_slices, is_optimisation=True)
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("outputs", lambda kernel: give_scratch_to_outputs(kernel, count_programs))

@@ -39,6 +39,10 @@ from ..rewriter import Rewriter, drop_dead_code
 _SCATTER_COST = 32
 
 
+def has_gathered_views(kernel: Kernel) -> bool:
+    return any(isinstance(op, AccessOp) and _is_gathered(op) for op in kernel.body.walk())
+
+
 def resolve_gathered_views(kernel: Kernel) -> Kernel:
     """Resolves the accesses through each view that was made with an array of indices.
 
