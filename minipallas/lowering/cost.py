@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +15,15 @@ from ..core.calls.launch import Launch
 from ..core.language.grid import named_axes
 from ..core.language.specs import CostEstimate
 from .analysis.counts import Counts
+from .calls import calls_of, launch_of
 from .failures import reporting_failures
 from .importer import import_kernel
 from .ir import ArrayType, ConvolutionOp, DotOp, Kernel, Op, Trait, Value, names_with
 from .ir.definition import Cost
 from .rewriter import drop_dead_code
+
+# For each call of a launch, in order, those of its integer operands that are known.
+_Known = Mapping[Launch, list[Mapping[int, Any]]]
 
 
 class Work(NamedTuple):
@@ -32,26 +38,24 @@ def estimate_cost(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> CostEst
 
     Args:
         fun: a JAX function.
-        args: arrays, or anything with a shape and a dtype.
+        args: arrays, or anything with a shape and a dtype. Integers that have values are followed
+            to the grids and tables of kernels.
         kwargs: are passed to `fun` as they are.
     """
     typed = jax.tree.map(lambda x: x if hasattr(x, "shape") else jax.typeof(x), args)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), typed)
-    jaxpr, _ = compat.open_jaxpr(jax.make_jaxpr(functools.partial(fun, **kwargs))(*shapes))
+    traced = jax.make_jaxpr(functools.partial(fun, **kwargs))(*shapes)
+    jaxpr, known = compat.open_jaxpr(traced)[0], collections.defaultdict(list)
+    for call in calls_of(traced, jax.tree.leaves(args)):
+        known[call.launch].append(call.arrays)
     arrays = [*jax.tree.leaves(shapes), *(result.aval for result in jaxpr.outvars)]
-    flops, transcendentals = map(round, _of_jaxpr(jaxpr))
+    flops, transcendentals = map(round, _of_jaxpr(jaxpr, known))
     return CostEstimate(flops, transcendentals, sum(x.size * x.dtype.itemsize for x in arrays))
-
-
-def launch_of(eqn: Any) -> Launch | None:
-    """The call that an equation makes, if it makes one. That of a tangent is its `launch`."""
-    found = getattr(eqn.params.get("tangent"), "launch", eqn.params.get("launch"))
-    return found if isinstance(found, Launch) else None
 
 
 def effort_of(launch: Launch) -> float:
     """Roughly how much a call asks of a CPU, in the unit of `Cost.effort`."""
-    return sum(runs * op.cost.effort for runs, op in _runs(launch))
+    return sum(runs * op.cost.effort for runs, op in _runs(launch, {}))
 
 
 def as_written(launch: Launch) -> Kernel:
@@ -63,9 +67,9 @@ def as_written(launch: Launch) -> Kernel:
         return drop_dead_code(import_kernel(launch))
 
 
-def _runs(launch: Launch) -> list[tuple[float, Op]]:
+def _runs(launch: Launch, arrays: Mapping[int, Any]) -> list[tuple[float, Op]]:
     kernel = as_written(launch)
-    counts = Counts(kernel)
+    counts = Counts(kernel, arrays)
     return [(counts.runs(op), op) for op in kernel.body.walk()]
 
 
@@ -76,15 +80,19 @@ def _sum(terms: Sequence[tuple[float, Work | Cost]]) -> Work:
     )
 
 
-def _of_jaxpr(jaxpr: Any) -> Work:
-    return _sum([(1, _of_equation(eqn)) for eqn in jaxpr.eqns])
+def _of_jaxpr(jaxpr: Any, known: _Known) -> Work:
+    return _sum([(1, _of_equation(eqn, known)) for eqn in jaxpr.eqns])
 
 
-def _of_equation(eqn: Any) -> Work:
+def _of_equation(eqn: Any, known: _Known) -> Work:
     name = eqn.primitive.name
     if (launch := launch_of(eqn)) is not None:
-        return _sum([(runs, op.cost) for runs, op in _runs(launch)])
-    inner = [_of_jaxpr(nested) for nested in _callees(eqn)]
+        arrays = known[launch].pop(0) if known.get(launch) else {}
+        if not arrays.keys() >= set(range(launch.num_dynamic_bounds)):
+            text = f"estimate_cost counts one step where {launch.name}'s grid has no size yet"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return _sum([(runs, op.cost) for runs, op in _runs(launch, arrays)])
+    inner = [_of_jaxpr(nested, known) for nested in _callees(eqn)]
     if name == "cond":
         return Work(*map(max, zip(*inner)))
     if inner or not eqn.outvars:

@@ -25,6 +25,11 @@ class PeakRates:
         exact_slowdown: how much longer a float32 product takes at the highest precision.
         step_seconds, launch_seconds: the fixed cost of a step of the grid, and of a call.
         programs: how many run at once.
+        op_costs: how many elementwise ops one of this name is worth, if not one. A name that ends
+            in " of integers" stands for the op on those.
+        register: the rows and columns to which a vector unit pads a 32-bit array.
+        dma_seconds: how much longer a DMA takes than its bytes do.
+        link_bandwidth: the bytes a second that go to another chip, if that is known.
     """
 
     matrix: Mapping[str, float]
@@ -35,6 +40,10 @@ class PeakRates:
     step_seconds: float = 0
     launch_seconds: float = 0
     programs: int = 1
+    op_costs: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    register: tuple[int, int] = (1, 1)
+    dma_seconds: float = 0
+    link_bandwidth: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,10 +36,7 @@ from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
 from .passes.slots import check_slots_once, has_shared_slots
 from .passes.tables import changes_a_table, table_hazards
 from .passes.written_inputs import protect_written_inputs, without_spares, written_inputs
-
-# A TensorCore's vector unit is taken to do 4 ops on a whole register in each cycle, at 1.5 GHz.
-_VECTOR_RATE = 4 * 8 * 128 * 1.5e9
-_STEP_SECONDS = 0.35e-6
+from .rates import peak_rates
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,22 +58,7 @@ class MosaicTarget(Tpu):
         return Libtpu(self)
 
     def rates(self, kernel: Kernel) -> PeakRates:
-        info = self.info
-        cores = info.num_cores if any(kernel.sizes[x] != 1 for x in kernel.parallel_axes) else 1
-        peaks = {
-            "bfloat16": info.bf16_ops_per_second,
-            "float8": info.fp8_ops_per_second,
-            "int8": info.int8_ops_per_second,
-            "int4": info.int4_ops_per_second,
-        }
-        return PeakRates(
-            {name: rate * cores for name, rate in peaks.items()},
-            _VECTOR_RATE * cores,
-            info.mem_bw_bytes_per_second * cores,
-            (info.num_sublanes, info.mxu_column_size),
-            exact_slowdown=6,
-            step_seconds=_STEP_SECONDS / cores,
-        )
+        return peak_rates(kernel, self.info)
 
     def dtype_remedy(self, dtype: np.dtype) -> str:
         if dtype in INTEGERS_64:

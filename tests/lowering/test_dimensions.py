@@ -9,7 +9,8 @@ import pytest
 from jax import lax
 
 import minipallas as pl
-from minipallas.lowering.cost import as_written, launch_of
+from minipallas.lowering.calls import launch_of
+from minipallas.lowering.cost import as_written
 from minipallas.lowering.ir import DEFINITIONS, Trait
 from minipallas.lowering.ir.definition import Definition
 

@@ -34,7 +34,7 @@ def file(tmp_path, monkeypatch):
 def timings(monkeypatch):
     """The clock says that each candidate is slower than the one before."""
     taken = []
-    monkeypatch.setattr(trials, "_seconds", lambda *_: taken.append(None) or len(taken))
+    monkeypatch.setattr(trials, "median_seconds", lambda *_: taken.append(None) or len(taken))
     return taken
 
 

@@ -13,6 +13,7 @@ from jax import lax
 import minipallas as pl
 from minipallas import tpu as pltpu
 from tests.helpers import copy_kernel, f32, require_compilers
+from tests.tools import chip_times
 
 TILE, SQUARE = (8, 128), jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
 ROWS = pl.BlockSpec(TILE, lambda i, *_: (i, 0))
@@ -165,3 +166,45 @@ def test_the_command(command, write, tmp_path):
     pytest.importorskip("matplotlib")
     assert command(*words, "--plot", "roof.svg")[0] == 0
     assert "<svg" in (tmp_path / "roof.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize("row", chip_times.ROWS, ids=lambda row: row.work)
+def test_an_estimate_is_near_a_real_chips_time(row):
+    assert 1 / 1.5 < row.estimate() / row.seconds < 1.5
+
+
+def sines(x, steps=1):
+    rows = pl.BlockSpec((len(x) // 4, 128), lambda i: (i, 0))
+    kernel = lambda x_ref, o_ref: o_ref.set(jnp.sin(x_ref[...]))
+    return pl.pallas_call(kernel, x, grid=(steps,), in_specs=[rows], out_specs=rows)(x)
+
+
+def test_the_cause_of_a_slow_kernel_is_named():
+    [few] = pl.profile(sines, jnp.zeros((2048, 128)), target="sm90")
+    assert few.cause == "only 1 program for 132 multiprocessors" and "-bound" not in str(few)
+
+
+def test_the_cpu_is_timed_and_kernels_are_ranked():
+    found = pl.profile(
+        lambda x: (sines(x, 4), sines(x[:32], 4)), jnp.zeros((64, 128)), target="cpu"
+    )
+    assert all(x.measured_seconds > 0 and x.seconds is None for x in found)
+    assert str(found).splitlines()[-1].split()[:2] == ["total", "2"]
+
+
+def test_estimate_cost_follows_a_dynamic_grid():
+    x = jnp.zeros((32, 128))
+    assert pl.estimate_cost(sines, x, jnp.int32(3)).transcendentals == 3 * 8 * 128
+    with pytest.warns(RuntimeWarning, match="no size yet"):
+        pl.estimate_cost(sines, x, jax.ShapeDtypeStruct((), jnp.int32))
+
+
+def test_the_command_counts_calls_in_a_loop(command, write):
+    script = """
+        import jax, jax.numpy as jnp, minipallas as pl
+        x = jnp.ones((2, 8, 128))
+        call = jax.vmap(pl.pallas_call(lambda x, o: o.set(2 * x[...]), x[0]))
+        jax.lax.fori_loop(0, 10, lambda _, x: call(x), x)
+    """
+    out = command("profile", write("loop.py", script), "-t", "tpu", "--json")[1]
+    assert [x["calls"] for x in json.loads(out)] == [10]

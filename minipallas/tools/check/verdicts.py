@@ -19,7 +19,7 @@ from ...core.calls.launch import OBSERVERS, Launch, Observer
 from ...core.dtypes import is_key
 from ...core.errors import MinipallasError, ToolError
 from ...core.location import Location, definition, kernel_name
-from ...lowering.cost import launch_of
+from ...lowering.calls import launch_of
 from ...lowering.failures import reporting_failures
 from ...lowering.ir import Kernel
 from ...lowering.overrides import override

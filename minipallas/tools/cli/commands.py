@@ -126,9 +126,10 @@ def check(options: Namespace, rules: RulesFile) -> int:
 
 
 def profile(options: Namespace, rules: RulesFile) -> int:
+    from ...lowering.calls import Call, is_table
     from ..tuning import plot
-    from ..tuning.calls import Call, is_table
     from ..tuning.profile import profile_call
+    from ..tuning.profiles import Profiles
 
     if options.plot:
         plot.require_matplotlib(options.plot)
@@ -140,10 +141,15 @@ def profile(options: Namespace, rules: RulesFile) -> int:
             if timeout:
                 compilers.require_installed(target, launch.location)
             try:
-                profiles.append(profile_call(Call(launch, 1, arrays), target, timeout))
+                profiles.append(
+                    profile_call(Call(launch, recording.calls_of(launch), arrays), target, timeout)
+                )
             except MinipallasError as refusal:
                 refusals[f"{launch.name}: {type(refusal).__name__}: {refusal}"] = None
-    _show(options, profiles)
+    if options.json:
+        _show(options, profiles)
+    else:
+        print(Profiles(profiles))
     for text in refusals:
         print(text, file=sys.stderr)
     if options.plot and profiles:

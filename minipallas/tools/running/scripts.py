@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import inspect
+import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -99,9 +102,12 @@ class Recording(Observer):
     gave_zeros: bool = False
     unseen: list[str] = dataclasses.field(default_factory=list)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    _runs: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
 
     def traced(self, launch: Launch, operands: Sequence[Any]) -> None:
         self.written.append(launch)
+        if self.keeps_inputs:
+            jax.debug.callback(functools.partial(self._runs.update, [_as_written(launch)]))
         if self.keeps_inputs and self._is_small(launch):
 
             def keep(*arrays: Any) -> None:
@@ -109,6 +115,10 @@ class Recording(Observer):
                 self.inputs.setdefault(launch, [np.array(x, t) for x, t in zip(arrays, types)])
 
             jax.debug.callback(keep, *operands)
+
+    def calls_of(self, launch: Launch) -> int:
+        """How often a call ran on each device, if inputs were asked for. It is at least 1."""
+        return max(self._runs[_as_written(launch)] // math.prod(n for _, n in launch.mesh), 1)
 
     def skips(self, launch: Launch) -> bool:
         if self.runs_kernels and self._is_small(launch):
@@ -132,9 +142,15 @@ class Recording(Observer):
         return effort <= (_MOST_INTERPRETED_EFFORT if launch.is_interpreted else _MOST_EFFORT)
 
     def forget(self) -> None:
-        for seen in (self.launches, self.written, self.inputs):
+        for seen in (self.launches, self.written, self.inputs, self._runs):
             seen.clear()
         jax.clear_caches()  # A kernel that is compiled already would not be seen.
+
+
+def _as_written(launch: Launch) -> Any:
+    """What a call has in common with those that `vmap` makes of it."""
+    shapes = tuple(operand.aval.shape for operand in (*launch.inputs, *launch.outputs))
+    return launch.location, launch.name, shapes, str(launch.jaxpr)
 
 
 def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True) -> Recording:

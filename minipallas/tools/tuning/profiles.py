@@ -36,8 +36,11 @@ class Profile:
         memory_bytes: the least `memory`, VMEM or shared memory, that it needs of `memory_limit`.
         padding_waste: the share of the matrix unit's work that is spent on padding.
         roofline_seconds: the longest time that one resource is busy. `bound` says which:
-            "matrix", "vector" or "memory".
-        seconds: that, with the cost of steps, and of a GPU's idle multiprocessors.
+            "matrix", "vector", "memory" or "link".
+        seconds: that, with the cost of steps, of waits, and of a GPU's idle multiprocessors.
+        cause: what most of `seconds` goes on, in words.
+        measured_seconds: on the CPU, the median time of the kernel alone. It is None if the kernel
+            is very large, spans devices, or is steered by integers that have no values.
         lines: the lines of source that compute, the costliest first.
         guesses: what had to be assumed to count the work.
         compiled: figures from the vendor's compiler, if it was run: "bundles" and "vmem_bytes", or
@@ -65,6 +68,8 @@ class Profile:
     peak_flops: float | None
     peak_bandwidth: float | None
     compiled: dict[str, int] = dataclasses.field(default_factory=dict)
+    cause: str | None = None
+    measured_seconds: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         fields = {key: value for key, value in vars(self).items() if key != "location"}
@@ -97,8 +102,10 @@ class Profile:
         if self.matrix_flops and self.seconds is not None:
             rows.append(("padding", f"{self.padding_waste:.0%} of the matrix unit's work"))
         if self.seconds is not None and self.roofline_seconds is not None:
-            rows.append(("roofline", f"{duration(self.roofline_seconds)}, {self.bound}-bound"))
-            rows.append(("estimate", f"{duration(self.seconds)}; nothing was run"))
+            rows.append(("roofline", duration(self.roofline_seconds)))
+            rows.append(("estimate", f"{duration(self.seconds)}: {self.cause}; nothing was run"))
+        if self.measured_seconds is not None:
+            rows.append(("measured", f"{duration(self.measured_seconds)}, on made-up floats"))
         if self.compiled:
             figures = (f"{n:,} {name.replace('_', ' ')}" for name, n in self.compiled.items())
             rows.append(("compiled", ", ".join(figures)))
@@ -117,9 +124,33 @@ def _line_row(line: Line) -> list[str]:
 
 
 class Profiles(list[Profile]):
-    """A list that prints each of its profiles."""
+    """A list that prints each of its profiles, and then ranks the kernels of each chip."""
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self))
+        chips = (
+            [x for x in self if x.chip == chip] for chip in dict.fromkeys(x.chip for x in self)
+        )
+        return "\n\n".join([*map(str, self), *filter(None, map(_ranking, chips))])
 
     __repr__ = __str__
+
+
+def _ranking(profiles: list[Profile]) -> str | None:
+    """A table of one chip's kernels, the slowest first. None unless several have times."""
+    timed = [(x.calls * time, x) for x in profiles if (time := x.seconds or x.measured_seconds)]
+    if len(timed) < 2:
+        return None
+    total = sum(time for time, _ in timed)
+    rows = [
+        [
+            x.kernel,
+            x.location.file_and_line if x.location else "",
+            str(x.calls),
+            duration(time),
+            f"{time / total:.0%}",
+        ]
+        for time, x in sorted(timed, key=lambda pair: -pair[0])
+    ]
+    rows.append(["total", "", str(sum(x.calls for _, x in timed)), duration(total), "100%"])
+    column = "estimate" if profiles[0].seconds else "measured"
+    return table([f"kernel on {profiles[0].chip}", "called at", "calls", column, "share"], rows)

@@ -1,4 +1,4 @@
-"""What the peak rates of a chip mean for a matrix product."""
+"""What the peak rates of a chip mean for each op."""
 
 from __future__ import annotations
 
@@ -9,13 +9,42 @@ from jax import lax
 
 from ...core import compat
 from ...core.language.helpers import align_to, next_power_of_2
-from ...lowering.ir import DotOp, Kernel, Op
+from ...lowering.ir import AccessOp, DotOp, Kernel, Op, ReductionOp, Trait
 from ...lowering.target import Target
 from ...lowering.vendor import PeakRates
+
+# Unless a chip says more, a transcendental takes a vector unit as long as this many additions.
+_TRANSCENDENTAL_OPS = 4
 
 
 class Rates(PeakRates):
     """The peak rates of a target, applied to ops."""
+
+    def vector_ops(self, op: Op) -> float:
+        """How many additions of one element take the vector unit as long as `op` does."""
+        work, name = op.cost, op.name
+        shapes = (
+            [op.static_index.shape]
+            if isinstance(op, AccessOp)
+            else [x.shape for x in (*op.operands, *op.results) if not x.is_ref]
+        )
+        shape = max(shapes, key=math.prod, default=())
+        if (
+            op.dtype is not None
+            and op.dtype.kind in "iu"
+            and f"{name} of integers" in self.op_costs
+        ):
+            name += " of integers"
+        # Only a reduction across the lanes needs more than elementwise ops.
+        is_across_rows = isinstance(op, ReductionOp) and len(shape) - 1 not in op.axes
+        each = None if is_across_rows else self.op_costs.get(name)
+        if each is None:
+            counted = work.flops + work.transcendentals * _TRANSCENDENTAL_OPS
+            each = max(counted / max(math.prod(shape), 1), 1 if op.has(Trait.ELEMENTWISE) else 0)
+        if not shape:
+            return work.flops + work.transcendentals * _TRANSCENDENTAL_OPS
+        *leading, rows, columns = (1, *shape)
+        return each * math.prod(leading) * math.prod(map(align_to, (rows, columns), self.register))
 
     def padded_flops(self, dot: DotOp) -> int:
         count, rows, depth, columns = dot.sizes

@@ -13,10 +13,10 @@ import numpy as np
 from ...core import compat
 from ...core.dtypes import has_tangent, is_key
 from ...lowering.analysis.footprints import Footprints
+from ...lowering.calls import Call
 from ...lowering.cost import as_written
 from ...lowering.ir import ChoiceOp, IndexedOp, LoopOp, Op, Value
 from ...transforms.reverse.flow import Flow
-from .calls import Call
 
 
 class Draw(enum.Enum):

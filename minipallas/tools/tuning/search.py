@@ -18,14 +18,14 @@ from ...core import compat
 from ...core.dtypes import has_tangent
 from ...core.errors import ToolError
 from ...core.location import kernel_name
+from ...lowering.calls import Call
 from ...lowering.target import Target
 from ..check.shortfall import shortfall
 from ..check.targets import attached_target
 from ..check.verdicts import Signature, tracing_for
 from . import store
 from .acceptance import with_a_usable_winner
-from .calls import Call, calls_in
-from .profile import profile
+from .profile import calls_in, profile
 from .ranking import Candidate, Ranking, keywords_text, steady_repr
 from .samples import Draw, Sample, has_no_value, is_integer, steering_operands
 from .trials import Comparison, Trial, cannot_compare, reason_of

@@ -49,7 +49,7 @@ class Trial:
         return found | {("ref", id(ref)): contents for ref, contents in zip(refs, held)}
 
     def seconds(self, sample: Sample) -> float:
-        return _seconds(self._bound(sample))
+        return median_seconds(self._bound(sample))
 
     def _bound(self, sample: Sample) -> Callable[[], Any]:
         values = [sample.value_of(x, id(x) in self._arguments) for x in self.sources]
@@ -81,7 +81,7 @@ class Trial:
         )
 
 
-def _seconds(run: Callable[[], Any]) -> float:
+def median_seconds(run: Callable[[], Any]) -> float:
     jax.block_until_ready(run())
     times: list[float] = []
     while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS):

@@ -10,10 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...core import compat
-from ...core.calls.launch import Launch
-from ...lowering.cost import launch_of
-from ..check.verdicts import trace_function
+from ..core import compat
+from ..core.calls.launch import Launch
 
 # No larger array is computed to find a table or a bound.
 _MOST_ELEMENTS = 1 << 20
@@ -41,15 +39,21 @@ def is_table(aval: Any) -> bool:
     return getattr(aval.dtype, "kind", "") in "biu" and aval.size <= _MOST_ELEMENTS
 
 
-def calls_in(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call]:
-    """Runs no kernel, and only the ops that lead from given arrays to a call's integer operands."""
-    traced, arrays = trace_function(fn, args, kwargs)
+def launch_of(eqn: Any) -> Launch | None:
+    """The call that an equation makes, if it makes one. That of a tangent is its `launch`."""
+    found = getattr(eqn.params.get("tangent"), "launch", eqn.params.get("launch"))
+    return found if isinstance(found, Launch) else None
+
+
+def calls_of(jaxpr: Any, arrays: Sequence[Any]) -> list[Call]:
+    """The calls in a jaxpr. Arguments that have values are followed to the calls' operands."""
     with compat.outside_any_trace():
-        return list(_Walk(traced.jaxpr, list(map(_given, arrays))).calls(1))
+        return list(_Walk(jaxpr, list(map(_given, arrays))).calls(1))
 
 
 def _given(array: Any) -> _Lazy:
-    is_concrete = not isinstance(array, compat.Tracer | jax.ShapeDtypeStruct | jax.Ref)
+    is_concrete = isinstance(array, jax.Array | np.ndarray | np.generic | int)
+    is_concrete &= not isinstance(array, compat.Tracer | jax.Ref)
     return lambda: array if is_concrete else None
 
 
