@@ -20,6 +20,7 @@ from .chips import TpuInfo
 from .language.params import SideEffectType
 from .layouts import Layout
 from .module import build_module, symbol_name
+from .scalar_memory import held_as_bits
 
 # XLA's numbers for the memories in which it can place an operand or a result.
 _COLORS = {"hbm": 0, "vmem": 1, "semaphore": 2, "smem": 4, "host": 5}
@@ -29,8 +30,11 @@ _FLAG_FIELDS = {bool: "boolean_value", int: "integer_value", float: "double_valu
 
 
 def launch(kernel: Kernel, info: TpuInfo, arrays: Sequence[Any], simulate: bool) -> list[Any]:
-    count = kernel.num_dynamic_bounds
-    inputs, outputs = ([Layout.of(b, info) for b in bs] for bs in (kernel.operands, kernel.outputs))
+    count, integers = kernel.num_dynamic_bounds, held_as_bits(kernel)
+    inputs, outputs = (
+        [Layout.of(buffer, info, buffer.ref in integers) for buffer in buffers]
+        for buffers in (kernel.operands, kernel.outputs)
+    )
     operands = [jnp.asarray(bound, np.int32) for bound in arrays[:count]]
     operands += [layout.to_device(array) for layout, array in zip(inputs, arrays[count:])]
     call = _Call(kernel, info, inputs, outputs)

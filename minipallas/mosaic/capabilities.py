@@ -34,6 +34,8 @@ FLOAT4 = dtype_set("float4_e2m1fn")
 SOFTWARE_FLOATS = dtype_set("float16 float8_e4m3 float8_e3m4 float8_e4m3fnuz float8_e5m2fnuz")
 EXPONENT_ONLY = dtype_set("float8_e8m0fnu")
 CARRIED_AS_BITS = SOFTWARE_FLOATS | EXPONENT_ONLY
+# Narrowing float32 to one of these may change a subnormal number or a NaN, so they move as bits.
+NARROW_FLOATS = BFLOAT16 | FLOAT8 | FLOAT4 | CARRIED_AS_BITS
 
 COMPILED_CHIPS = tuple(map(ChipVersion, ("v4", "v5e", "v5p", "v6e", "7x")))
 COMPARISONS = names_with(Trait.COMPARISON)
@@ -48,9 +50,12 @@ def bits(dtype: Any) -> int:
 
 def carrier(dtype: np.dtype) -> np.dtype:
     """The dtype in which Mosaic holds `dtype` in memory."""
-    if dtype == np.bool_ or dtype in CARRIED_AS_BITS:
-        return jnp.dtype(f"int{bits(dtype)}")
-    return dtype
+    return as_bits(dtype) if dtype == np.bool_ or dtype in CARRIED_AS_BITS else dtype
+
+
+def as_bits(dtype: np.dtype) -> np.dtype:
+    """The signed integer that takes as much memory as `dtype`."""
+    return jnp.dtype(f"int{bits(dtype)}")
 
 
 def by_shape(op: Op) -> tuple[str, Any]:

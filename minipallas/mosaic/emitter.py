@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import compat
-from ..core.dtypes import is_float
 from ..core.location import Location
 from ..lowering.emission import emit_op
 from ..lowering.ir import Kernel, Op, RefType, Region, Value
 from .bindings import arith, ir, tpu, vector
-from .capabilities import carrier
+from .capabilities import NARROW_FLOATS, as_bits, carrier
 from .chips import TpuInfo
+from .scalar_memory import held_as_bits, holder
 from .shapes import can_reshape
 
 _SPACES = {"default": "vmem", "semaphore": "semaphore_mem"}
@@ -45,7 +45,8 @@ class Ref:
 class Emitter:
     """The `context` of a native rule.
 
-    Arrays are MLIR vectors, or scalars if they have no dimensions, and refs are `Ref`s.
+    Arrays are MLIR vectors, or scalars if they have no dimensions, and refs are `Ref`s. A scalar
+    float of fewer than 32 bits is an integer of the same width, which holds its bits.
 
     Attributes:
         kernel: the prepared kernel.
@@ -61,7 +62,8 @@ class Emitter:
         self._columns: dict[ir.Value, ir.Value] = {}
         self._constants: dict[Any, ir.Value] = {}
         self._scopes: tuple[str, ...] = ()
-        self._element = functools.cache(_element_type)
+        self._held_as_bits = held_as_bits(kernel)
+        self.element = functools.cache(_element_type)
         self.location = functools.cache(_location)
 
     def region(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
@@ -89,15 +91,23 @@ class Emitter:
         self._scopes = scopes
 
     def type(self, shape: Sequence[int], dtype: Any) -> ir.Type:
-        element = self._element(np.dtype(dtype))
-        return ir.VectorType.get(list(shape), element) if shape else element
+        dtype = np.dtype(dtype)
+        if shape:
+            return ir.VectorType.get(list(shape), self.element(dtype))
+        return self.element(as_bits(dtype) if dtype in NARROW_FLOATS else dtype)
 
     def type_of(self, value: Value) -> ir.Type:
         return self.type(value.shape, value.dtype)
 
+    def stored(self, ref: Value) -> RefType:
+        """The type of `ref`, with the dtype in which its memref holds the elements."""
+        assert isinstance(ref.type, RefType)
+        dtype = as_bits(ref.dtype) if holder(ref) in self._held_as_bits else carrier(ref.dtype)
+        return dataclasses.replace(ref.type, dtype=dtype)
+
     def memref_type(self, ref: RefType, shape: Sequence[int | None]) -> ir.Type:
         """The type of a memref that has the space and elements of `ref`."""
-        element = self._element(carrier(ref.dtype))
+        element = self.element(carrier(ref.dtype))
         if ref.space == "semaphore":
             is_dma = ref.dtype == np.uint32
             element = ir.Type.parse("!tpu.dma_semaphore" if is_dma else "!tpu.semaphore")
@@ -114,12 +124,16 @@ class Emitter:
         return self._constants[key]
 
     def _new_constant(self, array: np.ndarray, shape: Sequence[int]) -> ir.Value:
-        element = self._element(array.dtype)
+        if shape and array.dtype in NARROW_FLOATS and array != array:
+            # A Python float would not keep the payload of a NaN.
+            pattern = self._new_constant(array.view(as_bits(array.dtype)), shape)
+            return self.relabel(pattern, array.dtype)
+        element = self.element(array.dtype) if shape else self.type((), array.dtype)
         attribute: ir.Attribute
         if isinstance(element, ir.IntegerType):
             width = element.width
-            pattern = int(array.view(f"u{array.itemsize}")) % 2**width
-            signed = pattern - 2**width if pattern >= 2 ** (width - 1) else pattern
+            code = int(array.view(f"u{array.itemsize}")) % 2**width
+            signed = code - 2**width if code >= 2 ** (width - 1) else code
             attribute = ir.IntegerAttr.get(element, signed)
         else:
             attribute = ir.FloatAttr.get(element, float(array))
@@ -127,6 +141,14 @@ class Emitter:
         if shape:
             attribute = ir.DenseElementsAttr.get_splat(type_, attribute)
         return arith.constant(type_, attribute)
+
+    def relabel(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
+        """The same bits as another dtype of the same width."""
+        is_vector = isinstance(value.type, ir.VectorType)
+        type_ = self.type(ir.VectorType(value.type).shape if is_vector else (), dtype)
+        if type_ == value.type:
+            return value
+        return (tpu.bitcast if is_vector else arith.bitcast)(type_, value)
 
     def opaque(self, value: ir.Value) -> ir.Value:
         """Hides a value behind ops that cost nothing.
@@ -170,11 +192,13 @@ class Emitter:
         return row
 
     def widen(self, value: ir.Value, shape: Sequence[int], dtype: np.dtype) -> ir.Value:
-        """A value in 32 bits, which is all that the scalar unit and control flow can hold."""
+        """A value's bits in a word, which is all that the scalar unit and control flow can hold."""
         word = self.type(shape, word_of(dtype))
         if word == value.type:
             return value
-        wide = (arith.extf if word_of(dtype) == np.float32 else arith.extui)(word, value)
+        if dtype in NARROW_FLOATS:
+            value = self.relabel(value, as_bits(dtype))
+        wide = arith.extui(word, value)
         return wide if shape or dtype == np.bool_ else self.opaque(wide)
 
     def narrow(self, value: ir.Value, shape: Sequence[int], dtype: np.dtype) -> ir.Value:
@@ -184,7 +208,7 @@ class Emitter:
             return value
         if dtype == np.bool_:
             return arith.cmpi(arith.CmpIPredicate.ne, value, self.constant(0, np.int32, shape))
-        return (arith.truncf if word_of(dtype) == np.float32 else arith.trunci)(type_, value)
+        return self.relabel(arith.trunci(self.type(shape, as_bits(dtype)), value), dtype)
 
 
 def _takes_time(op: Op) -> bool:
@@ -199,7 +223,7 @@ def is_extension(value: ir.Value) -> bool:
 
 
 def word_of(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32 if is_float(carrier(dtype)) else np.int32)
+    return np.dtype(np.float32 if dtype == np.float32 else np.int32)
 
 
 def _element_type(dtype: np.dtype) -> ir.Type:

@@ -19,7 +19,7 @@ from ..core.language.specs import BlockDim, Element, Squeezed, squeezed
 from ..lowering.analysis.index_maps import last_block_index
 from ..lowering.analysis.integers import bounds_of, known_multiple
 from ..lowering.ir import Buffer, RefType
-from .capabilities import bits, carrier
+from .capabilities import as_bits, bits, carrier
 from .chips import TpuInfo
 
 _T = TypeVar("_T")
@@ -55,20 +55,24 @@ def high_padding(buffer: Buffer) -> list[int]:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """`axes` has, for each dimension that libtpu sees, the operand's dimension or None."""
+    """`axes` has, for each dimension that libtpu sees, the operand's dimension or None.
+
+    `holds_bits` is set for a buffer that is `held_as_bits`.
+    """
 
     buffer: Buffer
     axes: tuple[int | None, ...]
+    holds_bits: bool = False
 
     @classmethod
-    def of(cls, buffer: Buffer, info: TpuInfo) -> Layout:
+    def of(cls, buffer: Buffer, info: TpuInfo, holds_bits: bool = False) -> Layout:
         ref, rank = buffer.ref.type, len(buffer.block)
         assert isinstance(ref, RefType)
         batch = buffer.batch_dims
         if not buffer.is_windowed or all(axis < rank - 2 for axis in batch):
-            return cls(buffer, (*[None] * unit_axes(ref, info, rank), *range(rank)))
+            return cls(buffer, (*[None] * unit_axes(ref, info, rank), *range(rank)), holds_bits)
         own = [axis for axis in range(rank) if axis not in batch]
-        return cls(buffer, (*batch, *[None] * (2 - len(own)), *own))
+        return cls(buffer, (*batch, *[None] * (2 - len(own)), *own), holds_bits)
 
     def arrange(self, entries: Sequence[_T], filler: _T) -> list[_T]:
         """Turns an entry for each of the operand's dimensions into one for each of libtpu's."""
@@ -78,7 +82,8 @@ class Layout:
     def array(self) -> jax.ShapeDtypeStruct:
         sizes = [low + size for low, size in zip(low_padding(self.buffer), self.buffer.true_shape)]
         shape = self.arrange(sizes, 1)
-        return jax.ShapeDtypeStruct(shape, carrier(self.buffer.array.dtype))
+        dtype = self.buffer.array.dtype
+        return jax.ShapeDtypeStruct(shape, as_bits(dtype) if self.holds_bits else carrier(dtype))
 
     @property
     def block(self) -> list[BlockDim]:

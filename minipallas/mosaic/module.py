@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.language.specs import Element
-from ..lowering.ir import Kernel, RefType
+from ..lowering.ir import Kernel
 from .bindings import arith, func, ir
 from .call_params import buffer_count, dimension_semantics
 from .chips import TpuInfo
@@ -49,8 +49,7 @@ def _function(context: Emitter, name: str, layouts: Sequence[Layout], results: i
     index, rank = context.type((), np.int32), len(context.kernel.grid)
     refs = []
     for layout in layouts:
-        assert isinstance(layout.buffer.ref.type, RefType)
-        refs.append(context.memref_type(layout.buffer.ref.type, layout.block_shape))
+        refs.append(context.memref_type(context.stored(layout.buffer.ref), layout.block_shape))
     function = func.FuncOp(name, ([index] * rank + refs, [index] * results))
     arguments = list(function.add_entry_block().arguments)
     context.program_ids = arguments[:rank]

@@ -146,9 +146,10 @@ def uint32_to_float32(x: Array) -> Array:
 
 
 def float32_to_uint32(x: Array) -> Array:
-    upper = (x - 2.0**31).astype(np.int32) | -(2**31)
-    bits = choose(x >= 2.0**31, upper, choose(x > 0, x, 0).astype(np.int32))
-    return lax.bitcast_convert_type(bits, np.uint32)
+    positive = choose(x > 0, x, 0)
+    is_upper = positive >= 2.0**31
+    bits = choose(is_upper, positive - 2.0**31, positive).astype(np.int32)
+    return lax.bitcast_convert_type(choose(is_upper, bits | -(2**31), bits), np.uint32)
 
 
 def float_to_narrow_integer(x: Array, *, new_dtype: Any) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core import errors
 from ...lowering.analysis.integers import known_multiple
-from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Trait, ViewOp, names_with
+from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Trait, Value, ViewOp, names_with
 from ...lowering.ir.indexing import Access, Point, Range
 from ...lowering.table import TABLE, only_if, reject
 from ..bindings import arith, ir, memref, tpu, vector
@@ -57,8 +57,7 @@ def _why_not_allocated(op: Op, target: Any) -> str | None:
 
 @emits("alloc", cell=None, guard=_why_not_allocated)
 def allocate(context: Emitter, op: Op) -> Ref:
-    ref = op.result.type
-    assert isinstance(ref, RefType)
+    ref = context.stored(op.result)
     added = unit_axes(ref, context.info)
     type_ = context.memref_type(ref, (1,) * added + ref.shape)
     buffer = tpu.sem_alloc(type_) if ref.space == "semaphore" else memref.alloca(type_, [], [])
@@ -124,17 +123,20 @@ def _is_vector_access(op: AccessOp, target: Any) -> str | None:
 def load_vector(context: Emitter, op: AccessOp, *operands: Any) -> ir.Value:
     access = Access.unpack(operands, op.params)
     indices, sizes, strides = _box(context, op, access)
-    type_ = context.type(sizes, carrier(op.result.dtype))
+    stored = context.stored(op.ref).dtype
+    type_ = context.type(sizes, stored)
     if max(strides) > 1:
         value = tpu.strided_load(type_, access.ref.memref, indices, strides)
     else:
         value = vector.load(type_, access.ref.memref, indices)
     shape, dtype = op.result.shape, op.result.dtype
     if not shape:
-        word = vector.extract(context.widen(value, sizes, carrier(dtype)), [], [0] * len(sizes))
+        word = vector.extract(context.widen(value, sizes, stored), [], [0] * len(sizes))
         return context.narrow(word, (), dtype)
     value = context.reshape(value, shape)
-    return context.narrow(value, shape, dtype) if dtype == np.bool_ else value
+    return (
+        context.narrow(value, shape, dtype) if dtype == np.bool_ else context.relabel(value, dtype)
+    )
 
 
 @emits("store", cell=None, guard=_is_vector_access)
@@ -150,6 +152,7 @@ def store_vector(context: Emitter, op: AccessOp, *operands: Any) -> None:
     else:
         value = context.widen(value, shape, dtype) if dtype == np.bool_ else value
         value = context.reshape(value, sizes)
+    value = context.relabel(value, context.stored(op.ref).dtype)
     if mask is not None and tuple(sizes) != shape:
         flag = np.dtype(np.bool_)
         mask = context.narrow(context.reshape(context.widen(mask, shape, flag), sizes), sizes, flag)
@@ -178,14 +181,15 @@ def _sliced(
     return box if kept == static else tpu.memref_squeeze(context.memref_type(view, kept), box)
 
 
-def whole_memref(context: Emitter, ref: Ref, like: Any) -> ir.Value:
+def whole_memref(context: Emitter, ref: Ref, like: Value) -> ir.Value:
     """A memref of just the shape that the kernel sees. `like` is the ref's value in our IR."""
     if not ref.hidden:
         return ref.memref
     dims = ref.spread([Range(0, size) for size in like.shape], Point(0))
     if not like.shape:
         dims[-1] = Range(0, 1)  # A DMA needs an axis, which every scalar's buffer has.
-    return _sliced(context, like.type, ref.memref, [context.constant(0)] * len(dims), dims)
+    starts = [context.constant(0)] * len(dims)
+    return _sliced(context, context.stored(like), ref.memref, starts, dims)
 
 
 def _is_box(op: AccessOp) -> bool:
@@ -199,8 +203,7 @@ def _is_box(op: AccessOp) -> bool:
     guard=when(_is_box, "a DMA or a reshaped view cannot have a step or an index array"),
 )
 def view(context: Emitter, op: AccessOp, *operands: Any) -> Ref:
-    access, result = Access.unpack(operands, op.params), op.result.type
-    assert isinstance(result, RefType)
+    access, result = Access.unpack(operands, op.params), context.stored(op.result)
     dims = access.ref.spread(access.index.dims, Point(0))
     for known, axis in zip(op.access.index.dims, _visible_axes(access.ref, len(dims))):
         if isinstance(known, Range) and not isinstance(known.size, int):
@@ -218,8 +221,7 @@ def _visible_axes(ref: Ref, rank: int) -> list[int]:
 
 
 def _reinterpreted(context: Emitter, op: ViewOp, ref: Ref, build: Any) -> Ref:
-    assert isinstance(op.result.type, RefType)
-    type_ = context.memref_type(op.result.type, op.result.shape)
+    type_ = context.memref_type(context.stored(op.result), op.result.shape)
     source = whole_memref(context, ref, op.parent)
     return Ref(source if source.type == type_ else build(type_, source))
 

@@ -19,10 +19,10 @@ from ...lowering.ir import Op
 from ...lowering.table import TABLE, expand, only_if
 from ..bindings import ir, tpu, vector
 from ..bit_arithmetic import floor_divide, remainder
-from ..capabilities import CARRIED_AS_BITS, WORDS, bits
+from ..capabilities import NARROW_FLOATS, WORDS, bits
 from ..chips import LANES, SUBLANES
 from ..emitter import Emitter
-from ..language.primitives import roll_within
+from ..language.primitives import roll_p, roll_within
 from ..shapes import can_reshape, relabels
 from .registry import BACKEND, emits, expands, when
 
@@ -293,7 +293,7 @@ def _pick(which: Array, cases: Sequence[Array]) -> Array:
 
 
 def _move_bits(primitive: Any, *operands: Array, **params: Any) -> Array:
-    """An integer widens far more cheaply than a float that is converted in software."""
+    """Moves narrow floats as integers, which keep every bit when they are widened and narrowed."""
     dtype = next(x.dtype for x in operands if is_float(x.dtype))
     words = [as_signed(x) if x.dtype == dtype else x for x in operands]
     return lax.bitcast_convert_type(primitive.bind(*words, **params), dtype)
@@ -301,11 +301,11 @@ def _move_bits(primitive: Any, *operands: Array, **params: Any) -> Array:
 
 TABLE.add(
     *(
-        expand(primitive, functools.partial(_move_bits, primitive), BACKEND, CARRIED_AS_BITS)
+        expand(primitive, functools.partial(_move_bits, primitive), BACKEND, NARROW_FLOATS)
         for primitive in (
             *(lax.broadcast_in_dim_p, lax.reshape_p, lax.transpose_p, lax.slice_p, lax.rev_p),
             *(lax.concatenate_p, lax.select_n_p, lax.dynamic_slice_p, lax.dynamic_update_slice_p),
-            movement.take_along_p,
+            *(movement.take_along_p, roll_p),
         )
     )
 )

@@ -56,12 +56,31 @@ def _compare_floats(op: sim.Op, program: sim.Program) -> sim.Step:
 
 @HANDLERS.handles("arith.fptosi", "arith.fptoui")
 def _float_to_integer(op: sim.Op, program: sim.Program) -> sim.Step:
-    """Mosaic defines what MLIR leaves open: the conversion saturates, as XLA's does."""
+    """The chip defines what MLIR leaves open: it saturates, and takes NaN for infinity."""
 
     def convert(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return saturate(data, dtype, op.name == "arith.fptosi")[0]
+        return saturate(np.where(np.isnan(data), np.inf, data), dtype, op.name == "arith.fptosi")[0]
 
-    return elementwise(unchanged, unchanged, convert)(op, program)
+    return elementwise(unchanged, sim.widened, convert)(op, program)
+
+
+def _as_the_chip_narrows(data: np.ndarray) -> np.ndarray:
+    """Before it rounds a float32, the chip makes a subnormal one zero, and all NaNs the same."""
+    is_subnormal = np.abs(data) < np.finfo(np.float32).tiny
+    flushed = np.where(is_subnormal, np.copysign(np.float32(0), data), data)
+    return np.where(np.isnan(data), np.float32(np.nan), flushed)
+
+
+@HANDLERS.handles("arith.truncf")
+def _narrow_float(op: sim.Op, program: sim.Program) -> sim.Step:
+    rounding = sim.STANDARD_HANDLERS[op.name](op, program)
+
+    def step(frame: sim.Frame, value: sim.Tensor) -> Any:
+        return rounding(
+            frame, sim.Tensor(_as_the_chip_narrows(sim.widened(value.data)), value.poison)
+        )
+
+    return step
 
 
 def _greatest(data: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
@@ -155,9 +174,12 @@ def _matmul(op: sim.Op, program: sim.Program) -> sim.Step:
 @HANDLERS.handles("tpu.pack_elementwise")
 def _pack(op: sim.Op, program: sim.Program) -> sim.Step:
     packed = element_dtype(op.attributes["target_type"])
+    read = _as_the_chip_narrows if sim.is_float(packed) else unchanged
 
     def step(frame: sim.Frame, *sources: sim.Tensor) -> sim.Tensor:
-        narrow = [sim.Tensor(sim.unsigned(_narrowed(x.data, packed)), x.poison) for x in sources]
+        narrow = [
+            sim.Tensor(sim.unsigned(_narrowed(read(x.data), packed)), x.poison) for x in sources
+        ]
         return join(sim.Tensor.combine(lambda xs: np.stack(xs, -1), narrow), op.type.dtype)
 
     return step

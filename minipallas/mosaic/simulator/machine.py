@@ -50,7 +50,8 @@ class Core:
     def __init__(self, machine: Machine, device: int, index: int):
         self.machine, self.device, self.index = machine, device, index
         self.grid: Sequence[int] = ()
-        self.random = np.random.default_rng(0)
+        # Until a kernel seeds it, a core's generator has a new state in each launch.
+        self.random = np.random.default_rng()
         self.views: dict[Hashable, View] = {}
         self.semaphores: dict[tuple[Hashable, int], Semaphore] = {}
 
