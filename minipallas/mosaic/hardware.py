@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ..lowering.ir import Type, Value
+from ..lowering.ir import Kernel, Type, Value
 from ..lowering.target import Target
 from .chips import ChipVersion, TpuInfo
 
@@ -18,6 +18,13 @@ def buffer_key(ref: Value) -> BufferKey:
     return ref.root.name, ref.root.type
 
 
+def buffers_on_the_host(kernel: Kernel) -> frozenset[BufferKey]:
+    """The buffers in `pl.ANY` whose arrays were asked to be in host memory, and their aliases."""
+    found = {x for x in kernel.buffers if x.result_space == "host"}
+    found |= {x for pair in kernel.aliases if found.intersection(pair) for x in pair}
+    return frozenset(buffer_key(x.ref) for x in found if x.ref.space == "any")
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tpu(Target):
     """One TPU, which `info` describes.
@@ -25,11 +32,13 @@ class Tpu(Target):
     Attributes:
         allocates_hbm: whether a kernel may, as only a simulated one does.
         in_flight: while one kernel is legalised, its `copies_in_flight`.
+        on_the_host: likewise, its operands and results that were asked to be in host memory.
     """
 
     info: TpuInfo
     allocates_hbm: bool = False
     in_flight: Mapping[BufferKey, bool] = dataclasses.field(default_factory=dict)
+    on_the_host: frozenset[BufferKey] = frozenset()
 
     memories = ("vmem", "smem", "hbm")
 
@@ -43,3 +52,6 @@ class Tpu(Target):
 
     def may_be_filling(self, ref: Value) -> bool:
         return buffer_key(ref) in self.in_flight
+
+    def is_on_the_host(self, ref: Value) -> bool:
+        return ref.space == "host" or buffer_key(ref) in self.on_the_host

@@ -21,7 +21,7 @@ from .bindings import ir, new_context
 from .call_params import params_of
 from .capabilities import COMPILED_CHIPS, FLOAT4, INTEGERS_64, matrix_of
 from .chips import TpuInfo, abstract_device, get_tpu_info, get_tpu_info_for_chip
-from .hardware import Tpu
+from .hardware import Tpu, buffers_on_the_host
 from .libtpu import Libtpu
 from .module import build_module
 from .passes import int64
@@ -89,7 +89,12 @@ class MosaicTarget(Tpu):
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         emulates, info = params_of(kernel).emulate_int64, self.info
         matrix = int64.widened_matrix(self.matrix) if emulates else self.matrix
-        first = dataclasses.replace(self, matrix=matrix, in_flight=copies_in_flight(kernel))
+        first = dataclasses.replace(
+            self,
+            matrix=matrix,
+            in_flight=copies_in_flight(kernel),
+            on_the_host=buffers_on_the_host(kernel),
+        )
         on_two_cores = functools.partial(runs_on_two_cores, info=info)
         yield Check(lambda kernel, _: untouched_dtypes(kernel, first))
         yield Check(call_problems)

@@ -88,6 +88,15 @@ class Captured:
     position: int
 
 
+def written_refs(jaxpr: Any) -> set[Any]:
+    """The variables of the refs that a kernel may write."""
+    return {
+        effect.input
+        for effect in jaxpr.effects
+        if hasattr(effect, "input") and not isinstance(effect, compat.ReadEffect)
+    }
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Launch:
     """All that is known about a call once it is traced.
@@ -188,11 +197,7 @@ class Launch:
     @functools.cached_property
     def written_inputs(self) -> frozenset[int]:
         """The positions of the inputs whose refs the kernel may write."""
-        written = {
-            effect.input
-            for effect in self.jaxpr.effects
-            if hasattr(effect, "input") and not isinstance(effect, compat.ReadEffect)
-        }
+        written = written_refs(self.jaxpr)
         arguments = zip(self.arguments, self.jaxpr.invars[len(self.constants) :])
         return frozenset(i for i, ref in arguments if ref in written and i < len(self.inputs))
 

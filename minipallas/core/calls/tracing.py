@@ -21,7 +21,7 @@ from ..language.specs import BlockSpec, CostEstimate, GridSpec
 from ..language.sync import mesh_axes
 from ..location import Location, definition, leaf_names, paths
 from . import blocks
-from .launch import OBSERVERS, Captured, Launch, Operand, call_p
+from .launch import OBSERVERS, Captured, Launch, Operand, call_p, written_refs
 from .limits import RANK_LIMIT, check_allocation, check_rank, check_static, is_large
 
 
@@ -95,7 +95,7 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
     operands = [operand for operand, _ in described]
     for position, space in request.spaces:
         operands[position] = dataclasses.replace(operands[position], result_space=space)
-    closure = _Closure(constants, len(arrays), len(out_shapes))
+    closure = _Closure(jaxpr, constants, len(arrays), len(out_shapes))
     num_inputs = len(arrays) + len(closure.inputs)
     launch = Launch(
         name=request.name,
@@ -309,12 +309,14 @@ def _trace_kernel(request: Request, tree: Any, avals: list[KernelRef]) -> tuple[
 class _Closure:
     """Turns the traced arrays and the refs that a kernel closes over into operands.
 
-    Concrete arrays stay in the kernel, where lowering can fold them or make inputs of them.
+    Concrete arrays stay in the kernel, where lowering can fold them or make inputs of them. A ref
+    that the kernel may write is also an output, and one of `refs`.
     """
 
-    def __init__(self, constants: list[Any], num_inputs: int, num_outputs: int) -> None:
+    def __init__(self, jaxpr: Any, constants: list[Any], num_inputs: int, num_outputs: int) -> None:
         self._values = [x for x in constants if is_ref(x) or isinstance(x, compat.Tracer)]
-        self.refs = [x for x in self._values if is_ref(x)]
+        written = written_refs(jaxpr)
+        self.refs = [x for x, variable in zip(constants, jaxpr.invars) if variable in written]
         self.inputs: list[Operand] = []
         self.outputs: list[Operand] = []
         self.aliases: list[tuple[int, int]] = []
@@ -323,7 +325,7 @@ class _Closure:
             operand = blocks.whole_operand(f"captured[{number}]", value)
             positions[id(value)] = num_inputs + number
             self.inputs.append(operand)
-            if is_ref(value):
+            if any(value is ref for ref in self.refs):
                 result = num_outputs + len(self.outputs)
                 self.outputs.append(operand)
                 self.aliases.append((num_inputs + number, result))

@@ -14,7 +14,7 @@ from ...core.language.memory import UNWINDOWED_SPACES
 from ...core.language.specs import BlockDim, Buffered, CostEstimate, Squeezed, parallel_axes
 from ...core.location import Location
 from .nodes import ArrayType, Op, Region, Value
-from .ops import BarrierSemaphoreOp, DeviceIdOp, SyncOp
+from .ops import DeviceIdOp, SyncOp
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -149,10 +149,8 @@ class Kernel:
 
     @property
     def communicates(self) -> bool:
-        return any(
-            isinstance(op, BarrierSemaphoreOp) or (isinstance(op, SyncOp) and op.device is not None)
-            for op in self.body.walk()
-        )
+        """Whether it signals or copies to another device. The cores of one device do not count."""
+        return any(isinstance(op, SyncOp) and op.device is not None for op in self.body.walk())
 
     @property
     def uses_the_mesh(self) -> bool:

@@ -14,9 +14,12 @@ from ..call_params import buffer_count, params_of
 from ..capabilities import bits
 from ..chips import LANES, MIB, TpuInfo
 from ..hardware import Tpu
+from ..language.pipeline.tiles import dma_tile
 
 _VMEM, _SMEM = ("default", "vmem"), ("smem",)
 _LISTED = 4
+# The bytes of SMEM that the runtime keeps for itself.
+_RESERVED_SMEM = 136
 
 # What takes room: its name, its bytes, and how many copies of it there are.
 _Use = tuple[str, int, int]
@@ -29,9 +32,11 @@ def needed_text(needed: int, limit: int) -> str:
 
 
 def _least_bytes(shape: Sequence[int], dtype: Any, spaces: Sequence[str]) -> int:
-    """The room that a buffer takes. In VMEM, a matrix's rows are padded to whole registers."""
+    """The room that a buffer takes. In VMEM, a matrix is padded to whole tiles."""
     if spaces == _VMEM and len(shape) > 1:
-        shape = (*shape[:-1], align_to(shape[-1], LANES))
+        # A matrix that is one register wide may have tiles of a single row.
+        rows = dma_tile(shape, dtype)[-2] if shape[-1] > LANES else 1
+        shape = (*shape[:-2], align_to(shape[-2], rows), align_to(shape[-1], LANES))
     return math.prod(shape) * bits(dtype) // 8
 
 
@@ -82,7 +87,8 @@ def _allowance(info: TpuInfo) -> int:
 def outgrows_allowance(kernel: Kernel, info: TpuInfo) -> bool:
     """Whether the buffers fill the VMEM that XLA gives a kernel which asks for none."""
     is_open = params_of(kernel).vmem_limit_bytes is None
-    return is_open and _total(_uses(kernel, _VMEM)) >= _allowance(info)
+    has_more = info.vmem_capacity_bytes > _allowance(info)
+    return is_open and has_more and _total(_uses(kernel, _VMEM)) >= _allowance(info)
 
 
 def ask_for_all_vmem(kernel: Kernel, info: TpuInfo) -> Kernel:
@@ -96,9 +102,10 @@ def ask_for_all_vmem(kernel: Kernel, info: TpuInfo) -> Kernel:
 def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.MinipallasError]:
     vmem, asked = target.info.vmem_capacity_bytes, params_of(kernel).vmem_limit_bytes
     shrink = "Use smaller blocks or less scratch; pl.Buffered(1) halves the room for a block."
-    smem, blocks = target.info.smem_capacity_bytes, _uses(kernel, _VMEM)
+    smem, blocks = target.info.smem_capacity_bytes - _RESERVED_SMEM, _uses(kernel, _VMEM)
+    kept = f"The runtime keeps {_RESERVED_SMEM} bytes of SMEM."
     limits: list[tuple[list[_Use], str, int, str]] = [
-        (_uses(kernel, _SMEM), "SMEM", smem, "Put the larger arrays in VMEM."),
+        (_uses(kernel, _SMEM), "SMEM", smem, f"Put the larger arrays in VMEM. {kept}"),
         (_placed(kernel), "VMEM", vmem - 1, "Do not ask for these whole arrays to be in VMEM."),
     ]
     if asked is not None and asked < vmem:
@@ -106,7 +113,7 @@ def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.Minipallas
             (blocks, "VMEM under vmem_limit_bytes", asked, f"Raise vmem_limit_bytes. Or: {shrink}")
         )
     else:
-        limits.append((blocks, "VMEM", vmem - 1, shrink))
+        limits.append((blocks, "VMEM", vmem, shrink))
     for found, memory, limit, remedy in limits:
         uses = sorted(found, key=lambda use: -_total([use]))
         if _total(uses) > limit:

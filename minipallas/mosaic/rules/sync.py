@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...core import errors
 from ...core.language.memory import dma_semaphore
-from ...lowering.ir import DmaStartOp, DmaWaitOp, Op, RefIndexOp, RefType, SyncOp, Value
-from ...lowering.table import TABLE, only_if, reject
+from ...lowering.ir import DmaStartOp, DmaWaitOp, Op, RefType, SyncOp
 from ..bindings import ir, tpu
-from ..capabilities import bits
-from ..chips import LANES
 from ..emitter import Emitter, Ref
-from .addressing import as_range
 from .memory import whole_memref
-from .registry import BACKEND, emits, when
+from .registry import emits, when
 
 
 def _memrefs(context: Emitter, op: Op, operands: Sequence[Any]) -> list[ir.Value]:
@@ -27,54 +22,6 @@ def _destination(op: SyncOp, operands: Sequence[Any]) -> dict[str, ir.Value]:
     """The device and the core that an op addresses, among its emitted operands."""
     named = zip(op.named_operands, operands)
     return {f"{name}_id": value for name, value in named if name in ("device", "core")}
-
-
-def _misaligned_slice(view: Value, target: Any) -> str | None:
-    """What is certainly wrong with one end of a DMA. libtpu has further rules of its own."""
-    if not isinstance(view.producer, RefIndexOp):
-        return None
-    access, width = view.producer.access, bits(view.dtype)
-    rules = [
-        # From v6 on, some copies may start and end within a row of a tile.
-        ("last", LANES, True) if target.info.generation < 6 else ("last", 32 // width, False),
-        ("second-to-last", 32 // width, True),
-    ]
-    axes = zip(map(as_range, access.index.dims[::-1]), access.ref.shape[::-1], rules)
-    for dim, extent, (name, multiple, ends_aligned) in axes:
-        start, size = dim.start, dim.size
-        if not (isinstance(start, int) and isinstance(size, int)):
-            continue
-        if start % multiple or (ends_aligned and size % multiple and start + size != extent):
-            return (
-                f"it takes {start}:{start + size} of the {name} dimension, and a DMA of "
-                f"{view.dtype} moves that dimension in multiples of {multiple}"
-            )
-    return None
-
-
-def _misaligned_copy(op: DmaStartOp, target: Any) -> errors.MinipallasError | None:
-    ends = op.source, op.destination
-    if any(view.space == "smem" for view in ends):
-        return None
-    for view in ends:
-        if problem := _misaligned_slice(view, target):
-            return errors.TilingError(
-                target=target.label,
-                operand=f"the copy of a slice of {view.root.name}",
-                problem=problem,
-                remedy="Copy an aligned slice around it to VMEM, and slice the loaded value.",
-            )
-    return None
-
-
-TABLE.add(
-    reject(
-        "dma_start",
-        target=BACKEND,
-        guard=lambda op, target: only_if(_misaligned_copy(op, target)),
-        error=_misaligned_copy,  # type: ignore[arg-type]
-    )
-)
 
 
 def _why_not_started(op: DmaStartOp, target: Any) -> str | None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ...core.calls.limits import RANK_LIMIT
 from ...core.errors import SimulatorGapError
+from ...core.language.helpers import next_power_of_2
 from ...lowering import simulation as sim
 from ..chips import LANES, SUBLANES
 
@@ -105,6 +106,7 @@ class View:
     Attributes:
         fault: why it cannot be accessed. Making such a slice is harmless.
         tiles: for a part of a buffer, the addresses up to the end of its last tiles.
+        cut_rows: if it has several rows that start or end inside a tile of a wide buffer, which.
     """
 
     buffer: Buffer
@@ -112,6 +114,7 @@ class View:
     dtype: np.dtype
     fault: str = ""
     tiles: np.ndarray | None = None
+    cut_rows: str = ""
 
     @classmethod
     def allocate(
@@ -227,7 +230,18 @@ class View:
         wanted = zip(part._tiled_shape(), whole.shape, starts, sizes)
         reach = [max(min(tiled, extent - start), size) for tiled, extent, start, size in wanted]
         tiles = whole.window(starts, reach).addresses
-        return dataclasses.replace(part, addresses=tiles[tuple(map(slice, sizes))], tiles=tiles)
+        addresses, cut = tiles[tuple(map(slice, sizes))], self._cut_by(starts, sizes)
+        return dataclasses.replace(part, addresses=addresses, tiles=tiles, cut_rows=cut)
+
+    def _cut_by(self, starts: Sequence[int], sizes: Sequence[int]) -> str:
+        """The `cut_rows` of a part. In a buffer one tile wide, any rows are consecutive."""
+        if len(sizes) < 2 or sizes[-2] == 1 or self.shape[-1] <= LANES or self.buffer.unit == 64:
+            return ""
+        start, end, rows = starts[-2], starts[-2] + sizes[-2], self.shape[-2]
+        if start == 0 and end == rows:
+            return self.cut_rows
+        tile = min(SUBLANES, next_power_of_2(rows))
+        return f"rows {start}:{end}" if start % tile or (end % tile and end != rows) else ""
 
     def describe(self, starts: Sequence[int], sizes: Sequence[int]) -> str:
         return (

@@ -14,6 +14,12 @@ _MOVES = frozenset(
     "arith.select arith.extf arith.truncf arith.extsi arith.extui arith.trunci tpu.bitcast "
     "tpu.transpose tpu.concatenate vector.shape_cast vector.extract_strided_slice".split()
 )
+_PICKS = (
+    "vector.extract_strided_slice",
+    "tpu.dynamic_rotate",
+    "tpu.dynamic_gather",
+    "arith.select",
+)
 
 
 def segments(op: sim.Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
@@ -44,6 +50,26 @@ def write_backs(module: sim.Module) -> frozenset[int]:
         for op in ops:
             if op.name.endswith("load") and _returns_home(op, users, origins):
                 found.add(op.number)
+    return frozenset(found)
+
+
+@functools.lru_cache(maxsize=8)
+def partial_loads(module: sim.Module) -> frozenset[int]:
+    """The numbers of the loads of which an op then picks some elements, and may drop the rest.
+
+    That is how a kernel reads part of a tile.
+    """
+    found = set()
+    for function in module.functions.values():
+        loads: dict[int, set[int]] = collections.defaultdict(set)
+        for op in sim.walk(function):
+            moved = {load for slot in op.operands for load in loads[slot]}
+            if op.name in _PICKS:
+                found |= moved
+            elif op.name in _MOVES:
+                loads[op.results[0]] = moved
+            elif op.name.endswith("load"):
+                loads[op.results[0]] = {op.number}
     return frozenset(found)
 
 

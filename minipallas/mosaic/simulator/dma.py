@@ -7,7 +7,7 @@ missing or misplaced wait shows, and its source must not change.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,10 @@ from ...core import errors
 from ...lowering import simulation as sim
 from .buffers import View
 from .dataflow import segments
-from .machine import Core, Semaphore
+from .machine import Core, Semaphore, memory_space
 from .memory import check_writable
+from .races import Clock, Signal, Use
+from .routes import check_route, check_tiles
 
 HANDLERS = sim.HandlerTable()
 
@@ -28,6 +30,11 @@ _DEVICE_GROUP = {"tpu.enqueue_dma": 4, "tpu.sem_signal": 2}
 def names_a_core(op: sim.Op) -> bool:
     group = _DEVICE_GROUP.get(op.name)
     return group is not None and op.attributes["operandSegmentSizes"][group + 1] > 0
+
+
+def is_remote_copy(op: sim.Op) -> bool:
+    group = _DEVICE_GROUP["tpu.enqueue_dma"]
+    return op.name == "tpu.enqueue_dma" and any(op.attributes["operandSegmentSizes"][group:][:2])
 
 
 def _peer(op: sim.Op, program: sim.Program, core: Core, operands: Sequence[Any]) -> Core:
@@ -64,7 +71,7 @@ def _wait(op: sim.Op, core: Core, semaphore: Semaphore, amount: int) -> None:
 
     if not semaphore.reaches(amount):
         core.machine.wait(core, lambda: semaphore.reaches(amount), stuck)
-    semaphore.count -= amount
+    semaphore.take(amount, core.clock)
 
 
 def _check_unchanged(op: sim.Op, source: View, at_start: sim.Tensor) -> None:
@@ -83,14 +90,28 @@ def _signal_of(semaphore: sim.Type, moved: View) -> int:
     return moved.size_in_bytes if "dma" in semaphore.element else min(moved.size_in_bytes, 1)
 
 
+def _finishing(uses: Sequence[Use], start: np.ndarray) -> Callable[[Clock], None]:
+    """Ends a DMA's accesses. If the receiver waits first, the sender's read dates from `start`."""
+
+    def finish(clock: Clock) -> None:
+        for use in uses:
+            use.finish(clock.now if use.clock is clock else start[use.clock.number])
+
+    return finish
+
+
 @HANDLERS.handles("tpu.enqueue_dma")
 def _start(op: sim.Op, program: sim.Program) -> sim.Step:
-    _, sent_types, _, [received_type], *_ = segments(op, op.operand_types)
+    [source_type], sent_types, [target_type], [received_type], *_ = segments(op, op.operand_types)
+    spaces = memory_space(source_type), memory_space(target_type)
 
     def step(frame: sim.Frame, *operands: Any) -> None:
         core = frame.state
         [source], sent, [target], [received], *_ = segments(op, operands)
         peer = _peer(op, program, core, operands)
+        check_route(op, program, *spaces)
+        if "smem" not in spaces:
+            check_tiles(op, program, source, target)
         if core.machine.copies_trap:
             _in_bounds(op, program, source)
         target = _in_bounds(op, program, peer.counterpart(target))
@@ -98,15 +119,25 @@ def _start(op: sim.Op, program: sim.Program) -> sim.Step:
             raise program.undefined(op, f"a DMA copies shape {source.shape} to {target.shape}")
         check_writable(op, program, target)
         value = source.blame_outside(source.read(), op) if source.fault else source.read()
+        machine, reads, writes = core.machine, [], []
+        if machine.is_shared(spaces[0]):
+            reads.append(machine.races.read(core.clock, source, op.location))
+        if machine.is_shared(spaces[1]):
+            writes.append(machine.races.write(core.clock, target, value, op.location, peer.clock))
+        for use in (*reads, *writes):
+            use.begin()
+        times = core.clock.release()
         target.expect(1)
         target.buffer.memory.poison[target.addresses] = sim.Poison.IN_FLIGHT.code(op)
 
-        def land() -> int:
+        def land() -> Signal:
             if not sent and source.buffer is not target.buffer:
                 _check_unchanged(op, source, value)
             target.expect(-1)
             target.write(value)
-            return _signal_of(received_type, target)
+            return Signal(
+                _signal_of(received_type, target), times, _finishing(reads + writes, times)
+            )
 
         arrival = _semaphore(op, program, peer, received)
         if _signal_of(received_type, target):  # A copy of no bytes leaves nothing to wait for.
@@ -114,7 +145,7 @@ def _start(op: sim.Op, program: sim.Program) -> sim.Step:
             arrival.last_signal = op
         for view, type_ in zip(sent, sent_types):
             departure = _semaphore(op, program, core, view)
-            departure.count += _signal_of(type_, source)
+            departure.add(Signal(_signal_of(type_, source), times, _finishing(reads, times)))
             departure.last_signal = op
 
     return step
@@ -141,7 +172,7 @@ def _signal(op: sim.Op, program: sim.Program) -> sim.Step:
     def step(frame: sim.Frame, *operands: Any) -> None:
         view, amount = operands[:2]
         semaphore = _semaphore(op, program, _peer(op, program, frame.state, operands), view)
-        semaphore.count += program.integer(amount, op, "a signal")
+        semaphore.add(Signal(program.integer(amount, op, "a signal"), frame.state.clock.release()))
         semaphore.last_signal = op
 
     return step
@@ -164,6 +195,7 @@ def _read(op: sim.Op, program: sim.Program) -> sim.Step:
         # The kernel may be polling, so the other cores and the DMAs have to get on.
         core.machine.wait(core, lambda: True, RuntimeError)
         semaphore.reaches(math.inf)
+        semaphore.observe(core.clock)
         return sim.Tensor(np.int32(semaphore.count))
 
     return step

@@ -21,6 +21,7 @@ from . import arithmetic, dma, memory, vectors
 from .buffers import View
 from .machine import SHARED_SPACES, Core, Machine, Semaphore, memory_space
 from .placement import Placement
+from .races import Signal
 from .windows import Window
 
 _HANDLERS = {
@@ -76,13 +77,10 @@ def run_on_mesh(
         kernel.finest_unit,
         loads_trap=over_reads == "raise",
         copies_trap=over_reads == "raise" if over_reads else kernel.checks_copies,
+        has_remote_copies=any(map(dma.is_remote_copy, sim.walk(kernel.main))),
     )
     devices = [_Device(kernel, arrays, results, dict(aliases or {})) for arrays in operands]
     pipelines = {core: _Pipeline(kernel, devices[core.device], core) for core in machine.cores}
-    for first, *others in machine.devices:
-        for other in others[:1]:
-            for one, two in zip(pipelines[first].outputs, pipelines[other].outputs):
-                one.rival, two.rival = two, one
     machine.run(lambda core: pipelines[core].run())
     for core in machine.cores:
         pipelines[core].return_semaphores()
@@ -223,7 +221,7 @@ class _Pipeline:
             self._refs.append(core.allocation(("block", index), f"the block of {name}", type_))
             if memory_space(type_) == "vmem":  # Where XLA has put the array, the block is no copy.
                 self._refs[-1].buffer.may_be_callers = not device.lent.get(index, True)
-            window = Window(kernel.program, array, self._refs[-1], params[index])
+            window = Window(kernel.program, core, array, self._refs[-1], params[index])
             (self._inputs if is_input else self.outputs).append(window)
         for index, type_ in enumerate(types[len(arrays) :]):
             self._refs.append(core.allocation(("scratch", index), f"scratch {index}", type_))
@@ -234,7 +232,7 @@ class _Pipeline:
         semaphores = self._core.semaphores_in(ref)
         self._semaphores[counts.buffer.key] = counts, semaphores
         for semaphore, count in zip(semaphores, counts.read().data.flat if is_input else ()):
-            semaphore.count = int(count)
+            semaphore.add(Signal(int(count), self._core.clock.release()))
 
     def _land_copies_for_later_calls(self) -> None:
         for _, semaphores in self._semaphores.values():
@@ -258,12 +256,12 @@ class _Pipeline:
             # A double-buffered input arrives before the last step's outputs have left.
             for window in self._inputs:
                 if window.is_prefetched:
-                    window.fetch(window.locate(arguments, core))
+                    window.fetch(window.locate(arguments))
             for window in self.outputs:
-                window.move_output(window.locate(arguments, core))
+                window.move_output(window.locate(arguments))
             for window in self._inputs:
                 if not window.is_prefetched:
-                    window.fetch(window.locate(arguments, core))
+                    window.fetch(window.locate(arguments))
             self._kernel.program.call(main, [*indices, *self._refs], core)
             if any(table.buffer.is_changed for table in self._scalars):
                 self._check_choices(tables, point, following)
@@ -283,9 +281,7 @@ class _Pipeline:
             old[-1].write(contents)
         inputs = itertools.product(self._inputs, following)
         for window, at in (*inputs, *itertools.product(self.outputs, [point, *following])):
-            then, now = (
-                window.index([*_tensors(at), *x], self._core) for x in (old, self._scalars)
-            )
+            then, now = (window.index([*_tensors(at), *x]) for x in (old, self._scalars))
             if then != now:
                 problem = (
                     f"step {point} changes the block index of {window.array.buffer.name} for step "

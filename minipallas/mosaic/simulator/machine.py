@@ -16,6 +16,7 @@ import numpy as np
 from ...core import errors
 from ...lowering import simulation as sim
 from .buffers import View
+from .races import Clock, Races, Signal
 
 SEMAPHORE_DTYPE = np.dtype(np.int64)
 SHARED_SPACES = ("any", "hbm", "host")
@@ -28,27 +29,54 @@ def memory_space(type_: sim.Type) -> str:
 
 @dataclasses.dataclass
 class Semaphore:
-    """`arrivals` complete the DMAs that will signal it, oldest first, each returning its bytes."""
+    """A counter.
+
+    Attributes:
+        arrivals: complete the DMAs that will signal it, oldest first.
+        signals: what it has been given and no wait has taken yet, oldest first.
+    """
 
     name: str
     count: int = 0
     last_signal: sim.Op | None = None
-    arrivals: collections.deque[Callable[[], int]] = dataclasses.field(
+    arrivals: collections.deque[Callable[[], Signal]] = dataclasses.field(
         default_factory=collections.deque
     )
+    signals: collections.deque[Signal] = dataclasses.field(default_factory=collections.deque)
+
+    def add(self, signal: Signal) -> None:
+        self.count += signal.amount
+        self.signals.append(signal)
 
     def reaches(self, amount: float) -> bool:
         """Completes as few DMAs as it takes to count to `amount`, as a slow chip might."""
         while self.count < amount and self.arrivals:
-            self.count += self.arrivals.popleft()()
+            self.add(self.arrivals.popleft()())
         return self.count >= amount
+
+    def take(self, amount: int, clock: Clock) -> None:
+        """Ends a wait, after which the waiting core follows the signals that it has used."""
+        self.count -= amount
+        while amount > 0 and self.signals:
+            signal = self.signals[0]
+            clock.acquire(signal.times)
+            taken = min(amount, signal.amount)
+            amount, signal.amount = amount - taken, signal.amount - taken
+            if not signal.amount:
+                self.signals.popleft().finish(clock)
+
+    def observe(self, clock: Clock) -> None:
+        """A core that reads the count follows every signal so far."""
+        for signal in self.signals:
+            clock.acquire(signal.times)
+            signal.finish(clock)
 
 
 class Core:
     """One TensorCore: the state that its ops see."""
 
-    def __init__(self, machine: Machine, device: int, index: int):
-        self.machine, self.device, self.index = machine, device, index
+    def __init__(self, machine: Machine, device: int, index: int, clock: Clock):
+        self.machine, self.device, self.index, self.clock = machine, device, index, clock
         self.grid: Sequence[int] = ()
         # Until a kernel seeds it, a core's generator has a new state in each launch.
         self.random = np.random.default_rng()
@@ -107,21 +135,43 @@ class Machine:
     Attributes:
         loads_trap, copies_trap: whether a load, and a DMA, that reads out of bounds is an error at
             once. Otherwise it gives poison.
+        has_remote_copies: whether a core may write to the memory of another.
     """
 
     def __init__(
-        self, devices: int, cores: int, finest_unit: int, loads_trap: bool, copies_trap: bool
+        self,
+        devices: int,
+        cores: int,
+        finest_unit: int,
+        loads_trap: bool,
+        copies_trap: bool,
+        has_remote_copies: bool,
     ):
-        self.finest_unit = finest_unit
+        self.finest_unit, self.has_remote_copies = finest_unit, has_remote_copies
+        self.races = Races()
         self.loads_trap, self.copies_trap = loads_trap, copies_trap
         self.types: dict[Hashable, sim.Type] = {}
-        self.devices = [[Core(self, d, c) for c in range(cores)] for d in range(devices)]
+        names = [
+            f"core {c} of device {d}" if devices > 1 else f"core {c}"
+            for d in range(devices)
+            for c in range(cores)
+        ]
+        self.devices = [
+            [Core(self, d, c, Clock(d * cores + c, names)) for c in range(cores)]
+            for d in range(devices)
+        ]
         self.cores = [core for device in self.devices for core in device]
         self._turns = {core: threading.Semaphore(0) for core in self.cores}
         # The cores that do not have the turn, in order, each with what it is waiting for.
         self._waiting: dict[Core, Callable[[], bool]] = {}
         self._stuck: dict[Core, Callable[[], Exception]] = {}
         self._failure: BaseException | None = None
+
+    def is_shared(self, space: str) -> bool:
+        """Whether several cores can reach a buffer in this memory space."""
+        if self.has_remote_copies:
+            return len(self.cores) > 1
+        return space in SHARED_SPACES and len(self.devices[0]) > 1
 
     def run(self, work: Callable[[Core], None]) -> None:
         """Runs `work` on every core, and raises the first failure."""

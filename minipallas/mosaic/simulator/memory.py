@@ -11,8 +11,8 @@ import numpy as np
 from ...core import errors
 from ...lowering import simulation as sim
 from .buffers import Packed, View
-from .dataflow import segments, write_backs
-from .machine import SHARED_SPACES, memory_space
+from .dataflow import partial_loads, segments, write_backs
+from .machine import SHARED_SPACES, Core, memory_space
 
 HANDLERS = sim.HandlerTable()
 
@@ -120,11 +120,17 @@ def _load(op: sim.Op, program: sim.Program) -> sim.Step:
     _check_reachable(op, program, op.operand_types[0])
     rank = len(op.operand_types[0].shape)
     blamed = None if op.number in write_backs(program.module) else op
+    is_used = blamed is not None and op.number not in partial_loads(program.module)
+    space = memory_space(op.operand_types[0])
 
     def step(frame: sim.Frame, view: View, *rest: sim.Tensor) -> sim.Tensor:
         mask = None if len(rest) == rank else program.defined(rest[rank], op, "a mask")
-        traps = frame.state.machine.loads_trap
-        box = _accessed(op, program, view, rest[:rank], op.type.shape, mask, traps)
+        machine = frame.state.machine
+        box = _accessed(op, program, view, rest[:rank], op.type.shape, mask, machine.loads_trap)
+        if is_used and machine.is_shared(space):
+            machine.races.read(
+                frame.state.clock, box if mask is None else box.at(mask), op.location
+            )
         value = box.read(blamed)
         if box.fault and blamed:
             value = box.blame_outside(value, op)
@@ -142,7 +148,7 @@ def check_writable(op: sim.Op, program: sim.Program, view: View) -> None:
         raise program.undefined(op, problem, "Alias it to an output.")
 
 
-def _write(op: sim.Op, program: sim.Program, box: View, value: sim.Tensor) -> None:
+def _write(op: sim.Op, program: sim.Program, core: Core, box: View, value: sim.Tensor) -> None:
     check_writable(op, program, box)
     if box.is_expected:
         raise errors.RaceError(
@@ -151,6 +157,8 @@ def _write(op: sim.Op, program: sim.Program, box: View, value: sim.Tensor) -> No
             remedy="Wait for the copy first.",
             location=op.location,
         )
+    if core.machine.is_shared(memory_space(op.operand_types[1])):
+        core.machine.races.write(core.clock, box, value, op.location)
     box.write(value)
 
 
@@ -163,7 +171,7 @@ def _store(op: sim.Op, program: sim.Program) -> sim.Step:
 
     def step(frame: sim.Frame, value: sim.Tensor, view: View, *rest: sim.Tensor) -> None:
         if len(rest) == rank:
-            _write(op, program, _accessed(op, program, view, rest, shape), value)
+            _write(op, program, frame.state, _accessed(op, program, view, rest, shape), value)
             return
         # Where the mask is undefined, so is what the element holds afterwards.
         mask = rest[rank]
@@ -173,7 +181,8 @@ def _store(op: sim.Op, program: sim.Program) -> sim.Step:
             box, mask = box.bitcast(value.data.dtype), mask.rearrange(lambda x: x.repeat(count, -2))
         stored = mask.data | (mask.codes != 0)
         value = sim.Tensor(value.data, sim.merge_poison(mask.poison, value.poison))
-        _write(op, program, box.at(stored), value.rearrange(lambda array: array[stored]))
+        value = value.rearrange(lambda array: array[stored])
+        _write(op, program, frame.state, box.at(stored), value)
 
     return step
 

@@ -7,21 +7,22 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from ...core.errors import RaceError
+from ...core.location import Location
 from ...lowering import simulation as sim
-from .buffers import PADDING, View
+from .buffers import View
+from .machine import Core
+
+_IN_ORDER = 'Each core moves whole blocks: make the axis along which they share one "arbitrary".'
 
 
 class Window:
     """One operand's block. It moves only when its index changes, and an output is not read in."""
 
-    def __init__(self, program: sim.Program, array: View, block: View, params: Mapping[str, Any]):
-        # With two cores: the other's window on this output, and which addresses this wrote.
-        self.rival: Window | None = None
-        self.written: np.ndarray | None = None
-        self.array, self.block = array, block
+    def __init__(
+        self, program: sim.Program, core: Core, array: View, block: View, params: Mapping[str, Any]
+    ):
+        self.array, self.block, self._core = array, block, core
+        self._is_shared = len(core.machine.devices[0]) > 1
         self.is_prefetched = "synchronous" not in params.get("pipeline_mode", "")
         self._program = program
         self._index_map = params.get("transform_indices", "")
@@ -31,7 +32,7 @@ class Window:
             self._padding, self._high_padding = json.loads(f"[{padding[1]}]")
         self._starts: tuple[int, ...] | None = None
 
-    def index(self, arguments: Sequence[Any], core: Any) -> list[int]:
+    def index(self, arguments: Sequence[Any]) -> list[int]:
         """What the index map returns for these grid indices and prefetched scalars."""
         program = self._program
         if self._index_map not in program.module.functions:
@@ -39,7 +40,7 @@ class Window:
         function = program.module.functions[self._index_map]
         return [
             program.integer(index, function, f"the block index of {self.array.buffer.name}")
-            for index in program.call(self._index_map, arguments, core)
+            for index in program.call(self._index_map, arguments, self._core)
         ]
 
     def fault(self, problem: str, remedy: str) -> Exception:
@@ -47,9 +48,9 @@ class Window:
         function = self._program.module.functions[self._index_map]
         return self._program.undefined(function, problem, remedy)
 
-    def locate(self, arguments: Sequence[Any], core: Any) -> tuple[int, ...]:
+    def locate(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """Where the block starts in its array, for these grid indices and prefetched scalars."""
-        if not (indices := self.index(arguments, core)):
+        if not (indices := self.index(arguments)):
             return (0,) * len(self.block.shape)
         if self._padding is None:
             starts = tuple(i * size for i, size in zip(indices, self.block.shape, strict=True))
@@ -71,6 +72,8 @@ class Window:
         if starts != self._starts:
             self._starts = starts
             source = self.array.window(starts, self.block.shape)
+            if self._is_shared:
+                self._core.machine.races.read(self._core.clock, source, self._location, _IN_ORDER)
             self.block.write(source.read())
             self.block.at(source.in_padding).fill(sim.Poison.PADDING.code())
 
@@ -87,23 +90,12 @@ class Window:
             self.block.fill(sim.Poison.UNWRITTEN.code())
 
     def _write_back(self, place: View) -> None:
-        value = self.block.read()
-        if self.rival is not None:
-            if self.rival.written is not None:
-                self._check_agrees(place, value, self.rival.written[place.addresses].any(-1))
-            if self.written is None:
-                self.written = np.zeros(place.buffer.memory.data.shape, bool)
-            self.written[place.addresses] = True
-            self.written[PADDING] = False
+        value, core = self.block.read(), self._core
+        if self._is_shared:
+            core.machine.races.write(core.clock, place, value, self._location, remedy=_IN_ORDER)
         place.write(value)
 
-    def _check_agrees(self, place: View, value: sim.Tensor, shared: np.ndarray) -> None:
-        old = place.read()
-        if (shared & (sim.unsigned(old.data) != sim.unsigned(value.data))).any():
-            function = self._program.module.functions.get(self._index_map)
-            raise RaceError(
-                ref=self.array.buffer.name,
-                detail="two cores each write back the whole of one block, with different contents",
-                remedy='Make the axis along which they share it "arbitrary".',
-                location=function.location if function else None,
-            )
+    @property
+    def _location(self) -> Location | None:
+        function = self._program.module.functions.get(self._index_map)
+        return function.location if function else None
