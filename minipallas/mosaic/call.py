@@ -27,6 +27,8 @@ _COLORS = {"hbm": 0, "vmem": 1, "semaphore": 2, "smem": 4, "host": 5}
 _OPERAND_SPACES = ("hbm", "vmem")
 _SWITCHES = ("disable_bounds_checks", "disable_semaphore_checks", "skip_device_barrier")
 _FLAG_FIELDS = {bool: "boolean_value", int: "integer_value", float: "double_value"}
+# The first version of Mosaic's IR in which a product can be asked to fuse a transposition.
+_FIRST_WITH_TRANSPOSE_HINT = 13
 
 
 def launch(kernel: Kernel, info: TpuInfo, arrays: Sequence[Any], simulate: bool) -> list[Any]:
@@ -41,6 +43,14 @@ def launch(kernel: Kernel, info: TpuInfo, arrays: Sequence[Any], simulate: bool)
     run = call.simulate if simulate else call.on_device
     results = run(operands, [layout.array for layout in outputs])
     return [layout.from_device(result) for layout, result in zip(outputs, results)]
+
+
+def _without_newer_hints(kernel: Kernel, ir_version: int | None) -> Kernel:
+    """Drops what a version of Mosaic's IR cannot say. JAX asks for an old one without libtpu."""
+    params = params_of(kernel)
+    if ir_version is None or ir_version >= _FIRST_WITH_TRANSPOSE_HINT:
+        return kernel
+    return kernel.replace(compiler_params=params.replace(fuse_transposed_lhs_in_matmul=False))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +126,7 @@ class _Call:
     def payload(self, ir_version: int | None) -> str:
         call_config = {**self._call_config(), **self._colors()}
         with new_context(), ir.Location.unknown():
-            module = build_module(self.kernel, self.info)
+            module = build_module(_without_newer_hints(self.kernel, ir_version), self.info)
             module.operation.verify()
             return payloads.encode(module, call_config, self._backend_config(), ir_version)
 

@@ -487,7 +487,7 @@ class TestVmem:
 
     def test_the_simulator_notices(self, without):
         without("ask_for_all_vmem")
-        with pytest.raises(pl.MemoryLimitError, match="16 MiB"):
+        with pytest.raises(pl.MemoryLimitError, match="16,777,216 bytes"):
             simulate(self.with_scratch(17), X)
 
     @pytest.mark.compilers

@@ -44,9 +44,9 @@ def test_unaligned_element_offsets():
 
 
 def test_double_buffers_count_against_vmem():
-    message = refusal(pl.MemoryLimitError, *blocked((2048, 1024), (1024, 1024)), chip="v4")
-    assert "16 MiB" in message and "2 buffers of 4 MiB" in message
-    single = blocked((2048, 1024), (1024, 1024), pipeline_mode=pl.Buffered(1))
+    message = refusal(pl.MemoryLimitError, *blocked((2560, 1024), (1280, 1024)), chip="v4")
+    assert "16 MiB" in message and "2 buffers of 5 MiB" in message
+    single = blocked((2560, 1024), (1280, 1024), pipeline_mode=pl.Buffered(1))
     lower_without_libtpu(*single, chip="v4")
 
 
@@ -64,7 +64,7 @@ def test_scoped_buffers_count_against_the_limit():
 def test_smem_is_small():
     call = pl.pallas_call(lambda x, out: None, f32(8, 128), in_specs=[SMEM])
     assert "of SMEM" in refusal(pl.MemoryLimitError, call, i32(1 << 19))
-    assert "needs a little more" in refusal(pl.MemoryLimitError, call, i32((1 << 18) + 1))
+    assert "needs 1,048,580" in refusal(pl.MemoryLimitError, call, i32((1 << 18) + 1))
 
 
 def test_hbm_is_not_loaded_from():

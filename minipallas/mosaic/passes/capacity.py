@@ -116,16 +116,16 @@ def capacity_problems(kernel: Kernel, target: Tpu) -> Iterator[errors.Minipallas
         limits.append((blocks, "VMEM", vmem, shrink))
     for found, memory, limit, remedy in limits:
         uses = sorted(found, key=lambda use: -_total([use]))
-        if _total(uses) > limit:
+        if (total := _total(uses)) > limit:
             listed = [
                 f"{name}: {'2 buffers of ' if copies == 2 else ''}{size_text(size)}"
                 for name, size, copies in uses[:_LISTED]
             ]
             yield errors.MemoryLimitError(
                 target=target.label,
-                limit=size_text(limit),
+                limit=f"{limit:,} bytes" if memory == "SMEM" else size_text(limit),
                 memory=memory,
-                needed=needed_text(_total(uses), limit),
+                needed=f"{total:,}" if memory == "SMEM" else needed_text(total, limit),
                 detail="; ".join([*listed, "..."] if len(uses) > _LISTED else listed),
                 remedy=remedy,
                 location=kernel.location,

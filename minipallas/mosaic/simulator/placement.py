@@ -52,9 +52,9 @@ class Placement:
             if (total := _bytes_in(space, main)) > limit:
                 raise MemoryLimitError(
                     target=f"TPU {chip.chip_version}",
-                    limit=f"{limit} bytes",
+                    limit=f"{limit:,} bytes",
                     memory=f"{space.upper()} set aside for this kernel",
-                    needed=f"{total} bytes",
+                    needed=f"{total:,}",
                     detail="its blocks and scratch",
                     remedy=_REMEDIES[space],
                     location=main.location,
