@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest
+OPEN_PASSES = .venv-open-passes
 
 # JAX stays on the CPU, and libtpu does not ask a cloud's metadata server where it is.
 export JAX_PLATFORMS ?= cpu
 export TPU_SKIP_MDS_QUERY = 1
 
-.PHONY: demo test exhaustive lint benchmark docs
+.PHONY: demo test exhaustive open-passes lint benchmark docs
 
 demo: $(VENV)/base
 	$(BIN)/python examples/demo.py
@@ -17,7 +18,12 @@ test: $(VENV)/dev
 	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 exhaustive: $(VENV)/dev
-	$(PYTEST) -n auto --dist worksteal -m exhaustive $(ARGS)
+	$(PYTEST) -n auto --dist worksteal -m "exhaustive and not open_passes" $(ARGS)
+
+# Add SAMPLE=1 for a seeded sample of the kernels.
+open-passes: $(VENV)/dev $(OPEN_PASSES)/ready
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/mosaic/open_passes \
+	    -m "open_passes$(if $(SAMPLE), and not exhaustive)" $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -44,4 +50,10 @@ $(VENV)/dev: $(VENV)/base
 	    || echo "XLA's CUDA plugin could not be installed, so the tests that need it will skip."
 	$(BIN)/python -m pip install --quiet --editable ".[tpu-compiler]" $(SAME_JAX) \
 	    || echo "libtpu could not be installed, so the tests that need it will skip."
+	touch $@
+
+# The last jaxlib with Mosaic's layout passes. No supported JAX can share an environment with it.
+$(OPEN_PASSES)/ready:
+	$(PYTHON) -m venv $(OPEN_PASSES)
+	$(OPEN_PASSES)/bin/python -m pip install --quiet jaxlib==0.8.1
 	touch $@

@@ -3,6 +3,7 @@
 A `python` block is executed, or saved if `<!-- file: NAME -->` comes before it. In a `console`
 block each `$ minipallas` command is run, and must print the lines shown, apart from their numbers,
 their spacing and what `...` stands for. `<!-- not run: WHY -->` exempts a block.
+A command that needs a vendor's compiler runs without it where that is not installed.
 """
 
 import contextlib
@@ -13,12 +14,24 @@ import sys
 from pathlib import Path
 
 from minipallas.tools import cli
+from tests.helpers import missing_compilers
 
 BLOCK = re.compile(r"(?ms)^(?:<!-- ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$")
 
 
 def blurred(text):
     return re.sub(r"\s+", " ", re.sub(r"\d[\d.e+-]*", "0", text)).strip()
+
+
+def without_missing_compilers(command, shown):
+    """The command and its output, changed so that it only lowers if it cannot compile here."""
+    compiles = re.match(r"minipallas (stage|diff|.* --compile)", command)
+    targets = re.findall(r"--target (\w+)", command) or ["tpu", "triton"]
+    if not compiles or "--no-compile" in command or not missing_compilers(*targets):
+        return command, shown
+    if "--compile" in command:
+        return command.replace(" --compile", ""), shown.replace("compiled", "ok")
+    return command.replace(compiles[0], f"{compiles[0]} --no-compile"), ""
 
 
 def run_command(command, shown):
@@ -47,7 +60,7 @@ def run_page(page):
         else:
             assert language == "console", f"block {number} of {page.name} has no known language"
             for entry in re.split(r"(?m)^\$ ", text)[1:]:
-                run_command(*entry.split("\n", 1))
+                run_command(*without_missing_compilers(*entry.split("\n", 1)))
 
 
 if __name__ == "__main__":

@@ -71,13 +71,20 @@ def sampled(cases, count):
     return [pytest.param(*c, marks=() if c in chosen else pytest.mark.exhaustive) for c in cases]
 
 
+def missing_compilers(*targets):
+    """The targets whose compilers are not installed. CI must have each, unless its log says not."""
+    missing = [name for name in targets if not compilers.is_installed(pl.get_target(name))]
+    for name in missing:
+        is_excused = name == "tpu" and os.environ.get("WITHOUT_LIBTPU")
+        if os.environ.get("CI") and not is_excused:
+            pytest.fail(f"the compiler for {name} is not installed")
+    return missing
+
+
 def require_compilers(*targets):
-    """Skips without a vendor's compiler. CI must have it, unless its log says that it does not."""
-    for name in targets:
-        if not compilers.is_installed(pl.get_target(name)):
-            is_excused = name == "tpu" and os.environ.get("WITHOUT_LIBTPU")
-            outcome = pytest.fail if os.environ.get("CI") and not is_excused else pytest.skip
-            outcome(f"the compiler for {name} is not installed")
+    """Skips without a vendor's compiler."""
+    for name in missing_compilers(*targets):
+        pytest.skip(f"the compiler for {name} is not installed")
 
 
 def python(*arguments, cwd=ROOT, path=ROOT, check=True, **variables):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from docs import generate
-from tests.helpers import ROOT, python, require_compilers
+from tests.helpers import ROOT, python
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 WITH_CODE = [page for page in PAGES if re.search("```(python|console)", page.read_text("utf-8"))]
@@ -14,11 +14,6 @@ WITH_CODE = [page for page in PAGES if re.search("```(python|console)", page.rea
 @pytest.mark.compilers
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
-    for command in re.findall(
-        r"\$ minipallas (?:stage|diff|.* --compile).*", page.read_text("utf-8")
-    ):
-        if "--no-compile" not in command:
-            require_compilers(*re.findall(r"--target (\w+)", command) or ["tpu", "triton"])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     python("-m", "tests.docs_runner", page, cwd=tmp_path)
 

@@ -125,6 +125,10 @@ class Trial:
             for result, wanted in zip(actual, expected, strict=True):
                 assert_same(result, wanted, self.rounds)
 
+    def lower(self, chip="v5e"):
+        with self._scope():
+            return lower_without_libtpu(self.call(), *self.args, chip=chip)
+
     def compile(self, chip="v5e"):
         with self._scope():
             compile_for(self.call(), *self.args, chip=chip)
