@@ -34,6 +34,8 @@ def prng_seed(*seeds: Any) -> None:
 def prng_random_bits(shape: Sequence[int]) -> Any:
     """The generator's next int32s. Their stream differs between the CPU and a chip.
 
+    On a TPU, a core that has not called `prng_seed` gets other bits in each call.
+
     Args:
         shape: that of the result.
     """

@@ -1,7 +1,8 @@
 """The kernels that go through the open layout passes, and which of them those passes reject.
 
 `python -m tests.mosaic.open_passes.corpus` writes the list of rejections anew. Read its diff: a new
-line needs a reason to believe that libtpu takes what these older passes do not.
+line needs a reason to believe that libtpu takes what these older passes do not, such as that it
+compiled the same ops on the same shapes.
 """
 
 import functools
