@@ -309,3 +309,12 @@ TABLE.add(
         )
     )
 )
+TABLE.add(
+    expand(
+        lax.scatter_p,
+        functools.partial(_move_bits, lax.scatter_p),
+        BACKEND,
+        NARROW_FLOATS,
+        guard=when(lambda op: op.params.get("update_jaxpr") is None),
+    )
+)

@@ -10,8 +10,8 @@ from .registry import BACKEND, when
 
 # These expand into ops that may well be native in the narrow dtype.
 _COMPOSITE = frozenset(
-    """pad split stack unstack tile gather scatter square integer_pow clamp sort top_k
-    approx_top_k reduce_and reduce_or reduce_xor argmax argmin logistic""".split()
+    """pad split stack unstack tile gather square integer_pow clamp sort top_k approx_top_k
+    reduce_and reduce_or reduce_xor argmax argmin logistic""".split()
 )
 _NEVER_WIDENED = _COMPOSITE.union(names_with(Trait.FORMAT_BOUND, HintOp, AccessOp, ViewOp))
 
