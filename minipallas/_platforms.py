@@ -12,8 +12,9 @@ import jax.numpy as jnp
 
 from .core import compat
 from .core.calls.launch import OBSERVERS, Launch, call_p
-from .core.errors import MinipallasError
+from .core.errors import MinipallasError, UnsupportedKernelError
 from .core.language.grid import named_axes
+from .core.language.hostcall import NoRuntimeForCallback
 from .core.settings import lowering_on
 from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
 from .cpu.native import handler
@@ -101,7 +102,17 @@ def _lower_whole(
             if not target.is_plain_jax:
                 print(target.emit(kernel))
         with compat.lowering_scope(any(map(is_64_bit, dtypes)), named_axes(launch.grid)):
-            return compat.lower_fun(run, multiple_results=True)(ctx, *values)
+            try:
+                return compat.lower_fun(run, multiple_results=True)(ctx, *values)
+            except NoRuntimeForCallback:
+                raise UnsupportedKernelError(
+                    target=target.label,
+                    kernel=launch.name,
+                    reason="in this interpret mode it calls back into Python, which needs a "
+                    f"program for one attached platform, not {ctx.module_context.platforms}",
+                    remedy="Lower it for the CPU, or without interpret= and force_interpret.",
+                    location=launch.location,
+                ) from None
 
 
 def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:

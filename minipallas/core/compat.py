@@ -391,6 +391,14 @@ def lower_high_level(eqn: Any) -> Callable[..., Any] | None:
     return functools.partial(eqn.primitive.to_lojax, **eqn.params)
 
 
+def can_call_back(ctx: LoweringContext) -> bool:
+    """Whether the program is for one platform, whose runtime is here to take a Python callback."""
+    try:
+        return ctx.module_context.get_backend(optional=True) is not None
+    except RuntimeError:
+        return False
+
+
 def emit_callback(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Sequence[Any]:
     """Emits a call of `fn` on NumPy arrays, which XLA neither drops nor merges with another."""
     results, _, wrapper = mlir.emit_python_callback(

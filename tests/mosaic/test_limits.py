@@ -175,3 +175,13 @@ def test_a_hint_is_dropped_from_a_version_of_the_ir_that_lacks_it(version, is_ke
     params = pltpu.CompilerParams(fuse_transposed_lhs_in_matmul=True)
     lower_without_libtpu(pl.pallas_call(kernel, f32(128, 128), compiler_params=params), X)
     assert ("transpose_lhs_hint = true" in texts[0]) == is_kept
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mode", ["mosaic", "triton", "checked"])
+def test_a_mode_that_calls_python_cannot_be_lowered_for_an_absent_tpu(mode):
+    def kernel(x, out):
+        out[...] = x[pl.ds(x[0, 0].astype(np.int32), 8)]
+
+    call = pl.pallas_call(kernel, X, interpret=mode)
+    assert "calls back into Python" in refusal(pl.UnsupportedKernelError, call, X)

@@ -32,6 +32,10 @@ _raised: collections.OrderedDict[str, BaseException] = collections.OrderedDict()
 _KEPT_ERRORS = 64
 
 
+class NoRuntimeForCallback(Exception):
+    """A host call is lowered for a platform that this process does not run, or for several."""
+
+
 def mlir_call(
     rule: Callable[..., Sequence[Any]], operands: Sequence[Any], results: Sequence[Any]
 ) -> list[Any]:
@@ -53,8 +57,13 @@ def host_call(
             raise _with_ticket(error) from None
         return [_pack_on_host(np.asarray(x, result.dtype)) for x, result in zip(returned, results)]
 
+    def emit(ctx: Any, *values: Any) -> Sequence[Any]:
+        if not compat.can_call_back(ctx):
+            raise NoRuntimeForCallback
+        return compat.emit_callback(ctx, callback, *values)
+
     packed = mlir_call(
-        lambda ctx, *values: compat.emit_callback(ctx, callback, *values),
+        emit,
         [_pack(operand) for operand in operands],
         [jax.eval_shape(_pack, jax.ShapeDtypeStruct(r.shape, r.dtype)) for r in results],
     )
