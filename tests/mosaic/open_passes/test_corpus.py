@@ -1,13 +1,11 @@
 """Mosaic's open layout passes take our kernels, but for those that they are known to reject."""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from minipallas.mosaic import emitter
-from tests.helpers import elementwise, sampled
-from tests.mosaic.harness import lower_without_libtpu
+import minipallas as pl
+from minipallas.mosaic.rules import memory
+from tests.helpers import f32, i32, sampled
+from tests.mosaic.harness import SMEM, lower_without_libtpu
 from tests.mosaic.open_passes.corpus import CORPUS, complaint_about, known_rejections
 from tests.mosaic.open_passes.passes import PYTHON, OpenPasses
 
@@ -32,15 +30,15 @@ def test_each_known_rejection_is_of_a_kernel_in_the_corpus():
 
 
 def test_a_faulty_lowering_is_rejected(passes, monkeypatch):
-    """The vector unit cannot take an element of fewer than 32 bits out of a register."""
+    """A load from a computed row of a wide array needs an aligned one around it."""
+
+    def kernel(row, x, out):
+        out[...] = x[pl.ds(row[0], 8)]
 
     def complaint():
-        call = elementwise(lambda x: x)
-        return passes.complaint(lower_without_libtpu(call, np.zeros((), jnp.bfloat16)), "v5e")
+        call = pl.pallas_call(kernel, f32(8, 256), in_specs=[SMEM, pl.BlockSpec()])
+        return passes.complaint(lower_without_libtpu(call, i32(1), f32(64, 256)), "v5e")
 
     assert complaint() is None
-    jax.clear_caches()
-    for name in ("widen", "narrow"):
-        monkeypatch.setattr(emitter.Emitter, name, lambda self, value, *_: value)
-    assert "32-bit" in complaint()
-    jax.clear_caches()
+    monkeypatch.setattr(memory, "awkward_axes", lambda *_: ())
+    assert "cannot statically prove" in complaint()
