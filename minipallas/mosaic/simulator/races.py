@@ -4,7 +4,8 @@ The simulator runs the cores in just one order, so a race would otherwise show o
 core has a vector clock, which a signal carries to the core that waits for it. A DMA uses both of
 its ends from its start until a core has waited for it.
 
-A write that leaves an element as it was races with nothing, so two cores may store one result.
+A write that leaves an element as it was races only with one that changes it, so two cores may both
+store one result.
 """
 
 from __future__ import annotations
@@ -132,7 +133,7 @@ class Races:
         addresses = view.addresses[inside]
         pieces = np.broadcast_to(split_bits(value.data, view.buffer.unit), inside.shape)[inside]
         changed = addresses[history.values[addresses] != pieces]
-        for verb, uses in (("writes", history.writes), ("reads", history.reads)):
+        for verb, uses in (("writes", history.writes), ("uses", history.reads)):
             for core, times in uses.items():
                 if not clock.follows(core, times[changed]).all():
                     raise _race(view, clock, "writes", core, verb, location, remedy)
@@ -140,11 +141,12 @@ class Races:
         history.values[addresses] = pieces
         owner = receiver or clock
         history.writes[owner.number][changed] = owner.now
-        # Writing what an element has held since the launch began is no write at all.
         is_written = np.zeros(addresses.shape, bool)
         for times in history.writes.values():
             is_written |= times[addresses] != 0
         history.writes[owner.number][addresses[is_written]] = owner.now
+        # Like a read, a write of an element's first value matters only to a core that changes it.
+        history.reads[clock.number][addresses[~is_written]] = clock.now
         return Use(owner, history.writes[owner.number], addresses[is_written])
 
 
