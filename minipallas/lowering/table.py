@@ -15,6 +15,7 @@ from ..core import compat
 from ..core.errors import ArgumentError, MinipallasError
 from ..core.location import Location, caller, definition, is_user_file
 from .backends import backend_keys
+from .guards import Guard
 from .ir import DEFINITIONS, Kernel, Op
 from .matrix import DTypes, dtype_set
 from .op_names import op_name
@@ -22,8 +23,6 @@ from .target import Target
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# Returns why a rule does not apply, or None if it does.
-Guard = Callable[[Any, Target], str | None]
 # Returns the (row, dtype) of the capability matrix that decides whether an op is native.
 Cell = Callable[[Any], tuple[str, Any]]
 
@@ -342,8 +341,3 @@ def emitter(
         return emit
 
     return register
-
-
-def only_if(condition: Any, reason: str = "") -> str | None:
-    """A guard's answer: None admits the op. With no reason, the rule is passed over in silence."""
-    return None if condition else reason

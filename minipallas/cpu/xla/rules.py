@@ -17,7 +17,7 @@ from ...core.language.hostcall import host_call
 from ...lowering.analysis.accesses import may_repeat
 from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
-from ...lowering.expansions.numerics import when
+from ...lowering.guards import PASSED_OVER, when
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import (
     AccessOp,
@@ -70,7 +70,7 @@ def _bits(x: Any) -> Any:
 
 def _xla_has_it(op: Op, target: Target) -> str | None:
     if op.primitive is None or any(operand.is_ref for operand in op.operands):
-        return ""
+        return PASSED_OVER
     if op.params.get("ordered") or "Ordered" in type(op.params.get("effect")).__name__:
         return "a callback in a kernel cannot have ordered=True"
     if not compat.lowers_reduction_order(order := op.params.get("reduction_order")):

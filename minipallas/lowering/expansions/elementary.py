@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core.dtypes import is_float
+from ..guards import when
 from ..ir import Trait, names_with
 from ..table import expansion
 from .numerics import (
@@ -21,7 +22,6 @@ from .numerics import (
     narrow_types_widen,
     odd_function,
     shift_right,
-    when,
 )
 
 narrow_types_widen(

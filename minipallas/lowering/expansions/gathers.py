@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..guards import PASSED_OVER
 from ..ir import Op
 from ..table import TABLE, expand, expansion
 from ..target import Target
@@ -198,7 +199,7 @@ def _has_one_index(op: Op, target: Target) -> str | None:
     _, indices, updates = op.operands
     is_batched = op.params["dimension_numbers"].operand_batching_dims
     is_single = math.prod(indices.shape[:-1]) == 1 and updates.size and not is_batched
-    return _applies_no_function(op, target) if is_single else ""
+    return _applies_no_function(op, target) if is_single else PASSED_OVER
 
 
 _MERGES: dict[str, _Merge] = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import lax
 
+from ..guards import when
 from ..ir import Trait, names_with
 from ..table import expansion
 from .numerics import (
@@ -15,7 +16,6 @@ from .numerics import (
     like,
     narrow_types_widen,
     shift_right,
-    when,
 )
 
 narrow_types_widen(*names_with(Trait.BITWISE, Trait.SHIFT, Trait.UNSIGNED))

@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 
 from ...core.dtypes import is_float
-from ..table import TABLE, Guard, expansion, widen
+from ..guards import Guard, when
+from ..table import TABLE, expansion, widen
 
 Array: TypeAlias = jax.Array
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -119,11 +120,6 @@ def float_function(op: str, guard: Guard | None = None) -> Callable[[_F], _F]:
     """Registers an expansion written for float32 and float64. Narrower floats are widened to it."""
     narrow_types_widen(op)
     return expansion(op, dtypes="float32 float64", guard=guard)
-
-
-def when(condition: Callable[[Any], Any]) -> Guard:
-    """A guard that passes over its rule, giving no reason, unless `condition` holds."""
-    return lambda op, target: None if condition(op) else ""
 
 
 is_of_integers = when(lambda op: jnp.issubdtype(op.dtype, jnp.integer))

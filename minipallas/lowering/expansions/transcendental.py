@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core.dtypes import is_float
+from ..guards import when
 from ..table import expansion
 from .numerics import (
     Array,
@@ -23,7 +24,6 @@ from .numerics import (
     narrow_types_widen,
     negate_where,
     odd_function,
-    when,
 )
 
 _LN2 = math.log(2)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...lowering.guards import when
 from ...lowering.ir import ForOp, Op, Region, ScopeOp, Value, WhileOp
 from ..bindings import arith, ir, scf, tpu
 from ..capabilities import bits
 from ..emitter import Emitter, word_of
-from .registry import emits, when
+from .registry import emits
 
 
 @emits("program_id", cell=None)

@@ -13,12 +13,13 @@ from ...core.dtypes import is_float
 from ...lowering.expansions import dots
 from ...lowering.expansions.movement import between
 from ...lowering.expansions.numerics import Array
+from ...lowering.guards import only_if, when
 from ...lowering.ir import DotOp, is_64_bit
-from ...lowering.table import TABLE, expand, only_if
+from ...lowering.table import TABLE, expand
 from ..bindings import ir, new_context, tpu
 from ..capabilities import BFLOAT16, bits
 from ..emitter import Emitter
-from .registry import BACKEND, emits, when
+from .registry import BACKEND, emits
 
 _DOT = "dot_general"
 # This many products of bytes add up to less than 2**24, so float32 sums them exactly.

@@ -13,6 +13,7 @@ from jax import lax
 from ...core.dtypes import is_float
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.expansions.numerics import Array, choose, like
+from ...lowering.guards import when
 from ...lowering.importer import ir_op
 from ...lowering.ir import ArrayType, Op, SelectOp, Trait
 from ...lowering.table import TABLE, expand
@@ -20,7 +21,7 @@ from ..bindings import arith, ir, math, tpu
 from ..capabilities import COMPARISONS, INTEGERS_32, SHIFTS, bits, by_shape
 from ..emitter import Emitter, is_extension
 from .registers import is_packed_mask, is_replicated
-from .registry import BACKEND, emits, expands, when
+from .registry import BACKEND, emits, expands
 
 _FLOAT, _SIGNED, _UNSIGNED = range(3)  # Booleans count as unsigned.
 # The MLIR op for each of those kinds of dtype.

@@ -11,13 +11,14 @@ import numpy as np
 
 from ...core.dtypes import is_float
 from ...lowering.expansions.numerics import Array
+from ...lowering.guards import when
 from ...lowering.importer import ir_op
 from ...lowering.importer.prints import escaped
 from ...lowering.ir import Op, RefType
 from ..bindings import arith, cf, ir, memref, tpu, vector
 from ..capabilities import INTEGERS_32, WORDS
 from ..emitter import Emitter
-from .registry import emits, expands, when
+from .registry import emits, expands
 
 # The libtpu of JAX 0.10 needs placeholders for integers, has none for floats, and shows unsigned
 # integers as signed.

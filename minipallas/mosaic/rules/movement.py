@@ -15,16 +15,17 @@ from ...core.language.helpers import align_to, is_power_of_two
 from ...lowering.expansions import movement
 from ...lowering.expansions.movement import between, extend, positions, resized, take_along
 from ...lowering.expansions.numerics import Array, as_signed
+from ...lowering.guards import PASSED_OVER, only_if, when
 from ...lowering.ir import Op
-from ...lowering.table import TABLE, expand, only_if
+from ...lowering.table import TABLE, expand
 from ..bindings import ir, tpu, vector
 from ..bit_arithmetic import floor_divide, remainder
-from ..capabilities import CARRIED_AS_BITS, WORDS, bits
+from ..capabilities import NARROW_FLOATS, WORDS, bits
 from ..chips import LANES, SUBLANES
 from ..emitter import Emitter
-from ..language.primitives import roll_within
+from ..language.primitives import roll_p, roll_within
 from ..shapes import can_reshape, relabels
-from .registry import BACKEND, emits, expands, when
+from .registry import BACKEND, emits, expands
 
 # Up to this many candidates, a chain of selects is cheaper than transposing to gather lanes.
 _MOST_SELECTED = 8
@@ -184,7 +185,7 @@ def _tile(rank: int, axis: int) -> int:
 def _can_rotate(op: Op, target: Any) -> str | None:
     x, axis, stride = op.operand, op.params["axis"], op.params["stride"]
     if x.ndim < 2 or x.shape[axis] % _tile(x.ndim, axis):
-        return ""
+        return PASSED_OVER
     if not stride:
         return None
     # A skewed rotation turns the rows of a register by amounts that must not pass its width.
@@ -293,7 +294,7 @@ def _pick(which: Array, cases: Sequence[Array]) -> Array:
 
 
 def _move_bits(primitive: Any, *operands: Array, **params: Any) -> Array:
-    """An integer widens far more cheaply than a float that is converted in software."""
+    """Moves narrow floats as integers, which keep every bit when they are widened and narrowed."""
     dtype = next(x.dtype for x in operands if is_float(x.dtype))
     words = [as_signed(x) if x.dtype == dtype else x for x in operands]
     return lax.bitcast_convert_type(primitive.bind(*words, **params), dtype)
@@ -301,11 +302,20 @@ def _move_bits(primitive: Any, *operands: Array, **params: Any) -> Array:
 
 TABLE.add(
     *(
-        expand(primitive, functools.partial(_move_bits, primitive), BACKEND, CARRIED_AS_BITS)
+        expand(primitive, functools.partial(_move_bits, primitive), BACKEND, NARROW_FLOATS)
         for primitive in (
             *(lax.broadcast_in_dim_p, lax.reshape_p, lax.transpose_p, lax.slice_p, lax.rev_p),
             *(lax.concatenate_p, lax.select_n_p, lax.dynamic_slice_p, lax.dynamic_update_slice_p),
-            movement.take_along_p,
+            *(movement.take_along_p, roll_p),
         )
+    )
+)
+TABLE.add(
+    expand(
+        lax.scatter_p,
+        functools.partial(_move_bits, lax.scatter_p),
+        BACKEND,
+        NARROW_FLOATS,
+        guard=when(lambda op: op.params.get("update_jaxpr") is None),
     )
 )

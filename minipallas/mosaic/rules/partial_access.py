@@ -19,17 +19,18 @@ from ...core import errors
 from ...core.language.helpers import align_to
 from ...lowering.expansions.movement import between, extend, resized, within
 from ...lowering.expansions.numerics import Array
+from ...lowering.guards import only_if, when
 from ...lowering.importer import access_op
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import AccessOp
 from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
-from ...lowering.table import TABLE, expand, only_if, reject
+from ...lowering.table import TABLE, expand, reject
 from ..bit_arithmetic import round_down
 from ..capabilities import bits
 from ..chips import LANES, SUBLANES
 from .addressing import as_range, awkward_axes
 from .movement import rotate_padded
-from .registry import BACKEND, expands, when
+from .registry import BACKEND, expands
 
 # Each element of an array in SMEM takes an instruction of its own, and a select.
 MOST_SCALARS = 256

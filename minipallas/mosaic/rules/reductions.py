@@ -13,12 +13,13 @@ from jax import lax
 from ...core.dtypes import is_float
 from ...lowering.expansions.numerics import Array
 from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
+from ...lowering.guards import when
 from ...lowering.ir import Op
 from ...lowering.table import TABLE, expand
 from ..bindings import ir, vector
 from ..capabilities import WORDS
 from ..emitter import Emitter
-from .registry import BACKEND, emits, when
+from .registry import BACKEND, emits
 
 # For each op: the JAX function, its identity, and MLIR's names for it on floats and integers.
 _REDUCTIONS: dict[str, tuple[Any, Any, str, str]] = {

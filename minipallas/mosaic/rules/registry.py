@@ -6,18 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ...lowering.ir import Op
-from ...lowering.table import Guard, emitter, expansion, only_if
+from ...lowering.table import emitter, expansion
 
 BACKEND = "mosaic"
 
 
 def has_empty_array(op: Op) -> bool:
     return any(0 in value.shape and not value.is_ref for value in (*op.operands, *op.results))
-
-
-def when(condition: Callable[[Any], Any], reason: str = "") -> Guard:
-    """A guard that admits the ops for which `condition` holds."""
-    return lambda op, target: only_if(condition(op), reason)
 
 
 def emits(*ops: str, guard: Callable[..., str | None] | None = None, **options: Any) -> Any:

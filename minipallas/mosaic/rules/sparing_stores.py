@@ -11,11 +11,12 @@ from jax import lax
 from ...core import errors
 from ...core.language.helpers import align_to
 from ...lowering.expansions.numerics import Array, unsigned_dtype
+from ...lowering.guards import PASSED_OVER, only_if
 from ...lowering.importer import access_op, ir_op
 from ...lowering.importer.walker import type_of
 from ...lowering.ir import AccessOp, RefType
 from ...lowering.ir.indexing import Access, Index, Range
-from ...lowering.table import TABLE, only_if, reject
+from ...lowering.table import TABLE, reject
 from ..bit_arithmetic import floor_divide
 from ..capabilities import bits
 from ..hardware import buffer_key
@@ -52,7 +53,7 @@ def _is_masked_and_packed(access: Access, target: Any) -> bool:
 def _has_whole_words(op: AccessOp, target: Any) -> str | None:
     ref = op.ref
     if not _is_masked_and_packed(op.access, target):
-        return ""
+        return PASSED_OVER
     return only_if(ref.ndim > 1 and ref.shape[-2] * bits(ref.dtype) % 32 == 0)
 
 

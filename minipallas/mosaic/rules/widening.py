@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...lowering.guards import when
 from ...lowering.ir import AccessOp, HintOp, Op, Trait, ViewOp, names_with
 from ...lowering.table import ANY_OP, TABLE, native, widen
-from .registry import BACKEND, when
+from .registry import BACKEND
 
 # These expand into ops that may well be native in the narrow dtype.
 _COMPOSITE = frozenset(

@@ -6,8 +6,8 @@ import numpy as np
 
 from ...core.dtypes import is_float
 from ...lowering.analysis.integers import bounds_of
+from ...lowering.guards import only_if
 from ...lowering.ir import Op, SelectOp, Trait, names_with
-from ...lowering.table import only_if
 from .. import builder as b
 from ..bindings import arith, math
 from ..builder import Value

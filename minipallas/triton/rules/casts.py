@@ -12,8 +12,8 @@ from ...core import compat
 from ...core.dtypes import is_float
 from ...lowering.expansions import casts
 from ...lowering.expansions.casts import CONVERT
+from ...lowering.guards import only_if
 from ...lowering.ir import Op
-from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import arith

@@ -17,8 +17,8 @@ from ...core.language.helpers import next_power_of_2
 from ...lowering.expansions import dots
 from ...lowering.expansions.dots import Preset, accumulator_dtype, matmul_dimensions
 from ...lowering.expansions.movement import extend
+from ...lowering.guards import only_if
 from ...lowering.ir import DotOp
-from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import ir

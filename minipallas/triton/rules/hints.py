@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...lowering.expansions.dots import accumulator_dtype
+from ...lowering.guards import only_if
 from ...lowering.importer import ir_op
 from ...lowering.ir import Op
-from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import ir

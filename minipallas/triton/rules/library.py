@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from ...lowering.guards import only_if
 from ...lowering.ir import Op
-from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..builder import Value

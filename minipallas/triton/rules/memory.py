@@ -13,10 +13,10 @@ import numpy as np
 from ...core.dtypes import is_float
 from ...lowering import table
 from ...lowering.expansions.numerics import signed_dtype
+from ...lowering.guards import only_if
 from ...lowering.ir import AccessOp, Op, SwapOp, SyncOp, names_with
 from ...lowering.ir.indexing import Access, Index, Range
 from ...lowering.passes.local_dma import is_local
-from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..addressing import Position, Ref, pointer_as

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...core.errors import MemoryLimitError
 from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
+from ...lowering.guards import only_if
 from ...lowering.ir import Op
-from ...lowering.table import only_if
 from .. import builder as b
 from ..builder import Value
 from ..module import Context

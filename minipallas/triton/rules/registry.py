@@ -8,9 +8,9 @@ from typing import Any
 
 from ...core.errors import MemoryLimitError, MinipallasError
 from ...lowering import table
+from ...lowering.guards import only_if
 from ...lowering.ir import DotOp, Op, Value
 from ...lowering.legaliser import describe_in_context
-from ...lowering.table import only_if
 from ..builder import padded
 from ..capabilities import REGISTERS
 

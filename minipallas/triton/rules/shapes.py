@@ -18,8 +18,8 @@ from jax import lax
 from ...core.language.helpers import next_power_of_2, strides_from_shape
 from ...lowering.expansions.movement import positions, resized, take_along
 from ...lowering.expansions.sorting import precedes
+from ...lowering.guards import only_if
 from ...lowering.ir import Op
-from ...lowering.table import only_if
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import arith

@@ -12,10 +12,10 @@ import numpy as np
 from ...core import compat
 from ...core.language.helpers import strides_from_shape
 from ...lowering.expansions.numerics import signed_dtype
+from ...lowering.guards import only_if
 from ...lowering.ir import AccessOp, Op, RefBitcastOp, RefBlockOp, ViewOp
 from ...lowering.ir import Value as IrValue
 from ...lowering.ir.indexing import Access, Point
-from ...lowering.table import only_if
 from .. import builder as b
 from ..addressing import Located, Position, Ref, linear, pointer_as, window
 from ..bindings import arith

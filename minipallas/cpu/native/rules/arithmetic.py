@@ -12,7 +12,7 @@ import itertools
 import numpy as np
 
 from ....core.dtypes import is_float
-from ....lowering.expansions.numerics import when
+from ....lowering.guards import when
 from ....lowering.ir import Op, Trait, names_with
 from ....lowering.table import own_row
 from ..arrays import Array, mapped

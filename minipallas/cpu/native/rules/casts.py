@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ....lowering.expansions.casts import CONVERT, decode_in_software, encode_in_software
-from ....lowering.expansions.numerics import when
+from ....lowering.guards import Guard, when
 from ....lowering.ir import Op
 from ....lowering.matrix import DTypes, dtype_set
-from ....lowering.table import TABLE, Guard, expand
+from ....lowering.table import TABLE, expand
 from ..assembly import Code, Reg, integer
 from ..capabilities import BOOL, FLOAT8, FLOATS, HALVES, INTEGERS, NIBBLES
 from ..elements import is_signed, normalised, number, register_kind

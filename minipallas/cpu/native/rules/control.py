@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....lowering.expansions.numerics import when
+from ....lowering.guards import when
 from ....lowering.ir import ForOp, GridOp, HintOp, Op, ScopeOp, Value, WhileOp, names_with
 from ....lowering.table import TABLE, defer
 from ...hints import failed_check

@@ -15,7 +15,7 @@ from jax import lax
 from ....core.language.helpers import cdiv
 from ....lowering.analysis.linear import Linear
 from ....lowering.expansions import dots
-from ....lowering.expansions.numerics import when
+from ....lowering.guards import only_if, when
 from ....lowering.ir import DotOp
 from ....lowering.table import TABLE, expand, reject
 from ..arrays import Array, Point, mapped, moved, transposed
@@ -55,7 +55,7 @@ def _accumulator(op: DotOp) -> np.dtype:
 def _is_ready(op: DotOp, target: Any) -> str | None:
     is_plain = all(x.dtype == op.result.dtype for x in op.operands)
     is_ready = is_plain or _multiplies_pairs(op, target.machine)
-    return None if is_ready and op.result.dtype == _accumulator(op) else ""
+    return only_if(is_ready and op.result.dtype == _accumulator(op))
 
 
 def _has_an_algorithm(op: DotOp) -> bool:
@@ -234,7 +234,7 @@ def widen_operands(lhs: Any, rhs: Any, **params: Any) -> Any:
 
 def _only_the_result_is_narrow(op: DotOp, target: Any) -> str | None:
     is_narrow = op.result.dtype != _accumulator(op)
-    return None if is_narrow and _multiplies_pairs(op, target.machine) else ""
+    return only_if(is_narrow and _multiplies_pairs(op, target.machine))
 
 
 TABLE.add(

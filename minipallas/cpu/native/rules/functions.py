@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import lax
 
-from ....lowering.expansions.numerics import when
+from ....lowering.guards import when
 from ....lowering.ir import Op
 from ..assembly import Code, Reg, integer
 from ..elements import number

@@ -9,7 +9,7 @@ import numpy as np
 
 from ....lowering.analysis.accesses import may_repeat
 from ....lowering.analysis.linear import Linear
-from ....lowering.expansions.numerics import when
+from ....lowering.guards import when
 from ....lowering.ir import (
     AccessOp,
     AtomicCasOp,

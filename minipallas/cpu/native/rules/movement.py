@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ....lowering.analysis.linear import Linear
-from ....lowering.expansions.numerics import when
+from ....lowering.guards import when
 from ....lowering.ir import (
     BroadcastOp,
     ConcatenateOp,

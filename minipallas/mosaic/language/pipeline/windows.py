@@ -16,8 +16,9 @@ from ....core.location import definition
 from ....lowering.analysis.integers import known_multiple
 from ....lowering.expansions.movement import value_primitive
 from ....lowering.expansions.numerics import Array
+from ....lowering.guards import only_if
 from ....lowering.ir import Op
-from ....lowering.table import expansion, only_if
+from ....lowering.table import expansion
 from ...bit_arithmetic import remainder, round_down
 from .tiles import dma_tile, ends_in_padding, moves_single_rows
 from .walk import Point, as_int32

@@ -9,9 +9,10 @@ from typing import Any
 
 from jax import lax
 
+from ....lowering.guards import PASSED_OVER, only_if, when
 from ....lowering.ir import BitcastOp, Op, Trait, ViewOp, names_with
 from ....lowering.matrix import CapabilityMatrix
-from ....lowering.table import TABLE, defer, only_if, reject
+from ....lowering.table import TABLE, defer, reject
 from ...capabilities import INTEGERS_64
 from . import words
 from .words import Wide
@@ -82,12 +83,12 @@ def has_wide_values(op: Op) -> bool:
 
 def _is_splittable(op: Op, target: Any) -> str | None:
     if not has_wide_values(op):
-        return ""
+        return PASSED_OVER
     if isinstance(op, BitcastOp):
         return only_if({x.dtype for x in (*op.operands, op.result)} <= INTEGERS_64)
     if op.has(Trait.MOVES):
         selectors = op.definition.selectors(op.operands)
-        return "" if any(x.dtype in INTEGERS_64 for x in selectors) else None
+        return only_if(not any(x.dtype in INTEGERS_64 for x in selectors))
     return None
 
 
@@ -101,6 +102,6 @@ TABLE.add(
         "an emulated 64-bit ref is two arrays of words",
         "Load the value and use lax.bitcast_convert_type.",
         "mosaic",
-        guard=lambda op, target: None if has_wide_values(op) else "",
+        guard=when(lambda op: has_wide_values(op)),
     ),
 )
