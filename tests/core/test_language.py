@@ -376,3 +376,23 @@ def test_an_empty_ref_like_another(model):
     x = np.ones((8, 128), np.float32)
     call = pl.pallas_call(kernel, x, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype)])
     np.testing.assert_array_equal(call(x), x + 5)
+
+
+@pytest.mark.quick
+def test_a_view_of_a_ref_of_keys():
+    def kernel(keys_ref, o_ref):
+        o_ref[...] = jax.random.key_data(keys_ref.reshape(2, 3).transpose((1, 0))[2, 0])
+
+    keys = jax.random.split(jax.random.key(0), 6)
+    found = pl.pallas_call(kernel, np.zeros(2, np.uint32))(keys)
+    np.testing.assert_array_equal(found, jax.random.key_data(keys)[2])
+
+
+def test_a_bitcast_of_a_ref_of_one_dimension_is_refused_with_a_remedy_that_works():
+    def copy(view):
+        kernel = lambda x_ref, o_ref: view(o_ref).bitcast(np.int32).set(view(x_ref)[...])
+        return pl.pallas_call(kernel, np.zeros(8, np.float32))(np.ones(8, np.int32))
+
+    with pytest.raises(pl.IndexingError, match="reshape"):
+        copy(lambda ref: ref)
+    np.testing.assert_array_equal(copy(lambda ref: ref.reshape(1, ref.size)).view(np.int32), 1)

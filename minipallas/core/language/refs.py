@@ -79,6 +79,12 @@ class View(compat.TransformedRef):
 
     def bitcast(self, dtype: Any) -> View:
         require_static_size(self, "bitcast")
+        if len(self.shape) < 2:
+            raise IndexingError(
+                ref=describe(self),
+                problem="a bitcast view needs two dimensions, as it packs rows",
+                remedy="Take ref.reshape(1, ref.size) first, or bitcast the loaded value.",
+            )
         return as_view(super().bitcast(dtype))
 
     def reshape(self, *shape: Any) -> View:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,12 +96,22 @@ def _reinterpret(importer: Importer, ref: Value, transform: Any) -> Value:
     if type(transform) not in names:
         feature = f"the ref transform {type(transform).__name__}"
         raise OutOfScopeError(feature=feature, location=importer.location)
+    transform = _with_words_of_keys(transform, ref)
     result = transform.transform_type(compat.ShapedArray(ref.shape, ref.dtype))
     view = RefType(tuple(map(int, result.shape)), np.dtype(result.dtype), ref.space)
     params = {"permutation": transform.permutation} if hasattr(transform, "permutation") else {}
     if view == ref.type and not params:
         return ref
     return importer.add(names[type(transform)], [ref], [view], params)[0]
+
+
+def _with_words_of_keys(transform: Any, ref: Value) -> Any:
+    """A ref of PRNG keys has one more dimension here, which a reshape or a transpose keeps last."""
+    if isinstance(transform, compat.ReshapeTransform) and math.prod(transform.shape) != ref.size:
+        return dataclasses.replace(transform, shape=(*transform.shape, ref.shape[-1]))
+    if isinstance(transform, compat.TransposeTransform) and len(transform.permutation) < ref.ndim:
+        return dataclasses.replace(transform, permutation=(*transform.permutation, ref.ndim - 1))
+    return transform
 
 
 def _wrap_negative(index: Any, size: Any) -> Any:
