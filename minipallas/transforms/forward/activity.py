@@ -28,19 +28,19 @@ class State:
 
     Attributes:
         boxes: the parts that may vary. The box of no dimensions stands for everything.
-        has_twin: whether the ref has a second one for its tangent.
+        has_tangent_ref: whether the ref has a second one for its tangent.
         is_shared: whether it also changes in ways that are not seen, so no store clears a box.
     """
 
     boxes: frozenset[Box] = frozenset()
-    has_twin: bool = False
+    has_tangent_ref: bool = False
     is_shared: bool = False
 
     def __or__(self, other: State) -> State:
         boxes = self.boxes | other.boxes
         return State(
             boxes if len(boxes) <= _MOST_BOXES else VARYING.boxes,
-            self.has_twin or other.has_twin,
+            self.has_tangent_ref or other.has_tangent_ref,
             self.is_shared or other.is_shared,
         )
 
@@ -56,8 +56,8 @@ class State:
         return dataclasses.replace(self, boxes=kept)
 
 
-CONSTANT, TWINNED = State(), State(has_twin=True)
-VARYING = State(frozenset([()]), has_twin=True)
+CONSTANT, WITH_TANGENT_REF = State(), State(has_tangent_ref=True)
+VARYING = State(frozenset([()]), has_tangent_ref=True)
 SHARED = dataclasses.replace(VARYING, is_shared=True)
 States = tuple[State, ...]
 
@@ -66,13 +66,13 @@ class AccessKind(NamedTuple):
     """What an access or a copy has to do with tangents.
 
     Attributes:
-        changes_a_twin: whether it writes a ref that has a tangent ref.
+        writes_a_tangent: whether it writes a ref that has a tangent ref.
         has_varying_result: whether what it gives may have a tangent.
         is_mirrored: whether it is a copy, or a wait for one, that has to be repeated as it is.
         is_bitcast: whether it goes through a bitcast view.
     """
 
-    changes_a_twin: bool
+    writes_a_tangent: bool
     has_varying_result: bool
     is_mirrored: bool
     is_bitcast: bool
@@ -102,7 +102,7 @@ class Edits:
 
 
 class Activity:
-    """Runs jaxprs on states. If the kernel `is_remote`, every copy of floats has a twin."""
+    """Runs jaxprs on states. If the kernel `is_remote`, every copy of floats is made twice."""
 
     def __init__(self, edits: Edits, is_remote: bool) -> None:
         self._edits, self._is_remote = edits, is_remote
@@ -133,8 +133,8 @@ class Activity:
 
     def _equation(self, eqn: Any, given: States) -> Outcome:
         name, refs = eqn.primitive.name, [id(x) for x in eqn.invars if _is_ref(x)]
-        if any(map(_is_ref, eqn.outvars)):  # JAX gives a twin to each ref that it makes.
-            made = functools.reduce(operator.or_, given, TWINNED)
+        if any(map(_is_ref, eqn.outvars)):  # JAX gives a tangent ref to each ref that it makes.
+            made = functools.reduce(operator.or_, given, WITH_TANGENT_REF)
             return Outcome(
                 tuple(made if has_tangent(x.aval) else CONSTANT for x in eqn.outvars), given, eqn
             )
@@ -159,8 +159,8 @@ class Activity:
         is_flat = eqn.primitive.name in _WITHOUT_SLOPE and compat.is_built_in(eqn.primitive)
         results = _floats(eqn.outvars, VARYING if varied and not is_flat else CONSTANT)
         writes = not all(isinstance(effect, compat.ReadEffect) for effect in eqn.effects)
-        if writes and any(state.has_twin for state in given):
-            given = _joined(given, _floats(eqn.invars, VARYING if varied else TWINNED))
+        if writes and any(state.has_tangent_ref for state in given):
+            given = _joined(given, _floats(eqn.invars, VARYING if varied else WITH_TANGENT_REF))
         has_rule = compat.derivative_rules(eqn) or compat.lower_high_level(eqn)
         if has_rule and varied and not any(map(_is_ref, eqn.invars)):
             eqn = self._edits.function(eqn, varied)
@@ -179,18 +179,20 @@ class Activity:
             if write.replaces and not is_mirrored:
                 after[write.position] = given[write.position].cleared(write.box)
             if (fetched if is_copy else brought) and write.is_of_floats:
-                stored = State(frozenset([write.box]), has_twin=True)
+                stored = State(frozenset([write.box]), has_tangent_ref=True)
                 after[write.position] |= SHARED if is_mirrored else stored
             if compat.stops_gradients(eqn.invars[write.position].aval):
                 after[write.position] = CONSTANT
-        changes_a_twin = is_mirrored or (write is not None and after[write.position].has_twin)
-        for touch in ends if is_copy and changes_a_twin else ():
-            after[touch.position] |= TWINNED
+        writes_a_tangent = is_mirrored or (
+            write is not None and after[write.position].has_tangent_ref
+        )
+        for touch in ends if is_copy and writes_a_tangent else ():
+            after[touch.position] |= WITH_TANGENT_REF
         # A masked access passes a value on, where the mask is off.
         varies = fetched or (brought and eqn.primitive.name.startswith("masked"))
         results = _floats(eqn.outvars, VARYING if varies else CONSTANT)
         kind = AccessKind(
-            changes_a_twin,
+            writes_a_tangent,
             any(state.boxes for state in results),
             is_mirrored,
             any(touch.is_bitcast for touch in ends),
@@ -216,7 +218,7 @@ class Activity:
             if found == own:
                 break
             own = found
-        changes = {"body": rewritten, "twins": tuple(state.has_twin for state in own)}
+        changes = {"body": rewritten, "tangent_refs": tuple(state.has_tangent_ref for state in own)}
         return Outcome(results, after[: len(given)], self._edits.control_flow(eqn, changes))
 
     def _loop(self, eqn: Any, given: States) -> Outcome | None:
@@ -247,8 +249,8 @@ class Activity:
 
 
 def for_the_start(state: State) -> State:
-    """What the state of a ref at the end of its life says of the start: all but what it holds."""
-    return state if state.is_shared else State(has_twin=state.has_twin)
+    """The state of a ref before its first write, given that after its last: only the boxes go."""
+    return state if state.is_shared else State(has_tangent_ref=state.has_tangent_ref)
 
 
 def _is_ref(atom: Any) -> bool:

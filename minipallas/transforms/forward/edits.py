@@ -58,7 +58,7 @@ def _as_a_constant(eqn: Any, primals: Sequence[Any]) -> tuple[list[Any], list[An
 
 def _access(eqn: Any, kind: AccessKind, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     primitive = eqn.primitive
-    if not kind.changes_a_twin and not kind.has_varying_result:
+    if not kind.writes_a_tangent and not kind.has_varying_result:
         return _as_a_constant(eqn, primals)
     if kind.is_bitcast and not kind.is_mirrored:
         remedy = "Bitcast the value instead of the ref, or wrap the call in jax.custom_jvp."

@@ -74,12 +74,12 @@ def _local_copy(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) 
 
 
 def _scope(primals: Sequence[Any], tangents: Sequence[Any], *, body: Any, **params: Any) -> Any:
-    """If it has the parameter `twins`, that says which of its refs need a tangent."""
+    """If it has the parameter `tangent_refs`, that says which of its refs need a tangent."""
     types = [MemoryRef(x.aval.inner_aval, x.aval.memory_space) for x in body.invars[len(primals) :]]
     given = [None if isinstance(tangent, compat.Zero) else tangent for tangent in tangents]
-    twins = [
+    tangent_types = [
         x if has_tangent(x) and is_needed else None
-        for x, is_needed in zip(types, params.get("twins", itertools.repeat(True)))
+        for x, is_needed in zip(types, params.get("tangent_refs", itertools.repeat(True)))
     ]
     is_constant: list[bool] = []
 
@@ -91,7 +91,7 @@ def _scope(primals: Sequence[Any], tangents: Sequence[Any], *, body: Any, **para
         is_constant[:] = (isinstance(x, compat.Zero) for x in found)
         return results, [x for x in found if not isinstance(x, compat.Zero)]
 
-    results, found = run_scoped(differentiated, types, twins)
+    results, found = run_scoped(differentiated, types, tangent_types)
     zeros = zip(no_tangents(results), is_constant)
     return results, [zero if is_zero else found.pop(0) for zero, is_zero in zeros]
 
@@ -100,5 +100,6 @@ compat.jvp_rules[scope_p] = _scope
 compat.jvp_rules[KERNEL_PRIMITIVES["dma_start"]] = _local_copy
 for _name in ("masked_load", "masked_swap", "atomic"):
     compat.jvp_rules[KERNEL_PRIMITIVES[_name]] = mirrored(KERNEL_PRIMITIVES[_name])
-for _name in ("kernel_print", "dma_wait"):
+_SEMAPHORE_OPS = "semaphore_signal", "semaphore_wait", "semaphore_read", "get_barrier_semaphore"
+for _name in ("kernel_print", "dma_wait", *_SEMAPHORE_OPS):
     compat.jvp_rules[KERNEL_PRIMITIVES[_name]] = _primal_only(KERNEL_PRIMITIVES[_name])

@@ -56,23 +56,25 @@ def settled_states(launch: Launch, varied: tuple[int, ...]) -> States:
     starts = {*varied, *(output for source, output in pairs if source in varied)}
     states = tuple(VARYING if n in starts else CONSTANT for n in range(len(ref_avals(launch))))
     given = {*range(len(launch.inputs)), *(output for _, output in pairs)} - starts
-    is_fresh = functools.cache(lambda position: position in given and _is_fresh(launch, position))
+    is_private = functools.cache(
+        lambda position: position in given and _is_private_to_each_step(launch, position)
+    )
     while True:
         found = list(run_step(launch, states, Edits()).arguments)
         for position, operand in enumerate(operands):
-            if found[position].boxes and is_fresh(position):
+            if found[position].boxes and is_private(position):
                 found[position] = for_the_start(found[position])
             if found[position].boxes and any(isinstance(x, Element) for x in operand.block):
                 found[position] |= VARYING  # Another step's window may overlap this one's.
         for source, output in pairs:
-            if (joined := found[source] | found[output]).has_twin:
-                found[source] = found[output] = joined if is_fresh(output) else SHARED
+            if (joined := found[source] | found[output]).has_tangent_ref:
+                found[source] = found[output] = joined if is_private(output) else SHARED
         if (settled := tuple(old | new for old, new in zip(states, found))) == states:
             return states
         states = settled
 
 
-def _is_fresh(launch: Launch, position: int) -> bool:
+def _is_private_to_each_step(launch: Launch, position: int) -> bool:
     """Whether each step finds an operand as the caller gave it, and changes it through one ref."""
     if launch.symbolic_operand is not None:
         return False

@@ -36,22 +36,24 @@ class Tangent:
     varied: tuple[int, ...]
 
     @functools.cached_property
-    def twins(self) -> list[int]:
+    def refs(self) -> list[int]:
         """The positions, among the inputs, outputs and scratch, of the refs that get a tangent."""
         states = settled_states(self.source, self.varied)
         avals = ref_avals(self.source)
-        return [n for n, state in enumerate(states) if state.has_twin and has_tangent(avals[n])]
+        return [
+            n for n, state in enumerate(states) if state.has_tangent_ref and has_tangent(avals[n])
+        ]
 
     @property
     def inputs(self) -> list[int]:
         """The positions of the inputs that get a tangent ref."""
-        return [position for position in self.twins if position < len(self.source.inputs)]
+        return [position for position in self.refs if position < len(self.source.inputs)]
 
     @property
     def outputs(self) -> list[int]:
         """The positions of the outputs that have a tangent."""
         first, count = len(self.source.inputs), len(self.source.outputs)
-        return [position - first for position in self.twins if 0 <= position - first < count]
+        return [position - first for position in self.refs if 0 <= position - first < count]
 
     @functools.cached_property
     def launch(self) -> Launch:
@@ -122,7 +124,7 @@ def _with_tangent_refs(tangent: Tangent) -> Launch:
     launch, inputs, outputs = tangent.source, tangent.inputs, tangent.outputs
     jaxpr, constants = _differentiate_kernel(tangent)
     first_scratch = len(launch.inputs) + len(launch.outputs)
-    names = [launch.scratch_names[n - first_scratch] for n in tangent.twins if n >= first_scratch]
+    names = [launch.scratch_names[n - first_scratch] for n in tangent.refs if n >= first_scratch]
     num_inputs, num_outputs = len(launch.inputs) + len(inputs), len(launch.outputs) + len(outputs)
     derived = dataclasses.replace(
         launch,
@@ -195,7 +197,7 @@ def _differentiate_kernel(tangent: Tangent) -> tuple[Any, list[Any]]:
         for start, stop in itertools.pairwise(edges)
         for is_tangent in (False, True)
         for position in range(start, stop)
-        if not is_tangent or position in tangent.twins
+        if not is_tangent or position in tangent.refs
     ]
 
     def differentiated(*refs: Any) -> list[Any]:

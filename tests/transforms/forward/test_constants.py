@@ -207,3 +207,12 @@ def test_a_second_derivative_goes_through_the_forward_rule(second):
         for f in (pl.pallas_call(kernel, x), lambda x: function(x) ** 2)
     )
     np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-6)
+
+
+def test_semaphores_have_no_part_in_a_derivative():
+    def kernel(x_ref, o_ref, ready):
+        pl.semaphore_signal(ready)
+        pl.semaphore_wait(ready)
+        o_ref[...] = x_ref[...] * np.sqrt(C)
+
+    assert_derivatives(pl.pallas_call(kernel, X, scratch_shapes=[pltpu.SemaphoreType.REGULAR]))

@@ -286,3 +286,45 @@ def test_rows_of_padding_need_no_shadow():
     for call in (in_blocks, through_scratch, with_masks):
         assert "lenient_gate" not in backward(call).primitive_names
     assert "lenient_gate" in backward(behind_a_computed_mask).primitive_names
+
+
+def test_a_square_mask_that_is_transposed():
+    def kernel(x_ref, mask_ref, _, o_ref):
+        plt.store(o_ref, jnp.sin(x_ref[...]).T, mask=mask_ref[...] > 0)
+
+    x, mask = X[:8, :8], np.tril(np.ones((8, 8), np.int32))
+    call = pl.pallas_call(kernel, x, input_output_aliases={2: 0})
+    assert_same(
+        gradient, lambda x, y: call(x, mask, y), lambda x, y: jnp.where(mask, jnp.sin(x).T, y), x, x
+    )
+
+
+@pytest.mark.parametrize("how", ["mask", "smaller result"])
+def test_a_rule_sees_real_data_that_is_left_out_of_the_result(how):
+    clipped = with_rule(
+        lambda a: a, lambda g, a: (g / jnp.linalg.norm(a, axis=1, keepdims=True) + a / 9,)
+    )
+
+    def kernel(x_ref, w_ref, o_ref):
+        is_kept = lax.broadcasted_iota(np.int32, (8, WIDTH), 1) < 64
+        plt.store(o_ref, clipped(x_ref[...] * w_ref[...]), mask=is_kept if how == "mask" else None)
+
+    shape = f32(ROWS, WIDTH if how == "mask" else 64)
+    call = pl.pallas_call(kernel, shape, grid=(3,), in_specs=[BLOCK, WHOLE], out_specs=BLOCK)
+    assert_same(
+        gradient, lambda x, w: call(x, w)[:, :64], lambda x, w: clipped(x * w)[:, :64], X, W
+    )
+
+
+def test_a_real_infinity_stays_beside_what_may_be_undefined():
+    def function(x, bias):
+        y = lax.reduce_window(x, 0.0, lax.add, (2, 1), (1, 1), [(1, 0), (0, 0)])
+        return jax.nn.softmax(jnp.minimum(y, jnp.inf) + bias) * 50
+
+    def kernel(x_ref, bias_ref, o_ref):
+        o_ref[...] = function(x_ref[...], bias_ref[...])
+
+    call = pl.pallas_call(kernel, X, grid=(3,), in_specs=[BLOCK, WHOLE], out_specs=BLOCK)
+    plain = lambda x, bias: jnp.concatenate([function(x[n : n + 8], bias) for n in (0, 8, 16)])
+    bias = np.where(np.arange(WIDTH) % 2, W, -np.inf).astype(np.float32)
+    assert_same(lambda f: jax.grad(lambda *xs: (f(*xs) * X).sum(), (0, 1)), call, plain, X, bias)

@@ -3,7 +3,7 @@
 An undefined element reaches no result, so its cotangent is 0. But what is computed from it may be
 infinite, and a pullback multiplies the two; and a custom rule may add a term to the 0. So before a
 kernel is differentiated, a *gate* is put wherever a real element meets one that is not. A gate
-selects, and so does its derivative, of any order. The elements that are real pass unchanged.
+stops the derivatives, of any order, of the elements that are not real, and lets the others pass.
 
 1. `filling.py` puts zeros for what is undefined, and states for each access which elements exist.
 2. `liveness.py` finds the elements that reach no result, for a reason that is known in advance, and

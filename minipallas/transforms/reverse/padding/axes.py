@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 
-from ....lowering.ir import ForeignOp, GatherOp, Op, ReshapeOp, SliceOp, Value, WindowOp
+from ....lowering.ir import AccessOp, ForeignOp, GatherOp, Op, ReshapeOp, SliceOp, Value, WindowOp
+from ....lowering.ir.indexing import Range
 from ..custom import LENIENT_GATE, is_custom
 from .conditions import Axes
 
@@ -36,7 +37,7 @@ def followed_axes(op: Op) -> list[Axes]:
     return list(op.dimensions.follows)
 
 
-def origins(places: Axes, rank: int) -> Axes:
+def inverse(places: Axes, rank: int) -> Axes:
     """The inverse of `places`: for each axis of a result of this rank, that of the operand."""
     found = {place: axis for axis, place in enumerate(places)}
     return [found.get(axis) for axis in range(rank)]
@@ -65,3 +66,12 @@ def _batch_rank(op: Op) -> int | None:
     if "fft_lengths" in op.params:
         return op.operand.ndim - len(op.params["fft_lengths"])
     return op.operand.ndim - _OWN_AXES[op.name] if op.name in _OWN_AXES else None
+
+
+def whole_axes(op: AccessOp) -> Axes:
+    """For each dimension of the memory that an access takes whole, the axis that this gives."""
+    root, index = op.ref.root, op.static_index
+    if op.ref is not root:
+        return [None] * root.ndim
+    dims = enumerate(zip(index.dims, root.shape))
+    return [index.result_axis(n) if dim == Range(0, size) else None for n, (dim, size) in dims]

@@ -211,6 +211,8 @@ def _iota(*, dtype: Any, shape: tuple[int, ...], axis: int) -> Any:
 
 def laid_over(x: Any, *, places: Axes, shape: tuple[int, ...]) -> Any:
     """Broadcasts `x` with its axes at `places`. An axis that has no place must have the size 1."""
-    kept = [axis for axis, place in enumerate(places) if place is not None]
-    x = lax.reshape(x, [x.shape[axis] for axis in kept])
-    return lax.broadcast_in_dim(x, shape, [place for place in places if place is not None])
+    moves = sorted((place, axis) for axis, place in enumerate(places) if place is not None)
+    kept = [axis for _, axis in moves]
+    x = lax.reshape(x, [x.shape[axis] for axis in sorted(kept)])
+    x = lax.transpose(x, [sorted(kept).index(axis) for axis in kept])
+    return lax.broadcast_in_dim(x, shape, [place for place, _ in moves])

@@ -112,6 +112,10 @@ class _Filler(Rewriter, RuleKeeper):
         if BY_DMA not in op.params and isinstance(op, LoadOp):  # A DMA never leaves its ref.
             access, inside = self._kept_inside(access, op.access)
             exists += inside
+        elif op.writes and op.is_masked:
+            places = positions_in_ref(self, access)
+            for axis in axes_that_may_leave(op.access):
+                exists += self._between(places[axis], 0, op.ref.shape[axis])
         if isinstance(op, LoadOp) and access.mask is not None and access.other is None:
             access = access.replace(other=self.full(op.result.shape, 0, op.result.dtype))
         operands, params = access.pack()

@@ -22,12 +22,13 @@ from ....lowering.ir import (
     SelectOp,
     Value,
 )
-from ....lowering.ir.indexing import Access, Range
+from ....lowering.ir.indexing import Access
 from ...carried import carried_axes
-from ..custom import body_of, has_own_rule
-from .axes import followed_axes, origins
+from ..custom import body_of, has_own_rule, is_custom
+from .axes import followed_axes, inverse, whole_axes
 from .conditions import Axes, Condition, Conditions
 from .filling import Filled
+from .origins import Origins
 
 Needs = frozenset[Condition]
 
@@ -49,6 +50,7 @@ class Liveness:
         masks += (x.mask for op, x in filled.as_written.items() if isinstance(op, LoadOp))
         self._tests_for_padding = {condition.test for condition in self._known(masks)}
         self._bodies = {op: body_of(kernel, op) for op in kernel.body.walk() if has_own_rule(op)}
+        self._origins = Origins(filled, self.conditions, self._bodies)
         self._around: dict[Value, frozenset[Region]] = {}
         self._note_places(kernel.body, frozenset())
         self._around.update(dict.fromkeys(self._scratch, frozenset([kernel.body])))
@@ -69,6 +71,12 @@ class Liveness:
 
     def of_carry(self, loop: LoopOp, number: int) -> Needs:
         return self.of_use(loop, len(loop.operands) - len(loop.results) + number)
+
+    def hidden_from_rule(self, op: Op, value: Value) -> Needs:
+        """Those conditions of a `custom` op's result or argument that only padding fails."""
+        if is_custom(op, "stop_gradient"):
+            return self.of(value)
+        return frozenset(x for x in self.of(value) if self._origins.is_padding(value, x))
 
     def _known(self, masks: Iterable[Value], wanted: bool = True) -> Needs:
         return frozenset(x for mask in masks for x in self.conditions.of(mask, wanted) if x)
@@ -120,7 +128,7 @@ class Liveness:
         elif (needs := self._common(op.results)) is not None:
             rank = max(result.ndim for result in op.results)
             for position, places in enumerate(followed_axes(op)):
-                own = _moved(needs, origins(places, rank))
+                own = _moved(needs, inverse(places, rank))
                 self._use(op, position, own | self._if_chosen(op, position))
 
     def _if_chosen(self, op: Op, position: int) -> Needs:
@@ -131,13 +139,14 @@ class Liveness:
         return frozenset(x for x in chosen if x.test in self._tests_for_padding)
 
     def _function(self, op: Op, body: Region) -> None:
-        """Its rule may use an operand that the function itself does not."""
+        """A rule may mix elements that its function does not, and use what that ignores."""
         for result, inner in zip(op.results, body.results):
-            self._need(inner, self._needs.get(result))
+            if result in self._needs:
+                self._need(inner, self.hidden_from_rule(op, result))
         self._go_back(body)
         if self._common(op.results) is not None:
             for position, arg in enumerate(body.args):
-                self._use(op, position, self.of(arg))
+                self._use(op, position, self.hidden_from_rule(op, arg))
 
     def _control_flow(self, op: Op) -> None:
         first = len(op.operands) - len(op.data)
@@ -164,12 +173,14 @@ class Liveness:
     def _access(self, op: AccessOp) -> None:
         root, written = op.ref.root, self._filled.as_written.get(op)
         is_tracked = root in self._scratch or isinstance(root.producer, AllocOp)
-        places = _whole_axes(op)
+        places = whole_axes(op)
         needs: Needs | None = frozenset()
         if op.results and is_tracked:
             held = self._needs.get(op.result) if isinstance(op, LoadOp) else frozenset()
             rank = op.result.ndim
-            self._need(root, held and self._steady(root, _moved(held, origins(places, rank))))
+            self._need(
+                root, held and self._same_between_steps(root, _moved(held, inverse(places, rank)))
+            )
         if not op.results:
             masks = [*self._filled.exists.get(op, ()), *([written.mask] if written else ())]
             held = self._needs.get(root) if is_tracked else frozenset()
@@ -178,8 +189,8 @@ class Liveness:
             is_stored = not op.results and position == _stored_position(op)
             self._use(op, position, needs if is_stored else frozenset())
 
-    def _steady(self, ref: Value, needs: Needs) -> Needs:
-        """Those of `needs` that are the same in all the steps that share a ref's contents."""
+    def _same_between_steps(self, ref: Value, needs: Needs) -> Needs:
+        """Drops the conditions that may change between a store to scratch and a load from it."""
         if ref not in self._scratch or not needs:
             return needs
         variation, carried = self._dependences.footprints.variation, self._carried(ref)
@@ -193,12 +204,3 @@ def _stored_position(op: AccessOp) -> int:
 
 def _moved(needs: Needs, places: Axes) -> Needs:
     return frozenset(x for condition in needs if (x := condition.moved(places)))
-
-
-def _whole_axes(op: AccessOp) -> Axes:
-    """For each dimension of the memory that an access takes whole, the axis that this gives."""
-    root, index = op.ref.root, op.static_index
-    if op.ref is not root:
-        return [None] * root.ndim
-    dims = enumerate(zip(index.dims, root.shape))
-    return [index.result_axis(n) if dim == Range(0, size) else None for n, (dim, size) in dims]

@@ -14,11 +14,22 @@ import numpy as np
 from jax import lax
 
 from ....lowering.importer import Importer
-from ....lowering.ir import ArrayType, ConvolutionOp, Op, ScanOp, SelectOp, Trait, Value
-from .axes import followed_axes, origins
+from ....lowering.ir import (
+    ArrayType,
+    ConvolutionOp,
+    DotOp,
+    ForeignOp,
+    Op,
+    ScanOp,
+    SelectOp,
+    Trait,
+    Value,
+)
+from .axes import followed_axes, inverse
 from .conditions import Axes, laid_over
 
 Mask = Value | None
+_WINDOW = "window_dimensions window_strides padding base_dilation window_dilation".split()
 
 
 def all_of(builder: Importer, masks: Iterable[Mask]) -> Mask:
@@ -64,10 +75,12 @@ def of_movement(builder: Importer, op: Op, masks: Sequence[Mask]) -> list[Value]
 
 
 def of_windows(builder: Importer, op: Op, masks: Sequence[Mask]) -> Mask:
-    """For a scan or a convolution, the results that take no undefined element. Otherwise None."""
+    """The results of a scan, pooling or convolution that take nothing undefined. Else None."""
     if isinstance(op, ScanOp):
         whole = explicit(builder, masks[0], op.operand)
         return builder.apply(_of_scan, whole, axis=op.axis, reverse=op.reverse)
+    if _is_pooling(op) and len(masks) == 1 and masks[0] is not None:
+        return builder.apply(_of_pooling, masks[0], **{name: op.params[name] for name in _WINDOW})
     if not isinstance(op, ConvolutionOp):
         return None
     params, type_ = {**op.params, "preferred_element_type": None}, np.dtype(np.float32)
@@ -80,6 +93,24 @@ def of_windows(builder: Importer, op: Op, masks: Sequence[Mask]) -> Mask:
             (count,) = builder.add(op.name, counts, [result], params, primitive=op.primitive)
             found.append(builder.apply(lax.lt, count, builder.constant(0.5, type_)))
     return all_of(builder, found)
+
+
+def multiplies_across(op: Op) -> bool:
+    """Whether the pullback of `op` may multiply one element's cotangent by another element."""
+    is_foreign = isinstance(op, ForeignOp) and not _is_pooling(op)
+    return (
+        is_foreign
+        or isinstance(op, DotOp | ConvolutionOp)
+        or op.name in ("cumprod", "cumlogsumexp")
+    )
+
+
+def _is_pooling(op: Op) -> bool:
+    return op.params.keys() == set(_WINDOW)
+
+
+def _of_pooling(mask: Any, **window: Any) -> Any:
+    return lax.reduce_window_sum_p.bind((~mask).astype(np.float32), **window) == 0
 
 
 def _of_scan(mask: Any, *, axis: int, reverse: bool) -> Any:
@@ -108,7 +139,7 @@ def along_axes(builder: Importer, op: Op, masks: Sequence[Mask], needs_all: bool
 
 def feeding(builder: Importer, op: Op, position: int, mask: Value) -> Value:
     """The elements of an operand that may go into an element of the first result that is real."""
-    places = tuple(origins(followed_axes(op)[position], mask.ndim))
+    places = tuple(inverse(followed_axes(op)[position], mask.ndim))
     return builder.apply(
         _gathered, mask, places=places, shape=op.operands[position].shape, all=False
     )

@@ -19,7 +19,7 @@ from ....lowering.ir import Kernel, Op, Region, Value
 from ..custom import masks_of
 from ..flow import Flow
 from . import masks as rules
-from .gates import lenient_gate, strict_gate
+from .gates import made_finite, strict_gate
 from .masks import Mask, all_of
 from .tracking import Tracker
 
@@ -57,7 +57,7 @@ def on_real_elements(
         ]
         if are_right is not None:
             terms = [
-                tracker.apply(lenient_gate, x, tracker.broadcast(are_right, x.shape)) for x in terms
+                tracker.apply(made_finite, x, tracker.broadcast(are_right, x.shape)) for x in terms
             ]
         region.results = tuple(terms)
     return region

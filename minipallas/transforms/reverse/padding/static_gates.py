@@ -45,7 +45,7 @@ class _Gating(Rewriter, RuleKeeper):
         ]
         if has_own_rule(op):
             own = [self._mask(needs, value.shape) for value, needs in zip(operands, uses)]
-            made = [self._mask(live.of(result), result.shape) for result in op.results]
+            made = [self._mask(live.hidden_from_rule(op, x), x.shape) for x in op.results]
             results = with_masks(self, op, operands, own, made)
         elif op.regions:
             regions = tuple(self._region(op, region) for region in op.regions)

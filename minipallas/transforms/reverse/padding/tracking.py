@@ -37,7 +37,7 @@ from ..custom import RuleKeeper, body_of, has_own_rule, masks_of, with_masks
 from ..flow import Flow
 from . import masks as rules
 from .conditions import laid_over
-from .gates import is_source_of_undefined, lenient_gate
+from .gates import is_source_of_undefined, lenient_gate, made_finite
 from .masks import Mask, all_of, explicit
 
 _COUNT = np.dtype(np.int32)
@@ -57,6 +57,8 @@ class Tracker(Rewriter, RuleKeeper):
     Attributes:
         masks: by new value. One that is absent is real throughout.
     """
+
+    gate: Any = staticmethod(lenient_gate)
 
     def __init__(self, kernel: Kernel, flow: Flow, doubted: set[Value]) -> None:
         super().__init__(kernel)
@@ -83,8 +85,6 @@ class Tracker(Rewriter, RuleKeeper):
         if mask is None or not has_tangent(value) or value.constant == 0:
             return value
         return self.with_mask(self.apply(self.gate, value, mask), self.masks.get(value))
-
-    gate: Any = staticmethod(lenient_gate)
 
     def with_mask(self, value: Value, mask: Mask) -> Value:
         if mask is not None:
@@ -135,11 +135,17 @@ class Tracker(Rewriter, RuleKeeper):
     def combine(self, op: Op, masks: list[Mask]) -> Sequence[Value]:
         """Appends an op that makes each of its results of several elements."""
         found: list[Mask] = [rules.of_windows(self, op, masks)]
+        operands = list(op.operands)
+        if rules.multiplies_across(op):
+            operands = [
+                self.apply(made_finite, x, mask) if mask and has_tangent(x) else x
+                for x, mask in zip(operands, masks)
+            ]
         if found[0] is None:
             found = rules.along_axes(self, op, masks, needs_all=True)
             first = explicit(self, found[0], op.result)
             masks = [rules.feeding(self, op, n, first) for n in range(len(masks))]
-        results = self.copy(op, list(map(self.gated, op.operands, masks)))
+        results = self.copy(op, list(map(self.gated, operands, masks)))
         return [self.with_mask(self.gated(x, mask), mask) for x, mask in zip(results, found)]
 
     def _function(self, op: Op, masks: list[Mask]) -> Sequence[Value]:
@@ -186,7 +192,8 @@ class Tracker(Rewriter, RuleKeeper):
             new.results = (*results, *(explicit(self, self.masks.get(x), x) for x in ends))
         return new
 
-    # Memory. A shadow starts as zeros, so one of a ref that starts undefined counts from -1.
+    # Memory. An element is real if its shadow's count is 0. Every shadow starts as zeros, so where
+    # the ref starts undefined, the shadow holds each count less 1.
 
     def _shadow_buffers(self) -> list[Buffer]:
         footprints, found = self._flow.footprints, []
