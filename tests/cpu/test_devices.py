@@ -132,3 +132,11 @@ def test_a_regular_semaphore_counts_only_copies_that_move_something(mode):
     with pl.as_chip("v6e"):  # Earlier chips have no such copy.
         out, count = call(np.int32([1, 0, 1]), x, 0 * x)
     assert (out[:, 0, 0].tolist(), count[0]) == ([1, 0, 1], 0)
+
+
+def test_a_mesh_of_one_device_has_no_second():
+    def kernel(x_ref, o_ref, sent, received):
+        pltpu.async_remote_copy(x_ref, o_ref, sent, received.at[0], (1,)).wait()
+
+    with pytest.raises(Exception, match="device 1"):
+        jax.block_until_ready(on_mesh(kernel, "checked", shape=(1,), barrier=False)(X[:8]))

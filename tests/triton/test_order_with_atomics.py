@@ -64,6 +64,13 @@ def under_a_lock_of_its_own(table, state, out):
     release(state.at[pl.program_id(0)])
 
 
+def after_failing_to_take_a_lock(table, state, out):
+    @pl.when(plt.atomic_cas(state.at[0], 1, 2) != 1)
+    def _():
+        double(table, out)
+        release(state.at[0])
+
+
 def histogram(table, state, out):
     plt.atomic_add(state, 0, 1)
     plt.atomic_add(out, table[pl.program_id(0)], pl.program_id(0))
@@ -137,6 +144,7 @@ ORDERED = [
     before_a_lock,
     after_a_lock,
     under_a_lock_of_its_own,
+    after_failing_to_take_a_lock,
 ]
 PARALLEL = [
     histogram,
@@ -171,3 +179,12 @@ def test_room_that_a_counter_reserves(reserved):
     call, table = call_of(body), np.int32([0, 1, 0, 1, 1, 0, 0, 0])
     assert_array_equal(call(table), 7 * (np.arange(STEPS) < 2 * reserved + 2))
     assert is_ordered(call, table) == (reserved == 1)
+
+
+def test_an_append_of_one_element_is_parallel():
+    def body(table, state, out):
+        out[plt.atomic_add(state, 0, 1)] = table[pl.program_id(0)]
+
+    call, table = call_of(body), np.arange(STEPS, dtype=np.int32)
+    assert_array_equal(np.sort(call(table)), table)
+    assert not is_ordered(call, table)

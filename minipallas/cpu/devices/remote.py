@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ...core.errors import MinipallasError, OutOfBoundsError, SemaphoreError
+from ...core.errors import MinipallasError, SemaphoreError
 from ...lowering.analysis.integers import bounds_of
 from ...lowering.ir import (
     ArrayType,
@@ -197,12 +197,7 @@ class _RemoteLowering(SyncLowering):
             message = Message(int(amount), number, [np.array(array) for array in arrays])
             link.send(int(receiver), (root, int(position)), message)
 
-        def no_such_device(place: str, device: Any) -> MinipallasError:
-            detail = f"it has {devices} devices, {place}"
-            return OutOfBoundsError(access=f"device {device}", ref="the mesh", detail=detail)
-
-        is_outside = self.apply(lax.ge, self.convert(device, np.uint32), devices)
-        self.report(is_outside, no_such_device, lambda: [device])
+        self.require_device(device, devices)
         self.host(send, [device, self.position(sem), amount, *payload])
 
     # Receiving

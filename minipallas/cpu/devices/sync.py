@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ...core.errors import MinipallasError, SemaphoreError
+from ...core.errors import MinipallasError, OutOfBoundsError, SemaphoreError
 from ...lowering.ir import (
     AllocOp,
     BarrierSemaphoreOp,
@@ -22,6 +22,7 @@ from ...lowering.ir import (
     SemaphoreReadOp,
     SemaphoreSignalOp,
     SemaphoreWaitOp,
+    SyncOp,
     Value,
 )
 from ...lowering.ir.indexing import Access, Index, Point
@@ -50,6 +51,7 @@ class SyncLowering(Instrumenter):
     def __init__(self, kernel: Kernel, options: Options, for_native: bool):
         super().__init__(kernel, options)
         self._for_native = for_native
+        self._is_alone = all(size == 1 for _, size in kernel.mesh)
         self.reached: set[Value] = set()
 
     def before_step(self) -> None:
@@ -70,7 +72,10 @@ class SyncLowering(Instrumenter):
         if isinstance(op, AllocOp | BarrierSemaphoreOp) and op.result in self.mapping:
             return self.lookup(op.results)
         if is_deferred(op, "sync"):
-            return getattr(self, op.name)(op.with_values(operands, op.results)) or ()
+            op = op.with_values(operands, op.results)
+            if isinstance(op, SyncOp) and op.device is not None and self._is_alone:
+                self.require_device(op.device, 1)
+            return getattr(self, op.name)(op) or ()
         results = self.copy(op, operands)
         if isinstance(op, ScopeOp):
             for ref in self.lookup([x.result for x in op.body.ops if isinstance(x, AllocOp)]):
@@ -104,6 +109,14 @@ class SyncLowering(Instrumenter):
                 *self.first_position(wrong, Index.whole(ref.shape)),
             ],
         )
+
+    def require_device(self, device: Value, devices: int) -> None:
+        def no_such_device(place: str, device: Any) -> MinipallasError:
+            detail = f"it has {devices} devices, {place}"
+            return OutOfBoundsError(access=f"device {device}", ref="the mesh", detail=detail)
+
+        is_outside = self.apply(lax.ge, self.convert(device, np.uint32), devices)
+        self.report(is_outside, no_such_device, lambda: [device])
 
     # Semaphores
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..ir import AtomicCasOp, AtomicOp, CondOp, Op, Trait, Value, WhileOp
+from ..ir import AccessOp, AtomicCasOp, AtomicOp, CondOp, Op, Trait, Value, WhileOp
+from .assumptions import Assumptions
 from .footprints import Footprint, Footprints
-from .linear import Opaque
+from .linear import Computed, Lane, Linear, Opaque
 from .overlap import step_distances
 from .variation import Causes, deciders
 
@@ -28,7 +29,7 @@ class Section(NamedTuple):
 class Locks:
     def __init__(self, footprints: Footprints) -> None:
         self._footprints, self._ops = footprints, list(footprints.kernel.body.walk())
-        roots = (op.operands[0].root for op in self._ops if op.has(Trait.ATOMIC))
+        roots = (op.operand.root for op in self._ops if op.has(Trait.ATOMIC))
         self._atomic_memories = list(dict.fromkeys(footprints.memory.get(x, x) for x in roots))
 
     @functools.cached_property
@@ -60,11 +61,23 @@ class Locks:
             return
         # The lock's memory may hold other things too, such as a count of its holders.
         later = [(number, x) for number, x in writes if number >= first]
-        releases = [pair for pair in later if pair[1].spans == attempts[-1].spans] or later
+        releases = [pair for pair in later if pair[1].spans == attempts[-1].spans]
         if releases:
             ops = self._ops[first : releases[0][0] + 1]
-            held = ops if isinstance(choice, WhileOp) else inside.intersection(ops)
-            yield Section(attempts[-1], frozenset(held))
+            if isinstance(choice, CondOp):
+                ops = list(self._once_taken(choice, attempts[-1].op).intersection(ops))
+            yield Section(attempts[-1], frozenset(ops))
+
+    def _once_taken(self, branch: CondOp, attempt: Any) -> set[Op]:
+        """The ops of the regions that run only if `attempt` has found its lock free."""
+        forms, found = self._footprints.forms, set[Op]()
+        # The first value is the one that a compare-and-swap expects, or that an exchange writes.
+        is_equal = forms.compare("eq", *map(forms.of, (attempt.result, attempt.access.values[0])))
+        for number, region in enumerate(branch.regions):
+            known = Assumptions().given([(forms.of(branch.index), number)])
+            if known is None or known.imply((is_equal, int(isinstance(attempt, AtomicCasOp)))):
+                found.update(region.walk())
+        return found
 
     @functools.cached_property
     def after_a_signal(self) -> set[Op]:
@@ -128,18 +141,39 @@ class Locks:
 
     def _has_a_ticket(self, store: Footprint) -> bool:
         """Whether a store goes to the room that an `atomic_add` to a counter has reserved."""
-        for span in store.spans if not store.reads else ():
-            tickets = [x.value for x in span.start.terms if isinstance(x, Opaque)]
-            if len(span.start.terms) != 1 or not tickets or tickets[0].ndim:
+        if store.reads or not isinstance(store.op, AccessOp) or store.op.ref is not store.ref:
+            return False
+        if any(span.start.terms for span in store.block):
+            return False
+        for dim in store.op.access.index.dims:
+            start = _before_wrapping(self._footprints.forms.of(dim.start))
+            rest = start.without(*(atom for atom in start.terms if isinstance(atom, Lane)))
+            tickets = [x.value for x in rest.terms if isinstance(x, Opaque)]
+            if len(rest.terms) != 1 or not tickets or tickets[0].ndim:
                 continue
-            op = tickets[0].producer
+            op, (low, high) = tickets[0].producer, (start - rest).bounds
             if not isinstance(op, AtomicOp) or op.kind != "add" or op.is_masked:
                 continue
             counter = self._footprints.of(self._footprints.memory.get(op.ref.root, op.ref.root))
-            room = (op.access.values[0].constant or 0) * max(span.start.terms.values())
-            if len(counter) == 1 and not self._moves(counter[0]) and room >= span.extent:
+            room = (op.access.values[0].constant or 0) * max(rest.terms.values())
+            if (
+                len(counter) == 1
+                and not self._moves(counter[0])
+                and room >= high - low + dim.extent
+            ):
                 return True
         return False
+
+
+def _before_wrapping(index: Linear) -> Linear:
+    """An index as the user wrote it, before a negative one was made to count from the end."""
+    atom = index.atom
+    if isinstance(atom, Computed) and atom.name == "select_n" and len(atom.args) == 3:
+        is_negative, written, _ = atom.args
+        test = is_negative.atom
+        if isinstance(test, Computed) and test.name == "lt" and test.args[0] == written:
+            return written
+    return index
 
 
 def _exchanges(op: Op | None) -> bool:
