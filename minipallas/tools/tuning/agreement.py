@@ -13,7 +13,7 @@ from ...core.dtypes import has_tangent, is_key
 
 # The arrays that a function returns, and what it leaves in each ref.
 Results = Mapping[Hashable, Any]
-_SAMPLE, _WIDEST_RANGE = 1 << 20, 1e6
+_SMALLEST_MASK, _GAP_BELOW_A_MASK = 1000, 30
 
 
 def agree(these: Results, those: Results, is_rough: bool) -> bool:
@@ -31,11 +31,13 @@ def is_finite(results: Results) -> bool:
     return all(bool(jnp.isfinite(x).all()) for x in results.values() if has_tangent(x))
 
 
-def is_telling(results: Results) -> bool:
-    """Whether candidates might differ here: no array is just NaNs, and some number is not 0."""
-    arrays = [_plain(x) for x in results.values() if x.size]
-    has_numbers = any(bool((jnp.isfinite(x) & (x != 0)).any()) for x in arrays)
-    return has_numbers and not any(bool(jnp.isnan(x).all()) for x in arrays)
+def has_numbers(results: Results) -> bool:
+    """Whether candidates might differ here: some element is finite and not 0."""
+    return any(bool((jnp.isfinite(x) & (x != 0)).any()) for x in map(_plain, results.values()))
+
+
+def has_an_array_of_nans(results: Results) -> bool:
+    return any(x.size and bool(jnp.isnan(x).all()) for x in results.values() if has_tangent(x))
 
 
 def _plain(array: Any) -> Any:
@@ -50,12 +52,20 @@ def _are_close(a: Any, b: Any, is_rough: bool) -> bool:
     epsilon = max(float(jnp.finfo(x.dtype).eps) for x in (a, b))
     is_rough |= min(a.dtype.itemsize, b.dtype.itemsize) < 4
     tolerance = max(2e-2 if is_rough else 1e-3, 2 * epsilon)
-    a, b = (x.astype(np.float32) if x.dtype.itemsize < 4 else x for x in (a, b))
-    return bool(jnp.allclose(a, b, rtol=tolerance, atol=tolerance * _scale(a), equal_nan=True))
+    a, b = (np.atleast_1d(x.astype(np.float32) if x.dtype.itemsize < 4 else x) for x in (a, b))
+    return not a.size or np.allclose(b, a, tolerance, tolerance * _scale(a), equal_nan=True)
 
 
-def _scale(array: Any) -> float:
-    """The largest magnitude in a sample, but for masks such as -1e30, which dwarf the rest."""
-    sizes = np.abs(np.asarray(array.ravel()[:: array.size // _SAMPLE | 1]))
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(sizes[sizes / _WIDEST_RANGE <= np.quantile(sizes, 0.1)].max()) if len(sizes) else 0
+def _scale(array: np.ndarray) -> np.ndarray:
+    """For each row, the size of the terms that were probably summed to make its elements.
+
+    That is its largest element, or the array's mean if the whole row has cancelled. A mask such as
+    -1e4 does not count: it is a large value that stands far above all others.
+    """
+    sizes = np.where(np.isfinite(array), np.abs(array), 0)
+    while (largest := sizes.max()) >= _SMALLEST_MASK:
+        rest = np.where(sizes > largest / 2, 0, sizes)
+        if not 0 < rest.max() < largest / _GAP_BELOW_A_MASK:
+            break
+        sizes = rest
+    return np.maximum(sizes.max(-1, keepdims=True), sizes.mean(dtype=np.float64))

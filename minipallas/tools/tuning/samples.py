@@ -15,19 +15,29 @@ from ...core.dtypes import has_tangent, is_key
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.calls import Call
 from ...lowering.cost import as_written
-from ...lowering.ir import ChoiceOp, IndexedOp, LoopOp, Op, Value
+from ...lowering.ir import ArrayType, ChoiceOp, IndexedOp, LoopOp, Op, Value
 from ...transforms.reverse.flow import Flow
 
 
 class Draw(enum.Enum):
-    """How data is made up. The second is for functions that give NaNs on the first."""
+    """How data is made up. The others are for integers, and for functions that give NaNs."""
 
     WIDE = "normal floats, and integers up to the longest axis"
+    FULL = "normal floats, and integers that equal the longest axis, as a full length does"
     GENTLE = "floats between 0 and 1, and integers that are 0 or 1"
 
 
 def has_no_value(array: Any) -> bool:
     return isinstance(array, compat.Tracer | jax.ShapeDtypeStruct)
+
+
+def type_of(array: Any) -> Any:
+    """What stands for an array in a trace. It keeps a weak type and an explicit sharding."""
+    if not isinstance(array, jax.Array):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype)
+    aval = jax.typeof(array)
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def is_integer(array: Any) -> bool:
@@ -45,7 +55,7 @@ class Sample:
     def __init__(self, draw: Draw, longest: int, keeps_integers: bool) -> None:
         self._draw, self._longest, self._keeps_integers = draw, longest, keeps_integers
         self._values: dict[int, tuple[Any, Any]] = {}
-        self.is_made_up = False
+        self.is_made_up = self.has_made_up_integers = False
 
     def value_of(self, source: Any, is_argument: bool) -> Any:
         """What a function closes over is kept if it has a value, since it may be a constant."""
@@ -53,6 +63,7 @@ class Sample:
             value = _contents(source)
             if has_no_value(value) or (is_argument and self._tells_nothing(value)):
                 value, self.is_made_up = self._made_up(value, len(self._values)), True
+                self.has_made_up_integers |= is_integer(value)
             self._values[id(source)] = source, value  # The source is held, so its id is its own.
         return self._values[id(source)][1]
 
@@ -60,19 +71,21 @@ class Sample:
         """Whether all elements are equal, as in a call that only warms up."""
         if is_key(array.dtype) or array.size < 2 or (is_integer(array) and self._keeps_integers):
             return False
-        return bool(jnp.all(array == array.ravel()[0]))
+        values = np.asarray(array)
+        return bool(np.all(values == values.flat[0]))
 
     def _made_up(self, like: Any, seed: int) -> Any:
-        rng, is_wide = np.random.default_rng(seed), self._draw is Draw.WIDE
+        rng, is_wide = np.random.default_rng(seed), self._draw is not Draw.GENTLE
         if is_key(like.dtype):
             return jax.random.split(
                 jax.random.key(seed, impl=compat.key_impl(like.dtype)), like.shape
             )
         if is_integer(like):
             most = 1 if like.dtype == bool or not is_wide else jnp.iinfo(like.dtype).max
-            numbers = rng.integers(
-                0, min(most, max(self._longest - 1, 1)), like.shape, endpoint=True
-            )
+            highest = min(most, max(self._longest - 1, 1))
+            numbers = rng.integers(0, highest, like.shape, endpoint=True)
+            if self._draw is Draw.FULL:
+                numbers = np.full(like.shape, min(most, self._longest))
         elif is_wide:
             numbers = rng.standard_normal(like.shape, np.float32)
         else:
@@ -98,6 +111,16 @@ def steering_operands(call: Call) -> set[int]:
         for position, buffer in enumerate(kernel.operands[: len(call.launch.inputs)])
         if is_integer(buffer.ref) and not deciding.isdisjoint(flow.reached_from([buffer.ref]))
     }
+
+
+def has_narrow_floats(call: Call) -> bool:
+    """Whether a kernel computes with floats of under 32 bits, whatever its operands are."""
+    values = (x for op in as_written(call.launch).body.walk() for x in op.results)
+    return any(isinstance(x.type, ArrayType) and is_narrow_float(x) for x in values)
+
+
+def is_narrow_float(array: Any) -> bool:
+    return has_tangent(array) and array.dtype.itemsize < 4
 
 
 def _deciders(op: Op) -> Iterable[Value]:

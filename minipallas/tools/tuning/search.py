@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import jax
 
 from ...core import compat
-from ...core.dtypes import has_tangent
 from ...core.errors import ToolError
 from ...core.location import kernel_name
 from ...lowering.calls import Call
@@ -27,7 +26,16 @@ from . import store
 from .acceptance import with_a_usable_winner
 from .profile import calls_in, profile
 from .ranking import Candidate, Ranking, keywords_text, steady_repr
-from .samples import Draw, Sample, has_no_value, is_integer, steering_operands
+from .samples import (
+    Draw,
+    Sample,
+    has_narrow_floats,
+    has_no_value,
+    is_integer,
+    is_narrow_float,
+    steering_operands,
+    type_of,
+)
 from .trials import Comparison, Trial, cannot_compare, reason_of
 
 Keywords = dict[str, Any]
@@ -68,12 +76,15 @@ class Search:
         self.identity = self._device, *map(_hashable, self._parts)
         self._arrays = self._signature.arrays
         self.makes_up = any(map(has_no_value, [*self._arrays, *self._signature.refs]))
-        self._known = [_struct(x) if has_no_value(x) else x for x in self._arrays]
+        self._known = [type_of(x) if has_no_value(x) else x for x in self._arrays]
 
     def run(self, known: Ranking | None = None) -> Ranking:
         """Ranks the candidates. Those that have a time in `known` keep it."""
         choices = dict(enumerate(self._choices()))
-        reasons = self._shortfalls(choices)
+        found_gaps = self._shortfalls(choices)
+        gaps = {n: gap for n, gap in found_gaps.items() if gap}
+        # If all grids fall short, the function may fill in the rest. Its results will tell.
+        reasons = {} if gaps == found_gaps else dict(gaps)
         times = {keywords_text(x.keywords): x.seconds for x in known or ()}
         seconds = {n: times.get(keywords_text(x)) for n, x in choices.items()}
         if self._absent:
@@ -82,7 +93,7 @@ class Search:
             )
         trials: dict[int, Trial] = {}
         self._try_each(choices, reasons, lambda n: trials.update({n: self._trial(choices[n])}))
-        sample = self._compare(choices, trials, reasons)
+        sample = self._compare(choices, trials, reasons, gaps)
         if not self._absent:
             with self._running():
                 self._try_each(
@@ -115,7 +126,7 @@ class Search:
 
     def _calls(self, keywords: Keywords, arrays: Sequence[Any] | None = None) -> list[Call]:
         with tracing_for(self._target):
-            return calls_in(self._build(keywords), arrays or list(map(_struct, self._arrays)), {})
+            return calls_in(self._build(keywords), arrays or list(map(type_of, self._arrays)), {})
 
     def _try_each(
         self,
@@ -130,14 +141,14 @@ class Search:
             except Exception as failure:
                 reasons[number] = reason_of(failure)
 
-    def _shortfalls(self, choices: Mapping[int, Keywords]) -> dict[int, str]:
-        """How grids fail to cover their arrays. If all do, that is taken to be meant."""
+    def _shortfalls(self, choices: Mapping[int, Keywords]) -> dict[int, str | None]:
+        """How the grid of each choice that can be traced fails to cover its arrays, if it does."""
         reasons = {}
         for number, keywords in choices.items():
             with contextlib.suppress(Exception):  # Its trial will say why.
                 gaps = (shortfall(call.launch) for call in self._calls(keywords))
                 reasons[number] = next(filter(None, gaps), None)
-        return {} if all(reasons.values()) else {n: why for n, why in reasons.items() if why}
+        return reasons
 
     def _estimate(self, keywords: Keywords) -> float:
         profiles = profile(self._build(keywords), *self._known, target=self._target)
@@ -166,7 +177,11 @@ class Search:
             yield
 
     def _compare(
-        self, choices: Mapping[int, Keywords], trials: Mapping[int, Trial], reasons: dict[int, str]
+        self,
+        choices: Mapping[int, Keywords],
+        trials: Mapping[int, Trial],
+        reasons: dict[int, str],
+        gaps: Mapping[int, str],
     ) -> Sample:
         """Raises unless the trials agree. Returns the data on which to time them."""
         names = {f"[{n + 1}/{len(choices)}] {keywords_text(choices[n])}": n for n in trials}
@@ -175,7 +190,8 @@ class Search:
         if self._task.reference is not None:
             own = self._for_reference
             reference = Trial(own.of_arrays(self._task.reference), own.arrays, own.refs)
-        is_needed = len(trials) + bool(reference) > 1
+        short = {name: gaps[n] for name, n in names.items() if n in gaps}
+        is_needed = len(trials) + bool(reference) > 1 or bool(short)
         calls = self._calls(choices[min(trials)], self._known) if trials else []
         steering = [(call, steering_operands(call)) for call in calls]
         is_blind = any(not positions <= call.arrays.keys() for call, positions in steering)
@@ -188,8 +204,8 @@ class Search:
             return samples[-1]
         # A chip's dots round float32 to fewer bits.
         is_rough = not self._absent and self._target.is_chip
-        is_rough |= any(has_tangent(x) and x.dtype.itemsize < 4 for x in sources)
-        comparison = Comparison(self._name, reference, is_rough, self._say)
+        is_rough |= any(map(is_narrow_float, sources)) or any(map(has_narrow_floats, calls))
+        comparison = Comparison(self._name, reference, is_rough, self._say, short)
         with self._running():
             sample = comparison.run({name: trials[n] for name, n in names.items()}, samples)
         reasons.update((names[name], why) for name, why in comparison.passed_over.items())
@@ -207,12 +223,12 @@ class Search:
     def _digest(self, keywords: Keywords) -> str:
         """A hash of the code that `keywords` give, so that a result does not outlive an edit."""
         with tracing_for(self._target):
-            types = map(_struct, self._signature.arrays)
+            types = map(type_of, self._signature.arrays)
             code: list[Any] = [jax.make_jaxpr(self._build(keywords))(*types)]
             for launch in (call.launch for call in self._calls(keywords)):
                 blocks = [(x.block, x.index_map) for x in (*launch.inputs, *launch.outputs)]
                 code += [blocks, launch.aliases, launch.compiler_params]
-        return hashlib.sha256(steady_repr(code).encode()).hexdigest()[:16]
+        return _hashed(code)
 
     def _keep(self, ranking: Ranking) -> None:
         if (path := self._task.path) is None:
@@ -260,7 +276,11 @@ class Search:
     def _comparison(self) -> str:
         """What the results were held against. An entry that does not say was won by a vote."""
         reference = self._task.reference
-        return "each other" if reference is None else f"the reference {kernel_name(reference)}"
+        if reference is None:
+            return "each other"
+        own = self._for_reference
+        code = jax.make_jaxpr(own.of_arrays(reference))(*map(type_of, own.arrays))
+        return f"the reference {kernel_name(reference)}, whose code is {_hashed(code)}"
 
 
 def _hashable(part: Any) -> Any:
@@ -271,8 +291,8 @@ def _hashable(part: Any) -> Any:
     return type(part), part
 
 
-def _struct(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+def _hashed(code: Any) -> str:
+    return hashlib.sha256(steady_repr(code).encode()).hexdigest()[:16]
 
 
 def _outside_shard_map() -> contextlib.AbstractContextManager[Any]:

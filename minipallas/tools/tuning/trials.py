@@ -13,8 +13,8 @@ import numpy as np
 
 from ...core import compat
 from ...core.errors import MinipallasError, ToolError
-from .agreement import Results, agree, is_finite, is_telling
-from .samples import Sample
+from .agreement import Results, agree, has_an_array_of_nans, has_numbers, is_finite
+from .samples import Sample, type_of
 
 _FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 50, 0.2
 
@@ -28,17 +28,13 @@ class Trial:
     def __init__(
         self, fn: Callable[..., Sequence[Any]], arrays: Sequence[Any], refs: Sequence[Any]
     ) -> None:
-        types = [
-            jax.typeof(x)
-            if isinstance(x, compat.Tracer)
-            else jax.ShapeDtypeStruct(x.shape, x.dtype)
-            for x in arrays
-        ]
+        types = [jax.typeof(x) if isinstance(x, compat.Tracer) else type_of(x) for x in arrays]
         self._jaxpr, constants = compat.open_jaxpr(jax.make_jaxpr(fn)(*types))
         self.sources = [*constants, *arrays]
         self._arguments = set(map(id, [*arrays, *refs]))
         variables = [*self._jaxpr.constvars, *self._jaxpr.invars]
         self._is_ref = [isinstance(x.aval, compat.AbstractRef) for x in variables]
+        self._shardings = [getattr(x.aval, "sharding", None) for x in variables]
         self._mesh = jax.sharding.get_abstract_mesh()
         self._run: Any = None
 
@@ -57,7 +53,8 @@ class Trial:
         return functools.partial(self._run, *jax.device_put(values))
 
     def _evaluate(self, *values: Any) -> tuple[list[Any], list[Any]]:
-        given = [jax.new_ref(x) if is_ref else x for x, is_ref in zip(values, self._is_ref)]
+        arrays = map(_sharded, values, self._shardings)
+        given = [jax.new_ref(x) if is_ref else x for x, is_ref in zip(arrays, self._is_ref)]
         count = len(self._jaxpr.constvars)
         returned = compat.eval_jaxpr(self._jaxpr, given[:count], *given[count:])
         return returned, [x[...] for x, is_ref in zip(given, self._is_ref) if is_ref]
@@ -79,6 +76,11 @@ class Trial:
             axis_names=set(mesh.manual_axes),
             check_vma=False,
         )
+
+
+def _sharded(array: Any, sharding: Any) -> Any:
+    """Made-up data has to be given the explicit sharding that the function was traced with."""
+    return jax.sharding.reshard(array, sharding) if sharding and any(sharding.spec) else array
 
 
 def median_seconds(run: Callable[[], Any]) -> float:
@@ -104,28 +106,38 @@ class Comparison:
         reference: if there is one, a trial that differs from it is passed over instead.
         is_rough: as for `agree`.
         announce: is called with the name of each trial that is about to run.
+        gaps: how the grids of some trials miss part of an array. Such a trial is passed over if
+            its results are not finite, which shows that nothing else fills that part.
 
     Attributes:
         passed_over: the reason for each trial that has failed, or differs from the reference.
     """
 
     def __init__(
-        self, subject: str, reference: Trial | None, is_rough: bool, announce: Callable[[str], None]
+        self,
+        subject: str,
+        reference: Trial | None,
+        is_rough: bool,
+        announce: Callable[[str], None],
+        gaps: Mapping[str, str],
     ) -> None:
         self._subject, self._reference, self._is_rough = subject, reference, is_rough
-        self._announce = announce
+        self._announce, self._gaps = announce, gaps
         self.passed_over: dict[str, str] = {}
 
     def run(self, trials: Mapping[str, Trial], samples: Sequence[Sample]) -> Sample:
-        """Goes on to another sample while results are not finite. Returns the first that told."""
-        telling = []
+        """Goes on to another sample until one has told all. Returns the first that told most."""
+        telling: list[Sample] = []
+        partly: list[Sample] = []
         for sample in samples:
             if (results := self._on(trials, sample)) is None:
                 return sample
-            if is_telling(results):
-                telling.append(sample)
-            if not sample.is_made_up or (telling and is_finite(results)):
+            if has_numbers(results):
+                (partly if has_an_array_of_nans(results) else telling).append(sample)
+            is_done = telling and is_finite(results) and not sample.has_made_up_integers
+            if is_done or not sample.is_made_up:
                 break
+        telling += partly
         if not telling and (self._reference or len(trials) - len(self.passed_over) > 1):
             raise cannot_compare(self._subject, "their results are just zeros or NaNs")
         return [*telling, *samples][0]
@@ -143,6 +155,9 @@ class Comparison:
                 results = trial.results(sample)
             except Exception as failure:
                 self.passed_over[name] = reason_of(failure)
+                continue
+            if name in self._gaps and not is_finite(results):
+                self.passed_over[name] = self._gaps[name]
                 continue
             same = next((x for first, x in groups if agree(first, results, self._is_rough)), None)
             if same is not None:
@@ -166,5 +181,6 @@ def cannot_compare(subject: str, why: str) -> ToolError:
     return ToolError(
         subject=subject,
         problem=f"autotune cannot tell whether its candidates agree, as {why}",
-        remedy="Call .search with real, varied arrays first. Later calls use its result.",
+        remedy="Call .search first with real arrays that give varied results. Later calls with "
+        "their types use its winner.",
     )
