@@ -85,12 +85,13 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
     variation = Variation(kernel) if kernel.ordered_axes else None
 
     def needed(loop: ForOp) -> float:
+        staged = _staged_bytes(loop, stages, target)
         if variation is None:
-            return _staged_bytes(loop, stages, target)
+            return staged
         # Nobody has chosen the blocks of an ordered grid with a GPU's shared memory in mind.
         held = _held_operands(loop, variation)
         others = sum(map(padded_bytes, held)) + _other_bytes(loop, stages)
-        return _staged_bytes(loop, stages, target, held) + others
+        return max(staged, _staged_bytes(loop, stages, target, held) + others)
 
     while stages > 1 and any(needed(loop) > target.shared_memory for loop in loops):
         stages -= 1

@@ -62,3 +62,14 @@ def test_an_atomic_through_an_index_array_returns_what_came_before(path, period)
         assert old[lane] == expected[index]
         expected[index] += lane + 1
     np.testing.assert_array_equal(total, expected)
+
+
+@pytest.mark.parametrize("path", ["native", "xla"])
+def test_zero_over_zero_is_the_same_in_every_expression(path):
+    def count_trips(i):
+        first = lax.div(0, i)
+        last = first + lax.rem(lax.div(i * 1664525 + 1000, 3), 4)
+        return lax.fori_loop(first, last, lambda n, total: total * 10 + n + 2, 0)
+
+    with pl.force_cpu_path(path):
+        assert elementwise(count_trips)(np.int32(0)) == 1

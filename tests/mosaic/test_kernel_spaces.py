@@ -127,3 +127,11 @@ def test_an_empty_ref_keeps_its_memory_between_kernels(mode):
 
     with pl.force_interpret(mode):
         np.testing.assert_array_equal(jax.jit(fn)(), [3, 4])
+
+
+def test_an_error_has_the_names_of_the_body():
+    mesh, huge = pltpu.TensorCoreMesh(axis_name="core"), pltpu.VMEM((1 << 16, 128), np.int32)
+    fill = lambda x_ref, o_ref, buffer: pltpu.sync_copy(x_ref, buffer.at[:8])
+    call = pl.kernel(fill, ARGS[1], mesh=mesh, scratch_types=[huge])
+    [problem] = pl.check(call, ARGS[1], targets="v4").problems
+    assert "(buffer: 32 MiB)" in str(problem)

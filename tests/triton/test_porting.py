@@ -417,3 +417,18 @@ def test_a_pipeline_whose_blocks_are_too_large_gets_buffers_that_fit():
         "(2, 128, 128)"
         in refusal(pl.pallas_call(kernel, x, in_specs=[HBM], out_specs=HBM), x).remedy
     )
+
+
+def test_stages_are_lowered_until_wide_operands_fit():
+    """A compiler may also stage the operand that every step shares."""
+
+    def kernel(x, w, o):
+        pl.when(pl.program_id(0) == 0)(lambda: o.set(jnp.zeros_like(o)))
+        o[...] += jnp.dot(x[...], w[...].T, preferred_element_type=np.float32)
+
+    x, w = (jax.ShapeDtypeStruct((n, 1024), jnp.bfloat16) for n in (32, 256))
+    specs = [pl.BlockSpec(), pl.BlockSpec((32, 1024), lambda i: (i, 0))]
+    params = pltpu.CompilerParams(dimension_semantics=["arbitrary"])
+    call = pl.pallas_call(kernel, f32(32, 32), grid=(8,), in_specs=specs, compiler_params=params)
+    [cost] = pl.profile(call, x, w, target="sm90")
+    assert cost.memory_bytes <= cost.memory_limit

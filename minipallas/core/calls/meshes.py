@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,32 +56,40 @@ def kernel(
     def decorate(body: Callable[..., None]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             leaves, tree = jax.tree.flatten(args)
-            arrays = [leaf for leaf in leaves if not is_ref(leaf)]
+            operands = [_arrays_in(arg) for arg in args]
+            arrays, layout = jax.tree.flatten(operands)
             asked = dict(asked_spaces(arrays))
             spaces = [
                 _NEAR_SPACES.get(asked.get(n, ""), MemorySpace.ANY) for n in range(len(arrays))
             ]
 
-            def program(inputs: Sequence[Any], *rest: Any, **scratch: Any) -> Any:
-                given = iter(inputs)
-                refs = [leaf if is_ref(leaf) else next(given) for leaf in leaves]
-                return body(*tree.unflatten(refs), *rest, **scratch)
+            @functools.wraps(body, assigned=(), updated=())  # Refs get the body's names.
+            def program(*given: Any, **scratch: Any) -> Any:
+                inputs = iter(jax.tree.leaves(given[: len(args)]))
+                refs = [leaf if is_ref(leaf) else next(inputs) for leaf in leaves]
+                return body(*tree.unflatten(refs), *given[len(args) :], **scratch)
 
             return pallas_call(
                 program,
                 outputs,
                 grid=tuple(mesh.shape.items()),
-                in_specs=[[BlockSpec(memory_space=space) for space in spaces]],
+                in_specs=layout.unflatten([BlockSpec(memory_space=x) for x in spaces]),
                 out_specs=jax.tree.map(_unpipelined, outputs),
                 scratch_shapes=scratch_types if scratch_shapes is None else scratch_shapes,
                 compiler_params=mesh.compiler_params(compiler_params),
                 name=name or kernel_name(body),
                 **options,
-            )(arrays)
+            )(*operands)
 
         return call
 
     return decorate if body is None else decorate(body)
+
+
+def _arrays_in(argument: Any) -> Any:
+    """An argument that is an array, or else a list of its leaves that are no refs."""
+    arrays = [leaf for leaf in jax.tree.leaves(argument) if not is_ref(leaf)]
+    return argument if arrays and arrays[0] is argument else arrays
 
 
 def _unpipelined(operand: Any) -> BlockSpec:

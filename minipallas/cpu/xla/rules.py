@@ -116,6 +116,18 @@ TABLE.add(expand("dot_general", by_algorithm, target="cpu", guard=when(_xla_lack
 TABLE.add(expand("dot_general", _in_int8, target="cpu", guard=when(_has_sub_byte_integers)))
 
 
+def _may_divide_by_zero(op: Op) -> bool:
+    is_integer = jnp.issubdtype(op.result.dtype, np.integer)
+    return is_integer and not op.operands[1].constant
+
+
+@cpu("div", guard=when(_may_divide_by_zero))
+def divide_integers(context: Evaluator, op: Op, x: Any, y: Any) -> Any:
+    """XLA defines `x / 0` as all ones, yet folds `0 / y` to 0 in some fusions and not in others."""
+    zero = jnp.zeros_like(x)
+    return jnp.where(y == zero, lax.bitwise_not(zero), lax.div(x, y))
+
+
 @cpu("constant")
 def constant(context: Evaluator, op: ConstantOp) -> Any:
     return jnp.asarray(op.value)
