@@ -34,6 +34,9 @@ REWRITES = {
     "import jax.experimental.pallas\njax.experimental.pallas.cdiv(jax.x, 2)": (
         "import jax, minipallas\nminipallas.cdiv(jax.x, 2)"
     ),
+    "def f():\n import jax.pallas\n return lambda: jax.pallas.when": (
+        "def f():\n import jax, minipallas\n return lambda: minipallas.when"
+    ),
     "'from jax.experimental import pallas'  # import jax.experimental.pallas": None,
     "from jax.experimental.pallas.ops.tpu import flash_attention": None,
     "from .jax.experimental import pallas": None,
@@ -113,6 +116,25 @@ def test_a_file_that_does_not_parse_is_named_and_left_alone(command, write, tmp_
     assert status == 2 and "broken.py: does not parse" in err and "missing.py" in err
     changed = [path.name for path in tmp_path.rglob("*.py") if NEW in path.read_text()]
     assert changed == ["good.py"]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import jax.pallas\n(jax  # why\n.pallas.when)\njax.pallas.when", "jax.pallas on line 2"),
+        ("import jax.pallas\n(jax).pallas.when", "a comment or a bracket"),
+        ("def f(): import jax.pallas\ndef g(): jax.pallas.when", "line 2 is outside the scope"),
+        ("def f(x=jax.pallas.when): import jax.pallas", "outside the scope"),
+        ("class A:\n import jax.pallas\n def f(_): jax.pallas.when", "outside the scope"),
+        ("import jax.pallas\ndef f(minipallas): jax.pallas.when", "called minipallas"),
+        ("minipallas = 1\nimport jax.pallas", "called minipallas"),
+    ],
+)
+def test_a_file_that_a_rewrite_would_break_is_left_alone(command, tmp_path, source, cause):
+    (path := tmp_path / "a.py").write_text(source)
+    status, _, err = command("migrate", path)
+    assert (status, path.read_text()) == (2, source) and cause in err
 
 
 def test_a_failed_write_leaves_the_file_whole(command, write, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ import shutil
 import tempfile
 import tokenize
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ _STAYS = {
 }
 _WRITES_PYTHON = re.compile(r"%%(writefile|file) .*\.pyi?['\"]?|%%python3?")
 _UPSTREAM = re.compile(r"jax\.(experimental\.)?pallas|from jax(\.experimental)? import .*pallas")
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+
+
+class _UnsafeEditError(Exception):
+    """Says why a rewrite might break the file."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +80,15 @@ class Migration:
 
 
 def migrate(path: Path) -> Migration:
-    before = read_file(path)
-    if path.suffix.lower() == ".ipynb":
-        return _migrate_notebook(path, before)
+    rewrite = _migrate_notebook if path.suffix.lower() == ".ipynb" else _migrate_source
+    try:
+        return rewrite(path, read_file(path))
+    except _UnsafeEditError as why:
+        remedy = "Change that by hand, and migrate the file again."
+        raise tool_error(path, f"is left alone, since {why}", remedy) from None
+
+
+def _migrate_source(path: Path, before: bytes) -> Migration:
     try:
         head = re.sub(rb"\r\n?", b"\n", before)
         encoding, _ = tokenize.detect_encoding(io.BytesIO(head).readline)
@@ -137,6 +149,34 @@ def _dotted(node: ast.AST) -> str | None:
     return ".".join([node.id, *reversed(names)]) if isinstance(node, ast.Name) else None
 
 
+def _is_by_path(node: ast.AST) -> bool:
+    """Whether `node` imports Pallas under no name, so that its uses spell out the whole path."""
+    return isinstance(node, ast.Import) and any(
+        alias.name in _NEW_NAMES and not alias.asname for alias in node.names
+    )
+
+
+def _imports_by_path(scope: ast.AST) -> Iterator[ast.AST]:
+    """Those that bind a name in `scope` itself."""
+    for node in ast.iter_child_nodes(scope):
+        if _is_by_path(node):
+            yield node
+        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef, ast.expr)):
+            yield from _imports_by_path(node)
+
+
+def _takes_our_name(node: ast.AST) -> bool:
+    """Whether `node` binds the name `minipallas` to something other than the package."""
+    if isinstance(node, ast.Name):
+        return node.id == "minipallas" and not isinstance(node.ctx, ast.Load)
+    if isinstance(node, ast.ImportFrom):
+        return any((x.asname or x.name) == "minipallas" for x in node.names)
+    if isinstance(node, ast.alias):
+        return node.asname == "minipallas" != node.name
+    names = (getattr(node, field, None) for field in ("arg", "name", "rest"))
+    return not isinstance(node, ast.keyword) and "minipallas" in names
+
+
 def _gap(name: str) -> str | None:
     """Why a dotted name of upstream's, or of minipallas, will not work; None if it will."""
     if name == "jax._src.pallas" or name.startswith("jax._src.pallas."):
@@ -163,7 +203,17 @@ class _Editor:
         self._meanings: dict[str, str] = earlier._meanings if earlier else {}
         self.edits: list[tuple[int, int, str]] = []
         self.gaps: list[tuple[int, str, str]] = []
-        self._imports_by_path: bool = earlier is not None and earlier._imports_by_path
+        # Whether there is an import by path anywhere, and whether there is one at the top level.
+        self._by_path: bool = any(map(_is_by_path, ast.walk(tree)))
+        self._is_global: bool = any(_imports_by_path(tree))
+        self._is_taken: bool = any(map(_takes_our_name, ast.walk(tree)))
+        if earlier is not None:
+            self._by_path |= earlier._by_path
+            self._is_global |= earlier._is_global
+            self._is_taken |= earlier._is_taken
+        if self._by_path and self._is_taken:
+            raise _UnsafeEditError("it has a variable of its own called minipallas")
+        self._functions = [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)]
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 self._import(node)
@@ -180,6 +230,8 @@ class _Editor:
         text = self._text
         for start, end, replacement in sorted(self.edits, reverse=True):
             text = text[:start] + replacement + text[end:]
+        if _parsed_cell(text) is None:
+            raise _UnsafeEditError("it would not parse with its imports rewritten")
         return text
 
     def _offset(self, line: int, column: int) -> int:
@@ -192,12 +244,22 @@ class _Editor:
             self._offset(node.end_lineno, node.end_col_offset),
         )
 
-    def _replace_path(self, start: int, path: str, new: str) -> None:
-        """Replaces the first spelling of a dotted `path` from `start` on."""
+    def _replace_path(self, node: ast.stmt | ast.expr | ast.alias, path: str, new: str) -> None:
+        """Replaces the first spelling of a dotted `path` in `node`."""
         pattern = re.compile(r"[\s\\]*\.[\s\\]*".join(map(re.escape, path.split("."))))
-        found = pattern.search(self._text, start)
-        assert found is not None
+        found = pattern.search(self._text, *self._span(node))
+        if found is None:
+            raise _UnsafeEditError(f"a comment or a bracket splits {path} on line {node.lineno}")
         self.edits.append((*found.span(), new))
+
+    def _sees_import(self, use: ast.AST) -> bool:
+        """Whether an import by path will have bound `minipallas` where `use` is."""
+        start, _ = self._span(use)
+        for function in reversed(self._functions):  # The innermost comes first.
+            is_inside = self._span(function.body[0])[0] <= start < self._span(function)[1]
+            if is_inside and (first := next(_imports_by_path(function), None)):
+                return self._span(first)[0] < start
+        return self._is_global
 
     def _note(self, line: int, name: str) -> None:
         parts = name.split(".")
@@ -222,8 +284,7 @@ class _Editor:
             if alias.name in _NEW_NAMES:
                 # `import jax.experimental.pallas` also binds `jax`, which the file may rely on.
                 new = _NEW_NAMES[alias.name] if alias.asname else f"jax, {_NEW_NAMES[alias.name]}"
-                self._replace_path(self._span(alias)[0], alias.name, new)
-                self._imports_by_path |= not alias.asname
+                self._replace_path(alias, alias.name, new)
 
     def _import_from(self, node: ast.ImportFrom, module: str) -> None:
         for alias in node.names:
@@ -241,7 +302,7 @@ class _Editor:
         if len(moving) < len(node.names):
             self._split(node, moving, statement)
         elif module in _NEW_NAMES:
-            self._replace_path(start, module, _NEW_NAMES[module])
+            self._replace_path(node, module, _NEW_NAMES[module])
         else:
             comments = re.findall(r"#[^\r\n]*", self._text[start:end])
             before = "".join(comment + self._separator(start) for comment in comments)
@@ -281,8 +342,11 @@ class _Editor:
         meaning = f"{self._meanings.get(root, '')}.{rest}"
         if root in self._meanings and not _gap(self._meanings[root]):
             self._note(node.lineno, meaning)
-        if written in ROOTS and self._imports_by_path and not stays:
-            self._replace_path(self._span(node)[0], written, "minipallas")
+        if written in ROOTS and self._by_path and not stays:
+            if not self._sees_import(node):
+                use = f"{written} on line {node.lineno}"
+                raise _UnsafeEditError(f"{use} is outside the scope of its import")
+            self._replace_path(node, written, "minipallas")
         elif meaning in ROOTS and not stays:
             reason = "is still upstream's, as no import of it is here to rewrite; write minipallas"
             self.gaps.append((node.lineno, meaning, reason))
