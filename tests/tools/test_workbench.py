@@ -323,6 +323,38 @@ def test_verify_fails_a_rule_that_is_wrong_only_for(command, write, rule):
     assert status == 1 and "The smallest failing input" in out
 
 
+SUBTLE_FAULTS = """
+    import jax.numpy as jnp, numpy as np
+    from jax import lax
+    from minipallas.lowering import expand
+
+    def top_k(x, *, k, axis):  # It gives no indices.
+        values = lax.slice_in_dim(jnp.flip(jnp.sort(x, axis), axis), 0, k, axis=axis)
+        return values, jnp.zeros(values.shape, jnp.int32)
+
+    def scatter_add(x, indices, updates, *, dimension_numbers, mode):  # It loses repeats.
+        return x + lax.scatter(jnp.zeros_like(x), indices, updates, dimension_numbers, mode=mode)
+
+    def transpose(x, *, permutation):  # It stops at rank 3.
+        order = np.arange(x.size).reshape(x.shape).transpose(permutation)
+        return x.ravel()[order] if x.ndim < 4 else x.reshape(order.shape)
+
+    def integer_pow(x, *, y):  # It stops at the eighth power.
+        return jnp.stack([x * 0 + 1, *[x] * min(y, 8)]).prod(0)
+"""
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("op", ["top_k", "scatter-add", "transpose", "integer_pow"])
+def test_the_last_probe_of_an_op_finds_a_subtle_fault(command, write, monkeypatch, op):
+    monkeypatch.setitem(SOURCES, op, SOURCES[op][-1:])
+    monkeypatch.setattr(probes, "SHAPES", [(4, 3, 5)])
+    monkeypatch.setattr("minipallas.tools.workbench.verify._simpler", lambda _: [])
+    rules = f"    RULES = [expand({op!r}, {op.replace('-', '_')}, 'cpu', 'int32')]"
+    status, out, _ = command("verify", "--rules", write("r.py", SUBTLE_FAULTS + rules))
+    assert status == 1 and "the rule gives" in out
+
+
 @pytest.mark.parametrize("op", SOURCES)
 def test_the_probes_of_an_op_give_each_parameter_several_values(op):
     seen = collections.defaultdict(set)

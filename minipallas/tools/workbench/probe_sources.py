@@ -23,6 +23,13 @@ _DOTS = [
     "(((), ()), ((0,), (0,)))",
 ]
 _UPDATES = {"": "set", "-add": "add", "-mul": "multiply", "-min": "min", "-max": "max"}
+# Which of two updates of one place is set is undefined, so these places differ.
+_SEVERAL = "x.at[len(x) - 1 - jnp.arange(len(y[:3]))].set(y[:3])"
+# The values are 1 and 2, so that every order of the updates of one place gives the same result.
+_REPEATED = (
+    "(1 + (x > 0)).astype(x.dtype).at[jnp.arange(len(y[:5])) // 3]"
+    ".{}((1 + (y[:5] > 0)).astype(x.dtype))"
+)
 
 SOURCES: dict[str, Sequence[str]] = {
     **{
@@ -48,7 +55,7 @@ SOURCES: dict[str, Sequence[str]] = {
     **{name: [f"lax.bitwise_{name}(x, y)"] for name in ("and", "or", "xor")},
     "not": ["lax.bitwise_not(x)"],
     "round": ["lax.round(x)", "lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)"],
-    "integer_pow": [f"lax.integer_pow(x, {power})" for power in (3, 0, -2, 2, -1, 5)],
+    "integer_pow": [f"lax.integer_pow(x, {power})" for power in (3, 0, -2, 2, -1, 5, 19)],
     "convert_element_type": [f"x.astype(jnp.{to})" for to in _DTYPES],
     "bitcast_convert_type": [
         f"lax.bitcast_convert_type(x, {to})"
@@ -71,7 +78,12 @@ SOURCES: dict[str, Sequence[str]] = {
         "jnp.broadcast_to(x[:1], x.shape)",
     ],
     "reshape": ["x.reshape(-1)", "x.reshape(x.shape[::-1])", "x.reshape(-1, 1)"],
-    "transpose": ["x.T", "x.transpose(1, 2, 0)", "x.transpose(0, 2, 1)"],
+    "transpose": [
+        "x.T",
+        "x.transpose(1, 2, 0)",
+        "x.transpose(0, 2, 1)",
+        "jnp.stack([x, y]).transpose(2, 0, 3, 1)",
+    ],
     "rev": ["jnp.flip(x, -1)", "jnp.flip(x, 0)", "jnp.flip(x)"],
     "slice": [
         "x[..., 1:]",
@@ -94,9 +106,9 @@ SOURCES: dict[str, Sequence[str]] = {
     ],
     "sort": ["jnp.sort(x)", "jnp.sort(x, 0)", "lax.sort((x, y))", "lax.sort((x, y), num_keys=2)"],
     "top_k": [
-        "lax.top_k(x, min(2, x.shape[-1]))[0]",
-        "lax.top_k(x, 1)[0]",
-        "lax.top_k(x, 3, axis=0)[0]",
+        "lax.top_k(x, min(2, x.shape[-1]))",
+        "lax.top_k(x, 1)",
+        "lax.top_k(x, 3, axis=0)",
     ],
     "gather": [
         f"jnp.take_along_axis(x, {_CHOICE} % x.shape[-1], -1)",
@@ -109,6 +121,7 @@ SOURCES: dict[str, Sequence[str]] = {
             f"x.at[0].{update}(y[-1])",
             f"x.at[..., -1].{update}(y[..., 0])",
             f"x.at[{_START}].{update}(y[0], mode='clip')",
+            _SEVERAL if update == "set" else _REPEATED.format(update),
         ]
         for suffix, update in _UPDATES.items()
     },
