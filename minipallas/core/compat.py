@@ -22,6 +22,7 @@ from jax import api_util
 from jax._src import config as _config
 from jax._src import tree_util as _tree_util
 from jax._src.ad_util import aval_zeros_likers
+from jax._src.array import ArrayImpl
 from jax._src.callback import _callback_op_sharding
 from jax._src.config import (
     _check_vma,

@@ -1,6 +1,8 @@
 """`minipallas.check`, and the commands `check` and `matrix`."""
 
 import json
+import sys
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -223,3 +225,67 @@ def test_a_part_that_no_step_writes_is_told_of(steps, index, words):
     call = pl.pallas_call(copy_kernel, x, grid=(steps,), in_specs=[block], out_specs=block)
     [result] = pl.check(call, x, targets="tpu").results
     assert result.ok and (words in result.warning if words else result.warning is None)
+
+
+def checked_with(command, write, ending, *flags):
+    start = textwrap.dedent(SCRIPT.partition("    if __name__")[0])
+    script = write("script.py", f"{start}import numpy as np, pytest\ny = launch(good)\n{ending}")
+    return command("check", script, "-t", "tpu", *flags)[:2]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "if y.max() > 0: launch(bad)",
+        "for _ in range(int(y[0, 0])):\n  launch(bad)",
+        "n = y[0, 0].item()\nn and launch(bad)",
+        "print(launch(bad) if y.any() else 0)",
+        "def is_set(): return bool(y.any())\nif is_set():\n  launch(bad)",
+        "try:\n  assert y.any()\n  launch(bad)\nexcept AssertionError:\n  pass",
+        pytest.param(
+            "if np.asarray(y).any(): launch(bad)",
+            marks=pytest.mark.skipif(sys.version_info < (3, 12), reason="Buffers have no hook."),
+        ),
+    ],
+)
+def test_a_script_that_may_act_on_zeros_is_not_checked(command, write, ending):
+    status, out = checked_with(command, write, ending, "--no-run")
+    assert status == 2 and "may act on zeros" in out
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "print(y, float(y.sum()))\nassert not y.any()\nlaunch(good)",
+        "np.testing.assert_allclose(y, 0)\njax.jit(lambda: launch(good) + y)()",
+        "def main():\n  gap = float(jnp.abs(launch(good) - 2).max())\n  print(gap)\nmain()",
+        "if np.allclose(y, 2):\n  print('right')",
+        "with pytest.raises(NameError):\n  launch(lambda x, o: nothing)",
+        "pl.check(pl.pallas_call(lambda: None, y), y)",
+    ],
+)
+def test_a_script_that_only_reports_is_ok(command, write, ending):
+    assert checked_with(command, write, ending, "--no-run")[0] == 0
+
+
+def test_a_value_may_steer_a_later_cell(command, write):
+    start = textwrap.dedent(SCRIPT.partition("    if __name__")[0])
+    sources = [start, "n = int(launch(good)[0, 0])", "if n: launch(bad)"]
+    cells = [{"cell_type": "code", "source": source} for source in sources]
+    book = write("book.ipynb", json.dumps({"nbformat": 4, "cells": cells}))
+    status, out, _ = command("check", book, "-t", "tpu", "--no-run")
+    assert status == 2 and "book.ipynb[cell 2]:1 may act on zeros" in out
+
+
+@pytest.mark.quick
+def test_a_branch_on_real_values_is_followed(command, write):
+    assert checked_with(command, write, "if y.max() > 0: launch(bad)")[0] == 1
+
+
+@pytest.mark.quick
+def test_a_kernel_whose_error_the_script_catches_is_not_checked(command, write):
+    ending = "def broken(x, o): nothing\ntry: launch(broken)\nexcept Exception: pass"
+    status, out = checked_with(command, write, ending)
+    assert status == 2 and "not checked: tracing broken raised NameError" in out

@@ -19,6 +19,7 @@ from ..language.placement import asked_spaces
 from ..language.specs import CompilerParams, CostEstimate, GridSpec, no_block_spec
 from ..location import caller, kernel_name
 from .foreign import is_upstream
+from .launch import OBSERVERS
 from .tracing import Request, trace_call
 
 # Ops that can fail while a kernel runs on the CPU, even outside checked mode.
@@ -35,8 +36,13 @@ class _Callable:
         self._may_fail = may_fail = threading.Event()
 
         def call(*args: Any) -> Any:
-            with jax.named_scope(request.name):
-                results, launch = trace_call(request, args)
+            try:
+                with jax.named_scope(request.name):
+                    results, launch = trace_call(request, args)
+            except Exception as error:
+                for observer in OBSERVERS:
+                    observer.failed(request.name, request.location, error)
+                raise
             if launch.is_interpreted or launch.primitive_names & _FALLIBLE:
                 may_fail.set()
             return results

@@ -244,6 +244,9 @@ class Observer:
     def traced(self, launch: Launch, operands: Sequence[Any]) -> None:
         """Sees each call as it is written, before any transformation."""
 
+    def failed(self, name: str, location: Location | None, error: Exception) -> None:
+        """Sees each call whose tracing raises an error."""
+
     def skips(self, launch: Launch) -> bool:
         """Whether a call that is about to be compiled is to give zeros instead."""
         return False

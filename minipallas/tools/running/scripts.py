@@ -22,11 +22,13 @@ import numpy as np
 
 from ...core.calls.launch import OBSERVERS, Launch, Observer
 from ...core.errors import MinipallasError, ToolError
+from ...core.location import Location
 from ...lowering.cost import effort_of
 from ..check.targets import needs_x64
 from ..check.verdicts import distinct, launches_of
 from ..install import installed
 from ..text import plural, tool_error
+from .doubts import is_hidden, watching_reads
 from .programs import Program, failed, file_program, module_program, read_file, source_files
 
 # A kernel of more `effort_of` than this is not executed. Looking for faults is slower.
@@ -36,6 +38,7 @@ _NO_KERNELS_REMEDY = (
     "Name code that calls its kernels, or FILE:FUNCTION --args 'float32[8,128]' ..."
 )
 _AT_ZEROS = "perhaps at the zeros of a kernel that was not executed"
+_RUN_REMEDY = "Let it execute (small arrays, no --no-run), or check FILE:FUNCTION with --args"
 _ABBREVIATIONS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
@@ -89,6 +92,8 @@ class Recording(Observer):
         inputs: if they were asked for, the first operands that each call had, before any `vmap`.
         failure: the catalogued error that stopped the script, if one did.
         gave_zeros: whether some call has given zeros in place of its results.
+        reads: where, after that, it took a value from an array and may have acted on it.
+        untraced: the name, place and error of each call that could not be traced.
         unseen: why the script may have calls that were not seen.
     """
 
@@ -100,6 +105,8 @@ class Recording(Observer):
     inputs: dict[Launch, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     failure: MinipallasError | None = None
     gave_zeros: bool = False
+    reads: list[str] = dataclasses.field(default_factory=list)
+    untraced: list[tuple[str, Location | None, Exception]] = dataclasses.field(default_factory=list)
     unseen: list[str] = dataclasses.field(default_factory=list)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     _runs: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
@@ -115,6 +122,21 @@ class Recording(Observer):
                 self.inputs.setdefault(launch, [np.array(x, t) for x, t in zip(arrays, types)])
 
             jax.debug.callback(keep, *operands)
+
+    def failed(self, name: str, location: Location | None, error: Exception) -> None:
+        self.untraced.append((name, location, error))
+
+    def doubts(self, function: str | None) -> list[str]:
+        """Why a script that ran to its end may yet have calls that were not seen."""
+        found = [
+            f"tracing {name} raised {type(error).__name__}, which the script caught. Let it through"
+            " to see why"
+            for name, location, error in self.untraced
+            if _belongs(name, location, function) and is_hidden(error)
+        ]
+        for place in self.reads:
+            found.append(f"{place} may act on zeros that a kernel gave unexecuted. {_RUN_REMEDY}")
+        return list(dict.fromkeys(found))
 
     def calls_of(self, launch: Launch) -> int:
         """How often a call ran on each device, if inputs were asked for. It is at least 1."""
@@ -142,7 +164,7 @@ class Recording(Observer):
         return effort <= (_MOST_INTERPRETED_EFFORT if launch.is_interpreted else _MOST_EFFORT)
 
     def forget(self) -> None:
-        for seen in (self.launches, self.written, self.inputs, self._runs):
+        for seen in (self.launches, self.written, self.inputs, self.untraced, self._runs):
             seen.clear()
         jax.clear_caches()  # A kernel that is compiled already would not be seen.
 
@@ -159,10 +181,16 @@ def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True)
     name, wanted = script.program.name, None
     recording.forget()
     OBSERVERS.append(recording)
+    reads = recording.reads
     try:
-        with installed(), contextlib.redirect_stdout(sys.stderr):
+        with (
+            installed(),
+            contextlib.redirect_stdout(sys.stderr),
+            watching_reads(lambda: recording.gave_zeros and not reads, reads.append),
+        ):
             wanted = _run(script, recording)
             jax.effects_barrier()
+        recording.unseen = recording.unseen or recording.doubts(wanted)
     except ToolError:
         raise
     except MinipallasError as failure:
@@ -175,8 +203,8 @@ def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True)
         OBSERVERS.remove(recording)
     jax.clear_caches()
     found = recording.launches or recording.written
-    recording.launches = distinct(x for x in found if _belongs(x, wanted))
-    kept = distinct(x for x in recording.inputs if _belongs(x, wanted))
+    recording.launches = distinct(x for x in found if _belongs(x.name, x.location, wanted))
+    kept = distinct(x for x in recording.inputs if _belongs(x.name, x.location, wanted))
     recording.inputs = {launch: recording.inputs[launch] for launch in kept}
     if not recording.launches and recording.unseen:
         raise tool_error(name, f"no kernel was seen, as {recording.unseen[0]}")
@@ -252,5 +280,5 @@ def _takes_no_arguments(function: Any) -> bool:
     return all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _belongs(launch: Launch, function: str | None) -> bool:
-    return function in (None, launch.name, launch.location and launch.location.function)
+def _belongs(name: str, location: Location | None, function: str | None) -> bool:
+    return function in (None, name, location and location.function)
