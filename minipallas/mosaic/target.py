@@ -28,6 +28,7 @@ from .passes import int64
 from .passes.aliases import join_aliases
 from .passes.blocks import call_problems
 from .passes.capacity import ask_for_all_vmem, capacity_problems, outgrows_allowance, vmem_use
+from .passes.carries import align_carries, carries_integers
 from .passes.copies_in_flight import copies_in_flight
 from .passes.cores import runs_on_two_cores, separate_cores, shared_block_hazards
 from .passes.hazards import hazards
@@ -79,6 +80,7 @@ class MosaicTarget(Tpu):
             on_the_host=buffers_on_the_host(kernel),
         )
         on_two_cores = functools.partial(runs_on_two_cores, info=info)
+        yield Pass("carries", align_carries, when=carries_integers)
         yield Check(lambda kernel, _: untouched_dtypes(kernel, first))
         yield Check(call_problems)
         yield Check(hazards)

@@ -12,7 +12,7 @@ from minipallas import tpu as pltpu
 from minipallas.mosaic import call as mosaic_call
 from minipallas.mosaic import payload, target
 from minipallas.mosaic.rules import copy_limits
-from tests.helpers import f32, ramp
+from tests.helpers import copy_kernel, f32, ramp, stages_of
 from tests.mosaic.harness import HBM, SMEM, check, lower_without_libtpu, on_chip
 
 X = ramp(8, 128)
@@ -102,9 +102,30 @@ WHOLE = {
     "one_tile_wide": Rows(lambda x, i: x.at[3:12], 3, 9, (64, 128)),
     "computed_and_one_tile_wide": Rows(lambda x, i: x.at[pl.ds(i, 8)], 13, 8, (64, 128)),
     "promised": Rows(lambda x, i: x.at[pl.ds(pl.multiple_of(i, 8), 8)], 24, 8),
+    "less_its_remainder": Rows(lambda x, i: x.at[pl.ds((j := i + 3) - j % 8, 8)], 24, 8),
+    "rounded_down": Rows(lambda x, i: x.at[pl.ds((i + 3) // 8 * 8, 8)], 24, 8),
+    "masked": Rows(lambda x, i: x.at[pl.ds((i + 3) & -8, 8)], 24, 8),
     "to_the_end": Rows(lambda x, i: x.at[8:], 8, 5, (13, 256)),
     "one_row": Rows(lambda x, i: x.at[pl.ds(i, 1)], 5, 1),
 }
+LOOPS = {
+    "scan": lambda step, n: jax.lax.scan(lambda at, _: (step(at), None), 0, length=3)[0],
+    "fori": lambda step, n: jax.lax.fori_loop(0, n, lambda _, at: step(at), 0),
+    "while": lambda step, n: jax.lax.while_loop(lambda at: at < 8 * n, step, 0),
+}
+
+
+def copying_in_a_loop(loop, stride):
+    """Copies 8 rows at each offset that the loop carries, and at the one that it ends with."""
+
+    def kernel(count, x, out):
+        def step(at):
+            pltpu.sync_copy(x.at[pl.ds(at, 8)], out.at[pl.ds(at, 8)])
+            return at + stride
+
+        step(LOOPS[loop](step, count[0]))
+
+    return pl.pallas_call(kernel, f32(32, 256), in_specs=[SMEM, HBM]), np.int32([3]), ramp(32, 256)
 
 
 class TestRowsOfTiles:
@@ -120,6 +141,31 @@ class TestRowsOfTiles:
     def test_other_copies_are_made(self, name):
         call, args, expected = WHOLE[name]()
         check("mosaic", call, *args, expected=expected, chip="v4")
+
+    @pytest.mark.parametrize("loop", LOOPS)
+    def test_an_offset_that_a_loop_carries(self, loop):
+        call, count, x = copying_in_a_loop(loop, 8)
+        check("mosaic", call, count, x, expected=x, chip="v4")
+        assert "multiples of 8" in refusal(pl.TilingError, *copying_in_a_loop(loop, 4))
+
+    def test_mosaic_is_told_of_a_proved_multiple(self):
+        text = pl.get_target("tpu").emit(stages_of(*copying_in_a_loop("while", 8))["legalise"])
+        assert text.count("tpu.assume_multiple") == text.count("tpu.memref_slice") > 0
+
+    def test_a_ragged_block_needs_a_promise_of_its_start_alone(self):
+        def copying(promise):
+            def kernel(ends, x, out):
+                def rows(i):
+                    return pl.ds(promise(ends[i]), ends[i + 1] - ends[i]), 0
+
+                specs = [pl.BlockSpec((pl.BoundedSlice(16), 256), rows)]
+                pltpu.emit_pipeline(copy_kernel, grid=(3,), in_specs=specs, out_specs=specs)(x, out)
+
+            return pl.pallas_call(kernel, x, in_specs=[SMEM, HBM], out_specs=HBM)
+
+        ends, x = np.int32([0, 8, 24, 32]), ramp(32, 256)
+        assert "pl.multiple_of" in refusal(pl.TilingError, copying(lambda at: at), ends, x)
+        check("mosaic", copying(lambda at: pl.multiple_of(at, 8)), ends, x, expected=x)
 
 
 class TestHostMemory:

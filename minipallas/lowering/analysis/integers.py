@@ -5,6 +5,7 @@ They are inferred once, when a value is built, and passes carry them over to its
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -22,6 +23,7 @@ from ..ir import (
     MultipleOfOp,
     Op,
     ReductionOp,
+    SelectOp,
     Trait,
     Value,
 )
@@ -157,7 +159,7 @@ def _of_arithmetic(op: Op, type_: IntType) -> Facts | None:
 
 
 _ALIGNMENTS: dict[str, Callable[[list[int]], int]] = {
-    **dict.fromkeys("add sub neg abs rem max min or xor clamp select_n".split(), min),
+    **dict.fromkeys("add neg abs rem max min or xor clamp select_n".split(), min),
     "and": max,
     "mul": math.prod,
 }
@@ -165,6 +167,8 @@ _ALIGNMENTS: dict[str, Callable[[list[int]], int]] = {
 
 def _alignment(op: Op) -> int:
     multiples = list(map(known_multiple, op.data))
+    if op.name == "sub":
+        return _common_modulus(op.lhs, op.rhs)
     if op.name in _ALIGNMENTS:
         return min(_ALIGNMENTS[op.name](multiples), _LARGEST_ALIGNMENT)
     if op.name != "div" and not op.has(Trait.SHIFT):
@@ -176,3 +180,19 @@ def _alignment(op: Op) -> int:
         return 1
     divisor = low if op.name == "div" else 1 << min(low, 31)
     return multiples[0] // divisor if divisor and not multiples[0] % divisor else 1
+
+
+def _common_modulus(x: Value, y: Value, depth: int = 4) -> int:
+    """A power of two that divides `x - y`. It finds `n` where `y` is `x % n`, however spelt."""
+    if x is y:
+        return _LARGEST_ALIGNMENT
+    found, op = 1, y.producer
+    if depth and op is not None and is_arithmetic(op):
+        modulus = functools.partial(_common_modulus, x, depth=depth - 1)
+        if isinstance(op, SelectOp):
+            found = min(map(modulus, op.data))
+        elif op.name in ("add", "rem"):
+            found = min(modulus(op.lhs), known_multiple(op.rhs))
+        elif op.name == "and" and op.rhs.constant is not None:
+            found = min(modulus(op.lhs), known_multiple(int(op.rhs.constant) + 1))
+    return max(found, min(known_multiple(x), known_multiple(y)))
