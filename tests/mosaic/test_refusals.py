@@ -9,8 +9,8 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from tests.helpers import copy_kernel, elementwise, f32, i32
-from tests.mosaic.harness import HBM, SMEM, lower_without_libtpu
+from tests.helpers import copy_kernel, elementwise, f32, i32, ramp
+from tests.mosaic.harness import HBM, SMEM, check, lower_without_libtpu
 
 
 def refusal(error, function, *args, chip="v5e"):
@@ -72,6 +72,20 @@ def test_smem_is_small():
 def test_hbm_is_not_loaded_from():
     call = pl.pallas_call(copy_kernel, f32(8, 128), in_specs=[HBM])
     assert "x_ref, which is in pl.ANY" in refusal(pl.MemorySpaceError, call, f32(8, 128))
+
+
+def test_the_gradient_of_a_ragged_pipeline_is_told_to_pad():
+    def kernel(x, out):
+        specs = [pl.BlockSpec((8, 128), lambda i: (i, 0))]
+        pltpu.emit_pipeline(copy_kernel, grid=(3,), in_specs=specs, out_specs=specs)(x, out)
+
+    @jax.grad
+    def gradient(x):
+        call = pl.pallas_call(kernel, f32(*x.shape), in_specs=[HBM], out_specs=HBM)
+        return call(x).sum()
+
+    assert "pad the array" in refusal(pl.MemorySpaceError, gradient, f32(20, 128))
+    check("mosaic", gradient, ramp(24, 128), expected=np.ones((24, 128), np.float32))
 
 
 def test_a_revisited_output_block():
