@@ -6,6 +6,7 @@ Each kernel comes with a NumPy loop, and with a plain statement of the tables th
 import dataclasses
 import itertools
 import random
+import re
 from collections.abc import Callable
 
 import jax
@@ -213,12 +214,12 @@ def random_tables(seed, count):
         yield np.int32(table), np.int32(rng.choices(second, k=STEPS))
 
 
-def outcome(run, *args):
+def outcome(run, *args, stops="FailedCheckError"):
     """The result, or None if an assertion in the kernel stopped it."""
     try:
         return np.asarray(run(*args))
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # Under jit, JAX wraps it in either.
-        assert "FailedCheckError" in f"{type(error).__name__} {error}"
+        assert re.search(stops, f"{type(error).__name__} {error}")
         return None
 
 

@@ -135,11 +135,13 @@ def running_on(mode):
 )
 def test_random_tables(kernel, mode):
     stops, count = 0, 25
+    # Checked mode may see the race of a fetch ahead, before the assertion of its step is reached.
+    errors = "FailedCheckError|RaceError" if mode == "checked" else "FailedCheckError"
     with running_on(mode):
         run = jax.jit(in_place(kernel))
         for tables in random_tables(kernel.__name__, count):
             lists = [table.tolist() for table in tables]
-            if (result := outcome(run, *tables)) is None:
+            if (result := outcome(run, *tables, stops=errors)) is None:
                 assert not must_work(kernel, *lists), lists
                 stops += 1
             else:
