@@ -27,8 +27,8 @@ from .lowering.pipeline import Pipeline
 from .lowering.target import Target
 from .lowering.undefined import filler
 from .mosaic import backend as _mosaic  # noqa: F401
-from .transforms import partitioning
 from .transforms.reverse import rules as _reverse  # noqa: F401
+from .transforms.sharding import partitioning
 from .triton import backend as _triton  # noqa: F401
 
 

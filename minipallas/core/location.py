@@ -9,6 +9,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -120,3 +121,9 @@ def leaf_names(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     titles += [f"{rest}[{position}]" for position in range(len(args))]
     named = [*zip(titles, args), *sorted(kwargs.items())]
     return [name for title, tree in named for name in paths(title, tree)]
+
+
+def warn(text: str, location: Location | None) -> None:
+    """Gives a `RuntimeWarning` at a line of the user's."""
+    file, line = (location.file, location.line) if location else ("", 0)
+    warnings.warn_explicit(text, RuntimeWarning, file, line)

@@ -42,8 +42,6 @@ from .rates import peak_rates
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MosaicTarget(Tpu):
-    gathers = False
-
     @property
     def platform(self) -> str:
         return "tpu"

@@ -12,10 +12,18 @@ from jax import lax
 
 from .. import compat
 from ..language.grid import GridAxis
+from ..location import warn
 from .launch import Launch, Operand, call_p
 from .limits import check_allocation, check_rank
 
 Dims = Sequence[int | None]
+# The members' prefetched tables are put into one only up to this size, as a TPU has little SMEM.
+_MOST_TABLE_BYTES = 64 * 1024
+_LOOP_GATHERS = (
+    "vmap of {} is a loop of calls, as each member has its own grid, or a prefetched table that is "
+    "large or written. So it gathers a batch that is sharded along an automatic axis. Make that "
+    "axis explicit, or put the vmap in a jax.shard_map."
+)
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Dims, *, launch: Launch) -> tuple[Any, Dims]:
@@ -29,12 +37,23 @@ def _batch(axis: Any, args: Sequence[Any], dims: Dims, *, launch: Launch) -> tup
 
 def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch) -> list[Any]:
     bounds = launch.num_dynamic_bounds
-    shapes_the_grid = any(dim is not None for dim in dims[: bounds + launch.num_prefetch])
-    rewrites_prefetch = any(position < launch.num_prefetch for position in launch.changed_inputs)
+    tables = slice(bounds, bounds + launch.num_prefetch)
+    own_tables = [x for x, dim in zip(args[tables], dims[tables]) if dim is not None]
     symbolic = not isinstance(axis.size, int)
     if not symbolic:
         _check_copies(launch, launch.outputs, axis.size)
-    if shapes_the_grid or rewrites_prefetch or symbolic or axis.size == 1:
+    if symbolic or axis.size == 1:
+        return _loop_on_each_device(axis.explicit_mesh_axis, args, dims, launch)
+    # Only an axis of the grid can be shared along an automatic axis of the mesh.
+    may_be_sharded = not axis.explicit_mesh_axis and _has_automatic_axes(args)
+    table_bytes = sum(x.size * x.dtype.itemsize for x in own_tables)
+    if (
+        any(dim is not None for dim in dims[:bounds])
+        or any(position < launch.num_prefetch for position in launch.changed_inputs)
+        or (own_tables and not (may_be_sharded and table_bytes <= _MOST_TABLE_BYTES))
+    ):
+        if may_be_sharded:
+            warn(_LOOP_GATHERS.format(launch.name), launch.location)
         return _loop_on_each_device(axis.explicit_mesh_axis, args, dims, launch)
 
     check_rank(len(launch.grid) + 1, "vmap", f"the grid of {launch.name}", launch.location)
@@ -63,6 +82,11 @@ def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch)
     for operand in (*batched.inputs, *batched.outputs):
         check_rank(batched.array_aval(operand).ndim, "vmap", operand.label, launch.location)
     return call_p.bind(*args[:bounds], *arrays, launch=batched)
+
+
+def _has_automatic_axes(args: Sequence[Any]) -> bool:
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args)
+    return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
 
 
 def _check_copies(launch: Launch, operands: Sequence[Operand], count: int) -> None:

@@ -21,12 +21,13 @@ PRINTS = frozenset({"kernel_print", "debug_print", "debug_callback"})
 
 
 class ShardDim(NamedTuple):
-    """A dimension of which a device has a shard. The grid's `axis` takes its blocks in order."""
+    """A dimension of which a device has a shard.
+
+    `steps` has each axis of the grid that goes through the shards, with its steps in one shard.
+    """
 
     dim: int
-    axis: int
-    steps_per_block: int
-    steps_per_shard: int
+    steps: tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Operand:
         index_map: a jaxpr of the grid indices and the scalar-prefetch refs; None means zeros.
         batch_dims: (dimension of the array, axis of the grid) for each `vmap`, innermost first.
         shard_dims: those in which the array is only a device's shard.
+        sharding: how `out_shape` asked to have `aval` sharded along explicit axes of the mesh.
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         stacked_dims: those of `aval` in which a transformation has stacked blocks. As with those
             of `vmap`, a chip may lay them out as it likes.
@@ -57,6 +59,7 @@ class Operand:
     location: Location | None = None
     batch_dims: tuple[tuple[int, int], ...] = ()
     shard_dims: tuple[ShardDim, ...] = ()
+    sharding: Any = None
     result_space: str | None = None
     stacked_dims: tuple[int, ...] = ()
     discarded: bool = False
@@ -113,7 +116,7 @@ class Launch:
         overlay: the user's lowering rules that were in force.
         backend_settings: the name and value of each of the backends' settings, when it was traced.
         origins: in one device's share of a call, grid axes with their sizes in the whole call.
-            The last prefetched operand holds the index at which the device starts along each.
+            The last prefetched operand says which of the equal shares of each the device has.
         order: how many derivatives it is from the user's call. A derivative prints nothing.
         linear: the positions of inputs in which, taken together, a derivative is linear.
         must_run: whether the call is made for the checks in it, though nothing uses its results.

@@ -20,7 +20,7 @@ from ..language.refs import KernelRef, is_ref
 from ..language.specs import BlockSpec, CostEstimate, GridSpec
 from ..language.sync import mesh_axes
 from ..location import Location, definition, leaf_names, paths
-from . import blocks
+from . import blocks, shardings
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p, written_refs
 from .limits import RANK_LIMIT, check_allocation, check_rank, check_static, is_large
 
@@ -95,6 +95,9 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
     operands = [operand for operand, _ in described]
     for position, space in request.spaces:
         operands[position] = dataclasses.replace(operands[position], result_space=space)
+    wanted = [shardings.wanted_by(shape, arrays) for shape in out_shapes]
+    for position, each in enumerate(wanted, len(arrays)):
+        operands[position] = dataclasses.replace(operands[position], sharding=each.explicit)
     closure = _Closure(jaxpr, constants, len(arrays), len(out_shapes))
     num_inputs = len(arrays) + len(closure.inputs)
     launch = Launch(
@@ -121,13 +124,16 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
     _check_values(launch)
     refs = {position: ref for position, ref in refs.items() if position in launch.written_inputs}
     launch = _returning(request, launch, refs) if refs else launch
-    values = [*bounds, *map(_physical, [*arrays, *closure.arrays()])]
+    given = zip([*arrays, *closure.arrays()], launch.inputs)
+    inputs = (shardings.reduced(x, launch.name, y.label, launch.location) for x, y in given)
+    values = [*bounds, *map(_physical, inputs)]
     for observer in OBSERVERS:
         observer.traced(launch, values)
     results = call_p.bind(*values, launch=launch)
     for ref, result in zip([*closure.refs, *refs.values()], results[len(out_shapes) :]):
         ref[...] = _logical(result, ref)
-    return out_tree.unflatten(map(_logical, results, avals[len(arrays) :])), launch
+    outputs = map(_logical, results, avals[len(arrays) :])
+    return out_tree.unflatten(each.applied_to(x) for each, x in zip(wanted, outputs)), launch
 
 
 def _returning(request: Request, launch: Launch, positions: Iterable[int]) -> Launch:

@@ -60,7 +60,7 @@ class Dependences:
 
     def along(self, axis: int) -> Dependence:
         found = [self.through(memory, axis) for memory in self.memories]
-        if self.kernel.grid[axis].size not in (0, 1) and self._has_other_state:
+        if self.kernel.grid[axis].size not in (0, 1) and self.has_other_state:
             found.append(Dependence(Verdict.UNKNOWN))
         by_verdict = {each.verdict: each for each in reversed(found)}
         return by_verdict.get(Verdict.CARRIED) or by_verdict.get(Verdict.UNKNOWN, _INDEPENDENT)
@@ -101,7 +101,9 @@ class Dependences:
         return memory in self.footprints.buffers and memory.producer is None
 
     @functools.cached_property
-    def _has_other_state(self) -> bool:
+    def has_other_state(self) -> bool:
+        """Whether something other than memory, such as a generator's seed, outlives a step."""
+
         def keeps_state(op: Op) -> bool:
             return op.has(Trait.STATEFUL) or (op.effectful and isinstance(op, ForeignOp))
 

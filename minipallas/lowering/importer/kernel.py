@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from ...core.calls.launch import Captured, Launch, Operand, ShardDim
+from ...core.calls.launch import Captured, Launch, Operand
 from ...core.language.memory import UNWINDOWED_SPACES
 from ...core.language.specs import BlockDim, Blocked, Squeezed, squeezed
 from ...core.settings import InterpretParams
@@ -31,9 +31,9 @@ def import_kernel(launch: Launch, importer: Importer | None = None) -> Kernel:
     for position, operand in enumerate(operands):
         role = "output" if position >= len(launch.inputs) else "input"
         role = "prefetch" if position < launch.num_prefetch else role
-        prefetch = [buffer.ref for buffer in buffers[: launch.num_prefetch]]
-        if launch.origins and position >= launch.num_prefetch:
-            importer.origins = prefetch.pop(), dict(launch.origins)
+        prefetch = buffers[: launch.num_prefetch] if role != "prefetch" else []
+        if launch.origins and prefetch:
+            importer.origins = prefetch.pop().ref, dict(launch.origins)
         buffers.append(_buffer(importer, launch, operand, role, prefetch, aliases.get(position)))
     for aval, name in zip(launch.scratch_avals, launch.scratch_names):
         buffers.append(whole_buffer("scratch", type_of(aval), name, "scratch"))
@@ -86,7 +86,7 @@ def _buffer(
     launch: Launch,
     operand: Operand,
     role: Any,
-    prefetch: list[Value],
+    prefetch: list[Buffer],
     alias: int | None,
 ) -> Buffer:
     array, symbolic = launch.array_aval(operand), None
@@ -96,11 +96,13 @@ def _buffer(
     block: list[BlockDim] = []
     indices = []
     with importer.region() as index_map:
-        own = iter(zip(operand.block, _block_indices(importer, operand, prefetch)))
+        pairs = zip(prefetch, launch.inputs) if operand.index_map is not None else ()
+        tables = [_own_batch(importer, *pair) for pair in pairs]
+        own = iter(zip(operand.block, _block_indices(importer, operand, tables)))
         for size, axis in zip(array.shape, operand.batch_axes):
             if axis is None:
                 dim, index = next(own)
-            elif operand.space in UNWINDOWED_SPACES:
+            elif _has_every_member(role, operand):
                 dim, index = Blocked(size), importer.constant(0, np.int32)
             else:
                 dim, index = squeezed, importer.grid_query("program_id", axis)
@@ -143,26 +145,29 @@ def _block_indices(importer: Importer, operand: Operand, prefetch: list[Value]) 
     indices = []
     if operand.index_map is not None:
         axes = [position for position, axis in enumerate(importer.grid) if not axis.batched]
-        point = [importer.index_in_call(axis) for axis in axes]
-        indices = importer.inline(operand.index_map, [*point, *prefetch])
-    for shard in operand.shard_dims:
-        indices[shard.dim] = _index_in_shard(importer, shard)
+        point = {axis: importer.index_in_call(axis) for axis in axes}
+        indices = importer.inline(operand.index_map, [*point.values(), *prefetch])
+        # Every shard is gone through as the first one is.
+        for dim, steps in operand.shard_dims:
+            first = point | {axis: _step_in_shard(importer, axis, count) for axis, count in steps}
+            indices[dim] = importer.inline(operand.index_map, [*first.values(), *prefetch])[dim]
     return indices + [importer.constant(0, np.int32) for _ in operand.block[len(indices) :]]
 
 
-def _index_in_shard(importer: Importer, shard: ShardDim) -> Value:
-    if shard.steps_per_shard == importer.grid[shard.axis].size:
-        step = importer.grid_query("program_id", shard.axis)
-    else:  # Several devices have this shard.
-        step = importer.apply(lax.rem, importer.index_in_call(shard.axis), shard.steps_per_shard)
-    if shard.steps_per_block == 1:
-        return step
-    return importer.apply(lax.div, step, shard.steps_per_block)
+def _step_in_shard(importer: Importer, axis: int, steps: int) -> Value:
+    if steps == importer.grid[axis].size:
+        return importer.grid_query("program_id", axis)
+    return importer.apply(lax.rem, importer.index_in_call(axis), steps)  # Devices share the shard.
+
+
+def _has_every_member(role: str, operand: Operand) -> bool:
+    """Whether the ref shows the whole batch of a `vmap`, as it has no block that could move."""
+    return role == "prefetch" or operand.space in UNWINDOWED_SPACES
 
 
 def _own_batch(importer: Importer, buffer: Buffer, operand: Operand) -> Value:
     """The ref as the kernel's code expects it, without the dimensions that `vmap` added."""
-    if not operand.batch_dims or operand.space not in UNWINDOWED_SPACES:
+    if not operand.batch_dims or not _has_every_member(buffer.role, operand):
         return buffer.ref
     dims: list[Dim] = [
         Range(0, dim.block_size) if axis is None else Point(importer.grid_query("program_id", axis))

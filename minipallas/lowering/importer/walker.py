@@ -162,9 +162,10 @@ class Importer(Builder):
         own, (ref, sizes) = self.grid_query("program_id", axis), self.origins
         if ref is None or axis not in sizes:
             return own
-        origin = self.apply(_element, ref, position=list(sizes).index(axis))
-        origin.facts = between(0, sizes[axis] - (self.grid[axis].size or 0))
-        return self.apply(jax.lax.add, origin, own)
+        steps = self.grid[axis].size or 1
+        share = self.apply(_element, ref, position=list(sizes).index(axis))
+        share.facts = between(0, sizes[axis] // steps - 1)
+        return self.apply(jax.lax.add, self.apply(jax.lax.mul, share, steps), own)
 
     def splice(self, traced: Traced, operands: Sequence[Value]) -> list[Value]:
         """Appends a traced function's ops, all at the current location."""

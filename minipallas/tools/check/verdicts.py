@@ -25,7 +25,7 @@ from ...lowering.ir import Kernel
 from ...lowering.overrides import override
 from ...lowering.pipeline import Pipeline
 from ...lowering.target import Target
-from ...transforms.partitioning import gather_refusal
+from ...transforms.sharding.partitioning import gather_refusal
 from ..running.disguise import as_chip
 from ..text import table
 from .shortfall import unwritten_part
@@ -252,7 +252,9 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
 def _warning(pipeline: Pipeline, kernel: Kernel) -> str | None:
     # A derivative's outputs are not the user's.
     gap = None if pipeline.launch.order else unwritten_part(pipeline.stages["import"])
-    found = gap and f"{gap}, so that part is undefined", pipeline.target.warning(kernel)
+    found = [gap and f"{gap}, so that part is undefined", pipeline.target.warning(kernel)]
+    if (gather := pipeline.launch.gather) is not None:
+        found.append(f"it gathers an operand, as {gather.reason}")
     return "; and ".join(filter(None, found)) or None
 
 

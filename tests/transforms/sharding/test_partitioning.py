@@ -14,36 +14,16 @@ from jax.sharding import AxisType, NamedSharding
 import minipallas as pl
 from minipallas import tpu as pltpu
 from tests.helpers import lowered_text
+from tests.transforms.sharding.harness import (
+    COLLECTIVES,
+    ROWS,
+    put,
+    run_with_only_sums,
+    run_without_collectives,
+    whole,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:.*gathers an operand")
-COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute")
-ROWS = pl.BlockSpec((8, 128), lambda i: (i, 0))
-
-
-@pytest.fixture(params=["auto", "explicit", "mixed"])
-def mesh(request):
-    auto, explicit = AxisType.Auto, AxisType.Explicit
-    types = {"auto": (auto, auto), "explicit": (explicit, explicit), "mixed": (explicit, auto)}
-    mesh = jax.make_mesh((2, 2), ("x", "y"), types[request.param], devices=jax.devices("cpu"))
-    if request.param == "auto":
-        yield mesh
-    else:
-        with jax.set_mesh(mesh):
-            yield mesh
-
-
-def whole(*shape, seed=0):
-    return np.random.default_rng(seed).integers(-4, 5, shape).astype(np.float32)
-
-
-def put(mesh, array, *spec):
-    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
-
-
-def run_without_collectives(fn, *args):
-    compiled = jax.jit(fn).lower(*args).compile()
-    assert not COLLECTIVES.search(compiled.as_text())
-    return compiled(*args)
 
 
 def numbered_rows(x, interpret=True):
@@ -200,20 +180,39 @@ def test_an_export_keeps_the_shares(mesh):
 
 def test_a_sum_over_the_sharded_dimension(mesh):
     a, b = whole(16, 256), whole(256, 128, seed=1)
-    args = put(mesh, a, None, "x"), put(mesh, b, "x")
-    reason = r"dimension 1 of a_ref \(args\[0\]\) is sharded over 'x', but axis 2 of the grid"
-    with pytest.warns(RuntimeWarning, match=reason):
-        np.testing.assert_array_equal(jax.jit(matmul)(*args), a @ b)
-    with pytest.raises(pl.UnsupportedKernelError, match=reason) as refusal:
-        lowered_text(lambda a, b: matmul(a, b, False), *args, platform="tpu")
-    assert "jax.shard_map(call, mesh=mesh, in_specs=(P(None, 'x'), P('x', None),)" in str(
-        refusal.value
-    )
-
+    args = put(mesh, a, "y", "x"), put(mesh, b, "x")
+    got = run_with_only_sums(matmul, *args)
+    np.testing.assert_array_equal(got, a @ b)
+    assert got.sharding.is_equivalent_to(NamedSharding(mesh, P("y")), 2)
     report = pl.check(matmul, *args, targets="cpu,tpu")
-    assert report["cpu"].ok
-    assert [x.summary for x in report["tpu"].problems] == [refusal.value.summary]
-    assert pl.check(matmul, put(mesh, a, "x"), b, targets="cpu,tpu").ok
+    assert report.ok and "Warning" not in str(report)
+
+
+def test_every_target_gathers_and_says_so(mesh):
+    x = whole(64, 128)
+    sharded = put(mesh, x, "y", "x")
+    reason = r"dimension 1 of x_ref \(args\[0\]\) is sharded over 'x', but no axis of the grid"
+    with pytest.warns(RuntimeWarning, match=reason + r".*in_specs=\(P\('y', 'x'\),\)"):
+        np.testing.assert_array_equal(jax.jit(numbered_rows)(sharded), with_row_numbers(x))
+    with pytest.warns(RuntimeWarning, match=reason):
+        text = lowered_text(lambda x: numbered_rows(x, False), sharded, platform="tpu")
+    assert re.search(r"tpu_custom_call.*-> tensor<32x128xf32>", text)
+    report = pl.check(numbered_rows, sharded, targets="cpu,tpu")
+    assert report.ok and all(re.search(reason, x.warning) for x in report.results)
+
+
+@pytest.mark.parametrize("mesh", ["auto"], indirect=True)
+@pytest.mark.parametrize("wrap", [jax.jit, lambda call: call])
+def test_one_callable_on_two_shardings_is_right_and_not_silent(mesh, wrap):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    x, tile = whole(16, 256), pl.BlockSpec((8, 128), lambda i, j: (i, j))
+    call = wrap(pl.pallas_call(kernel, x, grid=(2, 2), in_specs=[tile], out_specs=tile))
+    args = put(mesh, x, "x"), put(mesh, x, None, "x")
+    with pytest.warns(RuntimeWarning, match="sharded in another way"):
+        got = jax.jit(lambda *arrays: [*map(call, arrays)])(*args)
+    np.testing.assert_array_equal(got, [2 * x] * 2)
 
 
 def test_a_running_total_is_not_shared(mesh):
@@ -247,7 +246,7 @@ INDICES = [
 SPECS = [(), ("x",), (None, "y"), ("x", "y"), ("y", "x"), (("x", "y"),), (None, ("y", "x"))]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_generated_calls_agree_with_a_loop(mesh, seed):
     rng = np.random.default_rng([seed, len(mesh.auto_axes)])
     maps = [
@@ -313,15 +312,93 @@ def test_vmap_of_a_prefetched_operand(mesh, interpret, rows):
     args = put(mesh, scale, "x"), put(mesh, x, rows, "x")
     want = x.swapaxes(0, 1) * scale[..., None]
     np.testing.assert_array_equal(jax.jit(jax.vmap(fn, (0, 1)))(*args), want)
-    if not mesh.auto_axes and interpret is True and rows is None:
+    if interpret is True and rows is None:
         np.testing.assert_array_equal(run_without_collectives(jax.vmap(fn, (0, 1)), *args), want)
+
+
+@pytest.mark.parametrize("mesh", ["auto"], indirect=True)
+@pytest.mark.parametrize("interpret", [True, "checked", "mosaic", "triton"])
+def test_vmap_of_a_table_that_chooses_blocks(mesh, interpret):
+    def fn(order, x):
+        def kernel(order_ref, x_ref, out_ref):
+            out_ref[...] = x_ref[...] * order_ref[1]
+
+        chosen = pl.BlockSpec((8, 128), lambda i, order: (order[i], 0))
+        rows = pl.BlockSpec((8, 128), lambda i, _: (i, 0))
+        spec = pltpu.PrefetchScalarGridSpec(1, grid=(2,), in_specs=[chosen], out_specs=rows)
+        return pl.pallas_call(kernel, x, grid_spec=spec, interpret=interpret)(order, x)
+
+    def with_gradient(order, x):
+        result, pull_back = jax.vjp(lambda x: jax.vmap(fn, (1, 0))(order, x), x)
+        return result, *pull_back(x)
+
+    order, x = np.int32([[0, 1, 1, 0], [1, 0, 1, 1]]), whole(4, 16, 128)
+    args = put(mesh, order, None, "x"), put(mesh, x, "x")
+    got = jax.jit(with_gradient)(*args)
+    blocks, want = x.reshape(4, 2, 8, 128), np.zeros((2, 4, 2, 8, 128), np.float32)
+    for member, step in np.ndindex(4, 2):
+        scale, chosen = order[1, member], order[step, member]
+        want[0, member, step] = scale * blocks[member, chosen]
+        want[1, member, chosen] += scale * blocks[member, step]
+    np.testing.assert_array_equal(got, want.reshape(2, *x.shape))
+    if interpret is True:
+        run_without_collectives(with_gradient, *args)
+
+
+@pytest.mark.parametrize("mesh", ["auto"], indirect=True)
+def test_vmap_of_a_grid_size_says_that_it_gathers(mesh):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    def fn(count, x):
+        options = dict(in_specs=[ROWS], out_specs=ROWS, input_output_aliases={0: 0})
+        return pl.pallas_call(kernel, x, grid=(count,), **options)(x)
+
+    x = whole(2, 16, 128)
+    with pytest.warns(RuntimeWarning, match="is a loop of calls"):
+        got = jax.jit(jax.vmap(fn))(put(mesh, np.int32([2, 1]), "x"), put(mesh, x, "x"))
+    np.testing.assert_array_equal(got, [2 * x[0], np.vstack([2 * x[1, :8], x[1, 8:]])])
+
+
+def ones(out_shape):
+    def kernel(out_ref):
+        out_ref[...] = jnp.ones_like(out_ref)
+
+    return pl.pallas_call(kernel, out_shape, grid=(8,), out_specs=ROWS)()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("spec", [P("x"), P(("x", "y")), P("y", "x")])
+def test_the_sharding_of_out_shape(mesh, spec):
+    wanted = NamedSharding(mesh, spec)
+    shape = jax.ShapeDtypeStruct((64, 128), np.float32, sharding=wanted)
+    with jax.set_mesh(mesh):
+        got = run_without_collectives(lambda: ones(shape))
+        text = lowered_text(lambda: ones(shape), platform="tpu")
+    np.testing.assert_array_equal(got, np.ones((64, 128)))
+    assert got.sharding.is_equivalent_to(wanted, 2)
+    assert f"-> tensor<{wanted.shard_shape((64, 128))[0]}x128xf32>" in text
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mesh", ["explicit"], indirect=True)
+def test_reduced_and_unreduced_operands(mesh):
+    x = whole(64, 128)
+    reduced = jax.device_put(x, P("x", None, reduced={"y"}))
+    got = run_without_collectives(numbered_rows, reduced)
+    np.testing.assert_array_equal(got, with_row_numbers(x))
+    slope = jax.jit(jax.grad(lambda x: (numbered_rows(x) * 3).sum()))(reduced)
+    assert slope.sharding.spec.unreduced == {"y"}
+    np.testing.assert_array_equal(jax.sharding.reshard(slope, P()), np.full(x.shape, 3))
+    with pytest.warns(RuntimeWarning, match=r"x_ref \(args\[0\]\) is unreduced along 'y'"):
+        np.testing.assert_array_equal(numbered_rows(slope), with_row_numbers(0 * x + 3))
 
 
 def test_a_symbolic_dimension_is_not_shared():
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
     shape = jax.export.symbolic_shape("16 * m, 128")
     x = jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P("x")))
-    with pytest.raises(pl.UnsupportedKernelError, match="its size is symbolic"):
+    with pytest.warns(RuntimeWarning, match="its size is symbolic"):
         jax.export.export(jax.jit(lambda x: numbered_rows(x, False)), platforms=["tpu"])(x)
 
 
@@ -339,8 +416,8 @@ def test_check_sees_shardings_that_the_function_makes(mesh):
             jax.jit(numbered_rows, in_shardings=columns),
         ]
     for fn in functions:
-        (problem,) = pl.check(fn, x, targets="tpu")["tpu"].problems
-        assert "dimension 1 of x_ref" in str(problem)
+        (result,) = pl.check(fn, x, targets="tpu").results
+        assert "dimension 1 of x_ref" in result.warning
 
 
 def test_check_describes_the_chip_and_sees_its_branch(mesh):

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,19 +20,24 @@ import numpy as np
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy, stablehlo
 
-from ..core import compat
-from ..core.calls.launch import Launch
-from .shares import Spec
+from ...core import compat
+from ...core.calls.launch import Launch
+from .plans import shareable_axes
+from .specs import Spec, SubAxis
 from .tilings import tilings_of
 
 _PLACEHOLDER = "minipallas_placeholder"
 
 
 class Answer(NamedTuple):
-    """The sizes of the mesh's axes, and a spec for each input and output."""
+    """The sizes of the mesh's axes, and the different ways in which the call is sharded.
+
+    One lowering may serve several places. Each of the `uses` has a spec for each input and output,
+    and the most sharded comes first.
+    """
 
     sizes: dict[Any, int]
-    specs: list[Spec]
+    uses: list[list[Spec]]
 
 
 @dataclasses.dataclass
@@ -75,7 +81,7 @@ def placeholder(launch: Launch, inputs: Sequence[ir.Value], types: Sequence[ir.T
     assert lowering is not None
     lowering.calls += 1
 
-    def emit(position: int, operands: Any, results: Any, factors: Any, sizes: Any) -> list[Any]:
+    def emit(operands: Any, results: Any, factors: Any, sizes: Any, **marks: Any) -> list[Any]:
         maps = [
             sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get(dim) for dim in array])
             for array in factors
@@ -91,23 +97,21 @@ def placeholder(launch: Launch, inputs: Sequence[ir.Value], types: Sequence[ir.T
             result_types=results,
             operands=operands,
             has_side_effect=True,
-            extra_attributes={
-                "sdy.sharding_rule": rule,
-                _PLACEHOLDER: ir.DenseI64ArrayAttr.get([lowering.calls, position]),
-            },
+            extra_attributes={"sdy.sharding_rule": rule, **marks},
         )
         return list(call.results)
 
     marked = []
-    for position, value in enumerate(inputs):
+    for value in inputs:
         shape = ir.RankedTensorType(value.type).shape
         same = [[dim] for dim in range(len(shape))]
-        marked += emit(position, [value], [value.type], [same, same], shape)
+        marked += emit([value], [value.type], [same, same], shape)
     factors, sizes = _factors(launch)
     # A rule needs an operand and a result, so there is a spare scalar of each.
     spare = stablehlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.int32)))
     factors = [*factors[: len(inputs)], [], *factors[len(inputs) :], []]
-    return emit(len(inputs), [*marked, spare], [*types, spare.type], factors, sizes)[:-1]
+    number = {_PLACEHOLDER: ir.DenseI64ArrayAttr.get([lowering.calls])}
+    return emit([*marked, spare], [*types, spare.type], factors, sizes, **number)[:-1]
 
 
 def _factors(launch: Launch) -> tuple[list[list[list[int]]], list[int]]:
@@ -123,22 +127,28 @@ def _factors(launch: Launch) -> tuple[list[list[list[int]]], list[int]]:
 
     leading: dict[tuple[int, int], list[int]] = {}
     longest: dict[int, tuple[int, list[int]]] = {}
-    for axis, count in sorted(set(tilings.tiled.values())):
+    shareable = shareable_axes(launch)
+    for axis, count in sorted({x for each in tilings.tiled.values() for x in each}):
         before, factors = longest.get(axis, (1, []))
-        if axis not in tilings.obstacles and count > before and count % before == 0:
+        if axis in shareable and count > before and count % before == 0:
             leading[axis, count] = [*factors, new_factor(count // before)]
             longest[axis] = count, leading[axis, count]
 
     def factors_of(position: int, dim: int, size: int) -> list[int]:
-        shared = leading.get(tilings.tiled.get((position, dim), (-1, 0)), [])
+        known = itertools.takewhile(leading.__contains__, tilings.tiled.get((position, dim), ()))
+        shared = [factor for tiling in known for factor in leading[tiling]]
         rest = size // math.prod(sizes[factor] for factor in shared)
         return shared if shared and rest == 1 else [*shared, new_factor(rest)]
 
     shapes = [launch.array_aval(x).shape for x in (*launch.inputs, *launch.outputs)]
-    return [
+    arrays = [
         [factors_of(position, dim, size) for dim, size in enumerate(shape)]
         for position, shape in enumerate(shapes)
-    ], sizes
+    ]
+    # Shardy takes no rule that has a factor to spare.
+    used = sorted({factor for array in arrays for dim in array for factor in dim})
+    renumbered = [[list(map(used.index, dim)) for dim in array] for array in arrays]
+    return renumbered, [sizes[factor] for factor in used]
 
 
 def _propagate(module: ir.Module) -> dict[int, Answer]:
@@ -150,20 +160,19 @@ def _propagate(module: ir.Module) -> dict[int, Answer]:
             return {}
     symbols = ir.SymbolTable(module.operation)
     # Shardy copies a function for each way in which its callers are sharded.
-    copies: dict[tuple[int, Any], dict[int, Answer]] = {}
+    answers: dict[int, Answer] = {}
     for op in _placeholders(module):
-        call, position = ir.DenseI64ArrayAttr(op.attributes[_PLACEHOLDER])
-        copies.setdefault((call, op.block), {})[position] = _shardings(op, symbols)
-    answers: dict[int, list[Answer]] = {}
-    for (call, _), parts in copies.items():
-        sizes = next((part.sizes for part in parts.values() if part.sizes), {})
-        *specs, _spare = (spec for _, part in sorted(parts.items()) for spec in part.specs)
-        answers.setdefault(call, []).append(Answer(sizes, specs))
-    return {call: max(each, key=_sharded_dimensions) for call, each in answers.items()}
+        (call,) = ir.DenseI64ArrayAttr(op.attributes[_PLACEHOLDER])
+        answer = answers.setdefault(call, Answer({}, []))
+        ops = [*(x.owner.operation for x in list(op.operands)[:-1]), op]
+        *specs, _spare = (spec for x in ops for spec in _shardings(x, symbols, answer.sizes))
+        answer.uses.append(specs)
+        answer.uses.sort(key=_sharded_dimensions, reverse=True)
+    return answers
 
 
-def _sharded_dimensions(answer: Answer) -> int:
-    return sum(bool(names) for spec in answer.specs for names in spec)
+def _sharded_dimensions(specs: list[Spec]) -> int:
+    return sum(bool(names) for spec in specs for names in spec)
 
 
 def _placeholders(module: ir.Module) -> Iterator[Any]:
@@ -175,20 +184,24 @@ def _placeholders(module: ir.Module) -> Iterator[Any]:
         pending += [inner.operation for region in op.regions for block in region for inner in block]
 
 
-def _shardings(op: Any, symbols: ir.SymbolTable) -> Answer:
+def _shardings(op: Any, symbols: ir.SymbolTable, sizes: dict[Any, int]) -> list[Spec]:
+    """Those of the op's results. The axes of their mesh are put into `sizes`."""
     if "sdy.sharding" not in op.attributes:
-        return Answer({}, [((),) * ir.RankedTensorType(x.type).rank for x in op.results])
-    sizes, specs = {}, list[Spec]()
+        return [((),) * ir.RankedTensorType(x.type).rank for x in op.results]
+    specs = list[Spec]()
     for each in sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings:
         sharding = sdy.TensorShardingAttr(each)
         mesh = symbols[ir.FlatSymbolRefAttr(sharding.mesh_or_ref).value].attributes["mesh"]
-        if axes := [sdy.MeshAxisAttr(axis) for axis in sdy.MeshAttr(mesh).axes]:
-            sizes = {axis.name: axis.size for axis in axes}
+        if not sizes:
+            sizes.update((x.name, x.size) for x in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes))
         dims = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
         specs.append(tuple(tuple(map(_axis_name, dim.axes)) for dim in dims))
-    return Answer(sizes, specs)
+    return specs
 
 
-def _axis_name(attribute: ir.Attribute) -> str:
+def _axis_name(attribute: ir.Attribute) -> str | SubAxis:
     axis = sdy.AxisRefAttr(attribute)
-    return axis.name if axis.sub_axis_info is None else f"part of {axis.name}"
+    if axis.sub_axis_info is None:
+        return axis.name
+    part = sdy.SubAxisInfoAttr(axis.sub_axis_info)
+    return SubAxis(axis.name, part.pre_size, part.size)
