@@ -20,9 +20,10 @@ from .variation import Causes, deciders
 
 
 class Section(NamedTuple):
-    """`acquire` takes the lock, which is held for `ops`."""
+    """`acquire` takes the lock, on which `choice` waits or branches. It is held for `ops`."""
 
     acquire: Footprint
+    choice: Op
     ops: frozenset[Op]
 
 
@@ -66,16 +67,17 @@ class Locks:
             ops = self._ops[first : releases[0][0] + 1]
             if isinstance(choice, CondOp):
                 ops = list(self._once_taken(choice, attempts[-1].op).intersection(ops))
-            yield Section(attempts[-1], frozenset(ops))
+            yield Section(attempts[-1], choice, frozenset(ops))
 
     def _once_taken(self, branch: CondOp, attempt: Any) -> set[Op]:
         """The ops of the regions that run only if `attempt` has found its lock free."""
         forms, found = self._footprints.forms, set[Op]()
-        # The first value is the one that a compare-and-swap expects, or that an exchange writes.
-        is_equal = forms.compare("eq", *map(forms.of, (attempt.result, attempt.access.values[0])))
+        # A free lock holds what a compare-and-swap expects, and not what either kind writes.
+        old, values = forms.of(attempt.result), list(map(forms.of, attempt.access.values))
+        signs = [(forms.compare("eq", old, x), int(x is not values[-1])) for x in values]
         for number, region in enumerate(branch.regions):
             known = Assumptions().given([(forms.of(branch.index), number)])
-            if known is None or known.imply((is_equal, int(isinstance(attempt, AtomicCasOp)))):
+            if known is None or any(map(known.imply, signs)):
                 found.update(region.walk())
         return found
 
@@ -88,8 +90,9 @@ class Locks:
         held = {view.root for x in self.sections for op in x.ops for view in op.writes}
         signals = {*self._atomic_memories, *(self._footprints.memory.get(x, x) for x in held)}
         acquires, found = {section.acquire.op for section in self.sections}, set[Op]()
+        on_locks = {section.choice for section in self.sections}
         for number, choice in enumerate(self._ops if signals else ()):
-            if not isinstance(choice, WhileOp | CondOp):
+            if not isinstance(choice, WhileOp | CondOp) or choice in on_locks:
                 continue
             inside = {op for region in choice.regions for op in region.walk()}
             causes = self._footprints.variation.of(deciders(choice))
