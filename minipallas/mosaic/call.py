@@ -71,7 +71,7 @@ class _Call:
         from . import simulator
 
         payload, aliases = self.payload(None), self.aliases
-        rest = results, aliases, self.info, settings.over_reads()
+        rest = results, aliases, self.info, settings.over_reads(), self.kernel.checked_outputs
         if self.kernel.uses_the_mesh:
             mesh = self.kernel.mesh
             return mesh_host_call(

@@ -250,7 +250,7 @@ class TritonTarget(Gpu):
 
             return runner(Request(call, self, kernel.location), Legend.of(kernel, signature))
         rest = call.results, signature.aliases, len(kernel.outputs), settings.over_reads()
-        return lambda *arrays: simulator.run(call.payload, arrays, *rest)
+        return lambda *arrays: simulator.run(call.payload, arrays, *rest, kernel.checked_outputs)
 
     def _payload(self, kernel: Kernel, signature: Signature) -> Payload:
         with new_context():

@@ -44,7 +44,8 @@ class Operand:
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         stacked_dims: those of `aval` in which a transformation has stacked blocks. As with those
             of `vmap`, a chip may lay them out as it likes.
-        discarded: in checked mode, whether it is an output that the caller never looks at.
+        discarded: whether it is an output in which undefined values may be left. Nothing looks at
+            it, or only a backward pass does.
     """
 
     name: str
@@ -268,7 +269,8 @@ def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch
     """Kernels use spare outputs as scratch, and what is left in those is no fault."""
     if all(used) or launch.mode in ("device", plain_mode(), *SIMULATORS):
         return {"launch": launch}
-    outputs = [dataclasses.replace(x, discarded=not u) for x, u in zip(launch.outputs, used)]
+    pairs = zip(launch.outputs, used)
+    outputs = [x if is_used else dataclasses.replace(x, discarded=True) for x, is_used in pairs]
     return {"launch": dataclasses.replace(launch, outputs=tuple(outputs))}
 
 

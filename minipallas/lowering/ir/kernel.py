@@ -32,7 +32,8 @@ class Buffer:
         alias: the position in `Kernel.buffers` of an earlier buffer with the same array.
         batch_dims: the dimensions of `array` that `vmap` added.
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
-        discarded: in checked mode, whether it is an output that the caller never looks at.
+        discarded: whether it is an output in which undefined values may be left. Nothing looks at
+            it, or only a backward pass does.
     """
 
     role: Literal["prefetch", "input", "output", "scratch"]
@@ -122,6 +123,11 @@ class Kernel:
     @property
     def outputs(self) -> tuple[Buffer, ...]:
         return self.with_role("output")
+
+    @property
+    def checked_outputs(self) -> tuple[int, ...]:
+        """The numbers of the outputs that must hold nothing undefined."""
+        return tuple(number for number, x in enumerate(self.outputs) if not x.discarded)
 
     @property
     def num_dynamic_bounds(self) -> int:

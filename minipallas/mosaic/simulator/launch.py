@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,13 +44,14 @@ def run(
     aliases: Mapping[int, int] | None = None,
     chip: TpuInfo | None = None,
     over_reads: OverReads = None,
+    checked: Collection[int] | None = None,
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
     Without a `chip`, there is one core with any amount of VMEM.
     """
-    return run_on_mesh(payload, [operands], results, aliases, chip, over_reads)[0]
+    return run_on_mesh(payload, [operands], results, aliases, chip, over_reads, checked)[0]
 
 
 def run_on_mesh(
@@ -60,6 +61,7 @@ def run_on_mesh(
     aliases: Mapping[int, int] | None = None,
     chip: TpuInfo | None = None,
     over_reads: OverReads = None,
+    checked: Collection[int] | None = None,
 ) -> list[list[np.ndarray]]:
     """`run` for devices that may talk to each other, listed in order of logical device id."""
     kernel = _load(payload)
@@ -87,7 +89,8 @@ def run_on_mesh(
         core.check_semaphores()
     for device in devices:
         for index, view in enumerate(device.outputs):
-            kernel.program.check_result(view.buffer.memory, f"output {index}")
+            if checked is None or index in checked:
+                kernel.program.check_result(view.buffer.memory, f"output {index}")
     return [
         [
             sim.reinterpret(view.read().data, np.dtype(result.dtype))

@@ -28,12 +28,23 @@ from .steps import copies, is_remote, ref_avals, run_step, settled_states
 class Tangent:
     """The derivative of `source` by the inputs at the positions `varied`.
 
-    The operands of `tangent_p` are those of `source` and a tangent for each of these inputs. Its
-    results are the tangents of the outputs that vary.
+    The operands of `tangent_p` are those of `source`, the totals that the call has `kept` for its
+    backward pass, and a tangent for each of these inputs. Its results are the tangents of the
+    outputs that vary.
+
+    Attributes:
+        kept: the numbers of the scratch refs from which those totals come.
     """
 
     source: Launch
     varied: tuple[int, ...]
+    kept: tuple[int, ...] = ()
+
+    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+        """The three kinds of operand."""
+        stop = len(operands) - len(self.varied)
+        start = stop - len(self.kept)
+        return operands[:start], operands[start:stop], operands[stop:]
 
     @functools.cached_property
     def refs(self) -> list[int]:
@@ -64,31 +75,16 @@ class Tangent:
         return f"{self.source.name} by its inputs {self.varied}"
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
-    given = enumerate(tangents[launch.num_dynamic_bounds :])
-    seeds = {i: x for i, x in given if not isinstance(x, compat.Zero) and has_tangent(x)}
-    tangent, found = Tangent(launch, tuple(seeds)), {}
-    values = call_p.bind(*primals, launch=_forward_pass(launch, tangent.varied) or launch)
-    if seeds and tangent.outputs:
-        results = tangent_p.bind(*primals, *seeds.values(), tangent=tangent)
-        found = dict(zip(tangent.outputs, results))
-    zeros = [compat.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
-    return values, [found.get(position, zero) for position, zero in enumerate(zeros)]
-
-
 def _tangent_types(*avals: Any, tangent: Tangent) -> tuple[list[Any], set[Any]]:
-    results, _ = call_p.abstract_eval(*avals[: -len(tangent.varied)], launch=tangent.source)
+    results, _ = call_p.abstract_eval(*tangent.split(avals)[0], launch=tangent.source)
     return [results[position] for position in tangent.outputs], set()
 
 
 def _as_call(*operands: Any, tangent: Tangent) -> list[Any]:
-    source, count = tangent.source, len(operands) - len(tangent.varied)
-    given, arrays = (
-        dict(zip(tangent.varied, operands[count:])),
-        operands[source.num_dynamic_bounds :],
-    )
+    source, (primals, _, tangents) = tangent.source, tangent.split(operands)
+    given, arrays = dict(zip(tangent.varied, tangents)), primals[source.num_dynamic_bounds :]
     seeds = [given[i] if i in given else jnp.zeros_like(arrays[i]) for i in tangent.inputs]
-    return call_p.bind(*operands[:count], *seeds, launch=tangent.launch)[len(source.outputs) :]
+    return call_p.bind(*primals, *seeds, launch=tangent.launch)[len(source.outputs) :]
 
 
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tangent: Tangent) -> Any:
@@ -108,7 +104,7 @@ def _tangents(operands: Iterable[Operand]) -> list[Operand]:
 
 
 @compat.cache_like_jit
-def _forward_pass(launch: Launch, varied: tuple[int, ...]) -> Launch | None:
+def forward_pass(launch: Launch, varied: tuple[int, ...]) -> Launch | None:
     """The call that gives the results while it is differentiated, if that is not `launch` itself.
 
     As in plain JAX, a function with a rule of its own then gets its value from that rule.
@@ -241,4 +237,3 @@ compat.hold_weakly_in_caches(Tangent)
 compat.register_lowering(tangent_p, compat.lower_fun(_as_call, multiple_results=True))
 compat.batching_rules[tangent_p] = _tangent_batch
 compat.jvp_rules[tangent_p] = _tangent_jvp
-compat.jvp_rules[call_p] = _jvp

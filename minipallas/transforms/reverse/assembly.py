@@ -20,7 +20,7 @@ from jax import lax
 from ...core.language.grid import GridAxis
 from ...core.language.specs import Buffered, RevisitMode
 from ...lowering.analysis.footprints import Footprints, without_repeats
-from ...lowering.analysis.index_maps import has_a_block_for_each_run
+from ...lowering.analysis.index_maps import visits_each_block_once
 from ...lowering.analysis.integers import DYNAMIC_SIZE_FACTS
 from ...lowering.analysis.linear import Axis
 from ...lowering.analysis.overlap import step_distances
@@ -321,7 +321,7 @@ def scheduled(kernel: Kernel, outer: int, visited_once: set[Value]) -> Kernel:
     def marked(buffer: Buffer) -> Buffer:
         if buffer.role != "output" or not buffer.is_windowed or buffer.ref in visited_once:
             return buffer
-        mode = None if has_a_block_for_each_run(footprints, buffer) else _REVISITED
+        mode = None if visits_each_block_once(footprints, buffer) else _REVISITED
         return dataclasses.replace(buffer, pipeline_mode=mode)
 
     grid = (GridAxis(x.size, independent=n in independent) for n, x in enumerate(kernel.grid))

@@ -1,240 +1,168 @@
-"""The backward pass of a call, as calls and the little that JAX does around them."""
+"""The backward pass of a call: the calls for each of its stages, and what JAX does between them."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ...core import compat
-from ...core.calls.launch import OBSERVERS, Launch, call_p
+from ...core.calls.launch import Launch, call_p
+from ...core.errors import TransformationError
 from ...core.language.grid import GridAxis, named_axes
 from ...core.settings import reserve_stack
-from ...lowering.analysis.dependence import Dependences
+from ...lowering.analysis.footprints import Footprints
 from ...lowering.failures import reporting_failures
-from ...lowering.ir import ArrayType, Kernel, Op
+from ...lowering.ir import Kernel, Op
 from ...lowering.passes.order.pipelines import has_guards
+from ...lowering.rewriter import Rewriter
 from ..export import export
-from . import accumulators
-from .assembly import assemble
-from .flow import Flow
+from .calls import Arguments, Arrays, bind, calls_for
 from .linearity import first_jump
-from .order import groups
 from .padding.filling import Padding
-from .parts import in_parts
-from .preparation import Prepared, prepare
-from .step import Source, Step, operand_positions
-
-# Arrays, by the position of the operand or the result to which each belongs.
-Arrays = Mapping[int, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Arguments:
-    """What a backward pass is given. `bounds` are by axis, and `operands` do not include them."""
-
-    bounds: Arrays
-    operands: Sequence[Any]
-    cotangents: Arrays
-
-
-class Backward:
-    """
-    Attributes:
-        reads: the positions of the operands whose values it needs.
-    """
-
-    reads: set[int]
-
-    def __call__(self, arguments: Arguments) -> dict[int, Any]:
-        """The cotangents of the varied operands, less any that are zero."""
-        raise NotImplementedError
+from .pruning import prune
+from .stages.plans import Plan, Total, made_by, plan_for, read_by
+from .stages.routes import Route
+from .step import operand_positions
 
 
 @compat.cache_like_jit
-def backward_of(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]) -> _Padded:
-    """The backward pass from the cotangents of `seeded` results to those of `varied` operands."""
+def backward_of(
+    launch: Launch,
+    varied: tuple[int, ...],
+    seeded: tuple[int, ...],
+    kept: tuple[int, ...],
+    rescales: bool,
+) -> Backward:
+    """The backward pass from the cotangents of `seeded` results to those of `varied` operands.
+
+    It will be given the totals of the scratch refs whose numbers are `kept`.
+    """
+    route = _route(launch, varied, seeded, rescales)
+    with _deriving(launch):
+        return Backward(route, launch, kept)
+
+
+def totals_needed(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]) -> list[Total]:
+    """Those that the forward call should keep. It is not yet known whether any pass will follow."""
+    try:
+        if not (totals := _plan(launch, True).totals):
+            return []
+        needed = _route(launch, varied, seeded, True).needed(totals)
+    except TransformationError:  # A transposition will raise it, and a `jvp` may have no reason to.
+        return []
+    return list({x.number: x for position, x in totals.items() if position in needed}.values())
+
+
+@contextlib.contextmanager
+def _deriving(launch: Launch) -> Iterator[None]:
     reserve_stack()
-    like = launch.outputs[seeded[0]]
-    settings = dataclasses.replace(
-        launch, outputs=(like,), order=launch.order + 1, linear=frozenset()
-    )
     with (
         reporting_failures(launch, "the backward pass"),
         compat.lowering_scope(False, named_axes(launch.grid)),
     ):
-        backward = _Padded(prepare(launch), len(launch.inputs), settings, varied, seeded)
-        if has_guards(launch):
-            backward.checking_call = dataclasses.replace(launch, must_run=True)
-        return backward
+        yield
 
 
-class _Padded(Backward):
-    """Pads the arrays for a prepared kernel, and takes the padding off its cotangents.
+@compat.cache_like_jit
+def _plan(launch: Launch, rescales: bool) -> Plan:
+    with _deriving(launch):
+        return plan_for(launch, rescales)
+
+
+@compat.cache_like_jit
+def _route(
+    launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...], rescales: bool
+) -> Route:
+    plan = _plan(launch, rescales)
+    with _deriving(launch):
+        return Route(plan, varied, seeded)
+
+
+class Backward:
+    """Arrays are known by their numbers in the plan.
 
     Attributes:
-        checking_call: the forward call, if only that can tell whether its pipelines are in order.
+        reads: the positions of the call's operands whose values it needs.
     """
 
-    checking_call: Launch | None = None
-
-    def __init__(
-        self,
-        prepared: Prepared,
-        num_operands: int,
-        settings: Launch,
-        varied: Collection[int],
-        seeded: Collection[int],
-    ) -> None:
-        self._paddings, self._num_operands, self._seeded = prepared.paddings, num_operands, seeded
-        dependences = Dependences(prepared.kernel)
-        self._inner: Backward
-        if (halves := accumulators.split(dependences)) is not None:
-            self._inner = _ThroughTotals(halves, settings, varied, seeded)
-        else:
-            self._inner = _Direct(dependences, settings, varied, seeded)
-        self.reads, self._footprints = self._inner.reads, dependences.footprints
+    def __init__(self, route: Route, launch: Launch, kept: Collection[int]) -> None:
+        self._route, self._plan = route, route.plan
+        like = launch.outputs[min(route.seeded)]
+        settings = dataclasses.replace(
+            launch, outputs=(like,), order=launch.order + 1, linear=frozenset()
+        )
+        self._kept = {n: x.number for n, x in route.plan.totals.items() if x.number in kept}
+        needed = route.needed(self._kept)
+        self.reads = needed.intersection(range(len(launch.inputs)))
+        self._forward = [
+            _Forward(stage, missing, settings)
+            for stage in route.plan.makers
+            if (missing := needed.intersection(made_by(stage)).difference(self._kept))
+        ]
+        self._calls = {stage: calls_for(x, settings) for stage, x in route.stages.items()}
+        # Only the forward call can tell whether its pipelines are in order.
+        self._checker = dataclasses.replace(launch, must_run=True) if has_guards(launch) else None
 
     def first_jump(self, positions: Collection[int]) -> Op | None:
         """An op that is not linear in one of these operands, though `reads` does not show it."""
-        kernel = self._footprints.kernel
+        kernel = self._plan.prepared.kernel
         varied = [x.ref for x, n in operand_positions(kernel).items() if n in positions]
-        return first_jump(self._footprints, varied, [kernel.outputs[n].ref for n in self._seeded])
+        seeded = [kernel.outputs[n].ref for n in self._route.seeded]
+        return first_jump(Footprints(kernel), varied, seeded)
 
-    def __call__(self, arguments: Arguments) -> dict[int, Any]:
-        def padded(position: int, array: Any) -> Any:
-            return jnp.pad(array, self._paddings[position]) if position in self._paddings else array
+    def __call__(self, arguments: Arguments, kept: Arrays) -> dict[int, Any]:
+        """The cotangents of the varied operands, less any that are zero."""
+        if self._checker is not None:
+            given = [*arguments.bounds.values(), *arguments.operands.values()]
+            call_p.bind(*lax.stop_gradient(given), launch=self._checker)
+        arrays = {position: self._padded(position, x) for position, x in arguments.operands.items()}
+        arrays |= {position: kept[number] for position, number in self._kept.items()}
+        for forward in self._forward:
+            arrays |= forward(arguments.operands if forward.stage is self._plan.finals else arrays)
+        first_result = len(self._plan.stages[0].operands) - len(self._plan.stages[0].extras)
+        seeds = {n: self._padded(first_result + n, x) for n, x in arguments.cotangents.items()}
+        found: dict[int, Any] = {}
+        for stage, calls in self._calls.items():
+            if stage is not self._plan.stages[-1]:
+                seeds = {n: found.pop(x) for n, x in enumerate(made_by(stage)) if x in found}
+            for position, term in calls(Arguments(arguments.bounds, arrays, seeds)):
+                term = lax.convert_element_type(term, stage.operands[position].array.dtype)
+                found[position] = found[position] + term if position in found else term
+        return {n: _unpadded(x, self._plan.prepared.paddings.get(n, ())) for n, x in found.items()}
 
-        if self.checking_call is not None:
-            given = [*arguments.bounds.values(), *arguments.operands]
-            call_p.bind(*lax.stop_gradient(given), launch=self.checking_call)
-        operands = [padded(*each) for each in enumerate(arguments.operands)]
-        cotangents = {n: padded(self._num_operands + n, x) for n, x in arguments.cotangents.items()}
-        found = self._inner(Arguments(arguments.bounds, operands, cotangents))
-        return {n: _unpadded(x, self._paddings.get(n, ())) for n, x in found.items()}
-
-
-class _Direct(Backward):
-    """A call for each group of operands that want one order of the grid."""
-
-    def __init__(
-        self,
-        dependences: Dependences,
-        settings: Launch,
-        varied: Collection[int],
-        seeded: Collection[int],
-    ) -> None:
-        flow = Flow(dependences.footprints)
-        steps = [whole := Step(dependences, flow, varied, seeded)]
-        # Each kernel would have to repeat a replay.
-        if len(found := groups(whole)) > 1 and not (whole.tapes and whole.carried):
-            steps = [Step(dependences, flow, group, seeded) for group in found]
-        self._passed = whole.passed
-        self._calls = [_Call(step, settings, seeded) for step in steps if step.gradients]
-        self.gives = whole.gradients
-        self.reads = set[int]().union(*(step.operands_read for step in steps))
-
-    def __call__(self, arguments: Arguments) -> dict[int, Any]:
-        terms = [(i, arguments.cotangents[output]) for i, output in self._passed.items()]
-        terms += (term for call in self._calls for term in call.terms(arguments))
-        return _summed(terms, arguments.operands)
+    def _padded(self, position: int, array: Any) -> Any:
+        padding = self._plan.prepared.paddings.get(position)
+        return array if padding is None else jnp.pad(array, padding)
 
 
-class _Call:
-    def __init__(self, step: Step, settings: Launch, seeded: Collection[int]) -> None:
-        self._copies: dict[int, int] = {}
-        if (parts := in_parts(step)) is not None:
-            self._copies, dependences = (
-                dict.fromkeys(parts.positions, parts.copies),
-                Dependences(parts.kernel),
-            )
-            step = Step(dependences, Flow(dependences.footprints), step.gradients, seeded)
-        self._assembled = assemble(step)
-        sources = enumerate(slot.source for slot in self._assembled.inputs)
-        linear = frozenset(n for n, source in sources if source and source.kind == "cotangent")
-        self._launch = dataclasses.replace(export(self._assembled.kernel, settings), linear=linear)
+class _Forward:
+    """A call that makes again the `wanted` outputs of a stage."""
 
-    def terms(self, arguments: Arguments) -> Iterator[tuple[int, Any]]:
-        """Runs the call, and gives each result with the operand to whose cotangent it adds."""
-        operands = list(arguments.operands)
-        for position, count in self._copies.items():
-            operands[position] = lax.broadcast(operands[position], [count])
-        given, assembled = dataclasses.replace(arguments, operands=operands), self._assembled
-        axes = [axis for axis in assembled.axes if axis is not None]
-        bounds = [arguments.bounds[axis] for axis in axes if axis in arguments.bounds]
-        inputs = [_array(x.source, x.buffer.array, given) for x in assembled.inputs if x.source]
-        for slot, result in zip(assembled.outputs, _bind(self._launch, [*bounds, *inputs])):
-            if slot.gradient is not None:
-                yield slot.gradient, result.sum(0) if slot.gradient in self._copies else result
+    def __init__(self, stage: Kernel, wanted: Collection[int], settings: Launch) -> None:
+        outputs = dict(zip(made_by(stage), stage.outputs))
+        body = Rewriter(stage).rewrite_region(stage.body)
+        used = prune([body], [outputs[position].ref for position in wanted], {})
+        self.stage, self._reads = stage, read_by(stage.replace(body=body))
+        self._makes = [position for position, x in outputs.items() if x.ref in used]
+        kernel = stage.replace(
+            grid=tuple(GridAxis(x.size, independent=False) for x in stage.grid),
+            buffers=(
+                *(stage.operands[position] for position in self._reads),
+                *(dataclasses.replace(outputs[n], discarded=True) for n in self._makes),
+                *(x for x in stage.with_role("scratch") if x.ref in used),
+            ),
+            body=body,
+        )
+        self._launch = export(kernel, settings)
 
-
-class _ThroughTotals(Backward):
-    """Goes back through the halves that `accumulators.split` gives."""
-
-    def __init__(
-        self,
-        halves: accumulators.Halves,
-        settings: Launch,
-        varied: Collection[int],
-        seeded: Collection[int],
-    ) -> None:
-        sums, rest = halves
-        self._totals = range(len(sums.operands), len(rest.operands))
-        self._types = [buffer.array for buffer in sums.outputs]
-        self._sums = export(_as_plain_call(sums), settings)
-        self._rest_back = _Direct(Dependences(rest), settings, [*varied, *self._totals], seeded)
-        reached = self._rest_back.gives.intersection(self._totals)
-        self._seeded = {position - self._totals.start: position for position in reached}
-        self._sums_back = _Direct(Dependences(sums), settings, varied, self._seeded)
-        self._needs_totals = not self._rest_back.reads.isdisjoint(self._totals)
-        self.reads = self._sums_back.reads | self._rest_back.reads.difference(self._totals)
-        if self._needs_totals:
-            used = {x for op in sums.walk() for x in op.operands}
-            self.reads.update(n for n, x in enumerate(sums.operands) if x.ref in used)
-
-    def __call__(self, arguments: Arguments) -> dict[int, Any]:
-        totals: Sequence[Any] = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._types]
-        if self._needs_totals:
-            totals = _bind(self._sums, arguments.operands)
-        operands = [*arguments.operands, *totals]
-        last = self._rest_back(dataclasses.replace(arguments, operands=operands))
-        seeds = {output: last.pop(position) for output, position in self._seeded.items()}
-        first = self._sums_back(dataclasses.replace(arguments, cotangents=seeds))
-        terms = [(n, x) for n, x in (*first.items(), *last.items()) if n not in self._totals]
-        return _summed(terms, operands)
-
-
-def _as_plain_call(kernel: Kernel) -> Kernel:
-    return kernel.replace(grid=tuple(GridAxis(x.size, independent=False) for x in kernel.grid))
-
-
-def _bind(launch: Launch, operands: Sequence[Any]) -> Sequence[Any]:
-    for observer in OBSERVERS:
-        observer.traced(launch, operands)
-    return call_p.bind(*operands, launch=launch)
-
-
-def _array(source: Source, type_: ArrayType, arguments: Arguments) -> Any:
-    if source.kind == "operand":
-        return arguments.operands[source.position]
-    if source.kind == "sizes":
-        return jnp.stack(list(arguments.bounds.values()))
-    if source.kind == "zeros":
-        return jnp.zeros(type_.shape, type_.dtype)
-    return lax.convert_element_type(arguments.cotangents[source.position], type_.dtype)
+    def __call__(self, arrays: Arrays) -> dict[int, Any]:
+        return dict(zip(self._makes, bind(self._launch, [arrays[n] for n in self._reads])))
 
 
 def _unpadded(array: Any, padding: Padding) -> Any:
     return array[tuple(slice(low, size - high) for (low, high), size in zip(padding, array.shape))]
-
-
-def _summed(terms: Iterable[tuple[int, Any]], operands: Sequence[Any]) -> dict[int, Any]:
-    sums: dict[int, Any] = {}
-    for position, term in terms:
-        term = lax.convert_element_type(term, operands[position].dtype)
-        sums[position] = sums[position] + term if position in sums else term
-    return sums

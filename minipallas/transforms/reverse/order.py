@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...core.language.specs import Element
 from ...lowering.analysis.linear import Axis
+from ...lowering.analysis.overlap import step_distances
 from ...lowering.ir import Buffer
 from .step import Slot, Step
 
@@ -17,8 +18,15 @@ def outer_axes(step: Step) -> list[int]:
     moves = [variation.of(slot.buffer.index_map.results) for slot in outputs]
     sums = [summed_axes(step, slot) for slot in outputs if slot.reads]
 
-    def lateness(axis: int) -> tuple[int, int]:
-        return sum(axis not in each for each in moves), sum(axis in each for each in sums)
+    blocks = [step.footprints.whole_block(slot.reads[0].ref) for slot in outputs if slot.reads]
+    distances = list(filter(None, (step_distances(step.footprints, x, x) for x in blocks)))
+
+    def lateness(axis: int) -> tuple[int, ...]:
+        return (
+            sum(axis not in each for each in moves),
+            sum(axis in each for each in sums),
+            sum(each[axis] != (0, 0) for each in distances),
+        )
 
     return sorted((x for x in range(len(step.kernel.grid)) if x not in step.carried), key=lateness)
 

@@ -45,6 +45,7 @@ from ..carried import carried_axes
 from ..export import BY_DMA
 from .custom import RuleKeeper
 from .padding.filling import Padding, fill, pad_arrays
+from .padding.overhangs import with_overhangs
 from .padding.static_gates import add_static_gates
 from .padding.tracking import track_undefined
 from .refusals import refusal
@@ -60,7 +61,8 @@ class Prepared(NamedTuple):
     paddings: dict[int, Padding]
 
 
-def prepare(launch: Launch) -> Prepared:
+def normalise(launch: Launch) -> Kernel:
+    """The kernel of a launch, with loads and stores for its other effects on memory."""
     if (operand := launch.symbolic_operand) is not None:
         reason = f"{operand.label} has the shape {operand.aval.shape}, which must be static"
         raise refusal(launch.name, reason, launch.location, "Export it once for each shape.")
@@ -70,12 +72,23 @@ def prepare(launch: Launch) -> Prepared:
     kernel = _Normaliser(kernel).run()
     if any(isinstance(op, DmaStartOp) for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
-    kernel, extents = pad_arrays(resolve_gathered_views(kernel))
-    paddings = {n: extents[x.ref] for n, x in enumerate(kernel.buffers) if x.ref in extents}
+    return resolve_gathered_views(kernel)
+
+
+def prepare(kernel: Kernel) -> Prepared:
+    """Finishes a kernel that `normalise` has begun."""
+    kernel, extents = pad_arrays(kernel)
+    positions = {x.ref: n for n, x in enumerate(kernel.buffers)}
     kernel = snapshot_stale_inputs(_with_own_copies(_with_steady_tables(kernel)))
-    filled = fill(drop_dead_code(_Sums(kernel).run()), extents)
+    filled = fill(with_sums(kernel), extents)
     kernel = drop_dead_code(track_undefined(drop_dead_code(add_static_gates(filled))))
-    return Prepared(_with_local_scratch(kernel), paddings)
+    kernel, extents = with_overhangs(kernel, extents)
+    return Prepared(_with_local_scratch(kernel), {positions[x]: n for x, n in extents.items()})
+
+
+def with_sums(kernel: Kernel) -> Kernel:
+    """Makes an `addupdate` of each sum into memory, as its derivative needs no old value."""
+    return drop_dead_code(_Sums(kernel).run())
 
 
 class _FirstImporter(RuleKeeper):
@@ -186,8 +199,6 @@ def _aliased_to_a_copy(kernel: Kernel, source: Buffer, output: Buffer) -> Kernel
 
 
 class _Sums(Rewriter):
-    """Makes an `addupdate` of each sum into memory, as its derivative needs no old value."""
-
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._memory = Footprints(kernel).memory

@@ -1,8 +1,9 @@
-"""Tells JAX how to transpose the tangent of a call, and a call that is itself linear."""
+"""Tells JAX how to linearise a call, and how to transpose its tangent or a call that is linear."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,18 +16,52 @@ from ...core.calls.launch import Launch, call_p
 from ...core.dtypes import has_tangent
 from ...core.errors import TransformationError
 from ...core.location import Location
-from ..forward.tangents import Tangent, tangent_p
-from .backward import Arguments, backward_of
+from ..forward.tangents import Tangent, forward_pass, tangent_p
+from .backward import Arguments, backward_of, totals_needed
 from .custom import custom_of
+from .stages.residuals import keeping
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
+    given = enumerate(tangents[launch.num_dynamic_bounds :])
+    seeds = {i: x for i, x in given if not isinstance(x, compat.Zero) and has_tangent(x)}
+    (forward, tangent), found = _linearised(launch, tuple(seeds)), {}
+    results = call_p.bind(*primals, launch=forward or launch)
+    values, kept = results[: len(launch.outputs)], results[len(launch.outputs) :]
+    if seeds and tangent.outputs:
+        results = tangent_p.bind(*primals, *kept, *seeds.values(), tangent=tangent)
+        found = dict(zip(tangent.outputs, results))
+    zeros = [compat.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
+    return values, [found.get(position, zero) for position, zero in enumerate(zeros)]
+
+
+def _linearised(launch: Launch, varied: tuple[int, ...]) -> tuple[Launch | None, Tangent]:
+    """The call that gives the results and what is kept, unless that is `launch` itself."""
+    tangent, forward = Tangent(launch, varied), forward_pass(launch, varied)
+    if not varied or not launch.scratch_names or not tangent.outputs:
+        return forward, tangent
+    keeper, kept = _keeper(launch, varied, tuple(tangent.outputs))
+    return keeper or forward, dataclasses.replace(tangent, kept=kept) if kept else tangent
+
+
+@compat.cache_like_jit
+def _keeper(
+    launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ...]
+) -> tuple[Launch | None, tuple[int, ...]]:
+    if not (totals := totals_needed(launch, varied, seeded)):
+        return None, ()
+    keeper = keeping(forward_pass(launch, varied) or launch, totals)
+    return keeper, tuple(total.number for total in totals)
 
 
 def _transpose_tangent(cotangents: Sequence[Any], *args: Any, tangent: Tangent) -> list[Any]:
-    primals, tangents = args[: -len(tangent.varied)], args[-len(tangent.varied) :]
+    primals, totals, tangents = tangent.split(args)
     if any(map(compat.is_linear_operand, primals)):
         raise _not_linear(tangent.source, "the point at which its derivative is taken")
     linear = {n: x.aval for n, x in zip(tangent.varied, tangents) if compat.is_linear_operand(x)}
-    found = _pull_back(tangent.source, primals, linear, dict(zip(tangent.outputs, cotangents)))
-    return [*(None for _ in primals), *map(found.get, tangent.varied)]
+    seeds, kept = dict(zip(tangent.outputs, cotangents)), dict(zip(tangent.kept, totals))
+    found = _pull_back(tangent.source, primals, kept, linear, seeds)
+    return [*(None for _ in (*primals, *totals)), *map(found.get, tangent.varied)]
 
 
 def _transpose_call(cotangents: Sequence[Any], *args: Any, launch: Launch) -> list[Any]:
@@ -36,20 +71,21 @@ def _transpose_call(cotangents: Sequence[Any], *args: Any, launch: Launch) -> li
     primals = [
         jnp.zeros(x.aval.shape, x.aval.dtype) if compat.is_linear_operand(x) else x for x in args
     ]
-    found = _pull_back(launch, primals, linear, dict(enumerate(cotangents)), must_be_linear=True)
+    found = _pull_back(launch, primals, {}, linear, dict(enumerate(cotangents)), True)
     return [*[None] * launch.num_dynamic_bounds, *map(found.get, range(len(inputs)))]
 
 
 def _pull_back(
     launch: Launch,
     primals: Sequence[Any],
+    kept: dict[int, Any],
     varied: dict[int, Any],
     cotangents: dict[int, Any],
     must_be_linear: bool = False,
 ) -> dict[int, Any]:
     """`varied` has the type of each cotangent that is asked for."""
     dynamic = [number for number, axis in enumerate(launch.grid) if axis.size is None]
-    bounds, operands = dict(zip(dynamic, primals)), primals[len(dynamic) :]
+    bounds, operands = dict(zip(dynamic, primals)), dict(enumerate(primals[len(dynamic) :]))
     varied = {
         position: aval for position, aval in varied.items() if has_tangent(aval) and aval.size
     }
@@ -63,14 +99,16 @@ def _pull_back(
         if any(axis.size == 0 for axis in launch.grid):
             terms = {source: seeds[x] for source, x in launch.aliases if x in seeds}
         else:
-            backward = backward_of(launch, tuple(varied), tuple(seeds))
+            backward = backward_of(
+                launch, tuple(varied), tuple(seeds), tuple(kept), not must_be_linear
+            )
             if must_be_linear and (unproved := varied.keys() - launch.linear):
                 if needed := backward.reads & unproved:
                     raise _not_linear(launch, launch.inputs[min(needed)].label)
                 if jump := backward.first_jump(unproved):
                     name = (custom_of(jump) or jump).name
                     raise _not_linear(launch, f"what it gives to {name}", jump.location)
-            terms = backward(Arguments(bounds, operands, seeds))
+            terms = backward(Arguments(bounds, operands, seeds), kept)
         for position in terms.keys() & varied.keys():
             term = _with_type(terms[position], varied[position])
             found[position] = found[position] + term if position in found else term
@@ -106,5 +144,6 @@ def _not_linear(
     )
 
 
+compat.jvp_rules[call_p] = _jvp
 compat.transpose_rules[tangent_p] = _transpose_tangent
 compat.transpose_rules[call_p] = _transpose_call

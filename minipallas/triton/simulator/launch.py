@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,11 +25,12 @@ def run(
     aliases: Mapping[int, int] | None = None,
     used: int | None = None,
     over_reads: OverReads = None,
+    checked: Collection[int] | None = None,
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
-    With `used`, only so many are checked and returned, and the others may hold undefined values.
+    With `used`, only so many are returned. Any that are not `checked` may hold undefined values.
     """
     program, takes_turns = _load(payload.text)
     inputs = [
@@ -53,7 +54,8 @@ def run(
         gpu.start_program((x, y, z))
         program.call(payload.name, pointers, gpu)
     for index, buffer in enumerate(outputs[:used]):
-        program.check_result(buffer.memory, f"output {index}")
+        if checked is None or index in checked:
+            program.check_result(buffer.memory, f"output {index}")
     return [
         buffer.contents(result.shape, result.dtype)
         for buffer, result in zip(outputs[:used], results)

@@ -9,4 +9,5 @@ stops the derivatives, of any order, of the elements that are not real, and lets
 2. `liveness.py` finds the elements that reach no result, for a reason that is known in advance, and
    `static_gates.py` gates those. That is enough for most kernels, and costs next to nothing.
 3. `tracking.py` follows any other undefined value with a mask, through loops and memory too.
+4. `overhangs.py` spares most arrays the copy that would put the zeros of step 1 around them.
 """

@@ -108,14 +108,16 @@ class _Filler(Rewriter, RuleKeeper):
         if not isinstance(op, AccessOp):
             return self.copy(op, operands)
         given = access = Access.unpack(operands, op.params)
-        exists = self._inside_its_array(access)
+        exists, root = [], access.ref.root
+        if root in self._extents:
+            exists = inside_its_array(self, access, self._buffers[root], self._extents[root])
         if BY_DMA not in op.params and isinstance(op, LoadOp):  # A DMA never leaves its ref.
             access, inside = self._kept_inside(access, op.access)
             exists += inside
         elif op.writes and op.is_masked:
             places = positions_in_ref(self, access)
             for axis in axes_that_may_leave(op.access):
-                exists += self._between(places[axis], 0, op.ref.shape[axis])
+                exists += _between(self, places[axis], 0, op.ref.shape[axis])
         if isinstance(op, LoadOp) and access.mask is not None and access.other is None:
             access = access.replace(other=self.full(op.result.shape, 0, op.result.dtype))
         operands, params = access.pack()
@@ -125,24 +127,6 @@ class _Filler(Rewriter, RuleKeeper):
         if given.mask is not None:
             self._as_written[self.ops[-1]] = given
         return results
-
-    def _inside_its_array(self, access: Access) -> list[Value]:
-        root = access.ref.root
-        if root not in self._extents or (places := positions_in_root(self, access)) is None:
-            return []
-        buffer, found = self._buffers[root], []
-        indices = self.lookup(buffer.index_map.results)
-        for dim, place in zip(buffer.visible_dims, places):
-            (low, high), size = self._extents[root][dim], buffer.array.shape[dim]
-            if low or high:
-                start = self.convert(indices[dim], place.dtype)
-                place = self.apply(_in_array, start, place, dim=buffer.block[dim])
-                found += self._between(place, low, size - high)
-        return found
-
-    def _between(self, place: Value, low: int, high: int) -> list[Value]:
-        tests = self.apply(lax.ge, place, low), self.apply(lax.lt, place, high)
-        return [test for test in tests if not test.constant]
 
     def _kept_inside(self, access: Access, original: Access) -> tuple[Access, list[Value]]:
         """Moves a point that is outside its ref to the edge, and masks any other such element.
@@ -156,9 +140,9 @@ class _Filler(Rewriter, RuleKeeper):
             dim, size = dims[axis], access.ref.shape[axis]
             if isinstance(dim, Point) and isinstance(dim.index, Value):
                 dims[axis] = Point(self.apply(lax.clamp, 0, dim.index, size - 1))
-                at_points += self._between(places[axis], 0, size)
+                at_points += _between(self, places[axis], 0, size)
             else:
-                masks += self._between(places[axis], 0, size)
+                masks += _between(self, places[axis], 0, size)
         access = access.replace(index=dataclasses.replace(access.index, dims=tuple(dims)))
         if view_may_leave(original) and (behind := inside_views(self, access)) is not None:
             masks.append(behind)
@@ -168,6 +152,28 @@ class _Filler(Rewriter, RuleKeeper):
                 mask=functools.reduce(both, filter(None, [access.mask, *masks]))
             )
         return access, at_points + masks
+
+
+def inside_its_array(
+    builder: Rewriter, access: Access, buffer: Buffer, padding: Padding
+) -> list[Value]:
+    """Bools that all hold for the elements that are not padding.
+
+    The builder has copied the buffer's index map.
+    """
+    found, indices = [], builder.lookup(buffer.index_map.results)
+    for dim, place in zip(buffer.visible_dims, positions_in_root(builder, access) or ()):
+        (low, high), size = padding[dim], buffer.array.shape[dim]
+        if low or high:
+            start = builder.convert(indices[dim], place.dtype)
+            place = builder.apply(_in_array, start, place, dim=buffer.block[dim])
+            found += _between(builder, place, low, size - high)
+    return found
+
+
+def _between(builder: Rewriter, place: Value, low: int, high: int) -> list[Value]:
+    tests = builder.apply(lax.ge, place, low), builder.apply(lax.lt, place, high)
+    return [test for test in tests if not test.constant]
 
 
 def _in_array(index: Any, place: Any, *, dim: Any) -> Any:

@@ -150,3 +150,8 @@ def _gathered(mask: Any, *, places: Axes, shape: tuple[int, ...], all: bool) -> 
     mixed = tuple(axis for axis, place in enumerate(places) if place is None)
     combined = (jnp.min if all else jnp.max)(mask.astype(np.float32), mixed, keepdims=True)
     return laid_over(combined, places=places, shape=shape) > 0
+
+
+def if_loaded(defined: Any, mask: Any) -> Any:
+    """What a load gives is defined where its mask is off, if it has another value for there."""
+    return defined | ~mask

@@ -7,7 +7,6 @@ more conditions than its value, and before a pullback that would add such elemen
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ....core.dtypes import has_tangent
 from ....lowering.ir import Buffer, Kernel, LoadOp, LoopOp, Op, Region, Trait, Value
@@ -17,7 +16,7 @@ from .conditions import Condition, compute
 from .filling import Filled
 from .gates import lenient_gate, strict_gate
 from .liveness import Liveness, Needs
-from .masks import all_of
+from .masks import all_of, if_loaded
 
 
 def add_static_gates(filled: Filled) -> Kernel:
@@ -100,7 +99,7 @@ class _Gating(Rewriter, RuleKeeper):
         tests = [x for x in tests if not harmless.issuperset(conditions.of(x))]
         defined = all_of(self, self.lookup(tests))
         if defined is not None and written is not None and has_other:
-            return self.apply(_if_loaded, defined, *self.lookup([written.mask]))
+            return self.apply(if_loaded, defined, *self.lookup([written.mask]))
         return defined
 
 
@@ -110,7 +109,3 @@ def _mixes_values(op: Op) -> bool:
         op.has(Trait.ELEMENTWISE) or op.has(Trait.MOVES) or op.regions or op.reads or op.writes
     )
     return not is_plain
-
-
-def _if_loaded(defined: Any, mask: Any) -> Any:
-    return defined | ~mask

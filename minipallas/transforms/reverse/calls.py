@@ -1,0 +1,102 @@
+"""The calls that go back through one kernel: one for each group of operands."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ...core.calls.launch import OBSERVERS, Launch, call_p
+from ...lowering.analysis.dependence import Dependences
+from ...lowering.ir import ArrayType, Kernel
+from ..export import export
+from .assembly import assemble
+from .block_indices import with_plain_indices
+from .flow import Flow
+from .order import groups
+from .step import Source, Step
+
+# Arrays, by the position of the operand or the result to which each belongs.
+Arrays = Mapping[int, Any]
+# A part of a cotangent, after the position of its operand.
+Term = tuple[int, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """What a backward pass is given. `bounds` are by axis, and `operands` do not include them."""
+
+    bounds: Arrays
+    operands: Arrays
+    cotangents: Arrays
+
+
+class Pullback:
+    """Pulls the cotangents of a kernel's `seeded` outputs back to its `varied` operands.
+
+    Attributes:
+        whole: the step of one backward kernel that does all of that.
+    """
+
+    def __init__(self, kernel: Kernel, varied: Collection[int], seeded: Collection[int]) -> None:
+        self._dependences, self._seeded = Dependences(kernel), seeded
+        self.whole = self.step_for(varied)
+
+    def step_for(self, varied: Collection[int]) -> Step:
+        dependences = self._dependences
+        kernel = with_plain_indices(dependences.footprints, varied)
+        if kernel is not dependences.kernel:
+            dependences = Dependences(kernel)
+        return Step(dependences, Flow(dependences.footprints), varied, self._seeded)
+
+
+def calls_for(pullback: Pullback, settings: Launch) -> Callable[[Arguments], list[Term]]:
+    whole = pullback.whole
+    steps = [whole]
+    # Each kernel would have to repeat a replay.
+    if len(found := groups(whole)) > 1 and not (whole.tapes and whole.carried):
+        steps = list(map(pullback.step_for, found))
+    calls = [_Call(step, settings) for step in steps if step.gradients]
+
+    def run(arguments: Arguments) -> list[Term]:
+        passed = [(n, arguments.cotangents[output]) for n, output in whole.passed.items()]
+        return passed + [term for call in calls for term in call.terms(arguments)]
+
+    return run
+
+
+class _Call:
+    def __init__(self, step: Step, settings: Launch) -> None:
+        self._assembled = assemble(step)
+        sources = enumerate(slot.source for slot in self._assembled.inputs)
+        linear = frozenset(n for n, source in sources if source and source.kind == "cotangent")
+        self._launch = dataclasses.replace(export(self._assembled.kernel, settings), linear=linear)
+
+    def terms(self, arguments: Arguments) -> Iterator[Term]:
+        assembled = self._assembled
+        axes = [axis for axis in assembled.axes if axis is not None]
+        bounds = [arguments.bounds[axis] for axis in axes if axis in arguments.bounds]
+        inputs = [_array(x.source, x.buffer.array, arguments) for x in assembled.inputs if x.source]
+        for slot, result in zip(assembled.outputs, bind(self._launch, [*bounds, *inputs])):
+            if slot.gradient is not None:
+                yield slot.gradient, result
+
+
+def bind(launch: Launch, operands: Sequence[Any]) -> Sequence[Any]:
+    """Makes a call that no user wrote, and lets the tools see it."""
+    for observer in OBSERVERS:
+        observer.traced(launch, operands)
+    return call_p.bind(*operands, launch=launch)
+
+
+def _array(source: Source, type_: ArrayType, arguments: Arguments) -> Any:
+    if source.kind == "operand":
+        return arguments.operands[source.position]
+    if source.kind == "sizes":
+        return jnp.stack(list(arguments.bounds.values()))
+    if source.kind == "zeros":
+        return jnp.zeros(type_.shape, type_.dtype)
+    return lax.convert_element_type(arguments.cotangents[source.position], type_.dtype)
