@@ -28,9 +28,8 @@ def _unreachable(op: AccessOp, target: Any) -> errors.MinipallasError:
     remedy = "Copy it to VMEM with pltpu.sync_copy, or drop memory_space from its BlockSpec."
     if op.is_masked:  # Reverse mode makes such an access of a DMA whose size is computed.
         remedy = (
-            "If this is the gradient of a DMA of computed size, as in an emit_pipeline with ragged "
-            "blocks, pad the array to whole blocks of a fixed size, or write a jax.custom_vjp. "
-            f"Otherwise: {remedy}"
+            "Keep the ref in VMEM. If this is the gradient of a DMA of computed size, as in an "
+            "emit_pipeline with ragged blocks, pad the array to whole blocks of a fixed size."
         )
     return errors.MemorySpaceError(
         target=target.label,

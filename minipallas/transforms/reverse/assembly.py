@@ -19,6 +19,7 @@ from jax import lax
 
 from ...core.language.grid import GridAxis
 from ...core.language.specs import Buffered, RevisitMode
+from ...lowering.analysis.assumptions import Assumptions
 from ...lowering.analysis.footprints import Footprints, without_repeats
 from ...lowering.analysis.index_maps import visits_each_block_once
 from ...lowering.analysis.integers import DYNAMIC_SIZE_FACTS
@@ -43,13 +44,14 @@ from ...lowering.ir import (
 from ...lowering.ir.indexing import Access, Index, Point
 from ...lowering.passes.simplification import simplify
 from ...lowering.rewriter import Rewriter, drop_dead_code
+from ..export import BY_DMA
 from .adjoints import fill_with_zeros
 from .order import outer_axes, tiling_axes
 from .refusals import refusal
 from .stacks import stacked_buffer
 from .step import Slot, Source, Step
 from .sweeps import memory_used
-from .tapes import size_in_bytes
+from .tapes import Tape, size_in_bytes
 
 # The replay's tapes are scratch if they take no more than this, and otherwise outputs.
 _MOST_SCRATCH_BYTES = 1 << 20
@@ -87,7 +89,8 @@ class _Assembler(Rewriter):
         self._axes = [*self._outer, *([None] if self._has_phases else []), *step.carried]
         self.grid = tuple(GridAxis(2 if x is None else step.kernel.sizes[x]) for x in self._axes)
         self._point: dict[int, Value] = {}
-        self._rows: dict[Value, Value] = {}  # For each tape that is scratch: its rows in a step.
+        # For each tape that shares a ref with those of other steps: that, and their axes' lengths.
+        self._rows: dict[Value, tuple[Value, dict[int, int]]] = {}
         self._lengths = {x: self._most_steps(x) for x in step.carried if self._has_phases}
         self._sizes: Slot | None = None
         if any(step.kernel.sizes[axis] is None for axis in step.carried):
@@ -98,7 +101,8 @@ class _Assembler(Rewriter):
         for slot in (slot for slot in step.slots if any(map(_is_whole, slot.reads))):
             if (axes := tiling_axes(step, slot.buffer, [*self._outer, *step.carried])) is not None:
                 self._started[slot] = axes
-        self._all = [*([self._sizes] if self._sizes else []), *self._slots(), *self._tape_slots()]
+        self._all = [*([self._sizes] if self._sizes else []), *self._slots()]
+        self._all += [*self._tape_slots(), *self._slots_in_hbm()]
         self._all.sort(key=lambda slot: _ROLES.index(slot.buffer.role))
 
     def assembled(self) -> Assembled:
@@ -145,20 +149,39 @@ class _Assembler(Rewriter):
     def _tape_slots(self) -> list[Slot]:
         if not self._has_phases:
             return []
-        steps = math.prod(self._lengths.values())
-        refs = [tape.ref for tape in self._step.tapes]
-        is_small = steps * size_in_bytes(refs) <= _MOST_SCRATCH_BYTES
-        apart = self._axes_with_own_tapes(steps * size_in_bytes(refs))
-        slots = []
-        for ref in refs:
-            if is_small or ref.space == "smem":
-                type_ = RefType((steps * ref.shape[0], *ref.shape[1:]), ref.dtype, ref.space)
-                buffer = whole_buffer("scratch", type_, ref.name, "scratch")
-                self._rows[ref] = buffer.ref
+        lengths = {tape.ref: self._steps_that_fill(tape) for tape in self._step.tapes}
+        size = sum(math.prod(x.values()) * size_in_bytes([ref]) for ref, x in lengths.items())
+        apart, slots = self._axes_with_own_tapes(size), []
+        for ref, own in lengths.items():
+            if size <= _MOST_SCRATCH_BYTES or ref.space == "smem":
+                slots.append(self._shared_tape("scratch", ref, ref.space, own))
             else:
-                buffer = stacked_buffer(self.kernel, "output", ref, {**apart, **self._lengths})
-            slots.append(Slot(buffer))
+                slots.append(Slot(stacked_buffer(self.kernel, "output", ref, apart | own)))
         return slots
+
+    def _steps_that_fill(self, tape: Tape) -> dict[int, int]:
+        """The lengths of the carried axes, less those on which its load runs at one index alone."""
+        footprints, source = self._step.footprints, tape.source
+        uses = footprints.through(source.ref.root) if isinstance(source, AccessOp) else ()
+        known = next((x.assumptions for x in uses if x.op is source), None) or Assumptions()
+        bounds = {axis: known.of(footprints.forms.axis(axis)) for axis in self._lengths}
+        return {x: n for x, n in self._lengths.items() if bounds[x][0] != bounds[x][1]}
+
+    def _slots_in_hbm(self) -> list[Slot]:
+        """A kernel that streams its operands from HBM has no room for a long tape anywhere else."""
+        if not any(BY_DMA in op.params for op in self._step.back.walk()):
+            return []
+        outer = {axis: size for axis in self._outer if (size := self.kernel.sizes[axis])}
+        refs = (tape.ref for tape in self._step.local_tapes if tape.ref.space != "smem")
+        large = (x for x in refs if x.shape[0] > 1 and size_in_bytes([x]) > _MOST_SCRATCH_BYTES)
+        return [self._shared_tape("output", ref, "any", outer) for ref in large]
+
+    def _shared_tape(self, role: str, tape: Value, space: str, lengths: dict[int, int]) -> Slot:
+        """One ref that has the rows of a tape for each step along some axes."""
+        shape = math.prod(lengths.values()) * tape.shape[0], *tape.shape[1:]
+        buffer = whole_buffer(role, RefType(shape, tape.dtype, space), tape.name, "scratch")
+        self._rows[tape] = buffer.ref, lengths
+        return Slot(buffer)
 
     def _axes_with_own_tapes(self, size: int) -> dict[int, int]:
         """The first outer axes, up to one along which programs may add to the same cotangent."""
@@ -224,13 +247,15 @@ class _Assembler(Rewriter):
         if isinstance(op, AccessOp) and op.ref in self._rows:
             access, tape = Access.unpack(operands, op.params), op.ref
             number = self.constant(0, np.int32)
-            for axis, length in self._lengths.items():
+            ref, lengths = self._rows[tape]
+            for axis, length in lengths.items():
                 number = self.apply(_appended, number, self._point[axis], base=length)
             row, *rest = access.index.dims
             row = Point(self.apply(_appended, number, row.start, base=tape.shape[0]))
-            moved = access.replace(ref=self._rows[tape], index=Index((row, *rest)))
+            moved = access.replace(ref=ref, index=Index((row, *rest)))
             operands, params = moved.pack()
-            return self.copy(op, operands, params=params)
+            notes = {BY_DMA: True} if ref.space == "any" else {}
+            return self.copy(op, operands, params=params | notes)
         return self.copy(op, operands)
 
     def _index_map(self, slot: Slot) -> Region:

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core.calls.launch import OBSERVERS, Launch, call_p
+from ...core.errors import TransformationError
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.ir import ArrayType, Kernel
 from ..export import export
 from .assembly import assemble
 from .block_indices import with_plain_indices
 from .flow import Flow
+from .loops import with_reversible_loops
 from .order import groups
 from .step import Source, Step
 
@@ -43,7 +45,13 @@ class Pullback:
 
     def __init__(self, kernel: Kernel, varied: Collection[int], seeded: Collection[int]) -> None:
         self._dependences, self._seeded = Dependences(kernel), seeded
-        self.whole = self.step_for(varied)
+        try:
+            self.whole = self.step_for(varied)
+        except TransformationError:
+            if (mended := with_reversible_loops(kernel)) is None:
+                raise
+            self._dependences = Dependences(mended)
+            self.whole = self.step_for(varied)
 
     def step_for(self, varied: Collection[int]) -> Step:
         dependences = self._dependences

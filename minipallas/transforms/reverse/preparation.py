@@ -49,6 +49,7 @@ from .padding.overhangs import with_overhangs
 from .padding.static_gates import add_static_gates
 from .padding.tracking import track_undefined
 from .refusals import refusal
+from .scans import with_stacks_in_refs
 
 # More pairs of accesses than this are not compared.
 MOST_PAIRS = 4096
@@ -72,7 +73,7 @@ def normalise(launch: Launch) -> Kernel:
     kernel = _Normaliser(kernel).run()
     if any(isinstance(op, DmaStartOp) for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
-    return resolve_gathered_views(kernel)
+    return with_stacks_in_refs(resolve_gathered_views(kernel))
 
 
 def prepare(kernel: Kernel) -> Prepared:

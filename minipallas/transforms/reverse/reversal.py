@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,22 +28,22 @@ from ...lowering.ir import (
     RefPadOp,
     RefType,
     Region,
+    StoreOp,
     Trait,
     Value,
     WhileOp,
 )
 from .adjoints import Place, fill_with_zeros
+from .checkpoints import Stretch, Stretches, row_in_stretch
 from .custom import custom_of, in_its_grid
 from .flow import Flow
 from .padding.own_rules import on_real_elements
 from .pullbacks import pullback
 from .refusals import CUSTOM_VJP, refusal
 from .sweeps import Sweeper
-from .tapes import MOST_BYTES, Iteration, Tape, size_in_bytes
+from .tapes import Iteration, Tape, most_iterations
 
 Cotangents = dict[Value, Value]
-# A loop that is too long for a tape is taken in stretches of about this many bytes of carries.
-_STRETCH_BYTES, _SHORTEST_STRETCH, _LONGEST_STRETCH = 2 << 20, 16, 1024
 
 
 def adjoint_type(ref: Value) -> RefType:
@@ -81,7 +82,8 @@ class Reverser(Sweeper):
         adjoints: Mapping[Value, Adjoint],
     ) -> None:
         super().__init__(footprints, flow.unset, active)
-        self._adjoints = dict(adjoints)
+        self._footprints, self._adjoints = footprints, dict(adjoints)
+        self._sparse: set[Value] = set()
 
     def step_back(self) -> Region:
         with self.region() as step:
@@ -90,13 +92,16 @@ class Reverser(Sweeper):
 
     def _reverse(self, region: Region, cotangents: Cotangents) -> None:
         """Takes `cotangents` from those of the region's results to those of what it is given."""
-        self.sweep(region)
         for op in region.ops:
             if isinstance(op, AllocOp) and op.result in self._active:
                 self.location = op.location
                 (ref,) = self.add("alloc", (), [adjoint_type(op.result)])
                 ref.name, self._adjoints[op.result] = f"cotangent of {op.result.name}", Adjoint(ref)
-                fill_with_zeros(self, ref)
+                if self._is_sparsely_used(op.result):
+                    self._sparse.add(op.result)
+                else:
+                    fill_with_zeros(self, ref)
+        self.sweep(region)
         for op in reversed(region.ops):
             given = [cotangents.pop(result, None) for result in op.results]
             self.location = op.location
@@ -106,6 +111,22 @@ class Reverser(Sweeper):
                 self._control_flow(op, given, cotangents)
             elif any(given):
                 self._value(op, given, cotangents)
+
+    def _is_sparsely_used(self, memory: Value) -> bool:
+        """Whether all that is read of it has been stored, and that is less than half of it."""
+        stored = 0
+        for use in self._footprints.of(memory):
+            if isinstance(use.op, StoreOp):
+                loops = (x.op for x in use.place.loops)
+                counts = (isinstance(x, ForOp) and most_iterations(self.forms, x) for x in loops)
+                stored += use.op.value.size * math.prod(n or memory.size for n in counts)
+        return memory not in self._unset and 2 * stored < memory.size
+
+    def _use(self, op: Op, operands: list[Value], memory: Value) -> Sequence[Value]:
+        """The sweep clears just those parts of a sparse memory's adjoint that will be used."""
+        if isinstance(op, StoreOp) and memory in self._sparse & self._owned:
+            Place(self, self.forms, op, self._adjoints[memory].ref).clear()
+        return super()._use(op, operands, memory)
 
     def _add(self, cotangents: Cotangents, value: Value, term: Value) -> None:
         if value in self._active and term.constant != 0:
@@ -197,7 +218,7 @@ class Reverser(Sweeper):
         if isinstance(op, WhileOp):
             raise refusal(
                 self.kernel.name,
-                "it has a while_loop whose number of iterations is not known when it starts",
+                "it has a while_loop that writes to a ref, and is not a counted loop",
                 op.location,
                 "Use a fori_loop over the most iterations there may be, and keep the carry as it "
                 "is, with jnp.where or lax.cond, once the condition fails.",
@@ -256,33 +277,45 @@ class Reverser(Sweeper):
         lower, upper = self.lookup(loop.deciders)
         if (tapes := self.carry_tapes(loop)) is not None:
             return self._iterations_back(loop, lower, upper, tapes, state, back)
-        size = max(size_in_bytes(loop.results), 1)
-        is_static = lower.constant is not None and upper.constant is not None
-        length = MOST_BYTES // size if is_static else min(_STRETCH_BYTES // size, _LONGEST_STRETCH)
-        length = max(length, min(_SHORTEST_STRETCH, MOST_BYTES // size), 1)
-        count = self.apply(_count_stretches, lower, upper, length=length)
+        stretches = Stretches.of(self.forms, loop)
+        self.start_sweep(set())
+        checkpoints = [self.new_tape(arg, [stretches.levels + 1], loop) for arg in loop.carried]
+        first = [Iteration(self.constant(0, np.int32), stretches.levels + 1)]
+        for tape, value in zip(checkpoints, self.lookup(loop.carry)):
+            tape.record(self, first, value)
 
         def stretch(number: Value, state: Sequence[Value]) -> Sequence[Value]:
-            start, stop = self.call(_stretch, lower, upper, count, number, length=length)
-            tapes = self._run_up_to(loop, start, stop, length)
-            return self._iterations_back(loop, start, stop, tapes, state, back, length)
+            place = stretches.place(self, lower, upper, number)
+            tapes = self._run_up_to(loop, stretches, place, checkpoints)
+            return self._iterations_back(
+                loop, place.start, place.stop, tapes, state, back, stretches.length
+            )
 
+        count = stretches.number(self, lower, upper)
         return counted_loop(self, self.constant(0, count.dtype), count, state, stretch)
 
-    def _run_up_to(self, loop: ForOp, start: Value, stop: Value, length: int) -> list[Tape]:
-        """Runs a loop again from its first iteration, and keeps the carries from `start` on."""
+    def _run_up_to(
+        self, loop: ForOp, stretches: Stretches, place: Stretch, checkpoints: Sequence[Tape]
+    ) -> list[Tape]:
+        """Runs a loop again from a checkpoint, and keeps the carries of one stretch."""
         self.start_sweep(set())
-        tapes = [self.new_tape(arg, [length], loop) for arg in loop.carried]
+        tapes = [self.new_tape(arg, [stretches.length], loop) for arg in loop.carried]
 
         def forward(counter: Value, carry: Sequence[Value]) -> Sequence[Value]:
-            row = [Iteration(self.apply(_row, counter, start, length=length), length)]
+            row = row_in_stretch(self, counter, place.start, stretches.length)
             for tape, value in zip(tapes, carry):
-                tape.record(self, row, value)
+                tape.record(self, [row], value)
+            is_checkpoint, slot = stretches.slot(self, place, counter)
+            with self.region() as otherwise, self.region() as keep:
+                for tape, value in zip(checkpoints, carry):
+                    tape.record(self, [slot], value)
+            self.add("cond", [is_checkpoint], (), regions=[otherwise, keep])
             with self.in_iteration(loop, self._as_counter(loop, counter)):
                 return self.one_iteration(loop, carry)
 
-        lower, _, *carry = self.lookup(loop.operands)
-        counted_loop(self, lower, stop, carry, forward)
+        slot = stretches.slot(self, place, place.resumed)[1]
+        carry = [tape.recall(self, [slot]) for tape in checkpoints]
+        counted_loop(self, place.resumed, place.stop, carry, forward)
         return tapes
 
     def _iterations_back(
@@ -302,9 +335,7 @@ class Reverser(Sweeper):
             with self.in_iteration(loop, counter):
                 iterations = self.iterations
                 if length is not None:
-                    iterations = [
-                        Iteration(self.apply(_row, counter, start, length=length), length)
-                    ]
+                    iterations = [row_in_stretch(self, counter, start, length)]
                 return back([tape.recall(self, iterations) for tape in tapes], state)
 
         return counted_loop(self, start, stop, state, body)
@@ -330,20 +361,3 @@ def _where_not(mask: jnp.ndarray, x: jnp.ndarray) -> jnp.ndarray:
 
 def _mirrored(number: jnp.ndarray, start: jnp.ndarray, stop: jnp.ndarray) -> jnp.ndarray:
     return stop - 1 - (number - start)
-
-
-def _count_stretches(lower: jnp.ndarray, upper: jnp.ndarray, *, length: int) -> jnp.ndarray:
-    return jnp.where(upper > lower, (upper - lower - 1) // length + 1, 0)
-
-
-def _stretch(
-    lower: jnp.ndarray, upper: jnp.ndarray, count: jnp.ndarray, number: jnp.ndarray, *, length: int
-) -> tuple[jnp.ndarray, jnp.ndarray]:
-    """The limits of a stretch, counted from the last."""
-    start = lower + (count - 1 - number) * length
-    return start, start + jnp.minimum(upper - start, length)
-
-
-def _row(counter: jnp.ndarray, start: jnp.ndarray, *, length: int) -> jnp.ndarray:
-    """The iterations before `start` all write the first row, and `start` is the last to do so."""
-    return jnp.minimum(jnp.maximum(counter, start) - start, length - 1).clip(0).astype(np.int32)

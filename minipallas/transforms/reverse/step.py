@@ -61,7 +61,7 @@ class Step:
 
     Attributes:
         replay, back: a step of the replay, which may be empty, and a step of the backward pass.
-        tapes: those that the replay fills.
+        tapes, local_tapes: those that the replay fills, and those that a step allocates.
         carried: the axes that have to run forwards in the replay, and then backwards.
         unset: the forward kernel's refs that have to start as zeros.
         passed: for each operand whose cotangent is just that of its aliased output, the output.
@@ -87,6 +87,7 @@ class Step:
         self.used = prune([self.replay, self.back], wanted, same)
         tapes = [tape for ref, tape in reverser.tapes.items() if ref in self.used]
         self.tapes = [tape for tape in tapes if tape.ref.producer is None]
+        self.local_tapes = [tape for tape in tapes if tape.ref.producer is not None]
         self._refuse_what_remains([tape.source for tape in tapes if not tape.fits])
 
         kept = {same.get(ref, ref) for ref in (*self.used, *wanted)}
@@ -122,8 +123,8 @@ class Step:
                 f"it would have to keep what this {op.name} gives in every iteration, which "
                 f"has no static bound or would take over {MOST_BYTES >> 20} MiB",
                 op.location,
-                "Bound a fori_loop's length with jnp.minimum(n, MOST), or pass the value from "
-                "iteration to iteration as a carry and not in a ref.",
+                "Use a fori_loop whose length is bounded with jnp.minimum(n, MOST), or pass the "
+                "value from iteration to iteration as a carry and not in a ref.",
             )
         for op in (*self.replay.walk(), *self.back.walk()):
             is_plain = isinstance(op, AccessOp) or op.regions or op.name.startswith("prng_")

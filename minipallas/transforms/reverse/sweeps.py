@@ -24,6 +24,7 @@ from ...lowering.ir import (
     AddUpdateOp,
     AllocOp,
     ForOp,
+    LoadOp,
     LoopOp,
     Op,
     RefType,
@@ -56,6 +57,19 @@ def seeds_first(region: Region) -> bool:
     return first is not None and first.name == "prng_seed" and first in region.ops
 
 
+def _loads_of_settled_memory(region: Region) -> Iterator[Op]:
+    """The loads from an allocation that nothing writes any more. They need no tape."""
+    settled = {op.result for op in region.ops if isinstance(op, AllocOp)}
+    for op in reversed(region.ops):
+        alone = Region((), [op], ())
+        settled -= alone.refs_written() if settled else set()
+        for inner in alone.walk() if settled else ():
+            if isinstance(inner, LoadOp) and inner.ref.root in settled:
+                yield inner
+        for inner_region in op.regions:
+            yield from _loads_of_settled_memory(inner_region)
+
+
 class Sweeper(Rewriter, RuleKeeper):
     """Builds sweeps of a kernel's regions.
 
@@ -77,6 +91,7 @@ class Sweeper(Rewriter, RuleKeeper):
         written = footprints.written
         self._lasting = {ref for ref, memory in footprints.memory.items() if memory in written}
         self._constant = footprints.memory.keys() - self._lasting
+        self._settled = set(_loads_of_settled_memory(self.kernel.body))
         self._tape_of: dict[Value, Tape] = {}
         # Of the sweep that is under way: its ops, and how many loops are around it.
         self._ops, self._first_iteration = self.ops, 0
@@ -147,6 +162,8 @@ class Sweeper(Rewriter, RuleKeeper):
             return self._function(op.with_values(operands, op.results), op.operands)
         if memory is None:
             return self.copy(op, operands)
+        if op in self._settled:
+            return self._use(op, operands, memory)
         if memory not in self._real and memory not in self._constant:
             return [self._tape_of[x].recall(self, self.iterations) for x in op.results]
         results = self._use(op, operands, memory)
