@@ -49,5 +49,5 @@ if __name__ == "__main__":
     large = jax.ShapeDtypeStruct((2048, 2048), jnp.bfloat16)
     print("\nOn a GPU, the last axis becomes a loop:")
     print(pl.check(matmul, large, large, targets=["tpu", "triton"]))
-    print("\nA TPU takes larger blocks than a GPU does:")
+    print("\nBlocks that are too large for a GPU are tiled:")
     print(pl.check(functools.partial(matmul, block=512), large, large, targets=["tpu", "triton"]))

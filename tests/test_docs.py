@@ -50,7 +50,7 @@ def test_each_public_docstring_gives_its_arguments():
         ("switching", "TPU v6e"),
         ("prototyping", "right values"),
         ("gradients", "matches"),
-        ("porting", "These fit"),
+        ("porting", "tiled"),
     ],
 )
 def test_examples_run(name, words):

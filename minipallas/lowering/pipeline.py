@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
@@ -35,7 +36,7 @@ from .passes.order.pipelines import import_with_guards
 from .passes.simplification import simplify
 from .rewriter import drop_dead_code
 from .rewrites.application import Rewrites
-from .stages import Check, Consult, Legalise, Pass, Stage
+from .stages import Attempt, Check, Consult, Legalise, Pass, Stage
 from .table import SEVERAL_OPS, Native, Overlay, Rule
 from .target import Target
 
@@ -144,6 +145,20 @@ class Pipeline:
             else:
                 kernel = self._record("legalise", self._legalise(kernel, stage))
         return kernel
+
+    def attempt(self, stages: Iterable[Stage], kernel: Kernel) -> Attempt:
+        """Runs stages on the side. Nothing is recorded or raised until the outcome is accepted."""
+        trial = copy.copy(self)
+        trial.problems, trial._collect = [], True
+        trial.stages, trial.rules_used = dict(self.stages), set(self.rules_used)
+        kernel = trial.run_stages(stages, kernel)
+        return Attempt(kernel, trial.problems, trial.stages, trial.rules_used)
+
+    def accept(self, attempt: Attempt) -> Kernel:
+        self.stages, self.rules_used = attempt.stages, attempt.rules_used
+        for problem in attempt.problems:
+            self.refuse(problem)
+        return attempt.kernel
 
     def improve_remedy(self, problem: MinipallasError) -> None:
         if (kernel := self.stages.get("import")) is not None:

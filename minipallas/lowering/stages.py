@@ -61,3 +61,18 @@ class Consult:
 
 
 Stage = Check | Pass | Legalise | Consult
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """What came of some stages, for a target that has several ways to lower a kernel.
+
+    Attributes:
+        kernel: the last one. Unless there are `problems`, all its ops are native.
+        stages, rules_used: what the pipeline will have recorded, if it accepts this attempt.
+    """
+
+    kernel: Kernel
+    problems: list[MinipallasError]
+    stages: dict[str, Kernel]
+    rules_used: set[Any]

@@ -13,12 +13,16 @@ from ..core.calls.launch import Launch
 from ..core.errors import ArgumentError, MinipallasError
 from .ir import Kernel
 from .matrix import CapabilityMatrix
-from .stages import Legalise, Stage
+from .stages import Attempt, Legalise, Stage
 from .vendor import DeviceModel, PeakRates, Toolchain
 
 
 class StageRunner(Protocol):
     def run_stages(self, stages: Iterable[Stage], kernel: Kernel) -> Kernel: ...
+
+    def attempt(self, stages: Iterable[Stage], kernel: Kernel) -> Attempt: ...
+
+    def accept(self, attempt: Attempt) -> Kernel: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

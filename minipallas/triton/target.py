@@ -27,11 +27,13 @@ from ..lowering.passes.promotion import promote_scratch
 from ..lowering.passes.repeated_lanes import drop_repeated_lanes
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.passes.simplification import simplify
+from ..lowering.passes.tiling.budget import Budget
 from ..lowering.passes.views import has_gathered_views, resolve_gathered_views
-from ..lowering.stages import Check, Consult, Legalise, Pass, Stage
+from ..lowering.stages import Attempt, Check, Consult, Legalise, Pass, Stage
 from ..lowering.table import is_deferred
+from ..lowering.target import StageRunner
 from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
-from . import capabilities, rules, simulator, tuning  # noqa: F401  (rules fills the table)
+from . import capabilities, fitting, rules, simulator, tuning  # noqa: F401  (rules fills the table)
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
 from .compilers import SHARED_MEMORY, Request, compiler_for, xla
@@ -51,6 +53,7 @@ from .payload import CustomCall, Payload
 from .signature import Signature
 
 _LAUNCH_SECONDS = 4e-6
+_NOTES_SHOWN = 3  # `explain` shows them all.
 # By compute capability: the vendor's dense bfloat16 and float32 FLOP/s, bytes/s, and
 # multiprocessors of an A100 (80 GB), an H100 and a B200, all SXM, and an MI300X.
 _DATASHEETS = {
@@ -136,14 +139,26 @@ class TritonTarget(Gpu):
         """A TPU's say which axes are parallel. The rest of them tune a TPU, and change no value."""
         return True
 
-    def stages(self, kernel: Kernel) -> list[Stage]:
+    def prepare(self, kernel: Kernel, pipeline: StageRunner) -> Kernel:
+        def attempt(budget: Budget | None) -> Attempt:
+            return pipeline.attempt(self.stages(kernel, budget), kernel)
+
+        return pipeline.accept(fitting.best_attempt(kernel, self, attempt))
+
+    def stages(self, kernel: Kernel, budget: Budget | None = None) -> list[Stage]:
+        """With a `budget`, the kernel is tiled."""
+
         def is_ordered(kernel: Kernel) -> bool:
             return bool(kernel.ordered_axes)
 
         def is_ported(kernel: Kernel) -> bool:
-            return self.ports or is_ordered(kernel)
+            return self.ports or is_ordered(kernel) or budget is not None
 
-        room = 4 * capabilities.REGISTERS
+        room = 4 * (capabilities.REGISTERS if budget is None else 2 * budget.elements)
+        order = Pass("order", ordering.order_axes, when=ordering.has_several_steps)
+        legalising: list[Stage] = [Legalise(), order]
+        if budget is not None:  # The order is easier to find before the tiling adds its loops.
+            legalising = [order, *fitting.stages(budget), Legalise()]
         loops = functools.partial(loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports)
         aliases = functools.partial(separate_stale_inputs, over_reads=self.ports)
         programs = functools.partial(limits.programs_with_room, target=self)
@@ -163,9 +178,8 @@ class TritonTarget(Gpu):
             ),
             Pass("dma", dma, when=has_semaphores),
             Pass("views", resolve_gathered_views, when=has_gathered_views),
-            Legalise(),
+            *legalising,
             Check(untouched_dtypes),
-            Pass("order", ordering.order_axes, when=ordering.has_several_steps),
             Pass("aliases", aliases, when=lambda kernel: kernel.aliases),
             Pass("loops", loops, when=is_ported),
             Pass("peel", peel_branches, when=is_ordered),
@@ -190,6 +204,9 @@ class TritonTarget(Gpu):
             f"in order over {axes_text(kernel.grid, [axis])}: {why.reason}"
             for axis, why in kernel.ordered_axes.items()
         ]
+        if notes := list(dict.fromkeys(note.text for note in kernel.tiling)):
+            rest = [f"and {len(notes) - _NOTES_SHOWN} more"] if len(notes) > _NOTES_SHOWN else []
+            parts.append(f"tiled: {', '.join(notes[:_NOTES_SHOWN] + rest)}")
         return "; ".join(parts) or None
 
     def warning(self, kernel: Kernel) -> str | None:

@@ -24,9 +24,11 @@ from .builder import padded
 from .hardware import Gpu
 from .language.params import MOST_WARPS, CompilerParams
 from .rules.registry import padded_bytes
+from .shared_memory import ROWS_OF_A_WARP_GROUP, SharedMemory
 from .visibility import has_barrier
 
 _USUAL_WARPS = 4
+TILED_WARPS = 8
 _MOST_THREADS = 1024
 # Code grows with the elements that each thread holds, and compile time with their square.
 _MOST_ELEMENTS_PER_WARP = 32 * 256
@@ -36,19 +38,19 @@ _MOST_RESULTS_PER_WARP = 32 * 8192
 _MOST_CARRIED_BYTES_PER_WARP = 32 * 64 * 4
 # More warps would leave each thread too few registers for a tensor core's accumulator.
 _MOST_WARPS_WITH_DOTS = 8
-_ROWS_OF_A_WARP_GROUP = 64
 # Two for the dot at hand, and one that a later dot takes again.
 _OPERANDS_AT_ONCE = 3
 
 
-def _given(kernel: Kernel) -> CompilerParams:
+def given(kernel: Kernel) -> CompilerParams:
+    """The options that the user gave. Those for a TPU count as none."""
     params = kernel.compiler_params
     return params if isinstance(params, CompilerParams) else CompilerParams()
 
 
 def num_warps(kernel: Kernel, target: Gpu) -> int:
-    given = _given(kernel).num_warps
-    return min(given or _suitable_warps(kernel, target), _MOST_THREADS // target.warp_size)
+    warps = given(kernel).num_warps or _suitable_warps(kernel, target)
+    return min(warps, _MOST_THREADS // target.warp_size)
 
 
 def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
@@ -61,7 +63,9 @@ def _suitable_warps(kernel: Kernel, target: Gpu) -> int:
     if any(_changes_threads(op) and padded_bytes(op.result) > target.shared_memory for op in ops):
         most = _USUAL_WARPS  # Each moves 32 KiB through shared memory at a time.
     wanted = largest // _MOST_ELEMENTS_PER_WARP
-    if target.ports:
+    if kernel.tiling:
+        wanted = max(wanted, TILED_WARPS)
+    elif target.ports:
         computed = (op.result for op in ops if op.has(Trait.ELEMENTWISE))
         results = sum(math.prod(padded(value.shape)) for value in computed)
         wanted = max(wanted, next_power_of_2(results // _MOST_RESULTS_PER_WARP))
@@ -78,7 +82,7 @@ def _changes_threads(op: Op) -> bool:
 
 def num_stages(kernel: Kernel, target: Gpu) -> int:
     """The stages that were asked for, or else the most whose buffers fit in shared memory."""
-    stages = _given(kernel).num_stages
+    stages = given(kernel).num_stages
     if stages is None:
         stages = 1 if target.is_rocm else 3
     loops = [x for x in kernel.body.walk() if isinstance(x, ForOp) and not has_barrier(x.body)]
@@ -95,7 +99,18 @@ def num_stages(kernel: Kernel, target: Gpu) -> int:
 
     while stages > 1 and any(needed(loop) > target.shared_memory for loop in loops):
         stages -= 1
+    shared = SharedMemory(kernel, target)
+    while stages > 1 and shared.needed(stages) > room(kernel, target):
+        stages -= 1
     return stages
+
+
+def room(kernel: Kernel, target: Gpu) -> int:
+    """The shared memory that a kernel may be estimated to need.
+
+    A tiled one leaves a margin. Any other is taken as it is, unless it is expected to fail.
+    """
+    return target.shared_memory * 7 // 8 if kernel.tiling else target.shared_memory
 
 
 def staged_bytes(kernel: Kernel, target: Gpu) -> int:
@@ -103,7 +118,8 @@ def staged_bytes(kernel: Kernel, target: Gpu) -> int:
     stages, ops = num_stages(kernel, target), list(kernel.body.walk())
     loops = [op for op in ops if isinstance(op, ForOp) and not has_barrier(op.body)]
     once = (max(map(padded_bytes, op.operands)) for op in ops if isinstance(op, DotOp))
-    return int(max([*once, *(_staged_bytes(loop, stages, target) for loop in loops)], default=0))
+    least = max([*once, *(_staged_bytes(loop, stages, target) for loop in loops)], default=0)
+    return min(int(least), SharedMemory(kernel, target).needed(stages))
 
 
 def crowded_loops(kernel: Kernel, target: Gpu) -> list[ForOp]:
@@ -140,7 +156,7 @@ def _staged_bytes(loop: ForOp, stages: int, target: Gpu, held: Collection[Value]
     copies: dict[Value, float] = {}
     for dot in (op for op in ops if isinstance(op, DotOp)):
         # From Hopper on, large tensor core ops read their operands where they wait.
-        in_place = target.capability >= 90 and dot.result.shape[-2] >= _ROWS_OF_A_WARP_GROUP
+        in_place = target.capability >= 90 and dot.result.shape[-2] >= ROWS_OF_A_WARP_GROUP
         for load in loads.intersection(map(_source, dot.operands)):
             extra = {1: 1, 2: 1, 4: 0.5}.get(load.dtype.itemsize, 0) if in_place else 0
             copies[load] = stages - 1 + extra

@@ -21,16 +21,18 @@ def doubled(x, block):
     return pl.pallas_call(kernel, x, grid=grid, in_specs=[spec], out_specs=spec)(x)
 
 
-def doubled_by_a_dot(x, block):
+def doubled_upside_down(x, block):
+    """A GPU cannot tile a value that is reversed along every axis."""
+
     def kernel(x_ref, o_ref):
-        o_ref[...] = x_ref[...] @ (2 * jnp.eye(block[1]))
+        o_ref[...] = jnp.flip(jnp.flip(x_ref[...]) @ (2 * jnp.eye(block[1])))
 
     spec, grid = pl.BlockSpec(block, lambda *steps: steps), tuple(map(pl.cdiv, x.shape, block))
     return pl.pallas_call(kernel, x, grid=grid, in_specs=[spec], out_specs=spec)(x)
 
 
 def doubled_by_a_gradient(x, block):
-    return jax.vjp(lambda x: doubled_by_a_dot(x, block), x)[1](x)[0]
+    return jax.vjp(lambda x: doubled_upside_down(x, block), x)[1](x)[0]
 
 
 def offered_block(fn, x, target):
@@ -56,8 +58,7 @@ def small_integers(shape, dtype=np.float32):
         (doubled, (64, 512), jnp.bfloat16, (12, 200), "v5e"),
         (doubled, (3, 20, 130), np.int32, (1, 5, 100), "v4"),
         (doubled, (1024,), np.float32, (100,), "v5e"),
-        (doubled, (2048, 2048), np.float32, (2048, 1024), "sm90"),
-        (doubled_by_a_dot, (1024, 1024), np.float32, (512, 512), "sm90"),
+        (doubled_upside_down, (1024, 1024), np.float32, (512, 512), "sm90"),
         (doubled_by_a_gradient, (1024, 1024), np.float32, (512, 512), "sm90"),
     ],
 )

@@ -131,7 +131,13 @@ def copying(x, out, *scratch):
             "host's memory",
         ),
         (copying, X.astype(np.complex64), {}, errors.UnsupportedDtypeError, "real and imaginary"),
-        (copying, np.ones((1025, 1000), np.int8), {}, errors.MemoryLimitError, "power of 2"),
+        (
+            lambda x, out: pl.debug_print("", x[...]),
+            np.ones((1025, 1000), np.int32),
+            {},
+            errors.MemoryLimitError,
+            "power of 2",
+        ),
         (
             lambda x, out: out.set(plt.load(x, cache_modifier=".xx")),
             X,

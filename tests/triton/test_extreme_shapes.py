@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 from minipallas.core import errors
 from tests.differential.values import edge_values
@@ -34,8 +33,8 @@ def test_moves_through_global_memory(run, fn):
     ("fn", "words"),
     [
         (jnp.flip, "registers.*needed for rev"),
-        (lambda x: x.T @ x, r"registers.*float32\[300,300\] in dot_general"),
-        (lambda x: lax.cumsum(x, 0), "227 KiB of shared memory.* 512 KiB"),
+        (lambda x: jnp.flip(x.T @ x), r"registers.*float32\[300,300\].*needed for rev"),
+        (lambda x: jnp.sort(jnp.tile(x[0], 256)), "registers.*needed for"),
     ],
 )
 def test_what_is_too_large_even_for_that_is_refused(fn, words):

@@ -14,8 +14,8 @@ import minipallas as pl
 from benchmarks.gpu_kernels import ported_matmul
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from tests.helpers import f32, i32, like, ramp, require_compilers
-from tests.triton.harness import compile_for, payload_for, triton_ir
+from tests.helpers import f32, i32, like, ramp
+from tests.triton.harness import payload_for, triton_ir
 
 X = ramp(32, 16, dtype=np.int32)
 BLOCKS = X.reshape(4, 8, 16)
@@ -358,58 +358,10 @@ def test_the_hardware_generator_is_refused():
     assert "jax.random" in refusal(pl.pallas_call(kernel, X)).remedy
 
 
-def product(a_block, b_block):
-    def kernel(a, b, o):
-        o[...] = jnp.where(pl.program_id(2) == 0, 0, o[...]) + a[...] @ b[...]
-
-    (m, k), (_, n) = a_block, b_block
-    return pl.pallas_call(
-        kernel,
-        jax.ShapeDtypeStruct((2048, 2048), jnp.bfloat16),
-        grid=(2048 // m, 2048 // n, 2048 // k),
-        in_specs=[
-            pl.BlockSpec(a_block, lambda i, j, step: (i, step)),
-            pl.BlockSpec(b_block, lambda i, j, step: (step, j)),
-        ],
-        out_specs=pl.BlockSpec((m, n), lambda i, j, step: (i, j)),
-    )
-
-
-@pytest.mark.compilers
-@pytest.mark.parametrize("blocks", [((512, 64), (64, 1024)), ((2048, 2048), (2048, 2048))])
-def test_blocks_that_are_too_large_get_ones_that_fit(blocks):
-    operands = [jax.ShapeDtypeStruct((2048, 2048), jnp.bfloat16)] * 2
-    problem = refusal(product(*blocks), *operands)
-    assert isinstance(problem, pl.MemoryLimitError)
-    named = re.findall(r"\((\d+), (\d+)\) for [ab],", problem.remedy)
-    compile_for("sm90", product(*(tuple(map(int, block)) for block in named)), *operands)
-
-
-@pytest.mark.compilers
-def test_blocks_for_which_the_compiler_lacks_shared_memory_get_ones_that_fit():
-    def kernel(x, weights, o):
-        held = [weights[layer] for layer in range(3)]
-
-        @pl.loop(0, 4)
-        def _(i):
-            o[...] = functools.reduce(jnp.dot, held, x[...] + i)
-
-    def problems(size):
-        square = pl.BlockSpec((size, size), lambda i: (i, i))
-        specs = [square, pl.BlockSpec((3, size, size), lambda i: (0, i, i))]
-        x = f32(1024, 1024)
-        call = pl.pallas_call(kernel, x, grid=1024 // size, in_specs=specs, out_specs=square)
-        return pl.check(call, x, f32(3, 1024, 1024), targets="sm80", compile=True).problems
-
-    require_compilers("triton")
-    [problem] = problems(128)
-    assert not problems(int(re.search(r"(\d+)\) for x,", problem.remedy)[1]))
-
-
 def test_a_pipeline_whose_blocks_are_too_large_gets_buffers_that_fit():
     def kernel(x, o):
         spec = pl.BlockSpec((512, 512), lambda i: (i, 0))
-        body = lambda x, o: o.set(x[...] @ x[...])
+        body = lambda x, o: o.set(jnp.flip(x[...]))
         pltpu.emit_pipeline(body, grid=(2,), in_specs=[spec], out_specs=[spec])(x, o)
 
     x = jax.ShapeDtypeStruct((1024, 512), jnp.float32)

@@ -39,6 +39,13 @@ def greatest(dtype: Any) -> np.ndarray:
     return np.array(_extremes(dtype)[1], dtype)
 
 
+def identity(combiner: str, dtype: np.dtype) -> Any:
+    """The number that the elementwise op `combiner` leaves any other unchanged with."""
+    if combiner in ("max", "min"):
+        return least(dtype) if combiner == "max" else greatest(dtype)
+    return {"mul": 1, "and": -1}.get(combiner, 0)
+
+
 @expansion("reduce_or", dtypes="bool")
 def any_by_maximum(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
     return lax.reduce_max(x.astype(np.float32), tuple(axes)) > 0

@@ -1,7 +1,7 @@
 """The small typed IR that lies between a jaxpr and a target."""
 
 from .definition import DEFINITIONS, Cost, Trait
-from .kernel import Buffer, Kernel, Ordering
+from .kernel import Buffer, Kernel, Ordering, Tiling
 from .nodes import (
     ArrayType,
     Bounds,
@@ -165,6 +165,7 @@ __all__ = [
     "SyncOp",
     "TakeAlongOp",
     "TileOp",
+    "Tiling",
     "Trait",
     "TransposeOp",
     "Type",

@@ -87,6 +87,13 @@ class Ordering(NamedTuple):
     is_avoidable: bool
 
 
+class Tiling(NamedTuple):
+    """One thing that was done to a step that was too large for its chip, in words for the user."""
+
+    text: str
+    location: Location | None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """A whole call. Its arrays are the dynamic grid bounds, then one for each of `operands`.
@@ -96,6 +103,7 @@ class Kernel:
         extras: for each of the last inputs, which lowering added: its contents, or the position
             of the operand of which it is a copy.
         ordered_axes: on a GPU, those that each program goes through in order.
+        tiling: how its step was cut to fit the chip, if it was.
         mesh: names and sizes of the axes of the enclosing `shard_map`.
     """
 
@@ -105,6 +113,7 @@ class Kernel:
     body: Region
     extras: tuple[np.ndarray | int, ...] = ()
     ordered_axes: Mapping[int, Ordering] = dataclasses.field(default_factory=dict)
+    tiling: tuple[Tiling, ...] = ()
     mesh: tuple[tuple[Hashable, int], ...] = ()
     compiler_params: Any = None
     cost_estimate: CostEstimate | None = None

@@ -70,6 +70,10 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     assert lowered is not None
     kernel = pipeline.stages.get("rewrite") or pipeline.stages["simplify"]  # Before any expansion.
     counts, rates = Counts(kernel, call.arrays), rates_of(target, kernel)
+    steps = counts.steps
+    if "tile" in pipeline.stages:  # That kernel has other programs, and other padding.
+        kernel = pipeline.stages["tile"]
+        counts = Counts(kernel, call.arrays)
     meter = Meter(kernel, counts, rates)
     if not target.moves_blocks:
         final = Counts(lowered, call.arrays)
@@ -95,7 +99,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
         location=kernel.location,
         chip=pipeline.chip,
         calls=call.times,
-        steps=counts.steps,
+        steps=steps,
         flops=round(sum(meter.line_flops.values())),
         matrix_flops=round(meter.matrix_flops),
         transcendentals=round(meter.transcendentals),

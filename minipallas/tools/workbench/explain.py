@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.calls.launch import Launch
 from ...core.location import Location
-from ...lowering.ir import Op, Step
+from ...lowering.ir import Op, Step, Tiling
 from ...lowering.ir.text import kernel_text
 from ...lowering.pipeline import Pipeline
 from ...lowering.table import Rule
@@ -84,6 +84,11 @@ class Explanation:
     def ok(self) -> bool:
         return not self.pipeline.problems
 
+    @property
+    def tiling(self) -> list[Tiling]:
+        """How the step was cut to fit the chip."""
+        return [x for kernel in [*self.pipeline.stages.values()][-1:] for x in kernel.tiling]
+
     def to_json(self) -> dict[str, Any]:
         lines = [
             {
@@ -94,11 +99,14 @@ class Explanation:
             }
             for place, root in self.lines.items()
         ]
-        return {**_heading_json(self.pipeline), "lines": lines}
+        tiling = [{**place_json(x.location), "text": x.text} for x in self.tiling]
+        return {**_heading_json(self.pipeline), "lines": lines, "tiling": tiling}
 
     def __str__(self) -> str:
         total = sum(root.native_ops.total() for root in self.lines.values())
         text = [f"{_heading(self.pipeline)}: {plural(total, 'native op')}"]
+        for note, place in self.tiling:
+            text.append(f"  tiled: {note}" + (f" ({place.file_and_line})" if place else ""))
         for place, root in self.lines.items():
             source = f"{place.file_and_line}  {place.text}" if place else "(no line)"
             counts = ", ".join(f"{n} {name}" for name, n in root.native_ops.most_common())

@@ -8,37 +8,27 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import MemoryLimitError
-from ...lowering.expansions.reductions import FLOAT8_NAMES, greatest, least, multiply_in_runs
+from ...lowering.expansions.reductions import FLOAT8_NAMES, identity, multiply_in_runs
 from ...lowering.guards import only_if
 from ...lowering.ir import Op
+from ...lowering.ir.ops.reductions import COMBINERS
 from .. import builder as b
 from ..builder import Value
 from ..module import Context
 from .arithmetic import binary
 from .registry import emitter, expansion, padded_bytes, reject, widen
 
-_REDUCTIONS = {
-    "reduce_sum": "add",
-    "reduce_prod": "mul",
-    **{f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")},
-}
 _SCANS = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 _WARP = 32
-
-
-def identity(name: str, dtype: np.dtype) -> Any:
-    if name in ("max", "min"):
-        return least(dtype) if name == "max" else greatest(dtype)
-    return {"mul": 1, "and": -1}.get(name, 0)
 
 
 def _combiner(name: str, dtype: np.dtype) -> b.Combine:
     return lambda left, right: [binary(name, dtype, left[0], right[0])]
 
 
-@emitter(*_REDUCTIONS)
+@emitter(*COMBINERS)
 def _reduce(context: Context, op: Op, x: Value) -> Value:
-    name, dtype, axes = _REDUCTIONS[op.name], op.result.dtype, op.params["axes"]
+    name, dtype, axes = COMBINERS[op.name], op.result.dtype, op.params["axes"]
     x = b.fill_padding(x, op.operand.shape, axes, identity(name, dtype))
     for axis in sorted(axes, reverse=True):
         [x] = b.reduce([x], axis, _combiner(name, dtype))
@@ -76,4 +66,4 @@ def _scan(context: Context, op: Op, x: Value) -> Value:
 
 
 expansion("reduce_prod", dtypes=FLOAT8_NAMES)(multiply_in_runs)
-widen(*_REDUCTIONS, *_SCANS, "argmax", "argmin")
+widen(*COMBINERS, *_SCANS, "argmax", "argmin")

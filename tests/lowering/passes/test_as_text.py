@@ -35,6 +35,7 @@ from minipallas.lowering.ir import (
 )
 from minipallas.lowering.ir.text import kernel_text, parse_kernel
 from minipallas.lowering.ir.verifier import verify
+from minipallas.lowering.passes.tiling.budget import Budget
 from minipallas.lowering.rewriter import drop_dead_code
 from minipallas.lowering.stages import Pass
 from minipallas.lowering.table import defer
@@ -45,6 +46,7 @@ FILES = sorted(Path(__file__).parent.glob("*.ir"))
 CASE = re.compile(r"^=== (\w+): (.*)\n((?:.+\n)+?)---\n((?:.+\n)*)", re.MULTILINE)
 # A host call's function prints with its address, of which only the name is kept.
 FUNCTION = re.compile(r"<function \S*?(\w+) at \w+>")
+BUDGET = Budget(elements=16, product_elements=16, side=4, slab_bytes=64, least=2, programs=1)
 # How to call those that take more than a kernel.
 CALLS = {
     "ask_for_all_vmem": lambda fn, kernel: fn(kernel, pl.get_target("v5e").info),
@@ -62,6 +64,9 @@ CALLS = {
     "shared_block_hazards": lambda fn, kernel: fn(kernel, pl.get_target("v4")),
     "snapshot": lambda fn, kernel: fn(kernel, kernel.operands),
     "split_axis": lambda fn, kernel: fn(kernel, 0) or kernel,
+    "split_into_programs": lambda fn, kernel: fn(kernel, BUDGET),
+    "store_large_carries": lambda fn, kernel: fn(kernel, BUDGET),
+    "tile_large_values": lambda fn, kernel: fn(kernel, BUDGET),
     "untouched_dtypes": lambda fn, kernel: fn(kernel, pl.get_target("v5e")),
 }
 
@@ -113,7 +118,7 @@ CPU_STAGES = {
     "checked_floats": cpu_stage("floats", skips_floats=True),
     "checked_cores": cpu_stage("cores", cores=2),
 }
-SHARED = passes_in(*modules_of(passes.__name__))
+SHARED = passes_in(*modules_of(passes.__name__), *modules_of(f"{passes.__name__}.tiling"))
 PASSES = (
     SHARED
     | CPU_STAGES

@@ -16,6 +16,7 @@ import minipallas as pl
 from minipallas import triton as plt
 from minipallas.triton import tuning
 from minipallas.triton.compilers import Request, cache, compiler_for, package
+from minipallas.triton.shared_memory import SharedMemory
 from tests.helpers import copy_kernel, f32, like, python
 from tests.triton.harness import call_for, lower_for, on_values, targeting
 
@@ -151,7 +152,14 @@ def three_layers(size, **options):
     return pl.pallas_call(kernel, f32(256, 256), **options)
 
 
+@pytest.fixture
+def wrong_estimate(monkeypatch):
+    """No kernel is tiled for lack of shared memory, so that the compiler comes to find it."""
+    monkeypatch.setattr(SharedMemory, "needed", lambda self, stages: 0)
+
+
 @pytest.mark.quick
+@pytest.mark.usefixtures("wrong_estimate")
 def test_too_much_shared_memory_is_a_direct_error_with_the_real_figure(server):
     operands = f32(256, 256), f32(3, 256, 256)
     with targeting("sm80"), pytest.raises(pl.MemoryLimitError, match="shared memory") as caught:
@@ -169,6 +177,7 @@ def test_too_much_shared_memory_is_a_direct_error_with_the_real_figure(server):
 
 @pytest.mark.usefixtures("by_the_package")
 class TestThePackage:
+    @pytest.mark.usefixtures("wrong_estimate")
     def test_lowering_for_the_gpu_finds_the_lack_of_shared_memory(self):
         with pytest.raises(pl.MemoryLimitError, match=r"needs \d+ bytes"):
             lower_for("sm80", three_layers(128), f32(256, 256), f32(3, 256, 256))

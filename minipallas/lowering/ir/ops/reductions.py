@@ -20,6 +20,11 @@ from .requirements import (
 )
 
 ANY_ORDER = {"reduction_order": None}
+COMBINERS = {
+    "reduce_sum": "add",
+    "reduce_prod": "mul",
+    **{f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")},
+}
 
 
 class ReductionOp(Op):
@@ -27,6 +32,11 @@ class ReductionOp(Op):
 
     __slots__ = ()
     axes: tuple[int, ...] = parameter("axes")
+
+    @property
+    def combiner(self) -> str | None:
+        """The elementwise op that combines two elements, or None if the result is a position."""
+        return COMBINERS.get(self.name)
 
 
 class CustomReductionOp(Op):
