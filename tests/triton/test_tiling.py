@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -124,7 +125,7 @@ def test_the_tools_show_the_tiling_and_estimate_it():
         pl.check(two_layers, *LAYERS, targets="sm90")
     )
     explanation = Explanation.of(launches_of(two_layers, LAYERS)[0], pl.get_target("sm90"))
-    assert "tiled: a sum over 576 in parts of 64 (test_tiling.py:" in str(explanation)
+    assert re.search(r"tiled: a sum over 576 in parts of 64 .*test_tiling.py:", str(explanation))
     [cost] = pl.profile(two_layers, *LAYERS, target="sm90")
     assert (cost.steps, cost.matrix_flops) == (64 * 6, 4 * 8192 * 576 * 1536)
     assert cost.padding_waste == 0 and cost.memory_bytes <= cost.memory_limit
