@@ -21,7 +21,7 @@ from .cpu import faults
 from .cpu.native import handler
 from .lowering.backends import BACKENDS, target_for
 from .lowering.failures import reporting_failures
-from .lowering.ir import Kernel, is_64_bit
+from .lowering.ir import ArrayType, Buffer, Kernel, is_64_bit
 from .lowering.ir.text import kernel_text
 from .lowering.pipeline import Pipeline
 from .lowering.target import Target
@@ -86,12 +86,13 @@ def _lower_whole(
         operands = arrays[kernel.num_dynamic_bounds :]
         if 0 in kernel.sizes:
             return _untouched_results(imported, operands)
-        extras = (operands[x] if isinstance(x, int) else jnp.asarray(x) for x in kernel.extras)
+        extras = [_extra_input(extra, operands) for extra in kernel.extras]
         try:
-            return target.launch(kernel, [*arrays, *extras], simulate)
+            results = target.launch(kernel, [*arrays, *extras], simulate)
         except MinipallasError as refusal:  # A vendor's compiler may run in there.
             pipeline.improve_remedy(refusal)
             raise
+        return [_total(output, x, operands) for output, x in zip(kernel.outputs, results)]
 
     dtypes = {x.dtype for op in (*imported.walk(), *kernel.walk()) for x in op.results}
     dtypes |= {buffer.array.dtype for buffer in imported.buffers}
@@ -112,6 +113,18 @@ def _lower_whole(
                     remedy="Lower it for the CPU, or without interpret= and force_interpret.",
                     location=launch.location,
                 ) from None
+
+
+def _extra_input(extra: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(extra, ArrayType):
+        return jnp.zeros(extra.shape, extra.dtype)
+    return operands[extra] if isinstance(extra, int) else jnp.asarray(extra)
+
+
+def _total(output: Buffer, result: Any, operands: Sequence[Any]) -> Any:
+    if output.parts:
+        result = result.sum(tuple(range(output.parts)), result.dtype)
+    return result if output.addend is None else result + operands[output.addend]
 
 
 def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:

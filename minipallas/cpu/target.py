@@ -16,12 +16,12 @@ from ..core.calls.launch import Launch
 from ..lowering.backends import target_for
 from ..lowering.ir import Kernel
 from ..lowering.matrix import CapabilityMatrix
+from ..lowering.passes.axis_splitting import split_axes
 from ..lowering.passes.snapshots import snapshot_stale_inputs
 from ..lowering.passes.views import resolve_views
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from ..lowering.table import Overlay, has_ops_for
 from ..lowering.target import Target
-from .axes import split_axes
 from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
 from .checked.programs import ProgramChecks

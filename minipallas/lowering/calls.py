@@ -45,10 +45,19 @@ def launch_of(eqn: Any) -> Launch | None:
     return found if isinstance(found, Launch) else None
 
 
-def calls_of(jaxpr: Any, arrays: Sequence[Any]) -> list[Call]:
-    """The calls in a jaxpr. Arguments that have values are followed to the calls' operands."""
+def calls_of(jaxpr: Any, arrays: Sequence[Any], platform: str) -> list[Call]:
+    """The calls that a jaxpr makes on a platform. Values of arguments are followed to them."""
     with compat.outside_any_trace():
-        return list(_Walk(jaxpr, list(map(_given, arrays))).calls(1))
+        return list(_Walk(jaxpr, list(map(_given, arrays)), platform).calls(1))
+
+
+def branches_for(platform: str, eqn: Any) -> list[Any] | None:
+    """What is left of a `lax.platform_dependent` on a platform. None for any other equation."""
+    if (lists := eqn.params.get("branches_platforms")) is None:
+        return None
+    pairs = list(zip(compat.jaxprs_in_params(eqn.params), lists))
+    own = [branch for branch, names in pairs if platform in (names or ())]
+    return own or [branch for branch, names in pairs if names is None]
 
 
 def _given(array: Any) -> _Lazy:
@@ -58,7 +67,8 @@ def _given(array: Any) -> _Lazy:
 
 
 class _Walk:
-    def __init__(self, closed: Any, args: Sequence[_Lazy] | None) -> None:
+    def __init__(self, closed: Any, args: Sequence[_Lazy] | None, platform: str) -> None:
+        self._platform = platform
         self._jaxpr, constants = compat.open_jaxpr(closed)
         variables = [*self._jaxpr.constvars, *self._jaxpr.invars]
         self._args = {} if args is None else dict(zip(variables, [*map(_given, constants), *args]))
@@ -75,12 +85,16 @@ class _Walk:
             elif eqn.primitive.name in _CALLS:
                 callee = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
                 args = [functools.partial(self._value, atom) for atom in eqn.invars]
-                yield from _Walk(callee, args).calls(times, guesses)
+                yield from _Walk(callee, args, self._platform).calls(times, guesses)
+            elif (branches := branches_for(self._platform, eqn)) is not None:
+                args = [functools.partial(self._value, atom) for atom in eqn.invars[1:]]
+                for branch in branches:
+                    yield from _Walk(branch, args, self._platform).calls(times, guesses)
             else:
                 repeats = times * eqn.params.get("length", 1)
                 more = (*guesses, *_GUESSES.get(eqn.primitive.name, ()))
                 for inner in compat.jaxprs_in_params(eqn.params):
-                    yield from _Walk(inner, None).calls(repeats, more)
+                    yield from _Walk(inner, None, self._platform).calls(repeats, more)
 
     def _value(self, atom: Any) -> Any:
         needed, pending = set(), [atom]

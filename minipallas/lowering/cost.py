@@ -15,7 +15,7 @@ from ..core.calls.launch import Launch
 from ..core.language.grid import named_axes
 from ..core.language.specs import CostEstimate
 from .analysis.counts import Counts
-from .calls import calls_of, launch_of
+from .calls import branches_for, calls_of, launch_of
 from .failures import reporting_failures
 from .importer import import_kernel
 from .ir import ArrayType, ConvolutionOp, DotOp, Kernel, Op, Trait, Value, names_with
@@ -46,7 +46,7 @@ def estimate_cost(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> CostEst
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), typed)
     traced = jax.make_jaxpr(functools.partial(fun, **kwargs))(*shapes)
     jaxpr, known = compat.open_jaxpr(traced)[0], collections.defaultdict(list)
-    for call in calls_of(traced, jax.tree.leaves(args)):
+    for call in calls_of(traced, jax.tree.leaves(args), jax.default_backend()):
         known[call.launch].append(call.arrays)
     arrays = [*jax.tree.leaves(shapes), *(result.aval for result in jaxpr.outvars)]
     flops, transcendentals = map(round, _of_jaxpr(jaxpr, known))
@@ -92,7 +92,8 @@ def _of_equation(eqn: Any, known: _Known) -> Work:
             text = f"estimate_cost counts one step where {launch.name}'s grid has no size yet"
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         return _sum([(runs, op.cost) for runs, op in _runs(launch, arrays)])
-    inner = [_of_jaxpr(nested, known) for nested in _callees(eqn)]
+    callees = branches_for(jax.default_backend(), eqn) or _callees(eqn)
+    inner = [_of_jaxpr(nested, known) for nested in callees]
     if name == "cond":
         return Work(*map(max, zip(*inner)))
     if inner or not eqn.outvars:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.calls.launch import Launch
+from ..core.settings import sums_in_any_order
 from ..lowering.backends import Backend, register
 from ..lowering.target import Target
 from ..lowering.vendor import LoweredCall
@@ -12,6 +13,7 @@ from .models import MODELS
 
 _PLATFORMS = ("cuda", "rocm")
 _MODES = ("triton", "ptx")
+ANY_ORDER = "any_order"
 
 
 def _claim(launch: Launch, platform: str) -> Target | None:
@@ -51,6 +53,7 @@ register(
         modes=_MODES,
         default="triton",
         attached=_attached,
+        settings={ANY_ORDER: lambda: sums_in_any_order.value},
         canonical_name=lambda name: name.replace("sm_", "sm"),
         models=MODELS,
         describers=("jax._src.gpu_info", f"{__package__}.language."),

@@ -33,7 +33,8 @@ from ..lowering.stages import Attempt, Check, Consult, Legalise, Pass, Stage
 from ..lowering.table import is_deferred
 from ..lowering.target import StageRunner
 from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
-from . import capabilities, fitting, rules, simulator, tuning  # noqa: F401  (rules fills the table)
+from . import capabilities, fitting, rules, simulator, sums, tuning  # noqa: F401  (rules fills the table)
+from .backend import ANY_ORDER
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
 from .compilers import SHARED_MEMORY, Request, compiler_for, xla
@@ -71,10 +72,12 @@ class TritonTarget(Gpu):
     Attributes:
         runs_ptx: whether a simulated kernel is compiled first.
         keeps_ir: whether a lowered call carries the kernel's IR, whichever compiler it is for.
+        any_order: whether a backward kernel may make its sums with atomics.
     """
 
     runs_ptx: bool = False
     keeps_ir: bool = False
+    any_order: bool = False
 
     exports_symbolic_shapes = False
     moves_blocks = False
@@ -108,7 +111,9 @@ class TritonTarget(Gpu):
         )
 
     def for_launch(self, launch: Launch) -> TritonTarget:
-        return dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
+        target = dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
+        is_free = launch.order and launch.backend_setting(ANY_ORDER)
+        return dataclasses.replace(target, any_order=True) if is_free else target
 
     def for_reading(self) -> TritonTarget:
         return dataclasses.replace(self, keeps_ir=True)
@@ -178,6 +183,7 @@ class TritonTarget(Gpu):
             ),
             Pass("dma", dma, when=has_semaphores),
             Pass("views", resolve_gathered_views, when=has_gathered_views),
+            *sums.stages(_DATASHEETS.get(self.capability, _DATASHEETS[90])[-1], self.any_order),
             *legalising,
             Check(untouched_dtypes),
             Pass("aliases", aliases, when=lambda kernel: kernel.aliases),

@@ -10,14 +10,15 @@ from typing import Any, ClassVar
 from ...core.calls.launch import Launch
 from ...core.errors import MinipallasError, UnsupportedKernelError
 from ...lowering.ir import Kernel
+from ...lowering.passes.axis_splitting import split_axes
 from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
+from ...lowering.passes.sums import parts
 from ...lowering.passes.views import has_gathered_views, resolve_gathered_views
 from ...lowering.stages import Consult, Legalise, Pass, Stage
 from ...lowering.table import has_ops_for
 from ...lowering.target import Target
-from ..axes import split_axes
 from ..devices.remote import lower_sync
 from ..hints import HintLowering
 from ..options import Options
@@ -29,6 +30,9 @@ from .machines import AVX2, Machine, host
 from .module import build_module
 from .padding import keep_used_padding
 from .schedule import count_programs, plan
+
+# Sums are cut alike whatever the number of cores, so that their bits do not depend on it.
+_CORES = parts.Machine(8, access_time=0.25, part_time=1, setup_time=1e5, most_share=0.5)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +68,9 @@ class NativeTarget(Target):
         yield Pass("lanes", drop_repeated_lanes, is_optimisation=True)
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
+        yield Pass(
+            "parts", functools.partial(parts.cut_into_parts, machine=_CORES), parts.is_derived
+        )
         yield Legalise()
         sync = functools.partial(lower_sync, options=Options(), for_native=True)
         yield Pass("sync", sync, has_ops_for("sync"))

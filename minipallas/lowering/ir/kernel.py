@@ -34,6 +34,8 @@ class Buffer:
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         discarded: whether it is an output in which undefined values may be left. Nothing looks at
             it, or only a backward pass does.
+        parts, addend: the call's result is this output summed over its first `parts` dimensions,
+            plus the operand at the position `addend`.
     """
 
     role: Literal["prefetch", "input", "output", "scratch"]
@@ -48,6 +50,8 @@ class Buffer:
     batch_dims: tuple[int, ...] = ()
     result_space: str | None = None
     discarded: bool = False
+    parts: int = 0
+    addend: int | None = None
     symbolic_shape: tuple[Any, ...] | None = None
 
     @property
@@ -101,8 +105,8 @@ class Kernel:
 
     Attributes:
         buffers: prefetch, inputs, outputs and scratch, in that order.
-        extras: for each of the last inputs, which lowering added: its contents, or the position
-            of the operand of which it is a copy.
+        extras: for each of the last inputs, which lowering added: its contents, the position of
+            the operand of which it is a copy, or its type if it holds zeros.
         ordered_axes: on a GPU, those that each program goes through in order.
         tiling: how its step was cut to fit the chip, if it was.
         mesh: names and sizes of the axes of the enclosing `shard_map`.
@@ -112,7 +116,7 @@ class Kernel:
     grid: tuple[GridAxis, ...]
     buffers: tuple[Buffer, ...]
     body: Region
-    extras: tuple[np.ndarray | int, ...] = ()
+    extras: tuple[np.ndarray | int | ArrayType, ...] = ()
     ordered_axes: Mapping[int, Ordering] = dataclasses.field(default_factory=dict)
     tiling: tuple[Tiling, ...] = ()
     mesh: tuple[tuple[Hashable, int], ...] = ()

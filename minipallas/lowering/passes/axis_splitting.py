@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...core.language.grid import GridAxis
 from ..analysis.arithmetic import int_type
@@ -38,6 +38,17 @@ def axis_labels(grid: Sequence[GridAxis]) -> list[str]:
 def axes_text(grid: Sequence[GridAxis], axes: Sequence[int]) -> str:
     labels = axis_labels(grid)
     return f"{'axis' if len(axes) == 1 else 'axes'} {', '.join(labels[axis] for axis in axes)}"
+
+
+def split_axes(kernel: Kernel, programs: Callable[[Kernel], float]) -> Kernel:
+    """Splits each axis for which that raises `programs(kernel)`, the count that run together."""
+    so_far = None
+    for axis in reversed(range(len(kernel.grid))):
+        if (split := split_axis(kernel, axis)) is not None:
+            so_far = so_far or programs(kernel)
+            if (count := programs(split)) > so_far:
+                kernel, so_far = split, count
+    return kernel
 
 
 def split_axis(kernel: Kernel, axis: int) -> Kernel | None:

@@ -19,7 +19,7 @@ from ...core.calls.launch import OBSERVERS, Launch, Observer
 from ...core.dtypes import is_key
 from ...core.errors import MinipallasError, ToolError
 from ...core.location import Location, definition, kernel_name
-from ...lowering.calls import launch_of
+from ...lowering.calls import branches_for, launch_of
 from ...lowering.failures import reporting_failures
 from ...lowering.ir import Kernel
 from ...lowering.overrides import override
@@ -385,11 +385,8 @@ def _shares_in(traced: Any) -> list[Launch]:
 def _equations(jaxpr: Any, platform: str | None = None) -> Iterable[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
-        inner = list(compat.jaxprs_in_params(eqn.params))
-        if platform is not None and (lists := eqn.params.get("branches_platforms")) is not None:
-            own = [x for x, names in zip(inner, lists) if platform in (names or ())]
-            inner = own or [x for x, names in zip(inner, lists) if names is None]
-        for each in inner:
+        inner = None if platform is None else branches_for(platform, eqn)
+        for each in compat.jaxprs_in_params(eqn.params) if inner is None else inner:
             yield from _equations(each, platform)
 
 

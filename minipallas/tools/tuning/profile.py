@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ...core import compat
 from ...core.location import kernel_name
 from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.analysis.counts import Counts
@@ -52,15 +53,15 @@ def profile(
     """
     chip = get_target(default_names(chips_only=True)[0] if target is None else target)
     with tracing_for(chip):
-        calls = calls_in(fn, args, kwargs)
+        calls = calls_in(fn, args, kwargs, chip)
     if not calls:
         raise no_kernels(kernel_name(fn))
     return Profiles(profile_call(call, chip, timeout if compile else None) for call in calls)
 
 
-def calls_in(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> list[Call]:
+def calls_in(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any, chip: Target) -> list[Call]:
     traced, arrays = trace_function(fn, args, kwargs)
-    return calls_of(traced.jaxpr, arrays)
+    return calls_of(traced.jaxpr, arrays, chip.platform or compat.HOST_PLATFORM)
 
 
 def profile_call(call: Call, target: Target, timeout: float | None = None) -> Profile:

@@ -126,7 +126,8 @@ class Search:
 
     def _calls(self, keywords: Keywords, arrays: Sequence[Any] | None = None) -> list[Call]:
         with tracing_for(self._target):
-            return calls_in(self._build(keywords), arrays or list(map(type_of, self._arrays)), {})
+            arrays = arrays or list(map(type_of, self._arrays))
+            return calls_in(self._build(keywords), arrays, {}, self._target)
 
     def _try_each(
         self,

@@ -130,8 +130,7 @@ class Backward:
         for stage, calls in self._calls.items():
             if stage is not self._plan.stages[-1]:
                 seeds = {n: found.pop(x) for n, x in enumerate(made_by(stage)) if x in found}
-            for position, term in calls(Arguments(arguments.bounds, arrays, seeds)):
-                term = lax.convert_element_type(term, stage.operands[position].array.dtype)
+            for position, term in calls(Arguments(arguments.bounds, arrays, seeds)).items():
                 found[position] = found[position] + term if position in found else term
         return {n: _unpadded(x, self._plan.prepared.paddings.get(n, ())) for n, x in found.items()}
 

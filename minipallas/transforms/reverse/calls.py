@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ...core import compat
 from ...core.calls.launch import OBSERVERS, Launch, call_p
 from ...core.errors import TransformationError
+from ...core.settings import SIMULATORS
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.ir import ArrayType, Kernel
 from ..export import export
@@ -27,8 +30,7 @@ Arrays = Mapping[int, Any]
 Term = tuple[int, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Arguments:
+class Arguments(NamedTuple):
     """What a backward pass is given. `bounds` are by axis, and `operands` do not include them."""
 
     bounds: Arrays
@@ -61,19 +63,51 @@ class Pullback:
         return Step(dependences, Flow(dependences.footprints), varied, self._seeded)
 
 
-def calls_for(pullback: Pullback, settings: Launch) -> Callable[[Arguments], list[Term]]:
-    whole = pullback.whole
-    steps = [whole]
-    # Each kernel would have to repeat a replay.
-    if len(found := groups(whole)) > 1 and not (whole.tapes and whole.carried):
-        steps = list(map(pullback.step_for, found))
-    calls = [_Call(step, settings) for step in steps if step.gradients]
+def calls_for(pullback: Pullback, settings: Launch) -> Callable[[Arguments], dict[int, Any]]:
+    """A function that gives the cotangents of the operands, less any that are zero.
 
-    def run(arguments: Arguments) -> list[Term]:
-        passed = [(n, arguments.cotangents[output]) for n, output in whole.passed.items()]
-        return passed + [term for call in calls for term in call.terms(arguments)]
+    A chip gets a kernel for each group of operands. The CPU has few cores and cheap memory, so it
+    gets just one kernel if those would repeat a dot.
+    """
+    whole = pullback.whole
+    # Each kernel would have to repeat a replay.
+    if len(found := groups(whole)) < 2 or (whole.tapes and whole.carried):
+        return _Calls(whole, [whole], settings)
+    steps = list(map(pullback.step_for, found))
+    if settings.mode in SIMULATORS or sum(map(_matrix_flops, steps)) <= _matrix_flops(whole):
+        return _Calls(whole, steps, settings)
+    together = _Calls(whole, [whole], settings)
+    if settings.mode != "device":
+        return together
+    apart = _Calls(whole, steps, settings)
+
+    def run(arguments: Arguments) -> dict[int, Any]:
+        if not any(isinstance(x, compat.Tracer) for x in jax.tree.leaves(arguments)):
+            return (together if jax.default_backend() == compat.HOST_PLATFORM else apart)(arguments)
+        return jax.lax.platform_dependent(
+            arguments, default=apart, **{compat.HOST_PLATFORM: together}
+        )
 
     return run
+
+
+def _matrix_flops(step: Step) -> int:
+    return sum(op.cost.matrix_flops for op in step.back.walk())
+
+
+class _Calls:
+    def __init__(self, whole: Step, steps: Sequence[Step], settings: Launch) -> None:
+        self._passed, self._operands = whole.passed, whole.kernel.operands
+        self._calls = [_Call(step, settings) for step in steps if step.gradients]
+
+    def __call__(self, arguments: Arguments) -> dict[int, Any]:
+        terms = [(n, arguments.cotangents[output]) for n, output in self._passed.items()]
+        terms += (term for call in self._calls for term in call.terms(arguments))
+        found: dict[int, Any] = {}
+        for position, term in terms:
+            term = lax.convert_element_type(term, self._operands[position].array.dtype)
+            found[position] = found[position] + term if position in found else term
+        return found
 
 
 class _Call:

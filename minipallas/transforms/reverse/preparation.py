@@ -6,7 +6,6 @@ pair of refs is one memory at every moment, and a scratch buffer carries somethi
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,18 +17,14 @@ from ...lowering.analysis.overlap import may_come_after, may_follow
 from ...lowering.importer import import_kernel
 from ...lowering.importer.walker import type_of
 from ...lowering.ir import (
-    AccessOp,
-    AtomicOp,
     Buffer,
     DmaStartOp,
     ForeignOp,
     Kernel,
     LoadOp,
     Op,
-    Region,
     ScopeOp,
     SemaphoreReadOp,
-    StoreOp,
     SwapOp,
     SyncOp,
     Value,
@@ -39,6 +34,7 @@ from ...lowering.passes.copies import lower_copy
 from ...lowering.passes.local_dma import lower_local_dma
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import snapshot_stale_inputs
+from ...lowering.passes.sums.updates import with_updates
 from ...lowering.passes.views import resolve_gathered_views
 from ...lowering.rewriter import Rewriter, drop_dead_code
 from ..carried import carried_axes
@@ -81,15 +77,10 @@ def prepare(kernel: Kernel) -> Prepared:
     kernel, extents = pad_arrays(kernel)
     positions = {x.ref: n for n, x in enumerate(kernel.buffers)}
     kernel = snapshot_stale_inputs(_with_own_copies(_with_steady_tables(kernel)))
-    filled = fill(with_sums(kernel), extents)
+    filled = fill(with_updates(kernel), extents)
     kernel = drop_dead_code(track_undefined(drop_dead_code(add_static_gates(filled))))
     kernel, extents = with_overhangs(kernel, extents)
     return Prepared(_with_local_scratch(kernel), {positions[x]: n for x, n in extents.items()})
-
-
-def with_sums(kernel: Kernel) -> Kernel:
-    """Makes an `addupdate` of each sum into memory, as its derivative needs no old value."""
-    return drop_dead_code(_Sums(kernel).run())
 
 
 class _FirstImporter(RuleKeeper):
@@ -197,52 +188,6 @@ def _aliased_to_a_copy(kernel: Kernel, source: Buffer, output: Buffer) -> Kernel
     moved = dataclasses.replace(output, alias=len(kernel.operands))
     wider = kernel.with_copy_of(source, copy)
     return wider.replace(buffers=tuple(moved if x is output else x for x in wider.buffers))
-
-
-class _Sums(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        self._memory = Footprints(kernel).memory
-        regions = [kernel.body, *(x for op in kernel.body.walk() for x in op.regions)]
-        self._uses = collections.Counter(x for op in kernel.body.walk() for x in op.operands)
-        self._uses.update(x for region in regions for x in region.results)
-        self._terms: dict[Op, Value] = {}
-        for region in regions:
-            self._find_terms(region)
-
-    def _find_terms(self, region: Region) -> None:
-        fresh: dict[Value, LoadOp] = {}  # The loads whose memory has not been written since.
-        for op in region.ops:
-            if isinstance(op, LoadOp):
-                fresh[op.result] = op
-            elif isinstance(op, StoreOp) and (total := op.access.values[0].producer):
-                terms = total.operands if total.name == "add" else ()
-                for old, term in zip(terms, terms[::-1]):
-                    if old in fresh and _is_same_place(fresh[old], op):
-                        self._terms[op] = term
-            written = {view.root for view in op.writes}.union(*map(Region.refs_written, op.regions))
-            if stale := {self._memory.get(ref, ref) for ref in written}:
-                fresh = {x: load for x, load in fresh.items() if self._read_by(load) not in stale}
-
-    def _read_by(self, load: LoadOp) -> Value:
-        return self._memory.get(load.ref.root, load.ref.root)
-
-    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        is_atomic_sum = isinstance(op, AtomicOp) and op.params["kind"] == "add"
-        if op not in self._terms and not (is_atomic_sum and not self._uses[op.result]):
-            return self.copy(op, operands)
-        access = Access.unpack(operands, op.params)
-        if op in self._terms:
-            access = access.replace(values=tuple(self.lookup([self._terms[op]])))
-        new_operands, params = access.pack()
-        self.add("addupdate", new_operands, (), {**op.params, **params})
-        return ()
-
-
-def _is_same_place(load: AccessOp, store: AccessOp) -> bool:
-    old, new = load.access, store.access
-    is_plain = old.mask is None and new.mask is None and not new.index.has_arrays
-    return is_plain and old.ref is new.ref and old.index == new.index
 
 
 def _with_local_scratch(kernel: Kernel) -> Kernel:

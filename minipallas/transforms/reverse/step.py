@@ -52,8 +52,8 @@ class Slot:
 
 def operand_positions(kernel: Kernel) -> dict[Buffer, int]:
     """For each operand, the position of the call's which it holds, or holds a copy of."""
-    positions = [*range(len(kernel.operands) - len(kernel.extras)), *kernel.extras]
-    return dict(zip(kernel.operands, map(int, positions)))
+    copies = [extra for extra in kernel.extras if isinstance(extra, int)]
+    return dict(zip(kernel.operands, [*range(len(kernel.operands) - len(copies)), *copies]))
 
 
 class Step:

@@ -48,13 +48,13 @@ from ...lowering.ir import (
 )
 from ...lowering.passes.axis_splitting import divide_axis
 from ...lowering.passes.simplification import simplify
+from ...lowering.passes.sums.recognition import MOST_PAIRS, given, in_plain_accesses, starts_of_sum
 from ...lowering.rewriter import drop_dead_code
 from ...lowering.undefined import filler
 from ..carried import carried_axes
 from ..export import export
 from ..reverse.adjoints import fill_with_zeros
 from .slices import Slice, SliceCopier, Slicer
-from .sums import MOST_PAIRS, given, in_plain_accesses, starts_of_sum
 
 
 class ObstacleError(Exception):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.locks import Locks
 from ...lowering.ir import AllocOp, Kernel, Ordering, Value
+from ...lowering.passes.sums.parts import is_derived
 
 _PLAIN_SPACES = ("", "default", "any")
 
@@ -31,7 +32,7 @@ def order_axes(kernel: Kernel) -> Kernel:
 
     def is_avoidable(memory: Value, verdict: Verdict) -> bool:
         """Whether `plt.CompilerParams` would settle the doubt."""
-        is_shared = not dependences.is_scratch(memory)
+        is_shared = not dependences.is_scratch(memory) and not is_derived(kernel)
         return verdict is Verdict.UNKNOWN and is_shared and not is_for_a_tpu(kernel)
 
     for memory, axis, verdict in _doubts(dependences):

@@ -11,8 +11,9 @@ from ....core.dtypes import has_tangent
 from ....lowering.analysis.dependence import Dependences
 from ....lowering.ir import Buffer, Kernel, LoadOp
 from ....lowering.passes.repeated_lanes import drop_repeated_lanes
+from ....lowering.passes.sums.updates import with_updates
 from ....lowering.rewriter import drop_dead_code
-from ..preparation import Prepared, normalise, prepare, with_sums
+from ..preparation import Prepared, normalise, prepare
 from .epilogues import with_epilogue_on_values, with_state_in_scratch
 from .rescaling import without_running_maxima
 from .runs import Run
@@ -73,7 +74,7 @@ def _in_stages(kernel: Kernel, rescales: bool) -> Plan | None:
         return None
     kernel = drop_dead_code(drop_repeated_lanes(kernel))
     numbers = {x.ref: number for number, x in enumerate(kernel.with_role("scratch"))}
-    kernel, changed = with_epilogue_on_values(with_state_in_scratch(with_sums(kernel)))
+    kernel, changed = with_epilogue_on_values(with_state_in_scratch(with_updates(kernel)))
     dependences, finals = Dependences(kernel), None
     if not any(Run.of(dependences, x.ref) for x in kernel.with_role("scratch")):
         return None

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 import jax.numpy as jnp
 
-from ...core import compat
-from ...lowering.analysis.assumptions import Condition
-from ...lowering.analysis.footprints import Footprint, Footprints
-from ...lowering.analysis.overlap import may_come_after, may_follow
-from ...lowering.ir import (
+from ....core import compat
+from ...analysis.assumptions import Condition
+from ...analysis.footprints import Footprint, Footprints
+from ...analysis.overlap import may_come_after, may_follow
+from ...ir import (
     AddUpdateOp,
     AtomicOp,
     ConvertOp,
@@ -28,8 +28,8 @@ from ...lowering.ir import (
     StoreOp,
     Value,
 )
-from ...lowering.ir.indexing import Access
-from ...lowering.rewriter import Rewriter, drop_dead_code
+from ...ir.indexing import Access
+from ...rewriter import Rewriter, drop_dead_code
 
 # More pairs of accesses than this are not compared.
 MOST_PAIRS = 4096
