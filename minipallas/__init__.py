@@ -101,6 +101,7 @@ from .tools.check.verdicts import check
 from .tools.install import install, uninstall
 from .tools.install import kept_submodule as _kept_submodule
 from .tools.running.disguise import as_chip
+from .transforms.backward_options import with_backward
 
 if _TYPE_CHECKING:
     from .core.language.memory import HOST
@@ -201,6 +202,7 @@ __all__ = [
     "strides_from_shape",
     "uninstall",
     "when",
+    "with_backward",
     "with_scoped",
 ]
 

@@ -10,12 +10,13 @@ from ..lowering.passes.axis_splitting import split_axes
 from ..lowering.passes.sums import owners, parts, updates
 from ..lowering.stages import Pass
 
+# The figures are an H100's.
+MACHINE = parts.Machine(132, access_time=4, part_time=0.3, setup_time=2e6, most_share=4)
+
 
 def stages(multiprocessors: int, any_order: bool) -> list[Pass]:
     """Unless `any_order` is allowed, they leave no atomic sum of floats."""
-    machine = parts.Machine(
-        multiprocessors, access_time=4, part_time=0.3, setup_time=2e6, most_share=4
-    )
+    machine = MACHINE._replace(programs=multiprocessors)
     passes = {
         "updates": updates.in_any_order if any_order else owners.with_updates_in_order,
         "owners": owners.with_owners_of_blocks,

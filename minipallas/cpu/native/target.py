@@ -32,7 +32,7 @@ from .padding import keep_used_padding
 from .schedule import count_programs, plan
 
 # Sums are cut alike whatever the number of cores, so that their bits do not depend on it.
-_CORES = parts.Machine(8, access_time=0.25, part_time=1, setup_time=1e5, most_share=0.5)
+CORES = parts.Machine(8, access_time=0.25, part_time=1, setup_time=1e5, most_share=0.5)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class NativeTarget(Target):
         yield Pass("padding", keep_used_padding)
         yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
         yield Pass(
-            "parts", functools.partial(parts.cut_into_parts, machine=_CORES), parts.is_derived
+            "parts", functools.partial(parts.cut_into_parts, machine=CORES), parts.is_derived
         )
         yield Legalise()
         sync = functools.partial(lower_sync, options=Options(), for_native=True)

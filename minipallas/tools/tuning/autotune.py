@@ -6,12 +6,20 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...core.dtypes import has_tangent
 from ...core.errors import ArgumentError
+from ...core.location import kernel_name
 from ...lowering.target import Target
+from ...transforms.backward_options import call_with_backward
+from ...transforms.forward.rules import vjp_by
 from ..check.targets import get_target
 from . import store
 from .ranking import Ranking
@@ -25,6 +33,7 @@ def autotune(
     space: Mapping[str, Iterable[Any]],
     target: str | Target | None = None,
     *,
+    backward: Mapping[str, Iterable[Any]] | None = None,
     reference: Callable[..., Any] | None = None,
     file: str | os.PathLike[str] | bool = True,
     progress: bool = True,
@@ -36,6 +45,8 @@ def autotune(
         space: the values to try for each keyword. Every combination is a candidate.
         target: a chip's name. If it is not attached, candidates are ranked by `profile`'s
             estimates. By default they are timed on JAX's default device.
+        backward: the values to try for the keywords of the backward pass, as `with_backward`
+            takes them. They are searched when the function is first differentiated.
         reference: a function of the same arguments, without the keywords, that gives the right
             results. A candidate that differs is passed over. Without one, all have to agree.
         file: where results are kept between runs. True is `$MINIPALLAS_TUNING_FILE`, or else
@@ -52,13 +63,47 @@ def autotune(
         )
     path = store.default_path() if file is True else Path(file).expanduser() if file else None
     chip = None if target is None else get_target(target)
-    return Tuned(Task(fn, _checked(space), chip, reference, path, progress))
+    task = Task(fn, _checked(space, "space"), chip, reference, path, progress)
+    if backward is None:
+        return Tuned(task)
+    of_gradient = task._replace(
+        fn=_gradient_of(fn),
+        space=_checked(backward, "backward"),
+        reference=reference and _gradient_of(reference, without=task.space),
+    )
+    return Tuned(task, Tuned(of_gradient))
 
 
-def _checked(space: Any) -> dict[str, list[Any]]:
+def _gradient_of(fn: Callable[..., Any], without: Collection[str] = ()) -> Callable[..., Any]:
+    """Pulls a fixed, uneven cotangent back to all the floats that `fn` is given."""
+
+    @functools.wraps(fn, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten(
+            (args, {k: x for k, x in kwargs.items() if k not in without})
+        )
+
+        def of_leaves(*leaves: Any) -> list[Any]:
+            args, kwargs = tree.unflatten(leaves)
+            return list(filter(_holds_floats, jax.tree.leaves(fn(*args, **kwargs))))
+
+        floats = [n for n, leaf in enumerate(leaves) if _holds_floats(leaf)]
+        results, pull_back = vjp_by(of_leaves, leaves, floats)
+        waves = (jnp.cos(jnp.arange(x.size, dtype=np.float32)) for x in results)
+        return pull_back([y.reshape(x.shape).astype(x.dtype) for x, y in zip(results, waves)])
+
+    gradient.__name__ = f"{kernel_name(fn)}_backward"
+    return gradient
+
+
+def _holds_floats(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and has_tangent(leaf)
+
+
+def _checked(space: Any, argument: str) -> dict[str, list[Any]]:
     def fail(problem: str) -> ArgumentError:
         remedy = 'Give a few values for each keyword, as in {"block": [128, 256]}.'
-        return ArgumentError(function="autotune", argument="space", problem=problem, remedy=remedy)
+        return ArgumentError(function="autotune", argument=argument, problem=problem, remedy=remedy)
 
     if not isinstance(space, Mapping) or not space:
         raise fail(f"is {space!r}, not a dict of keywords")
@@ -74,15 +119,27 @@ def _checked(space: Any) -> dict[str, list[Any]]:
 
 
 class Tuned:
-    """A function that is called as `fn` is. A keyword that you pass is not searched."""
+    """A function that is called as `fn` is. A keyword that you pass is not searched.
 
-    def __init__(self, task: Task) -> None:
+    Attributes:
+        backward: the tuned gradient, if there are keywords to search for that.
+    """
+
+    def __init__(self, task: Task, backward: Tuned | None = None) -> None:
         functools.update_wrapper(self, task.fn, updated=())
-        self._task = task
+        self._task, self.backward = task, backward
         self._found: dict[Hashable, Ranking] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._task.fn(*args, **kwargs, **self._ranking(args, kwargs, again=False).best)
+        best, backward = self._ranking(args, kwargs, again=False).best, self.backward
+        if backward is None:
+            return self._task.fn(*args, **kwargs, **best)
+        shared = {name: x for name, x in best.items() if name not in backward._task.space}
+
+        def choose(*args: Any, **kwargs: Any) -> Mapping[str, Any]:
+            return backward.search(*args, **kwargs, **shared).best
+
+        return call_with_backward(functools.partial(self._task.fn, **best), args, kwargs, choose)
 
     def search(self, *args: Any, again: bool = False, **kwargs: Any) -> Ranking:
         """Ranks the candidates for these arguments. Later calls with their types use the best.

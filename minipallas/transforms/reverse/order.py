@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...core.language.specs import Element
+from ...lowering.analysis.accesses import may_repeat
 from ...lowering.analysis.linear import Axis
 from ...lowering.analysis.overlap import step_distances
-from ...lowering.ir import Buffer
+from ...lowering.ir import AccessOp, Buffer, DotOp, Value
 from .step import Slot, Step
 
 
@@ -41,19 +42,34 @@ def summed_axes(step: Step, slot: Slot) -> frozenset[int]:
 
 
 def groups(step: Step) -> list[set[int]]:
-    """The operands, in groups for each of which one order puts every summed axis last."""
+    """The operands, in groups for each of which one order puts every summed axis last.
+
+    A GPU may share one step among programs, if all its results have the dimension that is shared.
+    So cotangents that need dots are apart from those that do not. So are those of gathers.
+    """
     found: dict[int, frozenset[int]] = {}
+    kinds: dict[int, object] = {}
+    products = {op.result for op in step.kernel.body.walk() if isinstance(op, DotOp)}
     for slot in step.slots:
         if slot.gradient is not None:
             own = summed_axes(step, slot) if slot.reads else frozenset()
             found[slot.gradient] = own | found.get(slot.gradient, frozenset())
+            kinds[slot.gradient] = _kind(step, slot, products)
     chains: list[list[int]] = []
     for position in sorted(found, key=lambda position: len(found[position])):
-        fitting = (chain for chain in chains if found[chain[-1]] <= found[position])
+        alike = (chain for chain in chains if kinds[chain[0]] == kinds[position])
+        fitting = (chain for chain in alike if found[chain[-1]] <= found[position])
         if (chain := next(fitting, None)) is None:
             chains.append(chain := [])
         chain.append(position)
     return [set(chain) for chain in chains]
+
+
+def _kind(step: Step, slot: Slot, products: set[Value]) -> object:
+    loads = [read.op for read in slot.reads if isinstance(read.op, AccessOp)]
+    if any(may_repeat(step.footprints.forms, op.access) for op in loads):
+        return slot
+    return not products.isdisjoint(step.flow.reached_from(op.result for op in loads))
 
 
 def tiling_axes(step: Step, buffer: Buffer, order: Sequence[int]) -> set[int] | None:

@@ -75,7 +75,7 @@ class Step:
         self._varied = [x for x, position in self._positions.items() if position in varied]
         self._seeded = {x: n for n, x in enumerate(self.kernel.outputs) if n in seeded}
         self._active = flow.active([x.ref for x in self._varied], [x.ref for x in self._seeded])
-        self.unset = flow.unset
+        self.flow, self.unset = flow, flow.unset
         self.adjoints: dict[Value, Adjoint] = {}
         self.passed: dict[int, int] = {}
         slots = [*self._primal_slots(), *self._adjoint_slots()]

@@ -35,6 +35,7 @@ from minipallas.lowering.ir import (
 )
 from minipallas.lowering.ir.text import kernel_text, parse_kernel
 from minipallas.lowering.ir.verifier import verify
+from minipallas.lowering.passes.sums.parts import Machine
 from minipallas.lowering.passes.tiling.budget import Budget
 from minipallas.lowering.rewriter import drop_dead_code
 from minipallas.lowering.stages import Pass
@@ -47,11 +48,17 @@ CASE = re.compile(r"^=== (\w+): (.*)\n((?:.+\n)+?)---\n((?:.+\n)*)", re.MULTILIN
 # A host call's function prints with its address, of which only the name is kept.
 FUNCTION = re.compile(r"<function \S*?(\w+) at \w+>")
 BUDGET = Budget(elements=16, product_elements=16, side=4, slab_bytes=64, least=2, programs=1)
+MACHINE = Machine(2, access_time=1, part_time=0, setup_time=0, most_share=8)
 # How to call those that take more than a kernel.
 CALLS = {
     "ask_for_all_vmem": lambda fn, kernel: fn(kernel, pl.get_target("v5e").info),
     "blocks_outside": lambda fn, kernel: fn(kernel, kernel.buffers),
     "capacity_problems": lambda fn, kernel: fn(kernel, pl.get_target("v5e")),
+    "cut_into_parts": lambda fn, kernel: fn(kernel, MACHINE),
+    "in_any_order": lambda fn, kernel: fn(kernel, MACHINE),
+    "split_axes": lambda fn, kernel: fn(kernel, lambda each: len(each.grid)),
+    "with_owners_of_blocks": lambda fn, kernel: fn(kernel, MACHINE),
+    "with_updates_in_order": lambda fn, kernel: fn(kernel, MACHINE._replace(most_share=0)),
     "divide_axis": lambda fn, kernel: fn(kernel, 0, [kernel.sizes[0], 2, 1]),
     "give_scratch_to_outputs": lambda fn, kernel: fn(kernel, lambda each: len(each.buffers)),
     "insert_barriers": lambda fn, kernel: fn(kernel, pl.get_target("triton")),
@@ -118,7 +125,7 @@ CPU_STAGES = {
     "checked_floats": cpu_stage("floats", skips_floats=True),
     "checked_cores": cpu_stage("cores", cores=2),
 }
-SHARED = passes_in(*modules_of(passes.__name__), *modules_of(f"{passes.__name__}.tiling"))
+SHARED = passes_in(*(x for y in ("", ".sums", ".tiling") for x in modules_of(passes.__name__ + y)))
 PASSES = (
     SHARED
     | CPU_STAGES

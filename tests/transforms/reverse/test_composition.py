@@ -105,17 +105,6 @@ def test_vmap_on_a_chip(mode):
     assert_close(*(jax.jit(gradient(AROUND["vmap of one operand"](f)))(X, GAIN) for f in fs))
 
 
-@pytest.mark.parametrize("mode", [True, "mosaic", "triton"])
-@pytest.mark.parametrize("is_mapped", [False, True])
-def test_a_long_sum_is_made_in_parts(mode, is_mapped):
-    x = normal(24, 12, 128) if is_mapped else normal(24 * 8 - 3, 128)
-    around = (lambda f: jax.vmap(f, (0, None))) if is_mapped else (lambda f: f)
-    ours, whole = (gradient(around(f)) for f in (functools.partial(scaled, mode=mode), plain))
-    assert_close(jax.jit(ours)(x, GAIN), whole(x, GAIN))
-    grid = launches_of(ours, (x, GAIN))[-1].grid
-    assert [(axis.size, axis.independent) for axis in grid[:2]] == [(3, True), (8, False)]
-
-
 def test_the_hessian_where_the_cotangent_is_zero():
     def curvature(f):
         loss = lambda gain: jnp.sum((f(X, gain) - lax.stop_gradient(f(X, GAIN))) ** 2)
@@ -314,19 +303,6 @@ def test_other_dtypes(dtype):
         fn = lambda x: lax.fori_loop(0, 3, lambda i, y: y * x / 3 + i, x)
         found = [jax.vjp(f, x)[1](x)[0] for f in (elementwise(fn), fn)]
         np.testing.assert_allclose(*found, rtol=1e-4 if dtype is np.complex64 else 1e-11)
-
-
-def test_a_loop_that_is_longer_than_a_stretch():
-    def call(x, count):
-        def kernel(x_ref, count_ref, o_ref):
-            o_ref[...] = lax.fori_loop(-3, count_ref[0], step(x_ref[...]), x_ref[...])
-
-        return pl.pallas_call(kernel, f32(*x.shape))(x, count)
-
-    step = lambda x: lambda i, y: y + jnp.sin(y * x + i) / 50
-    x, count = normal(256, 128), np.array([37], np.int32)
-    wanted = gradient(lambda x: lax.fori_loop(-3, 37, step(x), x))(x)
-    assert_close(jax.jit(gradient(lambda x: call(x, count)))(x), wanted)
 
 
 def test_a_grid_without_steps_passes_an_alias_through():

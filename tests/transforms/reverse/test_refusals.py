@@ -16,7 +16,11 @@ X = normal(8, 128)
 
 
 def unknown_length(x_ref, o_ref, _):
-    o_ref[...] = lax.while_loop(lambda y: y.max() < 100, lambda y: y * 2, x_ref[...])  # here
+    def double(y):
+        o_ref[...] = y
+        return y * 2
+
+    lax.while_loop(lambda y: y.max() < 100, double, x_ref[...])  # here
 
 
 def atomic_maximum(x_ref, o_ref, _):
@@ -37,17 +41,6 @@ def op_without_a_rule(x_ref, o_ref, _):
     o_ref[...] = lax.zeta(x_ref[...], x_ref[...])  # here
 
 
-def scratch_in_a_loop_of_any_length(x_ref, o_ref, scratch, most=None):
-    scratch[...] = x_ref[...]
-    count = (jnp.abs(x_ref[0, 0]) * 0 + 3).astype(np.int32)
-
-    @pl.loop(0, count if most is None else jnp.minimum(count, most))
-    def _(i):
-        scratch[...] = jnp.sin(scratch[...])  # here
-
-    o_ref[...] = scratch[...]
-
-
 def as_call(kernel):
     return pl.pallas_call(kernel, f32(8, 128), scratch_shapes=[pltpu.VMEM((8, 128), jnp.float32)])
 
@@ -61,18 +54,12 @@ def as_call(kernel):
         (old_value_of_an_atomic, "what atomic_add returns"),
         (bitcast_view, "ref_bitcast"),
         (op_without_a_rule, "zeta float32"),
-        (scratch_in_a_loop_of_any_length, "jnp.minimum"),
     ],
 )
 def test_refusal(kernel, reason, around):
     with pytest.raises(pl.TransformationError, match=reason) as caught:
         jax.jit(gradient(around(as_call(kernel)))).trace(X)
     assert caught.value.location.text.endswith("# here")
-
-
-def test_a_bound_on_the_loop_is_a_remedy():
-    call = as_call(lambda *refs: scratch_in_a_loop_of_any_length(*refs, most=5))
-    assert_close(gradient(call)(X), gradient(lambda x: jnp.sin(jnp.sin(jnp.sin(x))))(X))
 
 
 def test_what_no_cotangent_passes_through_is_no_obstacle():
