@@ -58,7 +58,10 @@ SCANS = [rows_scanned, scalars_scanned, updated_in_place]
 
 @pytest.mark.parametrize(
     ("function", "mode"),
-    [*((x, True) for x in [*SCANS, read_after_its_update]), *((rows_scanned, x) for x in MODES[1:])],
+    [
+        *((x, True) for x in [*SCANS, read_after_its_update]),
+        *((rows_scanned, x) for x in MODES[1:]),
+    ],
 )
 def test_windows_of_values(function, mode):
     x = normal(33, 128)
@@ -188,7 +191,9 @@ def pipelined(x, mode=True):
 
     def kernel(x_ref, o_ref):
         spec = pl.BlockSpec((256, 128), lambda i: (i, 0))
-        pltpu.emit_pipeline(body, grid=(len(x) // 256,), in_specs=[spec], out_specs=spec)(x_ref, o_ref)
+        pltpu.emit_pipeline(body, grid=(len(x) // 256,), in_specs=[spec], out_specs=spec)(
+            x_ref, o_ref
+        )
 
     return pl.pallas_call(kernel, x, in_specs=[ANYWHERE], out_specs=ANYWHERE, interpret=mode)(x)
 
@@ -196,6 +201,10 @@ def pipelined(x, mode=True):
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_the_tape_of_a_pipeline_is_in_hbm(mode):
     x, target = normal(2560, 128), pl.get_target("v5e")
-    assert_close(jax.jit(gradient(functools.partial(pipelined, mode=mode)))(x), gradient(jnp.sin)(x))
-    backward = launches_of(gradient(functools.partial(pipelined, mode=False)), [f32(2**16, 128)])[-1]
+    assert_close(
+        jax.jit(gradient(functools.partial(pipelined, mode=mode)))(x), gradient(jnp.sin)(x)
+    )
+    backward = launches_of(gradient(functools.partial(pipelined, mode=False)), [f32(2**16, 128)])[
+        -1
+    ]
     assert target.fast_memory(Pipeline(backward, target).run())[1] < 2 << 20

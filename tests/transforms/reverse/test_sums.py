@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from minipallas.lowering.analysis.traffic import count_programs
 
 import minipallas as pl
 from minipallas import triton as plt
 from minipallas.cpu.native import target as native
-from minipallas.lowering.analysis.traffic import count_programs
 from minipallas.lowering.analysis.counts import Counts
 from minipallas.lowering.ir import Trait
 from minipallas.lowering.pipeline import Pipeline
@@ -36,7 +36,9 @@ def gain(rows):
         o[...] = jnp.sin(x[...] * gain[...]) * (k.id(0) + 1) / k.size(0)
 
     x = normal(rows, 128)
-    return Program(kernel, [x, normal(1, 128)], [x], (-(-rows // 8),), [ROWS, pl.BlockSpec()], [ROWS])
+    return Program(
+        kernel, [x, normal(1, 128)], [x], (-(-rows // 8),), [ROWS, pl.BlockSpec()], [ROWS]
+    )
 
 
 def stencil(steps):
@@ -98,7 +100,9 @@ def compare(program, mode, any_order=False):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("mode", "any_order"), [(True, False), ("triton", False), ("triton", True)])
+@pytest.mark.parametrize(
+    ("mode", "any_order"), [(True, False), ("triton", False), ("triton", True)]
+)
 def test_values(kind, mode, any_order, eager_cuts):
     compare(kind(KINDS[kind][0]), mode, any_order)
 
@@ -135,7 +139,9 @@ def test_a_users_own_sum_keeps_its_order(eager_cuts):
         o_ref[...] += x_ref[...]
 
     options = dict(in_specs=[ROWS, pl.BlockSpec()], input_output_aliases={1: 0})
-    call = pl.pallas_call(kernel, f32(8, 128), grid=(64,), compiler_params=plt.CompilerParams(), **options)
+    call = pl.pallas_call(
+        kernel, f32(8, 128), grid=(64,), compiler_params=plt.CompilerParams(), **options
+    )
     x = np.ones((512, 128), np.float32)
     with pl.force_cpu_path("native"):
         np.testing.assert_array_equal(call(x, x[:8] * 2**24), 2**24)
