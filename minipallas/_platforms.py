@@ -27,6 +27,7 @@ from .lowering.pipeline import Pipeline
 from .lowering.target import Target
 from .lowering.undefined import filler
 from .mosaic import backend as _mosaic  # noqa: F401
+from .transforms.forward.tangents import tangent_p
 from .transforms.reverse import rules as _reverse  # noqa: F401
 from .transforms.sharding import partitioning
 from .triton import backend as _triton  # noqa: F401
@@ -125,6 +126,14 @@ def _untouched_results(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
 
 
 call_p.def_effectful_abstract_eval(partitioning.sharded_abstract_eval)
+compat.expand_before_lowering(
+    call_p, partitioning.has_unreduced_results, partitioning.through_stacks
+)
+compat.expand_before_lowering(
+    tangent_p,
+    lambda *_, tangent: partitioning.has_unreduced_results(launch=tangent.source),
+    tangent_p.impl,
+)
 for _platform in (name for backend in BACKENDS for name in backend.platforms):
     compat.register_lowering(call_p, functools.partial(_lower, platform=_platform), _platform)
 faults.register()

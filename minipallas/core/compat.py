@@ -185,6 +185,16 @@ def run_eagerly_through_jit(primitive: Primitive) -> None:
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 
 
+def expand_before_lowering(
+    primitive: Primitive, applies: Callable[..., bool], expansion: Callable[..., Any]
+) -> None:
+    """Where `applies(*avals, **params)`, JAX puts `expansion` in place of an op before it lowers.
+
+    That is after every transformation. From 0.12.2 on, no lowered op has an unreduced result.
+    """
+    vars(primitive).update(is_high=applies, to_lojax=expansion)
+
+
 def on_unused_results(primitive: Primitive, rule: Callable[..., dict[str, Any]]) -> None:
     """When JAX removes dead code, `rule(used, **params)` gives a surviving op's new parameters."""
 

@@ -118,6 +118,8 @@ class Launch:
         backend_settings: the name and value of each of the backends' settings, when it was traced.
         origins: in one device's share of a call, grid axes with their sizes in the whole call.
             The last prefetched operand says which of the equal shares of each the device has.
+        cut_from: in a call that makes a part of a sharded one, the `jaxpr` of that.
+        gives_stacks: whether each unreduced result comes as a stack of the devices' parts.
         order: how many derivatives it is from the user's call. A derivative prints nothing.
         linear: the positions of inputs in which, taken together, a derivative is linear.
         must_run: whether the call is made for the checks in it, though nothing uses its results.
@@ -144,6 +146,8 @@ class Launch:
     backend_settings: tuple[tuple[str, Hashable], ...] = ()
     origins: tuple[tuple[int, int], ...] = ()
     gather: Gather | None = None
+    cut_from: Any = None
+    gives_stacks: bool = False
     order: int = 0
     linear: frozenset[int] = frozenset()
     must_run: bool = False

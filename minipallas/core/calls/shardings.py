@@ -56,15 +56,19 @@ def _along(spec: Any, axes: Collection[Any], rank: int) -> tuple[Any, ...]:
     return tuple(tuple(x for x in names if x in axes) or None for names in every)
 
 
-def reduced(array: Any, kernel: str, origin: str, location: Location | None) -> Any:
-    """A kernel needs the value of an unreduced argument, so the devices add up their parts."""
+def plain_argument(array: Any, kernel: str, label: str, location: Location | None) -> Any:
+    """The array, as one that is neither reduced nor unreduced along any axis.
+
+    A reduced one stays where it is, and JAX makes its cotangent unreduced. A kernel needs the value
+    of an unreduced one, so the devices add up their parts.
+    """
     sharding = jax.typeof(array).sharding
-    if not sharding.spec.unreduced:
+    if not sharding.spec.unreduced and not sharding.spec.reduced:
         return array
-    text = (
-        f"{kernel} reduces an operand: {origin} is unreduced along "
-        f"{', '.join(sorted(map(repr, sharding.spec.unreduced)))}, but a kernel needs its value. "
-        "If that is meant, jax.reshard it first."
-    )
-    warn(text, location)
+    if names := ", ".join(sorted(map(repr, sharding.spec.unreduced))):
+        fact = f"{label} is unreduced along {names}, but a kernel needs its value"
+        warn(
+            f"{kernel} reduces an operand: {fact}. If that is meant, jax.reshard it first.",
+            location,
+        )
     return jax.sharding.reshard(array, sharding.update(spec=jax.P(*sharding.spec.partitions)))

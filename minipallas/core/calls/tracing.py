@@ -125,7 +125,7 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
     refs = {position: ref for position, ref in refs.items() if position in launch.written_inputs}
     launch = _returning(request, launch, refs) if refs else launch
     given = zip([*arrays, *closure.arrays()], launch.inputs)
-    inputs = (shardings.reduced(x, launch.name, y.label, launch.location) for x, y in given)
+    inputs = (shardings.plain_argument(x, launch.name, y.label, launch.location) for x, y in given)
     values = [*bounds, *map(_physical, inputs)]
     for observer in OBSERVERS:
         observer.traced(launch, values)
@@ -210,7 +210,7 @@ def _input_aval(request: Request, array: Any, origin: str) -> Any:
 
 
 def _plain(request: Request, aval: Any) -> Any:
-    if getattr(aval, "is_high", False):
+    if getattr(aval, "is_high", False) and not isinstance(aval, compat.ShapedArray):
         raise OutOfScopeError(
             feature=f"operands of hijax types, such as {type(aval).__name__}",
             remedy="Pass the arrays that the value consists of, as a pytree.",

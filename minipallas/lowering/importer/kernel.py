@@ -121,7 +121,7 @@ def _buffer(
         alias=alias,
         pipeline_mode=operand.pipeline_mode,
         location=operand.location,
-        batch_dims=_batch_dims(operand),
+        batch_dims=() if role == "prefetch" else _batch_dims(operand),
         result_space=operand.result_space,
         discarded=operand.discarded,
     )

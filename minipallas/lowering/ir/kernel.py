@@ -30,7 +30,7 @@ class Buffer:
         symbolic_shape: the array's, if `jax.export` left sizes open. For those, `array` has the
             most that whole blocks and an int32 allow, so what is proved holds for any size.
         alias: the position in `Kernel.buffers` of an earlier buffer with the same array.
-        batch_dims: the dimensions of `array` that `vmap` added.
+        batch_dims: the dimensions of `array` that `vmap` added, unless it is prefetched.
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         discarded: whether it is an output in which undefined values may be left. Nothing looks at
             it, or only a backward pass does.

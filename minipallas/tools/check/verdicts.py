@@ -347,9 +347,9 @@ def _launches_for(
     if any(map(_spans_devices, [*arrays, *held, *params])):
         elsewhere = {id(x.jaxpr) for x in map(launch_of, _equations(jaxpr)) if x}
         elsewhere -= {id(x.jaxpr) for x in launches}
-        shares = [x for x in _shares_in(traced) if id(x.jaxpr) not in elsewhere]
+        shares = [x for x in _shares_in(traced) if id(x.cut_from or x.jaxpr) not in elsewhere]
         # Lowering skips dead calls, and those in another platform's branch.
-        lowered = {id(x.jaxpr) for x in shares}
+        lowered = {id(x.cut_from or x.jaxpr) for x in shares}
         launches = [*shares, *(x for x in launches if id(x.jaxpr) not in lowered)]
     return distinct(launches)
 

@@ -469,7 +469,10 @@ class _Draft:
 def _call(source: Launch, draft: _Draft, positions: Mapping[Value, int]) -> Call:
     kernel = drop_dead_code(simplify(draft.kernel()))
     inputs = [positions[draft.stands_for.get(x.ref, x.ref)] for x in kernel.operands]
-    return Call(export(kernel, source), inputs, [positions[x.ref] for x in kernel.outputs])
+    launch = dataclasses.replace(
+        export(kernel, source), cut_from=source.cut_from or source.jaxpr, gives_stacks=False
+    )
+    return Call(launch, inputs, [positions[x.ref] for x in kernel.outputs])
 
 
 def _as_input(buffer: Buffer, ref: Value) -> Buffer:

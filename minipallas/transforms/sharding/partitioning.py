@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 from ...core import compat
-from ...core.calls.launch import Gather, Launch, abstract_eval, call_p
+from ...core.calls.launch import Gather, Launch, Operand, abstract_eval, call_p
 from ...core.errors import UnsupportedKernelError
 from ...core.location import warn
 from ...lowering.target import Target
@@ -22,7 +22,7 @@ from .cuts import in_first_part
 from .mapping import device_index, map_shards
 from .plans import Plan, choose
 from .shares import Shares
-from .specs import Spec, devices, in_whole_axes, partition_spec, spec_of
+from .specs import Names, Spec, devices, in_whole_axes, partition_spec, spec_of
 from .tilings import tilings_of
 
 
@@ -38,14 +38,36 @@ def sharded_abstract_eval(*avals: Any, launch: Launch) -> tuple[list[Any], set[A
     plan, _ = choose(launch, [_typed_specs(launch, inputs)], mesh.shape)
     typed = []
     for position, (result, output) in enumerate(zip(results, launch.outputs), len(inputs)):
+        parts = _unreduced_axes(output)
         spec = tuple(in_whole_axes(names, mesh.shape) for names in plan.shares.specs[position])
-        unreduced = frozenset(plan.unreduced(position))
-        if output.sharding is None or output.sharding.spec.unreduced != unreduced:
-            unreduced = frozenset()
-        spec = tuple(names if unreduced.isdisjoint(names) else () for names in spec)
-        sharding = jax.NamedSharding(mesh, jax.P(*partition_spec(spec), unreduced=unreduced))
-        typed.append(result.update(sharding=sharding))
+        spec = tuple(names if set(parts).isdisjoint(names) else () for names in spec)
+        if parts and launch.gives_stacks:
+            shape = (devices(parts, mesh.shape), *result.shape)
+            result, entries = result.update(shape=shape), partition_spec((parts, *spec))
+        else:
+            entries = jax.P(*partition_spec(spec), unreduced=frozenset(parts))
+        typed.append(result.update(sharding=jax.NamedSharding(mesh, entries)))
     return typed, effects
+
+
+def _unreduced_axes(output: Operand) -> Names:
+    if output.sharding is None:
+        return ()
+    return tuple(x for x in output.sharding.mesh.axis_names if x in output.sharding.spec.unreduced)
+
+
+def has_unreduced_results(*_: Any, launch: Launch) -> bool:
+    return not launch.gives_stacks and any(map(_unreduced_axes, launch.outputs))
+
+
+def through_stacks(*operands: Any, launch: Launch) -> list[Any]:
+    """A call with unreduced results. JAX makes such an array from a stack of its parts."""
+    types, _ = sharded_abstract_eval(*map(jax.typeof, operands), launch=launch)
+    stacks = call_p.bind(*operands, launch=dataclasses.replace(launch, gives_stacks=True))
+    return [
+        lax.reduce_sum(x, (0,), out_sharding=aval.sharding) if x.ndim > aval.ndim else x
+        for x, aval in zip(stacks, types)
+    ]
 
 
 def _typed_specs(launch: Launch, inputs: Sequence[Any]) -> list[Spec | None]:
@@ -56,6 +78,13 @@ def _typed_specs(launch: Launch, inputs: Sequence[Any]) -> list[Spec | None]:
         spec = tuple(next(own, ()) if axis is None else () for axis in output.batch_axes)
         specs.append(spec if output.sharding else None)
     return specs
+
+
+def _both(typed: Spec | None, found: Spec) -> Spec:
+    """What Shardy found, and any explicit axes that it was not told of, as for a result."""
+    seen = {name for names in found for name in names}
+    pairs = zip(typed or [()] * len(found), found)
+    return tuple((*(x for x in first if x not in seen), *rest) for first, rest in pairs)
 
 
 def lower_shared(
@@ -77,7 +106,7 @@ def lower_shared(
             mesh = AbstractMesh(
                 tuple(sizes.values()), tuple(sizes), abstract_device=mesh.abstract_device
             )
-        uses = answer.uses
+        uses = [[*map(_both, uses[0], specs)] for specs in answer.uses]
 
     free = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
     plan, gather = choose(launch, uses, free)
@@ -87,53 +116,34 @@ def lower_shared(
     # And it would share out the CPU's code for a kernel only by moving more data.
     is_sharded = any(names for specs in uses for spec in specs for names in spec or ())
     needs_map = is_sharded or target.is_chip or mesh.manual_axes
-    if tilings_of(launch).uses_the_mesh or not needs_map:
+    if tilings_of(launch).uses_the_mesh or not (needs_map or launch.gives_stacks):
         with jax.sharding.use_abstract_mesh(mesh):
             return lower_whole(plain, dataclasses.replace(launch, gather=gather))
     with jax.sharding.use_abstract_mesh(mesh):
-        return _lower_plan(ctx, plain, values, plan, gather)
-
-
-def _lower_plan(
-    ctx: Any, plain: Any, values: Sequence[Any], plan: Plan, gather: Gather | None
-) -> list[Any]:
-    """`plain` is `ctx` with no sharding in its types.
-
-    An unreduced result is first made as a stack of what the devices have, and then gets its type.
-    """
-    launch, types = plan.shares.launch, enumerate(ctx.avals_out)
-    unreduced = {n: _stack_type(x) for n, x in types if x.sharding.spec.unreduced}
-    wanted = {len(launch.inputs) + n: x for n, x in unreduced.items()}
-    results = [
-        x.update(shape=unreduced[n].shape) if n in unreduced else x
-        for n, x in enumerate(plain.avals_out)
-    ]
-    run = compat.lower_fun(lambda *arrays: _with_stacks(plan, arrays, gather, wanted))
-    lowered = list(run(plain.replace(avals_out=results), *values))
-    for number, stack in unreduced.items():
-        aval = ctx.avals_out[number]
-        add_up = functools.partial(lax.reduce_sum, axes=(0,), out_sharding=aval.sharding)
-        with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
-            own = ctx.replace(avals_in=[stack], avals_out=[aval])
-            (lowered[number],) = compat.lower_fun(add_up, False)(own, lowered[number])
-    return lowered
-
-
-def _stack_type(aval: Any) -> Any:
-    mesh, spec = aval.sharding.mesh, aval.sharding.spec
-    names = tuple(name for name in mesh.axis_names if name in spec.unreduced)
-    sharding = jax.NamedSharding(mesh, jax.P(names, *spec.partitions))
-    return aval.update(shape=(devices(names, mesh.shape), *aval.shape), sharding=sharding)
+        run = functools.partial(_with_stacks, plan, gather, ctx.avals_out)
+        return compat.lower_fun(run)(plain, *values)
 
 
 def _with_stacks(
-    plan: Plan, arrays: Sequence[Any], gather: Gather | None, stacks: Mapping[int, Any]
+    plan: Plan, gather: Gather | None, types: Sequence[Any], *arrays: Any
 ) -> list[Any]:
-    """The call's results. `stacks` has the types of those that are unreduced, by position."""
-    in_parts = [n for n, x in stacks.items() if plan.unreduced(n) == spec_of(x.sharding, 1)[0]]
-    results = enumerate(_run(plan, arrays, gather, in_parts), len(plan.shares.launch.inputs))
-    totals = stacks.keys() - in_parts
-    return [in_first_part(x, stacks[n]) if n in totals else x for n, x in results]
+    """The call's results, of these `types`. Those that are unreduced are stacks."""
+    launch = plan.shares.launch
+    wanted = dict(enumerate(map(_unreduced_axes, launch.outputs), len(launch.inputs)))
+    in_parts = [n for n, names in wanted.items() if names and plan.unreduced(n) == names]
+    made = zip(_run(plan, arrays, gather, in_parts), types, wanted.values())
+    return [
+        _as_typed(x if x.ndim == aval.ndim else in_first_part(x, aval), aval, bool(names))
+        for x, aval, names in made
+    ]
+
+
+def _as_typed(result: Any, aval: Any, is_stack: bool) -> Any:
+    """JAX makes an unreduced sum rightly only of an array that is sharded as its type says."""
+    spec = spec_of(aval.sharding, aval.ndim)
+    if not any(spec) or (aval.sharding.mesh.auto_axes and not is_stack):
+        return result
+    return lax.with_sharding_constraint(result, jax.P(*(x or jax.P.UNCONSTRAINED for x in spec)))
 
 
 def _run(
@@ -180,7 +190,7 @@ def _with_automatic_axes(ctx: Any, mesh: AbstractMesh) -> tuple[Any, AbstractMes
 
 def _mapped(shares: Shares, gather: Gather | None) -> Callable[..., Any]:
     launch, bounds = shares.launch, shares.launch.num_dynamic_bounds
-    local = dataclasses.replace(shares.local_launch(), gather=gather)
+    local = dataclasses.replace(shares.local_launch(), gather=gather, gives_stacks=False)
 
     def run_share(*arrays: Any) -> Sequence[Any]:
         operands = list(arrays)

@@ -334,7 +334,10 @@ def test_vmap_of_a_table_that_chooses_blocks(mesh, interpret):
 
     order, x = np.int32([[0, 1, 1, 0], [1, 0, 1, 1]]), whole(4, 16, 128)
     args = put(mesh, order, None, "x"), put(mesh, x, "x")
-    got = jax.jit(with_gradient)(*args)
+    with pytest.warns(
+        RuntimeWarning, match="backward gathers an operand: dimension 1 of order_ref"
+    ):
+        got = jax.jit(with_gradient)(*args)
     blocks, want = x.reshape(4, 2, 8, 128), np.zeros((2, 4, 2, 8, 128), np.float32)
     for member, step in np.ndindex(4, 2):
         scale, chosen = order[1, member], order[step, member]
@@ -342,7 +345,7 @@ def test_vmap_of_a_table_that_chooses_blocks(mesh, interpret):
         want[1, member, chosen] += scale * blocks[member, step]
     np.testing.assert_array_equal(got, want.reshape(2, *x.shape))
     if interpret is True:
-        run_without_collectives(with_gradient, *args)
+        run_without_collectives(jax.vmap(fn, (1, 0)), *args)
 
 
 @pytest.mark.parametrize("mesh", ["auto"], indirect=True)

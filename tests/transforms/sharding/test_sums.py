@@ -238,14 +238,13 @@ def test_a_sum_for_each_group(kind, groups, is_flat):
         in_specs=[ROWS if is_flat else pl.BlockSpec((8, 128), lambda g, i: (g * size + i, 0))],
         out_specs=pl.BlockSpec((8, 128), lambda i, *_: (i // size if is_flat else i, 0)),
     )
-    x, run = whole(64, 128), run_without_collectives if groups == 4 else run_with_only_sums
-    got = run(
-        lambda x: call(x).reshape(groups, 8, 128).sum(0) if groups == 2 else call(x),
-        put(four_in_a_row(kind), x, "x"),
-    )
-    want = 1 + x.reshape(groups, size, 8, 128).sum(1)
-    np.testing.assert_array_equal(got, want.sum(0) if groups == 2 else want.reshape(-1, 128))
-    np.testing.assert_array_equal(call(put(four_in_a_row(kind), x, "x")), want.reshape(-1, 128))
+    x = whole(64, 128)
+    sharded, want = put(four_in_a_row(kind), x, "x"), 1 + x.reshape(groups, size, 8, 128).sum(1)
+    got = run_without_collectives(call, sharded) if groups == 4 else call(sharded)
+    np.testing.assert_array_equal(got, want.reshape(-1, 128))
+    if kind is AxisType.Auto:
+        total = run_with_only_sums(lambda x: call(x).reshape(want.shape).sum(0), sharded)
+        np.testing.assert_array_equal(total, want.sum(0))
 
 
 @automatic
@@ -282,6 +281,14 @@ def test_an_unreduced_result(mesh, kernel):
     assert got.sharding.spec.unreduced == {"x"}
     want = start + x.reshape(8, 8, 128).sum(0)
     np.testing.assert_array_equal(jax.sharding.reshard(got, P()), want)
+
+    def total(x):
+        return jax.sharding.reshard(call(x, start), P())
+
+    sharded = put(mesh, x, "x")
+    slope = jax.jit(lambda x: jax.jvp(total, (x,), (x,))[1])(sharded)
+    np.testing.assert_array_equal(slope, want - start)
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: total(x).sum()))(sharded), 0 * x + 1)
 
 
 def layer(x, w):
