@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ...core import compat
 from ...core.location import kernel_name
 from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.analysis.counts import Counts
@@ -52,15 +53,15 @@ def profile(
     """
     chip = get_target(default_names(chips_only=True)[0] if target is None else target)
     with tracing_for(chip):
-        calls = calls_in(fn, args, kwargs)
+        calls = calls_in(fn, args, kwargs, chip)
     if not calls:
         raise no_kernels(kernel_name(fn))
     return Profiles(profile_call(call, chip, timeout if compile else None) for call in calls)
 
 
-def calls_in(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> list[Call]:
+def calls_in(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any, chip: Target) -> list[Call]:
     traced, arrays = trace_function(fn, args, kwargs)
-    return calls_of(traced.jaxpr, arrays)
+    return calls_of(traced.jaxpr, arrays, chip.platform or compat.HOST_PLATFORM)
 
 
 def profile_call(call: Call, target: Target, timeout: float | None = None) -> Profile:
@@ -70,6 +71,10 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     assert lowered is not None
     kernel = pipeline.stages.get("rewrite") or pipeline.stages["simplify"]  # Before any expansion.
     counts, rates = Counts(kernel, call.arrays), rates_of(target, kernel)
+    steps = counts.steps
+    if "tile" in pipeline.stages:  # That kernel has other programs, and other padding.
+        kernel = pipeline.stages["tile"]
+        counts = Counts(kernel, call.arrays)
     meter = Meter(kernel, counts, rates)
     if not target.moves_blocks:
         final = Counts(lowered, call.arrays)
@@ -95,7 +100,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
         location=kernel.location,
         chip=pipeline.chip,
         calls=call.times,
-        steps=counts.steps,
+        steps=steps,
         flops=round(sum(meter.line_flops.values())),
         matrix_flops=round(meter.matrix_flops),
         transcendentals=round(meter.transcendentals),
