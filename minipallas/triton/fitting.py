@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterator
 
 from ..core.errors import MemoryLimitError
 from ..lowering.ir import DotOp, Kernel
-from ..lowering.passes.tiling.budget import Budget
+from ..lowering.passes.tiling.budget import Budget, padded_size
 from ..lowering.passes.tiling.carries import store_large_carries
+from ..lowering.passes.tiling.fills import merge_fills
 from ..lowering.passes.tiling.loops import tile_large_values
 from ..lowering.passes.tiling.programs import split_into_programs
 from ..lowering.stages import Attempt, Pass
 from . import capabilities, tuning
 from .compilers import SHARED_MEMORY
 from .hardware import Gpu
+from .language.params import CompilerParams
 from .registers import held_bytes
 from .rules.registry import padded_bytes
 from .shared_memory import SharedMemory
@@ -34,29 +36,42 @@ def stages(budget: Budget) -> list[Pass]:
         "carries": store_large_carries,
         "tile": tile_large_values,
     }
-    return [Pass(name, functools.partial(fn, budget=budget)) for name, fn in passes.items()]
+    cuts = (Pass(name, functools.partial(fn, budget=budget)) for name, fn in passes.items())
+    return [Pass("fills", merge_fills), *cuts]
 
 
 def best_attempt(kernel: Kernel, gpu: Gpu, lower: Callable[[Budget | None], Attempt]) -> Attempt:
     """`lower` runs the target's stages, with a budget for tiling or with none."""
-    failed: list[Attempt] = []
-    fitting: list[Attempt] = []
-    dots = (op for op in kernel.body.walk() if isinstance(op, DotOp))
-    # Untiled, such a dot would copy its operands to scratch, and read them back in slabs.
-    is_slow = any(sum(map(padded_bytes, op.operands)) > gpu.shared_memory for op in dots)
-    tiled = list(_budgets(kernel, gpu))
-    for budget in [*tiled, None] if is_slow else [None, *tiled]:
-        if budget is None and fitting:
-            break
-        attempt = _with_shared_memory_checked(lower(budget), gpu)
-        if any(isinstance(problem, MemoryLimitError) for problem in attempt.problems):
-            failed.append(attempt)
-        elif budget is None or attempt.problems or _has_registers(attempt.kernel, gpu):
+    plain = functools.cache(lambda: _with_shared_memory_checked(lower(None), gpu))
+    if not _overflows(kernel, gpu) and not _lacks_memory(plain()):
+        return plain()
+    attempts = []
+    for budget in _budgets(kernel, gpu):
+        attempts.append(attempt := _with_shared_memory_checked(lower(budget), gpu))
+        if _overflows(attempt.stages.get("tile", kernel), gpu) and not _lacks_memory(plain()):
+            return plain()  # Some op cannot be cut, so loops around it would gain little.
+        if not _lacks_memory(attempt) and (attempt.problems or _has_registers(attempt.kernel, gpu)):
             return attempt
-        else:
-            fitting.append(attempt)
-    # The first tiled attempt names what tiling cannot cure.
-    return fitting[0] if fitting else failed[0 if is_slow else 1]
+    # If none fits, the error of the first names what tiling cannot cure.
+    return next((x for x in (*attempts, plain()) if not _lacks_memory(x)), attempts[0])
+
+
+def _lacks_memory(attempt: Attempt) -> bool:
+    return any(isinstance(problem, MemoryLimitError) for problem in attempt.problems)
+
+
+def _overflows(kernel: Kernel, gpu: Gpu) -> bool:
+    """Whether the kernel may compile, but only with some large values going through slow memory.
+
+    Whoever passes a GPU's compiler parameters is taken to have chosen what the registers hold.
+    """
+    ops = list(kernel.body.walk())
+    dots = (op for op in ops if isinstance(op, DotOp))
+    if any(sum(map(padded_bytes, op.operands)) > gpu.shared_memory for op in dots):
+        return True
+    sizes = (padded_size(x.shape) for op in ops for x in op.results if not x.is_ref)
+    is_tuned = isinstance(kernel.compiler_params, CompilerParams)
+    return not is_tuned and max(sizes, default=0) > capabilities.REGISTERS
 
 
 def _budgets(kernel: Kernel, gpu: Gpu) -> Iterator[Budget]:

@@ -38,6 +38,10 @@ class InNumpy:
     def add(self, ref, value, mask):
         ref[...] += np.where(mask, value, 0).astype(ref.dtype)
 
+    def fill(self, ref, count, step, height):
+        for i in range(count):
+            ref[i * step : i * step + height] = 2
+
     def swap(self, ref, value):
         old, ref[...] = ref.copy(), value
         return old
@@ -63,6 +67,11 @@ class InAKernel:
 
     def add(self, ref, value, mask):
         plt.atomic_add(ref, ..., value, mask=mask)
+
+    def fill(self, ref, count, step, height):
+        @pl.loop(0, count)
+        def _(i):
+            ref[pl.ds(i * step, height)] = jnp.full((height, ref.shape[1]), 2, ref.dtype)
 
     def swap(self, ref, value):
         return jax.ref.swap(ref, ..., value)
@@ -232,7 +241,7 @@ class _Step:
 
     def access(self):
         ref, axes = self.rng.choice(self.written)
-        kind, machine = self.rng.randrange(7), self.machine
+        kind, machine = self.rng.randrange(8), self.machine
         if kind == 0:
             return [self.read(ref, axes, self.mask(axes))]
         if kind == 1:
@@ -244,6 +253,9 @@ class _Step:
         elif kind == 4:
             order = (self.xp.arange(ref.shape[1]) + 1 + self.k) % ref.shape[1]
             ref[:, order] = self.read(ref, axes)[0]
+        elif kind == 7:
+            height, step = self.rng.choice([(1, 1), (2, 2), (4, 4), (1, 2)])
+            machine.fill(ref, ref.shape[0] // step, step, height)
         else:
             value = self.small(self.read(ref, axes)[0] + self.like(axes))
             machine.store(ref, value, *[self.mask(axes)] * (kind == 5))
