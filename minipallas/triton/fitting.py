@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 from ..core.errors import MemoryLimitError
+from ..lowering.analysis.counts import Counts
+from ..lowering.analysis.traffic import bytes_accessed, count_programs
 from ..lowering.ir import DotOp, Kernel
-from ..lowering.passes.tiling.budget import Budget, padded_size
+from ..lowering.passes.tiling.budget import Budget, halved, padded_size
 from ..lowering.passes.tiling.carries import store_large_carries
 from ..lowering.passes.tiling.fills import merge_fills
 from ..lowering.passes.tiling.loops import tile_large_values
@@ -27,6 +30,8 @@ from .shared_memory import SharedMemory
 _SIZES = ((2048, 2048), (1024, 2048), (1024, 1024), (512, 512), (256, 256), (128, 128))
 # What dots give may take this much of a warp's 32 KiB. Addresses and temporaries need the rest.
 _HELD_BYTES_PER_WARP = 14 << 10
+_MULTIPROCESSORS = 132  # An H100's.
+_NO_LIMIT = 1 << 31
 _LEAST_SIZE = 16  # A tensor core's tile.
 
 
@@ -42,18 +47,30 @@ def stages(budget: Budget) -> list[Pass]:
 
 def best_attempt(kernel: Kernel, gpu: Gpu, lower: Callable[[Budget | None], Attempt]) -> Attempt:
     """`lower` runs the target's stages, with a budget for tiling or with none."""
-    plain = functools.cache(lambda: _with_shared_memory_checked(lower(None), gpu))
-    if not _overflows(kernel, gpu) and not _lacks_memory(plain()):
-        return plain()
+    checked = functools.cache(lambda budget: _with_shared_memory_checked(lower(budget), gpu))
+    if not _overflows(kernel, gpu) and not _lacks_memory(checked(None)):
+        return checked(None)
     attempts = []
     for budget in _budgets(kernel, gpu):
-        attempts.append(attempt := _with_shared_memory_checked(lower(budget), gpu))
-        if _overflows(attempt.stages.get("tile", kernel), gpu) and not _lacks_memory(plain()):
-            return plain()  # Some op cannot be cut, so loops around it would gain little.
-        if not _lacks_memory(attempt) and (attempt.problems or _has_registers(attempt.kernel, gpu)):
+        attempts.append(attempt := checked(budget))
+        if _overflows(attempt.stages.get("tile", kernel), gpu) and not _lacks_memory(checked(None)):
+            return checked(None)  # Some op cannot be cut, so loops around it would gain little.
+        if attempt.problems and not _lacks_memory(attempt):
             return attempt
+        choices = [attempt]
+        if attempt.kernel.grid != kernel.grid:  # Fewer programs may have less to read again.
+            choices.append(checked(dataclasses.replace(budget, program_side=_NO_LIMIT)))
+        if good := [x for x in choices if not x.problems and _has_registers(x.kernel, gpu)]:
+            return good[0] if len({x.kernel.grid for x in good}) == 1 else min(good, key=_traffic)
     # If none fits, the error of the first names what tiling cannot cure.
-    return next((x for x in (*attempts, plain()) if not _lacks_memory(x)), attempts[0])
+    return next((x for x in (*attempts, checked(None)) if not _lacks_memory(x)), attempts[0])
+
+
+def _traffic(attempt: Attempt) -> float:
+    """The bytes that the busiest multiprocessor moves."""
+    kernel, counts = attempt.kernel, Counts(attempt.kernel)
+    programs = max(count_programs(kernel, counts), 1)
+    return bytes_accessed(kernel, counts) / programs * -(-programs // _MULTIPROCESSORS)
 
 
 def _lacks_memory(attempt: Attempt) -> bool:
@@ -83,6 +100,7 @@ def _budgets(kernel: Kernel, gpu: Gpu) -> Iterator[Budget]:
             side=max(product // 8, 2 * _LEAST_SIZE),
             slab_bytes=min(24 * product, gpu.shared_memory // 4),
             least=_LEAST_SIZE,
+            program_side=halved(math.isqrt(value * warps) + 1),
             programs=capabilities.ENOUGH_PROGRAMS,
         )
 

@@ -159,7 +159,9 @@ class TritonTarget(Gpu):
         legalising: list[Stage] = [Legalise(), order]
         if budget is not None:  # The order is easier to find before the tiling adds its loops.
             legalising = [order, *fitting.stages(budget), Legalise()]
-        loops = functools.partial(loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports)
+        loops = functools.partial(
+            loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports, budget=budget
+        )
         aliases = functools.partial(separate_stale_inputs, over_reads=self.ports)
         programs = functools.partial(limits.programs_with_room, target=self)
         outputs = functools.partial(give_scratch_to_outputs, programs=programs)

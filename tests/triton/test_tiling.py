@@ -39,6 +39,7 @@ def tile_everything(monkeypatch, seed=0):
         side=choose([8, 16]),
         slab_bytes=choose([128, 1024]),
         least=choose([2, 4]),
+        program_side=choose([4, 8, 64]),
         programs=choose([1, 4]),
     )
     monkeypatch.setattr(fitting, "best_attempt", lambda kernel, gpu, lower: lower(budget))

@@ -20,25 +20,29 @@ from ..importer.kernel import whole_buffer
 from ..importer.memory import read_whole, write_whole
 from ..ir import AccessOp, Buffer, Kernel, Op, ProgramIdOp, RefType, Value
 from ..ir.indexing import Access
-from ..rewriter import Rewriter
 from .promotion import is_one_value
+from .tiling.budget import Budget
+from .tiling.windows import Cutter
 
 _MOST_MIRRORED = 1 << 18  # In elements. A block is copied as one value.
 
 
-def loop_over_ordered_axes(kernel: Kernel, most_bytes: int, keeps_padding: bool) -> Kernel:
+def loop_over_ordered_axes(
+    kernel: Kernel, most_bytes: int, keeps_padding: bool, budget: Budget | None = None
+) -> Kernel:
     """A dynamic one among those axes must have a step.
 
     Args:
         most_bytes: no larger block is worth a local copy.
         keeps_padding: whether what is written to a block's padding can be read back. That is
             undefined, but it works on a TPU, and kernels for one rely on it.
+        budget: if the kernel is tiled, a large block is copied in tiles too.
     """
-    looper = _Looper(kernel, most_bytes, keeps_padding)
+    looper = _Looper(kernel, most_bytes, keeps_padding, budget)
     return looper.run() if kernel.ordered_axes or looper.mirrored else kernel
 
 
-class _Looper(Rewriter):
+class _Looper(Cutter):
     """Two kinds of buffer get a local copy. `kept` ones are written back whole when their block
     moves on. For `mirrored` ones, each write goes to the block too.
 
@@ -46,8 +50,11 @@ class _Looper(Rewriter):
     ref may reach the array: the copy would miss its writes, and only plain stores are mirrored.
     """
 
-    def __init__(self, kernel: Kernel, most_bytes: int, keeps_padding: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, most_bytes: int, keeps_padding: bool, budget: Budget | None
+    ) -> None:
         super().__init__(kernel)
+        self._budget = budget
         self._footprints, self._axes = Footprints(kernel), sorted(kernel.ordered_axes)
         self._counters: dict[int, Value] = {}
         self._depths = {x: self._depth_of(x) for x in kernel.buffers}
@@ -56,6 +63,8 @@ class _Looper(Rewriter):
         written = [x for x in kernel.with_role("input", "output") if self._is_written_alone(x)]
         self.kept = {x.ref for x in written if self._is_worth_keeping(x, most_bytes)}
         self.mirrored = {x.ref for x in written if keeps_padding and self._rereads_padding(x)}
+        if budget is not None:  # Writing a copy back once costs less than mirroring each write.
+            self.kept |= {x.ref for x in written if x.ref in self.mirrored and self._can_keep(x)}
         self.mirrored -= self.kept
 
     def _depth_of(self, buffer: Buffer) -> int:
@@ -72,10 +81,16 @@ class _Looper(Rewriter):
         return is_alone and any(x.writes for x in uses) and not any(x.commutes for x in uses)
 
     def _is_worth_keeping(self, buffer: Buffer, most_bytes: int) -> bool:
-        footprints, resting = self._footprints, self._axes[self._depths[buffer] :]
         # A block that is only written, and only at some steps, is best stored there and then.
-        is_busy = any(x.reads or not x.place.conditions for x in footprints.through(buffer.ref))
-        if not (resting and is_busy and is_one_value(self.kernel, buffer.ref, most_bytes)):
+        uses = self._footprints.through(buffer.ref)
+        is_busy = any(x.reads or not x.place.conditions for x in uses)
+        return (
+            is_busy and is_one_value(self.kernel, buffer.ref, most_bytes) and self._can_keep(buffer)
+        )
+
+    def _can_keep(self, buffer: Buffer) -> bool:
+        footprints, resting = self._footprints, self._axes[self._depths[buffer] :]
+        if not resting:
             return False
         # All of the block is written back, so no element may be another program's, or undefined.
         if is_filled(footprints, footprints.whole_block(buffer.ref), resting):
@@ -119,7 +134,7 @@ class _Looper(Rewriter):
         for buffer in here:
             if buffer.ref in self.kept:
                 self.location, local = buffer.location, self.mapping[buffer.ref]
-                write_whole(self, self._blocks[buffer.ref], read_whole(self, local))
+                self._copy_whole(local, self._blocks[buffer.ref])
 
     def _block(self, buffer: Buffer) -> Value:
         self.rewrite_ops(buffer.index_map.ops)
@@ -133,8 +148,14 @@ class _Looper(Rewriter):
         self.location = buffer.location
         (block,), (local,) = self.lookup([buffer.ref]), self.add("alloc", (), [buffer.ref.type])
         local.name, self.mapping[buffer.ref] = buffer.ref.name, local
-        write_whole(self, local, read_whole(self, block))
+        self._copy_whole(block, local)
         self._blocks[buffer.ref] = block
+
+    def _copy_whole(self, source: Value, destination: Value) -> None:
+        if self._budget is not None and self._budget.is_large(source.shape):
+            self.copy_in_tiles(source, destination, self._budget.tile_of(source.shape))
+        else:
+            write_whole(self, destination, read_whole(self, source))
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if isinstance(op, ProgramIdOp) and op.axis in self._axes:

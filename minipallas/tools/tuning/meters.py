@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 
-from ...core import compat
 from ...core.location import Location
 from ...lowering.analysis.counts import Counts
+from ...lowering.analysis.traffic import access_bytes, element_bytes
 from ...lowering.ir import (
     AccessOp,
     DmaStartOp,
@@ -69,21 +68,17 @@ class Meter:
         return self.padded_flops / self.seconds["matrix"]
 
 
-def _element_bytes(ref: Value) -> float:
-    return compat.itemsize_bits(ref.dtype) / 8
-
-
 def bytes_of_blocks(kernel: Kernel, counts: Counts) -> float:
     total = 0.0
     for buffer in kernel.with_role("prefetch", "input", "output"):
         if buffer.is_windowed:
             ways = 2 if buffer.role == "output" and is_read_in(buffer) else 1
-            total += ways * counts.elements_moved(buffer) * _element_bytes(buffer.ref)
+            total += ways * counts.elements_moved(buffer) * element_bytes(buffer.ref)
     for op in kernel.body.walk():
         if isinstance(op, DmaStartOp):
             total += _far_bytes(op, counts)
         elif isinstance(op, AccessOp) and op.ref.space in _FAR_SPACES:
-            total += counts.runs(op) * _access_bytes(op)
+            total += counts.runs(op) * access_bytes(op)
     return total
 
 
@@ -94,28 +89,12 @@ def _sizes(view: Value) -> list[Value | int]:
     return [dim.size for dim in sliced.access.index.dims if isinstance(dim, Range)]
 
 
-def _access_bytes(op: AccessOp) -> float:
-    ways = len(op.reads) + len(op.writes)
-    return ways * math.prod(op.static_index.shape) * _element_bytes(op.ref)
-
-
-def bytes_accessed(kernel: Kernel, counts: Counts) -> float:
-    """A GPU's ordered axes have become loops, but are still in the grid."""
-    repeats = math.prod(counts.sizes[axis] for axis in kernel.ordered_axes) or 1
-    accesses = (op for op in kernel.body.walk() if isinstance(op, AccessOp))
-    return sum(counts.runs(op) * _access_bytes(op) for op in accesses) / repeats
-
-
-def count_programs(kernel: Kernel, counts: Counts) -> int:
-    return math.prod(x for axis, x in enumerate(counts.sizes) if axis not in kernel.ordered_axes)
-
-
 def bytes_sent(kernel: Kernel, counts: Counts) -> float:
     """The bytes that a kernel copies to other chips."""
     copies = (
         op for op in kernel.body.walk() if isinstance(op, DmaStartOp) and op.device is not None
     )
-    return sum(counts.runs(op, *_sizes(op.source)) * _element_bytes(op.source) for op in copies)
+    return sum(counts.runs(op, *_sizes(op.source)) * element_bytes(op.source) for op in copies)
 
 
 def blocking_copies(kernel: Kernel, counts: Counts) -> tuple[float, float]:
@@ -142,4 +121,4 @@ def _is_for(wait: DmaWaitOp, start: DmaStartOp) -> bool:
 
 def _far_bytes(copy: DmaStartOp, counts: Counts) -> float:
     ends = (end for end in (copy.source, copy.destination) if end.space in _FAR_SPACES)
-    return sum(counts.runs(copy, *_sizes(end)) * _element_bytes(end) for end in ends)
+    return sum(counts.runs(copy, *_sizes(end)) * element_bytes(end) for end in ends)

@@ -8,6 +8,7 @@ from typing import Any
 from ...core.location import kernel_name
 from ...core.subprocesses import DEFAULT_TIMEOUT
 from ...lowering.analysis.counts import Counts
+from ...lowering.analysis.traffic import bytes_accessed, count_programs
 from ...lowering.calls import Call, calls_of
 from ...lowering.ir import Kernel
 from ...lowering.pipeline import Pipeline
@@ -19,10 +20,8 @@ from .measuring import measured_seconds
 from .meters import (
     Meter,
     blocking_copies,
-    bytes_accessed,
     bytes_of_blocks,
     bytes_sent,
-    count_programs,
 )
 from .profiles import Profile, Profiles
 from .rates import Rates, rates_of

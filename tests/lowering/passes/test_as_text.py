@@ -46,7 +46,9 @@ FILES = sorted(Path(__file__).parent.glob("*.ir"))
 CASE = re.compile(r"^=== (\w+): (.*)\n((?:.+\n)+?)---\n((?:.+\n)*)", re.MULTILINE)
 # A host call's function prints with its address, of which only the name is kept.
 FUNCTION = re.compile(r"<function \S*?(\w+) at \w+>")
-BUDGET = Budget(elements=16, product_elements=16, side=4, slab_bytes=64, least=2, programs=1)
+BUDGET = Budget(
+    elements=16, product_elements=16, side=4, slab_bytes=64, least=2, program_side=4, programs=1
+)
 # How to call those that take more than a kernel.
 CALLS = {
     "ask_for_all_vmem": lambda fn, kernel: fn(kernel, pl.get_target("v5e").info),

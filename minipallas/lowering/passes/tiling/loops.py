@@ -1,30 +1,26 @@
 """Computes large values a tile at a time, in the loops that `plan.py` chooses.
 
-The tiles of a nest cover its shape exactly once: a loop takes the full ones, and a smaller tile
-what is left. So a width of 576 is computed as 576. Each op is cut along its free axes only, which
-gives that part of its results. A reduction or a dot is also cut along the axes that it combines,
-and its parts are combined in 32 bits or more.
+The tiles of a nest cover its shape exactly once, so a width of 576 is computed as 576. Each op is
+cut along its free axes only, which gives that part of its results. A reduction or a dot is also cut
+along the axes that it combines, and floats are then combined in 32 bits or more.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Sequence
 
 import numpy as np
 from jax import lax
 
 from ....core.dtypes import is_float
-from ...analysis.integers import counter_facts
 from ...expansions.dots import accumulator_dtype
 from ...expansions.reductions import identity
 from ...ir import ArrayType, DotOp, Kernel, Op, ReductionOp, Region, Tiling, Value
-from .budget import Budget
+from .budget import Budget, depths_of
 from .carries import new_scratch
 from .plan import Nest, Plan, dot_boxes, is_accumulated
-from .windows import Box, Cutter, Window, access_to, sizes_of, whole
-
-# Appends the work for one tile. It takes and returns the values that the loops carry.
-_Body = Callable[[Box, list[Value]], Sequence[Value] | None]
+from .windows import Box, Cutter, access_to, sizes_of, whole
 
 
 def tile_large_values(kernel: Kernel, budget: Budget) -> Kernel:
@@ -55,8 +51,10 @@ class _Tiler(Cutter):
             for op in region.ops:
                 if nest := self._plan.nests.get(op):
                     for early in nest.early:
+                        self._parts = {}
                         self._whole(early)
                     if nest.tile == nest.shape and not is_accumulated(op, self._budget):
+                        self._start_tile(nest, nest.box)
                         self._whole(op)
                     else:
                         self._nest(nest)
@@ -70,7 +68,6 @@ class _Tiler(Cutter):
         self.notes[Tiling(text, op.location)] = None
 
     def _whole(self, op: Op) -> None:
-        self._parts = {}
         self.mapping.update(zip(op.results, self._compute(op, whole(self._plan.axes(op).domain))))
         self._store_whole(op.results)
 
@@ -82,7 +79,6 @@ class _Tiler(Cutter):
     # Nests
 
     def _nest(self, nest: Nest) -> None:
-        self._parts = {}
         for op in nest.members:
             self._at(op)
             if nest.tile != nest.shape:
@@ -93,6 +89,7 @@ class _Tiler(Cutter):
                 self._homes.update((x, new_scratch(self, x)) for x in op.results)
 
         def each_tile(box: Box, _: list[Value]) -> None:
+            self._start_tile(nest, box)
             for op in nest.members:
                 if is_accumulated(op, self._budget):
                     self._accumulate(op, box)
@@ -102,43 +99,23 @@ class _Tiler(Cutter):
                     self._parts[value, own] = part
                     self.store(access_to(self._homes[value], own), part)
 
-        self._for_tiles(nest.shape, nest.tile, each_tile)
+        self.for_tiles(nest.shape, nest.tile, each_tile)
         for value in (x for op in nest.members for x in op.results):  # Dropped if it is not used.
             self.mapping[value] = self._load(value, whole(value.shape))
 
-    def _for_tiles(
-        self,
-        shape: Sequence[int],
-        tile: Sequence[int],
-        body: _Body,
-        carry: Sequence[Value] = (),
-        box: Box = (),
-    ) -> list[Value]:
-        """Appends `body` for each tile that begins with `box`, and returns the last carry."""
-        if len(box) == len(shape):
-            outer = self._parts
-            self._parts = dict(outer)
-            results = body(box, list(carry))
-            self._parts = outer
-            return list(results or ())
-
-        def inner(start: Value | int, size: int, carry: Sequence[Value]) -> list[Value]:
-            return self._for_tiles(shape, tile, body, carry, (*box, Window(start, size)))
-
-        length, size = shape[len(box)], tile[len(box)]
-        if size == length:
-            return inner(0, size, carry)
-        count, rest = divmod(length, size)
-        if count == 1:
-            carry = inner(0, size, carry)
-        else:
-            limits = [self.constant(n, np.int32) for n in (0, count)]
-            counter = Value(limits[0].type, facts=counter_facts(*limits))
-            args = [Value(x.type) for x in carry]
-            with self.region([counter, *args]) as loop:
-                loop.results = tuple(inner(self.apply(lax.mul, counter, size), size, args))
-            carry = self.add("for", [*limits, *carry], [x.type for x in carry], regions=[loop])
-        return inner(count * size, rest, carry) if rest else list(carry)
+    def _start_tile(self, nest: Nest, box: Box) -> None:
+        """Computes the dots first, while little else is in registers. Some may share one loop."""
+        self._parts, windows = {}, dict(zip(nest.box, box))
+        groups = collections.defaultdict(list)
+        for dot, part in nest.dots.items():
+            own = tuple(x if x.start == 0 else windows[x] for x in part)
+            slab = self._budget.slab(dot, sizes_of(part))
+            if slab != depths_of(dot):
+                groups[dot.lhs, dot.contracting.lhs, own, tuple(slab)].append(dot)
+        for (_, _, own, depths), dots in groups.items():
+            self._parts.update(
+                zip(((x.result, own) for x in dots), self._in_slabs(dots, own, depths))
+            )
 
     # Parts of values
 
@@ -160,30 +137,38 @@ class _Tiler(Cutter):
     def _compute(self, op: Op, box: Box) -> Sequence[Value]:
         axes = self._plan.axes(op)
         if isinstance(op, DotOp) and op.rule is None:
-            depths = [op.lhs.shape[axis] for axis in op.contracting.lhs]
-            if (slab := self._budget.slab(op, sizes_of(box))) != depths:
-                return [self._in_slabs(op, box, depths, slab)]
+            slab = self._budget.slab(op, sizes_of(box))
+            if slab != depths_of(op):
+                return self._in_slabs([op], box, slab)
         operands = list(map(self._part, op.operands, axes.of_operands(box)))
         self._at(op)
         results = self.cut(axes, operands, box)
         self._at(op)
         return results
 
-    def _in_slabs(self, dot: DotOp, box: Box, depths: list[int], slab: list[int]) -> Value:
-        self._note(dot, f"a sum over {_text(depths)} in parts of {_text(slab)}")
-        dtype = accumulator_dtype(dot.lhs.dtype, dot.rhs.dtype, dot.result.dtype)
-        type_ = ArrayType(sizes_of(box), dtype)
-        params = {**dot.params, "preferred_element_type": dtype}
+    def _in_slabs(self, dots: list[DotOp], box: Box, slab: Sequence[int]) -> list[Value]:
+        """The same part of several dots, whose summed axes have the same sizes."""
+        outer, depths, zeros = self._parts, depths_of(dots[0]), []
+        for dot in dots:
+            self._at(dot)
+            self._note(dot, f"a sum over {_text(depths)} in parts of {_text(slab)}")
+            dtype = accumulator_dtype(dot.lhs.dtype, dot.rhs.dtype, dot.result.dtype)
+            zeros.append(self.full(sizes_of(box), 0, dtype))
 
-        def add_slab(summed: Box, total: list[Value]) -> list[Value]:
+        def plus_slab(dot: DotOp, summed: Box, total: Value) -> Value:
             operands = list(map(self._part, dot.operands, dot_boxes(dot, box, summed)))
             self._at(dot)
-            product = self.add(dot.name, operands, [type_], params, primitive=dot.primitive)
-            return [self.apply(lax.add, *total, *product)]
+            params = {**dot.params, "preferred_element_type": total.dtype}
+            product = self.add(dot.name, operands, [total.type], params, primitive=dot.primitive)
+            return self.apply(lax.add, total, *product)
 
-        self._at(dot)
-        (total,) = self._for_tiles(depths, slab, add_slab, [self.full(type_.shape, 0, dtype)])
-        return self.convert(total, dot.result.dtype)
+        def each_slab(summed: Box, totals: list[Value]) -> list[Value]:
+            self._parts = dict(outer)
+            return [plus_slab(dot, summed, total) for dot, total in zip(dots, totals)]
+
+        totals = self.for_tiles(depths, slab, each_slab, zeros)
+        self._parts = outer
+        return [self.convert(total, dot.result.dtype) for dot, total in zip(dots, totals)]
 
     # Reductions. `promotion` later turns a total that is always used whole into a loop's carry.
 
@@ -198,7 +183,7 @@ class _Tiler(Cutter):
             self.store(access_to(total, box), self.constant(identity(combiner, dtype), dtype))
 
         tile = [size for axis, size in enumerate(nest.tile) if axis not in op.axes]
-        self._for_tiles(total.shape, tile, clear)
+        self.for_tiles(total.shape, tile, clear)
 
     def _accumulate(self, op: Op, box: Box) -> None:
         assert isinstance(op, ReductionOp) and op.combiner

@@ -18,9 +18,11 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ...analysis.forms import Forms
 from ...analysis.variation import memory_of
 from ...ir import (
     AccessOp,
@@ -35,7 +37,7 @@ from ...ir import (
     Trait,
     Value,
 )
-from .budget import Budget, halved
+from .budget import Budget, depths_of, halve_one
 from .windows import Axes, Box, Window, sizes_of, whole
 
 # The longest chain of ops that is computed again for each user, and the longest that is lazy.
@@ -60,12 +62,18 @@ def dot_boxes(dot: DotOp, box: Box, summed: Box) -> list[Box]:
 
 @dataclasses.dataclass
 class Nest:
-    """Ops that go together through the tiles of `shape`. The `early` ops run just before."""
+    """Ops that go together through the tiles of `shape`.
+
+    Attributes:
+        early: the ops that run just before it, and so earlier than they stood.
+        dots: the lazy dots that it computes, each with its part in terms of the nest's `box`.
+    """
 
     members: list[Op]
     shape: tuple[int, ...]
     tile: tuple[int, ...]
     early: list[Op] = dataclasses.field(default_factory=list)
+    dots: dict[DotOp, Box] = dataclasses.field(default_factory=dict)
 
     @property
     def box(self) -> Box:
@@ -97,12 +105,14 @@ class _Needs:
     Attributes:
         computed: the parts of values that are computed on the spot.
         given: the parts of values that are at hand, or stored.
+        repeated: the given values that it needs for a dot, or for several tiles.
         to_store: the values that would have to be stored.
         memories: those that the op and its loads read.
     """
 
     computed: dict[tuple[Value, Box], None] = dataclasses.field(default_factory=dict)
     given: dict[tuple[Value, Box], None] = dataclasses.field(default_factory=dict)
+    repeated: set[Value] = dataclasses.field(default_factory=set)
     to_store: set[Value] = dataclasses.field(default_factory=set)
     memories: set[Value] = dataclasses.field(default_factory=set)
 
@@ -112,7 +122,7 @@ class Plan:
 
     def __init__(self, kernel: Kernel, budget: Budget) -> None:
         self.budget, self.axes = budget, functools.cache(Axes.of)
-        self._order = _Order(kernel)
+        self._order, self._forms = _Order(kernel), Forms(kernel)
         self._ops = list(kernel.body.walk())
         regions = [kernel.body, *(region for op in self._ops for region in op.regions)]
         self.stored: set[Value] = {
@@ -188,9 +198,7 @@ class Plan:
 
         if cuttable(budget):
             while axes := cuttable(budget.for_loop(len(dots))):
-                stacked = [a for a in axes if a < len(tile) - 2]
-                axis = stacked[0] if stacked else max(axes[::-1], key=lambda a: halved(tile[a]))
-                tile[axis] = halved(tile[axis])
+                halve_one(tile, axes)
         return Nest(members, first.domain, tuple(tile))
 
     def _form_nests(self, region: Region) -> None:
@@ -235,6 +243,8 @@ class Plan:
             return None
         if any(x in results and (x, box) not in made for each in needs for x, box in each.given):
             return None
+        if any(not each.repeated.isdisjoint(results) for each in needs):
+            return None
         wanted, early = {x for x, _ in own.given}, list[Op]()
         for each in reversed(passed):
             if not wanted.isdisjoint(each.results):
@@ -275,6 +285,7 @@ class Plan:
             op, is_lazy = value.producer, value in self._lazy
             if self.is_in_memory(value) or (box == whole(value.shape) and not is_lazy):
                 needs.given[value, box] = None
+                needs.repeated.update(() if is_once else [value])
                 continue
             work = self._lazy.get(value) or self._repeatable.get(value)
             is_once = is_once and is_lazy and self._order.is_beside(value, user)
@@ -291,8 +302,7 @@ class Plan:
     def _operands(self, op: Op, box: Box, is_once: bool) -> list[tuple[Value, Box, bool]]:
         axes = self.axes(op)
         if isinstance(op, DotOp) and axes.op.rule is None:
-            depths = [op.lhs.shape[axis] for axis in op.contracting.lhs]
-            summed = _any_tile(depths, self.budget.slab(op, sizes_of(box)), op)
+            summed = _any_tile(depths_of(op), self.budget.slab(op, sizes_of(box)), op)
             return [(x, each, False) for x, each in zip(op.operands, dot_boxes(op, box, summed))]
         loops = {window for window in box if window.start != 0}
         return [
@@ -312,8 +322,9 @@ class Plan:
         if not overwrites or nest.tile == nest.shape:
             return False
         assert isinstance(user, AccessOp)
-        is_same = (load.ref, load.access.index, box) == (user.ref, user.access.index, nest.box)
-        return not is_same or load.static_index.has_arrays
+        is_same = (load.ref, load.static_index, box) == (user.ref, user.static_index, nest.box)
+        starts = (map(self._forms.of, x.access.index.flatten()[1]) for x in (load, user))
+        return not is_same or load.static_index.has_arrays or any(map(operator.ne, *starts))
 
     def _more_to_store(self) -> set[Value]:
         """What must be stored, and dots that would be repeated. The last of a chain comes first."""
@@ -321,6 +332,8 @@ class Plan:
         parts: collections.Counter[Value] = collections.Counter()
         for nest in self.nests.values():
             needs = [self._needs(op, nest) for op in nest.members]
+            computed = ((x.producer, box) for each in needs for x, box in each.computed)
+            nest.dots = {op: box for op, box in computed if isinstance(op, DotOp)}
             needs += [self._needs(op, self._nest([op])) for op in nest.early]
             wanted.update(*(x.to_store for x in needs))
             parts.update(x for x, _ in {part for each in needs for part in each.computed})

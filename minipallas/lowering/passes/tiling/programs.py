@@ -1,7 +1,7 @@
 """Shares a step among more programs, along dimensions that nothing in the kernel mixes.
 
 A *dimension* is a class of axes, of values and of written memories, that ops tie together by
-following one with another. It can be split if:
+following one with another. Two classes of one size may also be taken as one. It can be split if:
 
 - every op is free along it, so that one position of it never depends on another;
 - no array has it twice;
@@ -19,17 +19,18 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
+import numpy as np
 from jax import lax
 
 from ....core.language.grid import GridAxis
-from ....core.language.specs import Blocked
+from ....core.language.specs import BlockDim, Blocked, Element
 from ...analysis.variation import memory_of
+from ...importer.kernel import whole_buffer
 from ...ir import (
     AccessOp,
     AllocOp,
-    ArrayType,
     Buffer,
     DotOp,
     Kernel,
@@ -74,16 +75,17 @@ class _Dimensions:
             for dimension, count in collections.Counter(self.of(value)).items():
                 if count > 1:
                     self._tie(dimension, _MIXED)
-        self.splittable = {d: n for x in self.arrays for d, n in zip(self.of(x), x.shape) if n > 1}
-        self.splittable.pop(self._find(_MIXED), None)
         private = {x.ref for x in kernel.with_role("scratch")}
         private |= {op.result for op in ops if isinstance(op, AllocOp)}
-        for op in ops:
-            is_private = isinstance(op, AccessOp) and op.writes and op.ref.root in private
-            if op.effectful and not op.regions and not is_private:
-                self._keep(self.of(op.ref) if isinstance(op, AccessOp) else ())
-            elif isinstance(op, DotOp):  # It would be right, but every program would repeat it.
-                self._keep(self.of(op.result))
+        # A dot that lacked the dimension would be right, but every program would repeat it.
+        required = [op.result for op in ops if isinstance(op, DotOp)]
+        for op in (op for op in ops if op.effectful and not op.regions):
+            if not isinstance(op, AccessOp) or not op.writes:
+                required.clear()
+                break
+            if op.ref.root not in private:
+                required.append(op.ref)
+        self.splittable = self._common(required) if required else {}
 
     def of(self, value: Value) -> list[_Dimension]:
         return [self._find((value, axis)) for axis in range(value.ndim)]
@@ -91,8 +93,25 @@ class _Dimensions:
     def of_domain(self, axes: Axes) -> list[_Dimension]:
         return [self._find((axes.op, axis)) for axis in range(len(axes.domain))]
 
-    def _keep(self, dimensions: Iterable[_Dimension]) -> None:
-        self.splittable = {d: self.splittable[d] for d in dimensions if d in self.splittable}
+    def _common(self, values: list[Value]) -> dict[_Dimension, int]:
+        """The unmixed dimensions that all the values have, once some of one size are tied."""
+
+        def unmixed(value: Value) -> dict[_Dimension, int]:
+            pairs = zip(self.of(value), value.shape)
+            return {d: n for d, n in pairs if n > 1 and d != self._find(_MIXED)}
+
+        common = unmixed(values[0])
+        for value in values[1:]:
+            for dimension, size in list(common.items()):
+                if dimension in (own := unmixed(value)):
+                    continue
+                taken = {d for x in self.arrays if dimension in self.of(x) for d in self.of(x)}
+                alike = [d for d, n in own.items() if n == size and d not in (*taken, *common)]
+                if alike:
+                    self._tie(alike[0], dimension)
+                else:
+                    del common[dimension]
+        return common
 
     def _find(self, axis: _Dimension) -> _Dimension:
         while (parent := self._parents.get(axis, axis)) != axis:
@@ -101,6 +120,7 @@ class _Dimensions:
         return axis
 
     def _tie(self, first: _Dimension, second: _Dimension) -> None:
+        """What stands for the class of `second` comes to stand for both."""
         self._parents[self._find(first)] = self._find(second)
 
     def _tie_buffer(self, buffer: Buffer, source: Buffer) -> None:
@@ -151,12 +171,11 @@ class _Dimensions:
 
 
 def _chosen_sizes(kernel: Kernel, dimensions: _Dimensions, budget: Budget) -> dict[_Dimension, int]:
-    """Splits until values fit or their tiles are square, and on until the chip is busy."""
+    """Splits the long sides of large values, and goes on until the chip is busy."""
     full = dimensions.splittable
     sizes = dict(full)
     shapes = {(*zip(dimensions.of(x), x.shape),): None for x in dimensions.arrays}
     stacked = {dimension for shape in shapes for dimension, _ in shape[:-2]}
-    square = halved(math.isqrt(budget.elements) + 1)
 
     def smaller(dimension: _Dimension) -> int | None:
         """The largest power of two that divides its size, and is less."""
@@ -167,7 +186,7 @@ def _chosen_sizes(kernel: Kernel, dimensions: _Dimensions, budget: Budget) -> di
     def in_large_values() -> list[_Dimension]:
         large = (x for x in shapes if budget.is_large([sizes.get(d, n) for d, n in x]))
         found = (d for shape in large for d, _ in shape if d in sizes)
-        return [d for d in found if d in stacked or sizes[d] > square]
+        return [d for d in found if d in stacked or sizes[d] > budget.program_side]
 
     def are_too_few() -> bool:
         grid = [n for axis, n in enumerate(kernel.sizes) if axis not in kernel.ordered_axes]
@@ -183,10 +202,7 @@ def _chosen_sizes(kernel: Kernel, dimensions: _Dimensions, budget: Budget) -> di
 
 
 class _Splitter(Cutter):
-    """Scratch shrinks, and so does a written block if its array has no ragged end.
-
-    Any other ref stays as it is, and its accesses are moved to the program's part.
-    """
+    """Written memory shrinks to a program's part. Accesses to any other are moved to that part."""
 
     def __init__(
         self, kernel: Kernel, dimensions: _Dimensions, sizes: dict[_Dimension, int]
@@ -215,34 +231,36 @@ class _Splitter(Cutter):
     def rewrite_buffer(self, buffer: Buffer) -> Buffer:
         pairs = zip(buffer.visible_dims, self._dimensions.of(buffer.ref))
         split = {position: d for position, d in pairs if d in self._sizes}
-        is_ragged = any(buffer.array.shape[n] % buffer.block_shape[n] for n in split)
-        if not split or is_ragged or buffer.symbolic_shape:
+        if not split:
             return super().rewrite_buffer(buffer)
         ref = self.mapping[buffer.ref] = self.like(buffer.ref)
-        block = tuple(
-            Blocked(self._sizes[split[n]]) if n in split else x for n, x in enumerate(buffer.block)
-        )
         if buffer.role == "scratch":
-            array = ArrayType(ref.shape, ref.dtype)
-            return dataclasses.replace(
-                super().rewrite_buffer(buffer), ref=ref, block=block, array=array
-            )
+            own = whole_buffer("scratch", ref.type, ref.name, buffer.origin)
+            return dataclasses.replace(own, ref=ref, location=buffer.location)
+        block = list(buffer.block)
         with self.region() as index_map:
             self.rewrite_ops(buffer.index_map.ops)
             indices = self.lookup(buffer.index_map.results)
             for n, d in split.items():
-                piece = self.convert(self.grid_query("program_id", self._axes[d]), indices[n].dtype)
-                indices[n] = self.apply(
-                    lax.add, self.apply(lax.mul, indices[n], self._counts[d]), piece
-                )
+                block[n], indices[n] = self._part_of_block(d, indices[n], buffer.array.shape[n])
             index_map.results = tuple(indices)
-        return dataclasses.replace(buffer, ref=ref, block=block, index_map=index_map)
+        return dataclasses.replace(buffer, ref=ref, block=tuple(block), index_map=index_map)
+
+    def _part_of_block(self, d: _Dimension, index: Value, length: int) -> tuple[BlockDim, Value]:
+        """A part of a ragged block may lie beyond the array, which only a window is masked for."""
+        size, count = self._sizes[d], self._counts[d]
+        if length > np.iinfo(np.int32).max - size * count:
+            index = self.convert(index, np.int64)
+        own = self.convert(self.grid_query("program_id", self._axes[d]), index.dtype)
+        index = self.apply(lax.add, self.apply(lax.mul, index, count), own)
+        if length % (size * count):
+            return Element(size), self.apply(lax.mul, index, size)
+        return Blocked(size), index
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         axes = Axes.of(op)
         if not axes.free:
             return self.copy(op, operands)
-        # A ref that has shrunk holds just the program's part.
         is_local = isinstance(op, AccessOp) and operands[0].shape != op.ref.shape
         box: Box = tuple(
             Window(0 if is_local else self._start(d), self._sizes[d])

@@ -8,12 +8,13 @@ Those axes are *free*. An iota and an access also depend on the position itself,
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
+from ...analysis.integers import counter_facts
 from ...ir import AccessOp, ArrayType, HintOp, IotaOp, Op, SliceOp, SwapOp, Value
 from ...ir.indexing import Access, Index, Range
 from ...rewriter import Rewriter
@@ -49,7 +50,7 @@ class Axes:
 
     @classmethod
     def of(cls, op: Op) -> Axes:
-        if isinstance(op, AccessOp):
+        if isinstance(op, AccessOp) and op.rule is None:
             return cls._of_access(op)
         domain = op.result.shape if op.results and not op.result.is_ref else ()
         # An op that has a rule already was promised to that rule as it is.
@@ -127,6 +128,45 @@ class Cutter(Rewriter):
         if isinstance(op, IotaOp) and box[op.axis].start != 0:
             return [self._iota_from(box[op.axis].start, shapes[0], op)]
         return results
+
+    def for_tiles(
+        self,
+        shape: Sequence[int],
+        tile: Sequence[int],
+        body: Callable[[Box, list[Value]], Sequence[Value] | None],
+        carry: Sequence[Value] = (),
+        box: Box = (),
+    ) -> list[Value]:
+        """Appends `body` for each tile that begins with `box`. It takes and returns the carry.
+
+        Along each axis a loop takes the full tiles, and a smaller tile follows with what is left.
+        """
+        if len(box) == len(shape):
+            return list(body(box, list(carry)) or ())
+
+        def inner(start: Value | int, size: int, carry: Sequence[Value]) -> list[Value]:
+            return self.for_tiles(shape, tile, body, carry, (*box, Window(start, size)))
+
+        length, size = shape[len(box)], tile[len(box)]
+        if size == length:
+            return inner(0, size, carry)
+        count, rest = divmod(length, size)
+        if count == 1:
+            carry = inner(0, size, carry)
+        else:
+            limits = [self.constant(n, np.int32) for n in (0, count)]
+            counter = Value(limits[0].type, facts=counter_facts(*limits))
+            args = [Value(x.type) for x in carry]
+            with self.region([counter, *args]) as loop:
+                loop.results = tuple(inner(self.apply(lax.mul, counter, size), size, args))
+            carry = self.add("for", [*limits, *carry], [x.type for x in carry], regions=[loop])
+        return inner(count * size, rest, carry) if rest else list(carry)
+
+    def copy_in_tiles(self, source: Value, destination: Value, tile: Sequence[int]) -> None:
+        def copy(box: Box, _: list[Value]) -> None:
+            self.store(access_to(destination, box), self.load(access_to(source, box)))
+
+        self.for_tiles(source.shape, tile, copy)
 
     def _iota_from(self, start: Value | int, shape: tuple[int, ...], op: IotaOp) -> Value:
         """Counts in int32, since a sum in a narrow float would be rounded twice."""

@@ -1,0 +1,29 @@
+"""How many bytes a kernel's accesses move, and among how many programs. Only estimates use it."""
+
+from __future__ import annotations
+
+import math
+
+from ...core import compat
+from ..ir import AccessOp, Kernel, Value
+from .counts import Counts
+
+
+def element_bytes(ref: Value) -> float:
+    return compat.itemsize_bits(ref.dtype) / 8
+
+
+def access_bytes(op: AccessOp) -> float:
+    ways = len(op.reads) + len(op.writes)
+    return ways * math.prod(op.static_index.shape) * element_bytes(op.ref)
+
+
+def bytes_accessed(kernel: Kernel, counts: Counts) -> float:
+    """A GPU's ordered axes have become loops, but are still in the grid."""
+    repeats = math.prod(counts.sizes[axis] for axis in kernel.ordered_axes) or 1
+    accesses = (op for op in kernel.body.walk() if isinstance(op, AccessOp))
+    return sum(counts.runs(op) * access_bytes(op) for op in accesses) / repeats
+
+
+def count_programs(kernel: Kernel, counts: Counts) -> int:
+    return math.prod(x for axis, x in enumerate(counts.sizes) if axis not in kernel.ordered_axes)
