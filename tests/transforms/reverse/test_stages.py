@@ -98,8 +98,9 @@ def online_softmax(seed, flaw=None):
             undivided = acc[...] * total[...] if divides else acc[...]
             o[...] = ending(undivided, total[...], top[...], scale)
 
+    least = lambda a, b: (min if isinstance(a, int) else jnp.minimum)(a, b)
     own = pl.BlockSpec((ROWS, WIDTH), lambda i, j: (i, 0))
-    other = pl.BlockSpec((WIDTH, WIDTH), lambda i, j: (jnp.minimum(j, i + 1) if skips else j, 0))
+    other = pl.BlockSpec((WIDTH, WIDTH), lambda i, j: (least(j, i + 1) if skips else j, 0))
     args = [normal(rows, WIDTH), normal(columns, WIDTH), normal(columns, WIDTH, seed=1)]
     scratch = [pltpu.VMEM((ROWS, n), jnp.float32) for n in (lanes, lanes, WIDTH, WIDTH)]
     return Program(kernel, args, args[:1], (2, STEPS), [own, other, other], [own], scratch)
@@ -202,7 +203,7 @@ def test_kept_totals_go_through(around):
 
 def test_the_forward_call_keeps_the_totals_unless_it_is_checkpointed():
     def calls(function):
-        text = jax.jit(gradient(function)).trace(f32(16, 384)).lower(lowering_platforms=["tpu"])
+        text = jax.jit(gradient(function)).trace(f32(16, 384)).lower(lowering_platforms=("tpu",))
         return text.as_text().count("stablehlo.custom_call")
 
     def kept(function):
@@ -235,5 +236,5 @@ def test_only_the_cpu_gets_one_kernel_for_cotangents_that_share_a_dot(platform, 
 
 
 def test_no_array_is_copied_to_pad_it():
-    text = jax.jit(gradient(logsumexp)).trace(f32(12, 384)).lower(lowering_platforms=["tpu"])
+    text = jax.jit(gradient(logsumexp)).trace(f32(12, 384)).lower(lowering_platforms=("tpu",))
     assert "stablehlo.pad" not in text.as_text()

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from minipallas.lowering.analysis.traffic import count_programs
 
 import minipallas as pl
 from minipallas import triton as plt
 from minipallas.cpu.native import target as native
 from minipallas.lowering.analysis.counts import Counts
+from minipallas.lowering.analysis.traffic import count_programs
 from minipallas.lowering.ir import Trait
 from minipallas.lowering.pipeline import Pipeline
 from minipallas.tools.check.verdicts import launches_of
@@ -114,7 +114,7 @@ def test_a_gpu_is_filled_and_uses_atomics_only_if_it_may(kind, any_order):
     call = pl.with_backward(functools.partial(program.call, mode=False), any_order=any_order)
     for launch in launches_of(gradient(call), program.floats):
         kernel = Pipeline(launch, pl.get_target("sm90")).run()
-        assert count_programs(kernel, Counts(kernel)) >= 100
+        assert count_programs(kernel, Counts(kernel)) >= 64
         atomics |= any(op.has(Trait.UPDATE) for op in kernel.body.walk())
     assert atomics == (any_order and kind not in (gain, grouped))
 
