@@ -23,6 +23,7 @@ from ..lowering.ir import (
     LoopOp,
     Op,
     Region,
+    StoreOp,
     Trait,
     TransposeOp,
     Value,
@@ -53,17 +54,23 @@ class SharedMemory:
         self._owners: dict[Value, Op] = {}  # The op whose region takes a value as an argument.
         self._ends: dict[Op, int] = {}
         self._from_dots: set[Value] = set()  # Their results, and what is computed from those.
+        self._from_loads: set[Value] = set()  # What is computed from loads alone.
         if self._dots:
             self._variation = Variation(kernel)
             self._visit(kernel.body, ())
 
     def _visit(self, region: Region, loops: tuple[LoopOp, ...]) -> None:
         for op in region.ops:
-            self._loops[op] = loops
-            is_derived = op.has(Trait.ELEMENTWISE) and not self._from_dots.isdisjoint(op.operands)
-            if is_derived or isinstance(op, DotOp):
+            self._loops[op], operands = loops, op.operands if op.has(Trait.ELEMENTWISE) else ()
+            if isinstance(op, DotOp) or not self._from_dots.isdisjoint(operands):
                 self._from_dots.update(op.results)
-            self._ends[op] = self._positions[op] + sum(1 for x in op.regions for _ in x.walk())
+            elif isinstance(op, LoadOp) or not self._from_loads.isdisjoint(operands):
+                self._from_loads.update(op.results)
+            inside = [x for inner in op.regions for x in inner.walk()]
+            self._ends[op] = self._positions[op] + len(inside)
+            products = {x.result.type for x in inside if isinstance(x, DotOp)}
+            handed_on = (*op.results, *(x for inner in op.regions for x in inner.args))
+            self._from_dots.update(x for x in handed_on if x.type in products)
             for inner in op.regions:
                 self._owners.update(dict.fromkeys(inner.args, op))
                 self._visit(inner, (*loops, op) if isinstance(op, LoopOp) else loops)
@@ -135,37 +142,38 @@ class SharedMemory:
             return []
         if any(isinstance(op, LoopOp) for op in loop.body.walk()):
             return []
+        # An operand that stays the same cannot be loaded ahead of a loop that writes.
+        stuck = source if any(op.effectful for op in loop.body.ops) else None
         wanted, loads = {source}, []
         for op in reversed(loop.body.ops):
             if wanted.isdisjoint(op.results) or isinstance(op, DotOp):
                 continue
             if not isinstance(op, LoadOp):
                 wanted.update(op.operands)
-            elif loop in self._variation.of(op.results) and op.result.ndim:
+            elif op.result.ndim and (loop in self._variation.of(op.results) or op.result is stuck):
                 loads.append(op)
         return loads
 
     def _conversions(self) -> Iterator[_Buffer]:
-        """A load that meets a dot's result changes its layout, as does a transposed result."""
+        """A matrix passes through it to get into the layout of the tensor cores, or out of that."""
         in_place = any(map(self._reads_in_place, self._dots))
-        for op in (
-            x for x in self._ops if x.has(Trait.ELEMENTWISE) and x.result in self._from_dots
-        ):
-            for load in (
-                x for x in map(_unconverted, op.operands) if isinstance(x.producer, LoadOp)
-            ):
-                size = padded_bytes(load)
-                if not in_place:
+        multiplied = {x for dot in self._dots for x in dot.operands}
+        for op in self._ops:
+            if op.has(Trait.ELEMENTWISE) and op.result in self._from_dots:
+                moved = [_unconverted(x) for x in op.operands if x in self._from_loads]
+            elif isinstance(op, StoreOp | TransposeOp) and multiplied.isdisjoint(op.results):
+                moved = [x for x in op.operands if x in self._from_dots]
+            else:
+                continue
+            # The compiler may do it before a dot, or while the dot's operands still lie there.
+            dots = (x.producer for x in op.operands if isinstance(x.producer, DotOp))
+            position = self._positions[next(dots, op)]
+            for size, shape in ((padded_bytes(x), x.shape) for x in moved if x.ndim > 1):
+                if not in_place or isinstance(op, StoreOp):
                     size = min(size, _CONVERTED_AT_ONCE // 2)
-                elif load.shape[-2] > ROWS_OF_A_WARP_GROUP:
+                elif shape[-2] > ROWS_OF_A_WARP_GROUP:
                     size = min(size, max(size // 2, _CONVERTED_AT_ONCE))
-                dots = (x.producer for x in op.operands if isinstance(x.producer, DotOp))
-                position = self._positions[next(dots, op)]
                 yield _Buffer(size, position, position)
-        for op in (x for x in self._ops if isinstance(x, TransposeOp)):
-            if in_place and isinstance(dot := op.operand.producer, DotOp):
-                size, position = padded_bytes(dot.result), self._positions[dot]
-                yield _Buffer(min(size, _CONVERTED_AT_ONCE), position, position)
 
     def _largest_start(self) -> int:
         """So must a total that a loop carries, unless it starts as a constant."""
