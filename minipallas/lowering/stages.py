@@ -63,7 +63,7 @@ class Consult:
 Stage = Check | Pass | Legalise | Consult
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Attempt:
     """What came of some stages, for a target that has several ways to lower a kernel.
 

@@ -11,6 +11,7 @@ from ..core.errors import MemoryLimitError
 from ..lowering.analysis.counts import Counts
 from ..lowering.analysis.traffic import bytes_accessed, count_programs
 from ..lowering.ir import DotOp, Kernel
+from ..lowering.passes.sums.parts import is_derived
 from ..lowering.passes.tiling.budget import Budget, halved, padded_size
 from ..lowering.passes.tiling.carries import store_large_carries
 from ..lowering.passes.tiling.fills import merge_fills
@@ -35,14 +36,15 @@ _NO_LIMIT = 1 << 31
 _LEAST_SIZE = 16  # A tensor core's tile.
 
 
-def stages(budget: Budget) -> list[Pass]:
+def stages(budget: Budget, parts: Pass) -> list[Pass]:
+    """`parts` may add to the programs that there are once the step has been split."""
     passes = {
         "split": split_into_programs,
         "carries": store_large_carries,
         "tile": tile_large_values,
     }
-    cuts = (Pass(name, functools.partial(fn, budget=budget)) for name, fn in passes.items())
-    return [Pass("fills", merge_fills), *cuts]
+    split, *cuts = (Pass(name, functools.partial(fn, budget=budget)) for name, fn in passes.items())
+    return [Pass("fills", merge_fills), split, parts, *cuts]
 
 
 def best_attempt(kernel: Kernel, gpu: Gpu, lower: Callable[[Budget | None], Attempt]) -> Attempt:
@@ -50,20 +52,32 @@ def best_attempt(kernel: Kernel, gpu: Gpu, lower: Callable[[Budget | None], Atte
     checked = functools.cache(lambda budget: _with_shared_memory_checked(lower(budget), gpu))
     if not _overflows(kernel, gpu) and not _lacks_memory(checked(None)):
         return checked(None)
-    attempts = []
+    attempts, good, traffic = [], list[Attempt](), functools.cache(_traffic)
     for budget in _budgets(kernel, gpu):
         attempts.append(attempt := checked(budget))
         if _overflows(attempt.stages.get("tile", kernel), gpu) and not _lacks_memory(checked(None)):
             return checked(None)  # Some op cannot be cut, so loops around it would gain little.
-        if attempt.problems and not _lacks_memory(attempt):
+        if attempt.problems and not _lacks_memory(attempt) and not good:
             return attempt
         choices = [attempt]
-        if attempt.kernel.grid != kernel.grid:  # Fewer programs may have less to read again.
-            choices.append(checked(dataclasses.replace(budget, program_side=_NO_LIMIT)))
-        if good := [x for x in choices if not x.problems and _has_registers(x.kernel, gpu)]:
-            return good[0] if len({x.kernel.grid for x in good}) == 1 else min(good, key=_traffic)
+        if attempt.kernel.grid != kernel.grid:
+            choices += map(checked, _with_fewer_programs(budget, kernel))
+        choices = [choice for choice in choices if not choice.problems]
+        good += (choice for choice in choices if _has_registers(choice.kernel, gpu))
+        # Smaller tiles move more, so they can only win where a better choice lacks registers.
+        if good and (good == [attempt] == choices or min(good + choices, key=traffic) in good):
+            break
+    if good:
+        return good[0] if len(good) == 1 else min(good, key=traffic)
     # If none fits, the error of the first names what tiling cannot cure.
     return next((x for x in (*attempts, checked(None)) if not _lacks_memory(x)), attempts[0])
+
+
+def _with_fewer_programs(budget: Budget, kernel: Kernel) -> Iterator[Budget]:
+    """Those may have less to read again. A backward kernel can also fill the chip with parts."""
+    yield dataclasses.replace(budget, program_side=_NO_LIMIT)
+    for side in (budget.program_side, _NO_LIMIT) if is_derived(kernel) else ():
+        yield dataclasses.replace(budget, program_side=side, programs=1)
 
 
 def _traffic(attempt: Attempt) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from ..lowering.analysis.dependence import Dependences
 from ..lowering.ir import Kernel
@@ -11,24 +12,27 @@ from ..lowering.passes.sums import owners, parts, updates
 from ..lowering.stages import Pass
 
 # The figures are an H100's.
-MACHINE = parts.Machine(132, access_time=4, part_time=0.3, setup_time=2e6, most_share=4)
+MACHINE = parts.Machine(132, access_time=4, part_time=0.3, setup_time=2e6, most_share=8)
 
 
-def stages(multiprocessors: int, any_order: bool) -> list[Pass]:
+def first_stages(multiprocessors: int, any_order: bool) -> list[Pass]:
     """Unless `any_order` is allowed, they leave no atomic sum of floats."""
-    machine = MACHINE._replace(programs=multiprocessors)
-    passes = {
-        "updates": updates.in_any_order if any_order else owners.with_updates_in_order,
-        "owners": owners.with_owners_of_blocks,
-        "parts": parts.cut_into_parts,
-    }
+    in_order = updates.in_any_order if any_order else owners.with_updates_in_order
     return [
         Pass("axes", _split_axes, parts.is_derived),
-        *(
-            Pass(n, functools.partial(x, machine=machine), parts.is_derived)
-            for n, x in passes.items()
-        ),
+        _stage("updates", in_order, multiprocessors),
+        _stage("owners", owners.with_owners_of_blocks, multiprocessors),
     ]
+
+
+def last_stage(multiprocessors: int) -> Pass:
+    """Parts cost memory, so they come after any other way to get more programs."""
+    return _stage("parts", parts.cut_into_parts, multiprocessors)
+
+
+def _stage(name: str, rewrite: Callable[..., Kernel], multiprocessors: int) -> Pass:
+    machine = MACHINE._replace(programs=multiprocessors)
+    return Pass(name, functools.partial(rewrite, machine=machine), parts.is_derived)
 
 
 def _split_axes(kernel: Kernel) -> Kernel:

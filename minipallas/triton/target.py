@@ -161,9 +161,11 @@ class TritonTarget(Gpu):
 
         room = 4 * (capabilities.REGISTERS if budget is None else 2 * budget.elements)
         order = Pass("order", ordering.order_axes, when=ordering.has_several_steps)
-        legalising: list[Stage] = [Legalise(), order]
+        multiprocessors = _DATASHEETS.get(self.capability, _DATASHEETS[90])[-1]
+        parts = sums.last_stage(multiprocessors)
+        legalising: list[Stage] = [parts, Legalise(), order]
         if budget is not None:  # The order is easier to find before the tiling adds its loops.
-            legalising = [order, *fitting.stages(budget), Legalise()]
+            legalising = [order, *fitting.stages(budget, parts), Legalise()]
         loops = functools.partial(
             loop_over_ordered_axes, most_bytes=room, keeps_padding=self.ports, budget=budget
         )
@@ -185,7 +187,7 @@ class TritonTarget(Gpu):
             ),
             Pass("dma", dma, when=has_semaphores),
             Pass("views", resolve_gathered_views, when=has_gathered_views),
-            *sums.stages(_DATASHEETS.get(self.capability, _DATASHEETS[90])[-1], self.any_order),
+            *sums.first_stages(multiprocessors, self.any_order),
             *legalising,
             Check(untouched_dtypes),
             Pass("aliases", aliases, when=lambda kernel: kernel.aliases),

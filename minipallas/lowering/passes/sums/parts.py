@@ -191,6 +191,11 @@ class _Cutter(Rewriter):
             buffers=(*operands, *zeros, *outputs, *scratch),
             extras=(*kernel.extras, *(buffer.array for buffer in zeros)),
             body=self._body(),
+            ordered_axes={
+                self._first[axis] + (axis in self._cuts): why
+                for axis, why in kernel.ordered_axes.items()
+                if axis not in self._cuts or self._cuts[axis].length > 1
+            },
         )
 
     def _body(self) -> Region:

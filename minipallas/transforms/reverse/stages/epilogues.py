@@ -43,7 +43,8 @@ def with_state_in_scratch(kernel: Kernel) -> Kernel:
             with rewriter.region() as otherwise, rewriter.region() as at_last:
                 total = read_whole(rewriter, rewriter.mapping[ref])
                 rewriter.store(Access(ref, Index.whole(ref.shape)), total)
-            rewriter.add("cond", [run.test_for_last(rewriter)], (), regions=[otherwise, at_last])
+            is_last = run.test_for(rewriter, run.last)
+            rewriter.add("cond", [is_last], (), regions=[otherwise, at_last])
     return kernel.replace(buffers=(*kernel.buffers, *scratch), body=body)
 
 

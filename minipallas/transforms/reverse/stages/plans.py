@@ -15,6 +15,7 @@ from ....lowering.passes.sums.updates import with_updates
 from ....lowering.rewriter import drop_dead_code
 from ..preparation import Prepared, normalise, prepare
 from .epilogues import with_epilogue_on_values, with_state_in_scratch
+from .invariants import with_invariants_in_scratch
 from .rescaling import without_running_maxima
 from .runs import Run
 from .splitting import split, stage_for
@@ -69,11 +70,12 @@ def plan_for(launch: Launch, rescales: bool) -> Plan:
 
 
 def _in_stages(kernel: Kernel, rescales: bool) -> Plan | None:
+    own_scratch, kernel = kernel.with_role("scratch"), with_invariants_in_scratch(kernel)
     loaded = {op.ref.root for op in kernel.body.walk() if isinstance(op, LoadOp)}
     if all(x.ref not in loaded for x in kernel.with_role("output", "scratch")):
         return None
     kernel = drop_dead_code(drop_repeated_lanes(kernel))
-    numbers = {x.ref: number for number, x in enumerate(kernel.with_role("scratch"))}
+    numbers = {x.ref: n for n, x in enumerate(kernel.with_role("scratch")[: len(own_scratch)])}
     kernel, changed = with_epilogue_on_values(with_state_in_scratch(with_updates(kernel)))
     dependences, finals = Dependences(kernel), None
     if not any(Run.of(dependences, x.ref) for x in kernel.with_role("scratch")):

@@ -62,11 +62,11 @@ class Run(NamedTuple):
         """Whether what is `known` holds at no other step."""
         return known is None or all(map(known.imply, self.conditions(step)))
 
-    def test_for_last(self, builder: Importer) -> Value:
-        """Appends a bool that says whether this is the last step."""
+    def test_for(self, builder: Importer, step: Mapping[int, int]) -> Value:
+        """Appends a bool that says whether this is the `first` or the `last` step."""
         tests = (
             builder.apply(lax.eq, builder.grid_query("program_id", axis), index)
-            for axis, index in self.last.items()
+            for axis, index in step.items()
         )
         return functools.reduce(functools.partial(builder.apply, lax.bitwise_and), tests)
 
