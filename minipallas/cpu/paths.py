@@ -11,7 +11,7 @@ from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.table import Reject
 from .native.handler import why_unavailable
 from .native.machines import host
-from .native.schedule import count_programs
+from .native.schedule import count_programs, with_sums_in_parts
 from .work import work_of
 
 # Tests compare small calls bit for bit with plain JAX, and these take under a millisecond anyway.
@@ -73,7 +73,8 @@ def _forced_path(launch: Launch) -> str | None:
 
 
 def _has_few_programs(kernel: Kernel) -> bool:
-    return count_programs(give_scratch_to_outputs(kernel, count_programs)) < _FEW_PROGRAMS
+    kernel = give_scratch_to_outputs(kernel, count_programs)
+    return count_programs(with_sums_in_parts(kernel)) < _FEW_PROGRAMS
 
 
 def _has_rules_for_xla(launch: Launch) -> bool:

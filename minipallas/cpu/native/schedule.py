@@ -13,7 +13,11 @@ from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints, Span
 from ...lowering.analysis.linear import Axis
 from ...lowering.ir import Buffer, HostOp, Kernel, Trait
+from ...lowering.passes.sums import parts
 from ..schedules import dependence_text, schedule_text
+
+# Sums are cut alike whatever the number of cores, so that their bits do not depend on it.
+CORES = parts.Machine(8, access_time=0.25, part_time=1, setup_time=1e5, most_share=0.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,10 @@ def plan(kernel: Kernel) -> Schedule:
 
 def count_programs(kernel: Kernel) -> float:
     return plan(kernel).programs
+
+
+def with_sums_in_parts(kernel: Kernel) -> Kernel:
+    return parts.cut_into_parts(kernel, CORES) if parts.is_derived(kernel) else kernel
 
 
 def _plan(kernel: Kernel) -> Schedule:

@@ -14,7 +14,7 @@ from ...lowering.passes.axis_splitting import split_axes
 from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ...lowering.passes.snapshots import snapshot_stale_inputs
-from ...lowering.passes.sums import parts
+from ...lowering.passes.sums.parts import is_derived
 from ...lowering.passes.views import has_gathered_views, resolve_gathered_views
 from ...lowering.stages import Consult, Legalise, Pass, Stage
 from ...lowering.table import has_ops_for
@@ -29,10 +29,7 @@ from .handler import why_unavailable
 from .machines import AVX2, Machine, host
 from .module import build_module
 from .padding import keep_used_padding
-from .schedule import count_programs, plan
-
-# Sums are cut alike whatever the number of cores, so that their bits do not depend on it.
-CORES = parts.Machine(8, access_time=0.25, part_time=1, setup_time=1e5, most_share=0.5)
+from .schedule import count_programs, plan, with_sums_in_parts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,11 +63,9 @@ class NativeTarget(Target):
         yield Pass("snapshots", snapshot_stale_inputs)
         yield Pass("outputs", lambda kernel: give_scratch_to_outputs(kernel, count_programs))
         yield Pass("lanes", drop_repeated_lanes, is_optimisation=True)
-        yield Pass("padding", keep_used_padding)
         yield Pass("axes", lambda kernel: split_axes(kernel, count_programs))
-        yield Pass(
-            "parts", functools.partial(parts.cut_into_parts, machine=CORES), parts.is_derived
-        )
+        yield Pass("parts", with_sums_in_parts, is_derived)
+        yield Pass("padding", keep_used_padding)
         yield Legalise()
         sync = functools.partial(lower_sync, options=Options(), for_native=True)
         yield Pass("sync", sync, has_ops_for("sync"))

@@ -9,7 +9,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.cpu.native import target as native
+from minipallas.cpu.native import schedule as native
 from minipallas.lowering.analysis.counts import Counts
 from minipallas.lowering.analysis.traffic import count_programs
 from minipallas.lowering.ir import Trait

@@ -20,6 +20,7 @@ from ....lowering.ir import (
     ReshapeOp,
     SelectOp,
     SliceOp,
+    TileOp,
     TransposeOp,
     Value,
 )
@@ -140,7 +141,7 @@ class Scales:
         return scale.terms
 
     def _scale(self, op: Op) -> Scale:
-        if isinstance(op, BroadcastOp | ReshapeOp | SliceOp | TransposeOp):
+        if isinstance(op, BroadcastOp | ReshapeOp | SliceOp | TileOp | TransposeOp):
             if op.operand in self.origins:
                 self.origins[op.result] = self.origins[op.operand]
             return _moved(self.found[op.operand], followed_axes(op)[0])
