@@ -58,7 +58,13 @@ def count_programs(kernel: Kernel) -> float:
 
 
 def with_sums_in_parts(kernel: Kernel) -> Kernel:
-    return parts.cut_into_parts(kernel, CORES) if parts.is_derived(kernel) else kernel
+    if not parts.is_derived(kernel) or (cut := parts.cut_into_parts(kernel, CORES)) is kernel:
+        return kernel
+    covered = {kernel.outputs[number].ref for number in plan(kernel).covered}
+    buffers = (
+        dataclasses.replace(x, is_covered=x.ref in covered and not x.parts) for x in cut.buffers
+    )
+    return cut.replace(buffers=tuple(buffers))
 
 
 def _plan(kernel: Kernel) -> Schedule:
@@ -95,8 +101,8 @@ def _dependence(dependences: Dependences, axis: int) -> str:
 
 def _is_covered(footprints: Footprints, output: Buffer) -> bool:
     sizes, shape = footprints.kernel.sizes, output.array.shape
-    if None in sizes:
-        return False
+    if output.is_covered or None in sizes:
+        return output.is_covered
     for write in footprints.first_writes(output.ref):
         is_inside = all(
             0 <= low <= high < block.count

@@ -34,6 +34,7 @@ class Buffer:
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         discarded: whether it is an output in which undefined values may be left. Nothing looks at
             it, or only a backward pass does.
+        is_covered: whether every element is proved to be written, though a pass has hidden that.
         parts, addend: the call's result is this output summed over its first `parts` dimensions,
             plus the operand at the position `addend`.
     """
@@ -50,6 +51,7 @@ class Buffer:
     batch_dims: tuple[int, ...] = ()
     result_space: str | None = None
     discarded: bool = False
+    is_covered: bool = False
     parts: int = 0
     addend: int | None = None
     symbolic_shape: tuple[Any, ...] | None = None

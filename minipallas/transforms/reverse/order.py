@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ...core.language.specs import Element
@@ -13,10 +14,11 @@ from .step import Slot, Step
 
 
 def outer_axes(step: Step) -> list[int]:
-    """The axes that are not carried. Those along which cotangents are summed come last."""
+    """The axes that are not carried. The last are those along which most cotangents stay put."""
     outputs = [slot for slot in step.slots if slot.buffer.role == "output"]
     variation = step.footprints.variation
     moves = [variation.of(slot.buffer.index_map.results) for slot in outputs]
+    sizes = [math.prod(slot.buffer.array.shape) for slot in outputs]
     sums = [summed_axes(step, slot) for slot in outputs if slot.reads]
 
     blocks = [step.footprints.whole_block(slot.reads[0].ref) for slot in outputs if slot.reads]
@@ -24,7 +26,7 @@ def outer_axes(step: Step) -> list[int]:
 
     def lateness(axis: int) -> tuple[int, ...]:
         return (
-            sum(axis not in each for each in moves),
+            sum(size for size, each in zip(sizes, moves) if axis not in each),
             sum(axis in each for each in sums),
             sum(each[axis] != (0, 0) for each in distances),
         )

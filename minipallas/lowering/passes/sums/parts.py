@@ -174,7 +174,7 @@ class _Cutter(Rewriter):
         for old in kernel.outputs:
             output = self._with_copies(old)
             if output.parts:
-                ref = Value(output.ref.type, name=f"first {output.ref.name}")
+                ref = Value(output.ref.type, name=output.ref.name)
                 index_map = self._with_copies(old).index_map
                 zeros.append(
                     Buffer("input", ref, old.origin, output.array, output.block, index_map)
