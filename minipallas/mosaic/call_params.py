@@ -9,7 +9,14 @@ from .language.params import CompilerParams
 
 
 def params_of(kernel: Kernel) -> CompilerParams:
-    return kernel.compiler_params or CompilerParams()
+    """A GPU's parameters tune a GPU and change no value, so here they are as none."""
+    params = kernel.compiler_params
+    return CompilerParams() if has_foreign_params(kernel) or params is None else params
+
+
+def has_foreign_params(kernel: Kernel) -> bool:
+    params = kernel.compiler_params
+    return params is not None and params.backend != CompilerParams.backend
 
 
 def dimension_semantics(kernel: Kernel) -> list[str]:

@@ -3,6 +3,7 @@
 A TPU tiles the last two dimensions of every array. So an array with too few dimensions gains
 some of size 1, and the dimensions that `vmap` added move out of the last two places. libtpu
 cannot start a window before its array, so an array also gains the low padding of its `Element`s.
+An array whose blocks do not suit the tiles may be split into them: see `passes/block_layouts.py`.
 """
 
 from __future__ import annotations
@@ -106,6 +107,8 @@ class Layout:
             array = array.astype(np.int32)
         elif array.dtype != self.array.dtype:
             array = lax.bitcast_convert_type(array, self.array.dtype)
+        for done, (dim, _) in enumerate(self.buffer.split_dims):
+            array = _in_blocks(array, dim + done, self.buffer.array.shape[dim + done + 1])
         if any(low_padding(self.buffer)):
             edges = [(low, 0, 0) for low in low_padding(self.buffer)]
             array = lax.pad(array, np.zeros((), array.dtype), edges)
@@ -117,6 +120,17 @@ class Layout:
         array = lax.transpose(array, np.argsort(self._order).tolist())
         if any(low_padding(self.buffer)):
             array = lax.slice(array, low_padding(self.buffer), array.shape)
+        for dim, size in self.buffer.split_dims:
+            array = lax.slice_in_dim(lax.collapse(array, dim, dim + 2), 0, size, axis=dim)
         if own.dtype == np.bool_:
             return array != 0
         return array if array.dtype == own.dtype else lax.bitcast_convert_type(array, own.dtype)
+
+
+def _in_blocks(array: Any, dim: int, size: int) -> Any:
+    """Makes two dimensions of one: its blocks of `size`, and their elements."""
+    edges = [(0, -n % size if axis == dim else 0, 0) for axis, n in enumerate(array.shape)]
+    array = lax.pad(array, np.zeros((), array.dtype), edges)
+    return array.reshape(
+        *array.shape[:dim], array.shape[dim] // size, size, *array.shape[dim + 1 :]
+    )

@@ -18,7 +18,7 @@ from ..lowering.target import Target
 from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
 from . import call, rules  # noqa: F401  (importing the rules adds them to the table)
 from .bindings import ir, new_context
-from .call_params import params_of
+from .call_params import has_foreign_params, params_of
 from .capabilities import COMPILED_CHIPS, FLOAT4, INTEGERS_64, matrix_of
 from .chips import TpuInfo, abstract_device, get_tpu_info, get_tpu_info_for_chip
 from .hardware import Tpu, buffers_on_the_host
@@ -26,12 +26,16 @@ from .libtpu import Libtpu
 from .module import build_module
 from .passes import int64
 from .passes.aliases import join_aliases
-from .passes.blocks import call_problems
+from .passes.atomics import atomics_between_cores, has_atomics, order_atomics
+from .passes.block_layouts import lay_out_blocks
+from .passes.blocks import call_problems, has_unfit_blocks
 from .passes.capacity import ask_for_all_vmem, capacity_problems, outgrows_allowance, vmem_use
 from .passes.carries import align_carries, carries_integers
 from .passes.copies_in_flight import copies_in_flight
 from .passes.cores import runs_on_two_cores, separate_cores, shared_block_hazards
+from .passes.enclosing_tiles import fetch_enclosing_tiles
 from .passes.hazards import hazards
+from .passes.large_operands import keep_in_hbm, overfills_vmem
 from .passes.order import guard_order, guard_warning, has_doubtful_order
 from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
 from .passes.slots import check_slots_once, has_shared_slots
@@ -68,6 +72,9 @@ class MosaicTarget(Tpu):
             return "Use a float8 type, or TPU 7x."
         return "Use float32." if dtype == np.float64 else super().dtype_remedy(dtype)
 
+    def takes(self, compiler_params: Any) -> bool:
+        return True
+
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
         emulates, info = params_of(kernel).emulate_int64, self.info
         matrix = int64.widened_matrix(self.matrix) if emulates else self.matrix
@@ -78,8 +85,20 @@ class MosaicTarget(Tpu):
             on_the_host=buffers_on_the_host(kernel),
         )
         on_two_cores = functools.partial(runs_on_two_cores, info=info)
+        yield Pass("params", lambda x: x.replace(compiler_params=None), when=has_foreign_params)
+        yield Check(atomics_between_cores, when=has_atomics)
+        yield Consult(first, when=has_atomics)
         yield Pass("carries", align_carries, when=carries_integers)
         yield Check(lambda kernel, _: untouched_dtypes(kernel, first))
+        is_unfit = functools.partial(has_unfit_blocks, info=info)
+        yield Pass("tiles", functools.partial(fetch_enclosing_tiles, info=info), when=is_unfit)
+        yield Pass("layouts", functools.partial(lay_out_blocks, info=info), when=is_unfit)
+        yield Pass(
+            "hbm",
+            functools.partial(keep_in_hbm, info=info),
+            when=functools.partial(overfills_vmem, info=info),
+        )
+        yield Pass("atomics", order_atomics, when=has_atomics)
         yield Check(call_problems)
         yield Check(hazards)
         yield Check(table_hazards, when=changes_a_table)

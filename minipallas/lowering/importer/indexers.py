@@ -43,7 +43,7 @@ def resolve(
             if importer.keeps_views and not masked and _may_leave_the_view(access, inner):
                 access = Access(_as_own_ref(importer, access), inner)
             else:
-                access = Access(access.ref, _compose(importer, access.index, inner))
+                access = Access(access.ref, compose(importer, access.index, inner))
         else:
             view = _reinterpret(importer, as_ref(importer, access), transform)
             access = Access(view, Index.whole(view.shape))
@@ -67,7 +67,7 @@ def _may_leave_the_view(view: Access, index: Index) -> bool:
 def select(importer: Importer, ref: Value, index: Index) -> Access:
     """The access to `ref[index]`, for an index that is normalised already."""
     outer = resolve(importer, ref, ())
-    return Access(outer.ref, _compose(importer, outer.index, index))
+    return Access(outer.ref, compose(importer, outer.index, index))
 
 
 def as_ref(importer: Importer, access: Access) -> Value:
@@ -212,7 +212,7 @@ def _offset(importer: Importer, outer: Range, position: Field) -> Field:
     return importer.apply(lax.add, outer.start, scaled)
 
 
-def _compose(importer: Importer, outer: Index, inner: Index) -> Index:
+def compose(importer: Importer, outer: Index, inner: Index) -> Index:
     """The one index that selects `ref[outer][inner]`."""
     if inner.is_whole(outer.shape):
         return outer

@@ -31,6 +31,8 @@ class Buffer:
             most that whole blocks and an int32 allow, so what is proved holds for any size.
         alias: the position in `Kernel.buffers` of an earlier buffer with the same array.
         batch_dims: the dimensions of `array` that `vmap` added, unless it is prefetched.
+        split_dims: (dimension, size) for each dimension of the operand that `array` has as two,
+            which count its blocks and their elements. The last block is filled up.
         result_space: the memory in which `out_shape`, or a constraint, asked to have the array.
         discarded: whether it is an output in which undefined values may be left. Nothing looks at
             it, or only a backward pass does.
@@ -53,6 +55,7 @@ class Buffer:
     parts: int = 0
     addend: int | None = None
     symbolic_shape: tuple[Any, ...] | None = None
+    split_dims: tuple[tuple[int, int], ...] = ()
 
     @property
     def label(self) -> str:

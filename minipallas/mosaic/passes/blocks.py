@@ -15,7 +15,7 @@ from ...lowering.analysis.integers import known_multiple
 from ...lowering.ir import BarrierSemaphoreOp, Buffer, Kernel, SyncOp
 from ..call_params import dimension_semantics, params_of
 from ..capabilities import bits
-from ..chips import LANES, SUBLANES
+from ..chips import LANES, SUBLANES, TpuInfo
 from ..hardware import Tpu
 from ..layouts import Layout, low_padding
 
@@ -142,6 +142,20 @@ def _legal_sizes(layout: Layout) -> tuple[list[int], str]:
     )
 
 
+def unfit_dims(buffer: Buffer, info: TpuInfo) -> list[int]:
+    """The dimensions of an array in which its block does not suit the tiles."""
+    layout = Layout.of(buffer, info)
+    if buffer.is_whole or not buffer.is_windowed or not layout.axes or 0 in buffer.block_shape:
+        return []
+    sizes = zip(layout.axes, layout.block_shape, _legal_sizes(layout)[0])
+    found = {dim for dim, size, legal in sizes if dim is not None and size != legal}
+    return sorted(found.union(_misaligned_offsets(layout)))
+
+
+def has_unfit_blocks(kernel: Kernel, info: TpuInfo) -> bool:
+    return bool(kernel.grid) and any(unfit_dims(buffer, info) for buffer in kernel.buffers)
+
+
 def _tiling_error(layout: Layout, target: Tpu) -> MinipallasError | None:
     buffer = layout.buffer
     if buffer.is_whole or not layout.axes:
@@ -155,8 +169,11 @@ def _tiling_error(layout: Layout, target: Tpu) -> MinipallasError | None:
     if sizes != layout.block_shape:
         problem = f"its block is {own(layout.block_shape)} of {own(layout.array.shape)}, but {rule}"
         remedy = f"The nearest legal block shape is {own(sizes)}."
-    elif offset := _misaligned_offset(layout):
-        problem = f"its pl.Element offsets in the last two dimensions {offset}"
+    elif _misaligned_offsets(layout):
+        problem = (
+            "its pl.Element offsets in the last two dimensions are not known to be multiples of "
+            f"{SUBLANES} and {LANES}"
+        )
         remedy = "Align the offsets and padding, and say so with pl.multiple_of if they are data."
     else:
         return None
@@ -169,9 +186,7 @@ def _tiling_error(layout: Layout, target: Tpu) -> MinipallasError | None:
     )
 
 
-def _misaligned_offset(layout: Layout) -> str | None:
-    indices = layout.arrange(layout.buffer.index_map.results, None)
-    for dim, index, tile in zip(layout.block[::-1], indices[::-1], (LANES, SUBLANES)):
-        if isinstance(dim, Element) and index is not None and known_multiple(index) % tile:
-            return f"are not known to be multiples of {SUBLANES} and {LANES}"
-    return None
+def _misaligned_offsets(layout: Layout) -> list[int]:
+    buffer, tiled = layout.buffer, zip(layout.axes[::-1], (LANES, SUBLANES))
+    windows = ((x, n) for x, n in tiled if x is not None and isinstance(buffer.block[x], Element))
+    return [dim for dim, tile in windows if known_multiple(buffer.index_map.results[dim]) % tile]

@@ -107,6 +107,15 @@ def separate_cores(kernel: Kernel, info: TpuInfo) -> Kernel:
     return kernel.replace(buffers=tuple(buffers))
 
 
+def on_one_core(kernel: Kernel) -> Kernel:
+    """Runs every axis in order but those of `vmap`, whose members share no memory."""
+    axes = [axis for axis in kernel.parallel_axes if not kernel.grid[axis].batched]
+    if not axes:
+        return kernel
+    grid = (dataclasses.replace(x, independent=x.independent and x.batched) for x in kernel.grid)
+    return in_order(kernel, axes).replace(grid=tuple(grid))
+
+
 def in_order(kernel: Kernel, axes: Sequence[int]) -> Kernel:
     """Declares `axes` arbitrary. The axes of `vmap` share no block, so none is among them."""
     kinds = enumerate(dimension_semantics(kernel))

@@ -10,7 +10,7 @@ import numpy as np
 from ...core import errors
 from ...lowering.analysis.integers import known_multiple
 from ...lowering.guards import PASSED_OVER, only_if, when
-from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Trait, Value, ViewOp, names_with
+from ...lowering.ir import AccessOp, LoadOp, Op, RefType, StoreOp, Value, ViewOp, names_with
 from ...lowering.ir.indexing import Access, Point, Range
 from ...lowering.table import TABLE, reject
 from ..bindings import arith, ir, memref, tpu, vector
@@ -42,10 +42,6 @@ def _unreachable(op: AccessOp, target: Any) -> errors.MinipallasError:
 
 _OUT_OF_REACH = when(lambda op: op.ref.space not in (*VMEM_SPACES, "smem"))
 TABLE.add(
-    *(
-        reject(name, "it has no atomics", "Programs run in order: use ref[i] += x.", BACKEND)
-        for name in names_with(Trait.ATOMIC)
-    ),
     *(
         reject(name, target=BACKEND, guard=_OUT_OF_REACH, error=_unreachable)
         for name in names_with(AccessOp)

@@ -1,0 +1,208 @@
+"""Leaves in HBM the operands that have no block and do not fit in VMEM.
+
+Each access copies the tiles around its elements to VMEM, is made there, and copies them back if it
+wrote. The copies are waited for at once, and the grid runs on one core if any is written. So every
+access sees all that earlier ones wrote, and what it copies back unchanged is still current.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from ...core import compat
+from ...core.language.control import run_scoped
+from ...core.language.helpers import align_to
+from ...core.language.memory import TpuMemorySpace
+from ...core.language.specs import Blocked, Squeezed
+from ...core.language.sync import sync_copy
+from ...lowering.analysis.footprints import Footprints
+from ...lowering.analysis.integers import known_multiple
+from ...lowering.importer import access_op
+from ...lowering.ir import AccessOp, Buffer, Kernel, Op, RefType, Value
+from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
+from ...lowering.passes.simplification import simplify
+from ...lowering.passes.snapshots import stale_inputs
+from ...lowering.rewriter import Rewriter
+from ..bit_arithmetic import round_down
+from ..chips import SUBLANES, TpuInfo
+from ..language.pipeline.tiles import dma_tile
+from ..one_by_one import one_by_one
+from .block_layouts import sharing_an_array
+from .capacity import vmem_use
+from .cores import cores_cooperate, on_one_core
+from .enclosing_tiles import enclosed, is_only_accessed
+
+# An array stays in HBM only if each access to it needs at most this share of it.
+_MOST_SHARE = 1 / 2
+
+
+def overfills_vmem(kernel: Kernel, info: TpuInfo) -> bool:
+    used, limit = vmem_use(kernel, info)
+    return used > limit
+
+
+def keep_in_hbm(kernel: Kernel, info: TpuInfo) -> Kernel:
+    """Takes the largest first, until the rest fit. If they never do, nothing changes."""
+    footprints = Footprints(kernel)
+    groups = [x for x in sharing_an_array(kernel) if _can_stay(footprints, x)]
+    groups.sort(key=lambda group: -group[0].ref.size * group[0].ref.dtype.itemsize)
+    for count in range(1, len(groups) + 1):
+        chosen = [buffer for group in groups[:count] for buffer in group]
+        if not overfills_vmem(new := _with_copies(kernel, chosen), info):
+            is_written = any(x.ref in footprints.written for x in chosen)
+            return on_one_core(new) if is_written else new
+    return kernel
+
+
+def _can_stay(footprints: Footprints, group: tuple[Buffer, ...]) -> bool:
+    """An aliased pair in HBM is one memory, so its input must not need to keep old contents."""
+    kernel = footprints.kernel
+    if group[0].ref in footprints.written and cores_cooperate(kernel):
+        return False
+    if len(group) > 1 and group[0] in stale_inputs(footprints):
+        return False
+    return all(
+        buffer.ref.space == "default"
+        and _has_no_block(buffer)
+        and is_only_accessed(kernel, buffer)
+        and not (buffer.symbolic_shape or buffer.split_dims or buffer.result_space)
+        for buffer in group
+    ) and all(
+        isinstance(use.op, AccessOp) and _copied(use.op.access) <= _MOST_SHARE * use.ref.size
+        for use in footprints.of(group[0].ref)
+    )
+
+
+def _has_no_block(buffer: Buffer) -> bool:
+    """Whether the block is all of the array, or all of one of a stack of arrays."""
+    dims = zip(buffer.block, buffer.array.shape, buffer.index_map.results)
+    own = [(x, size, index) for x, size, index in dims if not isinstance(x, Squeezed)]
+    is_stack = buffer.visible_dims == list(range(len(buffer.block)))[-len(own) :]
+    return is_stack and all(x == Blocked(size) and index.constant == 0 for x, size, index in own)
+
+
+def _copied(access: Access) -> int:
+    dims = zip(access.index.dims, access.ref.shape, _tiles(access.ref))
+    return math.prod(min(_span(dim.extent, 1, tile), size) for dim, size, tile in dims)
+
+
+def _with_copies(kernel: Kernel, chosen: Sequence[Buffer]) -> Kernel:
+    stacks = {x: dict(enumerate(map(Blocked, x.array.shape))) for x in chosen if not x.is_whole}
+    whole = enclosed(kernel, stacks)
+    refs = [new.ref for old, new in zip(kernel.buffers, whole.buffers) if old in chosen]
+    return simplify(_Copier(simplify(whole), refs).run())
+
+
+class _Copier(Rewriter):
+    def __init__(self, kernel: Kernel, refs: Sequence[Value]) -> None:
+        super().__init__(kernel)
+        self._moved = {x: Value(RefType(x.shape, x.dtype, "hbm"), name=x.name) for x in refs}
+        self.mapping.update(self._moved)
+
+    def rewrite_buffer(self, buffer: Buffer) -> Buffer:
+        buffer = super().rewrite_buffer(buffer)
+        if buffer.ref not in self._moved:
+            return buffer
+        return dataclasses.replace(buffer, ref=self._moved[buffer.ref], pipeline_mode=None)
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if not isinstance(op, AccessOp) or op.ref not in self._moved:
+            return self.copy(op, operands)
+        starts = (x.start for x in op.access.index.dims)
+        kind = _Kind(op.name, tuple(op.params.items()), bool(op.reads), bool(op.writes), op.fetches)
+        return self.call(
+            _in_hbm, *operands, kind=kind, multiples=tuple(map(known_multiple, starts))
+        )
+
+
+# Functions of JAX arrays, which the pass traces.
+
+
+class _Kind(NamedTuple):
+    """The op that an access is."""
+
+    name: str
+    params: tuple[tuple[str, Any], ...]
+    reads: bool
+    writes: bool
+    fetches: bool
+
+
+def _tiles(ref: Any) -> tuple[int, ...]:
+    """A vector in HBM lies in whole registers."""
+    tiles = dma_tile(ref.shape, ref.dtype)
+    return (SUBLANES * tiles[0],) if len(tiles) == 1 else tiles
+
+
+def _span(extent: int, multiple: int, tile: int) -> int:
+    """The size of the tiles that hold a range whose start is such a `multiple`."""
+    return align_to(extent + tile - math.gcd(multiple, tile), tile)
+
+
+def _in_hbm(*operands: Any, kind: _Kind, multiples: tuple[int, ...]) -> Any:
+    access = Access.unpack(operands, dict(kind.params))
+
+    def make(part: Access) -> Any:
+        return _in_some_box(part, multiples, [], functools.partial(_through_vmem, kind, part))
+
+    if any(isinstance(dim, Gather) for dim in access.index.dims):
+        return one_by_one(access, make, kind.fetches)
+    return make(access)
+
+
+def _in_some_box(
+    access: Access, multiples: Sequence[int], box: list[Range], make: Callable[[list[Range]], Any]
+) -> Any:
+    """Extends `box` to whole tiles of the array that hold all that `access` touches in it."""
+    if (axis := len(box)) == access.ref.ndim:
+        return make(box)
+
+    def within(start: Any, size: int) -> Any:
+        return _in_some_box(access, multiples, [*box, Range(start, size)], make)
+
+    dim, size, tile = access.index.dims[axis], access.ref.shape[axis], _tiles(access.ref)[axis]
+    span = _span(dim.extent, multiples[axis], tile)
+    if span >= size:
+        return within(0, size)
+    last = (size - span) // tile * tile
+    if isinstance(dim.start, int):
+        first = max(dim.start, 0) // tile * tile
+        return within(first, span) if first <= last else within(last, size - last)
+    first = round_down(dim.start, tile)
+
+    def in_whole_tiles() -> Any:
+        return within(lax.clamp(np.int32(0), first, np.int32(last)), span)
+
+    if size % tile == 0:
+        return in_whole_tiles()
+    # A DMA can end inside a tile only at the array's end, and its size is static.
+    return lax.cond(first > last, lambda: within(last, size - last), in_whole_tiles)
+
+
+def _through_vmem(kind: _Kind, access: Access, box: list[Range]) -> Any:
+    tiles = access.ref.at[tuple(compat.Slice(x.start, x.size, 1) for x in box)]
+    index = Index(tuple(map(_relative, access.index.dims, box)))
+    is_filled = access.mask is None and math.prod(index.shape) == math.prod(tiles.shape)
+
+    def staged(tiles_in_vmem: Any) -> Any:
+        if kind.reads or not is_filled:
+            sync_copy(tiles, tiles_in_vmem)
+        own = {name: x for name, x in kind.params if name == "kind"}
+        result = access_op(kind.name, access.replace(ref=tiles_in_vmem, index=index), **own)
+        if kind.writes:
+            sync_copy(tiles_in_vmem, tiles)
+        return result
+
+    return run_scoped(staged, TpuMemorySpace.VMEM(tiles.shape, tiles.dtype))
+
+
+def _relative(dim: Dim, box: Range) -> Dim:
+    start = dim.start - box.start
+    return dataclasses.replace(dim, start=start) if isinstance(dim, Range) else Point(start)
