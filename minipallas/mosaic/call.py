@@ -71,7 +71,11 @@ class _Call:
         from . import simulator
 
         payload, aliases = self.payload(None), self.aliases
-        rest = results, aliases, self.info, settings.over_reads(), self.kernel.checked_outputs
+        checked, fillers = (
+            self.kernel.checked_outputs,
+            [x.filler for x in (*self.inputs, *self.outputs)],
+        )
+        rest = results, aliases, self.info, settings.over_reads(), checked, fillers
         if self.kernel.uses_the_mesh:
             mesh = self.kernel.mesh
             return mesh_host_call(

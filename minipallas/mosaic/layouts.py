@@ -102,6 +102,17 @@ class Layout:
     def _order(self) -> list[int]:
         return [axis for axis in self.axes if axis is not None]
 
+    @property
+    def filler(self) -> np.ndarray | None:
+        """A mask of the elements that only fill up the last blocks of split dimensions, if any."""
+        shape, mask = self.buffer.array.shape, np.zeros((), bool)
+        for done, (dim, size) in enumerate(self.buffer.split_dims):
+            count, block, *rest = shape[dim + done :]
+            mask = mask | (np.arange(count * block) >= size).reshape(count, block, *[1] * len(rest))
+        if not mask.any():
+            return None
+        return np.broadcast_to(mask, shape).transpose(self._order).reshape(self.array.shape)
+
     def to_device(self, array: Any) -> Any:
         if array.dtype == np.bool_:
             array = array.astype(np.int32)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from ..lowering.ir.indexing import Access, Gather, Index, Point
+from .capabilities import as_bits
 
 
 def one_by_one(access: Access, make: Callable[[Access], Any], fetches: bool) -> Any:
@@ -34,10 +35,14 @@ def one_by_one(access: Access, make: Callable[[Access], Any], fetches: bool) -> 
         result = make(Access(access.ref, Index(tuple(dims)), values, mask))
         if not fetches:
             return None
-        return lax.select(is_own, lax.broadcast_in_dim(result, shape, others), results)
+        return lax.select(is_own, lax.broadcast_in_dim(_as_words(result), shape, others), results)
 
-    first = jnp.zeros(shape, access.ref.dtype) if fetches else None
-    results = lax.fori_loop(np.int32(0), np.int32(math.prod(index.array_shape)), step, first)
+    dtype, count = access.ref.dtype, np.int32(math.prod(index.array_shape))
+    first = _as_words(jnp.zeros(shape, dtype)) if fetches else None
+    words = lax.fori_loop(np.int32(0), count, step, first)
+    if not fetches:
+        return None
+    results = _from_words(words, dtype)
     return results if access.other is None else lax.select(access.mask, results, access.other)
 
 
@@ -50,10 +55,20 @@ def _numbers(shape: tuple[int, ...], axes: range) -> Any:
 
 
 def _only(array: Any, is_chosen: Any, axes: range) -> Any:
-    """The one chosen slice along `axes`. It is a sum of integers, so a float keeps its bits."""
-    dtype = array.dtype
-    if jnp.issubdtype(dtype, jnp.floating):
-        bits = lax.bitcast_convert_type(array, np.dtype(f"int{8 * dtype.itemsize}"))
-        return lax.bitcast_convert_type(_only(bits, is_chosen, axes), dtype)
-    words = array if dtype.itemsize >= 4 else array.astype(np.int32)
-    return lax.reduce_sum(lax.select(is_chosen, words, jnp.zeros_like(words)), axes).astype(dtype)
+    """The one chosen slice along `axes`."""
+    words = _as_words(array)
+    chosen = lax.reduce_sum(lax.select(is_chosen, words, jnp.zeros_like(words)), axes)
+    return _from_words(chosen, array.dtype)
+
+
+def _as_words(array: Any) -> Any:
+    """Integers of at least 32 bits. In those, sums and selects keep every bit of a float."""
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        array = lax.bitcast_convert_type(array, as_bits(array.dtype))
+    return array if array.dtype.itemsize >= 4 else array.astype(np.int32)
+
+
+def _from_words(words: Any, dtype: np.dtype) -> Any:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return words.astype(dtype)
+    return lax.bitcast_convert_type(words.astype(as_bits(dtype)), dtype)

@@ -192,6 +192,14 @@ def test_generated_accesses(seed):
     check("mosaic", call, *args, expected=expected, chip=rng.choice(CHIPS))
 
 
+def test_the_simulator_sees_the_padding_of_a_block_that_is_laid_out():
+    x, spec = numbers(8, 100), pl.BlockSpec((8, 64), lambda j: (0, j))
+    options = dict(grid=2, in_specs=[spec], out_specs=spec, interpret="mosaic")
+    np.testing.assert_array_equal(pl.pallas_call(lambda x, o: o.set(-x[...]), x, **options)(x), -x)
+    with pytest.raises(pl.UndefinedBehaviorError, match="outside its array"):
+        pl.pallas_call(lambda x, o: o.set(x[...] - x[...].max()), x, **options)(x)
+
+
 def test_compare_and_swap_looks_at_the_bits_of_floats():
     def kernel(expected_ref, out_ref):
         plt.atomic_cas(out_ref, expected_ref[...], jnp.ones(4, np.float32))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +26,12 @@ from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.integers import known_multiple
 from ...lowering.importer import access_op
 from ...lowering.ir import AccessOp, Buffer, Kernel, Op, RefType, Value
-from ...lowering.ir.indexing import Access, Dim, Gather, Index, Point, Range
+from ...lowering.ir.indexing import Access, Dim, Index, Point, Range
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import stale_inputs
 from ...lowering.rewriter import Rewriter
 from ..bit_arithmetic import round_down
-from ..chips import SUBLANES, TpuInfo
+from ..chips import TpuInfo
 from ..language.pipeline.tiles import dma_tile
 from ..one_by_one import one_by_one
 from .block_layouts import sharing_an_array
@@ -89,7 +89,7 @@ def _has_no_block(buffer: Buffer) -> bool:
 
 
 def _copied(access: Access) -> int:
-    dims = zip(access.index.dims, access.ref.shape, _tiles(access.ref))
+    dims = zip(access.index.dims, access.ref.shape, dma_tile(access.ref.shape, access.ref.dtype))
     return math.prod(min(_span(dim.extent, 1, tile), size) for dim, size, tile in dims)
 
 
@@ -135,12 +135,6 @@ class _Kind(NamedTuple):
     fetches: bool
 
 
-def _tiles(ref: Any) -> tuple[int, ...]:
-    """A vector in HBM lies in whole registers."""
-    tiles = dma_tile(ref.shape, ref.dtype)
-    return (SUBLANES * tiles[0],) if len(tiles) == 1 else tiles
-
-
 def _span(extent: int, multiple: int, tile: int) -> int:
     """The size of the tiles that hold a range whose start is such a `multiple`."""
     return align_to(extent + tile - math.gcd(multiple, tile), tile)
@@ -148,59 +142,45 @@ def _span(extent: int, multiple: int, tile: int) -> int:
 
 def _in_hbm(*operands: Any, kind: _Kind, multiples: tuple[int, ...]) -> Any:
     access = Access.unpack(operands, dict(kind.params))
-
-    def make(part: Access) -> Any:
-        return _in_some_box(part, multiples, [], functools.partial(_through_vmem, kind, part))
-
-    if any(isinstance(dim, Gather) for dim in access.index.dims):
-        return one_by_one(access, make, kind.fetches)
-    return make(access)
+    make = functools.partial(_through_vmem, kind, multiples)
+    return one_by_one(access, make, kind.fetches) if access.index.has_arrays else make(access)
 
 
-def _in_some_box(
-    access: Access, multiples: Sequence[int], box: list[Range], make: Callable[[list[Range]], Any]
-) -> Any:
-    """Extends `box` to whole tiles of the array that hold all that `access` touches in it."""
-    if (axis := len(box)) == access.ref.ndim:
-        return make(box)
-
-    def within(start: Any, size: int) -> Any:
-        return _in_some_box(access, multiples, [*box, Range(start, size)], make)
-
-    dim, size, tile = access.index.dims[axis], access.ref.shape[axis], _tiles(access.ref)[axis]
-    span = _span(dim.extent, multiples[axis], tile)
-    if span >= size:
-        return within(0, size)
-    last = (size - span) // tile * tile
+def _tiles_around(dim: Dim, multiple: int, size: int, tile: int) -> Range:
+    """Whole tiles of an array that hold all that `dim` selects in it. The last may be padded."""
+    padded = align_to(size, tile)
+    span = min(_span(dim.extent, multiple, tile), padded)
+    if span == padded:
+        return Range(0, span)
     if isinstance(dim.start, int):
-        first = max(dim.start, 0) // tile * tile
-        return within(first, span) if first <= last else within(last, size - last)
-    first = round_down(dim.start, tile)
-
-    def in_whole_tiles() -> Any:
-        return within(lax.clamp(np.int32(0), first, np.int32(last)), span)
-
-    if size % tile == 0:
-        return in_whole_tiles()
-    # A DMA can end inside a tile only at the array's end, and its size is static.
-    return lax.cond(first > last, lambda: within(last, size - last), in_whole_tiles)
+        return Range(min(max(round_down(dim.start, tile), 0), padded - span), span)
+    return Range(lax.clamp(np.int32(0), round_down(dim.start, tile), np.int32(padded - span)), span)
 
 
-def _through_vmem(kind: _Kind, access: Access, box: list[Range]) -> Any:
-    tiles = access.ref.at[tuple(compat.Slice(x.start, x.size, 1) for x in box)]
+def _through_vmem(kind: _Kind, multiples: Sequence[int], access: Access) -> Any:
+    shape, dtype = access.ref.shape, access.ref.dtype
+    tiles = dma_tile(shape, dtype)
+    box = list(map(_tiles_around, access.index.dims, multiples, shape, tiles))
     index = Index(tuple(map(_relative, access.index.dims, box)))
-    is_filled = access.mask is None and math.prod(index.shape) == math.prod(tiles.shape)
+    is_filled = access.mask is None and math.prod(index.shape) == math.prod(x.size for x in box)
+    # Only a slice of computed size may reach into the padding of a tile.
+    sizes = [
+        lax.max(np.int32(x.size), np.int32(x.size)) if size % tile else x.size
+        for x, size, tile in zip(box, shape, tiles)
+    ]
+    far = access.ref.at[tuple(compat.Slice(x.start, size, 1) for x, size in zip(box, sizes))]
 
-    def staged(tiles_in_vmem: Any) -> Any:
+    def staged(copy: Any) -> Any:
+        near = copy.at[tuple(compat.Slice(0, size, 1) for size in sizes)]
         if kind.reads or not is_filled:
-            sync_copy(tiles, tiles_in_vmem)
+            sync_copy(far, near)
         own = {name: x for name, x in kind.params if name == "kind"}
-        result = access_op(kind.name, access.replace(ref=tiles_in_vmem, index=index), **own)
+        result = access_op(kind.name, access.replace(ref=copy, index=index), **own)
         if kind.writes:
-            sync_copy(tiles_in_vmem, tiles)
+            sync_copy(near, far)
         return result
 
-    return run_scoped(staged, TpuMemorySpace.VMEM(tiles.shape, tiles.dtype))
+    return run_scoped(staged, TpuMemorySpace.VMEM(tuple(x.size for x in box), dtype))
 
 
 def _relative(dim: Dim, box: Range) -> Dim:

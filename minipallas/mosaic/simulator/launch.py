@@ -45,13 +45,16 @@ def run(
     chip: TpuInfo | None = None,
     over_reads: OverReads = None,
     checked: Collection[int] | None = None,
+    fillers: Sequence[np.ndarray | None] = (),
 ) -> list[np.ndarray]:
     """Returns the custom call's results.
 
     `results` have a shape and a dtype each; `aliases` maps operand numbers to result numbers.
-    Without a `chip`, there is one core with any amount of VMEM.
+    Without a `chip`, there is one core with any amount of VMEM. `fillers` may have a mask for each
+    input and then each output: its elements that stand for the padding of a block.
     """
-    return run_on_mesh(payload, [operands], results, aliases, chip, over_reads, checked)[0]
+    options = aliases, chip, over_reads, checked, fillers
+    return run_on_mesh(payload, [operands], results, *options)[0]
 
 
 def run_on_mesh(
@@ -62,6 +65,7 @@ def run_on_mesh(
     chip: TpuInfo | None = None,
     over_reads: OverReads = None,
     checked: Collection[int] | None = None,
+    fillers: Sequence[np.ndarray | None] = (),
 ) -> list[list[np.ndarray]]:
     """`run` for devices that may talk to each other, listed in order of logical device id."""
     kernel = _load(payload)
@@ -82,11 +86,21 @@ def run_on_mesh(
         has_remote_copies=any(map(dma.is_remote_copy, sim.walk(kernel.main))),
     )
     devices = [_Device(kernel, arrays, results, dict(aliases or {})) for arrays in operands]
+    filled = [
+        view.at(mask)
+        for device in devices
+        for view, mask in zip([*device.inputs, *device.outputs], fillers)
+        if mask is not None
+    ]
+    for view in filled:
+        view.fill(sim.Poison.PADDING.code())
     pipelines = {core: _Pipeline(kernel, devices[core.device], core) for core in machine.cores}
     machine.run(lambda core: pipelines[core].run())
     for core in machine.cores:
         pipelines[core].return_semaphores()
         core.check_semaphores()
+    for view in filled:
+        view.write(sim.Tensor(np.zeros(view.shape, view.dtype)))
     for device in devices:
         for index, view in enumerate(device.outputs):
             if checked is None or index in checked:

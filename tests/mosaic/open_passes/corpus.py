@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from tests.mosaic import accesses, cells, kernels, moves, test_shipped_kernels
+from tests.mosaic import accesses, cells, gpu_style, kernels, moves, test_shipped_kernels
 from tests.mosaic.harness import CHIPS, lower_without_libtpu
 from tests.mosaic.open_passes.passes import OpenPasses
 from tests.transforms.reverse import cases as gradients
@@ -27,6 +27,11 @@ REJECTIONS = Path(__file__).with_name("rejections.txt")
 def _kernel(name, chip):
     case = kernels.CASES[name](pl, pltpu)
     return lower_without_libtpu(case.call(pl), *case.operands, chip=chip)
+
+
+def _gpu_style(name, chip):
+    call, args, _ = gpu_style.CASES[name]()
+    return lower_without_libtpu(call, *args, chip=chip)
 
 
 def _shipped(name, dtype, chip):
@@ -47,6 +52,7 @@ def _trial(case):
 def _corpus():
     """Each kernel's chip follows from its name, so that a new kernel changes no other."""
     named = [("kernel", _kernel, (name,)) for name in kernels.CASES]
+    named += [("gpu-style", _gpu_style, (name,)) for name in gpu_style.CASES]
     named += [
         ("shipped", _shipped, (build.__name__, dtype))
         for build, dtype in itertools.product(test_shipped_kernels.FORWARD, ("float32", "bfloat16"))
