@@ -25,6 +25,7 @@ from .hardware import Tpu, buffers_on_the_host
 from .libtpu import Libtpu
 from .module import build_module
 from .passes import int64
+from .passes.adaptations import without_gpu_params
 from .passes.aliases import join_aliases
 from .passes.atomics import atomics_between_cores, has_atomics, order_atomics
 from .passes.block_layouts import lay_out_blocks
@@ -36,6 +37,7 @@ from .passes.cores import runs_on_two_cores, separate_cores, shared_block_hazard
 from .passes.enclosing_tiles import fetch_enclosing_tiles
 from .passes.hazards import hazards
 from .passes.large_operands import keep_in_hbm, overfills_vmem
+from .passes.merged_steps import merge_steps
 from .passes.order import guard_order, guard_warning, has_doubtful_order
 from .passes.reshaped_refs import has_awkward_views, stage_awkward_views
 from .passes.slots import check_slots_once, has_shared_slots
@@ -85,7 +87,7 @@ class MosaicTarget(Tpu):
             on_the_host=buffers_on_the_host(kernel),
         )
         on_two_cores = functools.partial(runs_on_two_cores, info=info)
-        yield Pass("params", lambda x: x.replace(compiler_params=None), when=has_foreign_params)
+        yield Pass("params", without_gpu_params, when=has_foreign_params)
         yield Check(atomics_between_cores, when=has_atomics)
         yield Consult(first, when=has_atomics)
         yield Pass("carries", align_carries, when=carries_integers)
@@ -98,6 +100,7 @@ class MosaicTarget(Tpu):
             functools.partial(keep_in_hbm, info=info),
             when=functools.partial(overfills_vmem, info=info),
         )
+        yield Pass("merge", merge_steps, when=lambda x: x.tiling, is_optimisation=True)
         yield Pass("atomics", order_atomics, when=has_atomics)
         yield Check(call_problems)
         yield Check(hazards)
@@ -120,6 +123,9 @@ class MosaicTarget(Tpu):
             when=functools.partial(outgrows_allowance, info=info),
         )
         yield Pass("inputs", protect_written_inputs, when=written_inputs)
+
+    def schedule(self, kernel: Kernel) -> str | None:
+        return "; ".join(note.text for note in kernel.tiling) or None
 
     def warning(self, kernel: Kernel) -> str | None:
         return guard_warning(kernel)

@@ -199,6 +199,40 @@ def a_sum_into_a_large_table():
 
 
 @case
+def long_strips_of_a_product():
+    def kernel(a_ref, b_ref, out_ref):
+        def add(k, total):
+            return total + a_ref[:, pl.ds(k * 64, 64)] @ b_ref[pl.ds(k * 64, 64), :]
+
+        out_ref[...] = lax.fori_loop(0, 8, add, jnp.zeros(out_ref.shape))
+
+    a, b = numbers(20, 512), numbers(512, 256, seed=1)
+    specs = [
+        pl.BlockSpec((16, 512), lambda i, j: (i, 0)),
+        pl.BlockSpec((512, 128), lambda i, j: (0, j)),
+    ]
+    tile = pl.BlockSpec((16, 128), lambda i, j: (i, j))
+    call = pl.pallas_call(kernel, a @ b, grid=(2, 2), in_specs=specs, out_specs=tile)
+
+    def on_a_small_chip(a, b):
+        with pl.lowering.override(pl.get_target("v5e").with_memory(vmem=128 * 1024)):
+            return call(a, b)
+
+    return on_a_small_chip, [a, b], a @ b
+
+
+@case
+def programs_that_share_an_output_block():
+    def kernel(x_ref, out_ref):
+        out_ref[:, pl.ds(pl.program_id(0) * 48, 48)] = x_ref[...]
+
+    x, rows = numbers(32, 96), pl.BlockSpec((16, 96), lambda j, i: (i, 0))
+    half, params = pl.BlockSpec((16, 48), lambda j, i: (i, j)), plt.CompilerParams()
+    options = dict(in_specs=[half], out_specs=rows, compiler_params=params)
+    return pl.pallas_call(kernel, x, grid=(2, 2), **options), [x], x
+
+
+@case
 def a_batch_of_large_tables():
     call, (ids, table), _ = rows_of_a_large_table()
     tables = np.stack([table, -table])

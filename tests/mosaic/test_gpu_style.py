@@ -43,6 +43,62 @@ def test_a_few_rows_are_fetched_in_their_tile_and_no_array_is_copied():
     call, (x,), _ = CASES["one_row"]()
     *_, kernel = stages_of(call, x).values()
     assert [(b.array.shape, b.block_shape) for b in kernel.buffers] == [((20, 256), (8, 256))] * 2
+    assert kernel.sizes == [3, 1]
+
+
+@pytest.mark.parametrize(
+    "name, words",
+    [
+        (
+            "one_row",
+            "x_ref moves in blocks of (8, 256); out_ref moves in blocks of (8, 256); 8 steps",
+        ),
+        ("sixty_four_columns", "x_ref is copied to another layout"),
+        ("rows_of_a_large_table", "table_ref stays in HBM"),
+        ("long_strips_of_a_product", "b_ref stays in HBM"),
+        ("programs_that_share_an_output_block", "out_ref is read in at each visit"),
+    ],
+)
+def test_check_says_what_was_done(name, words):
+    call, args, _ = CASES[name]()
+    assert words in str(pl.check(call, *args, targets="v5e"))
+
+
+def test_the_estimate_counts_what_was_done():
+    def moved(name):
+        call, args, _ = CASES[name]()
+        return pl.profile(call, *args, target="v5e")[0].bytes_moved, args[-1].nbytes
+
+    # Each of two arrays is read and written for its layout, and then moved by the kernel.
+    total, size = moved("sixty_four_columns")
+    assert total == 6 * size
+    total, size = moved("rows_of_a_large_table")
+    assert 5 * 8 * 1024 < total < size / 4
+
+
+@seeds(60, 5)
+def test_generated_rows_in_order(seed):
+    """Steps that are merged keep their order, their indices and their scratch."""
+    rng = random.Random(seed)
+    rows, steps, outer = rng.choice([1, 2, 3, 4]), rng.randint(2, 21), rng.choice([1, 2])
+
+    def kernel(x_ref, out_ref, state_ref):
+        pl.when(pl.program_id(1) == 0)(lambda: state_ref.set(jnp.zeros_like(state_ref)))
+        state_ref[...] = 3 * state_ref[...] + x_ref[...] * pl.program_id(1)
+        out_ref[...] = state_ref[...]
+
+    x = numbers(outer, steps * rows, 128, dtype=np.int32)
+    want = x.reshape(outer, steps, rows, 128) * np.arange(steps, dtype=np.int32)[:, None, None]
+    for step in range(1, steps):
+        want[:, step] += 3 * want[:, step - 1]
+    spec, state = (
+        pl.BlockSpec((None, rows, 128), lambda b, i: (b, i, 0)),
+        pltpu.VMEM((rows, 128), x.dtype),
+    )
+    call = pl.pallas_call(
+        kernel, x, grid=(outer, steps), in_specs=[spec], out_specs=spec, scratch_shapes=[state]
+    )
+    check("mosaic", call, x, expected=want.reshape(x.shape), chip=rng.choice(CHIPS))
 
 
 @seeds(400, 16)
@@ -96,10 +152,7 @@ def test_generated_blocks(seed):
         input_output_aliases={1: 0} if is_aliased else {},
         compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"] * rank),
     )
-    try:
-        check("mosaic", call, x, start, expected=want, chip=rng.choice(CHIPS))
-    except pl.HazardError:  # A written window grows to a whole dimension, and so may come back.
-        assert written_as_windows and rank > 1
+    check("mosaic", call, x, start, expected=want, chip=rng.choice(CHIPS))
 
 
 UPDATES = {

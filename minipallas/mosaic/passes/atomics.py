@@ -6,23 +6,20 @@ left them. So the grid runs on one core, and a block that it may come back to is
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
 from ...core.errors import MinipallasError, UnsupportedOpError
-from ...core.language.specs import Buffered, RevisitMode
 from ...lowering.analysis.footprints import Footprints
-from ...lowering.analysis.index_maps import visits_each_block_once
-from ...lowering.ir import AtomicOp, Buffer, Kernel, Op, Trait, Value
+from ...lowering.ir import AtomicOp, Kernel, Op, Trait, Value
 from ...lowering.ir.indexing import Access, Gather
 from ...lowering.rewriter import Rewriter
 from ..hardware import Tpu
+from .adaptations import read_in_again
 from .cores import cores_cooperate, on_one_core
 
 # A scatter compares each of its terms with each place that it could go to, up to this many pairs.
 _MOST_PAIRS = 1 << 20
-_READ_IN_AGAIN = Buffered(1, revisit=RevisitMode.ANY)
 
 
 def _atomics(kernel: Kernel) -> list[Op]:
@@ -53,15 +50,8 @@ def atomics_between_cores(kernel: Kernel, target: Tpu) -> Iterator[MinipallasErr
 def order_atomics(kernel: Kernel) -> Kernel:
     footprints = Footprints(kernel)
     updated = {footprints.memory[op.operands[0].root] for op in _shared_atomics(kernel)}
-
-    def restored(buffer: Buffer) -> Buffer:
-        if buffer.role != "output" or footprints.memory[buffer.ref] not in updated:
-            return buffer
-        if not buffer.is_windowed or visits_each_block_once(footprints, buffer):
-            return buffer
-        return dataclasses.replace(buffer, pipeline_mode=_READ_IN_AGAIN)
-
-    kernel = _Scatters(kernel.replace(buffers=tuple(map(restored, kernel.buffers)))).run()
+    outputs = [x.ref for x in kernel.outputs if footprints.memory[x.ref] in updated]
+    kernel = read_in_again(_Scatters(kernel).run(), outputs)
     return on_one_core(kernel) if updated and not cores_cooperate(kernel) else kernel
 
 

@@ -19,6 +19,7 @@ from ...core.language.specs import BlockDim, Blocked, Squeezed, squeezed
 from ...lowering.importer import Importer
 from ...lowering.ir import ArrayType, Buffer, Kernel, Region, Value
 from ..chips import TpuInfo
+from .adaptations import noted, sharing_an_array
 from .blocks import unfit_dims
 
 
@@ -27,16 +28,9 @@ def lay_out_blocks(kernel: Kernel, info: TpuInfo) -> Kernel:
     for group in sharing_an_array(kernel):
         if can_be_laid_out(group, info):
             laid_out |= {buffer: _laid_out(buffer, info) for buffer in group}
+            text = f"{group[-1].ref.name} is copied to another layout"
+            kernel = noted(kernel, text, group[-1].location)
     return kernel.replace(buffers=tuple(laid_out.get(x, x) for x in kernel.buffers))
-
-
-def sharing_an_array(kernel: Kernel) -> list[tuple[Buffer, ...]]:
-    """Each aliased pair, and each other input and output by itself."""
-    paired = {buffer for pair in kernel.aliases for buffer in pair}
-    return [
-        *kernel.aliases,
-        *((x,) for x in kernel.with_role("input", "output") if x not in paired),
-    ]
 
 
 def can_be_laid_out(group: tuple[Buffer, ...], info: TpuInfo) -> bool:
@@ -49,28 +43,27 @@ def can_be_laid_out(group: tuple[Buffer, ...], info: TpuInfo) -> bool:
 
 def _laid_out(buffer: Buffer, info: TpuInfo) -> Buffer:
     """Moving one dimension away brings another into the last two places, which may be unfit too."""
-    stacked, split = set(buffer.batch_dims), set[int]()
-    while unfit := unfit_dims(new := _with(buffer, stacked, split), info):
+    split = set[int]()
+    while unfit := unfit_dims(new := _with_split(buffer, split), info):
         dims = [dim for dim in range(len(buffer.block)) for _ in range(1 + (dim in split))]
-        dim = dims[unfit[-1]]
-        (stacked if isinstance(buffer.block[dim], Squeezed) else split).add(dim)
+        split.add(dims[unfit[-1]])
     return new
 
 
-def _with(buffer: Buffer, stacked: set[int], split: set[int]) -> Buffer:
+def _with_split(buffer: Buffer, split: set[int]) -> Buffer:
     builder, indices = Importer(), list[Value]()
     shape, block, batch = list[int](), list[BlockDim](), list[int]()
     for dim, (size, own) in enumerate(zip(buffer.array.shape, buffer.block)):
-        if dim in stacked or dim in split:
-            batch.append(len(shape))
         indices.append(buffer.index_map.results[dim])
         if dim in split:
-            shape += [cdiv(size, own.block_size), own.block_size]
-            block += [squeezed, own]
+            batch.append(len(shape))
+            shape.append(cdiv(size, own.block_size))
+            block.append(squeezed)
             indices.append(builder.constant(0, np.int32))
-        else:
-            shape.append(size)
-            block.append(own)
+        if dim in buffer.batch_dims or (dim in split and isinstance(own, Squeezed)):
+            batch.append(len(shape))
+        shape.append(own.block_size if dim in split else size)
+        block.append(own)
     return dataclasses.replace(
         buffer,
         array=ArrayType(tuple(shape), buffer.array.dtype),

@@ -32,7 +32,8 @@ from ...lowering.rewriter import Rewriter
 from ..bit_arithmetic import remainder, round_down
 from ..chips import LANES, SUBLANES, TpuInfo
 from ..layouts import Layout
-from .block_layouts import can_be_laid_out, sharing_an_array
+from .adaptations import noted, read_in_again, sharing_an_array
+from .block_layouts import can_be_laid_out
 from .blocks import unfit_dims
 from .cores import cores_cooperate, divided_axes, on_one_core, runs_on_two_cores
 
@@ -58,7 +59,14 @@ def fetch_enclosing_tiles(kernel: Kernel, info: TpuInfo) -> Kernel:
         elif is_shared:
             kernel = on_one_core(kernel)
         grown |= own
-    return simplify(enclosed(kernel, grown)) if grown else kernel
+    if not grown:
+        return kernel
+    new = simplify(enclosed(kernel, grown))
+    for buffer in (larger := _new_buffers(new, grown, kernel)):
+        new = noted(
+            new, f"{buffer.ref.name} moves in blocks of {buffer.ref.shape}", buffer.location
+        )
+    return read_in_again(new, [buffer.ref for buffer in larger])
 
 
 def is_only_accessed(kernel: Kernel, buffer: Buffer) -> bool:

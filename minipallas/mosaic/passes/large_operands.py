@@ -1,4 +1,4 @@
-"""Leaves in HBM the operands that have no block and do not fit in VMEM.
+"""Leaves in HBM the operands that do not fit in VMEM, as they have no block or span a dimension.
 
 Each access copies the tiles around its elements to VMEM, is made there, and copies them back if it
 wrote. The copies are waited for at once, and the grid runs on one core if any is written. So every
@@ -34,7 +34,7 @@ from ..bit_arithmetic import round_down
 from ..chips import TpuInfo
 from ..language.pipeline.tiles import dma_tile
 from ..one_by_one import one_by_one
-from .block_layouts import sharing_an_array
+from .adaptations import noted, sharing_an_array
 from .capacity import vmem_use
 from .cores import cores_cooperate, on_one_core
 from .enclosing_tiles import enclosed, is_only_accessed
@@ -56,6 +56,8 @@ def keep_in_hbm(kernel: Kernel, info: TpuInfo) -> Kernel:
     for count in range(1, len(groups) + 1):
         chosen = [buffer for group in groups[:count] for buffer in group]
         if not overfills_vmem(new := _with_copies(kernel, chosen), info):
+            for *_, buffer in groups[:count]:
+                new = noted(new, f"{buffer.ref.name} stays in HBM", buffer.location)
             is_written = any(x.ref in footprints.written for x in chosen)
             return on_one_core(new) if is_written else new
     return kernel
@@ -70,7 +72,7 @@ def _can_stay(footprints: Footprints, group: tuple[Buffer, ...]) -> bool:
         return False
     return all(
         buffer.ref.space == "default"
-        and _has_no_block(buffer)
+        and (_has_no_block(buffer) or _is_a_strip(footprints, buffer))
         and is_only_accessed(kernel, buffer)
         and not (buffer.symbolic_shape or buffer.split_dims or buffer.result_space)
         for buffer in group
@@ -86,6 +88,21 @@ def _has_no_block(buffer: Buffer) -> bool:
     own = [(x, size, index) for x, size, index in dims if not isinstance(x, Squeezed)]
     is_stack = buffer.visible_dims == list(range(len(buffer.block)))[-len(own) :]
     return is_stack and all(x == Blocked(size) and index.constant == 0 for x, size, index in own)
+
+
+def _is_a_strip(footprints: Footprints, buffer: Buffer) -> bool:
+    """Whether the block spans a dimension, as for a loop of a GPU's, and writes no padding.
+
+    Whoever gave a TPU's parameters chose the blocks for a TPU, and is told if they do not fit.
+    """
+    if footprints.kernel.compiler_params is not None or buffer.pipeline_mode:
+        return False
+    dims = list(zip(buffer.block, buffer.array.shape))
+    is_written = footprints.memory[buffer.ref] in footprints.written
+    return any(x == Blocked(size) for x, size in dims) and all(
+        isinstance(x, Blocked | Squeezed) and not (is_written and size % x.block_size)
+        for x, size in dims
+    )
 
 
 def _copied(access: Access) -> int:

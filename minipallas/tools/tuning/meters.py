@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 
 from ...core.location import Location
 from ...lowering.analysis.counts import Counts
@@ -74,6 +75,8 @@ def bytes_of_blocks(kernel: Kernel, counts: Counts) -> float:
         if buffer.is_windowed:
             ways = 2 if buffer.role == "output" and is_read_in(buffer) else 1
             total += ways * counts.elements_moved(buffer) * element_bytes(buffer.ref)
+        if buffer.split_dims:  # XLA reads and writes the whole array, to change its layout.
+            total += 2 * math.prod(buffer.array.shape) * element_bytes(buffer.ref)
     for op in kernel.body.walk():
         if isinstance(op, DmaStartOp):
             total += _far_bytes(op, counts)

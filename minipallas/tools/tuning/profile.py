@@ -71,8 +71,10 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     kernel = pipeline.stages.get("rewrite") or pipeline.stages["simplify"]  # Before any expansion.
     counts, rates = Counts(kernel, call.arrays), rates_of(target, kernel)
     steps = counts.steps
-    if "tile" in pipeline.stages:  # That kernel has other programs, and other padding.
-        kernel = pipeline.stages["tile"]
+    # A kernel that was fitted to its chip has other programs, blocks and padding.
+    fitted = (x for x in pipeline.stages.values() if x.tiling and x.tiling == lowered.tiling)
+    if (found := pipeline.stages.get("tile") or next(fitted, None)) is not None:
+        kernel = found
         counts = Counts(kernel, call.arrays)
     meter = Meter(kernel, counts, rates)
     if not target.moves_blocks:
