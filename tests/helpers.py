@@ -42,6 +42,17 @@ def copy_kernel(x_ref, o_ref):
     o_ref[...] = x_ref[...]
 
 
+def through_a_view(ref):
+    """What a ref holds. A TPU cannot serve an odd `pl.Element` window that is used in this way."""
+    return ref.reshape(1, *ref.shape)[0]
+
+
+def windows(block, index_map=lambda *steps: steps):
+    """A spec for the same blocks as `pl.BlockSpec(block, index_map)`, in `pl.Element`s."""
+    starts = lambda *steps: [index * size for index, size in zip(index_map(*steps), block)]
+    return pl.BlockSpec(tuple(map(pl.Element, block)), starts)
+
+
 def elementwise(fn, **options):
     """`fn` as a kernel call on whole arrays."""
 

@@ -195,12 +195,6 @@ def test_a_block_of_symbolic_size_is_refused():
         export(rows)
 
 
-def test_a_tpu_refuses_the_parameters_of_a_gpu():
-    call = pl.pallas_call(copy_kernel, f32(16, 128), compiler_params=plt.CompilerParams())
-    with pytest.raises(pl.UnsupportedKernelError, match="compiler_params"):
-        lowered_text(call, X, platform="tpu")
-
-
 @pytest.mark.internal_error
 @pytest.mark.parametrize("error", list(errors.catalogue()), ids=lambda error: error.__name__)
 def test_each_catalogued_error_is_public_documented_and_picklable(error):

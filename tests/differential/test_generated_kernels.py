@@ -9,7 +9,7 @@ import pytest
 from tests.differential.generator import for_generated_kernels
 from tests.differential.values import REFUSALS, assert_same, strictly
 
-# The share of kernels that a target may refuse. A TPU lacks 64-bit dtypes and small blocks.
+# The share of kernels that a target may refuse. A TPU lacks 64-bit dtypes.
 MOST_REFUSED = {True: 0, "triton": 0.05, "mosaic": 0.5}
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from tests.helpers import copy_kernel, elementwise, f32, i32, ramp
+from tests.helpers import copy_kernel, elementwise, f32, i32, ramp, through_a_view
 from tests.mosaic.harness import HBM, SMEM, check, lower_without_libtpu
 
 
@@ -30,19 +30,25 @@ def blocked(shape, block, index_map=lambda i: (i, 0), **options):
 @pytest.mark.parametrize(
     "shape, block, nearest",
     [
-        ((64, 512), (6, 100), "(8, 128)"),
-        ((20, 300), (10, 290), "(8, 300)"),
-        ((4096,), (1500,), "(1024,)"),
+        ("64 * n, 512", (6, 100), "(8, 128)"),
+        ("20 * n, 300", (10, 290), "(8, 300)"),
+        ("4096 * n", (1500,), "(1024,)"),
     ],
 )
-def test_the_nearest_legal_block_is_suggested(shape, block, nearest):
-    index_map = lambda i: (i, 0)[: len(shape)]
-    assert f"shape is {nearest}" in refusal(pl.TilingError, *blocked(shape, block, index_map))
+def test_the_nearest_legal_block_is_suggested_for_a_symbolic_shape(shape, block, nearest):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+    spec = pl.BlockSpec(block, lambda i: (i, 0)[: len(block)])
+    call = pl.pallas_call(copy_kernel, x, grid=2, in_specs=[spec], out_specs=spec)
+    with pytest.raises(pl.TilingError, match=re.escape(f"shape is {nearest}")):
+        jax.export.export(jax.jit(call), platforms=["tpu"])(x)
 
 
 def test_unaligned_element_offsets():
-    call = blocked((64, 128), (pl.Element(8), pl.Element(128)), lambda i: (3 * i, 0))
-    assert "pl.multiple_of" in refusal(pl.TilingError, *call)
+    spec = pl.BlockSpec((pl.Element(8), pl.Element(128)), lambda i: (3 * i, 0))
+    call = pl.pallas_call(
+        lambda x, o: o.set(through_a_view(x)), f32(8, 128), grid=2, in_specs=[spec]
+    )
+    assert "pl.multiple_of" in refusal(pl.TilingError, call, f32(64, 128))
 
 
 def test_double_buffers_count_against_vmem():
@@ -161,7 +167,7 @@ def test_the_block_that_is_offered_for_a_window_keeps_its_halo(rows):
             pl.BlockSpec((8, 128), lambda i: (i, 0)),
             np.arange(64 * 128.0, dtype="f").reshape(64, 128),
         )
-        kernel = lambda x_ref, o_ref: o_ref.set(x_ref[size - 8 : size])
+        kernel = lambda x_ref, o_ref: o_ref.set(through_a_view(x_ref)[size - 8 : size])
         call = pl.pallas_call(
             kernel, x[:16], grid=(2,), in_specs=[window], out_specs=tile, interpret="mosaic"
         )

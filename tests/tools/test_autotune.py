@@ -12,7 +12,7 @@ import pytest
 
 import minipallas as pl
 from minipallas.tools.tuning import store, trials
-from tests.helpers import ROOT, f32
+from tests.helpers import ROOT, f32, through_a_view, windows
 
 X = np.arange(64 * 128, dtype=np.float32).reshape(64, 128)
 
@@ -138,13 +138,20 @@ def test_a_derived_chip_does_not_get_a_result_that_it_refuses():
     assert pl.autotune(doubled, space, chip.with_memory(vmem=1 << 15)).search(X).best == {"rows": 8}
 
 
+def doubled_in_windows(x, rows):
+    kernel, spec = lambda x, o: o.set(through_a_view(x) * 2), windows((rows, 128), lambda i: (i, 0))
+    return pl.pallas_call(kernel, x, grid=(len(x) // rows,), in_specs=[spec], out_specs=spec)(x)
+
+
 def test_no_survivor_is_an_error():
     with pytest.raises(pl.ToolError, match="(?s)no candidate works.*TilingError"):
-        pl.autotune(doubled, {"rows": [4]}, target="v6e").search(X)
+        pl.autotune(doubled_in_windows, {"rows": [4]}, target="v6e").search(X)
 
 
 def test_an_absent_chip_is_estimated_for():
-    ranking = pl.autotune(doubled, {"rows": [4, 8, 64]}, target="v6e").search(f32(64, 128))
+    ranking = pl.autotune(doubled_in_windows, {"rows": [4, 8, 64]}, target="v6e").search(
+        f32(64, 128)
+    )
     assert ranking.best == {"rows": 64} and "TilingError" in ranking[2].reason
     assert not ranking.measured and "Estimated for TPU v6e" in str(ranking)
 

@@ -12,7 +12,15 @@ import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas.mosaic import libtpu
 from minipallas.tools.check import compilers
-from tests.helpers import ROOT, copy_kernel, elementwise, f32, require_compilers
+from tests.helpers import (
+    ROOT,
+    copy_kernel,
+    elementwise,
+    f32,
+    require_compilers,
+    through_a_view,
+    windows,
+)
 
 SCRIPT = """
     import sys
@@ -42,10 +50,10 @@ SCRIPT = """
 @pytest.mark.quick
 def test_every_problem_is_reported_at_once_for_each_target():
     def kernel(x_ref, o_ref):
-        first = jnp.fft.fft(x_ref[...]).real
+        first = jnp.fft.fft(through_a_view(x_ref)).real
         o_ref[...] = first + jax.lax.igamma(x_ref[...], first).astype(jnp.complex64).imag
 
-    spec = pl.BlockSpec((3, 128), lambda i: (i, 0))
+    spec = windows((3, 128), lambda i: (i, 0))
     call = pl.pallas_call(kernel, f32(9, 128), grid=3, in_specs=[spec], out_specs=spec)
     report = pl.check(call, f32(9, 128))
     assert not report and report["cpu"] and not report["triton"]

@@ -134,8 +134,8 @@ def test_calls_in_a_scan_and_a_gradient():
 
 
 def test_a_refusal_is_raised():
-    with pytest.raises(pl.TilingError):
-        pl.profile(matmul, SQUARE, SQUARE, block=64)
+    with pytest.raises(pl.MemoryLimitError):
+        pl.profile(matmul, SQUARE, SQUARE, target=pl.get_target("v5e").with_memory(vmem=1 << 15))
     with pytest.raises(pl.ToolError, match="no kernel"):
         pl.profile(jnp.sin, SQUARE)
 

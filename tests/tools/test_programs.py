@@ -17,9 +17,9 @@ LIBRARY = """
 
     def double(x, rows=8):
         def doubling(x_ref, o_ref):
-            o_ref[...] = x_ref[...] * 2
+            o_ref[...] = x_ref.reshape(1, rows, 128)[0] * 2
 
-        spec = pl.BlockSpec((rows, 128), lambda i: (i, 0))
+        spec = pl.BlockSpec((pl.Element(rows), pl.Element(128)), lambda i: (rows * i, 0))
         grid = len(x) // rows
         return pl.pallas_call(doubling, x, grid=grid, in_specs=[spec], out_specs=spec)(x)
 """

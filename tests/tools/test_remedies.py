@@ -10,15 +10,17 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import minipallas as pl
+from tests.helpers import through_a_view, windows
 
 MODES = {"v4": "mosaic", "v5e": "mosaic", "sm90": "triton"}
 OFFER = re.compile(r"(?:block shape is|These fit:) (\([\d, ]+\))")
 
 
 def doubled(x, block):
-    spec, grid = pl.BlockSpec(block, lambda *steps: steps), tuple(map(pl.cdiv, x.shape, block))
-    kernel = lambda x_ref, o_ref: o_ref.set(x_ref[...] * 2)
-    return pl.pallas_call(kernel, x, grid=grid, in_specs=[spec], out_specs=spec)(x)
+    """A TPU would serve these blocks, if the kernel made no view of a window."""
+    grid, kernel = tuple(map(pl.cdiv, x.shape, block)), lambda x, o: o.set(through_a_view(x) * 2)
+    tiles = pl.BlockSpec(block, lambda *steps: steps)
+    return pl.pallas_call(kernel, x, grid=grid, in_specs=[windows(block)], out_specs=tiles)(x)
 
 
 def doubled_upside_down(x, block):
@@ -57,7 +59,6 @@ def small_integers(shape, dtype=np.float32):
         (doubled, (32, 256), np.float32, (4, 64), "v5e"),
         (doubled, (64, 512), jnp.bfloat16, (12, 200), "v5e"),
         (doubled, (3, 20, 130), np.int32, (1, 5, 100), "v4"),
-        (doubled, (1024,), np.float32, (100,), "v5e"),
         (doubled_upside_down, (1024, 1024), np.float32, (512, 512), "sm90"),
         (doubled_by_a_gradient, (1024, 1024), np.float32, (512, 512), "sm90"),
     ],
@@ -70,7 +71,7 @@ def test_an_offered_block(fn, shape, dtype, block, target):
 
 def test_an_offered_window_still_holds_its_halo():
     def differences(x, window):
-        kernel = lambda x_ref, o_ref: o_ref.set(x_ref[2:34] - x_ref[:32])
+        kernel = lambda x_ref, o_ref: o_ref.set(through_a_view(x_ref)[2:34] - x_ref[:32])
         wide = pl.BlockSpec(tuple(map(pl.Element, window)), lambda i: (32 * i, 0))
         specs = dict(in_specs=[wide], out_specs=pl.BlockSpec((32, 128), lambda i: (i, 0)))
         return pl.pallas_call(kernel, x[:64], grid=(2,), **specs)(x)

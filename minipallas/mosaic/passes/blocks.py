@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -117,7 +118,9 @@ def _nearest(size: int, multiple: int, whole: int, may_shrink: bool = True) -> i
 
 def _legal_sizes(layout: Layout) -> tuple[list[int], str]:
     """The nearest block shape that fits the tiles, and the rule."""
-    sizes, array = layout.block_shape, layout.array.shape
+    # The buffer's own shape has no symbolic size.
+    padded = map(operator.add, low_padding(layout.buffer), layout.buffer.array.shape)
+    sizes, array = layout.block_shape, layout.arrange(list(padded), 1)
     # A window's offsets stay as they are, so a smaller one would lose its halo.
     may_shrink = [x is None or not isinstance(layout.buffer.block[x], Element) for x in layout.axes]
     if len(sizes) > 1:
