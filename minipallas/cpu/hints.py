@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +14,7 @@ from jax import lax
 from ..core.errors import FailedCheckError, RaceError
 from ..lowering.ir import HintOp, Kernel, Op, Value
 from ..lowering.ir.indexing import Access
+from ..lowering.passes.generator import draw, seeded
 from ..lowering.rewriter import Rewriter
 from ..lowering.table import is_deferred
 from .instrument import Instrumenter, first_where, is_foreign
@@ -33,23 +33,6 @@ def _breaks_run(x: Any, *, axis: int, length: int) -> Any:
     """Along `axis`, each `length` elements from the first are promised to be consecutive."""
     is_inner = lax.broadcasted_iota(np.int32, x.shape, axis) % length > 0
     return is_inner & (x != jnp.roll(x, 1, axis) + 1)
-
-
-def _key(state: Any) -> Any:
-    return jax.random.wrap_key_data(state, impl="threefry2x32")
-
-
-def _seeded(*words: Any) -> Any:
-    key = _key(jnp.zeros(2, np.uint32))
-    for word in words:
-        key = jax.random.fold_in(key, word.astype(np.uint32))
-    return jax.random.key_data(key)
-
-
-def _draw(state: Any, *, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    following, current = jax.random.split(_key(state))
-    bits = jax.random.bits(current, shape, np.uint32)
-    return jax.random.key_data(following), bits.astype(np.int32)
 
 
 def failed_check(op: Op) -> Callable[..., FailedCheckError]:
@@ -136,7 +119,7 @@ class HintLowering(Instrumenter):
         return Access.whole(self._generator)
 
     def prng_seed(self, op: Op, *words: Value) -> None:
-        self.store(self._state(), self.call(_seeded, *words)[0])
+        self.store(self._state(), self.call(seeded, *words)[0])
         if axes := self._axes_with_own_generators():
             self.store(self._seeding_program(), self.program_number(axes))
 
@@ -163,6 +146,6 @@ class HintLowering(Instrumenter):
     def prng_random_bits(self, op: Op) -> list[Value]:
         if axes := self._axes_with_own_generators():
             self._require_own_seed(axes)
-        state, bits = self.call(_draw, self.load(self._state()), shape=op.result.shape)
+        state, bits = self.call(draw, self.load(self._state()), shape=op.result.shape)
         self.store(self._state(), state)
         return [bits]

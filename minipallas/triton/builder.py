@@ -20,7 +20,7 @@ from ..core.dtypes import is_float
 from ..core.language.helpers import next_power_of_2
 from . import dialect as tt
 from .bindings import arith, ir
-from .capabilities import OPAQUE_FLOAT8
+from .capabilities import OPAQUE_FLOATS
 from .dialect import Value, element_of, shape_of
 
 Shape = Sequence[int]
@@ -39,7 +39,7 @@ def is_signed(dtype: Any) -> bool:
 
 def element_type(dtype: np.dtype) -> Any:
     """Integers are signless. A 4-bit one fills a byte, extended by its sign or by zeros."""
-    if dtype == BOOL or (is_float(dtype) and dtype not in OPAQUE_FLOAT8):
+    if dtype == BOOL or (is_float(dtype) and dtype not in OPAQUE_FLOATS):
         return mlir.dtype_to_ir_type(dtype)
     return ir.IntegerType.get_signless(8 * dtype.itemsize)
 
@@ -71,7 +71,7 @@ def _constant(number: Any, element: ir.Type, shape: Shape) -> Value:
 
 
 def constant(number: Any, dtype: Any, shape: Shape = ()) -> Value:
-    if dtype in OPAQUE_FLOAT8:
+    if dtype in OPAQUE_FLOATS:
         number = np.array(number, dtype).view(np.int8)
     return _constant(number, element_type(dtype), shape)
 

@@ -12,6 +12,8 @@ from ..lowering.matrix import CapabilityMatrix, DTypes, dtype_set
 BOOL = dtype_set("bool")
 # These live in 8-bit registers, and are widened for all arithmetic.
 NIBBLES = dtype_set("int4 uint4")
+FLOAT4 = dtype_set("float4_e2m1fn")
+FOUR_BITS = NIBBLES | FLOAT4
 WORDS = dtype_set("int32 uint32 int64 uint64")
 INTEGERS = dtype_set("int8 uint8 int16 uint16") | WORDS
 # Triton has types for these two. The other 8-bit floats are moved as bytes.
@@ -19,11 +21,13 @@ FLOAT8 = dtype_set("float8_e4m3fn float8_e5m2")
 OPAQUE_FLOAT8 = dtype_set(
     "float8_e4m3 float8_e3m4 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz"
 )
+EXPONENT_ONLY = dtype_set("float8_e8m0fnu")
+OPAQUE_FLOATS = OPAQUE_FLOAT8 | EXPONENT_ONLY | FLOAT4
 HALVES = dtype_set("float16 bfloat16")
 FULL_FLOATS = dtype_set("float32 float64")
 FLOATS = HALVES | FULL_FLOATS
 NUMBERS = INTEGERS | FLOATS
-DTYPES = BOOL | NIBBLES | NUMBERS | FLOAT8 | OPAQUE_FLOAT8
+DTYPES = BOOL | NIBBLES | NUMBERS | FLOAT8 | OPAQUE_FLOATS
 
 LIBRARY_OPS = (
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt", "pow"),

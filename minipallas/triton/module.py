@@ -15,7 +15,7 @@ from . import builder as b
 from . import dialect as tt
 from .addressing import Extent, Position, Ref, block_ref, pointer_type, position_of, window
 from .bindings import arith, ir, scf
-from .capabilities import NIBBLES
+from .capabilities import FOUR_BITS
 from .grid import WORKER, LaunchGrid, unravel
 from .hardware import Gpu
 from .payload import ALIGNMENT
@@ -140,7 +140,7 @@ class Context:
             )
         emitted = self.emit_region(buffer.index_map)
         indices = [position_of(*pair, dtype) for pair in zip(emitted, buffer.index_map.results)]
-        return window(pointer, array.shape, array.dtype in NIBBLES, buffer.block, indices, dtype)
+        return window(pointer, array.shape, array.dtype in FOUR_BITS, buffer.block, indices, dtype)
 
 
 def _location(location: Location | None) -> ir.Location:

@@ -133,7 +133,7 @@ class SharedMemory:
             return None  # It is in the tensor cores' registers already.
         if source.dtype == np.float32 and not isinstance(dot.lhs.producer, TransposeOp):
             return _Buffer(size, *[first if is_lhs else last] * 2)
-        return _Buffer(size, first, last)
+        return _Buffer(size, min(first + 1, last), last)
 
     def _staged_loads(self, source: Value, dot: DotOp) -> list[LoadOp]:
         """The loads behind an operand that are issued some iterations ahead."""

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ..lowering.ir import ArrayType, Buffer, DeviceIdOp, Kernel
-from .capabilities import NIBBLES
+from .capabilities import FOUR_BITS
 from .grid import LaunchGrid
 from .visibility import shares_between_threads
 
@@ -72,4 +72,4 @@ class Signature:
 
 def _writable(array: ArrayType) -> ArrayType:
     """A thread cannot write half a byte, so 4-bit arrays are bytes during the call."""
-    return ArrayType(array.shape, np.dtype(np.int8)) if array.dtype in NIBBLES else array
+    return ArrayType(array.shape, np.dtype(np.int8)) if array.dtype in FOUR_BITS else array

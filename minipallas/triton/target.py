@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -20,6 +21,7 @@ from ..core.language import hostcall
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import axes_text
 from ..lowering.passes.dtype_checks import untouched_dtypes
+from ..lowering.passes.generator import lower_generator, uses_the_generator
 from ..lowering.passes.grid_loops import loop_over_ordered_axes
 from ..lowering.passes.local_dma import has_semaphores, lower_local_dma
 from ..lowering.passes.loop_ends import peel_branches, sink_results, trim_idle_iterations
@@ -171,8 +173,13 @@ class TritonTarget(Gpu):
         programs = functools.partial(limits.programs_with_room, target=self)
         outputs = functools.partial(give_scratch_to_outputs, programs=programs)
         dma = functools.partial(lower_local_dma, takes=lambda op: is_deferred(op, "dma"))
+        generator = functools.partial(
+            lower_generator, takes=lambda op: is_deferred(op, "generator")
+        )
         return [
             Check(limits.check_call),
+            Consult(for_pass="generator", when=uses_the_generator),
+            Pass("generator", generator, when=uses_the_generator),
             Consult(
                 for_pass="dma",
                 when=lambda kernel: (
@@ -248,7 +255,7 @@ class TritonTarget(Gpu):
         if signature.takes_device:
             arrays = [*arrays, lax.axis_index(tuple(name for name, _ in kernel.mesh))]
         operands = [
-            x.astype(wanted.dtype) for x, wanted in zip(arrays, signature.operands, strict=True)
+            _as_dtype(x, wanted.dtype) for x, wanted in zip(arrays, signature.operands, strict=True)
         ]
         call = CustomCall(
             self._payload(kernel, signature),
@@ -265,7 +272,7 @@ class TritonTarget(Gpu):
             results = xla.bind(call, operands)
         else:
             results = compiler_for(self).launch(Request(call, self, kernel.location), operands)
-        return [x.astype(output.array.dtype) for x, output in zip(results, kernel.outputs)]
+        return [_as_dtype(x, output.array.dtype) for x, output in zip(results, kernel.outputs)]
 
     def _simulator(
         self, kernel: Kernel, signature: Signature, call: CustomCall
@@ -287,6 +294,15 @@ class TritonTarget(Gpu):
             num_warps=tuning.num_warps(kernel, self),
             num_stages=tuning.num_stages(kernel, self),
         )
+
+
+def _as_dtype(x: Any, dtype: np.dtype) -> Any:
+    """Converts to or from the bytes in which a kernel writes 4-bit elements, if it must."""
+    if x.dtype != dtype and x.dtype in capabilities.FLOAT4:
+        return lax.bitcast_convert_type(x, jnp.uint4).astype(dtype)
+    if x.dtype != dtype and dtype in capabilities.FLOAT4:
+        return lax.bitcast_convert_type(x.astype(jnp.uint4), dtype)
+    return x.astype(dtype)
 
 
 @functools.cache

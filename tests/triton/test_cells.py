@@ -1,7 +1,9 @@
 """Every op at every dtype gives JAX's value, edge values included, and compiles."""
 
+import functools
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -16,7 +18,10 @@ from tests.triton.harness import Runner, compile_for, lower_for, on_values, payl
 
 pytestmark = pytest.mark.usefixtures("x64")
 
-KERNELS = list(itertools.product(cells.FAMILIES, cells.DTYPES))
+# Plain JAX fails on these, or errs: it turns a float4 of 6 into the greatest int16, for one.
+NO_REFERENCE = [(family, "float4_e2m1fn") for family in ("rounded", "casts", "dots")]
+NO_REFERENCE += [(family, "float8_e8m0fnu") for family in ("rounded", "reductions")]
+KERNELS = [x for x in itertools.product(cells.FAMILIES, cells.DTYPES) if x not in NO_REFERENCE]
 COMMON_DTYPES = ["bool", "int8", "int32", "uint32", "int64"]
 COMMON_DTYPES += ["float8_e4m3fn", "bfloat16", "float16", "float32", "float64"]
 
@@ -65,6 +70,23 @@ def test_compiles(chip, family, dtype):
             check("compiled", family, dtype, "odd")
 
 
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float8_e8m0fnu"])
+def test_the_floats_of_microscaling(run, name):
+    dtype = np.dtype(name)
+    codes = np.arange(2 ** jnp.finfo(dtype).bits, dtype=np.uint8).view(dtype)
+    numbers = np.float32([0.25, 0.26, 0.75, 1.25, 1.5, 2.5, 3, 3.5, 5, 5.1, 7, 1e30, np.inf, -1.75])
+    ones = np.ones((32, 32), dtype)
+
+    def fn(codes, numbers, ones):
+        product = jnp.dot(ones, ones, preferred_element_type=np.float32)
+        return codes.astype(np.float32), codes[::-1], numbers.astype(dtype), product
+
+    actual = run(functools.partial(on_values, fn), codes, numbers, ones)
+    expected = codes, codes[::-1], numbers.astype(dtype), np.full((32, 32), 32)
+    for each, wanted in zip(actual, expected):
+        np.testing.assert_array_equal(np.asarray(each).astype("f8"), wanted.astype("f8"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", cells.FAMILIES)
 @pytest.mark.parametrize("dtype", COMMON_DTYPES)
@@ -100,7 +122,7 @@ def test_the_cases_reach_every_cell_of_the_matrix(monkeypatch):
 
 
 @pytest.mark.parametrize("chip", TARGETS)
-@pytest.mark.parametrize("dtype", ["int2", "uint2", "float4_e2m1fn", "float8_e8m0fnu", "complex64"])
+@pytest.mark.parametrize("dtype", ["int2", "uint2", "complex64"])
 def test_the_other_dtypes_are_refused(chip, dtype):
     with pytest.raises(errors.UnsupportedDtypeError, match=f"has no {dtype}"):
         lower_for(chip, on_values(lambda x: x.astype(dtype)), np.ones(4, np.float32))

@@ -14,7 +14,7 @@ import minipallas as pl
 from benchmarks.gpu_kernels import ported_matmul
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
-from tests.helpers import f32, i32, like, ramp
+from tests.helpers import f32, i32, like, ramp, stages_of
 from tests.triton.harness import payload_for, triton_ir
 
 X = ramp(32, 16, dtype=np.int32)
@@ -350,12 +350,22 @@ def test_cores_that_wait_for_each_other_are_refused():
     assert "another core" in refusal(call).summary
 
 
-def test_the_hardware_generator_is_refused():
+@pytest.mark.parametrize("seeds", ["at each step", "for each row", "once", "never"])
+def test_the_generator_gives_the_bits_of_the_cpu(run, seeds):
     def kernel(o):
-        pltpu.prng_seed(1)
-        o[...] = pltpu.prng_random_bits(o.shape).astype(o.dtype)
+        i, j = pl.program_id(0), pl.program_id(1)
+        is_due = {"at each step": True, "for each row": j == 0, "once": (i == 0) & (j == 0)}
+        pl.when(is_due.get(seeds, False))(lambda: pltpu.prng_seed(7, i, j))
+        o[...] = pltpu.prng_random_bits(o.shape) ^ pltpu.prng_random_bits((1, 12))
 
-    assert "jax.random" in refusal(pl.pallas_call(kernel, X)).remedy
+    spec = pl.BlockSpec((4, 12), lambda i, j: (i, j))
+    out = jax.ShapeDtypeStruct((12, 24), np.int32)
+    call = functools.partial(pl.pallas_call, kernel, out, grid=(3, 2), out_specs=spec)
+    expected = call(interpret=True)()
+    assert len(np.unique(expected)) == expected.size
+    np.testing.assert_array_equal(run(call), expected)
+    ordered = stages_of(call(), target="sm90")["order"].ordered_axes
+    assert list(ordered) == {"at each step": [], "for each row": [1]}.get(seeds, [0, 1])
 
 
 def test_a_pipeline_whose_blocks_are_too_large_gets_buffers_that_fit():

@@ -74,11 +74,12 @@ class _Format:
     sign_bit: int
     greatest: int  # The code of the greatest finite number.
     infinity: int  # What an overflow becomes, which is NaN in a format with no infinity.
-    nan: int
+    nan: int  # What a NaN becomes, which is a zero in a format that has none.
+    has_nan: bool
 
     @property
     def nan_replaces_negative_zero(self) -> bool:
-        return self.nan == self.sign_bit
+        return self.has_nan and self.nan == self.sign_bit
 
 
 @functools.cache
@@ -89,7 +90,8 @@ def _format(dtype: np.dtype) -> _Format:
         return int(np.array(value, np.float32).astype(dtype).view(f"u{dtype.itemsize}"))
 
     codes = code(float(info.max)), code(np.inf), code(np.nan)
-    return _Format(info.nmant, 1 - info.minexp, 1 << info.bits - 1, *codes)
+    has_nan = bool(np.isnan(np.float32(np.nan).astype(dtype)))
+    return _Format(info.nmant, 1 - info.minexp, 1 << info.bits - 1, *codes, has_nan)
 
 
 def decode_float(codes: Array, dtype: Any) -> Array:
@@ -124,7 +126,8 @@ def encode_float(x: Array, dtype: Any) -> Array:
     codes = choose(codes > form.greatest, form.infinity, codes)
     codes = choose(size > _INFINITY_BITS, form.nan, codes)
     negative = (bits < 0) & (codes != 0) if form.nan_replaces_negative_zero else bits < 0
-    return choose(negative, codes | form.sign_bit, codes)
+    codes = choose(negative, codes | form.sign_bit, codes)
+    return codes if form.has_nan else choose(size > _INFINITY_BITS, form.nan, codes)
 
 
 def decode_in_software(x: Array) -> Array:
@@ -134,6 +137,21 @@ def decode_in_software(x: Array) -> Array:
 def encode_in_software(x: Array, *, new_dtype: Any) -> Array:
     codes = encode_float(x, new_dtype).astype(signed_dtype(new_dtype))
     return lax.bitcast_convert_type(codes, new_dtype)
+
+
+def decode_exponent(x: Array) -> Array:
+    """A float8_e8m0fnu is a float32's exponent field, but with no zero or infinity."""
+    code = as_signed(x).astype(np.int32) & 0xFF
+    word = choose(code == 0, 1 << 22, choose(code == 0xFF, 0x7FC00000, code << 23))
+    return lax.bitcast_convert_type(word, np.float32)
+
+
+def encode_exponent(x: Array, *, new_dtype: Any) -> Array:
+    """Rounds to the nearest power of two. What is not positive becomes NaN."""
+    word = as_signed(x)
+    code = choose(word <= (1 << 22), 0, jnp.minimum((word + (1 << 22)) >> 23, 0xFF))
+    code = choose((word > 0) & (word < 0x7F800000), code, 0xFF)
+    return lax.bitcast_convert_type(code.astype(np.int8), new_dtype)
 
 
 # Unsigned 32-bit integers, for targets whose conversions are all signed

@@ -99,21 +99,6 @@ def _encode_bfloat16(x: Array) -> Array:
     return lax.bitcast_convert_type(code.astype(np.int16), jnp.bfloat16)
 
 
-def _decode_exponent(x: Array) -> Array:
-    """A float8_e8m0fnu is a float32's exponent field, but with no zero or infinity."""
-    code = as_signed(x).astype(np.int32) & 0xFF
-    word = choose(code == 0, 1 << 22, choose(code == 0xFF, 0x7FC00000, code << 23))
-    return lax.bitcast_convert_type(word, np.float32)
-
-
-def _encode_exponent(x: Array, *, new_dtype: Any) -> Array:
-    """Rounds to the nearest power of two. What is not positive becomes NaN."""
-    word = as_signed(x)
-    code = choose(word <= (1 << 22), 0, jnp.minimum((word + (1 << 22)) >> 23, 0xFF))
-    code = choose((word > 0) & (word < 0x7F800000), code, 0xFF)
-    return lax.bitcast_convert_type(code.astype(np.int8), new_dtype)
-
-
 def _conversion(function: Any, sources: Any, results: Any) -> Any:
     guard = results and when(lambda op: op.result.dtype in results)
     return expand(_CONVERT, function, BACKEND, sources, guard=guard)
@@ -134,8 +119,8 @@ TABLE.add(
     _conversion(_encode_bfloat16, FLOAT32, BFLOAT16),
     _conversion(casts.decode_in_software, SOFTWARE_FLOATS | FLOAT8, FLOAT32),
     _conversion(casts.encode_in_software, FLOAT32, SOFTWARE_FLOATS | FLOAT8),
-    _conversion(_decode_exponent, EXPONENT_ONLY, FLOAT32),
-    _conversion(_encode_exponent, FLOAT32, EXPONENT_ONLY),
+    _conversion(casts.decode_exponent, EXPONENT_ONLY, FLOAT32),
+    _conversion(casts.encode_exponent, FLOAT32, EXPONENT_ONLY),
     expand(
         _CONVERT,
         casts.through_float32,

@@ -19,7 +19,15 @@ from .. import dialect as tt
 from ..bindings import arith
 from ..bindings import math as math_dialect
 from ..builder import Value
-from ..capabilities import FLOAT8, NIBBLES, OPAQUE_FLOAT8, cast_row
+from ..capabilities import (
+    EXPONENT_ONLY,
+    FLOAT4,
+    FLOAT8,
+    FOUR_BITS,
+    NIBBLES,
+    OPAQUE_FLOAT8,
+    cast_row,
+)
 from ..module import Context
 from .arithmetic import compare
 from .registry import any_dtype_emitter, emitter, expansion
@@ -82,9 +90,11 @@ def _converts(sources: Any, targets: Any) -> Any:
     return guard
 
 
-_FLOAT32, _BYTES = [np.dtype(np.float32)], FLOAT8 | OPAQUE_FLOAT8
+_FLOAT32, _BYTES = [np.dtype(np.float32)], FLOAT8 | OPAQUE_FLOAT8 | FLOAT4
 expansion(CONVERT, guard=_converts(_BYTES, _FLOAT32))(casts.decode_in_software)
 expansion(CONVERT, guard=_converts(_FLOAT32, _BYTES))(casts.encode_in_software)
+expansion(CONVERT, guard=_converts(EXPONENT_ONLY, _FLOAT32))(casts.decode_exponent)
+expansion(CONVERT, guard=_converts(_FLOAT32, EXPONENT_ONLY))(casts.encode_exponent)
 
 
 def _same_width(op: Op, target: object) -> str | None:
@@ -94,4 +104,4 @@ def _same_width(op: Op, target: object) -> str | None:
 @any_dtype_emitter("bitcast_convert_type", guard=_same_width)
 def _bitcast(context: Context, op: Op, x: Value) -> Value:
     dtype = op.result.dtype
-    return b.low_nibble(x, dtype) if dtype in NIBBLES else b.bitcast(x, dtype)
+    return b.low_nibble(x, dtype) if dtype in FOUR_BITS else b.bitcast(x, dtype)

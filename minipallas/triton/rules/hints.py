@@ -10,13 +10,14 @@ import numpy as np
 from ...lowering.expansions.dots import accumulator_dtype
 from ...lowering.guards import only_if
 from ...lowering.importer import ir_op
-from ...lowering.ir import Op
+from ...lowering.ir import GeneratorOp, Op, names_with
+from ...lowering.table import TABLE, defer
 from .. import builder as b
 from .. import dialect as tt
 from ..bindings import ir
 from ..builder import Value
 from ..module import Context
-from .registry import any_dtype_emitter, expansion, reject
+from .registry import TARGET, any_dtype_emitter, expansion
 
 _ATTRIBUTES = {"multiple_of": "tt.divisibility", "max_contiguous": "tt.contiguity"}
 
@@ -83,8 +84,4 @@ def _only_for_a_tpu_profile(*operands: Any) -> list[Any]:
     return []
 
 
-reject(
-    *("prng_seed", "prng_random_bits"),
-    reason="a GPU has no random number generator in hardware",
-    remedy="Pass the kernel a key, and use jax.random.",
-)
+TABLE.add(*(defer(op, "generator", TARGET) for op in names_with(GeneratorOp)))

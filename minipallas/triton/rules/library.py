@@ -13,7 +13,7 @@ from ...lowering.ir import Op
 from .. import builder as b
 from .. import dialect as tt
 from ..builder import Value
-from ..capabilities import FULL_FLOATS, LIBRARY_OPS, NIBBLES
+from ..capabilities import FOUR_BITS, FULL_FLOATS, LIBRARY_OPS
 from ..module import Context
 from .registry import any_dtype_emitter, emitter, widen
 
@@ -61,7 +61,7 @@ widen("approx_tanh")
 def _has_registers(op: Op, target: object) -> str | None:
     dtypes = {value.dtype for value in (*op.operands, *op.results)}
     return only_if(
-        dtypes.isdisjoint({np.dtype(np.bool_), *NIBBLES}), "assembly takes no types under 8 bits"
+        dtypes.isdisjoint({np.dtype(np.bool_), *FOUR_BITS}), "assembly takes no types under 8 bits"
     )
 
 
