@@ -285,6 +285,8 @@ def _direct_access(name: str, view: View, access: Access) -> list[Any]:
         write(view, None, *access.values, mask=access.mask)
     elif name == "store":
         view[...] = access.values[0]
-    else:
+    elif access.index.has_arrays:
         jax.ref.addupdate(view, None, *access.values)
+    else:
+        view[...] += access.values[0]
     return []

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..lowering.analysis.dependence import Dependences
 from ..lowering.ir import Kernel
 from ..lowering.passes.axis_splitting import split_axes
-from ..lowering.passes.sums import owners, parts, updates
+from ..lowering.passes.sums import owners, parts, scatters, updates
 from ..lowering.stages import Pass
 
 # The figures are an H100's.
@@ -17,7 +17,7 @@ MACHINE = parts.Machine(132, access_time=4, part_time=0.3, setup_time=2e6, most_
 
 def first_stages(multiprocessors: int, any_order: bool) -> list[Pass]:
     """Unless `any_order` is allowed, they leave no atomic sum of floats."""
-    in_order = updates.in_any_order if any_order else owners.with_updates_in_order
+    in_order = updates.in_any_order if any_order else scatters.with_updates_in_order
     return [
         Pass("axes", _split_axes, parts.is_derived),
         _stage("updates", in_order, multiprocessors),

@@ -79,7 +79,7 @@ def profile_call(call: Call, target: Target, timeout: float | None = None) -> Pr
     meter = Meter(kernel, counts, rates)
     if not target.moves_blocks:
         final = Counts(lowered, call.arrays)
-        moved, programs = bytes_accessed(lowered, final), count_programs(lowered, counts)
+        moved, programs = bytes_accessed(lowered, final), count_programs(lowered, final)
     else:
         moved, programs = bytes_of_blocks(kernel, counts), 1
     roofline = bound = seconds = cause = None

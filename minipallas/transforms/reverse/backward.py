@@ -55,7 +55,7 @@ def totals_needed(launch: Launch, varied: tuple[int, ...], seeded: tuple[int, ..
         needed = _route(launch, varied, seeded, True).needed(totals)
     except TransformationError:  # A transposition will raise it, and a `jvp` may have no reason to.
         return []
-    return list({x.number: x for position, x in totals.items() if position in needed}.values())
+    return [total for position, total in totals.items() if position in needed]
 
 
 @contextlib.contextmanager
@@ -123,7 +123,9 @@ class Backward:
         arrays = {position: self._padded(position, x) for position, x in arguments.operands.items()}
         arrays |= {position: kept[number] for position, number in self._kept.items()}
         for forward in self._forward:
-            arrays |= forward(arguments.operands if forward.stage is self._plan.finals else arrays)
+            is_original = forward.stage is self._plan.finals
+            arrays |= forward(arguments.operands if is_original else self._with_repeats(arrays))
+        arrays = self._with_repeats(arrays)
         first_result = len(self._plan.stages[0].operands) - len(self._plan.stages[0].extras)
         seeds = {n: self._padded(first_result + n, x) for n, x in arguments.cotangents.items()}
         found: dict[int, Any] = {}
@@ -133,6 +135,11 @@ class Backward:
             for position, term in calls(Arguments(arguments.bounds, arrays, seeds)).items():
                 found[position] = found[position] + term if position in found else term
         return {n: _unpadded(x, self._plan.prepared.paddings.get(n, ())) for n, x in found.items()}
+
+    def _with_repeats(self, arrays: dict[int, Any]) -> dict[int, Any]:
+        return arrays | {
+            number: arrays[x] for number, x in self._plan.repeats.items() if x in arrays
+        }
 
     def _padded(self, position: int, array: Any) -> Any:
         padding = self._plan.prepared.paddings.get(position)

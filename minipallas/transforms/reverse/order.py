@@ -9,6 +9,7 @@ from ...core.language.specs import Element
 from ...lowering.analysis.accesses import may_repeat
 from ...lowering.analysis.linear import Axis
 from ...lowering.analysis.overlap import step_distances
+from ...lowering.analysis.replay import is_known
 from ...lowering.ir import AccessOp, Buffer, DotOp, Value
 from .step import Slot, Step
 
@@ -47,7 +48,8 @@ def groups(step: Step) -> list[set[int]]:
     """The operands, in groups for each of which one order puts every summed axis last.
 
     A GPU may share one step among programs, if all its results have the dimension that is shared.
-    So cotangents that need dots are apart from those that do not. So are those of gathers.
+    So cotangents that need dots are apart from those that do not. And one whose places
+    the data chooses is alone, so that those can have owners.
     """
     found: dict[int, frozenset[int]] = {}
     kinds: dict[int, object] = {}
@@ -69,7 +71,8 @@ def groups(step: Step) -> list[set[int]]:
 
 def _kind(step: Step, slot: Slot, products: set[Value]) -> object:
     loads = [read.op for read in slot.reads if isinstance(read.op, AccessOp)]
-    if any(may_repeat(step.footprints.forms, op.access) for op in loads):
+    is_chosen = any(not is_known(span.start, ()) for read in slot.reads for span in read.block)
+    if is_chosen or any(may_repeat(step.footprints.forms, op.access) for op in loads):
         return slot
     return not products.isdisjoint(step.flow.reached_from(op.result for op in loads))
 

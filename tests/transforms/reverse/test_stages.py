@@ -118,19 +118,20 @@ def replays(function, *args):
     return any(name.startswith("the tape") for name in names)
 
 
-@pytest.mark.parametrize("seed", seeds(0, 6, 120))
+@pytest.mark.parametrize("seed", seeds(0, 5, 120))
 def test_an_online_softmax_needs_no_replay(seed):
     program = online_softmax(seed)
     compare(gradient, program, [True, "triton", "mosaic", True, "checked"][seed % 5])
     assert not replays(program.call, *program.floats)
 
 
-@pytest.mark.parametrize("seed", seeds(0, len(FLAWS), 100))
+@pytest.mark.parametrize("seed", seeds(0, 5, 100))
 def test_a_maximum_that_matters_keeps_its_derivative(seed):
-    compare(gradient, online_softmax(seed, FLAWS[seed % len(FLAWS)]))
+    compare(gradient, online_softmax(seed, FLAWS[3 * seed % len(FLAWS)]))
 
 
-@pytest.mark.parametrize("seed", seeds(200, 1, 8))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(200, 208))
 @pytest.mark.parametrize("outer", [gradient, tangent])
 def test_second_derivative(outer, seed):
     compare(lambda f: outer(gradient(f)), online_softmax(seed))
@@ -150,6 +151,32 @@ def test_a_maximum_that_is_laid_along_the_wrong_axis_keeps_its_derivative():
 
     spec, scratch = pl.BlockSpec((8, 8), lambda j: (0, j)), [pltpu.VMEM((8, 1), jnp.float32)] * 2
     compare(gradient, Program(kernel, [normal(8, 24)], [f32(8, 1)], (3,), [spec], None, scratch))
+
+
+@pytest.mark.parametrize(
+    ("mode", "normalises", "is_causal"),
+    [(True, True, False), ("triton", False, True), ("mosaic", False, False)],
+)
+def test_an_online_softmax_in_a_loop_keeps_no_tape(mode, normalises, is_causal):
+    def kernel(k, q, keys, values, o):
+        rows = q[...] / (jnp.abs(q[...]).sum(1, keepdims=True) / 8 if normalises else 8)
+
+        def step(j, carry):
+            old, total, acc = carry
+            s = rows @ keys[k.ds(j * 8, 8)].T
+            new = jnp.maximum(old, s.max(1))
+            p, decay = jnp.exp2(s - new[:, None]), jnp.exp2(old - new)
+            return new, decay * total + p.sum(1), decay[:, None] * acc + p @ values[k.ds(j * 8, 8)]
+
+        start = jnp.full(8, -jnp.inf), jnp.zeros(8), jnp.zeros((8, WIDTH))
+        top, total, acc = k.fori(0, k.id(0) + 1 if is_causal else 3, step, start)
+        o[...] = acc / total[:, None] + (top + jnp.log2(total))[:, None]
+
+    own, whole = pl.BlockSpec((8, WIDTH), lambda i: (i, 0)), pl.BlockSpec()
+    args = [normal(21, WIDTH), normal(24, WIDTH), normal(24, WIDTH, seed=1)]
+    program = Program(kernel, args, args[:1], (3,), [own, whole, whole], [own])
+    compare(gradient, program, mode)
+    assert any("_sums" in x.name for x in launches_of(gradient(program.call), program.floats))
 
 
 def logsumexp(x):

@@ -5,7 +5,7 @@ first step of a run, add to other scratch at every step, and use the totals at t
 the three becomes a kernel, and the scratch becomes arrays between them. A backward kernel then
 needs no replay, and can take its steps in whatever order suits a cotangent.
 
-1. `epilogues.py` and `invariants.py` move to scratch what else has those parts to play.
+1. `loop_axes.py`, `invariants.py` and `epilogues.py` bring other spellings of that to scratch.
 2. `rescaling.py` makes plain sums of those that follow a running maximum, as in a softmax.
 3. `splitting.py` makes the stages, and `plans.py` puts these three steps together.
 4. `residuals.py` has the forward call keep the totals that the backward pass needs.

@@ -16,6 +16,7 @@ from ....lowering.rewriter import drop_dead_code
 from ..preparation import Prepared, normalise, prepare
 from .epilogues import with_epilogue_on_values, with_state_in_scratch
 from .invariants import with_invariants_in_scratch
+from .loop_axes import with_loop_as_axis
 from .rescaling import without_running_maxima
 from .runs import Run
 from .splitting import split, stage_for
@@ -48,6 +49,15 @@ class Plan:
         """The kernels that make arrays for later ones, in order."""
         return list(filter(None, [self.finals, *self.stages[:-1]]))
 
+    @property
+    def repeats(self) -> dict[int, int]:
+        """For each total of a stage that is also among the `finals`, its number there."""
+        if self.finals is None:
+            return {}
+        finals = {x.ref: n for n, x in zip(made_by(self.finals), self.finals.outputs)}
+        made = (pair for stage in self.stages[:-1] for pair in zip(made_by(stage), stage.outputs))
+        return {number: finals[x.ref] for number, x in made if x.ref in finals}
+
 
 def made_by(stage: Kernel) -> range:
     """The numbers of a stage's outputs."""
@@ -70,7 +80,8 @@ def plan_for(launch: Launch, rescales: bool) -> Plan:
 
 
 def _in_stages(kernel: Kernel, rescales: bool) -> Plan | None:
-    own_scratch, kernel = kernel.with_role("scratch"), with_invariants_in_scratch(kernel)
+    own_scratch = kernel.with_role("scratch")
+    kernel = with_invariants_in_scratch(with_loop_as_axis(kernel))
     loaded = {op.ref.root for op in kernel.body.walk() if isinstance(op, LoadOp)}
     if all(x.ref not in loaded for x in kernel.with_role("output", "scratch")):
         return None
@@ -90,11 +101,13 @@ def _in_stages(kernel: Kernel, rescales: bool) -> Plan | None:
     if (stages := split(Dependences(prepared.kernel))) is None:
         return None
     plan = Plan(prepared, stages, finals)
+    unchanged = numbers.keys() - changed
     totals = {
         position: Total(numbers[x.ref], x)
         for stage in plan.makers
         for position, x in zip(made_by(stage), stage.outputs)
-        if x.ref in numbers.keys() - changed and _is_worth_keeping(kernel, stage, x)
+        if x.ref in unchanged and position not in plan.repeats
+        if _is_worth_keeping(kernel, stage, x)
     }
     return dataclasses.replace(plan, totals=totals)
 

@@ -37,7 +37,9 @@ class Route:
     def needed(self, at_hand: Collection[int]) -> set[int]:
         """The arrays that it reads, and those from which any that are not `at_hand` are made."""
         needed = set[int]().union(*(x.whole.operands_read for x in self.stages.values()))
+        repeats = self.plan.repeats
         for maker in reversed(self.plan.makers):
+            needed = {repeats.get(number, number) for number in needed}
             if needed.intersection(made_by(maker)).difference(at_hand):
                 needed.update(read_by(maker))
         return needed
