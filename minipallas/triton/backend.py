@@ -13,7 +13,6 @@ from .models import MODELS
 
 _PLATFORMS = ("cuda", "rocm")
 _MODES = ("triton", "ptx")
-ANY_ORDER = "any_order"
 
 
 def _claim(launch: Launch, platform: str) -> Target | None:
@@ -53,7 +52,7 @@ register(
         modes=_MODES,
         default="triton",
         attached=_attached,
-        settings={ANY_ORDER: lambda: sums_in_any_order.value},
+        settings={"any_order": lambda: sums_in_any_order.value},
         canonical_name=lambda name: name.replace("sm_", "sm"),
         models=MODELS,
         describers=("jax._src.gpu_info", f"{__package__}.language."),

@@ -36,7 +36,6 @@ from ..lowering.table import is_deferred
 from ..lowering.target import StageRunner
 from ..lowering.vendor import DeviceModel, PeakRates, Toolchain
 from . import capabilities, fitting, rules, simulator, sums, tuning  # noqa: F401  (rules fills the table)
-from .backend import ANY_ORDER
 from .bindings import new_context
 from .block_advice import blocks_for_shared_memory, smaller_blocks
 from .compilers import SHARED_MEMORY, Request, compiler_for, xla
@@ -114,7 +113,7 @@ class TritonTarget(Gpu):
 
     def for_launch(self, launch: Launch) -> TritonTarget:
         target = dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
-        is_free = launch.order and launch.backend_setting(ANY_ORDER)
+        is_free = launch.order and launch.backend_setting("any_order")
         return dataclasses.replace(target, any_order=True) if is_free else target
 
     def for_reading(self) -> TritonTarget:

@@ -26,7 +26,6 @@ from ....lowering.ir import (
     Kernel,
     LoadOp,
     Op,
-    ReductionOp,
     RefType,
     Region,
     Value,
@@ -80,13 +79,8 @@ class _Unroller(Rewriter):
         return self.kernel.replace(buffers=(*self.kernel.buffers, *self._scratch), body=body)
 
     def _when(self, condition: Value, build: Callable[[], None]) -> None:
-        """A branch loads for itself what it needs, unless that is costly enough for a stage."""
-        outer, before = dict(self.mapping), self.kernel.body.ops[: self._position]
         with self.region() as otherwise, self.region() as then:
-            if not any(isinstance(op, DotOp | ReductionOp) for op in before):
-                self.rewrite_ops(before)
             build()
-        self.mapping = outer
         self.add("cond", [condition], (), regions=[otherwise, then])
 
     def _read(self, values: Sequence[Value]) -> None:
