@@ -107,8 +107,9 @@ def _overflows(kernel: Kernel, gpu: Gpu) -> bool:
 
 def _budgets(kernel: Kernel, gpu: Gpu) -> Iterator[Budget]:
     warps = min(tuning.given(kernel).num_warps or tuning.TILED_WARPS, tuning.TILED_WARPS)
+    has_dots = any(isinstance(op, DotOp) for op in kernel.body.walk())
     for value, product in _SIZES:
-        yield Budget(
+        budget = Budget(
             elements=value * warps,
             product_elements=product * warps,
             side=max(product // 8, 2 * _LEAST_SIZE),
@@ -117,6 +118,9 @@ def _budgets(kernel: Kernel, gpu: Gpu) -> Iterator[Budget]:
             program_side=halved(math.isqrt(value * warps) + 1),
             programs=capabilities.ENOUGH_PROGRAMS,
         )
+        # Only the tensor cores ask for tiles that are nearly square.
+        free = dataclasses.replace(budget, side=_NO_LIMIT, least=1, program_side=1)
+        yield budget if has_dots else free
 
 
 def _has_registers(kernel: Kernel, gpu: Gpu) -> bool:
