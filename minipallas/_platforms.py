@@ -93,7 +93,8 @@ def _lower_whole(
         except MinipallasError as refusal:  # A vendor's compiler may run in there.
             pipeline.improve_remedy(refusal)
             raise
-        return [_total(output, x, operands) for output, x in zip(kernel.outputs, results)]
+        inputs = [*operands, *extras]
+        return [_total(output, x, inputs) for output, x in zip(kernel.outputs, results)]
 
     dtypes = {x.dtype for op in (*imported.walk(), *kernel.walk()) for x in op.results}
     dtypes |= {buffer.array.dtype for buffer in imported.buffers}

@@ -25,7 +25,6 @@ from .calls import Arguments, Arrays, bind, calls_for
 from .linearity import first_jump
 from .padding.filling import Padding
 from .pruning import prune
-from .stages.epilogues import with_state_in_scratch
 from .stages.plans import Plan, Total, made_by, plan_for, read_by
 from .stages.routes import Route
 from .step import operand_positions
@@ -165,7 +164,7 @@ class _Forward:
             ),
             body=body,
         )
-        self._launch = export(with_state_in_scratch(kernel), settings)
+        self._launch = export(kernel, settings)
 
     def __call__(self, arrays: Arrays) -> dict[int, Any]:
         return dict(zip(self._makes, bind(self._launch, [arrays[n] for n in self._reads])))

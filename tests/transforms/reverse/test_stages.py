@@ -242,6 +242,22 @@ def test_the_forward_call_keeps_the_totals_unless_it_is_checkpointed():
     assert kept(jax.checkpoint(logsumexp)) == [16 * 384]
 
 
+def test_a_total_beside_a_copy_of_computed_size():
+    def kernel(size_ref, x_ref, o_ref, semaphore, rows, total):
+        part = pl.ds(0, size_ref[0])
+        rows[...] = jnp.zeros_like(rows)
+        pltpu.async_copy(x_ref.at[part], rows.at[part], semaphore).wait()
+        pl.when(pl.program_id(0) == 0)(lambda: total.set(jnp.zeros_like(total)))
+        total[...] += rows[...]
+        pl.when(pl.program_id(0) == 1)(lambda: o_ref.set(jnp.sin(total[...])))
+
+    x, tile = normal(8, 128), pltpu.VMEM((8, 128), jnp.float32)
+    specs = [pl.BlockSpec(memory_space=space) for space in (pltpu.SMEM, pl.ANY)]
+    options = dict(in_specs=specs, scratch_shapes=[pltpu.SemaphoreType.DMA, tile, tile])
+    call = functools.partial(pl.pallas_call(kernel, x, grid=(2,), **options), np.int32([5]))
+    assert_close(gradient(call)(x), gradient(lambda x: jnp.sin(2 * x).at[5:].set(0))(x))
+
+
 def test_a_nan_stays_in_its_row():
     x = normal(12, 384)
     x[3, 200] = np.nan

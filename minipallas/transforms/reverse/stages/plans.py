@@ -74,7 +74,9 @@ def plan_for(launch: Launch, rescales: bool) -> Plan:
     """With `rescales`, the backward pass may take running maxima for constants."""
     kernel = normalise(launch)
     if (plan := _in_stages(kernel, rescales)) is not None:
-        return plan
+        # If some scratch has been dropped, the rest does not have the numbers of the launch's.
+        has_all = len(kernel.with_role("scratch")) == len(launch.scratch_names)
+        return plan if has_all else dataclasses.replace(plan, totals={})
     prepared = prepare(kernel)
     return Plan(prepared, [prepared.kernel])
 
