@@ -22,9 +22,10 @@ def bytes_accessed(kernel: Kernel, counts: Counts) -> float:
     """A GPU's ordered axes have become loops, but are still in the grid."""
     repeats = math.prod(counts.sizes[axis] for axis in kernel.ordered_axes) or 1
     accesses = (op for op in kernel.body.walk() if isinstance(op, AccessOp))
-    # The parts of a sum are cleared before the kernel, and read again after it.
-    parts = (math.prod(x.array.shape) * element_bytes(x.ref) for x in kernel.outputs if x.parts)
-    return sum(counts.runs(op) * access_bytes(op) for op in accesses) / repeats + 2 * sum(parts)
+    # The parts of a sum are read again after the kernel. Aliased ones are cleared before it.
+    sums = ((x, 1 if x.alias is None else 2) for x in kernel.outputs if x.parts)
+    parts = (ways * math.prod(x.array.shape) * element_bytes(x.ref) for x, ways in sums)
+    return sum(counts.runs(op) * access_bytes(op) for op in accesses) / repeats + sum(parts)
 
 
 def count_programs(kernel: Kernel, counts: Counts) -> int:

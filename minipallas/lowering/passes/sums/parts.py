@@ -20,8 +20,10 @@ from ....core.language.grid import GridAxis
 from ....core.language.specs import squeezed
 from ...analysis.counts import Counts
 from ...analysis.dependence import Dependences, Verdict
+from ...analysis.footprints import Footprints
 from ...analysis.overlap import step_distances
 from ...ir import AccessOp, ArrayType, Buffer, GridOp, Kernel, Op, ProgramIdOp, Region, Trait, Value
+from ...ir.indexing import Access
 from ...rewriter import Rewriter
 from ..axis_splitting import Part, axis_labels
 from .recognition import starts_of_sum
@@ -109,7 +111,7 @@ def cut_into_parts(kernel: Kernel, machine: Machine) -> Kernel:
             break
         cuts.append(best)
         choices = [cut for cut in choices if cut.axis != best.axis]
-    return _Cutter(kernel, cuts).cut() if cuts else kernel
+    return _Cutter(dependences.footprints, cuts).cut() if cuts else kernel
 
 
 def _choices(dependences: Dependences, machine: Machine) -> Iterator[_Cut]:
@@ -153,11 +155,25 @@ def _bytes(output: Buffer) -> int:
     return math.prod(output.array.shape) * output.array.dtype.itemsize
 
 
+def _resting_axes(footprints: Footprints, output: Buffer) -> list[int] | None:
+    """The axes along which a fresh output's block stays, if other steps have other blocks.
+
+    None also if the kernel never takes all of the block at once, as it may be too large for that.
+    """
+    block, moving = footprints.whole_block(output.ref), footprints.variation.of([output.ref])
+    axes = [n for n, x in enumerate(step_distances(footprints, block, block) or ()) if x != (0, 0)]
+    is_taken = any(use.local == block.local for use in footprints.through(output.ref))
+    return axes if output.alias is None and is_taken and moving.isdisjoint(axes) else None
+
+
 class _Cutter(Rewriter):
     """An axis whose parts have several steps becomes two. Steps past its end do nothing."""
 
-    def __init__(self, kernel: Kernel, cuts: Sequence[_Cut]) -> None:
-        super().__init__(kernel)
+    def __init__(self, footprints: Footprints, cuts: Sequence[_Cut]) -> None:
+        super().__init__(kernel := footprints.kernel)
+        sums = {output: None for cut in cuts for output in cut.sums}
+        # The sums that each part can clear for itself, with the axes along which they rest.
+        self._cleared = {x: axes for x in sums if (axes := _resting_axes(footprints, x))}
         self._cuts, self._first = {cut.axis: cut for cut in cuts}, list[int]()
         grid: list[GridAxis] = []
         for axis, (old, label) in enumerate(zip(kernel.grid, axis_labels(kernel.grid))):
@@ -173,7 +189,7 @@ class _Cutter(Rewriter):
         kernel, zeros, outputs = self.kernel, list[Buffer](), []
         for old in kernel.outputs:
             output = self._with_copies(old)
-            if output.parts:
+            if output.parts and old not in self._cleared:
                 ref = Value(output.ref.type, name=output.ref.name)
                 index_map = self._with_copies(old).index_map
                 zeros.append(
@@ -199,16 +215,29 @@ class _Cutter(Rewriter):
         )
 
     def _body(self) -> Region:
-        ends = {x: self.kernel.sizes[x] or 1 for x in self._cuts}
+        ends = {axis: self.kernel.sizes[axis] or 1 for axis in self._cuts}
         uneven = [axis for axis, size in ends.items() if size % self._cuts[axis].length]
-        if not uneven:
-            return self.rewrite_region(self.kernel.body)
         with self.region() as body:
-            tests = (self.apply(lax.lt, self._index(axis), ends[axis]) for axis in uneven)
-            exists = functools.reduce(functools.partial(self.apply, lax.bitwise_and), tests)
-            branches = [Region((), [], ()), self.rewrite_region(self.kernel.body)]
-            self.add("cond", [exists], (), regions=branches)
+            for output, axes in self._cleared.items():
+                with self.region() as clear:
+                    self.store(Access.whole(output.ref), self.constant(0, output.ref.dtype))
+                self._if_all([self.apply(lax.eq, self._step(axis), 0) for axis in axes], clear)
+            exists = [self.apply(lax.lt, self._index(axis), ends[axis]) for axis in uneven]
+            self._if_all(exists, self.rewrite_region(self.kernel.body))
         return body
+
+    def _if_all(self, tests: Sequence[Value], region: Region) -> None:
+        if not tests:
+            self.ops += region.ops
+            return
+        holds = functools.reduce(functools.partial(self.apply, lax.bitwise_and), tests)
+        self.add("cond", [holds], (), regions=[Region((), [], ()), region])
+
+    def _step(self, axis: int) -> Value:
+        """The index along an axis, counted from the first step of the part."""
+        if (cut := self._cuts.get(axis)) is not None and cut.length == 1:
+            return self.constant(0, np.int32)
+        return self.grid_query("program_id", self._first[axis] + (cut is not None))
 
     def _with_copies(self, output: Buffer) -> Buffer:
         cuts = [cut for cut in self._cuts.values() if output in cut.sums]
@@ -230,8 +259,7 @@ class _Cutter(Rewriter):
         index = self.grid_query("program_id", self._first[axis])
         if (cut := self._cuts.get(axis)) is None or cut.length == 1:
             return index
-        step = self.grid_query("program_id", self._first[axis] + 1)
-        return self.apply(lax.add, self.apply(lax.mul, index, cut.length), step)
+        return self.apply(lax.add, self.apply(lax.mul, index, cut.length), self._step(axis))
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not isinstance(op, GridOp):
