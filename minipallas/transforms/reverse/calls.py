@@ -22,7 +22,7 @@ from .block_indices import with_plain_indices
 from .flow import Flow
 from .loops import with_reversible_loops
 from .order import groups
-from .step import Source, Step
+from .step import Seeds, Source, Step
 
 # Arrays, by the position of the operand or the result to which each belongs.
 Arrays = Mapping[int, Any]
@@ -45,7 +45,7 @@ class Pullback:
         whole: the step of one backward kernel that does all of that.
     """
 
-    def __init__(self, kernel: Kernel, varied: Collection[int], seeded: Collection[int]) -> None:
+    def __init__(self, kernel: Kernel, varied: Collection[int], seeded: Seeds) -> None:
         self._dependences, self._seeded = Dependences(kernel), seeded
         try:
             self.whole = self.step_for(varied)
@@ -135,10 +135,9 @@ def bind(launch: Launch, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def _array(source: Source, type_: ArrayType, arguments: Arguments) -> Any:
-    if source.kind == "operand":
-        return arguments.operands[source.position]
     if source.kind == "sizes":
         return jnp.stack(list(arguments.bounds.values()))
     if source.kind == "zeros":
         return jnp.zeros(type_.shape, type_.dtype)
-    return lax.convert_element_type(arguments.cotangents[source.position], type_.dtype)
+    arrays = arguments.operands if source.kind == "operand" else arguments.cotangents
+    return lax.convert_element_type(arrays[source.position], type_.dtype)

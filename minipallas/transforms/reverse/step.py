@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
+
+import numpy as np
 
 from ...lowering.analysis.accesses import may_repeat
 from ...lowering.analysis.dependence import Dependences
@@ -19,6 +21,9 @@ from .refusals import refusal
 from .reversal import Adjoint, Reverser, adjoint_type
 from .sweeps import GENERATOR, seeds_first
 from .tapes import MOST_BYTES
+
+# The numbers of the outputs that are given cotangents, each with the dtype of that.
+Seeds = Mapping[int, np.dtype]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +73,13 @@ class Step:
     """
 
     def __init__(
-        self, dependences: Dependences, flow: Flow, varied: Collection[int], seeded: Collection[int]
+        self, dependences: Dependences, flow: Flow, varied: Collection[int], seeded: Seeds
     ) -> None:
         self.kernel, self.footprints = dependences.kernel, dependences.footprints
         self._positions = operand_positions(self.kernel)
         self._varied = [x for x, position in self._positions.items() if position in varied]
         self._seeded = {x: n for n, x in enumerate(self.kernel.outputs) if n in seeded}
+        self._seed_dtypes = {self.kernel.outputs[n]: dtype for n, dtype in seeded.items()}
         self._active = flow.active([x.ref for x in self._varied], [x.ref for x in self._seeded])
         self.flow, self.unset = flow, flow.unset
         self.adjoints: dict[Value, Adjoint] = {}
@@ -215,6 +221,7 @@ class Step:
     ) -> Buffer:
         type_ = buffer.ref.type
         assert isinstance(type_, RefType)
+        type_ = dataclasses.replace(type_, dtype=self._seed_dtypes.get(buffer, type_.dtype))
         ref = Value(
             adjoint_type(buffer.ref) if sums else type_, name=f"cotangent of {buffer.ref.name}"
         )

@@ -258,6 +258,27 @@ def test_a_total_beside_a_copy_of_computed_size():
     assert_close(gradient(call)(x), gradient(lambda x: jnp.sin(2 * x).at[5:].set(0))(x))
 
 
+@pytest.mark.parametrize("mode", [True, "mosaic", "triton"])
+@pytest.mark.parametrize("ending", [lambda x: x, lambda x: x * x])
+def test_a_total_that_is_rounded_has_a_cotangent_of_as_few_bits(mode, ending):
+    def kernel(x_ref, o_ref, total):
+        pl.when(pl.program_id(0) == 0)(lambda: total.set(jnp.zeros_like(total)))
+        total[...] += x_ref[...] ** 2
+        pl.when(pl.program_id(0) == 1)(lambda: o_ref.set(ending(total[...].astype(jnp.bfloat16))))
+
+    call = pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((16, 128), jnp.bfloat16),
+        grid=(2,),
+        in_specs=[pl.BlockSpec((16, 128), lambda i: (i, 0))],
+        scratch_shapes=[pltpu.VMEM((16, 128), jnp.float32)],
+        interpret=mode,
+    )
+    x, plain = normal(32, 128), lambda x: ending((x[:16] ** 2 + x[16:] ** 2).astype(jnp.bfloat16))
+    assert_close(gradient(call)(x), gradient(plain)(x), 1e-2)
+    assert launches_of(gradient(call), [x])[-1].inputs[-1].aval.dtype == jnp.bfloat16
+
+
 def test_a_nan_stays_in_its_row():
     x = normal(12, 384)
     x[3, 200] = np.nan

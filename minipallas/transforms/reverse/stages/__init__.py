@@ -7,6 +7,7 @@ needs no replay, and can take its steps in whatever order suits a cotangent.
 
 1. `loop_axes.py`, `invariants.py` and `epilogues.py` bring other spellings of that to scratch.
 2. `rescaling.py` makes plain sums of those that follow a running maximum, as in a softmax.
-3. `splitting.py` makes the stages, and `plans.py` puts these three steps together.
-4. `residuals.py` has the forward call keep the totals that the backward pass needs.
+3. `splitting.py` makes the stages, and `rounding.py` narrows the arrays between them.
+4. `plans.py` puts those steps together, and `routes.py` follows cotangents through the result.
+5. `residuals.py` has the forward call keep the totals that the backward pass needs.
 """

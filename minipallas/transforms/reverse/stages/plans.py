@@ -18,6 +18,7 @@ from .epilogues import with_epilogue_on_values, with_state_in_scratch
 from .invariants import with_invariants_in_scratch
 from .loop_axes import with_loop_as_axis
 from .rescaling import without_running_maxima
+from .rounding import with_rounded_totals
 from .runs import Run
 from .splitting import split, stage_for
 
@@ -102,7 +103,12 @@ def _in_stages(kernel: Kernel, rescales: bool) -> Plan | None:
     prepared = prepare(kernel)
     if (stages := split(Dependences(prepared.kernel))) is None:
         return None
-    plan = Plan(prepared, stages, finals)
+    *earlier, last = stages
+    # What an earlier stage reads too has a cotangent of more bits.
+    shared = {stage.operands[n].ref for stage in earlier for n in read_by(stage)}
+    sums = (stage for stage in earlier if stage.sizes == kernel.sizes)
+    own = [x.ref for stage in sums for x in stage.outputs if x.ref not in shared]
+    plan = Plan(prepared, [*earlier, with_rounded_totals(last, own)], finals)
     unchanged = numbers.keys() - changed
     totals = {
         position: Total(numbers[x.ref], x)

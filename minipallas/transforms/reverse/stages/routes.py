@@ -21,10 +21,11 @@ class Route:
         self.plan, self.seeded = plan, seeded
         *earlier, last = plan.stages
         varied = {*varied, *(self._varied_between_stages(varied) if earlier else ())}
-        self.stages = {last: Pullback(last, varied, seeded)}
+        self.stages = {last: Pullback(last, varied, {n: last.outputs[n].ref.dtype for n in seeded})}
         for stage in reversed(earlier):
             reached = set[int]().union(*(x.whole.gradients for x in self.stages.values()))
-            if seeds := [n for n, position in enumerate(made_by(stage)) if position in reached]:
+            positions = enumerate(made_by(stage))
+            if seeds := {n: last.operands[x].array.dtype for n, x in positions if x in reached}:
                 self.stages[stage] = Pullback(stage, varied, seeds)
 
     def _varied_between_stages(self, varied: Collection[int]) -> list[int]:
