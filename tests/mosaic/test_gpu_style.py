@@ -3,6 +3,7 @@
 The generated programs run in the simulator, and are held against loops in NumPy.
 """
 
+import contextlib
 import random
 
 import jax
@@ -13,6 +14,10 @@ import pytest
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
+from minipallas.lowering.analysis.footprints import Footprints
+from minipallas.mosaic.passes import blocks, enclosing_tiles, large_operands
+from minipallas.mosaic.passes.adaptations import sharing_an_array
+from tests.differential import test_generated_programs as programs
 from tests.helpers import sampled, stages_of
 from tests.mosaic.gpu_style import CASES, LITTLE_VMEM, updating
 from tests.mosaic.harness import CHIPS, check, numbers
@@ -153,6 +158,28 @@ def test_generated_blocks(seed):
         compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"] * rank),
     )
     check("mosaic", call, x, start, expected=want, chip=rng.choice(CHIPS))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("pretence", ["larger tiles", "no VMEM"])
+@seeds(200, 4)
+def test_whole_programs_that_are_made_to_need_the_passes(seed, pretence, monkeypatch):
+    """These programs have aliases, views, tables and padding, and blocks that suit a real TPU."""
+    if pretence == "larger tiles":
+        for module in blocks, enclosing_tiles:
+            monkeypatch.setattr(module, "SUBLANES", 32)
+            monkeypatch.setattr(module, "LANES", 128 << seed % 2)
+    else:
+        monkeypatch.setattr(large_operands, "_MOST_SHARE", 99)
+        monkeypatch.setattr(large_operands, "vmem_use", lambda kernel, _: (can_stay(kernel), 0))
+    case = programs.program(seed)
+    with contextlib.suppress(pl.HazardError, pl.UnsupportedOpError, pl.TilingError):
+        programs.compare(case, programs.expected_of(case), "mosaic")
+
+
+def can_stay(kernel):
+    """How many of a kernel's arrays could yet be left in HBM."""
+    return sum(large_operands._can_stay(Footprints(kernel), x) for x in sharing_an_array(kernel))
 
 
 UPDATES = {
