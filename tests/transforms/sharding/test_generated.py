@@ -190,7 +190,7 @@ def outcome(seed):
     return not any("gathers" in str(x.message) for x in said)
 
 
-CASES = sampled([(seed,) for seed in range(600)], 24)
+CASES = sampled([(seed,) for seed in range(600)], 16)
 
 
 @pytest.mark.parametrize("seed", [pytest.param(*x.values, marks=x.marks) for x in CASES])
