@@ -119,7 +119,7 @@ def _budgets(kernel: Kernel, gpu: Gpu) -> Iterator[Budget]:
             programs=capabilities.ENOUGH_PROGRAMS,
         )
         # Only the tensor cores ask for tiles that are nearly square.
-        free = dataclasses.replace(budget, side=_NO_LIMIT, least=1, program_side=1)
+        free = dataclasses.replace(budget, side=_NO_LIMIT, program_side=1)
         yield budget if has_dots else free
 
 

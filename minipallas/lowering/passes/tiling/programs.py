@@ -176,6 +176,10 @@ def _chosen_sizes(kernel: Kernel, dimensions: _Dimensions, budget: Budget) -> di
     sizes = dict(full)
     shapes = {(*zip(dimensions.of(x), x.shape),): None for x in dimensions.arrays}
     stacked = {dimension for shape in shapes for dimension, _ in shape[:-2]}
+    if not any(isinstance(op, DotOp) for op in kernel.body.walk()):
+        # Then a single row will do, but its elements are best read together.
+        columns = {shape[-1][0] for shape in shapes if len(shape) > 1}
+        stacked |= {shape[-2][0] for shape in shapes if len(shape) > 1} - columns
 
     def smaller(dimension: _Dimension) -> int | None:
         """The largest power of two that divides its size, and is less."""
