@@ -16,7 +16,9 @@ from ....lowering.rewriter import drop_dead_code
 from ..preparation import Prepared, normalise, prepare
 from .epilogues import with_epilogue_on_values, with_state_in_scratch
 from .invariants import with_invariants_in_scratch
+from .loop_axes import with_loop_as_axis
 from .rescaling import without_running_maxima
+from .rounding import with_rounded_totals
 from .runs import Run
 from .splitting import split, stage_for
 
@@ -48,6 +50,15 @@ class Plan:
         """The kernels that make arrays for later ones, in order."""
         return list(filter(None, [self.finals, *self.stages[:-1]]))
 
+    @property
+    def repeats(self) -> dict[int, int]:
+        """For each total of a stage that is also among the `finals`, its number there."""
+        if self.finals is None:
+            return {}
+        finals = {x.ref: n for n, x in zip(made_by(self.finals), self.finals.outputs)}
+        made = (pair for stage in self.stages[:-1] for pair in zip(made_by(stage), stage.outputs))
+        return {number: finals[x.ref] for number, x in made if x.ref in finals}
+
 
 def made_by(stage: Kernel) -> range:
     """The numbers of a stage's outputs."""
@@ -64,13 +75,16 @@ def plan_for(launch: Launch, rescales: bool) -> Plan:
     """With `rescales`, the backward pass may take running maxima for constants."""
     kernel = normalise(launch)
     if (plan := _in_stages(kernel, rescales)) is not None:
-        return plan
+        # If some scratch has been dropped, the rest does not have the numbers of the launch's.
+        has_all = len(kernel.with_role("scratch")) == len(launch.scratch_names)
+        return plan if has_all else dataclasses.replace(plan, totals={})
     prepared = prepare(kernel)
     return Plan(prepared, [prepared.kernel])
 
 
 def _in_stages(kernel: Kernel, rescales: bool) -> Plan | None:
-    own_scratch, kernel = kernel.with_role("scratch"), with_invariants_in_scratch(kernel)
+    own_scratch = kernel.with_role("scratch")
+    kernel = with_invariants_in_scratch(with_loop_as_axis(kernel))
     loaded = {op.ref.root for op in kernel.body.walk() if isinstance(op, LoadOp)}
     if all(x.ref not in loaded for x in kernel.with_role("output", "scratch")):
         return None
@@ -89,12 +103,19 @@ def _in_stages(kernel: Kernel, rescales: bool) -> Plan | None:
     prepared = prepare(kernel)
     if (stages := split(Dependences(prepared.kernel))) is None:
         return None
-    plan = Plan(prepared, stages, finals)
+    *earlier, last = stages
+    # What an earlier stage reads too has a cotangent of more bits.
+    shared = {stage.operands[n].ref for stage in earlier for n in read_by(stage)}
+    sums = (stage for stage in earlier if stage.sizes == kernel.sizes)
+    own = [x.ref for stage in sums for x in stage.outputs if x.ref not in shared]
+    plan = Plan(prepared, [*earlier, with_rounded_totals(last, own)], finals)
+    unchanged = numbers.keys() - changed
     totals = {
         position: Total(numbers[x.ref], x)
         for stage in plan.makers
         for position, x in zip(made_by(stage), stage.outputs)
-        if x.ref in numbers.keys() - changed and _is_worth_keeping(kernel, stage, x)
+        if x.ref in unchanged and position not in plan.repeats
+        if _is_worth_keeping(kernel, stage, x)
     }
     return dataclasses.replace(plan, totals=totals)
 
