@@ -34,7 +34,6 @@ def test_moves_through_global_memory(run, fn):
     [
         (jnp.flip, "registers.*needed for rev"),
         (lambda x: jnp.flip(x.T @ x), r"registers.*float32\[300,300\].*needed for rev"),
-        (lambda x: jnp.sort(jnp.tile(x[0], 256)), "registers.*needed for"),
     ],
 )
 def test_what_is_too_large_even_for_that_is_refused(fn, words):

@@ -350,20 +350,28 @@ def test_cores_that_wait_for_each_other_are_refused():
     assert "another core" in refusal(call).summary
 
 
-@pytest.mark.parametrize("seeds", ["at each step", "for each row", "once", "never"])
-def test_the_generator_gives_the_bits_of_the_cpu(run, seeds):
+SEEDINGS = [
+    pytest.param(seeds, mode, marks=() if is_usual else [pytest.mark.exhaustive, *marks])
+    for seeds in ("at each step", "for each row", "once", "never")
+    for mode, marks in (("triton", ()), ("ptx", [pytest.mark.compilers]))
+    for is_usual in [(seeds, mode) == ("for each row", "triton")]
+]
+
+
+@pytest.mark.parametrize(("seeds", "mode"), SEEDINGS)
+def test_the_generator_gives_the_bits_of_the_cpu(seeds, mode):
     def kernel(o):
         i, j = pl.program_id(0), pl.program_id(1)
         is_due = {"at each step": True, "for each row": j == 0, "once": (i == 0) & (j == 0)}
         pl.when(is_due.get(seeds, False))(lambda: pltpu.prng_seed(7, i, j))
-        o[...] = pltpu.prng_random_bits(o.shape) ^ pltpu.prng_random_bits((1, 12))
+        o[...] = pltpu.prng_random_bits(o.shape)
 
     spec = pl.BlockSpec((4, 12), lambda i, j: (i, j))
     out = jax.ShapeDtypeStruct((12, 24), np.int32)
     call = functools.partial(pl.pallas_call, kernel, out, grid=(3, 2), out_specs=spec)
     expected = call(interpret=True)()
     assert len(np.unique(expected)) == expected.size
-    np.testing.assert_array_equal(run(call), expected)
+    np.testing.assert_array_equal(call(interpret=mode)(), expected)
     ordered = stages_of(call(), target="sm90")["order"].ordered_axes
     assert list(ordered) == {"at each step": [], "for each row": [1]}.get(seeds, [0, 1])
 

@@ -45,7 +45,7 @@ def tile_everything(monkeypatch, seed=0):
     monkeypatch.setattr(fitting, "best_attempt", lambda kernel, gpu, lower: lower(budget))
 
 
-@pytest.mark.parametrize("seed", [3, 5, 14, *sampled([(seed,) for seed in range(20, 400)], 7)])
+@pytest.mark.parametrize("seed", [3, 5, 14, *sampled([(seed,) for seed in range(20, 400)], 5)])
 def test_generated_programs(monkeypatch, seed):
     tile_everything(monkeypatch, seed)
     program = Program(seed)

@@ -14,7 +14,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import triton as plt
-from minipallas.triton import module, signature
+from minipallas.triton import fitting, module, signature
 from minipallas.triton.compilers.package import installed_version
 from minipallas.triton.passes import barriers
 from minipallas.triton.rules import control
@@ -48,6 +48,15 @@ def shift_through_scratch():
     y = 1000 * x
     expected = np.roll(x, -3) + np.concatenate([y[3:], x[:3]])
     return kernel, (x, y), expected, dict(scratch_shapes=[S((256,), x.dtype)])
+
+
+@pytest.fixture
+def untiled(monkeypatch):
+    """Lowers a large kernel as if one of its ops could not be tiled."""
+    monkeypatch.setattr(fitting, "_overflows", lambda kernel, gpu: False)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 def large_dot():
@@ -228,7 +237,7 @@ class TestWithoutTheFix:
         assert caught.value.location.file == __file__
 
     @prefetches
-    def test_a_large_dot_races(self, monkeypatch):
+    def test_a_large_dot_races(self, monkeypatch, untiled):
         monkeypatch.setattr(control, "keep_in_order", lambda loop: None)
         monkeypatch.setattr(barriers._Plan, "_any_clash", lambda *_: False)
         with pytest.raises(pl.RaceError, match="st.global.*cp.async") as caught:
@@ -274,7 +283,7 @@ def test_a_kernel_that_shares_nothing_keeps_its_pipelining():
     assert not [word for word in ("num_stages", 'asm_string = ""', "barrier") if word in text]
 
 
-def test_a_large_dot_waits_once_and_is_pipelined():
+def test_a_large_dot_waits_once_and_is_pipelined(untiled):
     kernel, args, expected, _ = large_dot()
     text = triton_ir(pl.pallas_call(kernel, like(expected)), *args)
     assert text.count("barrier") == 1 and text.index("barrier") < text.index("scf.for")
@@ -282,7 +291,7 @@ def test_a_large_dot_waits_once_and_is_pipelined():
 
 
 @pytest.mark.parametrize("params", [None, plt.CompilerParams(num_warps=32)])
-def test_rocm_launches_at_most_1024_threads(params):
+def test_rocm_launches_at_most_1024_threads(params, untiled):
     def kernel(x_ref, o_ref):
         o_ref[...] = x_ref[...]
 
