@@ -126,7 +126,7 @@ def _with_type(cotangent: Any, aval: Any) -> Any:
         cotangent = lax.psum(cotangent, tuple(own - wanted))
     if wanted - own:
         cotangent = lax.pcast(cotangent, tuple(wanted - own), to="varying")
-    if any(aval.sharding.spec) or any(jax.typeof(cotangent).sharding.spec):
+    if any(any(x.sharding.spec.partitions) for x in (aval, jax.typeof(cotangent))):
         return jax.sharding.reshard(cotangent, aval.sharding)
     return cotangent
 
