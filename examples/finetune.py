@@ -114,8 +114,12 @@ def main():
     parser.add_argument("--text", type=Path, help="a UTF-8 file to learn from")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
+    try:
+        text = options.text.read_text("utf-8-sig") if options.text else TEXT
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"{options.text} cannot be read as UTF-8: {error}")
     config, weights, encode = pretrained_model() if options.pretrained else random_model()
-    tokens = np.int32(encode(options.text.read_text("utf-8-sig") if options.text else TEXT))
+    tokens = np.int32(encode(text))
     if not tokens.size:
         parser.error(f"{options.text} is empty")
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
+from ..core import compat
 from ..core.errors import ArgumentError
+from ..core.location import kernel_name
 from ..core.settings import sums_in_any_order
 
 
@@ -19,8 +20,7 @@ def with_backward(
     """Returns `fn`, made to derive its backward pass with other blocks, or other options.
 
     Args:
-        fn: a function that calls kernels. It must take, and not close over, whatever is
-            differentiated.
+        fn: a function that calls kernels.
         any_order: lets a GPU make the sums of the backward pass with atomics. Their rounding may
             then differ from run to run.
         keywords: replace those of a call, for its derivative. They must not change what `fn`
@@ -50,39 +50,73 @@ def call_with_backward(
 ) -> Any:
     """Calls `fn`. If that is differentiated, `choose` gets the arguments and gives the keywords."""
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
-    if any(isinstance(leaf, jax.Ref) for leaf in leaves):
-        raise ArgumentError(
-            function=getattr(fn, "__name__", "with_backward"),
-            argument="an argument",
-            problem="is a jax.Ref, which a second call for the backward pass would change again",
-            remedy="Pass an array, and return the new one.",
-        )
-    places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
-    others = [None if n in places else leaf for n, leaf in enumerate(leaves)]
-    any_order = sums_in_any_order.value
+    _refuse_refs(fn, leaves)
+    traced = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, compat.Tracer)}
+    types = [jax.typeof(leaf) for leaf in traced.values()]
+    fixed = [None if n in traced else leaf for n, leaf in enumerate(leaves)]
+    traced_at, any_order = list(traced), sums_in_any_order.value
 
     def arguments(arrays: Sequence[Any]) -> Any:
-        given = dict(zip(places, arrays))
-        return tree.unflatten([given.get(n, leaf) for n, leaf in enumerate(others)])
+        given = dict(zip(traced_at, arrays))
+        return tree.unflatten([given.get(n, leaf) for n, leaf in enumerate(fixed)])
 
-    def run(*arrays: Any, **keywords: Any) -> Any:
-        args, kwargs = arguments(arrays)
-        with sums_in_any_order(any_order):
-            return fn(*args, **kwargs | keywords)
+    def trace(keywords: Mapping[str, Any]) -> _Traced:
+        def run(*arrays: Any) -> Any:
+            args, kwargs = arguments(arrays)
+            with sums_in_any_order(any_order):
+                return fn(*args, **kwargs | keywords)
+
+        return _Traced(run, types)
+
+    forward = trace({})
+    _refuse_refs(fn, forward.constants)
+    if not traced and not forward.captured:
+        return fn(*args, **kwargs)
+    # The rule may run after the present trace has ended, when `fn` could not use its tracers.
+    backward = trace(choose(*args, **kwargs)) if forward.captured else None
+    count = len(forward.captured)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        if (other := backward) is None:
+            args, kwargs = arguments(primals)
+            other = trace(choose(*args, **kwargs))
         zero = jax.custom_derivatives.SymbolicZero
-        varied = {n: x for n, x in enumerate(tangents) if not isinstance(x, zero)}
-        args, kwargs = arguments(primals)
-        keywords = choose(*args, **kwargs)
+        varied = {n: x for n, x in enumerate(tangents) if n >= count and not isinstance(x, zero)}
 
         def of_varied(*arrays: Any) -> Any:
             changed = dict(zip(varied, arrays))
-            return run(*(changed.get(n, x) for n, x in enumerate(primals)), **keywords)
+            return other(*(changed.get(n, x) for n, x in enumerate(primals) if n >= count))
 
         found = jax.jvp(of_varied, [primals[n] for n in varied], list(varied.values()))[1]
         return custom(*primals), found
 
-    custom = jax.custom_jvp(lambda *arrays: run(*arrays))
+    custom = jax.custom_jvp(lambda *xs: forward(*xs[:count], *xs[len(xs) - len(types) :]))
     custom.defjvp(rule, symbolic_zeros=True)
-    return custom(*(leaves[n] for n in places))
+    return custom(*forward.captured, *(backward.captured if backward else ()), *traced.values())
+
+
+class _Traced:
+    """A function that takes the tracers which it has `captured`, and then its own arguments."""
+
+    def __init__(self, fn: Callable[..., Any], types: Sequence[Any]) -> None:
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
+        self._tree = jax.tree.structure(shapes)
+        self._jaxpr, self.constants = compat.open_jaxpr(closed)
+        self._places = [n for n, x in enumerate(self.constants) if isinstance(x, compat.Tracer)]
+        self.captured = [self.constants[n] for n in self._places]
+
+    def __call__(self, *arrays: Any) -> Any:
+        given = dict(zip(self._places, arrays))
+        constants = [given.get(n, x) for n, x in enumerate(self.constants)]
+        results = compat.eval_jaxpr(self._jaxpr, constants, *arrays[len(given) :])
+        return self._tree.unflatten(results)
+
+
+def _refuse_refs(fn: Callable[..., Any], values: Sequence[Any]) -> None:
+    if any(isinstance(value, jax.Ref) for value in values):
+        raise ArgumentError(
+            function="with_backward",
+            argument="fn",
+            problem=f"is {kernel_name(fn)}, which uses a jax.Ref that its second call would change",
+            remedy="Pass an array, and return the new one.",
+        )

@@ -35,6 +35,19 @@ def test_the_derivative_has_other_blocks_and_the_same_values(around):
     assert steps_of(fn, X, GAIN) == {"kernel": 4, "kernel_backward": 2}
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("by", [0, 1])
+def test_it_may_close_over_tracers_and_take_static_arrays(by):
+    def layer(x, gain):
+        def closure(x, powers, rows=8):
+            return scaled(x, gain, rows=rows, power=int(powers[0]))
+
+        return pl.with_backward(closure, rows=32)(x, np.array([3])).sum()
+
+    plain = lambda x, gain: (x**3 * gain).sum()
+    assert_close(*(jax.grad(jax.jit(f), by)(X, GAIN) for f in (layer, plain)))
+
+
 def test_without_a_derivative_there_is_one_call():
     assert len(launches_of(pl.with_backward(scaled, rows=32), (X, GAIN))) == 1
 

@@ -1,10 +1,10 @@
 """Where a loop that is too long for a tape is taken up again, on the way backwards.
 
 It is gone through in *stretches*, from the last. Each is reached from a checkpoint, which holds the
-loop's carries. Checkpoint `c` is kept in the slot whose number is that of the ones among its bits.
-So when a run reaches `c`, the slots hold just those that are `c` with its lowest ones cleared. One
-of these is `(c - 1) & c`, from which `c - 1` is reached. Each iteration is then repeated about half
-as often as there are bits in the number of checkpoints.
+loop's carries. Checkpoint `c` is kept in slot `popcount(c)`. So when a run reaches 0b1011, the
+slots hold 0, 0b1000, 0b1010 and 0b1011. The next to be needed, `c - 1`, is reached from the
+checkpoint `(c - 1) & c`, which is always among those. Each iteration is then repeated about half as
+often as there are bits in the number of checkpoints.
 """
 
 from __future__ import annotations

@@ -95,6 +95,14 @@ def has_own_rule(op: Op) -> bool:
     return custom_of(op) is not None and not is_custom(op, LENIENT_GATE)
 
 
+def needs_whole_cotangent(op: Op) -> bool:
+    """Whether an op's rule may not be linear, as one that clips a gradient is not.
+
+    Such an op must stay one op, which runs as often as it did. A `custom_jvp` may call such a rule.
+    """
+    return has_own_rule(op) and not is_custom(op, "stop_gradient")
+
+
 def masks_of(op: Op) -> tuple[list[Value | None], list[Value | None]]:
     """For a `custom` op, the mask or None of each of its operands, and that of each result."""
     custom = op.params["function"]

@@ -97,7 +97,8 @@ class _Stacker(Rewriter):
     def _window(self, op: WindowOp) -> Sequence[Value]:
         ref, dims = self._refs[op.operand], list[Range]()
         for start, size, room in zip(self.lookup(op.starts), op.window_shape, op.operand.shape):
-            first = self.convert(self.apply(lax.clamp, 0, start, room - size), np.int32)
+            wide = self.convert(start, np.int32) if start.dtype.itemsize < 4 else start
+            first = self.convert(self.apply(lax.clamp, 0, wide, room - size), np.int32)
             dims.append(Range(first if first.constant is None else int(first.constant), size))
         access = Access(ref, Index((*dims, *[Range(0, 1)] * (ref.ndim - len(dims)))))
         if op.update is None:

@@ -53,13 +53,19 @@ def read_after_its_update(x):
     return lax.fori_loop(1, len(x), step, x)
 
 
+def looked_up_by_bytes(x):
+    table = jnp.tile(x, (9, 1))
+    look_up = lambda _, row: (None, lax.dynamic_slice_in_dim(table, row, 1))
+    return lax.scan(look_up, None, jnp.arange(3, dtype=np.uint8) * 100)[1]
+
+
 SCANS = [rows_scanned, scalars_scanned, updated_in_place]
 
 
 @pytest.mark.parametrize(
     ("function", "mode"),
     [
-        *((x, True) for x in [*SCANS, read_after_its_update]),
+        *((x, True) for x in [*SCANS, read_after_its_update, looked_up_by_bytes]),
         *((rows_scanned, x) for x in MODES[1:]),
     ],
 )

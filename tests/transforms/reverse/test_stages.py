@@ -36,6 +36,7 @@ FLAWED_ENDINGS = {
 FLAWS = [
     *FLAWED_ENDINGS,
     "no decay",
+    "tests the old sum",
     "halved decay",
     "squared decay",
     "old maximum",
@@ -77,13 +78,14 @@ def online_softmax(seed, flaw=None):
             new = jnp.maximum(old, s.max(1, keepdims=True))
             p = exp(s - (jnp.maximum(old, -1) if flaw == "old maximum" else new)[:, :1])
             decay = exp(old - new)
-            kept = decay * total[...]
+            was_empty, kept = total[...] == 0, decay * total[...]
             total[...] = summed = kept + p.sum(1, keepdims=True)
             top[...] = new
             decay = {"no decay": 1, "halved decay": decay / 2, "squared decay": decay * decay}.get(
                 flaw, kept / summed if divides else decay
             )
             term = (exp(s) if flaw == "term without the maximum" else p) @ v
+            term = jnp.where(was_empty, 0, term) if flaw == "tests the old sum" else term
             acc[...] = acc[...] * decay + (term / summed if divides else term)
 
         @k.when(j <= k.id(0) + 1 if skips else True)
@@ -127,7 +129,7 @@ def test_an_online_softmax_needs_no_replay(seed):
 
 @pytest.mark.parametrize("seed", seeds(0, 5, 100))
 def test_a_maximum_that_matters_keeps_its_derivative(seed):
-    compare(gradient, online_softmax(seed, FLAWS[3 * seed % len(FLAWS)]))
+    compare(gradient, online_softmax(seed, FLAWS[5 * seed % len(FLAWS)]))
 
 
 @pytest.mark.exhaustive
@@ -177,6 +179,38 @@ def test_an_online_softmax_in_a_loop_keeps_no_tape(mode, normalises, is_causal):
     program = Program(kernel, args, args[:1], (3,), [own, whole, whole], [own])
     compare(gradient, program, mode)
     assert any("_sums" in x.name for x in launches_of(gradient(program.call), program.floats))
+
+
+clipped = jax.custom_vjp(lambda x: x)
+clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -0.1, 0.1),))
+
+
+def rule_before_a_loop(k, x, w, o):
+    rows = clipped(x[...])
+    o[...] = k.fori(0, 3, lambda j, total: total + rows @ w[...] * (j - 0.5), x[...])
+
+
+def rule_in_an_invariant(k, x, w, o):
+    o[...] = clipped(x[...] - x[...].max(1, keepdims=True)) @ w[...] * (k.id(0) - 0.5)
+
+
+def rule_in_two_stages(k, x, w, o, first, total):
+    rows = clipped(x[...])
+
+    @k.when(k.id(0) == 0)
+    def _():
+        first[...], total[...] = rows, jnp.zeros(total.shape)
+
+    total[...] += rows + first[...] @ w[...]
+    o[...] = x[...]
+    k.when(k.id(0) == 2)(lambda: o.__setitem__(..., total[...]))
+
+
+@pytest.mark.parametrize("kernel", [rule_before_a_loop, rule_in_an_invariant, rule_in_two_stages])
+def test_a_rule_that_is_not_linear_gets_its_own_cotangent_whole(kernel):
+    args, rows = [normal(8, 128), normal(128, 128)], pl.BlockSpec((8, 128), lambda i: (i, 0))
+    scratch = [pltpu.VMEM((8, 128), jnp.float32)] * 2 * (kernel is rule_in_two_stages)
+    compare(gradient, Program(kernel, args, [f32(24, 128)], (3,), None, [rows], scratch))
 
 
 def logsumexp(x):

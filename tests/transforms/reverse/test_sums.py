@@ -107,6 +107,18 @@ def test_values(kind, mode, any_order, eager_cuts):
     compare(kind(KINDS[kind][0]), mode, any_order)
 
 
+@pytest.mark.parametrize("mode", [True, "triton"])
+@pytest.mark.parametrize("at", [0, 4])
+def test_a_sum_that_has_no_parts_along_an_axis_that_is_cut(mode, at, eager_cuts):
+    def kernel(k, x, gain, bias, o):
+        o[...] = jnp.sin(x[...] * gain[...])
+        k.when(k.id(1) == at)(lambda: o.__setitem__(..., jnp.cos(x[...] + bias[...])))
+
+    tile, x = pl.BlockSpec((8, 128), lambda i, j: (i, j)), normal(24, 640)
+    args, specs = [x, normal(8, 128), normal(8, 128, seed=1)], [tile, *[pl.BlockSpec()] * 2]
+    compare(Program(kernel, args, [x], (3, 5), specs, [tile]), mode)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("any_order", [False, True])
 def test_a_gpu_is_filled_and_uses_atomics_only_if_it_may(kind, any_order):

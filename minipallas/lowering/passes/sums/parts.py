@@ -20,7 +20,6 @@ from ....core.language.grid import GridAxis
 from ....core.language.specs import squeezed
 from ...analysis.counts import Counts
 from ...analysis.dependence import Dependences, Verdict
-from ...analysis.footprints import Footprints
 from ...analysis.overlap import step_distances
 from ...ir import AccessOp, ArrayType, Buffer, GridOp, Kernel, Op, ProgramIdOp, Region, Trait, Value
 from ...ir.indexing import Access
@@ -111,7 +110,7 @@ def cut_into_parts(kernel: Kernel, machine: Machine) -> Kernel:
             break
         cuts.append(best)
         choices = [cut for cut in choices if cut.axis != best.axis]
-    return _Cutter(dependences.footprints, cuts).cut() if cuts else kernel
+    return _Cutter(dependences, cuts).cut() if cuts else kernel
 
 
 def _choices(dependences: Dependences, machine: Machine) -> Iterator[_Cut]:
@@ -155,25 +154,30 @@ def _bytes(output: Buffer) -> int:
     return math.prod(output.array.shape) * output.array.dtype.itemsize
 
 
-def _resting_axes(footprints: Footprints, output: Buffer) -> list[int] | None:
+def _resting_axes(dependences: Dependences, output: Buffer) -> list[int] | None:
     """The axes along which a fresh output's block stays, if other steps have other blocks.
 
-    None also if the kernel never takes all of the block at once, as it may be too large for that.
+    The output must keep each of them in order. Then any part along them has a copy of its own, and
+    its first step comes first. Some access must take all of the block, or that may be too large.
     """
+    footprints = dependences.footprints
     block, moving = footprints.whole_block(output.ref), footprints.variation.of([output.ref])
     axes = [n for n, x in enumerate(step_distances(footprints, block, block) or ()) if x != (0, 0)]
+    if output.alias is not None or not moving.isdisjoint(axes):
+        return None
     is_taken = any(use.local == block.local for use in footprints.through(output.ref))
-    return axes if output.alias is None and is_taken and moving.isdisjoint(axes) else None
+    verdicts = [dependences.through(output.ref, axis).verdict for axis in axes]
+    return axes if is_taken and Verdict.INDEPENDENT not in verdicts else None
 
 
 class _Cutter(Rewriter):
     """An axis whose parts have several steps becomes two. Steps past its end do nothing."""
 
-    def __init__(self, footprints: Footprints, cuts: Sequence[_Cut]) -> None:
-        super().__init__(kernel := footprints.kernel)
+    def __init__(self, dependences: Dependences, cuts: Sequence[_Cut]) -> None:
+        super().__init__(kernel := dependences.kernel)
         sums = {output: None for cut in cuts for output in cut.sums}
         # The sums that each part can clear for itself, with the axes along which they rest.
-        self._cleared = {x: axes for x in sums if (axes := _resting_axes(footprints, x))}
+        self._cleared = {x: axes for x in sums if (axes := _resting_axes(dependences, x))}
         self._cuts, self._first = {cut.axis: cut for cut in cuts}, list[int]()
         grid: list[GridAxis] = []
         for axis, (old, label) in enumerate(zip(kernel.grid, axis_labels(kernel.grid))):
@@ -234,7 +238,7 @@ class _Cutter(Rewriter):
         self.add("cond", [holds], (), regions=[Region((), [], ()), region])
 
     def _step(self, axis: int) -> Value:
-        """The index along an axis, counted from the first step of the part."""
+        """The index along an axis. If that is cut, it starts again at 0 in each part."""
         if (cut := self._cuts.get(axis)) is not None and cut.length == 1:
             return self.constant(0, np.int32)
         return self.grid_query("program_id", self._first[axis] + (cut is not None))

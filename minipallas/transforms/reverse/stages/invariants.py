@@ -14,6 +14,7 @@ from ....lowering.importer.kernel import whole_buffer
 from ....lowering.importer.memory import read_whole, write_whole
 from ....lowering.ir import DotOp, Kernel, Op, ReductionOp, RefType, Value
 from ....lowering.rewriter import Rewriter, drop_dead_code
+from ..custom import needs_whole_cotangent
 from .runs import Run
 
 
@@ -46,7 +47,8 @@ def _sources(value: Value) -> set[Op]:
 
 def _is_costly(value: Value) -> bool:
     ops = _sources(value)
-    is_plain = has_tangent(value) and not any(op.regions or op.effectful for op in ops)
+    must_stay = any(op.regions or op.effectful or needs_whole_cotangent(op) for op in ops)
+    is_plain = has_tangent(value) and not must_stay
     return is_plain and any(isinstance(op, DotOp | ReductionOp) for op in ops)
 
 

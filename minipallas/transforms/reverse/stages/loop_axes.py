@@ -33,6 +33,7 @@ from ....lowering.ir import (
 from ....lowering.ir.indexing import Access, Range
 from ....lowering.passes.simplification import simplify
 from ....lowering.rewriter import Rewriter, drop_dead_code
+from ..custom import needs_whole_cotangent
 from ..tapes import most_iterations
 
 # A TPU's tile, in the last two dimensions.
@@ -48,6 +49,8 @@ def with_loop_as_axis(kernel: Kernel) -> Kernel:
     so_far = Region((), kernel.body.ops[: position + 1], ())
     read = {footprints.memory.get(ref) for ref in so_far.refs_read()}
     if any(op.effectful for op in so_far.ops) or not read.isdisjoint([None, *footprints.written]):
+        return kernel
+    if any(map(needs_whole_cotangent, Region((), so_far.ops[:-1], ()).walk())):
         return kernel
     has_dots = any(isinstance(op, DotOp) for op in loop.body.walk())
     # The axis has every value that the counter may take, and at most half of that is to be idle.

@@ -1,13 +1,13 @@
 """Makes plain sums of sums that are rescaled whenever a running maximum grows.
 
 An online softmax keeps `m = maximum(m, ...)` and `l = l * exp(m_old - m) + exp(s - m).sum()`. So
-`exp(m) * l` is a plain sum, and `exp(m)` is the *weight* of `l`. A weight may also hold another
-such sum, as when an accumulator is divided by `l` at every step.
+`l` always equals `sum(exp(s)) / exp(m)`, and `exp(m) * l` only ever gains terms. Call `exp(m)` the
+*multiplier* of `l`. If an accumulator is divided by `l` at every step, its multiplier has `l` too.
 
-Let each ref, times its weight, gain only free terms (see `scales.py`), and let the results depend
-only on those products. Then any numbers can stand for the maxima throughout, and the results and
-their derivatives stay the same. The final maxima keep every exponential as small as it was. They
-are inputs of the new kernel, as are the final sums that occur in weights.
+Let each ref, times its multiplier, gain only free terms (see `scales.py`), and let the results
+depend only on those products. Then any numbers can stand for the maxima throughout, and the results
+and their derivatives stay the same. The final maxima keep every exponential as small as it was.
+They are inputs of the new kernel, as are the final sums that occur in multipliers.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ from .scales import (
     require,
 )
 
-# The versions of what a ref holds after the last write of a run, and in a weight.
+# The versions of what a ref holds after the last write of a run, and in a multiplier.
 _FINAL, _CURRENT = "final", "current"
 
 
@@ -83,11 +83,11 @@ def _is_a_maximum(value: Value) -> bool:
 
 
 @dataclasses.dataclass
-class _Stretch:
-    """Ops that follow one another with no branch between. All weights hold before and after.
+class _Segment:
+    """Ops that follow one another with no branch between. All multipliers hold before and after.
 
     Attributes:
-        held: the version that each ref holds, if that is not the stretch's own, its first.
+        held: the version that each ref holds, if that is not the segment's own, its first.
         latest: the greatest version of each maximum, which may not have been stored yet.
         rescaled: what each sum has been multiplied by.
     """
@@ -123,9 +123,9 @@ class _Rescaler(Rewriter):
         self._final_loads = {x.op for x in ending if run.is_only_at(run.last, x.assumptions)}
         writes = (x.op for x in uses if x.op not in self._resets and x.ref not in maxima)
         self._stored = {op.value: op for op in writes if isinstance(op, StoreOp)}
-        self._scales, self._stretches = Scales(), [_Stretch()]
+        self._scales, self._segments = Scales(), [_Segment()]
         self._terms: dict[Value, tuple[Term, ...]] = {}  # Of each value that is stored.
-        self._weights: dict[Value, Powers] = {}
+        self._multipliers: dict[Value, Powers] = {}
         self._signed: set[Value] = set()  # The sums that may have a term which is not positive.
 
     def _find_resets(self, uses: list[Footprint]) -> set[Op | None]:
@@ -143,8 +143,8 @@ class _Rescaler(Rewriter):
         kernel = self.kernel
         body = self.rewrite_region(kernel.body)
         require(self._signed.isdisjoint(self._scales.guarded))
-        for stretch in self._stretches:
-            self._check_weights(stretch)
+        for segment in self._segments:
+            self._check_multipliers(segment)
         finals = (
             stacked_buffer(kernel, "input", x, self._run.outer) for x in self._finals.values()
         )
@@ -153,12 +153,12 @@ class _Rescaler(Rewriter):
         return Rescaled(drop_dead_code(new), self._refs, self._run)
 
     def rewrite_region(self, region: Region, args: Sequence[Value] | None = None) -> Region:
-        """A value's symbols belong to its own stretch, so they cancel with none of another's."""
+        """A value's symbols belong to its own segment, so they cancel with none of another's."""
         has_state = any(op.ref in self._finals for op in region.walk() if isinstance(op, AccessOp))
-        self._stretches += [_Stretch()] * has_state
+        self._segments += [_Segment()] * has_state
         new = super().rewrite_region(region, args)
         require(not any(x in self._scales.found for x in region.results))
-        self._stretches += [_Stretch()] * has_state
+        self._segments += [_Segment()] * has_state
         return new
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -186,6 +186,9 @@ class _Rescaler(Rewriter):
         else:
             self._scales.found[value] = Sum((Term(powers, Factor.ONE),))
             self._scales.origins[value] = ref
+            has_gained = isinstance(version, Value) and len(self._terms[version]) > 1
+            if version is _FINAL or has_gained:
+                self._scales.testable.add(value)
 
     def _maximum_in(self, value: Value) -> Symbol:
         """The maximum that `value` is, element for element."""
@@ -198,9 +201,9 @@ class _Rescaler(Rewriter):
 
     def _next_maximum(self, op: Op) -> Value:
         old, *others = (x for x in op.operands if x in self._scales.found)
-        symbol, stretch = self._maximum_in(old), self._stretches[-1]
-        require(not others and symbol.version is stretch.latest.get(symbol.ref, stretch.start))
-        stretch.latest[symbol.ref] = op.result
+        symbol, segment = self._maximum_in(old), self._segments[-1]
+        require(not others and symbol.version is segment.latest.get(symbol.ref, segment.start))
+        segment.latest[symbol.ref] = op.result
         self._name(op.result, symbol.ref, op.result)
         return self.mapping[old]
 
@@ -212,16 +215,16 @@ class _Rescaler(Rewriter):
 
     def _load(self, op: LoadOp) -> Sequence[Value]:
         is_final = op in self._final_loads
-        self._name(op.result, op.ref, _FINAL if is_final else self._stretches[-1].version(op.ref))
+        self._name(op.result, op.ref, _FINAL if is_final else self._segments[-1].version(op.ref))
         if not is_final or op.ref in self._maxima:
             return [self._final(op)]
         (total,) = self.copy(op, op.operands)
         powers: Powers = {}
-        for symbol, exponent in self._weight(op.ref).items():
+        for symbol, exponent in self._multiplier(op.ref).items():
             own = {symbol: exponent}
             if symbol.ref not in self._maxima:
                 total = self.apply(lax.mul, total, self._correction(symbol, total))
-                own = product({}, self._weight(symbol.ref), -1)
+                own = product({}, self._multiplier(symbol.ref), -1)
             powers = product(powers, {x._replace(version=_FINAL): p for x, p in own.items()}, -1)
         del self._scales.found[op.result]
         if powers:
@@ -229,31 +232,31 @@ class _Rescaler(Rewriter):
         return [total]
 
     def _correction(self, divisor: Symbol, total: Value) -> Value:
-        """1, with the derivative that `total` has since its terms are divided by a sum."""
+        """The final divisor over its sum here. That is 1, but has the divisor's derivative."""
         use = self._footprints.of(divisor.ref)[-1]
         assert isinstance(use.op, AccessOp)
         summed = self.load(Access(divisor.ref, use.op.access.index))
         require(summed.ndim == total.ndim and long_axes(summed) == divisor.axes)
-        require(self._maxima.issuperset(x.ref for x in self._weight(divisor.ref)))
+        require(self._maxima.issuperset(x.ref for x in self._multiplier(divisor.ref)))
         ratio = self.apply(_ratio, self._final(use.op), summed)
         return self.broadcast(self.convert(ratio, total.dtype), total.shape)
 
-    def _weight(self, ref: Value) -> Powers:
-        require(ref in self._weights)
-        return self._weights[ref]
+    def _multiplier(self, ref: Value) -> Powers:
+        require(ref in self._multipliers)
+        return self._multipliers[ref]
 
     # Writes
 
     def _write(self, op: AccessOp, operands: list[Value]) -> Sequence[Value]:
-        (value,), stretch = op.access.values, self._stretches[-1]
+        (value,), segment = op.access.values, self._segments[-1]
         if op in self._resets:
             return () if op.ref in self._maxima else self.copy(op, operands)
         if op.ref in self._maxima:
             symbol = self._maximum_in(value)
             require(isinstance(op, StoreOp) and symbol.ref is op.ref)
-            stretch.held[op.ref] = symbol.version
+            segment.held[op.ref] = symbol.version
             return ()
-        held = Symbol(op.ref, stretch.version(op.ref), long_axes(value))
+        held = Symbol(op.ref, segment.version(op.ref), long_axes(value))
         if isinstance(op, AddUpdateOp):
             terms, added = self._scales.terms(value), self.mapping.get(value, value)
         else:
@@ -261,7 +264,7 @@ class _Rescaler(Rewriter):
             terms, added = self._rescale(held, self._terms[value]), self._added(value, held)
         for term in terms:
             self._note_term(op.ref, term)
-        stretch.held[op.ref] = op if isinstance(op, AddUpdateOp) else value
+        segment.held[op.ref] = op if isinstance(op, AddUpdateOp) else value
         if added is not None:
             new_operands, params = op.access.replace(values=(added,)).pack()
             self.add("addupdate", new_operands, (), params)
@@ -271,30 +274,30 @@ class _Rescaler(Rewriter):
         """Notes what the `held` sum is multiplied by, and gives the other terms."""
         own = [term for term in terms if held in term.powers]
         require(len(own) == 1 and own[0].factor is Factor.ONE and own[0].powers[held] == 1)
-        rescaled = self._stretches[-1].rescaled
+        rescaled = self._segments[-1].rescaled
         ratio = product(own[0].powers, {held: 1}, -1)
         rescaled[held.ref] = product(rescaled.get(held.ref, {}), ratio)
         return tuple(term for term in terms if held not in term.powers)
 
     def _note_term(self, ref: Value, term: Term) -> None:
-        """A term, times the weight that its sum has by now, must be free."""
-        stretch = self._stretches[-1]
-        at_start = product(stretch.rescaled.get(ref, {}), term.powers, -1)
-        require(all(x.version is stretch.start and x.ref is not ref for x in at_start))
+        """A term, times the multiplier that its sum has by now, must be free."""
+        segment = self._segments[-1]
+        at_start = product(segment.rescaled.get(ref, {}), term.powers, -1)
+        require(all(x.version is segment.start and x.ref is not ref for x in at_start))
         require(all(p > 0 if x.ref in self._maxima else p == 1 for x, p in at_start.items()))
-        weight = {x._replace(version=_CURRENT): p for x, p in at_start.items()}
-        require(not product(self._weights.setdefault(ref, weight), weight, -1))
+        multiplier = {x._replace(version=_CURRENT): p for x, p in at_start.items()}
+        require(not product(self._multipliers.setdefault(ref, multiplier), multiplier, -1))
         if term.factor is Factor.ANY:
             self._signed.add(ref)
 
-    def _check_weights(self, stretch: _Stretch) -> None:
-        """Each sum must have been rescaled by just as much as its weight has changed."""
-        require(all(stretch.version(x) is version for x, version in stretch.latest.items()))
+    def _check_multipliers(self, segment: _Segment) -> None:
+        """Each sum must have been rescaled by just as much as its multiplier has changed."""
+        require(all(segment.version(x) is version for x, version in segment.latest.items()))
         for ref in (ref for ref in self._refs if ref not in self._maxima):
-            weight = self._weight(ref).items()
-            before = {x._replace(version=stretch.start): p for x, p in weight}
-            after = {x._replace(version=stretch.version(x.ref)): p for x, p in weight}
-            require(not product(product(after, stretch.rescaled.get(ref, {})), before, -1))
+            multiplier = self._multiplier(ref).items()
+            before = {x._replace(version=segment.start): p for x, p in multiplier}
+            after = {x._replace(version=segment.version(x.ref)): p for x, p in multiplier}
+            require(not product(product(after, segment.rescaled.get(ref, {})), before, -1))
 
     def _added(self, value: Value, held: Symbol) -> Value | None:
         """Appends what `value` would be if the `held` sum were 0. None stands for zeros."""

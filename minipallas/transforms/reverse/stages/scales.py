@@ -108,13 +108,16 @@ class Scales:
 
     Attributes:
         origins: for each value that is just what a ref of sums holds, that ref.
-        guarded: the refs whose sums must be of positive terms. Such a sum is 0 only if it has no
-            terms, so what a kernel chooses for that case has no derivative.
+        testable: those of them that may be compared with 0: a final sum, or one that has just
+            gained a term. The final sum then gives the same answer.
+        guarded: the refs whose sums are so compared. All their terms must be positive, so that
+            such a sum is 0 only if it has none.
     """
 
     def __init__(self) -> None:
         self.found: dict[Value, Scale] = {}
         self.origins: dict[Value, Value] = {}
+        self.testable: set[Value] = set()
         self.guarded: set[Value] = set()
 
     def follow(self, op: Op) -> None:
@@ -144,9 +147,11 @@ class Scales:
         if isinstance(op, BroadcastOp | ReshapeOp | SliceOp | TileOp | TransposeOp):
             if op.operand in self.origins:
                 self.origins[op.result] = self.origins[op.operand]
+            if op.operand in self.testable:
+                self.testable.add(op.result)
             return _moved(self.found[op.operand], followed_axes(op)[0])
         if op.name in _TESTS_FOR_ZERO:
-            require(op.lhs in self.origins and op.rhs.constant == 0)
+            require(op.lhs in self.testable and op.rhs.constant == 0)
             return ZeroTest(self.origins[op.lhs], _TESTS_FOR_ZERO[op.name])
         require(has_tangent(op.result) and op.result.dtype.kind != "c")
         if isinstance(op, SelectOp):

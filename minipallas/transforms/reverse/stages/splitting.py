@@ -3,12 +3,14 @@
 A *constant* is written only at the first step of its run, and a *total* is loaded only at the last.
 A stage makes some of them, as outputs with a block for each run, and later stages take those as
 inputs. That gives the kernel's results if no later stage loads what the step has yet to finish,
-and if no stage but the last touches memory that changes.
+and if no stage but the last touches memory that changes. It gives the kernel's gradient too, unless
+two stages would each apply a user's rule to a part of one cotangent.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +19,7 @@ from ....lowering.analysis.dependence import Dependences
 from ....lowering.analysis.footprints import Footprints
 from ....lowering.ir import Buffer, Kernel, Region, Value
 from ....lowering.rewriter import Rewriter
+from ..custom import custom_of, needs_whole_cotangent
 from ..flow import Flow
 from ..preparation import MOST_PAIRS
 from ..pruning import prune
@@ -57,7 +60,15 @@ def split(dependences: Dependences) -> list[Kernel] | None:
         stages.append(stage and stage.replace(name=name))
         given += (stacked_buffer(kernel, "input", x, group.run.outer) for x in groups[group])
     stages.append(_stage(footprints, kernel.outputs, given, max(groups).run, is_last=True))
-    return list(filter(None, stages)) if all(stages) else None
+    made = list(filter(None, stages))
+    rules = [_rules_in(stage) for stage in made]
+    is_shared = any(not a.isdisjoint(b) for a, b in itertools.combinations(rules, 2))
+    return made if all(stages) and not is_shared else None
+
+
+def _rules_in(stage: Kernel) -> set[object]:
+    """Stands for its ops with rules of their own. Copies of one op have the same function."""
+    return {custom_of(op) for op in stage.body.walk() if needs_whole_cotangent(op)}
 
 
 def _group_of(dependences: Dependences, ref: Value) -> Group | None:
