@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import jax.numpy as jnp
 
 from ..core import compat
 from ..core.dtypes import COMMON_DTYPES
 from .ir import ArrayType
+
+_RARE_DTYPES = [jnp.dtype(getattr(jnp, x)) for x in dir(jnp) if re.match("float[468]_|u?int2$", x)]
 
 
 def walk(op: Any) -> Iterator[Any]:
@@ -27,7 +32,8 @@ def custom_calls(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def array_types(values: Sequence[Any]) -> tuple[ArrayType, ...]:
-    dtypes = {str(compat.dtype_to_ir_type(dtype)): dtype for dtype in COMMON_DTYPES}
+    known = (*COMMON_DTYPES, *_RARE_DTYPES)
+    dtypes = {str(compat.dtype_to_ir_type(dtype)): dtype for dtype in known}
     return tuple(ArrayType(tuple(x.type.shape), dtypes[str(x.type.element_type)]) for x in values)
 
 

@@ -23,8 +23,8 @@ from .shapes import can_reshape
 _SPACES = {"default": "vmem", "semaphore": "semaphore_mem"}
 # The level of detail at which a profile shows a kernel's own regions.
 _TRACE_LEVEL = 10
-# For each width, two types between which a bitcast is free.
-_FREE_BITCASTS = {"i32": "f32", "f32": "i32", "i16": "bf16", "bf16": "i16"}
+# For each width, a float whose bitcast from an integer is free.
+_FLOATS = {32: "f32", 16: "bf16", 8: "f8E5M2"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,7 +157,11 @@ class Emitter:
         """
         type_: Any = value.type
         if isinstance(type_, ir.VectorType):
-            other = ir.Type.parse(_FREE_BITCASTS[str(type_.element_type)])
+            element: Any = type_.element_type
+            is_integer = isinstance(element, ir.IntegerType)
+            if (name := _FLOATS.get(element.width) if is_integer else f"i{element.width}") is None:
+                return value
+            other = ir.Type.parse(name)
             return tpu.bitcast(type_, tpu.bitcast(ir.VectorType.get(type_.shape, other), value))
         region = tpu.RegionOp([type_])
         with ir.InsertionPoint(region.body):

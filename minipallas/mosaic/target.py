@@ -26,7 +26,7 @@ from .libtpu import Libtpu
 from .module import build_module
 from .passes import int64
 from .passes.adaptations import without_gpu_params
-from .passes.aliases import join_aliases
+from .passes.aliases import join_aliases, with_alike_layouts
 from .passes.atomics import atomics_between_cores, has_atomics, order_atomics
 from .passes.block_layouts import lay_out_blocks
 from .passes.blocks import call_problems, has_unfit_blocks
@@ -92,6 +92,7 @@ class MosaicTarget(Tpu):
         yield Consult(first, when=has_atomics)
         yield Pass("carries", align_carries, when=carries_integers)
         yield Check(lambda kernel, _: untouched_dtypes(kernel, first))
+        yield Pass("pairs", functools.partial(with_alike_layouts, info=info), lambda x: x.aliases)
         is_unfit = functools.partial(has_unfit_blocks, info=info)
         yield Pass("tiles", functools.partial(fetch_enclosing_tiles, info=info), when=is_unfit)
         yield Pass("layouts", functools.partial(lay_out_blocks, info=info), when=is_unfit)

@@ -52,23 +52,24 @@ def best_attempt(kernel: Kernel, gpu: Gpu, lower: Callable[[Budget | None], Atte
     checked = functools.cache(lambda budget: _with_shared_memory_checked(lower(budget), gpu))
     if not _overflows(kernel, gpu) and not _lacks_memory(checked(None)):
         return checked(None)
-    attempts, good, traffic = [], list[Attempt](), functools.cache(_traffic)
+    attempts, fitting, traffic = [], list[Attempt](), functools.cache(_traffic)
     for budget in _budgets(kernel, gpu):
         attempts.append(attempt := checked(budget))
         if _overflows(attempt.stages.get("tile", kernel), gpu) and not _lacks_memory(checked(None)):
             return checked(None)  # Some op cannot be cut, so loops around it would gain little.
-        if attempt.problems and not _lacks_memory(attempt) and not good:
+        if attempt.problems and not _lacks_memory(attempt) and not fitting:
             return attempt
         choices = [attempt]
         if attempt.kernel.grid != kernel.grid:
             choices += map(checked, _with_fewer_programs(budget, kernel))
         choices = [choice for choice in choices if not choice.problems]
-        good += (choice for choice in choices if _has_registers(choice.kernel, gpu))
+        fitting += (choice for choice in choices if _has_registers(choice.kernel, gpu))
         # Smaller tiles move more, so they can only win where a better choice lacks registers.
-        if good and (good == [attempt] == choices or min(good + choices, key=traffic) in good):
+        is_only_choice = fitting == [attempt] == choices
+        if is_only_choice or (fitting and min(fitting + choices, key=traffic) in fitting):
             break
-    if good:
-        return good[0] if len(good) == 1 else min(good, key=traffic)
+    if fitting:
+        return fitting[0] if len(fitting) == 1 else min(fitting, key=traffic)
     # If none fits, the error of the first names what tiling cannot cure.
     return next((x for x in (*attempts, checked(None)) if not _lacks_memory(x)), attempts[0])
 

@@ -347,3 +347,69 @@ def test_odd_blocks_of_64_bit_integers():
             x,
             expected=x + 1,
         )
+
+
+def in_hbm(kernel, out_shape, **options):
+    """A call whose first operand is aliased, and too large for its VMEM."""
+    options |= dict(input_output_aliases={0: 0}, interpret="mosaic")
+    little = pltpu.CompilerParams(vmem_limit_bytes=60000)
+    return pl.pallas_call(kernel, out_shape, compiler_params=little, **options)
+
+
+def test_members_of_a_batch_that_share_tiles_in_hbm_run_on_one_core():
+    def kernel(x_ref, o_ref):
+        own = pl.ds(pl.program_id(0) * 128, 128)
+        o_ref[own] = x_ref[own] + 1
+
+    x = np.arange(2 * 32768, dtype=np.float32).reshape(2, -1)
+    with pl.as_chip("v4"):
+        got = jax.vmap(in_hbm(kernel, x[0], grid=4))(x)
+    np.testing.assert_array_equal(got, x + (np.arange(32768) < 512))
+
+
+def test_a_swap_in_hbm_gives_a_repeated_index_its_old_value_twice():
+    def kernel(_, rows_ref, o_ref, old_ref):
+        old_ref[...] = jax.ref.swap(o_ref, (rows_ref[...], slice(None)), jnp.zeros((2, 128)))
+
+    x, rows = np.arange(512 * 128, dtype=np.float32).reshape(512, 128), np.int32([5, 5])
+    new, old = in_hbm(kernel, [x, x[:2]])(x, rows)
+    np.testing.assert_array_equal(old, x[rows])
+    np.testing.assert_array_equal(new, x * (np.arange(512) != 5)[:, None])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, jnp.float8_e4m3fn])
+def test_a_scalar_block_of_8_bits(dtype):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = (x_ref[...].astype(np.int32) + 1).astype(dtype)
+
+    x, scalar = np.arange(12).reshape(12, 1), pl.BlockSpec((None, None), lambda i: (i, 0))
+    options = dict(grid=12, in_specs=[scalar], out_specs=scalar, interpret="mosaic")
+    got = pl.pallas_call(kernel, x.astype(dtype), **options)(x.astype(dtype))
+    np.testing.assert_array_equal(got.astype(np.int32), x + 1)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_batch_of_vectors_whose_alias_has_no_blocks(is_read):
+    def kernel(x_ref, old_ref, o_ref):
+        if is_read:
+            pltpu.sync_copy(old_ref.at[:128], o_ref)
+        o_ref[...] = x_ref[...]
+
+    x, block = np.ones((8, 384), np.float32), pl.BlockSpec((128,), lambda i: i)
+    specs = dict(in_specs=[block, pl.BlockSpec(memory_space=pl.ANY)], out_specs=block)
+    call = pl.pallas_call(kernel, x[0], grid=2, input_output_aliases={1: 0}, **specs)
+    with pl.force_interpret("mosaic"):
+        if is_read:
+            with pytest.raises(pl.UnsupportedKernelError, match="same BlockSpec"):
+                jax.vmap(call)(x, 2 * x)
+        else:
+            np.testing.assert_array_equal(jax.vmap(call)(x, 2 * x), x + (np.arange(384) >= 256))
+
+
+def test_atomics_round_a_narrow_sum_after_every_term():
+    def kernel(bins_ref, _, o_ref):
+        plt.atomic_add(o_ref, (bins_ref[...],), jnp.ones(4, jnp.bfloat16))
+
+    start = jnp.full(8, 256, jnp.bfloat16)
+    call = pl.pallas_call(kernel, start, input_output_aliases={1: 0}, interpret="mosaic")
+    np.testing.assert_array_equal(call(np.zeros(4, np.int32), start), start)

@@ -3,16 +3,18 @@
 import functools
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import minipallas as pl
 from minipallas.core import errors
 from minipallas.lowering.table import Native
 from minipallas.triton import capabilities, module
 from minipallas.triton.compilers.package import installed_version
 from minipallas.triton.target import TARGETS
-from tests.helpers import sampled
+from tests.helpers import elementwise, require_compilers, sampled
 from tests.triton import cells
 from tests.triton.harness import Runner, compile_for, lower_for, on_values, payload_for, targeting
 
@@ -126,3 +128,12 @@ def test_the_cases_reach_every_cell_of_the_matrix(monkeypatch):
 def test_the_other_dtypes_are_refused(chip, dtype):
     with pytest.raises(errors.UnsupportedDtypeError, match=f"has no {dtype}"):
         lower_for(chip, on_values(lambda x: x.astype(dtype)), np.ones(4, np.float32))
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float8_e8m0fnu"])
+def test_check_compiles_a_kernel_with_operands_of_a_rare_float(name):
+    require_compilers("triton")
+    x = jax.ShapeDtypeStruct((16, 16), name)
+    report = pl.check(elementwise(lambda x: x), x, targets="triton", compile=True)
+    assert report and "compiled" in str(report), report

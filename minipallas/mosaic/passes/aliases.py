@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.errors import UnsupportedKernelError
 from ...lowering.analysis.coverage import is_filled, is_written_first
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.index_maps import has_a_block_for_each_run, resting_axes
@@ -29,6 +30,8 @@ from ...lowering.passes.block_checks import is_read_in
 from ...lowering.passes.snapshots import stale_inputs
 from ...lowering.rewriter import Rewriter
 from ..call_params import buffer_count
+from ..chips import TpuInfo
+from ..layouts import Layout
 
 # More pairs of accesses than this are not compared.
 MOST_PAIRS = 4096
@@ -80,6 +83,35 @@ def may_read_what_was_written(footprints: Footprints, source: Buffer, output: Bu
     return any(may_follow(footprints, write, read) for write in writes for read in reads)
 
 
+def with_alike_layouts(kernel: Kernel, info: TpuInfo) -> Kernel:
+    """An unused aliased input gets its output's window, if libtpu would see two shapes."""
+    used = {x for op in kernel.walk() for x in op.operands}
+    buffers = list(kernel.buffers)
+    for source, output in kernel.aliases:
+        if source.is_windowed == output.is_windowed:
+            continue
+        if Layout.of(source, info).axes == Layout.of(output, info).axes:
+            continue
+        if source.ref in used or source.role != "input":
+            raise UnsupportedKernelError(
+                target=f"TPU {info.chip_version}",
+                kernel=kernel.name,
+                reason=f"{source.label} and its alias need two layouts, as only one has blocks",
+                remedy="Give both the same BlockSpec, or give the array two dimensions of its own.",
+                location=source.location,
+            )
+        buffers[buffers.index(source)] = _window_of(output, source)
+    return kernel if buffers == list(kernel.buffers) else kernel.replace(buffers=tuple(buffers))
+
+
+def _window_of(output: Buffer, source: Buffer) -> Buffer:
+    """An input like `source`, which has the blocks of `output`."""
+    ref = Value(output.ref.type, name=source.ref.name)
+    changes: Any = {"role": "input", "ref": ref, "origin": source.origin, "alias": None}
+    changes |= {"pipeline_mode": None, "result_space": source.result_space}
+    return dataclasses.replace(output, **changes)
+
+
 def join_aliases(kernel: Kernel) -> Kernel:
     for position in range(len(kernel.aliases)):
         kernel = _joined(kernel, *kernel.aliases[position])
@@ -109,16 +141,13 @@ def _with_old_contents(
     kernel: Kernel, footprints: Footprints, source: Buffer, output: Buffer
 ) -> Kernel:
     """Gives the kernel an input with the output's window, to copy each block from."""
-    ref = Value(output.ref.type, name=source.ref.name)
-    changes: Any = {"role": "input", "ref": ref, "origin": source.origin, "alias": None}
-    changes |= {"pipeline_mode": None, "result_space": source.result_space}
-    window = dataclasses.replace(output, **changes)
+    window = _window_of(output, source)
     is_unused = not any(x is source.ref for op in kernel.walk() for x in op.operands)
     if is_unused and source.role == "input":
         wider = kernel.replace(buffers=tuple(window if x is source else x for x in kernel.buffers))
     else:
         wider = kernel.with_copy_of(source, window)
-    return _Joiner(wider, footprints, output).run_with(ref)
+    return _Joiner(wider, footprints, output).run_with(window.ref)
 
 
 class _Joiner(Rewriter):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from ...core.dtypes import has_tangent
 from ...core.errors import MinipallasError, UnsupportedOpError
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.ir import AtomicOp, Kernel, Op, Trait, Value
@@ -69,7 +70,9 @@ class _Scatters(Rewriter):
         if not is_sum or op.result in self._used:
             return self.copy(op, operands)
         access = Access.unpack(operands, op.params)
-        if access.ref.space == "smem" or _pairs(access) > _MOST_PAIRS:
+        # A scatter rounds once, where atomics would round a narrow float after every term.
+        is_narrow = has_tangent(access.ref) and access.ref.dtype.itemsize < 4
+        if access.ref.space == "smem" or is_narrow or _pairs(access) > _MOST_PAIRS:
             return self.copy(op, operands)
         self.add("addupdate", operands, (), access.pack()[1])
         return ()

@@ -116,6 +116,13 @@ def on_one_core(kernel: Kernel) -> Kernel:
     return in_order(kernel, axes).replace(grid=tuple(grid))
 
 
+def without_batches(kernel: Kernel) -> Kernel:
+    """Makes the axes of `vmap` like any other that is declared parallel."""
+    params = params_of(kernel).replace(dimension_semantics=dimension_semantics(kernel))
+    grid = tuple(dataclasses.replace(axis, batched=False) for axis in kernel.grid)
+    return kernel.replace(grid=grid, compiler_params=params)
+
+
 def in_order(kernel: Kernel, axes: Sequence[int]) -> Kernel:
     """Declares `axes` arbitrary. The axes of `vmap` share no block, so none is among them."""
     kinds = enumerate(dimension_semantics(kernel))

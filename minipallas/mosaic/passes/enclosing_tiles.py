@@ -100,7 +100,10 @@ def _is_shared_by_cores(
 
 
 def _growth(buffer: Buffer, info: TpuInfo, is_written: bool) -> Growth:
-    """Windows that are written must not come to overlap, so they grow to a whole dimension."""
+    """The smallest legal blocks that hold the buffer's own.
+
+    Windows that are written must not come to overlap, so they grow to a whole dimension.
+    """
     axes, growth = Layout.of(buffer, info).axes, dict[int, BlockDim]()
     for dim in unfit_dims(buffer, info):
         own, size = buffer.block[dim], buffer.array.shape[dim]

@@ -1,4 +1,4 @@
-"""Leaves in HBM the operands that do not fit in VMEM, as they have no block or span a dimension.
+"""Keeps in HBM an operand that is too large for VMEM, if its block spans a whole dimension.
 
 Each access copies the tiles around its elements to VMEM, is made there, and copies them back if it
 wrote. The copies are waited for at once, and the grid runs on one core if any is written. So every
@@ -25,7 +25,7 @@ from ...core.language.sync import sync_copy
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.integers import known_multiple
 from ...lowering.importer import access_op
-from ...lowering.ir import AccessOp, Buffer, Kernel, Op, RefType, Value
+from ...lowering.ir import AccessOp, Buffer, Kernel, Op, RefType, SwapOp, Value
 from ...lowering.ir.indexing import Access, Dim, Index, Point, Range
 from ...lowering.passes.simplification import simplify
 from ...lowering.passes.snapshots import stale_inputs
@@ -36,7 +36,7 @@ from ..language.pipeline.tiles import dma_tile
 from ..one_by_one import one_by_one
 from .adaptations import noted, sharing_an_array
 from .capacity import vmem_use
-from .cores import cores_cooperate, on_one_core
+from .cores import cores_cooperate, on_one_core, without_batches
 from .enclosing_tiles import enclosed, is_only_accessed
 
 # An array stays in HBM only if each access to it needs at most this share of it.
@@ -58,8 +58,10 @@ def keep_in_hbm(kernel: Kernel, info: TpuInfo) -> Kernel:
         if not overfills_vmem(new := _with_copies(kernel, chosen), info):
             for *_, buffer in groups[:count]:
                 new = noted(new, f"{buffer.ref.name} stays in HBM", buffer.location)
-            is_written = any(x.ref in footprints.written for x in chosen)
-            return on_one_core(new) if is_written else new
+            written = [x for x in chosen if footprints.memory[x.ref] in footprints.written]
+            if any(dim >= len(x.block) - 2 for x in written for dim in x.batch_dims):
+                new = without_batches(new)  # The members of a batch share tiles.
+            return on_one_core(new) if written else new
     return kernel
 
 
@@ -132,11 +134,26 @@ class _Copier(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not isinstance(op, AccessOp) or op.ref not in self._moved:
             return self.copy(op, operands)
+        if isinstance(op, SwapOp) and op.static_index.has_arrays:
+            return self._swap(op, Access.unpack(operands, op.params))
         starts = (x.start for x in op.access.index.dims)
         kind = _Kind(op.name, tuple(op.params.items()), bool(op.reads), bool(op.writes), op.fetches)
         return self.call(
             _in_hbm, *operands, kind=kind, multiples=tuple(map(known_multiple, starts))
         )
+
+    def _swap(self, op: SwapOp, access: Access) -> Sequence[Value]:
+        """An element that is named twice gives its old value both times."""
+        load = access.replace(values=(), other=access.mask and access.values[0])
+        old = self._half_of(op, "load", load, reads=True)
+        self._half_of(op, "store", access, reads=False)
+        return old
+
+    def _half_of(self, op: SwapOp, name: str, access: Access, reads: bool) -> Sequence[Value]:
+        operands, params = access.pack()
+        kind = _Kind(name, tuple(params.items()), reads, not reads, reads)
+        multiples = tuple(known_multiple(dim.start) for dim in op.access.index.dims)
+        return self.call(_in_hbm, *operands, kind=kind, multiples=multiples)
 
 
 # Functions of JAX arrays, which the pass traces.
@@ -180,11 +197,7 @@ def _through_vmem(kind: _Kind, multiples: Sequence[int], access: Access) -> Any:
     box = list(map(_tiles_around, access.index.dims, multiples, shape, tiles))
     index = Index(tuple(map(_relative, access.index.dims, box)))
     is_filled = access.mask is None and math.prod(index.shape) == math.prod(x.size for x in box)
-    # Only a slice of computed size may reach into the padding of a tile.
-    sizes = [
-        lax.max(np.int32(x.size), np.int32(x.size)) if size % tile else x.size
-        for x, size, tile in zip(box, shape, tiles)
-    ]
+    sizes = [_as_traced(x.size) if n % tile else x.size for x, n, tile in zip(box, shape, tiles)]
     far = access.ref.at[tuple(compat.Slice(x.start, size, 1) for x, size in zip(box, sizes))]
 
     def staged(copy: Any) -> Any:
@@ -198,6 +211,11 @@ def _through_vmem(kind: _Kind, multiples: Sequence[int], access: Access) -> Any:
         return result
 
     return run_scoped(staged, TpuMemorySpace.VMEM(tuple(x.size for x in box), dtype))
+
+
+def _as_traced(size: int) -> Any:
+    """Hides a constant, since only a slice of computed size may reach into a tile's padding."""
+    return lax.max(np.int32(size), np.int32(size))
 
 
 def _relative(dim: Dim, box: Range) -> Dim:

@@ -240,11 +240,11 @@ class Plan:
         used = made.union(*(x.computed.keys() | x.given.keys() for x in others))
         common = (x for x, box in (*own.computed, *own.given) if (x, box) in used)
         if not any(self.budget.is_large(x.shape) for x in common):
-            return None
+            return None  # They share no large value.
         if any(x in results and (x, box) not in made for each in needs for x, box in each.given):
-            return None
+            return None  # One needs another tile of a member's result.
         if any(not each.repeated.isdisjoint(results) for each in needs):
-            return None
+            return None  # Several tiles would need the same part of a member's result.
         wanted, early = {x for x, _ in own.given}, list[Op]()
         for each in reversed(passed):
             if not wanted.isdisjoint(each.results):
@@ -258,9 +258,9 @@ class Plan:
         writes = self._order.memories(op.writes)
         for each in (*nest.members, *passed):
             if not (reads | writes).isdisjoint(self._order.memories(each.writes)):
-                return None
+                return None  # It would pass a write.
             if writes and not writes.isdisjoint(self._needs(each, self._nest([each])).memories):
-                return None
+                return None  # Its own write would pass a read.
         new.early = [*nest.early, *early]
         return new
 

@@ -94,7 +94,11 @@ class _Dimensions:
         return [self._find((axes.op, axis)) for axis in range(len(axes.domain))]
 
     def _common(self, values: list[Value]) -> dict[_Dimension, int]:
-        """The unmixed dimensions that all the values have, once some of one size are tied."""
+        """The unmixed dimensions that every value has.
+
+        If a value lacks one, a dimension of its own that has the same size is merged with it,
+        provided that no array has both.
+        """
 
         def unmixed(value: Value) -> dict[_Dimension, int]:
             pairs = zip(self.of(value), value.shape)
