@@ -22,6 +22,7 @@ from jax import api_util
 from jax._src import config as _config
 from jax._src import tree_util as _tree_util
 from jax._src.ad_util import aval_zeros_likers
+from jax._src.api import clear_backends
 from jax._src.array import ArrayImpl
 from jax._src.callback import _callback_op_sharding
 from jax._src.config import (
@@ -82,6 +83,7 @@ from jax._src.state.types import (
 )
 from jax._src.tree_util import tracing_registry
 from jax._src.util import weakref_cache_key_types, weakref_lru_cache
+from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import hijax
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
@@ -111,6 +113,8 @@ extend_axis_env = extend_axis_env_nd
 current_sharding = get_cur_mesh_sharding
 outside_any_trace = jax.core.eval_context
 is_top_level = trace_state_clean
+has_started_backends = backends_are_initialized
+stop_backends = clear_backends
 jit_settings = trace_context
 # Holds its first argument weakly, has `jit_settings` in its key, and obeys `jax.clear_caches`.
 cache_like_jit = weakref_lru_cache

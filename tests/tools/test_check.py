@@ -17,6 +17,7 @@ from tests.helpers import (
     copy_kernel,
     elementwise,
     f32,
+    python,
     require_compilers,
     through_a_view,
     windows,
@@ -138,6 +139,21 @@ def test_the_command_finds_the_kernels_of_a_plain_script(command, write):
     ]
     assert "script.py:9, in bad" in out
     assert "chatter ['--flag']" in err and "chatter" not in out
+
+
+@pytest.mark.quick
+def test_a_script_may_set_the_number_of_devices(tmp_path):
+    source = """
+        import jax
+        jax.config.update("jax_num_cpu_devices", 3)
+        import minipallas as pl
+        x = jax.numpy.ones((8, 128))
+        with pl.force_cpu_path("native"):
+            assert pl.pallas_call(lambda x_ref, o_ref: o_ref.set(x_ref[...]), x)(x).min() == 1
+        assert jax.device_count() == 3
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(source))
+    assert python("-m", "minipallas", "check", tmp_path / "script.py").stdout.count(" ok") == 3
 
 
 @pytest.mark.parametrize("function", ["only_good", "good"])

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...core import compat
 from ...core.calls.launch import Launch
 from ...core.errors import MinipallasError, ToolError
 from ...core.settings import ENVIRONMENT_VARIABLE, forced_mode, rule_overlay
@@ -51,13 +52,16 @@ def _recordings(options: Namespace, rules: RulesFile, keep_inputs: bool = False)
     A file of a folder that cannot be run is added to `options.failed`.
     """
     with rules.scope():
+        is_unused = not compat.has_started_backends()
         targets = chosen_targets(options.targets or default_names())
 
     def runs(name: str) -> list[Run]:
+        nonlocal is_unused
+        restarts, is_unused = is_unused, False
         script = Script.parse(name, options.script_arguments, options.module, options.args)
         with rules.scope():
             return runs_of(
-                script, targets, keep_inputs=keep_inputs, runs_kernels=not options.no_run
+                script, targets, restarts, keep_inputs=keep_inputs, runs_kernels=not options.no_run
             )
 
     if options.module or not Path(options.file).is_dir():

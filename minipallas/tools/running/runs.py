@@ -12,6 +12,7 @@ from unittest import mock
 
 import jax
 
+from ...core import compat
 from ...core.errors import ToolError
 from ...core.language.grid import is_in_a_kernel
 from ...lowering.target import Target
@@ -22,19 +23,27 @@ from .scripts import Recording, Script, has_no_kernels, record
 Run = tuple[Recording, dict[str, Target]]
 
 
-def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> list[Run]:
+def runs_of(
+    script: Script, targets: Mapping[str, Target], restarts: bool = False, **options: bool
+) -> list[Run]:
     """Each recording, with the targets that it stands for. `options` are those of `record`.
 
     Code that never asks which chip it has is run once. If it fails or calls no kernel for one chip,
     what it does for another stands in. A failure also gives that chip an empty recording,
     which says that something is unseen.
+
+    With `restarts`, only the tool has used JAX's devices so far. They are let go, so that the code
+    can still set their number.
     """
     runs: list[Run] = []
     unserved: dict[str, Target] = {}
     failures: list[tuple[ToolError, str]] = []
     names = list(targets)
     for number, name in enumerate(names):
-        result, said, has_asked = _run_as(script, targets[name], options, is_first=number == 0)
+        is_first = number == 0
+        result, said, has_asked = _run_as(
+            script, targets[name], options, is_first, restarts and is_first
+        )
         served = {x: targets[x] for x in ([name] if has_asked else names[number:])}
         if isinstance(result, Recording):
             runs.append((result, served))
@@ -62,7 +71,11 @@ def runs_of(script: Script, targets: Mapping[str, Target], **options: bool) -> l
 
 
 def _run_as(
-    script: Script, target: Target | None, options: Mapping[str, bool], is_first: bool
+    script: Script,
+    target: Target | None,
+    options: Mapping[str, bool],
+    is_first: bool,
+    restarts: bool = False,
 ) -> tuple[Recording | ToolError, str, bool]:
     """Runs the script as one chip.
 
@@ -77,6 +90,8 @@ def _run_as(
         counting_questions() as questions,
         _taking_the_branches_of(platform_of(target or host_target()), questions),
     ):
+        if restarts:
+            compat.stop_backends()
         try:
             result: Recording | ToolError = record(script, **options)
         except ToolError as failure:
