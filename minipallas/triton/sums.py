@@ -15,12 +15,12 @@ from ..lowering.stages import Pass
 MACHINE = parts.Machine(132, access_time=4, part_time=0.3, setup_time=2e6, most_share=8)
 
 
-def first_stages(multiprocessors: int, any_order: bool) -> list[Pass]:
-    """Unless `any_order` is allowed, they leave no atomic sum of floats."""
+def first_stages(multiprocessors: int, any_order: bool | None) -> list[Pass]:
+    """If `any_order` is false, they leave no atomic sum of floats. With None, a user's stay."""
     in_order = updates.in_any_order if any_order else scatters.with_updates_in_order
     return [
         Pass("axes", _split_axes, parts.is_derived),
-        _stage("updates", in_order, multiprocessors),
+        *([] if any_order is None else [_stage("updates", in_order, multiprocessors)]),
         _stage("owners", owners.with_owners_of_blocks, multiprocessors),
     ]
 

@@ -73,12 +73,12 @@ class TritonTarget(Gpu):
     Attributes:
         runs_ptx: whether a simulated kernel is compiled first.
         keeps_ir: whether a lowered call carries the kernel's IR, whichever compiler it is for.
-        any_order: whether a backward kernel may make its sums with atomics.
+        any_order: whether a derivative may make its sums with atomics. None for any other kernel.
     """
 
     runs_ptx: bool = False
     keeps_ir: bool = False
-    any_order: bool = False
+    any_order: bool | None = None
 
     exports_symbolic_shapes = False
     moves_blocks = False
@@ -113,8 +113,8 @@ class TritonTarget(Gpu):
 
     def for_launch(self, launch: Launch) -> TritonTarget:
         target = dataclasses.replace(self, runs_ptx=True) if launch.mode == "ptx" else self
-        is_free = launch.order and launch.backend_setting("any_order")
-        return dataclasses.replace(target, any_order=True) if is_free else target
+        any_order = bool(launch.backend_setting("any_order"))
+        return dataclasses.replace(target, any_order=any_order) if launch.order else target
 
     def for_reading(self) -> TritonTarget:
         return dataclasses.replace(self, keeps_ir=True)

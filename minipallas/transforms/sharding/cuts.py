@@ -6,7 +6,8 @@ Each memory that the kernel writes must be one of these:
 - *Private:* scratch, or an input, through which no part depends on another.
 - *Invariant:* only the axis's first step writes it, from what is the same all along the axis.
   Each part makes those writes itself, before its own first step.
-- *Summed:* see `sums.py`. Each part sums into a copy of its own, and JAX adds the copies.
+- *Summed:* see `lowering/passes/sums/recognition.py`. Each part sums into a copy of its own, and
+  JAX adds the copies.
 
 The last step may also do anything at all with the totals. Those *final* writes are left out of the
 parts, and a second call makes them once the totals are known. Putting them off changes nothing, as

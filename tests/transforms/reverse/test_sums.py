@@ -157,3 +157,17 @@ def test_a_users_own_sum_keeps_its_order(eager_cuts):
     x = np.ones((512, 128), np.float32)
     with pl.force_cpu_path("native"):
         np.testing.assert_array_equal(call(x, x[:8] * 2**24), 2**24)
+
+
+def test_a_users_own_atomics_stay_atomics_when_their_call_is_sharded():
+    def kernel(bins_ref, x_ref, _, o_ref):
+        plt.atomic_add(o_ref, (bins_ref[...],), x_ref[...])
+
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    specs = [pl.BlockSpec((128,), lambda i: i)] * 2 + [pl.BlockSpec()]
+    call = pl.pallas_call(kernel, f32(16), grid=8, in_specs=specs, input_output_aliases={2: 0})
+    arrays = np.zeros(1024, np.int32), np.ones(1024, np.float32)
+    args = *jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("x"))), np.zeros(16, np.float32)
+    (share,) = (x for x in launches_of(call, args) if x.grid[0].size != 8)
+    lowered = Pipeline(share, pl.get_target("sm90")).run()
+    assert any(op.has(Trait.UPDATE) for op in lowered.body.walk())
