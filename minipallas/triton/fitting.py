@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from ..core.errors import MemoryLimitError
 from ..lowering.analysis.counts import Counts
 from ..lowering.analysis.traffic import bytes_accessed, count_programs
-from ..lowering.ir import DotOp, Kernel
+from ..lowering.ir import DotOp, ForOp, Kernel
 from ..lowering.passes.sums.parts import is_derived
 from ..lowering.passes.tiling.budget import Budget, halved, padded_size
 from ..lowering.passes.tiling.carries import store_large_carries
@@ -32,6 +32,8 @@ _SIZES = ((2048, 2048), (1024, 2048), (1024, 1024), (512, 512), (256, 256), (128
 # What dots give may take this much of a warp's 32 KiB. Addresses and temporaries need the rest.
 _HELD_BYTES_PER_WARP = 14 << 10
 _MULTIPROCESSORS = 132  # An H100's.
+# A kernel that would need more loops than this is not tiled, as it would take minutes to compile.
+MOST_LOOPS = 160
 _NO_LIMIT = 1 << 31
 _LEAST_SIZE = 16  # A tensor core's tile.
 
@@ -55,6 +57,8 @@ def best_attempt(kernel: Kernel, gpu: Gpu, lower: Callable[[Budget | None], Atte
     attempts, fitting, traffic = [], list[Attempt](), functools.cache(_traffic)
     for budget in _budgets(kernel, gpu):
         attempts.append(attempt := checked(budget))
+        if _loops(attempt.kernel) - _loops(kernel) > MOST_LOOPS and not fitting:
+            return checked(None)
         if _overflows(attempt.stages.get("tile", kernel), gpu) and not _lacks_memory(checked(None)):
             return checked(None)  # Some op cannot be cut, so loops around it would gain little.
         if attempt.problems and not _lacks_memory(attempt) and not fitting:
@@ -86,6 +90,10 @@ def _traffic(attempt: Attempt) -> float:
     kernel, counts = attempt.kernel, Counts(attempt.kernel)
     programs = max(count_programs(kernel, counts), 1)
     return bytes_accessed(kernel, counts) / programs * -(-programs // _MULTIPROCESSORS)
+
+
+def _loops(kernel: Kernel) -> int:
+    return sum(isinstance(op, ForOp) for op in kernel.body.walk())
 
 
 def _lacks_memory(attempt: Attempt) -> bool:

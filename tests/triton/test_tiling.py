@@ -172,3 +172,13 @@ def test_what_cannot_be_tiled_to_fit_shared_memory_is_refused_by_check():
     cramped = pl.get_target("sm90").with_memory(shared=256)
     [problem] = pl.check(on_values(dot), f32(64, 64), f32(64, 64), targets=cramped).problems
     assert isinstance(problem, pl.MemoryLimitError) and "shared memory" in str(problem)
+
+
+def test_a_kernel_that_would_need_too_many_loops_is_refused(monkeypatch):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = (x_ref[...] @ x_ref[...]) @ x_ref[...]
+
+    x = jax.ShapeDtypeStruct((512, 512), np.float32)
+    assert pl.check(pl.pallas_call(kernel, x), x, targets="sm90")
+    monkeypatch.setattr("minipallas.triton.fitting.MOST_LOOPS", 0)
+    assert "MemoryLimitError" in str(pl.check(pl.pallas_call(kernel, x), x, targets="sm90"))
