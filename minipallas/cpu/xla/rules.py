@@ -15,6 +15,7 @@ from jax import lax
 from ...core import compat
 from ...core.language.hostcall import host_call
 from ...lowering.analysis.accesses import may_repeat
+from ...lowering.atomic_updates import ATOMIC_UPDATES
 from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.guards import PASSED_OVER, when
@@ -53,13 +54,7 @@ cpu = functools.partial(emitter, target="cpu", cell=None)
 # JAX lowers it for the CPU, and XLA then fails to compile the whole program.
 _SCALED_DOT = "dot_general_ext"
 _COMBINERS: dict[str, Any] = {
-    "add": jnp.add,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-    "xor": jnp.bitwise_xor,
-    "xchg": lambda old, new: new,
+    **ATOMIC_UPDATES,
     "cas": lambda old, expected, new: jnp.where(_bits(old) == _bits(expected), new, old),
 }
 

@@ -17,6 +17,8 @@ from .footprints import Footprint, Footprints, Span
 from .linear import Atom, Derived, Digit, Linear
 from .variation import Causes
 
+# Callers compare no more pairs of accesses than this, and assume the worst beyond it.
+MOST_PAIRS = 4096
 _MOST_ITERATIONS = 8
 
 

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..analysis.footprints import Footprints
-from ..analysis.overlap import may_come_after
+from ..analysis.overlap import MOST_PAIRS, may_come_after
 from ..importer.memory import read_whole, write_whole
 from ..ir import Buffer, Kernel
 from ..rewriter import Rewriter
-
-# More pairs of accesses than this are not compared.
-_MOST_PAIRS = 4096
 
 
 def stale_inputs(footprints: Footprints) -> list[Buffer]:
@@ -22,7 +19,7 @@ def stale_inputs(footprints: Footprints) -> list[Buffer]:
         if not source.is_windowed or any(use.writes for use in reads):
             return False
         writes = [use for use in footprints.through(output.ref) if use.writes]
-        if len(reads) * len(writes) > _MOST_PAIRS:
+        if len(reads) * len(writes) > MOST_PAIRS:
             return True
         return any(may_come_after(footprints, write, read) for write in writes for read in reads)
 

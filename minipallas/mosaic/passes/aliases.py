@@ -22,7 +22,7 @@ from ...core.errors import UnsupportedKernelError
 from ...lowering.analysis.coverage import is_filled, is_written_first
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.index_maps import has_a_block_for_each_run, resting_axes
-from ...lowering.analysis.overlap import may_follow
+from ...lowering.analysis.overlap import MOST_PAIRS, may_follow
 from ...lowering.importer.control import counted_loop
 from ...lowering.ir import Buffer, Kernel, Op, ProgramIdOp, Value
 from ...lowering.ir.indexing import Access, Dim, Index, Point, Range
@@ -33,8 +33,6 @@ from ..call_params import buffer_count
 from ..chips import TpuInfo
 from ..layouts import Layout
 
-# More pairs of accesses than this are not compared.
-MOST_PAIRS = 4096
 _ELEMENTS_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 32
 
 

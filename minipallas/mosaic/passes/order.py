@@ -24,7 +24,7 @@ from ...core.errors import HazardError
 from ...core.language.specs import Element
 from ...lowering.analysis.footprints import Footprint, Footprints, block_start
 from ...lowering.analysis.index_maps import visits_each_block_once
-from ...lowering.analysis.overlap import step_distances
+from ...lowering.analysis.overlap import MOST_PAIRS, step_distances
 from ...lowering.importer.kernel import whole_buffer
 from ...lowering.ir import Buffer, Kernel, RefType, Value
 from ...lowering.passes.order import boxes
@@ -39,7 +39,7 @@ from ...lowering.passes.order.guards import (
 from ...lowering.passes.order.records import Cells
 from ...lowering.passes.simplification import simplify
 from ..hardware import Tpu
-from .aliases import MOST_PAIRS, is_restored, share_a_window
+from .aliases import is_restored, share_a_window
 from .cores import cores_cooperate, divided_axes, in_order, runs_on_two_cores
 from .hazards import input_needs_its_writes, moved_blocks, output_needs_its_writes, reads_later
 

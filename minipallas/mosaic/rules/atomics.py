@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ...lowering.atomic_updates import ATOMIC_UPDATES
 from ...lowering.guards import when
 from ...lowering.importer import access_op
 from ...lowering.ir.indexing import Access
@@ -25,13 +26,7 @@ def _exchange_if_equal(old: Any, expected: Any, new: Any) -> Any:
 
 
 _UPDATES: dict[str, Callable[..., Any]] = {
-    "add": jnp.add,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-    "xor": jnp.bitwise_xor,
-    "xchg": lambda old, new: new,
+    **ATOMIC_UPDATES,
     "cas": _exchange_if_equal,
 }
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ...core.calls.launch import Launch
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprints
-from ...lowering.analysis.overlap import may_come_after, may_follow
+from ...lowering.analysis.overlap import MOST_PAIRS, may_come_after, may_follow
 from ...lowering.importer import import_kernel
 from ...lowering.importer.walker import type_of
 from ...lowering.ir import (
@@ -46,9 +46,6 @@ from .padding.static_gates import add_static_gates
 from .padding.tracking import track_undefined
 from .refusals import refusal
 from .scans import with_stacks_in_refs
-
-# More pairs of accesses than this are not compared.
-MOST_PAIRS = 4096
 
 
 class Prepared(NamedTuple):

@@ -11,11 +11,10 @@ import numpy as np
 from ...lowering.analysis.accesses import may_repeat
 from ...lowering.analysis.dependence import Dependences
 from ...lowering.analysis.footprints import Footprint
-from ...lowering.analysis.overlap import may_come_after, may_follow, step_distances
+from ...lowering.analysis.overlap import MOST_PAIRS, may_come_after, may_follow, step_distances
 from ...lowering.ir import AccessOp, ArrayType, Buffer, Kernel, Op, RefType, StoreOp, Trait, Value
 from ..carried import carried_axes
 from .flow import Flow
-from .preparation import MOST_PAIRS
 from .pruning import prune
 from .refusals import refusal
 from .reversal import Adjoint, Reverser, adjoint_type

@@ -32,7 +32,7 @@ from ...lowering.analysis.assumptions import Condition
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprint, Footprints
 from ...lowering.analysis.linear import Linear
-from ...lowering.analysis.overlap import may_come_after, may_follow, step_distances
+from ...lowering.analysis.overlap import MOST_PAIRS, may_come_after, may_follow, step_distances
 from ...lowering.analysis.variation import may_change_along
 from ...lowering.importer import Importer
 from ...lowering.ir import (
@@ -49,7 +49,7 @@ from ...lowering.ir import (
 )
 from ...lowering.passes.axis_splitting import divide_axis
 from ...lowering.passes.simplification import simplify
-from ...lowering.passes.sums.recognition import MOST_PAIRS, given, in_plain_accesses, starts_of_sum
+from ...lowering.passes.sums.recognition import given, in_plain_accesses, starts_of_sum
 from ...lowering.rewriter import drop_dead_code
 from ...lowering.undefined import filler
 from ..carried import carried_axes

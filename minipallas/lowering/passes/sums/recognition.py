@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from ....core import compat
 from ...analysis.assumptions import Condition
 from ...analysis.footprints import Footprint, Footprints
-from ...analysis.overlap import may_come_after, may_follow
+from ...analysis.overlap import MOST_PAIRS, may_come_after, may_follow
 from ...ir import (
     AddUpdateOp,
     AtomicOp,
@@ -31,8 +31,6 @@ from ...ir import (
 from ...ir.indexing import Access
 from ...rewriter import Rewriter, drop_dead_code
 
-# More pairs of accesses than this are not compared.
-MOST_PAIRS = 4096
 # A chain of more additions than this is not followed.
 _LONGEST_CHAIN = 256
 

@@ -22,6 +22,7 @@ from jax import lax
 from ....core.dtypes import has_tangent
 from ....lowering.analysis.dependence import Dependences
 from ....lowering.analysis.footprints import Footprint
+from ....lowering.analysis.overlap import MOST_PAIRS
 from ....lowering.ir import (
     AccessOp,
     AddUpdateOp,
@@ -37,7 +38,6 @@ from ....lowering.ir import (
 from ....lowering.ir.indexing import Access
 from ....lowering.rewriter import Rewriter, drop_dead_code
 from ..flow import Flow
-from ..preparation import MOST_PAIRS
 from ..stacks import stacked_buffer
 from .runs import Run, takes_all
 from .scales import (

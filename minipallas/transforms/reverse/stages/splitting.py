@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 from ....lowering.analysis.dependence import Dependences
 from ....lowering.analysis.footprints import Footprints
+from ....lowering.analysis.overlap import MOST_PAIRS
 from ....lowering.ir import Buffer, Kernel, Region, Value
 from ....lowering.rewriter import Rewriter
 from ..custom import custom_of, needs_whole_cotangent
 from ..flow import Flow
-from ..preparation import MOST_PAIRS
 from ..pruning import prune
 from ..stacks import stacked_buffer
 from ..sweeps import memory_used
