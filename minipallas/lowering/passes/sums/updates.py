@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection, Sequence
 
 from ...analysis.dependence import Dependences
-from ...analysis.footprints import Footprints
+from ...analysis.variation import memory_of
 from ...ir import AccessOp, AtomicOp, Kernel, LoadOp, Op, Region, StoreOp, Value
 from ...ir.indexing import Access
 from ...rewriter import Rewriter, drop_dead_code
@@ -34,7 +34,7 @@ def in_any_order(kernel: Kernel, machine: Machine) -> Kernel:
 class _Sums(Rewriter):
     def __init__(self, kernel: Kernel, refs: Collection[Value] | None) -> None:
         super().__init__(kernel)
-        self._memory, self._refs = Footprints(kernel).memory, refs
+        self._memory, self._refs = memory_of(kernel), refs
         regions = [kernel.body, *(x for op in kernel.body.walk() for x in op.regions)]
         self._uses = collections.Counter(x for op in kernel.body.walk() for x in op.operands)
         self._uses.update(x for region in regions for x in region.results)
