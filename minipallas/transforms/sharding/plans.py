@@ -18,7 +18,8 @@ from ...core import compat
 from ...core.calls.launch import Gather, Launch
 from ...core.language.grid import named_axes
 from ...lowering.failures import reporting_failures
-from .cuts import Cut, ObstacleError, cut
+from .cuts import Cut
+from .cutting import ObstacleError, cut
 from .shares import Shares, Spread
 from .specs import Names, Sizes, Spec, devices, in_sub_axes, in_whole_axes, prime_factors, size_of
 from .tilings import Dimension, tilings_of
