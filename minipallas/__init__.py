@@ -87,6 +87,7 @@ from .core.language.specs import (
     CostEstimate,
     Element,
     GridSpec,
+    Indirect,
     RevisitMode,
     Squeezed,
     no_block_spec,
@@ -129,6 +130,7 @@ __all__ = [
     "GridSpec",
     "HazardError",
     "IndexingError",
+    "Indirect",
     "InternalError",
     "JaxVersionError",
     "KernelSignatureError",
@@ -208,8 +210,9 @@ __all__ = [
 
 ANY = MemorySpace.ANY
 
-Indirect = _deprecation.Unimplemented("pl.Indirect, which is for SparseCore")
-get_global = _deprecation.Unimplemented("pl.get_global", "Add the buffer to scratch_shapes.")
+get_global = _deprecation.Unimplemented(
+    "pl.get_global outside a Mosaic GPU kernel", "Add the buffer to scratch_shapes."
+)
 pallas_call_p = _deprecation.Unimplemented("pl.pallas_call_p", "Call pl.pallas_call.")
 pallas_export_experimental = _deprecation.Unimplemented(
     "blocks of symbolic size", "Give blocks a fixed size. Arrays and grids may be symbolic."
@@ -240,7 +243,7 @@ _removed = _deprecation.module_getattr(
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("tpu", "triton"):
+    if name in ("tpu", "tpu_sc", "triton"):
         return _importlib.import_module(f".{name}", __name__)
     if name == "HOST":
         return _memory.callable_host()
@@ -250,7 +253,7 @@ def __getattr__(name: str) -> _Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "tpu", "triton"})
+    return sorted({*globals(), *__all__, "tpu", "tpu_sc", "triton"})
 
 
 _copies.remember(_call_p)

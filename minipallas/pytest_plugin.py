@@ -91,7 +91,7 @@ class _Checker(Observer):
         pairs = itertools.product(launches, self._targets.items())
         report = Report(tuple(check_launch(x, name, target, None) for x, (name, target) in pairs))
         self._count += len(launches)
-        if not report.ok:
+        if report.problems:
             pytest.fail(str(report), pytrace=False)
         return result
 

@@ -41,6 +41,7 @@ from .mosaic.language.pipeline import (
     BufferedRef,
     BufferType,
     PipelineStep,
+    Tiling,
     emit_pipeline,
     emit_pipeline_with_allocations,
 )
@@ -90,6 +91,7 @@ __all__ = [
     "SemaphoreType",
     "SideEffectType",
     "TensorCoreMesh",
+    "Tiling",
     "TpuInfo",
     "annotate",
     "async_copy",
@@ -178,7 +180,6 @@ emit_pipeline_with_async_prefetch = Unimplemented(
 )
 has_memory_space = Unimplemented("pltpu.has_memory_space", "Name the space in the BlockSpec.")
 request_p_state = Unimplemented("pltpu.request_p_state")
-Tiling = Unimplemented("pltpu.Tiling")
 
 _removed = deprecation.module_getattr(
     "pltpu",

@@ -21,6 +21,7 @@ import jax
 from jax import api_util
 from jax._src import config as _config
 from jax._src import tree_util as _tree_util
+from jax._src import xla_bridge as backends
 from jax._src.ad_util import aval_zeros_likers
 from jax._src.api import clear_backends
 from jax._src.array import ArrayImpl

@@ -92,6 +92,7 @@ _OVER_READS = ("raise", "poison")
 mode_override = jax.make_user_context(None)
 _over_reads = jax.make_user_context(None)
 rule_overlay = jax.make_user_context(None)
+posed_chip = jax.make_user_context(None)  # The device that `as_chip` has the CPU pose as.
 sums_in_any_order = jax.make_user_context(False)
 
 

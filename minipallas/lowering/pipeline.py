@@ -21,7 +21,7 @@ from ..core.errors import (
     UnsupportedOpError,
 )
 from ..core.language.grid import named_axes
-from ..core.settings import InterpretParams, reserve_stack
+from ..core.settings import SIMULATORS, InterpretParams, reserve_stack
 from .failures import reporting_failures
 from .importer.walker import is_translated
 from .ir import Kernel
@@ -30,6 +30,7 @@ from .op_names import require_known_op
 from .passes.block_checks import blocks_outside
 from .passes.constants import hoist_constants
 from .passes.empty_arrays import drop_empty_arrays, has_empty_arrays
+from .passes.lockstep import run_in_lockstep
 from .passes.meaning import lost_writes, uninitialised_sums
 from .passes.narrowing import narrow
 from .passes.order.pipelines import import_with_guards
@@ -85,6 +86,8 @@ class Pipeline:
         may_be_symbolic = self.target.exports_symbolic_shapes and not self.launch.is_interpreted
         if (operand := self.launch.symbolic_operand) and not may_be_symbolic:
             raise _symbolic_shape(self.launch, operand, self.target)
+        if self.launch.upstream_backend and self.target.is_chip:
+            raise _only_for_upstream(self.launch, self.target)
         kernel = self._record("import", import_with_guards(self.launch, self.target.label))
         kernel = self.run_stages(self._shared_stages(), kernel)
         if not self.target.takes(kernel.compiler_params):
@@ -114,6 +117,8 @@ class Pipeline:
     def _shared_stages(self) -> Iterator[Stage]:
         mode = self.launch.mode
         emulates = isinstance(mode, InterpretParams)
+        if "subcore_barrier" in self.launch.primitive_names:
+            yield Pass("lockstep", run_in_lockstep)
         if isinstance(mode, InterpretParams) and mode.out_of_bounds_reads == "uninitialized":
             yield Check(lambda kernel, _: blocks_outside(kernel, kernel.outputs))
         else:
@@ -244,6 +249,19 @@ def _foreign_params(kernel: Kernel, target: Target) -> MinipallasError:
         reason=f"its compiler_params are for the {kernel.compiler_params.backend} backend",
         remedy="Pass this backend's CompilerParams, or none.",
         location=kernel.location,
+    )
+
+
+def _only_for_upstream(launch: Launch, target: Target) -> MinipallasError:
+    is_run_here = launch.cooperating_cores > 1 and launch.mode not in SIMULATORS
+    return UnsupportedKernelError(
+        target=target.label,
+        kernel=launch.name,
+        reason=f"only upstream Pallas lowers a {launch.upstream_backend} kernel"
+        + (", and its cores signal each other, which the host cannot run" if is_run_here else ""),
+        remedy="Call minipallas.install() first, and trace it with its chip attached, or named by "
+        "an abstract mesh. Upstream then takes it.",
+        location=launch.location,
     )
 
 

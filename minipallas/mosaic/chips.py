@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..core.errors import ArgumentError, OutOfScopeError
+from ..core.compat import HOST_PLATFORM
+from ..core.errors import ArgumentError, OutOfScopeError, UnsupportedKernelError
 from ..core.settings import overriding_targets
 
 LANES = 128
@@ -56,7 +57,7 @@ DEFAULT_CHIP = ChipVersion.TPU_V5E
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparseCoreInfo:
-    """The SparseCores of a chip. minipallas describes them but does not program them."""
+    """The SparseCores of a chip."""
 
     num_cores: int
     num_subcores: int
@@ -251,6 +252,21 @@ def get_tpu_info() -> TpuInfo:
     if chip is None:
         return _describe(DEFAULT_CHIP, 1)
     return _describe(chip, getattr(device, "num_cores", None) or 1)
+
+
+def get_sparse_core_info() -> SparseCoreInfo:
+    """Describes the SparseCores of the TPU being compiled for. A plain CPU has those of a 7x."""
+    info, device = get_tpu_info(), _current_device()
+    if info.sparse_core is None and device.platform == HOST_PLATFORM:
+        info = get_tpu_info_for_chip(ChipVersion("7x"), 1)
+    if info.sparse_core is None:
+        raise UnsupportedKernelError(
+            target=device.device_kind,
+            kernel="that asks for its SparseCores",
+            reason="it has none",
+            remedy="Use a TPU v5p, v6e or 7x.",
+        )
+    return info.sparse_core
 
 
 def get_tpu_info_for_chip(

@@ -21,6 +21,7 @@ from ..language.specs import (
     Blocked,
     BlockSpec,
     BoundedSlice,
+    Indirect,
     Squeezed,
     block_dim,
     no_block_spec,
@@ -168,8 +169,11 @@ class BlockTracer:
                 f"has a block shape of rank {len(block)}, but the array's shape is {aval.shape}"
             )
             remedy = "Give a size for every dimension; None is a size of 1 that the kernel omits."
-        elif any(isinstance(dim, BoundedSlice) for dim in block):
-            problem, remedy = "has a BoundedSlice", "Use it with pltpu.emit_pipeline."
+        elif odd := [dim for dim in block if isinstance(dim, BoundedSlice | Indirect)]:
+            problem, remedy = (
+                f"has {odd[0]}",
+                "Use it with pltpu.emit_pipeline.",
+            )
         elif any(size and not dim.block_size for dim, size in zip(block, aval.shape)):
             problem, remedy = "has a block size of 0", "Make every block size at least 1."
         if problem:

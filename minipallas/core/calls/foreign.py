@@ -1,6 +1,6 @@
-"""Translates block specs from and to upstream Pallas, whose fuser takes and returns its own.
+"""Recognises the objects and kernels of upstream Pallas, and translates its block specs to ours.
 
-Upstream's are told by the names of their classes, so that it is never imported here.
+They are told by the names of their classes, so that upstream is never imported here.
 """
 
 from __future__ import annotations
@@ -8,14 +8,28 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
+from .. import compat
 from ..errors import OutOfScopeError
 from ..language import specs
-from ..language.memory import MemorySpace, TpuMemorySpace, reject_foreign
+from ..language.memory import MemorySpace, TpuMemorySpace, foreign_backend, reject_foreign
+from ..location import Location
 
-_RECORDS = ("BlockSpec", "Blocked", "BoundedSlice", "Buffered", "Element", "Squeezed")
+_RECORDS = ("BlockSpec", "Blocked", "BoundedSlice", "Buffered", "Element", "Indirect", "Squeezed")
+
+
+@dataclasses.dataclass(frozen=True)
+class UpstreamKernel:
+    """A kernel that upstream Pallas lowers. `backend` names its backend there, if that is known."""
+
+    name: str
+    location: Location | None
+    backend: str | None = None
+
+    @property
+    def why_unseen(self) -> str:
+        return f"upstream Pallas lowers this {self.backend + ' ' if self.backend else ''}kernel"
 
 
 def own_spec(spec: Any) -> Any:
@@ -26,21 +40,27 @@ def own_spec(spec: Any) -> Any:
     return _own(spec) if is_upstream(spec) and type(spec).__name__ == "BlockSpec" else spec
 
 
-def upstream_spec(spec: Any, pl: ModuleType, pltpu: ModuleType) -> Any:
-    """The reverse of `own_spec`, given upstream's modules."""
-    enums = {MemorySpace: pl, TpuMemorySpace: pltpu, specs.RevisitMode: pl}
+def upstream_backend_of(value: Any) -> str | None:
+    """The backend that only upstream has, if `value` is one of its objects or holds one."""
+    if isinstance(value, specs.GridSpec | specs.BlockSpec):
+        value = vars(value)
+    if isinstance(value, dict | tuple | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return next(filter(None, map(upstream_backend_of, parts)), None)
+    return foreign_backend(value) or getattr(type(value), "upstream_backend", None)
 
-    def theirs(value: Any) -> Any:
-        kind = type(value).__name__
-        if isinstance(value, tuple | list):
-            return tuple(map(theirs, value))
-        if type(value) in enums:
-            return getattr(enums[type(value)], kind.removeprefix("Tpu"))[value.name]
-        return _rebuilt(getattr(pl, kind), value, theirs) if kind in _RECORDS else value
 
-    if spec is specs.no_block_spec:
-        return pl.no_block_spec
-    return theirs(spec) if isinstance(spec, specs.BlockSpec) else spec
+def is_upstreams_call(eqn: Any) -> bool:
+    return eqn.primitive.name in ("pallas_call", "mpmd_map", "core_map")
+
+
+def upstream_kernel_of(eqn: Any) -> UpstreamKernel | None:
+    """The kernel that an equation of a jaxpr calls, if upstream has traced it."""
+    if not is_upstreams_call(eqn):
+        return None
+    body, *_ = compat.jaxprs_in_params(eqn.params)
+    name = eqn.params.get("name") or body.debug_info.func_name
+    return UpstreamKernel(name, compat.user_location(eqn), upstream_backend_of(dict(eqn.params)))
 
 
 def is_upstream(value: Any) -> bool:

@@ -16,6 +16,7 @@ from ..language.grid import GridAxis
 from ..language.specs import BlockDim, Buffered, CostEstimate, parallel_axes
 from ..location import Location
 from ..settings import SIMULATORS, Mode, plain_mode
+from .foreign import UpstreamKernel
 
 PRINTS = frozenset({"kernel_print", "debug_print", "debug_callback"})
 
@@ -182,6 +183,11 @@ class Launch:
         return self.mode not in ("device", plain_mode())
 
     @property
+    def upstream_backend(self) -> str | None:
+        """If only upstream Pallas lowers the kernel for a chip, the name of its backend."""
+        return getattr(self.compiler_params, "upstream_backend", None)
+
+    @property
     def symbolic_operand(self) -> Operand | None:
         """An operand whose shape `jax.export` has left open, if there is one."""
         operands = (*self.inputs, *self.outputs)
@@ -254,6 +260,10 @@ class Observer:
 
     def failed(self, name: str, location: Location | None, error: Exception) -> None:
         """Sees each call whose tracing raises an error."""
+
+    def handed_over(self, kernel: UpstreamKernel) -> bool:
+        """Sees each call that only upstream traces. Returns whether it is to give zeros instead."""
+        return False
 
     def skips(self, launch: Launch) -> bool:
         """Whether a call that is about to be compiled is to give zeros instead."""

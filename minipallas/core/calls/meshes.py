@@ -44,16 +44,22 @@ def kernel(
     if isinstance(mesh, Sequence) and len(mesh) == 1 and isinstance(body, Sequence):
         (body,), (mesh,) = body, mesh
     if isinstance(mesh, Sequence):
-        raise OutOfScopeError(feature="kernels on several meshes at once, which need SparseCore")
+        raise OutOfScopeError(
+            feature="kernels on several meshes at once",
+            remedy="Run it on a TPU, where minipallas.install() hands it to upstream Pallas.",
+        )
     reject_foreign(mesh)
     if not hasattr(mesh, "compiler_params"):
         raise OutOfScopeError(
             feature=f"kernels on a {type(mesh).__name__}",
-            remedy="Use minipallas.tpu.TensorCoreMesh, or pallas_call with a grid.",
+            remedy="Use a mesh from minipallas.tpu or .tpu_sc, or pallas_call with a grid.",
         )
     outputs = out_type if out_shape is None else out_shape
+    scratch = scratch_types if scratch_shapes is None else scratch_shapes
 
     def decorate(body: Callable[..., None]) -> Callable[..., Any]:
+        on_a_core = mesh.program(body, scratch)
+
         def call(*args: Any) -> Any:
             leaves, tree = jax.tree.flatten(args)
             operands = [_arrays_in(arg) for arg in args]
@@ -64,10 +70,10 @@ def kernel(
             ]
 
             @functools.wraps(body, assigned=(), updated=())  # Refs get the body's names.
-            def program(*given: Any, **scratch: Any) -> Any:
+            def program(*given: Any, **named: Any) -> Any:
                 inputs = iter(jax.tree.leaves(given[: len(args)]))
                 refs = [leaf if is_ref(leaf) else next(inputs) for leaf in leaves]
-                return body(*tree.unflatten(refs), *given[len(args) :], **scratch)
+                return on_a_core(*tree.unflatten(refs), *given[len(args) :], **named)
 
             return pallas_call(
                 program,
@@ -75,7 +81,7 @@ def kernel(
                 grid=tuple(mesh.shape.items()),
                 in_specs=layout.unflatten([BlockSpec(memory_space=x) for x in spaces]),
                 out_specs=jax.tree.map(_unpipelined, outputs),
-                scratch_shapes=scratch_types if scratch_shapes is None else scratch_shapes,
+                scratch_shapes=scratch,
                 compiler_params=mesh.compiler_params(compiler_params),
                 name=name or kernel_name(body),
                 **options,

@@ -19,7 +19,7 @@ from ..language.memory import TpuMemorySpace, scratch_aval
 from ..language.refs import KernelRef, is_ref
 from ..language.specs import BlockSpec, CostEstimate, GridSpec
 from ..language.sync import mesh_axes
-from ..location import Location, definition, leaf_names, paths
+from ..location import Location, definition, leaf_names, paths, warn
 from . import blocks, shardings
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p, written_refs
 from .limits import RANK_LIMIT, check_allocation, check_rank, check_static, is_large
@@ -111,7 +111,7 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         scratch_names=tuple(names[len(operands) :]),
         num_prefetch=len(jax.tree.leaves(prefetch)),
         aliases=(*aliases, *closure.aliases),
-        mode=settings.forced_mode() or request.mode,
+        mode=_mode(request),
         overlay=settings.rule_overlay.value,
         backend_settings=tuple((name, read()) for name, read in settings.BACKEND_SETTINGS.items()),
         mesh=mesh_axes(),
@@ -134,6 +134,16 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         ref[...] = _logical(result, ref)
     outputs = map(_logical, results, avals[len(arrays) :])
     return out_tree.unflatten(each.applied_to(x) for each, x in zip(wanted, outputs)), launch
+
+
+def _mode(request: Request) -> settings.Mode:
+    forced = settings.forced_mode()
+    backend = getattr(request.compiler_params, "upstream_backend", None)
+    if backend and forced in settings.SIMULATORS:
+        text = f"{request.name} runs unsimulated, as no simulator takes a {backend} kernel."
+        warn(text, request.location)
+        return settings.plain_mode()
+    return forced or request.mode
 
 
 def _returning(request: Request, launch: Launch, positions: Iterable[int]) -> Launch:

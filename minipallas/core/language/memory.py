@@ -15,6 +15,9 @@ from ..calls.limits import check_allocation, check_static
 from ..errors import ArgumentError, OutOfScopeError
 from .refs import KernelRef
 
+# The backends that only upstream Pallas lowers.
+MOSAIC_GPU, SPARSE_CORE = "Mosaic GPU", "SparseCore"
+
 
 @dataclasses.dataclass(frozen=True)
 class MemoryRef:
@@ -23,10 +26,12 @@ class MemoryRef:
     Attributes:
         inner_aval: its shape and dtype.
         memory_space: such as `pltpu.VMEM`.
+        mesh: in a kernel on several meshes, the one whose cores hold it. `buffer @ mesh` sets it.
     """
 
     inner_aval: Any
     memory_space: Any
+    mesh: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,7 +48,7 @@ class MemoryRef:
         return KernelRef(self.inner_aval, self.memory_space)
 
     def __matmul__(self, mesh: Any) -> MemoryRef:
-        return self
+        return dataclasses.replace(self, mesh=mesh)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -99,12 +104,35 @@ class _Space(enum.Enum):
         """A buffer with the shape and dtype of `array`."""
         return self(array.shape, array.dtype)
 
-    def __matmul__(self, mesh: Any) -> _Space:
-        """This space on a mesh's cores. Only TensorCore meshes exist, so it is this space."""
-        return self
+    def __matmul__(self, mesh: Any) -> SpaceOnMesh:
+        return SpaceOnMesh(self, mesh)
+
+    def __eq__(self, other: object) -> bool:
+        """In a kernel that upstream traces, a ref's space is upstream's member of the same name."""
+        is_upstreams = isinstance(other, enum.Enum) and type(other).__module__ in _UPSTREAM_SPACES
+        return self is other or (is_upstreams and self.name == other.name)  # type: ignore[attr-defined]
+
+    __hash__ = enum.Enum.__hash__
 
     def __str__(self) -> str:
         return self.value
+
+
+_UPSTREAM_SPACES = ("jax._src.pallas.core", "jax._src.pallas.mosaic.core")
+
+
+@dataclasses.dataclass(frozen=True)
+class SpaceOnMesh:
+    """`space @ mesh`. The mesh matters only in a kernel on several meshes."""
+
+    space: _Space
+    mesh: Any
+
+    def __call__(self, shape: Sequence[int], dtype: Any) -> MemoryRef:
+        return self.space(shape, dtype) @ self.mesh
+
+    def like(self, array: Any) -> MemoryRef:
+        return self(array.shape, array.dtype)
 
 
 class MemorySpace(_Space):
@@ -152,8 +180,8 @@ class SemaphoreType(enum.Enum):
     def __call__(self, shape: int | Sequence[int]) -> MemoryRef:
         return TpuMemorySpace.SEMAPHORE([shape] if isinstance(shape, int) else shape, self.dtype)
 
-    def __matmul__(self, mesh: Any) -> SemaphoreType:
-        return self
+    def __matmul__(self, mesh: Any) -> MemoryRef:
+        return self(()) @ mesh
 
     def get_array_aval(self) -> Any:
         return self(()).get_array_aval()
@@ -184,6 +212,8 @@ def as_dtype(dtype: Any) -> Any:
 
 def space_name(space: Any) -> str:
     """A space's name: default, any, hbm, vmem, vmem_shared, smem, cmem, semaphore or host."""
+    if isinstance(space, SpaceOnMesh):
+        space = space.space
     if space is None or space is jax.memory.Space.Device:
         return "default"
     if space is HOST:
@@ -203,13 +233,23 @@ def space_name(space: Any) -> str:
     )
 
 
-def reject_foreign(value: Any) -> None:
-    """Refuses an object that belongs to one of the upstream backends that are out of scope."""
+def foreign_backend(value: Any) -> str | None:
+    """The backend of upstream's to which an object belongs, if it is one that we do not lower."""
     module = type(value).__module__
+    if not module.startswith("jax."):
+        return None
     if "mosaic_gpu" in module or "mosaic.gpu" in module:
-        raise OutOfScopeError(feature=f"Mosaic GPU (got its {type(value).__name__})")
-    if module.endswith((".sc_core", ".sc_primitives")):
-        raise OutOfScopeError(feature=f"SparseCore (got its {type(value).__name__})")
+        return MOSAIC_GPU
+    return SPARSE_CORE if module.endswith((".sc_core", ".sc_primitives")) else None
+
+
+def reject_foreign(value: Any) -> None:
+    """Refuses an object of one of those backends."""
+    if backend := foreign_backend(value):
+        raise OutOfScopeError(
+            feature=f"upstream's {backend} (got its {type(value).__name__})",
+            remedy="Keep upstream's imports in this file, and call minipallas.install() first.",
+        )
 
 
 def scratch_aval(description: Any, function: str, argument: str) -> KernelRef:

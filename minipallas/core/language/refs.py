@@ -129,11 +129,56 @@ class View(compat.TransformedRef):
 compat.register_ref_subclasses(KernelRef, View)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Indices:
+    """The positions from which a DMA gathers rows, or to which it scatters them.
+
+    Attributes:
+        values: a vector of integers, or a ref of one.
+        ignored_value: a position that stands for a row which is not to be copied.
+    """
+
+    values: Any
+    ignored_value: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class IndirectView:
+    """`view.at[indices, *rest]`, for a DMA, which reads the indices only when it starts."""
+
+    view: View
+    indices: Indices
+    rest: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return "a view whose positions are in a ref, which only a DMA takes"
+
+
 @dataclasses.dataclass(frozen=True)
 class _At:
     view: View
 
-    def __getitem__(self, index: Any) -> View:
+    def __getitem__(self, index: Any) -> Any:
+        terms = index if isinstance(index, tuple) else (index,)
+        for position, term in enumerate(terms):
+            if is_ref(term) or isinstance(term, Indices):
+                indices = term if isinstance(term, Indices) else Indices(term)
+                return IndirectView(self._before(terms[:position]), indices, terms[position + 1 :])
+        return self._view(index)
+
+    def _before(self, terms: tuple[Any, ...]) -> View:
+        """The view in which the dimension that follows `terms` is the first."""
+        view = self._view(terms) if terms else self.view
+        if view.ndim != self.view.ndim - len(terms):
+            raise IndexingError(
+                ref=describe(self.view),
+                problem="positions from a ref can only follow single integers in an index",
+                remedy="Load them first: index[...].",
+            )
+        return view
+
+    def _view(self, index: Any) -> View:
         selection = _Selection.parse(self.view, index)
         if selection.reversed_axes or selection.new_axes:
             raise IndexingError(

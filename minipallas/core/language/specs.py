@@ -57,8 +57,22 @@ class BoundedSlice:
     block_size: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Indirect:
+    """A block's first dimension, for which the index map returns a vector of positions.
+
+    An input's block is gathered from those, and an output's is scattered to them. Only
+    `emit_pipeline` takes it.
+
+    Attributes:
+        block_size: the length of the vector.
+    """
+
+    block_size: int
+
+
 squeezed = Squeezed()
-BlockDim = Blocked | Element | Squeezed | BoundedSlice
+BlockDim = Blocked | Element | Squeezed | BoundedSlice | Indirect
 
 
 class RevisitMode(enum.Enum):

@@ -15,11 +15,11 @@ from jax import lax
 
 from .. import compat
 from ..errors import ArgumentError
-from .control import run_scoped
+from .control import loop, run_scoped, when
 from .effects import KERNEL_PRIMITIVES, kernel_primitive
 from .grid import is_axis_name
 from .memory import SemaphoreType, TpuMemorySpace, dma_semaphore, scratch_aval
-from .refs import View, as_view
+from .refs import IndirectView, View, as_view, is_ref
 from .selection import SelectedRef, takes_selected_refs, with_chosen
 
 _signal = kernel_primitive("semaphore_signal")
@@ -256,16 +256,17 @@ class AsyncCopy:
         self.wait_recv()
 
 
-class _SelectedCopy(AsyncCopy):
-    """A DMA of which `select_ref` chooses some ref or semaphore."""
+class _LateCopy(AsyncCopy):
+    """A DMA whose ends are worked out each time that it is started or waited for."""
 
     def _on_chosen(self, action: Callable[[AsyncCopy], None]) -> None:
-        def act(src: Any, dst: Any, dst_sem: Any, src_sem: Any) -> None:
-            local = make_async_copy(src, dst, dst_sem, src_sem=src_sem)
-            where = {"device_id": self.device_id, "device_id_type": self.device_id_type}
-            action(dataclasses.replace(local, **where))
+        """Applies `action` to the plain copies that this one stands for."""
+        raise NotImplementedError
 
-        with_chosen(act, self.src_ref, self.dst_ref, self.dst_sem, self.src_sem)
+    def _between(self, src: Any, dst: Any, dst_sem: Any, src_sem: Any) -> AsyncCopy:
+        local = make_async_copy(src, dst, dst_sem, src_sem=src_sem)
+        where = {"device_id": self.device_id, "device_id_type": self.device_id_type}
+        return dataclasses.replace(local, **where)
 
     def start(self, priority: int = 0, *, add: bool = False) -> None:
         self._on_chosen(lambda copy: copy.start(priority, add=add))
@@ -280,6 +281,36 @@ class _SelectedCopy(AsyncCopy):
     wait_write = wait_recv
 
 
+class _SelectedCopy(_LateCopy):
+    """A DMA of which `select_ref` chooses some ref or semaphore."""
+
+    def _on_chosen(self, action: Callable[[AsyncCopy], None]) -> None:
+        parts = self.src_ref, self.dst_ref, self.dst_sem, self.src_sem
+        with_chosen(lambda *chosen: action(self._between(*chosen)), *parts)
+
+
+class _IndirectCopy(_LateCopy):
+    """A DMA that gathers or scatters the rows which an `Indices` names."""
+
+    def _on_chosen(self, action: Callable[[AsyncCopy], None]) -> None:
+        ends: list[Any] = [self.src_ref, self.dst_ref]
+        side = int(isinstance(self.dst_ref, IndirectView))
+        indirect, direct = ends[side], as_view(ends[1 - side], "make_async_copy", "one end")
+        values, ignored = indirect.indices.values, indirect.indices.ignored_value
+        positions = values[...] if is_ref(values) else jnp.asarray(values)
+
+        def act(rows: Any, other: View) -> None:
+            ends[side], ends[1 - side] = indirect.view.at[(rows, *indirect.rest)], other
+            action(self._between(ends[0], ends[1], self.dst_sem, self.src_sem))
+
+        if ignored is None:
+            return act(positions, direct)
+
+        @loop(0, len(positions))
+        def _(row: Any) -> None:
+            when(positions[row] != ignored)(lambda: act(positions[row], direct.at[row]))
+
+
 def make_async_copy(src_ref: Any, dst_ref: Any, sem: Any, *, src_sem: Any = None) -> AsyncCopy:
     """Describes a DMA within this device, without starting it.
 
@@ -291,6 +322,8 @@ def make_async_copy(src_ref: Any, dst_ref: Any, sem: Any, *, src_sem: Any = None
     function = "make_async_copy"
     if any(isinstance(x, SelectedRef) for x in (src_ref, dst_ref, sem, src_sem)):
         return _SelectedCopy(src_ref, dst_ref, sem, src_sem)
+    if any(isinstance(x, IndirectView) for x in (src_ref, dst_ref)):
+        return _IndirectCopy(src_ref, dst_ref, sem, src_sem)
     return AsyncCopy(
         as_view(src_ref, function, "src_ref"),
         as_view(dst_ref, function, "dst_ref"),

@@ -108,7 +108,7 @@ def _compare_and_swap(importer: Importer, eqn: Any, operands: list[Value]) -> Se
 
 @imports(
     *("dma_start", "dma_wait", "semaphore_signal", "semaphore_wait", "semaphore_read", "delay"),
-    *("get_barrier_semaphore", "prng_seed", "prng_random_bits", "debug_check"),
+    *("get_barrier_semaphore", "prng_seed", "prng_random_bits", "debug_check", "subcore_barrier"),
 )
 def kernel_op(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     arguments, params = kernel_arguments(eqn, operands)

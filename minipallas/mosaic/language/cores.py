@@ -17,7 +17,7 @@ from .params import CompilerParams, GridDimensionSemantics
 
 
 class CoreType(enum.Enum):
-    """The kinds of core on a TPU. minipallas programs only TensorCores."""
+    """The kinds of core on a TPU."""
 
     TC = "tc"
     SC_SCALAR_SUBCORE = "sc_scalar_subcore"
@@ -51,6 +51,10 @@ class TensorCoreMesh:
     def compiler_params(self, params: CompilerParams | None) -> CompilerParams:
         """The parameters of a call whose grid is this mesh."""
         return (params or CompilerParams()).replace(dimension_semantics=self.dimension_semantics)
+
+    def program(self, body: Callable[..., None], scratch: Any) -> Callable[..., None]:
+        """`body` as one program of that call. A TensorCore has its own scratch anyway."""
+        return body
 
 
 def create_tensorcore_mesh(

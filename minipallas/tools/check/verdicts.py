@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from ...core import compat
+from ...core.calls.foreign import UpstreamKernel, is_upstreams_call, upstream_kernel_of
 from ...core.calls.launch import OBSERVERS, Launch, Observer
 from ...core.dtypes import is_key
 from ...core.errors import MinipallasError, ToolError
@@ -46,7 +47,8 @@ class Result:
         path: on the CPU, whether the kernel becomes native code or goes through XLA, and why.
         warning: that the grid leaves a part of a result unwritten; or on a GPU, that few programs
             remain, so the kernel will be slow.
-        unchecked: why some code was not seen as this target. Such a result is not `ok`.
+        unchecked: why some code was not seen as this target, or that upstream Pallas lowers the
+            kernel. Such a result is not `ok`.
     """
 
     kernel: str
@@ -182,7 +184,8 @@ def check(
     for name, target in chosen_targets(targets or default_names()).items():
         try:
             with tracing_for(target):
-                launches = _launches_for(platform_of(target), fn, args, kwargs)
+                traced, arrays = trace_function(fn, args, kwargs)
+                launches = launches_in(traced, arrays, platform_of(target))
         except ToolError:
             raise
         except MinipallasError as problem:
@@ -194,6 +197,8 @@ def check(
             for launch in launches
             if targets or name in default_names(launch)
         ]
+        upstreams = upstream_kernels(traced, platform_of(target))
+        results += (upstreams_result(kernel, name, target) for kernel in upstreams)
     if not results and not has_kernels:
         raise no_kernels(kernel_name(fn))
     return Report(tuple(results))
@@ -213,6 +218,8 @@ def tracing_for(target: Target) -> Iterator[None]:
 
 def check_launch(launch: Launch, name: str, target: Target, timeout: float | None) -> Result:
     """What `target` makes of one launch. With a `timeout`, the launch is also compiled."""
+    if upstreams := handed_over(launch, target):
+        return upstreams_result(upstreams, name, target)
     pipeline = Pipeline(launch, target, collect=True)
     kernel = pipeline.run()
     problems, compiled = list(pipeline.problems), None
@@ -247,6 +254,23 @@ def check_launch(launch: Launch, name: str, target: Target, timeout: float | Non
         None if kernel is None else pipeline.target.path,
         None if kernel is None else _warning(pipeline, kernel),
     )
+
+
+def handed_over(launch: Launch, target: Target) -> UpstreamKernel | None:
+    """The kernel of a launch that `target` leaves to upstream Pallas."""
+    if launch.upstream_backend and launch.compiler_params.backend == target.name:
+        return UpstreamKernel(launch.name, launch.location, launch.upstream_backend)
+    return None
+
+
+def upstream_kernels(traced: Any, platform: str | None) -> list[UpstreamKernel]:
+    """The calls of upstream Pallas that a traced function makes on a platform."""
+    found = map(upstream_kernel_of, _equations(compat.open_jaxpr(traced.jaxpr)[0], platform))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def upstreams_result(kernel: UpstreamKernel, name: str, target: Target) -> Result:
+    return Result(kernel.name, kernel.location, name, target.label, unchecked=kernel.why_unseen)
 
 
 def _warning(pipeline: Pipeline, kernel: Kernel) -> str | None:
@@ -329,16 +353,13 @@ def no_kernels(function: str) -> ToolError:
 
 def launches_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> list[Launch]:
     """The calls in `fn`, after any transformations that it applies to them."""
-    if not (launches := _launches_for(None, fn, args, kwargs)):
+    if not (launches := launches_in(*trace_function(fn, args, kwargs), None)):
         raise no_kernels(kernel_name(fn))
     return launches
 
 
-def _launches_for(
-    platform: str | None, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any
-) -> list[Launch]:
+def launches_in(traced: Any, arrays: Sequence[Any], platform: str | None) -> list[Launch]:
     """With a `platform`, what `lax.platform_dependent` has for other platforms is left out."""
-    traced, arrays = trace_function(fn, args, kwargs)
     jaxpr, constants = compat.open_jaxpr(traced.jaxpr)
     params = [x for eqn in _equations(jaxpr) for x in eqn.params.values()]
     launches = list(filter(None, map(launch_of, _equations(jaxpr, platform))))
@@ -385,6 +406,8 @@ def _shares_in(traced: Any) -> list[Launch]:
 def _equations(jaxpr: Any, platform: str | None = None) -> Iterable[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
+        if is_upstreams_call(eqn):
+            continue
         inner = None if platform is None else branches_for(platform, eqn)
         for each in compat.jaxprs_in_params(eqn.params) if inner is None else inner:
             yield from _equations(each, platform)

@@ -20,9 +20,10 @@ from ...lowering.target import Target
 from .. import staging
 from ..check import compilers
 from ..check.targets import chosen_targets, default_names, get_target
-from ..check.verdicts import Report, Result, check_launch, identity
+from ..check.verdicts import Report, Result, check_launch, handed_over, identity, upstreams_result
 from ..install import install
 from ..install import migrate as migration
+from ..install.staying import files_that_stay
 from ..running.disguise import process_as_chip
 from ..running.programs import as_program, parse_python, read_file, run_file, source_files
 from ..running.runs import Run, runs_of
@@ -114,6 +115,11 @@ def check(options: Namespace, rules: RulesFile) -> int:
             results.append(check_launch(launch, name, target, timeout))
             if timeout and not compilers.is_installed(target):
                 lacking.add(name)
+        results += (
+            upstreams_result(kernel, name, target)
+            for kernel in recording.upstream
+            for name, target in targets.items()
+        )
         script = recording.script.program.name
         results += (
             Result(script.name, None, name, target.label, unchecked=why)
@@ -137,9 +143,13 @@ def profile(options: Namespace, rules: RulesFile) -> int:
 
     if options.plot:
         plot.require_matplotlib(options.plot)
-    profiles, refusals = [], dict[str, None]()
+    profiles, refusals = Profiles(), dict[str, None]()
     for recording, targets in _recordings(options, rules, keep_inputs=True):
+        profiles.note_upstreams(recording.upstream)
         for launch, _, target in _pairs(options, _complete(recording), targets):
+            if kernel := handed_over(launch, target):
+                profiles.note_upstreams([kernel])
+                continue
             arrays = {n: x for n, x in enumerate(recording.inputs.get(launch, ())) if is_table(x)}
             timeout = options.timeout if options.compile else None
             if timeout:
@@ -152,8 +162,10 @@ def profile(options: Namespace, rules: RulesFile) -> int:
                 refusals[f"{launch.name}: {type(refusal).__name__}: {refusal}"] = None
     if options.json:
         _show(options, profiles)
+        for line in profiles.upstream_lines():
+            print(line, file=sys.stderr)
     else:
-        print(Profiles(profiles))
+        print(profiles)
     for text in refusals:
         print(text, file=sys.stderr)
     if options.plot and profiles:
@@ -188,9 +200,20 @@ def migrate(options: Namespace, rules: RulesFile) -> int:
     writes = not (options.diff or options.check)
     notes = sys.stderr if options.diff else sys.stdout  # So that the output is a clean patch.
     changed = gaps = failed = 0
+    results = []
     for path in dict.fromkeys(source_files(options.paths, (".py", ".pyi", ".ipynb"))):
         try:
-            result = migration.migrate(path)
+            results.append(migration.migrate(path))
+        except ToolError as error:
+            print(error, file=sys.stderr)
+            failed += 1
+    staying = files_that_stay(results)
+    for result in results:
+        path = result.path
+        if path in staying:
+            print(f"{path}: stays on upstream Pallas, as {staying[path]}", file=notes)
+            continue
+        try:
             if result.changes and writes:
                 result.write()
         except ToolError as error:
@@ -209,6 +232,8 @@ def migrate(options: Namespace, rules: RulesFile) -> int:
         summary.append(f"{plural(gaps, 'use')} of what minipallas lacks")
     if failed:
         summary.append(f"{plural(failed, 'file')} left alone")
+    if staying:
+        summary.append(f"{plural(len(staying), 'file')} for minipallas.install() to switch")
     print(", ".join(summary), file=notes)
     return 2 if failed else int(options.check and changed > 0)
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping
-from types import ModuleType
-from typing import Any
 
 from ...core.errors import OutOfScopeError
 from . import removed
+from .handover import is_optional
 
 
 class Adviser:
@@ -24,36 +22,29 @@ class Adviser:
         """Adds to the remedy, and warns once, as a library may catch the error and go on."""
         if error.feature.startswith(removed.MODULES):  # Upstream lacks it too.
             return
-        if not (modules := self._modules_behind(error)):
+        if is_optional.get() or (module := self._module_behind(error)) is None:
             return
-        advice = f"To leave it on upstream Pallas, call minipallas.install(upstream_for={modules})."
+        advice = (
+            f"To leave it on upstream Pallas, call minipallas.install(upstream_for={[module]})."
+        )
         is_general = error.remedy == error.default_remedy
         error.remedy = advice if is_general else f"{error.remedy} {advice}"
-        if (modules[0], error.summary) not in self._warned:
-            self._warned.add((modules[0], error.summary))
+        if (module, error.summary) not in self._warned:
+            self._warned.add((module, error.summary))
             warnings.warn_explicit(
-                f"{error.summary}, which {modules[0]} uses. If the error is caught, other code may "
+                f"{error.summary}, which {module} uses. If the error is caught, other code may "
                 f"run in the kernel's place. {advice}",
                 RuntimeWarning,
-                error.location.file if error.location else modules[0],
+                error.location.file if error.location else module,
                 error.location.line if error.location else 0,
-                modules[0],
+                module,
             )
 
-    def _modules_behind(self, error: OutOfScopeError) -> list[str]:
-        """The module of the error's line, and any caller whose kernel that only launches."""
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    def _module_behind(self, error: OutOfScopeError) -> str | None:
+        """The module of the error's line, or else the innermost caller that has minipallas."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         names = [frame.f_globals.get("__name__") for frame in frames]
-        authors = {name for name, frame in zip(names, frames) if _uses_other_cores(frame.f_globals)}
         if error.location is not None:  # While a kernel is lowered, its frames are gone.
             files = {getattr(sys.modules.get(x), "__file__", None): x for x in list(self.served)}
             names.insert(0, files.get(error.location.file))
-        served = [name for name in dict.fromkeys(names) if name in self.served]
-        if not served or served[0] in authors:
-            return served[:1]
-        return served[:1] + [name for name in served if name in authors][:1]
-
-
-def _uses_other_cores(members: Mapping[str, Any]) -> bool:
-    modules = (x for x in list(members.values()) if isinstance(x, ModuleType))
-    return any(x.__name__.endswith(("pallas.tpu_sc", "pallas.mosaic_gpu")) for x in modules)
+        return next((name for name in names if name in self.served), None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import fnmatch
+import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -26,8 +27,11 @@ from ...core import compat
 from ...core.errors import ArgumentError, OutOfScopeError
 from . import removed
 from .advice import Adviser
-from .internals import internal_module, is_internal
+from .forwarding import replacing
+from .handover import Handover
+from .internals import internal_module, is_internal, unexported
 from .kept import KEPT, kept_spec
+from .translation import Translator
 from .upstream import (
     PUBLIC_SUFFIXES,
     ROOTS,
@@ -51,7 +55,9 @@ class _Installation(importlib.abc.MetaPathFinder):
         self.replaced = {name: module for name, module in sys.modules.items() if is_public(name)}
         self.plain_import = builtins.__import__
         self.upstream = UpstreamModules()
+        self.handover = Handover(Translator(self.upstream))
         self.adviser = Adviser()
+        self.patches = contextlib.ExitStack()
 
     def stays_upstream(self, module: str) -> bool:
         if module.partition(".")[0] == "jax" and not is_shipped_kernel(module):
@@ -94,7 +100,7 @@ class _Installation(importlib.abc.MetaPathFinder):
     ) -> importlib.machinery.ModuleSpec | None:
         if fullname.rpartition(".")[0] not in ROOTS:
             return None
-        if spec := kept_spec(fullname, self.upstream):
+        if spec := kept_spec(fullname, self.handover):
             return spec
         raise ModuleNotFoundError(f"No module named {fullname!r}", name=fullname)
 
@@ -117,9 +123,10 @@ _installation: _Installation | None = None
 
 
 def install(*, upstream_for: Iterable[str] = ()) -> None:
-    """Makes `jax.experimental.pallas` and `jax.pallas`, with `.tpu` and `.triton`, be minipallas.
+    """Makes `jax.experimental.pallas` and `jax.pallas` be minipallas.
 
-    That includes `.triton` on a JAX that has none.
+    That includes their `.tpu`, `.tpu_sc` and `.triton`, even on a JAX that has no `.triton`. For
+    their chips, SparseCore and Mosaic GPU kernels are handed to upstream Pallas.
 
     Call it before importing the code that uses them. Modules that have already imported upstream
     Pallas keep it, and a warning names them. Calling it again only adds to `upstream_for`, and
@@ -149,6 +156,9 @@ def install(*, upstream_for: Iterable[str] = ()) -> None:
             del sys.modules[name]
         sys.modules.update({root + suffix: ours[suffix] for root in ROOTS for suffix in ours})
         sys.modules.update({name: internal_module(name) for name in removed.MODULES})
+        for suffix, module in [*ours.items(), ("", unexported)]:
+            replace = functools.partial(installation.handover.member, suffix)
+            installation.patches.enter_context(replacing(module, replace))
         for parent in _PARENTS:
             parent.__class__ = _Parent
         sys.meta_path.insert(0, installation)
@@ -166,6 +176,7 @@ def uninstall() -> None:
         if builtins.__import__ == _installation.import_:  # Or else a later hook still calls it.
             builtins.__import__ = _installation.plain_import
         sys.meta_path.remove(_installation)
+        _installation.patches.close()
         for parent in _PARENTS:
             parent.__class__ = ModuleType
         for name in [name for name in sys.modules if is_public(name) or name in removed.MODULES]:

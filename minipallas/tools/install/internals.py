@@ -20,7 +20,7 @@ _PACKAGE = __name__.partition(".tools.")[0]
 # For each part of upstream, the module of ours that has its public names. The first match counts.
 _PUBLIC_MODULES = {
     "mosaic_gpu": None,
-    "mosaic.sc_": None,
+    "mosaic.sc_": ".tpu_sc",
     "fuser": None,
     "mosaic": ".tpu",
     "einshape": ".tpu",
@@ -28,14 +28,20 @@ _PUBLIC_MODULES = {
     "": "",
 }
 # Names that libraries take from there because no public module has them.
-_UNEXPORTED = {
-    "core.core_map": meshes.core_map,
-    "mosaic.primitives.AsyncCopyDescriptor": sync.AsyncCopy,
-    "primitives.dot": helpers.legacy_dot,
-    "primitives.load": access.load,
-    "primitives.store": access.store,
-    "primitives.swap": access.swap,
-}
+unexported = ModuleType("unexported")
+vars(unexported).update(
+    core_map=meshes.core_map,
+    AsyncCopyDescriptor=sync.AsyncCopy,
+    dot=helpers.legacy_dot,
+    load=access.load,
+    store=access.store,
+    swap=access.swap,
+)
+_UNEXPORTED = (
+    "core.core_map",
+    "mosaic.primitives.AsyncCopyDescriptor",
+    *(f"primitives.{name}" for name in ("dot", "load", "store", "swap")),
+)
 
 
 def is_internal(name: str) -> bool:
@@ -73,12 +79,12 @@ def internal_module(name: str) -> ModuleType:
 
 
 def _counterpart(path: str) -> Any:
+    name = path.rpartition(".")[2]
     if path in _UNEXPORTED:
-        return _UNEXPORTED[path]
+        return getattr(unexported, name)
     suffix = next(ours for start, ours in _PUBLIC_MODULES.items() if path.startswith(start))
     if suffix is None:
         return None
-    name = path.rpartition(".")[2]
     # Some of what the TPU's module exports is defined beside the generic ops.
     for module in map(importlib.import_module, (_PACKAGE + suffix, f"{_PACKAGE}.tpu")):
         value = vars(module).get(name)

@@ -10,15 +10,16 @@ from typing import Any
 
 import jax
 
-from ...core.calls.foreign import own_spec, upstream_spec
-from ...core.language.deprecation import Unimplemented
-from .upstream import ROOTS, UpstreamModules, public_spec
+from ...core.calls.foreign import own_spec
+from .handover import Handover
+from .translation import Translator
+from .upstream import public_spec
 
 # The kernels in `ops` then import minipallas.
-KEPT = ("ops", "mosaic_gpu", "tpu_sc", "fuser")
+KEPT = ("ops", "mosaic_gpu", "fuser")
 
 
-def kept_spec(name: str, upstream: UpstreamModules) -> importlib.machinery.ModuleSpec | None:
+def kept_spec(name: str, handover: Handover) -> importlib.machinery.ModuleSpec | None:
     child = name.rpartition(".")[2]
     spec = public_spec(name) if child in KEPT else None
     if spec is None or spec.origin is None:
@@ -28,25 +29,17 @@ def kept_spec(name: str, upstream: UpstreamModules) -> importlib.machinery.Modul
         def exec_module(self, module: ModuleType) -> None:
             super().exec_module(module)
             if child == "fuser":
-                _translate_specs(module, upstream)
+                _translate_specs(module, handover.translate)
             elif child == "mosaic_gpu":
-                _refuse_launches(module)
+                members = vars(module)
+                members.update({x: handover.member_of_mosaic_gpu(x, y) for x, y in members.items()})
 
     spec.loader = Loader(name, spec.origin)
     return spec
 
 
-def _refuse_launches(mosaic_gpu: ModuleType) -> None:
-    """The body of such a kernel would mix our ops with upstream's."""
-    for name in {"kernel", "pallas_call"} & vars(mosaic_gpu).keys():
-        setattr(mosaic_gpu, name, Unimplemented(f"Mosaic GPU (its {name})"))
-
-
-def _translate_specs(fuser: ModuleType, upstream: UpstreamModules) -> None:
+def _translate_specs(fuser: ModuleType, theirs: Translator) -> None:
     """Makes the fuser's functions of block specs take and return ours."""
-
-    def theirs(leaf: Any) -> Any:
-        return upstream_spec(leaf, upstream.get(ROOTS[0]), upstream.get(f"{ROOTS[0]}.tpu"))
 
     def translating(fn: Callable[..., Any], returns_a_function: bool) -> Callable[..., Any]:
         @functools.wraps(fn)

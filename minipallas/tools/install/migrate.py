@@ -28,8 +28,7 @@ _PACKAGE = __name__.partition(".tools.")[0]
 _NEW_NAMES = {root + suffix: "minipallas" + suffix for root in ROOTS for suffix in PUBLIC_SUFFIXES}
 _STAYS = {
     "ops": "stays JAX's own; call minipallas.install() first to run its kernels on minipallas",
-    "mosaic_gpu": "is Mosaic GPU, which minipallas does not implement",
-    "tpu_sc": "is SparseCore, which minipallas does not implement",
+    "mosaic_gpu": "is Mosaic GPU, which works beside minipallas only under minipallas.install()",
     "fuser": "is the fuser, which minipallas does not implement",
 }
 _WRITES_PYTHON = re.compile(r"%%(writefile|file) .*\.pyi?['\"]?|%%python3?")
@@ -43,12 +42,18 @@ class _UnsafeEditError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Migration:
-    """`gaps` holds (place in the file, name, why it is a gap)."""
+    """What becomes of one file.
+
+    Attributes:
+        gaps: (place in the file, name, why it is a gap) for each use of what minipallas lacks.
+        names: the dotted names that it takes from other modules. Relative ones start with dots.
+    """
 
     path: Path
     before: bytes
     after: bytes
     gaps: list[tuple[str, ...]]
+    names: set[str]
 
     @property
     def changes(self) -> bool:
@@ -100,7 +105,7 @@ def _migrate_source(path: Path, before: bytes) -> Migration:
         raise tool_error(path, f"is left alone, since {encoding} would not give back its bytes")
     after = editor.edited().encode(encoding) if editor.edits else before
     gaps = [(str(line), *gap) for line, *gap in sorted(set(editor.gaps))]
-    return Migration(path, before, after, gaps)
+    return Migration(path, before, after, gaps, editor.names)
 
 
 def _parsed(text: str) -> ast.Module:
@@ -111,9 +116,11 @@ def _parsed(text: str) -> ast.Module:
 def _migrate_notebook(path: Path, before: bytes) -> Migration:
     notebook = notebooks.Notebook.parse(before, path)
     changed, gaps, editor = dict[int, str](), list[tuple[str, ...]](), None
+    names = set[str]()
     for number, source in notebook.cells.items():
         if (tree := _parsed_cell(source)) is not None:
             editor = _Editor(source, tree, editor)
+            names |= editor.names
             changed |= {number: editor.edited()} if editor.edits else {}
             gaps += [(f"cell {number}:{line}", *gap) for line, *gap in sorted(set(editor.gaps))]
         elif "pallas" in source:
@@ -124,6 +131,7 @@ def _migrate_notebook(path: Path, before: bytes) -> Migration:
             own, head = _Editor(body, tree), source.removesuffix(body)
             changed |= {number: head + own.edited()} if own.edits else {}
             first = head.count("\n")
+            names |= own.names
             gaps += [
                 (f"cell {number}:{first + line}", *gap) for line, *gap in sorted(set(own.gaps))
             ]
@@ -131,7 +139,7 @@ def _migrate_notebook(path: Path, before: bytes) -> Migration:
             reason = "names upstream Pallas, but is not taken for Python; change it by hand"
             gaps.append((f"cell {number}", magic.split()[0], reason))
     mark = before[: len(before) - len(notebook.text.encode())]  # Of the byte order, if it has one.
-    return Migration(path, before, mark + notebook.with_cells(changed).encode(), gaps)
+    return Migration(path, before, mark + notebook.with_cells(changed).encode(), gaps, names)
 
 
 def _parsed_cell(source: str) -> ast.Module | None:
@@ -203,6 +211,7 @@ class _Editor:
         self._meanings: dict[str, str] = earlier._meanings if earlier else {}
         self.edits: list[tuple[int, int, str]] = []
         self.gaps: list[tuple[int, str, str]] = []
+        self.names: set[str] = set()
         # Whether there is an import by path anywhere, and whether there is one at the top level.
         self._by_path: bool = any(map(_is_by_path, ast.walk(tree)))
         self._is_global: bool = any(_imports_by_path(tree))
@@ -219,6 +228,9 @@ class _Editor:
                 self._import(node)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 self._import_from(node, node.module)
+            elif isinstance(node, ast.ImportFrom):
+                start = "." * node.level + (f"{node.module}." if node.module else "")
+                self.names.update(start + alias.name for alias in node.names)
             elif isinstance(node, ast.Call):
                 self._names_in_strings(node)
         attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
@@ -262,6 +274,7 @@ class _Editor:
         return self._is_global
 
     def _note(self, line: int, name: str) -> None:
+        self.names.add(name)
         parts = name.split(".")
         for length in range(2, len(parts) + 1):
             if reason := _gap(prefix := ".".join(parts[:length])):

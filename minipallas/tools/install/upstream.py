@@ -12,7 +12,7 @@ import jax
 
 ROOTS = ("jax.experimental.pallas", "jax.pallas")
 # After a root, or after our package's name, these give the public modules that both have.
-PUBLIC_SUFFIXES = ("", ".tpu", ".triton")
+PUBLIC_SUFFIXES = ("", ".tpu", ".tpu_sc", ".triton")
 
 
 def is_public(name: str) -> bool:

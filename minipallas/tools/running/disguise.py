@@ -20,6 +20,7 @@ import jax
 from ...core import compat, settings
 from ...core.compat import HOST_PLATFORM
 from ...core.errors import ArgumentError
+from ...core.settings import posed_chip
 from ...lowering.backends import BACKENDS
 from ...lowering.target import Target
 from ...lowering.vendor import DeviceModel
@@ -27,8 +28,8 @@ from ..check.targets import get_target
 from ..install.upstream import is_shipped_kernel
 
 _PACKAGE = __name__.partition(".tools.")[0]
-# Upstream Pallas describes chips too, for the kernels that are left to it.
-_UPSTREAM = "jax._src.pallas."
+# The parts of JAX that ask on a library's behalf: upstream Pallas, and the helpers for tests.
+_ASKS_FOR_OTHERS = ("jax._src.pallas.", "jax._src.test_util", "jax._src.public_test_util")
 _BACKEND_QUERIES = ("devices", "local_devices", "device_count", "local_device_count")
 _DEVICE_ATTRIBUTES = [
     "platform",
@@ -42,8 +43,6 @@ _DEVICE_ATTRIBUTES = [
 _ABSENT: Any = object()
 
 
-# This is part of jit's cache key, so a function that was traced for another chip is traced again.
-_chip = jax.make_user_context(None)
 _lock = threading.Lock()
 _users = 0
 _questions: list[set[str]] = []
@@ -61,7 +60,7 @@ def as_chip(name: str | Target, interpret: Any = None) -> Iterator[None]:
     """
     chip = _chip_named(name)
     mode = contextlib.nullcontext() if interpret is None else settings.force_interpret(interpret)
-    with _patched(), _chip(chip), mode:
+    with _patched(), posed_chip(chip), mode:
         yield
 
 
@@ -70,11 +69,11 @@ def process_as_chip(name: str | Target) -> Iterator[None]:
     """`as_chip` for every thread."""
     chip = _chip_named(name)
     with _patched():
-        _chip.set_global(chip)
+        posed_chip.set_global(chip)
         try:
             yield
         finally:
-            _chip.set_global(None)
+            posed_chip.set_global(None)
 
 
 @contextlib.contextmanager
@@ -113,12 +112,14 @@ def _chip_named(name: str | Target) -> DeviceModel | None:
 
 
 def _describes_chips(module: str) -> bool:
-    return module.startswith(_UPSTREAM) or any(module.startswith(x.describers) for x in BACKENDS)
+    return module.startswith(_ASKS_FOR_OTHERS) or any(
+        module.startswith(x.describers) for x in BACKENDS
+    )
 
 
 def _seen_from(frame: FrameType) -> DeviceModel | None:
     """The chip that the code of `frame` is to see, if any."""
-    if (chip := _chip.value) is None and not _questions:
+    if (chip := posed_chip.value) is None and not _questions:
         return None
     if frame.f_code is jax.default_backend.__code__ and frame.f_back is not None:
         frame = frame.f_back
@@ -152,7 +153,7 @@ def _patch_jax() -> None:
     attributes = {
         jax.Device: _DEVICE_ATTRIBUTES,
         jax.sharding.AbstractDevice: ["platform", "device_kind", "num_cores"],
-        compat.Client: ["platform"],
+        compat.Client: ["platform", "platform_version"],
     }
     for owner, names in attributes.items():
         platform = vars(owner)["platform"]
@@ -160,6 +161,11 @@ def _patch_jax() -> None:
             _replace(owner, name, _Attribute(name, vars(owner).get(name), platform))
     for name in _BACKEND_QUERIES:
         _replace(jax, name, _taking_the_chips_backend(getattr(jax, name)))
+    for name in (*_BACKEND_QUERIES, "get_backend"):
+        query: Any = getattr(compat.backends, name)
+        for module in (compat.backends, sys.modules.get("jax.extend.backend")):
+            if query is getattr(module, name, _ABSENT):
+                _replace(module, name, _taking_the_chips_backend(query))
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
@@ -185,6 +191,8 @@ class _Attribute:
         if chip is not None and self.real_platform.__get__(instance) == HOST_PLATFORM:
             if self.name == "coords" and chip.has_coords:
                 return [instance.id, 0, 0]
+            if self.name == "platform_version":  # JAX's tests tell GPUs' vendors apart by it.
+                return chip.backend
             if (value := getattr(chip, self.name, None)) is not None:
                 return value
         if self.real is None:
@@ -207,4 +215,5 @@ def _taking_the_chips_backend(query: Callable[..., Any]) -> Callable[..., Any]:
         real = {key: HOST_PLATFORM if value in names else value for key, value in kwargs.items()}
         return query(*(HOST_PLATFORM if value in names else value for value in args), **real)
 
+    vars(answer).update({x: getattr(query, x) for x in ("cache_clear",) if hasattr(query, x)})
     return answer

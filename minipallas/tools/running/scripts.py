@@ -20,12 +20,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...core.calls.foreign import UpstreamKernel
 from ...core.calls.launch import OBSERVERS, Launch, Observer
 from ...core.errors import MinipallasError, ToolError
 from ...core.location import Location
 from ...lowering.cost import effort_of
 from ..check.targets import needs_x64
-from ..check.verdicts import distinct, launches_of
+from ..check.verdicts import distinct, launches_in, trace_function
 from ..install import installed
 from ..text import plural, tool_error
 from .doubts import is_hidden, watching_reads
@@ -94,6 +95,7 @@ class Recording(Observer):
         gave_zeros: whether some call has given zeros in place of its results.
         reads: where, after that, it took a value from an array and may have acted on it.
         untraced: the name, place and error of each call that could not be traced.
+        upstream: the kernels that were handed to upstream Pallas. None of them is executed.
         unseen: why the script may have calls that were not seen.
     """
 
@@ -108,6 +110,7 @@ class Recording(Observer):
     reads: list[str] = dataclasses.field(default_factory=list)
     untraced: list[tuple[str, Location | None, Exception]] = dataclasses.field(default_factory=list)
     unseen: list[str] = dataclasses.field(default_factory=list)
+    upstream: dict[UpstreamKernel, None] = dataclasses.field(default_factory=dict)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     _runs: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
 
@@ -125,6 +128,11 @@ class Recording(Observer):
 
     def failed(self, name: str, location: Location | None, error: Exception) -> None:
         self.untraced.append((name, location, error))
+
+    def handed_over(self, kernel: UpstreamKernel) -> bool:
+        self.upstream[kernel] = None
+        self.gave_zeros = True
+        return True
 
     def doubts(self, function: str | None) -> list[str]:
         """Why a script that ran to its end may yet have calls that were not seen."""
@@ -166,6 +174,7 @@ class Recording(Observer):
     def forget(self) -> None:
         for seen in (self.launches, self.written, self.inputs, self.untraced, self._runs):
             seen.clear()
+        self.upstream.clear()
         jax.clear_caches()  # A kernel that is compiled already would not be seen.
 
 
@@ -206,6 +215,8 @@ def record(script: Script, keep_inputs: bool = False, runs_kernels: bool = True)
     recording.launches = distinct(x for x in found if _belongs(x.name, x.location, wanted))
     kept = distinct(x for x in recording.inputs if _belongs(x.name, x.location, wanted))
     recording.inputs = {launch: recording.inputs[launch] for launch in kept}
+    if recording.upstream:
+        return recording
     if not recording.launches and recording.unseen:
         raise tool_error(name, f"no kernel was seen, as {recording.unseen[0]}")
     if not recording.launches and recording.failure is None:
@@ -259,7 +270,7 @@ def _traced(function: Any, words: Sequence[str]) -> list[Launch]:
             args.append(_argument(word))
     arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, jax.ShapeDtypeStruct)]
     with jax.enable_x64(jax.config.jax_enable_x64 or needs_x64(arrays)):
-        return launches_of(function, args, kwargs)
+        return launches_in(*trace_function(function, args, kwargs), None)
 
 
 def _argument(word: str) -> Any:

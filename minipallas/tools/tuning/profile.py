@@ -15,7 +15,7 @@ from ...lowering.ir import Kernel
 from ...lowering.pipeline import Pipeline
 from ...lowering.target import Target
 from ..check.targets import default_names, get_target, host_target
-from ..check.verdicts import no_kernels, trace_function, tracing_for
+from ..check.verdicts import handed_over, no_kernels, trace_function, tracing_for, upstream_kernels
 from ..text import plural
 from .measuring import measured_seconds
 from .meters import (
@@ -52,10 +52,19 @@ def profile(
     """
     chip = get_target(default_names(chips_only=True)[0] if target is None else target)
     with tracing_for(chip):
-        calls = calls_in(fn, args, kwargs, chip)
-    if not calls:
+        traced, arrays = trace_function(fn, args, kwargs)
+        platform = chip.platform or compat.HOST_PLATFORM
+        calls = calls_of(traced.jaxpr, arrays, platform)
+    profiles = Profiles()
+    profiles.note_upstreams(upstream_kernels(traced, platform))
+    for call in calls:
+        if kernel := handed_over(call.launch, chip):
+            profiles.note_upstreams([kernel])
+        else:
+            profiles.append(profile_call(call, chip, timeout if compile else None))
+    if not profiles and not profiles.upstream:
         raise no_kernels(kernel_name(fn))
-    return Profiles(profile_call(call, chip, timeout if compile else None) for call in calls)
+    return profiles
 
 
 def calls_in(fn: Callable[..., Any], args: Sequence[Any], kwargs: Any, chip: Target) -> list[Call]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
+from ...core.calls.foreign import UpstreamKernel
 from ...core.errors import size_text
 from ...core.location import Location
 from ..check.verdicts import place_json
@@ -124,13 +126,30 @@ def _line_row(line: Line) -> list[str]:
 
 
 class Profiles(list[Profile]):
-    """A list that prints each of its profiles, and then ranks the kernels of each chip."""
+    """A list that prints each of its profiles, and then ranks the kernels of each chip.
+
+    Attributes:
+        upstream: the kernels that have no profile, as upstream Pallas lowers them.
+    """
+
+    upstream: tuple[UpstreamKernel, ...] = ()
+
+    def note_upstreams(self, kernels: Iterable[UpstreamKernel]) -> None:
+        self.upstream = tuple(dict.fromkeys((*self.upstream, *kernels)))
+
+    def upstream_lines(self) -> list[str]:
+        return [
+            f"{x.name}{f' ({x.location.file_and_line})' if x.location else ''}: "
+            f"not profiled, as {x.why_unseen}"
+            for x in self.upstream
+        ]
 
     def __str__(self) -> str:
         chips = (
             [x for x in self if x.chip == chip] for chip in dict.fromkeys(x.chip for x in self)
         )
-        return "\n\n".join([*map(str, self), *filter(None, map(_ranking, chips))])
+        rankings = filter(None, map(_ranking, chips))
+        return "\n\n".join([*map(str, self), *rankings, *self.upstream_lines()])
 
     __repr__ = __str__
 

@@ -38,6 +38,7 @@ from .program import (
     NumProgramsOp,
     PrintOp,
     ProgramIdOp,
+    SubcoreBarrierOp,
 )
 from .reductions import CustomReductionOp, ReductionOp, ScanOp, SortOp
 from .registry import SHARDING_PARAMS, names_with
@@ -130,6 +131,7 @@ __all__ = [
     "SliceOp",
     "SortOp",
     "StoreOp",
+    "SubcoreBarrierOp",
     "SwapOp",
     "SyncOp",
     "TakeAlongOp",

@@ -61,6 +61,12 @@ class BarrierOp(Op):
     __slots__ = ()
 
 
+class SubcoreBarrierOp(Op):
+    """Waits until all the programs along the grid's last axis have come here."""
+
+    __slots__ = ()
+
+
 class PrintOp(Op):
     """Each field of its `template` is the next operand. If it has none, the operands follow it."""
 
@@ -147,6 +153,7 @@ _effect("prng_seed", "*words", T.EFFECT, T.STATEFUL, op_class=GeneratorOp)
 _define("prng_random_bits", "", T.EFFECT, T.STATEFUL, op_class=GeneratorOp, check=_gives_an_array)
 _effect("delay", "nanoseconds", T.EFFECT)
 _effect("debug_barrier", "", T.EFFECT, op_class=BarrierOp)
+_effect("subcore_barrier", "", T.EFFECT, op_class=SubcoreBarrierOp)
 _effect("debug_print", "*values", T.EFFECT, op_class=PrintOp, params="fmt")
 _effect("debug_check", "condition", T.EFFECT, params="message enabled", check=_check_condition)
 _effect("trace_value", "value", T.EFFECT, params="label")

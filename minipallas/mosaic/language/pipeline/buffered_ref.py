@@ -215,8 +215,8 @@ class BufferedRef:
 
     @property
     def has_indirect(self) -> bool:
-        """A subclass returns True to get a new block at every step, whatever its index."""
-        return False
+        """Whether a new block comes at every step, whatever its index. A subclass may say so."""
+        return windows.is_indirect(self.spec)
 
     @property
     def block_shape(self) -> Any:
@@ -281,7 +281,8 @@ class BufferedRef:
             return array, buffer
         index = self.get_dma_slice(array, point)
         filled = (compat.Slice(0, part.size) for part in index if isinstance(part, compat.Slice))
-        return array.at[index], buffer.at[tuple(filled)]
+        gathered = [slice(None)] * windows.is_indirect(self.spec)
+        return array.at[index], buffer.at[(*gathered, *filled)]
 
     def _inward(self, ref: Any, point: Point, slot: Any) -> AsyncCopy:
         return make_async_copy(*self._ends(ref, point, slot), self.sem_recvs.at[slot])

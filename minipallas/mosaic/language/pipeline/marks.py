@@ -49,8 +49,9 @@ def begin_step(walk: Walk, number: Any, points: dict[int, Point]) -> None:
 def give_block(
     buffers: BufferedRef, operand: Any, point: Point, position: int, lead: int, lag: int
 ) -> None:
-    """A subclass that makes its own copies gets no mark, since its spec need not describe them."""
-    if any(getattr(type(buffers), x) is not getattr(BufferedRef, x) for x in _COPY_METHODS):
+    """A gather gets no mark, nor does a subclass whose copies its spec need not describe."""
+    is_custom = any(getattr(type(buffers), x) is not getattr(BufferedRef, x) for x in _COPY_METHODS)
+    if is_custom or buffers.has_indirect:
         return
     array = as_view(operand, "emit_pipeline", "an operand")
     block: tuple[BlockDim, ...] | None = None

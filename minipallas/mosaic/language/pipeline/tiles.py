@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,20 @@ from ....core.language.helpers import next_power_of_2
 from ....core.language.refs import View
 from ...capabilities import bits
 from ...chips import LANES, SUBLANES
+from ..sparse_core.meshes import traced_core
+
+
+class Tiling(enum.Enum):
+    """Whether a pipeline on a SparseCore takes its arrays to be in a TensorCore's tiles."""
+
+    COMPACT = "compact"
+    SPARSE_CORE = "sparse_core"
 
 
 def dma_tile(shape: Sequence[Any], dtype: Any) -> tuple[int, ...]:
     """For each axis of an array in HBM, the multiple in which a DMA can always take it."""
+    if traced_core.value is not None:  # This code will run on the CPU, which has no tiles.
+        return (1,) * len(shape)
     packing = 32 // min(bits(dtype), 32)
     if len(shape) < 2:
         return (LANES * packing,) * len(shape)

@@ -11,7 +11,16 @@ from ....core import compat
 from ....core.calls.blocks import arity_mismatch, is_index
 from ....core.errors import BlockSpecError
 from ....core.language.hints import multiple_of
-from ....core.language.specs import BlockDim, Blocked, BlockSpec, BoundedSlice, Squeezed, block_dim
+from ....core.language.refs import Indices
+from ....core.language.specs import (
+    BlockDim,
+    Blocked,
+    BlockSpec,
+    BoundedSlice,
+    Indirect,
+    Squeezed,
+    block_dim,
+)
 from ....core.location import definition
 from ....lowering.analysis.integers import known_multiple
 from ....lowering.expansions.movement import value_primitive
@@ -41,6 +50,8 @@ def block_dims(spec: BlockSpec) -> list[BlockDim]:
         raise _fault(spec, "has a padded pl.Element", "Pad the array, or use pallas_call's grid.")
     if any(not dim.block_size for dim in dims):
         raise _fault(spec, "has a block size of 0", "Make every block size at least 1.")
+    if any(isinstance(x, Indirect) for x in [x for x in dims if not isinstance(x, Squeezed)][1:]):
+        raise _fault(spec, "has a pl.Indirect after another size", "Gather along the first one.")
     return dims
 
 
@@ -74,16 +85,37 @@ def _with_extents(spec: BlockSpec, shape: Sequence[Any]) -> list[tuple[BlockDim,
 
 
 def block_index(spec: BlockSpec, point: Point) -> list[Any]:
-    """The index map's result: an integer for each dimension, or a `pl.ds` for a BoundedSlice."""
-    if spec.index_map is None:
-        dims = block_dims(spec)
+    """The index map's result: an integer for each dimension.
+
+    That of a BoundedSlice is a `pl.ds`, and that of an Indirect a vector or an `Indices`.
+    """
+    dims = block_dims(spec)
+    if spec.index_map is None and not is_indirect(spec):
         return [compat.Slice(0, d.block_size) if isinstance(d, BoundedSlice) else 0 for d in dims]
-    if arity_mismatch(spec.index_map, len(point)):
+    if spec.index_map is None or arity_mismatch(spec.index_map, len(point)):
         problem = f"has an index_map that cannot take {len(point)} arguments"
         raise _fault(spec, problem, "It gets an index for each axis of the pipeline's grid.")
     result = spec.index_map(*point)
     indices = list(result) if isinstance(result, tuple | list) else [result]
-    return [_normalised(spec, index) for index in indices]
+    if len(indices) != len(dims):
+        problem = f"has an index_map that returns {len(indices)} indices for rank {len(dims)}"
+        raise _fault(spec, problem, "Return one index for each dimension of the ref.")
+    return [
+        _positions(spec, index, dim) if isinstance(dim, Indirect) else _normalised(spec, index)
+        for index, dim in zip(indices, dims)
+    ]
+
+
+def is_indirect(spec: BlockSpec) -> bool:
+    return any(isinstance(dim, Indirect) for dim in spec.block_shape or ())
+
+
+def _positions(spec: BlockSpec, index: Any, dim: Indirect) -> Any:
+    vector = index.values if isinstance(index, Indices) else index
+    if getattr(vector, "shape", ()) != (dim.block_size,):
+        problem = f"has an index_map that returns {index!r} for {dim}"
+        raise _fault(spec, problem, f"Return a vector of {dim.block_size} integers, or its ref.")
+    return index
 
 
 def _normalised(spec: BlockSpec, index: Any) -> Any:
@@ -98,9 +130,6 @@ def _normalised(spec: BlockSpec, index: Any) -> Any:
 def _spans(spec: BlockSpec, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
     """The start and the size of a block in each dimension, whatever the array's end."""
     dims, spans = block_dims(spec), []
-    if len(indices) != len(dims):
-        problem = f"has an index_map that returns {len(indices)} indices for rank {len(dims)}"
-        raise _fault(spec, problem, "Return one index for each dimension of the ref.")
     for dim, index in zip(dims, indices):
         if isinstance(dim, BoundedSlice) != isinstance(index, compat.Slice):
             problem = f"has an index_map that returns {index!r} for {dim}"
@@ -116,7 +145,7 @@ def _spans(spec: BlockSpec, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
 def view_index(spec: BlockSpec, indices: Sequence[Any]) -> tuple[Any, ...]:
     """The index of a block that the body uses where it lies."""
     return tuple(
-        start if isinstance(dim, Squeezed) else compat.Slice(start, dim.block_size)
+        start if isinstance(dim, Squeezed | Indirect) else compat.Slice(start, dim.block_size)
         for dim, (start, _) in zip(block_dims(spec), _spans(spec, indices))
     )
 
@@ -130,7 +159,7 @@ def copy_index(
     """
     index = []
     for axis, dim, start, size, tile in _axes(spec, indices, array):
-        if isinstance(dim, Squeezed):
+        if isinstance(dim, Squeezed | Indirect):
             index.append(start)
             continue
         if not (isinstance(dim, Blocked) and array.shape[axis] % dim.block_size == 0):
@@ -159,7 +188,7 @@ class Tail(NamedTuple):
 def tails(spec: BlockSpec, indices: Sequence[Any], array: Any) -> Iterator[Tail]:
     """The tails with which a TPU's store may reach what follows the block in its array."""
     for axis, dim, start, size, tile in _axes(spec, indices, array):
-        if isinstance(dim, Squeezed) or _granule(dim, array, axis, tile) == 1:
+        if isinstance(dim, Squeezed | Indirect) or _granule(dim, array, axis, tile) == 1:
             continue
         is_padded, room = ends_in_padding(array, axis), array.shape[axis] - start
         if is_padded and (not isinstance(dim, BoundedSlice) or _is_static_multiple(size, tile)):
