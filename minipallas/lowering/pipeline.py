@@ -118,7 +118,8 @@ class Pipeline:
         mode = self.launch.mode
         emulates = isinstance(mode, InterpretParams)
         if "subcore_barrier" in self.launch.primitive_names:
-            yield Pass("lockstep", run_in_lockstep)
+            marks = mode == "checked" and self.target.is_plain_jax
+            yield Pass("lockstep", functools.partial(run_in_lockstep, marks=marks))
         if isinstance(mode, InterpretParams) and mode.out_of_bounds_reads == "uninitialized":
             yield Check(lambda kernel, _: blocks_outside(kernel, kernel.outputs))
         else:

@@ -28,8 +28,8 @@ from .races import RaceChecks
 _SEVERAL = -1
 _READ, _WRITE, _UPDATE = "reads", "writes", "updates"
 # For each kind of access, the kinds that no other program may make to the same element.
-_CLASHES = {_READ: (_WRITE, _UPDATE), _WRITE: (_WRITE, _UPDATE, _READ), _UPDATE: (_WRITE, _READ)}
-_PAST = {_READ: "read", _WRITE: "wrote", _UPDATE: "updated"}
+CLASHES = {_READ: (_WRITE, _UPDATE), _WRITE: (_WRITE, _UPDATE, _READ), _UPDATE: (_WRITE, _READ)}
+PAST = {_READ: "read", _WRITE: "wrote", _UPDATE: "updated"}
 
 
 def private_memories(kernel: Kernel) -> dict[Value, list[int]]:
@@ -69,7 +69,7 @@ def _doubtful_axes(dependences: Dependences, memory: Value, axes: Sequence[int])
     return [a for a in axes if dependences.through(memory, a).verdict is not Verdict.INDEPENDENT]
 
 
-def _kind(op: Op | None) -> str:
+def kind_of(op: Op | None) -> str:
     if isinstance(op, LoadOp):
         return _READ
     # A DMA that adds is not atomic, unlike any other update.
@@ -109,10 +109,10 @@ class ProgramChecks(RaceChecks):
             if buffer.ref.space == "semaphore" or _is_private(kernel, buffer):
                 continue
             uses = footprints.of(memory)
-            has_adding_copy = any(x.commutes and _kind(x.op) == _WRITE for x in uses)
+            has_adding_copy = any(x.commutes and kind_of(x.op) == _WRITE for x in uses)
             is_doubtful = has_adding_copy or _doubtful_axes(dependences, memory, self._axes)
             if self._axes and is_doubtful and not self._locks.is_spun_on(memory):
-                self._kinds[memory] = {_kind(use.op) for use in uses}
+                self._kinds[memory] = {kind_of(use.op) for use in uses}
         # For each memory of locks, the label of the one that the step last tried to take.
         locks = dict.fromkeys(x.acquire.memory for x in self._locks.sections if self._kinds)
         self._held = {x: Access.whole(self.state("a held lock", (), INT32)) for x in locks}
@@ -144,8 +144,8 @@ class ProgramChecks(RaceChecks):
         else:
             own = self.program_number(self._axes)
         access, is_whole = unpacked(self, access)
-        kind, kinds = _kind(op), self._kinds[self._memory[op.ref.root]]
-        for other in (x for x in _CLASHES[kind] if x in kinds):
+        kind, kinds = kind_of(op), self._kinds[self._memory[op.ref.root]]
+        for other in (x for x in CLASHES[kind] if x in kinds):
             if twin := self.twin(other, access, INT32, follows_aliases=True):
                 self._report(access, kind, other, self.load(twin), own)
         # Programs may have different parts of one element.
@@ -162,7 +162,7 @@ class ProgramChecks(RaceChecks):
                 who = f"the one with index {where}"
             else:
                 who = "another" if label == _SEVERAL else "one with a lock that this does not hold"
-            clash = f"as did {who}" if kind == other else f"which {who} {_PAST[other]}"
+            clash = f"as did {who}" if kind == other else f"which {who} {PAST[other]}"
             return RaceError(
                 ref=name,
                 detail=f"the program {place} {kind} {index}, {clash}",

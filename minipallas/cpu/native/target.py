@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from ...core.calls.launch import Launch
 from ...core.errors import MinipallasError, UnsupportedKernelError
-from ...lowering.ir import Kernel
+from ...lowering.ir import DmaOp, Kernel, RefIndexOp
 from ...lowering.passes.axis_splitting import split_axes
 from ...lowering.passes.repeated_lanes import drop_repeated_lanes
 from ...lowering.passes.scratch_outputs import give_scratch_to_outputs
@@ -57,7 +57,10 @@ class NativeTarget(Target):
         return self
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
+        sync = functools.partial(lower_sync, options=Options(), for_native=True)
         yield Consult()
+        yield Consult(for_pass="sync", when=_has_gathered_copies)
+        yield Pass("sync", sync, _has_gathered_copies)
         yield Pass("views", resolve_gathered_views, has_gathered_views)
         yield Pass("slices", find_slices, is_optimisation=True)
         yield Pass("snapshots", snapshot_stale_inputs)
@@ -67,7 +70,6 @@ class NativeTarget(Target):
         yield Pass("parts", with_sums_in_parts, is_derived)
         yield Pass("padding", keep_used_padding)
         yield Legalise()
-        sync = functools.partial(lower_sync, options=Options(), for_native=True)
         yield Pass("sync", sync, has_ops_for("sync"))
         yield Pass("hints", HintLowering.as_pass(), has_ops_for("hints"))
         yield Legalise(only_new=True, when=_has_new_ops)
@@ -85,6 +87,13 @@ class NativeTarget(Target):
 
     def launch(self, kernel: Kernel, arrays: Sequence[Any], simulate: bool) -> Sequence[Any]:
         return call.launch(kernel, plan(kernel), self.machine, arrays)
+
+
+def _has_gathered_copies(kernel: Kernel) -> bool:
+    """Native code has no view through an array of indices, so such a copy must go early."""
+    copies = (op for op in kernel.body.walk() if isinstance(op, DmaOp))
+    views = (view for op in copies for end in (op.source, op.destination) for view in end.views)
+    return any(isinstance(x, RefIndexOp) and x.static_index.has_arrays for x in views)
 
 
 def _has_new_ops(kernel: Kernel) -> bool:

@@ -351,5 +351,6 @@ TABLE.add(
 _HINTS = ("multiple_of", "max_contiguous", "debug_check", "delay", "prng_seed", "prng_random_bits")
 TABLE.add(
     *(defer(op, "sync", "cpu") for op in names_with(SyncOp)),
+    *(defer(op, "subcores", "cpu") for op in ("subcore_barrier", "subcore_turn")),
     *(defer(op, "hints", "cpu") for op in _HINTS),
 )

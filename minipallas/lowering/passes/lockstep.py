@@ -48,9 +48,10 @@ _DISAGREEMENT = (
 )
 
 
-def run_in_lockstep(kernel: Kernel) -> Kernel:
+def run_in_lockstep(kernel: Kernel, marks: bool = False) -> Kernel:
+    """With `marks`, the barriers stay and each turn is marked, for a pass that looks for races."""
     *outer, last = kernel.grid
-    return _Lockstep(kernel).run().replace(grid=(*outer, dataclasses.replace(last, size=1)))
+    return _Lockstep(kernel, marks).run().replace(grid=(*outer, dataclasses.replace(last, size=1)))
 
 
 def _within(ops: Sequence[Op]) -> Iterator[Op]:
@@ -82,8 +83,9 @@ def _is_repeatable(op: Op) -> bool:
 class _Lockstep(Rewriter):
     """`_rows` has the ref with a row for each program, for each value or ref that is kept."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, marks: bool) -> None:
         super().__init__(kernel)
+        self._marks = marks
         self._axis, self._count = len(kernel.grid) - 1, kernel.grid[-1].size or 0
         self._rows: dict[Value, Value] = {}
         self._repeated: set[Op] = set()
@@ -128,6 +130,8 @@ class _Lockstep(Rewriter):
 
     def _share_op(self, op: Op) -> None:
         if isinstance(op, SubcoreBarrierOp):
+            if self._marks:
+                self.copy(op, ())
             return
         rows = list(map(self._new_rows, op.results))
         assert isinstance(op, LoopOp | ChoiceOp)
@@ -183,6 +187,8 @@ class _Lockstep(Rewriter):
             for value in (*_uses(ops), *results):
                 if value not in own:
                     self._recall(value)
+            if self._marks and ops:
+                self.add("subcore_turn", [self._program], ())
             self.rewrite_ops(ops)
             for value, row in zip(self.lookup(results), rows):
                 self.store(self._own_row(row), value)

@@ -24,7 +24,8 @@ from ...core.calls.foreign import UpstreamKernel, upstream_backend_of
 from ...core.calls.launch import OBSERVERS
 from ...core.errors import MinipallasError, OutOfScopeError
 from ...core.language.effects import KernelEffect
-from ...core.language.memory import HOST, MOSAIC_GPU, SPARSE_CORE, TpuMemorySpace
+from ...core.language.memory import HOST, MOSAIC_GPU, SPARSE_CORE, TpuMemorySpace, space_name
+from ...core.language.refs import is_ref
 from ...core.language.placement import asked_spaces
 from ...core.location import caller, kernel_name
 from .forwarding import for_upstream, forwarding, in_upstream, translating
@@ -189,7 +190,7 @@ class _SparseCoreCall(_Call):
             return platform_dependent(tpu=on_the_chip, default=on_the_chip.refusal(error))
         finally:
             is_optional.reset(token)
-        if not on_the_cpu.has_the_results_of(on_the_chip):
+        if not on_the_cpu.has_the_types_of(on_the_chip):
             return on_the_cpu()
         return platform_dependent(tpu=on_the_chip, default=on_the_cpu)
 
@@ -232,9 +233,11 @@ class _Traced:
     def __call__(self) -> Any:
         return self._tree.unflatten(compat.eval_jaxpr(*compat.open_jaxpr(self._closed)))
 
-    def has_the_results_of(self, other: _Traced) -> bool:
-        """They may differ in a memory space, or in the dtype of a semaphore."""
-        return (self._tree, self._closed.out_avals) == (other._tree, other._closed.out_avals)
+    def has_the_types_of(self, other: _Traced) -> bool:
+        """Upstream has other dtypes for semaphores, and gives an array its ref's memory space."""
+        spaces = (jax.typeof(x).memory_space for x in self._closed.consts if is_ref(x))
+        results, others = ((x._tree, x._closed.out_avals) for x in (self, other))
+        return results == others and all(space_name(x) == "default" for x in spaces)
 
     def refusal(self, error: Exception) -> Callable[[], Any]:
         """A function with the same results, which raises `error` if it is lowered."""

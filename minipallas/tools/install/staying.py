@@ -76,4 +76,4 @@ class _Modules:
         parts = tuple(filter(None, name.split(".")))
         if level := len(name) - len(name.lstrip(".")):
             parts = (*importer.resolve().parts[:-level], *parts)
-        yield from self._files.get(parts) or self._files.get(parts[:-1], ())
+        yield from self._files.get(parts) or self._files.get(parts[:-1]) or []

@@ -39,6 +39,7 @@ from .program import (
     PrintOp,
     ProgramIdOp,
     SubcoreBarrierOp,
+    SubcoreTurnOp,
 )
 from .reductions import CustomReductionOp, ReductionOp, ScanOp, SortOp
 from .registry import SHARDING_PARAMS, names_with
@@ -132,6 +133,7 @@ __all__ = [
     "SortOp",
     "StoreOp",
     "SubcoreBarrierOp",
+    "SubcoreTurnOp",
     "SwapOp",
     "SyncOp",
     "TakeAlongOp",

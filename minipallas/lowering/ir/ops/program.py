@@ -67,6 +67,12 @@ class SubcoreBarrierOp(Op):
     __slots__ = ()
 
 
+class SubcoreTurnOp(Op):
+    """Tells the race checks that what follows is done by the subcore whose number it is given."""
+
+    __slots__ = ()
+
+
 class PrintOp(Op):
     """Each field of its `template` is the next operand. If it has none, the operands follow it."""
 
@@ -154,6 +160,7 @@ _define("prng_random_bits", "", T.EFFECT, T.STATEFUL, op_class=GeneratorOp, chec
 _effect("delay", "nanoseconds", T.EFFECT)
 _effect("debug_barrier", "", T.EFFECT, op_class=BarrierOp)
 _effect("subcore_barrier", "", T.EFFECT, op_class=SubcoreBarrierOp)
+_effect("subcore_turn", "subcore", T.EFFECT, op_class=SubcoreTurnOp)
 _effect("debug_print", "*values", T.EFFECT, op_class=PrintOp, params="fmt")
 _effect("debug_check", "condition", T.EFFECT, params="message enabled", check=_check_condition)
 _effect("trace_value", "value", T.EFFECT, params="label")

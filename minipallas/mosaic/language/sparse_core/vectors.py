@@ -92,8 +92,8 @@ def scan_count(x: jax.Array, mask: Any = None) -> tuple[jax.Array, jax.Array]:
     mask = lanes_of("scan_count", x, mask)
     bits = lax.bitcast_convert_type(x, f"uint{compat.itemsize_bits(x.dtype)}")
     lane = lax.iota(np.int32, len(x))
-    same = (bits[:, None] == bits) & mask
-    so_far = jnp.sum(same & (lane <= lane[:, None]), 1, np.int32)
+    same = (bits[:, None] == bits[None]) & mask[None]
+    so_far = jnp.sum(same & (lane[None] <= lane[:, None]), 1, np.int32)
     return so_far, mask & (so_far == jnp.sum(same, 1, np.int32))
 
 
@@ -124,13 +124,15 @@ def sort_key_val(
     """Sorts the vectors `keys` and `values` by the keys. Equal keys keep their order.
 
     Args:
-        mask: the lanes to sort. The others go last, and the sorted mask is a third result.
+        mask: the lanes to sort. The others go last, in their order, and the
+            sorted mask is a third result.
         descending: puts the greatest key first.
     """
     is_left_out = ~lanes_of("sort_key_val", keys, mask, "keys")
     rank = keys
     if descending:
         rank = ~keys if jnp.issubdtype(keys.dtype, jnp.integer) else -keys
+    rank = jnp.where(is_left_out, jnp.zeros_like(rank), rank)
     operands = is_left_out.astype(np.int32), rank, keys, values
     left_out, _, keys, values = lax.sort(operands, num_keys=2)
     return (keys, values) if mask is None else (keys, values, left_out == 0)

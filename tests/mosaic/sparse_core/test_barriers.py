@@ -1,0 +1,165 @@
+"""Generated programs whose subcores meet at barriers, against Python's generators."""
+
+import random
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import minipallas as pl
+from minipallas import tpu as pltpu
+from minipallas import tpu_sc as plsc
+from tests.helpers import i32, sampled
+from tests.mosaic.sparse_core.harness import run, subcores
+
+CORES, SUBCORES = 2, 3
+SCRATCH = pltpu.VMEM((2,), jnp.int32), pltpu.VMEM_SHARED((SUBCORES,), jnp.int32)
+
+
+def statements(rng, depth):
+    """A list of (kind, a number, inner statements). Each changes a subcore's one value."""
+    kinds = ["mix", "keep", "pass", "pass", *["for", "while", "if", "scope"] * bool(depth)]
+    chosen = (rng.choice(kinds) for _ in range(rng.randint(1, 3)))
+    return [(x, rng.randint(0, 2), statements(rng, depth - 1) if x in kinds[4:] else []) for x in chosen]
+
+
+def traced(program, x, own, shared):
+    core, subcore = lax.axis_index("core"), lax.axis_index("subcore")
+    for kind, n, inner in program:
+        rest = lambda x, own=own: traced(inner, x, own, shared)
+        if kind == "mix":
+            x = 3 * x + subcore + n
+        elif kind == "keep":
+            x, own[n % 2] = own[n % 2] + 1, x
+        elif kind == "pass":
+            shared[subcore] = x
+            plsc.subcore_barrier()
+            x -= shared[(subcore + n) % SUBCORES] * 2
+            plsc.subcore_barrier()
+        elif kind == "for":
+            x = lax.fori_loop(0, n + core, lambda i, x: rest(x + i), x)
+        elif kind == "while":
+            x += lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, rest(c[1])), (core, x))[1]
+        elif kind == "if":
+            x = lax.cond(core == n, rest, lambda x: x + 7, x)
+        else:
+
+            def scoped(fresh):
+                view = fresh.at[subcore % 2]
+                view[...] = jnp.full(2, x)
+                return rest(x, view) + view[0]
+
+            x = pl.run_scoped(scoped, pltpu.VMEM((2, 2), jnp.int32))
+    return x
+
+
+def played(program, x, own, shared, core, subcore):
+    """The same for one subcore, as a generator that yields at each barrier."""
+    for kind, n, inner in program:
+        rest = lambda x, own=own: played(inner, x, own, shared, core, subcore)
+        if kind == "mix":
+            x = 3 * x + subcore + n
+        elif kind == "keep":
+            x, own[n % 2] = own[n % 2] + 1, x
+        elif kind == "pass":
+            shared[subcore] = x
+            yield
+            x -= shared[(subcore + n) % SUBCORES] * 2
+            yield
+        elif kind == "for":
+            for i in range(n + core):
+                x = yield from rest(x + i)
+        elif kind == "while":
+            carried = x
+            for _ in range(core, n):
+                carried = yield from rest(carried)
+            x += carried
+        elif kind == "if":
+            x = (yield from rest(x)) if core == n else x + 7
+        else:
+            fresh = [x, x]
+            x = (yield from rest(x, fresh)) + fresh[0]
+    return x
+
+
+def expected(program):
+    results = np.zeros((CORES, SUBCORES), np.uint32)
+
+    def one(core, subcore, shared):
+        own = [subcore, subcore]
+        x = yield from played(program, 10 * core + subcore, own, shared, core, subcore)
+        results[core, subcore] = (x + own[1]) % 2**32
+
+    for core in range(CORES):
+        shared = [None] * SUBCORES
+        running = [one(core, subcore, shared) for subcore in range(SUBCORES)]
+        while running := [each for each in running if next(each, "done") is None]:
+            pass
+    return results.view(np.int32)
+
+
+CASES = [(seed, path) for seed in range(100) for path in ("native", "xla", "checked")]
+
+
+@pytest.mark.parametrize(("seed", "path"), sampled(CASES, 15))
+def test_generated_programs(seed, path):
+    program = statements(random.Random(seed), 2)
+
+    def body(out, own, shared):
+        core, subcore = lax.axis_index("core"), lax.axis_index("subcore")
+        own[...] = jnp.full(2, subcore)
+        out[core, subcore] = traced(program, 10 * core + subcore, own, shared) + own[1]
+
+    mesh = subcores(CORES, SUBCORES)
+    actual = run(path, body, i32(CORES, SUBCORES), mesh=mesh, scratch_types=SCRATCH)
+    np.testing.assert_array_equal(actual, expected(program))
+
+
+@pytest.mark.parametrize("path", ["native", "checked"])
+def test_a_copy_may_be_in_flight_at_a_barrier(path):
+    x = np.arange(24, dtype=np.int32)
+
+    def body(x_ref, out_ref, shared):
+        subcore = lax.axis_index("subcore")
+
+        def swap(mine, theirs):
+            pltpu.sync_copy(mine, shared.at[subcore])
+            plsc.subcore_barrier()
+            pltpu.sync_copy(shared.at[1 - subcore], theirs)
+            plsc.subcore_barrier()
+
+        block = pl.BlockSpec((4,), lambda i: 2 * i + subcore)
+        pltpu.emit_pipeline(swap, grid=(3,), in_specs=block, out_specs=block)(x_ref, out_ref)
+
+    scratch = [pltpu.VMEM_SHARED((2, 4), jnp.int32)]
+    actual = run(path, body, i32(24), x, mesh=subcores(1, 2), scratch_types=scratch)
+    np.testing.assert_array_equal(actual, x.reshape(3, 2, 4)[:, ::-1].ravel())
+
+
+@pytest.mark.parametrize("path", ["xla", "checked"])
+def test_a_barrier_that_only_some_subcores_reach_is_an_error(path):
+    def body(out):
+        pl.when(lax.axis_index("subcore") == 1)(plsc.subcore_barrier)
+        out[lax.axis_index("core"), lax.axis_index("subcore")] = 1
+
+    with pytest.raises(pl.FailedCheckError, match="disagree"):
+        run(path, body, i32(2, 4))
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+def test_checked_mode_finds_a_missing_barrier(missing):
+    def body(out, shared):
+        subcore = lax.axis_index("subcore")
+        shared[subcore] = 0
+        plsc.subcore_barrier()
+        for step in range(2):
+            seen = shared[(subcore + 1 - 2 * step) % SUBCORES]
+            if step != missing:
+                plsc.subcore_barrier()
+            shared[subcore] = seen + 1
+            plsc.subcore_barrier()
+        out[subcore] = shared[subcore]
+
+    with pytest.raises(pl.RaceError, match=r"shared.*subcore \d.*no barrier"):
+        run("checked", body, i32(SUBCORES), mesh=subcores(1, SUBCORES), scratch_types=SCRATCH[1:])
