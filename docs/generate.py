@@ -9,14 +9,14 @@ import textwrap
 from pathlib import Path
 
 import minipallas as pl
-from minipallas import lowering, tpu, triton
+from minipallas import lowering, tpu, tpu_sc, triton
 from minipallas.core import errors
 from minipallas.core.language import deprecation
 from minipallas.tools.check import verdicts as check
 from minipallas.tools.workbench import matrix
 
 DOCS = Path(__file__).parent
-PUBLIC_MODULES = {"pl": pl, "pltpu": tpu, "plt": triton}
+PUBLIC_MODULES = {"pl": pl, "pltpu": tpu, "plsc": tpu_sc, "plt": triton}
 CHIPS = {
     "TPU": ["v4", "v5e", "v5p", "v6e", "7x"],
     "GPU": ["sm75", "sm80", "sm90", "sm100", "sm120", "rocm"],

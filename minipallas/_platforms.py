@@ -15,7 +15,7 @@ from .core.calls.launch import OBSERVERS, Launch, call_p
 from .core.errors import MinipallasError, UnsupportedKernelError
 from .core.language.grid import named_axes
 from .core.language.hostcall import NoRuntimeForCallback
-from .core.settings import lowering_on
+from .core.settings import lowering_on, posed_chip
 from .cpu import backend as _cpu  # noqa: F401  (each registers itself)
 from .cpu import faults
 from .cpu.native import handler
@@ -80,6 +80,9 @@ def _lower_whole(
     for observer in OBSERVERS:
         observer.lowering(launch, None)
     partitioning.warn_of_gather(launch)
+    if simulate and posed_chip.value and not compat.is_for_export(ctx):
+        # On a chip a program's text has the names of its kernels, and libraries' tests look there.
+        compat.emit_note(launch.name)
     assert kernel is not None
     target, imported = pipeline.target, pipeline.stages["import"]
 

@@ -24,9 +24,12 @@ NO_BACKENDS = re.compile(r"TpuMemorySpace|ulps_from_cpu|mosaic[._]gpu|tpu_sc")
 MAY_NAME_A_BACKEND = {
     "core/compat.py": "JAX's private names",
     "core/calls/foreign.py": "the names of upstream's classes",
+    "core/language/lookalike.py": "upstream's modules",
+    "core/language/memory.py": "the names of upstream's backends",
     "core/calls/meshes.py": "upstream's default platform for `lower_as_mlir`",
+    "tools/install/handover.py": "the platforms of upstream's backends",
+    "tools/install/staying.py": "upstream's modules",
     "tools/install/internals.py": "upstream's private modules",
-    "tools/install/kept.py": "upstream's specs",
     "tools/install/removed.py": "the modules that upstream has dropped",
     "tools/install/upstream.py": "upstream's public modules",
     "tools/staging/backends.py": "how upstream spells a rule",

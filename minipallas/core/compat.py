@@ -529,6 +529,12 @@ def tensor_type(aval: Any) -> Any:
     return mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(aval.dtype))
 
 
+def emit_note(text: str) -> None:
+    """Puts `text` into the program that is being lowered, on an op that nothing uses."""
+    unused = mlir.ir_constant(False).owner
+    unused.attributes["minipallas.note"] = mlir.ir.StringAttr.get(text)
+
+
 def symbolic_result_shapes(ctx: LoweringContext) -> list[Any] | None:
     """What `custom_call` needs to know of its results, if `jax.export` left their shapes open."""
     if not any(jax.export.is_symbolic_dim(size) for x in ctx.avals_out for size in x.shape):

@@ -7,12 +7,12 @@ import warnings
 import pytest
 
 import minipallas as pl
-from minipallas import tpu, triton
+from minipallas import tpu, tpu_sc, triton
 from minipallas.core.language.deprecation import NEW_SPELLINGS, Unimplemented
 from tests.helpers import run_source
 
 pytestmark = pytest.mark.quick
-PUBLIC_MODULES = {"pl": pl, "pltpu": tpu, "plt": triton}
+PUBLIC_MODULES = {"pl": pl, "pltpu": tpu, "plsc": tpu_sc, "plt": triton}
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +21,8 @@ def upstream():
     source = """
         import importlib.util, inspect, json, types
         from jax.experimental import pallas as pl
-        from jax.experimental.pallas import tpu as pltpu
-        modules = dict(pl=pl, pltpu=pltpu)
+        from jax.experimental.pallas import tpu as pltpu, tpu_sc as plsc
+        modules = dict(pl=pl, pltpu=pltpu, plsc=plsc)
         if importlib.util.find_spec("jax.experimental.pallas.triton"):
             modules["plt"] = importlib.import_module("jax.experimental.pallas.triton")
         def parameters(value):

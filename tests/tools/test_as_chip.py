@@ -98,3 +98,24 @@ def test_the_simulator_refuses_as_that_chip():
 def test_an_unknown_chip():
     with pytest.raises(pl.ArgumentError, match="(?s)names no chip.*v6e.*h100"), pl.as_chip("v9"):
         pass
+
+
+def test_jaxs_helpers_for_tests_see_the_chip():
+    from jax._src import test_util, xla_bridge
+
+    with pl.as_chip("7x"):
+        assert test_util.is_device_tpu_at_least(7) and test_util.test_device_matches(["tpu"])
+        assert xla_bridge.get_backend("tpu").platform == "tpu"
+    with pl.as_chip("h100"):
+        assert test_util.is_cuda_compute_capability_equal("9.0") and not test_util.is_device_rocm()
+        assert (jnp.ones(3) + 1).sum() == 6
+    with pl.as_chip("mi300x"):
+        assert test_util.test_device_matches(["rocm"])
+    assert test_util.test_device_matches(["cpu"]) and not test_util.is_device_cuda()
+
+
+def test_a_programs_text_names_its_kernels_as_on_a_chip():
+    fn = jax.jit(elementwise(jnp.negative, name="minus-one"))
+    with pl.as_chip("7x"):
+        assert "minus-one" in fn.lower(ramp(8)).as_text()
+        assert fn(ramp(8))[1] == -1

@@ -41,15 +41,13 @@ def test_install_is_idempotent_and_reversible_and_loads_jaxs_own_kernels():
         assert (matmul.matmul(x, x, block_shape=(128, 128), block_k=128) == 128).all()
 
         from jax.experimental.pallas import fuser, mosaic_gpu, tpu_sc
-        warnings.filterwarnings("ignore", "minipallas does not implement")
-        with pytest.raises(minipallas.OutOfScopeError, match="Mosaic GPU"):
-            pl.pallas_call(lambda o: None, x, compiler_params=mosaic_gpu.CompilerParams())()
-        with pytest.raises(minipallas.OutOfScopeError, match="SparseCore"):
-            pl.kernel(lambda o: None, x, mesh=object.__new__(tpu_sc.ScalarSubcoreMesh))
+        assert tpu_sc is minipallas.tpu_sc and mosaic_gpu.Mesh.__module__.startswith("jax.")
 
         minipallas.uninstall()
         upstream = importlib.import_module("jax.experimental.pallas")
-        assert upstream is not minipallas
+        assert upstream is not minipallas and not hasattr(minipallas.when, "__wrapped__")
+        with pytest.raises(minipallas.OutOfScopeError, match=r"(?s)Mosaic GPU.*install"):
+            minipallas.pallas_call(lambda o: None, x, compiler_params=mosaic_gpu.CompilerParams())
         def double(x_ref, o_ref):
             o_ref[...] = 2 * x_ref[...]
         both = [each.pallas_call(double, x, interpret=True) for each in (upstream, minipallas)]
@@ -225,10 +223,7 @@ def test_an_error_out_of_scope_names_the_module_and_warns_once(write, tmp_path):
     (tmp_path / "lib").mkdir()
     kernels = """
         from jax.experimental import pallas as pl
-        from jax.experimental.pallas import mosaic_gpu, tpu as pltpu
-
-        def on_gpu():
-            return mosaic_gpu.kernel(lambda: None, ())
+        from jax.experimental.pallas import tpu as pltpu
 
         def with_fallback():
             try:
@@ -237,28 +232,16 @@ def test_an_error_out_of_scope_names_the_module_and_warns_once(write, tmp_path):
                 return str(error)
     """
     write("lib/kernels.py", kernels)
-    write("lib/helper.py", "from jax._src.pallas import core\nrun = lambda x: core.core_map(x)(id)")
-    sparse = """
-        from jax.experimental.pallas import tpu_sc
-        from . import helper
-        gather = lambda: helper.run(object.__new__(tpu_sc.ScalarSubcoreMesh))
-    """
-    write("lib/sparse.py", sparse)
     source = """
         import warnings, pytest, minipallas
         minipallas.install()
-        from lib import kernels, sparse
+        from lib import kernels
         advice = "minipallas.install(upstream_for=['lib.kernels'])"
         with warnings.catch_warnings(record=True, action="always") as caught:
             messages = [kernels.with_fallback() for _ in range(3)]
         assert all(advice in message and "jnp.dot" in message for message in messages)
         [warning] = caught
         assert advice in str(warning.message) and warning.filename == kernels.__file__
-        with pytest.warns(RuntimeWarning, match="Mosaic GPU|SparseCore"):
-            with pytest.raises(minipallas.OutOfScopeError, match="lib.kernels"):
-                kernels.on_gpu()
-            with pytest.raises(minipallas.OutOfScopeError, match="'lib.helper', 'lib.sparse']"):
-                sparse.gather()
         with pytest.raises(minipallas.OutOfScopeError) as own:
             minipallas.tpu.matmul_pop()
         print("upstream_for" in str(own.value))

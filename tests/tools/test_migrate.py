@@ -28,8 +28,8 @@ REWRITES = {
     "é = 'é'; from jax.experimental import pallas as pl, io_callback": (
         "é = 'é'; import minipallas as pl; from jax.experimental import io_callback"
     ),
-    "from jax.experimental.pallas import mosaic_gpu, tpu": (
-        "from minipallas import tpu\nfrom jax.experimental.pallas import mosaic_gpu"
+    "from jax.experimental.pallas import fuser, tpu": (
+        "from minipallas import tpu\nfrom jax.experimental.pallas import fuser"
     ),
     "import jax.experimental.pallas\njax.experimental.pallas.cdiv(jax.x, 2)": (
         "import jax, minipallas\nminipallas.cdiv(jax.x, 2)"
@@ -87,11 +87,11 @@ def test_check_and_diff_write_nothing(command, write, tmp_path):
 
 def test_each_use_of_a_missing_name_is_listed(command, write):
     source = (
-        f"{OLD}\nfrom jax.experimental.pallas import tpu_sc\npl.load\npl.nonesuch(pl.get_global)"
+        f"{OLD}\nfrom jax.experimental.pallas import fuser\npl.load\npl.nonesuch(pl.get_global)"
     )
     lines = command("migrate", write("a.py", source))[1].splitlines()
     assert [line.split()[:2] for line in lines[1:-1]] == [
-        ["a.py:2:", "jax.experimental.pallas.tpu_sc"],
+        ["a.py:2:", "jax.experimental.pallas.fuser"],
         ["a.py:4:", "jax.experimental.pallas.get_global"],
         ["a.py:4:", "jax.experimental.pallas.nonesuch"],
     ]
@@ -168,3 +168,28 @@ def test_what_names_upstream_in_a_string_or_a_shell_cell_is_told_of(command, wri
     out = command("migrate", write("old.py", source), "book.ipynb")[1]
     assert "old.py:2: jax.experimental.pallas.tpu is in a string" in out
     assert "book.ipynb:cell 1: %%bash names upstream" in out
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from jax.experimental.pallas import tpu_sc as plsc",
+        "import jax.pallas.mosaic_gpu as plgpu",
+        "from jax._src.pallas.mosaic import sc_core",
+        "pl.mosaic_gpu.kernel",
+    ],
+)
+def test_what_shares_code_with_a_kernel_of_upstreams_stays(command, write, tmp_path, line):
+    (tmp_path / "lib" / "util").mkdir(parents=True)
+    staying = {
+        "lib/foreign.py": f"{OLD}\n{line}\nfrom .util import row_of",
+        "lib/util/rows.py": OLD,
+        "lib/also_rows.py": f"{OLD}\nimport lib.util.rows",
+    }
+    others = {"lib/util/__init__.py": "from .rows import row_of", "lib/api.py": "from . import *"}
+    for name, source in {**staying, **others, "lib/apart.py": OLD}.items():
+        write(name, source)
+    status, out, _ = command("migrate", ".")
+    assert status == 0 and "1 file rewritten, 3 files for minipallas.install()" in out
+    assert all((tmp_path / name).read_text() == source for name, source in staying.items())
+    assert (tmp_path / "lib/apart.py").read_text() != OLD

@@ -54,13 +54,11 @@ def is_upstreams_call(eqn: Any) -> bool:
     return eqn.primitive.name in ("pallas_call", "mpmd_map", "core_map")
 
 
-def upstream_kernel_of(eqn: Any) -> UpstreamKernel | None:
-    """The kernel that an equation of a jaxpr calls, if upstream has traced it."""
-    if not is_upstreams_call(eqn):
-        return None
+def upstream_kernel_of(eqn: Any, location: Location | None) -> UpstreamKernel:
+    """The kernel that one of upstream's calls in a jaxpr runs."""
     body, *_ = compat.jaxprs_in_params(eqn.params)
     name = eqn.params.get("name") or body.debug_info.func_name
-    return UpstreamKernel(name, compat.user_location(eqn), upstream_backend_of(dict(eqn.params)))
+    return UpstreamKernel(name, location, upstream_backend_of(dict(eqn.params)))
 
 
 def is_upstream(value: Any) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from .. import compat
 from ..calls.limits import check_allocation, check_static
 from ..errors import ArgumentError, OutOfScopeError
+from .lookalike import Lookalike
 from .refs import KernelRef
 
 # The backends that only upstream Pallas lowers.
@@ -93,7 +94,7 @@ class RefUnion(Sequence[Any]):
         return union
 
 
-class _Space(enum.Enum):
+class _Space(Lookalike):
     def __call__(self, shape: Sequence[int], dtype: Any) -> MemoryRef:
         return self.from_type(compat.ShapedArray(tuple(shape), as_dtype(dtype)))
 
@@ -107,18 +108,8 @@ class _Space(enum.Enum):
     def __matmul__(self, mesh: Any) -> SpaceOnMesh:
         return SpaceOnMesh(self, mesh)
 
-    def __eq__(self, other: object) -> bool:
-        """In a kernel that upstream traces, a ref's space is upstream's member of the same name."""
-        is_upstreams = isinstance(other, enum.Enum) and type(other).__module__ in _UPSTREAM_SPACES
-        return self is other or (is_upstreams and self.name == other.name)  # type: ignore[attr-defined]
-
-    __hash__ = enum.Enum.__hash__
-
     def __str__(self) -> str:
         return self.value
-
-
-_UPSTREAM_SPACES = ("jax._src.pallas.core", "jax._src.pallas.mosaic.core")
 
 
 @dataclasses.dataclass(frozen=True)

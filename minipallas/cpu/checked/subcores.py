@@ -39,7 +39,9 @@ class SubcoreChecks(RaceChecks):
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
-        shared = {x.ref for x in kernel.buffers if x.role != "scratch" or x.ref.space == "vmem_shared"}
+        shared = {
+            x.ref for x in kernel.buffers if x.role != "scratch" or x.ref.space == "vmem_shared"
+        }
         shared -= {ref for ref in shared if ref.space == "semaphore"}
         self._kinds: dict[Value, set[str]] = {}
         for op in kernel.body.walk():

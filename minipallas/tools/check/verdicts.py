@@ -265,8 +265,15 @@ def handed_over(launch: Launch, target: Target) -> UpstreamKernel | None:
 
 def upstream_kernels(traced: Any, platform: str | None) -> list[UpstreamKernel]:
     """The calls of upstream Pallas that a traced function makes on a platform."""
-    found = map(upstream_kernel_of, _equations(compat.open_jaxpr(traced.jaxpr)[0], platform))
-    return list(dict.fromkeys(filter(None, found)))
+
+    def within(jaxpr: Any, outer: Location | None) -> Iterator[UpstreamKernel]:
+        for eqn in jaxpr.eqns:
+            if is_upstreams_call(eqn):
+                yield upstream_kernel_of(eqn, compat.user_location(eqn) or outer)
+            for inner in _inner_jaxprs(eqn, platform):
+                yield from within(inner, compat.user_location(eqn) or outer)
+
+    return list(dict.fromkeys(within(compat.open_jaxpr(traced.jaxpr)[0], None)))
 
 
 def upstreams_result(kernel: UpstreamKernel, name: str, target: Target) -> Result:
@@ -406,11 +413,15 @@ def _shares_in(traced: Any) -> list[Launch]:
 def _equations(jaxpr: Any, platform: str | None = None) -> Iterable[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
-        if is_upstreams_call(eqn):
-            continue
-        inner = None if platform is None else branches_for(platform, eqn)
-        for each in compat.jaxprs_in_params(eqn.params) if inner is None else inner:
+        for each in _inner_jaxprs(eqn, platform):
             yield from _equations(each, platform)
+
+
+def _inner_jaxprs(eqn: Any, platform: str | None) -> Iterable[Any]:
+    if is_upstreams_call(eqn):
+        return ()
+    chosen = None if platform is None else branches_for(platform, eqn)
+    return compat.jaxprs_in_params(eqn.params) if chosen is None else chosen
 
 
 def distinct(launches: Iterable[Launch]) -> list[Launch]:

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from ...core.language.deprecation import Unimplemented
+from ...core.language.refs import Indices
 from .translation import Translator
 
 # Whether upstream is tracing a kernel. As a part of jit's cache key, it has a jitted helper traced
@@ -50,7 +51,7 @@ def translating(fn: Callable[..., Any], translate: Translator) -> Callable[..., 
 def forwarding(ours: Any, suffix: str, name: str, translate: Translator) -> Any:
     """What code gets for `ours`, which the public module with this suffix calls `name`."""
     is_function = inspect.isfunction(ours) and any(x in ours.__module__ for x in _LANGUAGE)
-    if not is_function and not isinstance(ours, Unimplemented):
+    if not is_function and not isinstance(ours, Unimplemented) and ours is not Indices:
         return ours
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -61,7 +62,24 @@ def forwarding(ours: Any, suffix: str, name: str, translate: Translator) -> Any:
                 return theirs(*translate(args), **translate(kwargs))
         return ours(*args, **kwargs)
 
+    if (
+        ours is Indices
+    ):  # It goes into a ref's index, and not to a function that could translate it.
+        return _Maker(name, (), {"made": ours, "make": staticmethod(call)})
     return functools.wraps(ours)(call) if is_function else _OnlyUpstreams(ours, call)
+
+
+class _Maker(type):
+    """Stands for the class `made`, and leaves the making of its objects to `make`."""
+
+    made: type
+    make: Callable[..., Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.make(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return type(value).__name__ == cls.made.__name__
 
 
 class _OnlyUpstreams(Unimplemented):

@@ -25,8 +25,8 @@ from ...core.calls.launch import OBSERVERS
 from ...core.errors import MinipallasError, OutOfScopeError
 from ...core.language.effects import KernelEffect
 from ...core.language.memory import HOST, MOSAIC_GPU, SPARSE_CORE, TpuMemorySpace, space_name
-from ...core.language.refs import is_ref
 from ...core.language.placement import asked_spaces
+from ...core.language.refs import is_ref
 from ...core.location import caller, kernel_name
 from .forwarding import for_upstream, forwarding, in_upstream, translating
 from .translation import Translator

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-import functools
 import importlib
 import inspect
 from collections.abc import Mapping
@@ -23,7 +22,6 @@ from .upstream import PUBLIC_SUFFIXES, ROOTS, UpstreamModules
 _PACKAGE = __name__.partition(".tools.")[0]
 
 
-@functools.cache
 def _public_classes() -> dict[type, tuple[str, str]]:
     """Each of our classes, with the suffix of the module that exports it and its name there."""
     modules = {x: importlib.import_module(_PACKAGE + x) for x in reversed(PUBLIC_SUFFIXES)}
@@ -46,7 +44,7 @@ class Translator:
     """
 
     def __init__(self, upstream: UpstreamModules) -> None:
-        self._upstream = upstream
+        self._upstream, self._classes = upstream, _public_classes()
 
     def module(self, suffix: str = "") -> ModuleType:
         """Upstream's public module for one of ours."""
@@ -85,11 +83,11 @@ class Translator:
             return self._buffer(value)
         if isinstance(value, Mapping):
             return dict(value)
-        if type(value) not in _public_classes():
+        if type(value) not in self._classes:
             raise OutOfScopeError(
                 feature=f"a {type(value).__name__} in a kernel that upstream Pallas lowers"
             )
-        suffix, name = _public_classes()[type(value)]
+        suffix, name = self._classes[type(value)]
         kind = getattr(self.module(suffix), name)
         if isinstance(value, enum.Enum):
             return kind[value.name]
@@ -103,7 +101,10 @@ class Translator:
             described = self(kind)(buffer.shape)
         else:
             described = self.module().MemoryRef(buffer.inner_aval, self(buffer.memory_space))
-        return described if buffer.mesh is None else described @ self(buffer.mesh)
+        if buffer.mesh is None:
+            return described
+        space = described.memory_space @ self(buffer.mesh)
+        return self.module().MemoryRef(described.inner_aval, space)
 
 
 def _arguments(value: Any, kind: type) -> dict[str, Any]:

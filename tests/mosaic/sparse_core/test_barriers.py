@@ -21,7 +21,9 @@ def statements(rng, depth):
     """A list of (kind, a number, inner statements). Each changes a subcore's one value."""
     kinds = ["mix", "keep", "pass", "pass", *["for", "while", "if", "scope"] * bool(depth)]
     chosen = (rng.choice(kinds) for _ in range(rng.randint(1, 3)))
-    return [(x, rng.randint(0, 2), statements(rng, depth - 1) if x in kinds[4:] else []) for x in chosen]
+    return [
+        (x, rng.randint(0, 2), statements(rng, depth - 1) if x in kinds[4:] else []) for x in chosen
+    ]
 
 
 def traced(program, x, own, shared):

@@ -23,8 +23,13 @@ traced_core = jax.make_user_context(None)
 _barrier = kernel_primitive("subcore_barrier")
 
 
-class SparseCorePushStreamWarning(UserWarning):
-    """A warning that only upstream's lowering gives. It is here so that code can filter it."""
+class _ByName(type):
+    def __subclasscheck__(cls, other: type) -> bool:
+        return other.__name__ == cls.__name__
+
+
+class SparseCorePushStreamWarning(UserWarning, metaclass=_ByName):
+    """Only upstream's lowering gives this warning. A filter for this class matches upstream's."""
 
 
 @dataclasses.dataclass(frozen=True)
