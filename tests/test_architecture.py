@@ -23,7 +23,6 @@ BACKEND_WORDS = {"cpu", "mosaic", "tpu", "libtpu", "triton", "gpu", "cuda", "roc
 NO_BACKENDS = re.compile(r"TpuMemorySpace|ulps_from_cpu|mosaic[._]gpu|tpu_sc")
 MAY_NAME_A_BACKEND = {
     "core/compat.py": "JAX's private names",
-    "core/calls/foreign.py": "the names of upstream's classes",
     "core/language/lookalike.py": "upstream's modules",
     "core/language/memory.py": "the names of upstream's backends",
     "core/calls/meshes.py": "upstream's default platform for `lower_as_mlir`",

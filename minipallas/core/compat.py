@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax import api_util
 from jax._src import config as _config
 from jax._src import tree_util as _tree_util
@@ -531,7 +532,7 @@ def tensor_type(aval: Any) -> Any:
 
 def emit_note(text: str) -> None:
     """Puts `text` into the program that is being lowered, on an op that nothing uses."""
-    unused = mlir.ir_constant(False).owner
+    unused = mlir.ir_constant(np.zeros((), np.int32)).owner
     unused.attributes["minipallas.note"] = mlir.ir.StringAttr.get(text)
 
 
