@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 
+from .. import compat
 from ..errors import OutOfScopeError
 from ..language.memory import MemorySpace, TpuMemorySpace, reject_foreign
 from ..language.placement import asked_spaces
-from ..language.refs import is_ref
+from ..language.refs import as_view, is_ref
 from ..language.specs import BlockSpec
 from ..location import kernel_name
 from .call import pallas_call
@@ -72,7 +73,7 @@ def kernel(
             @functools.wraps(body, assigned=(), updated=())  # Refs get the body's names.
             def program(*given: Any, **named: Any) -> Any:
                 inputs = iter(jax.tree.leaves(given[: len(args)]))
-                refs = [leaf if is_ref(leaf) else next(inputs) for leaf in leaves]
+                refs = [_in_kernel(leaf) if is_ref(leaf) else next(inputs) for leaf in leaves]
                 return on_a_core(*tree.unflatten(refs), *given[len(args) :], **named)
 
             return pallas_call(
@@ -90,6 +91,11 @@ def kernel(
         return call
 
     return decorate if body is None else decorate(body)
+
+
+def _in_kernel(ref: Any) -> Any:
+    """Outside `jit` a ref is concrete, and lacks the methods that a kernel's refs have."""
+    return ref if isinstance(ref, compat.Tracer) else as_view(ref)
 
 
 def _arrays_in(argument: Any) -> Any:

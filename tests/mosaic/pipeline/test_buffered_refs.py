@@ -85,7 +85,8 @@ class GatheredPages(pltpu.BufferedRef):
 def test_a_subclass_moves_blocks_in_its_own_way(mode):
     cache, table = numbers(5, *TILE), np.int32([4, 0, 2, 2, 1, 3])
     spec = pl.BlockSpec((2, *TILE), lambda i: (i, 0, 0))
-    plain = pltpu.BufferedRef.create(spec, np.float32, pltpu.BufferType.INPUT, 3, 1, True)
+    by_step = spec.replace(index_map=lambda i: (i,))  # It need only tell the blocks apart.
+    plain = pltpu.BufferedRef.create(by_step, np.float32, pltpu.BufferType.INPUT, 3, 1, True)
     fields = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain)}
 
     def kernel(table, cache, out):

@@ -127,3 +127,13 @@ def test_a_mesh_must_fit_its_chip():
         assert plsc.ScalarSubcoreMesh(axis_name="core").size == 4
     with pl.as_chip("v5e"), pytest.raises(pl.UnsupportedKernelError, match="has none"):
         subcores()
+
+
+def test_a_concrete_ref_can_be_viewed_in_words():
+    ref = jax.new_ref(jnp.zeros((32, 16), jnp.uint8))
+
+    def body(x_ref, bytes_ref):
+        pltpu.sync_copy(x_ref.at[me()], bytes_ref.bitcast(jnp.int32).at[me()])
+
+    pl.kernel(body, mesh=subcores())(np.full((8, 16), 0x04030201, np.int32), ref)
+    assert_array_equal(ref[:, 0], [1, 2, 3, 4] * 8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -89,20 +90,19 @@ def block_index(spec: BlockSpec, point: Point) -> list[Any]:
 
     That of a BoundedSlice is a `pl.ds`, and that of an Indirect a vector or an `Indices`.
     """
-    dims = block_dims(spec)
     if spec.index_map is None and not is_indirect(spec):
+        dims = block_dims(spec)
         return [compat.Slice(0, d.block_size) if isinstance(d, BoundedSlice) else 0 for d in dims]
     if spec.index_map is None or arity_mismatch(spec.index_map, len(point)):
         problem = f"has an index_map that cannot take {len(point)} arguments"
         raise _fault(spec, problem, "It gets an index for each axis of the pipeline's grid.")
     result = spec.index_map(*point)
     indices = list(result) if isinstance(result, tuple | list) else [result]
-    if len(indices) != len(dims):
-        problem = f"has an index_map that returns {len(indices)} indices for rank {len(dims)}"
-        raise _fault(spec, problem, "Return one index for each dimension of the ref.")
+    # A subclass of BufferedRef that makes its own copies may have any number of indices.
+    kinds = itertools.chain(spec.block_shape or (), itertools.repeat(None))
     return [
         _positions(spec, index, dim) if isinstance(dim, Indirect) else _normalised(spec, index)
-        for index, dim in zip(indices, dims)
+        for index, dim in zip(indices, kinds)
     ]
 
 
@@ -130,6 +130,9 @@ def _normalised(spec: BlockSpec, index: Any) -> Any:
 def _spans(spec: BlockSpec, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
     """The start and the size of a block in each dimension, whatever the array's end."""
     dims, spans = block_dims(spec), []
+    if len(indices) != len(dims):
+        problem = f"has an index_map that returns {len(indices)} indices for rank {len(dims)}"
+        raise _fault(spec, problem, "Return one index for each dimension of the ref.")
     for dim, index in zip(dims, indices):
         if isinstance(dim, BoundedSlice) != isinstance(index, compat.Slice):
             problem = f"has an index_map that returns {index!r} for {dim}"
