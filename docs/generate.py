@@ -120,7 +120,8 @@ def arguments(value):
     """Those that a user gives. Classes that only minipallas makes have none."""
     made_for_users = (lowering.Graph, lowering.Rule, lowering.Target, pl.CompilerParams)
     is_result = value.__module__.startswith("minipallas.tools") and inspect.isclass(value)
-    if value in made_for_users or is_result or isinstance(value, enum.EnumType):
+    is_plain = inspect.isclass(value) and issubclass(value, enum.Enum | Warning)
+    if value in made_for_users or is_result or is_plain:
         return None
     parameters = inspect.signature(value).parameters.values()
     bare = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]

@@ -134,7 +134,7 @@ class TransformationError(MinipallasError, NotImplementedError, ValueError):
 
 
 class OutOfScopeError(MinipallasError, NotImplementedError):
-    """A part of upstream Pallas that minipallas lacks, such as Mosaic GPU or SparseCore."""
+    """A part of upstream Pallas that minipallas lacks, such as `pltpu.matmul_pop`."""
 
     template = "minipallas does not implement {feature}"
     default_remedy = "Use upstream Pallas for this kernel; both can live in one process."

@@ -215,7 +215,7 @@ def _patterns(given: Any) -> list[str]:
             function="install",
             argument="upstream_for",
             problem=f"must hold the names of modules, not {given!r}",
-            remedy='Write upstream_for=["library.sparse_core", "library.*_mosaic_gpu*"].',
+            remedy='Write upstream_for=["library.raw_matmul", "library.*_experimental"].',
         )
     return patterns
 
