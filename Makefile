@@ -1,15 +1,17 @@
 # Each target sets up what it needs in .venv. Only python3 has to be there.
+# `arm` also needs micromamba, and `runtime` needs clang.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest
 OPEN_PASSES = .venv-open-passes
+ARM = $(CURDIR)/.venv-arm
 
 # JAX stays on the CPU, and libtpu does not ask a cloud's metadata server where it is.
 export JAX_PLATFORMS ?= cpu
 export TPU_SKIP_MDS_QUERY = 1
 
-.PHONY: demo test exhaustive open-passes lint benchmark docs
+.PHONY: demo test exhaustive open-passes arm lint benchmark docs runtime
 
 demo: $(VENV)/base
 	$(BIN)/python examples/demo.py
@@ -25,6 +27,14 @@ open-passes: $(VENV)/dev $(OPEN_PASSES)/ready
 	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/mosaic/open_passes \
 	    -m "open_passes$(if $(SAMPLE), and not exhaustive)" $(ARGS)
 
+# Runs the tests of native code on an emulated ARM processor. With QEMU_EXECVE, so do subprocesses.
+QEMU = $(ARM)/host/bin/qemu-execve-aarch64
+ARM_CPU ?= neoverse-n1
+arm: $(ARM)/ready
+	QEMU_EXECVE=$(QEMU) QEMU_CPU=$(ARM_CPU) \
+	    QEMU_LD_PREFIX=$(ARM)/host/aarch64-conda-linux-gnu/sysroot \
+	    $(QEMU) $(ARM)/guest/bin/python -m pytest $(or $(ARGS),tests/cpu/native)
+
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,6 +45,11 @@ benchmark: $(VENV)/dev
 
 docs: $(VENV)/base
 	$(BIN)/python docs/generate.py
+
+# Rewrites runtime.ll from runtime.c.
+CLANG ?= clang
+runtime: $(VENV)/base
+	$(BIN)/python -m tests.cpu.native.runtime_ir $(CLANG)
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -56,4 +71,18 @@ $(VENV)/dev: $(VENV)/base
 $(OPEN_PASSES)/ready:
 	$(PYTHON) -m venv $(OPEN_PASSES)
 	$(OPEN_PASSES)/bin/python -m pip install --quiet jaxlib==0.8.1
+	touch $@
+
+# The host's pip fills the guest's environment, since an emulated one takes minutes. Debian 12's
+# QEMU is too old to run JAX.
+ARM_PYTHON = 3.12
+$(ARM)/ready: pyproject.toml
+	rm -rf $(ARM)
+	micromamba create --yes --quiet --channel conda-forge --prefix $(ARM)/host \
+	    "qemu-execve-aarch64>=10.2" python=$(ARM_PYTHON) pip
+	micromamba create --yes --quiet --channel conda-forge --prefix $(ARM)/guest \
+	    --platform linux-aarch64 python=$(ARM_PYTHON)
+	$(ARM)/host/bin/python -m pip install --quiet --only-binary :all: --upgrade \
+	    $(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_aarch64) \
+	    --target $(ARM)/guest/lib/python$(ARM_PYTHON)/site-packages --editable ".[test]"
 	touch $@

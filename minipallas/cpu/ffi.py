@@ -1,6 +1,6 @@
 """XLA's interface for custom calls, for handlers that are written in Python.
 
-The structs are those of `native/runtime.ll`, up to the last field that is used here.
+The structs are those of jaxlib's `xla/ffi/api/c_api.h`, up to the last field that is used here.
 """
 
 from __future__ import annotations

@@ -18,7 +18,7 @@ from .. import ffi
 from . import machines, runtime
 from .trampoline import Trampoline
 
-# The number stands for the layout of `%Program` and for the first line of a module.
+# The number stands for the layout of `Kernel` in runtime.c, and for the first line of a module.
 CUSTOM_CALL_TARGET = ffi.unique_name("minipallas_native_1")
 _TypeInfo = ffi.struct(extension=c_void_p, release=c_void_p)
 

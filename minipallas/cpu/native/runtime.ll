@@ -1,473 +1,776 @@
-; The one handler through which XLA runs every native kernel. The structs are those of XLA's
-; c_api.h, at version 0.3; later versions only add to their ends.
+; Generated from runtime.c by `make runtime`. Do not edit.
+; 7fb489cb12ad297b7c230c31fa3f598345c991c029c9a70f1b5c0d176e8d0e31
 
-%Api = type {
-  i64, ptr, {i64, ptr, i32, i32}, ptr,
-  ptr, ptr, ptr,            ; 4: Error_Create, 6: Error_Destroy
-  ptr, ptr, ptr, ptr,
-  ptr, ptr,                 ; 11: State_Set, 12: State_Get
-  ptr, ptr,
-  ptr, ptr,                 ; 15: ThreadPool_Schedule, 16: ThreadPool_NumThreads
-  ptr, ptr, ptr,            ; 17: Future_Create, 18: Future_SetAvailable, 19: Future_SetError
-  ptr                       ; 20: RunId_Get
+%struct.XLA_FFI_TypeId = type { i64 }
+%struct.XLA_FFI_Future_Create_Args = type { i64, ptr, ptr }
+%struct.XLA_FFI_Error_Create_Args = type { i64, ptr, ptr, i32 }
+%struct.XLA_FFI_State_Set_Args = type { i64, ptr, ptr, i32, ptr, ptr }
+%struct.XLA_FFI_Error_Destroy_Args = type { i64, ptr, ptr }
+%struct.XLA_FFI_ThreadPool_Schedule_Args = type { i64, ptr, ptr, ptr, ptr }
+%struct.XLA_FFI_ThreadPool_NumThreads_Args = type { i64, ptr, ptr, ptr }
+%struct.XLA_FFI_RunId_Get_Args = type { i64, ptr, ptr, i64 }
+%struct.XLA_FFI_State_Get_Args = type { i64, ptr, ptr, i32, ptr, ptr }
+%struct.XLA_FFI_Future_SetError_Args = type { i64, ptr, ptr, ptr }
+%struct.XLA_FFI_Future_SetAvailable_Args = type { i64, ptr, ptr }
+
+@type_id = global %struct.XLA_FFI_TypeId zeroinitializer, align 8
+@.str = private unnamed_addr constant [76 x i8] c"minipallas: no memory for a kernel's blocks and values. Use smaller blocks.\00", align 1
+@__const.run_on_a_new_thread.created = private unnamed_addr constant %struct.XLA_FFI_Future_Create_Args { i64 16, ptr null, ptr null }, align 8
+
+define ptr @instantiate(ptr nocapture noundef readonly %frame) local_unnamed_addr {
+entry:
+  %.compoundliteral.i = alloca %struct.XLA_FFI_Error_Create_Args, align 8
+  %message = alloca ptr, align 8
+  %.compoundliteral = alloca %struct.XLA_FFI_Error_Create_Args, align 8
+  %.compoundliteral15 = alloca %struct.XLA_FFI_State_Set_Args, align 8
+  %extension_start.i = getelementptr inbounds i8, ptr %frame, i64 8
+  %0 = load ptr, ptr %extension_start.i, align 8
+  %tobool.not.i = icmp eq ptr %0, null
+  br i1 %tobool.not.i, label %if.end, label %lor.lhs.false.i
+
+lor.lhs.false.i:
+  %type.i = getelementptr inbounds i8, ptr %0, i64 8
+  %1 = load i32, ptr %type.i, align 8
+  %cmp.not.i = icmp eq i32 %1, 1
+  br i1 %cmp.not.i, label %answered_a_question.exit, label %if.end
+
+answered_a_question.exit:
+  %metadata3.i = getelementptr inbounds i8, ptr %0, i64 24
+  %2 = load ptr, ptr %metadata3.i, align 8
+  %api_version.i = getelementptr inbounds i8, ptr %2, i64 8
+  store i64 24, ptr %api_version.i, align 8
+  %.compoundliteral.sroa.2.0.api_version.sroa_idx.i = getelementptr inbounds i8, ptr %2, i64 16
+  store ptr null, ptr %.compoundliteral.sroa.2.0.api_version.sroa_idx.i, align 8
+  %.compoundliteral.sroa.3.0.api_version.sroa_idx.i = getelementptr inbounds i8, ptr %2, i64 24
+  store i32 0, ptr %.compoundliteral.sroa.3.0.api_version.sroa_idx.i, align 8
+  %.compoundliteral.sroa.4.0.api_version.sroa_idx.i = getelementptr inbounds i8, ptr %2, i64 28
+  store i32 3, ptr %.compoundliteral.sroa.4.0.api_version.sroa_idx.i, align 4
+  %traits.i = getelementptr inbounds i8, ptr %2, i64 32
+  store i32 0, ptr %traits.i, align 8
+  %state_type_id.i = getelementptr inbounds i8, ptr %2, i64 40
+  %3 = load i64, ptr @type_id, align 8
+  store i64 %3, ptr %state_type_id.i, align 8
+  br label %return
+
+if.end:
+  %call1 = tail call ptr @malloc(i64 noundef 8)
+  %tobool.not = icmp eq ptr %call1, null
+  br i1 %tobool.not, label %if.then2, label %if.end4
+
+if.then2:
+  %api = getelementptr inbounds i8, ptr %frame, i64 16
+  %4 = load ptr, ptr %api, align 8
+  call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %.compoundliteral.i)
+  %XLA_FFI_Error_Create.i = getelementptr inbounds i8, ptr %4, i64 48
+  %5 = load ptr, ptr %XLA_FFI_Error_Create.i, align 8
+  store i64 28, ptr %.compoundliteral.i, align 8
+  %extension_start.i32 = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 8
+  store ptr null, ptr %extension_start.i32, align 8
+  %message.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 16
+  store ptr @.str, ptr %message.i, align 8
+  %errc.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 24
+  store i32 8, ptr %errc.i, align 8
+  %call.i = call ptr %5(ptr noundef nonnull %.compoundliteral.i)
+  call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %.compoundliteral.i)
+  br label %return
+
+if.end4:
+  %attrs5 = getelementptr inbounds i8, ptr %frame, i64 160
+  %6 = load ptr, ptr %attrs5, align 8
+  %7 = load ptr, ptr %6, align 8
+  call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %message)
+  %8 = load ptr, ptr %7, align 8
+  %len = getelementptr inbounds i8, ptr %7, i64 8
+  %9 = load i64, ptr %len, align 8
+  %call6 = call ptr @load_program(ptr noundef %8, i64 noundef %9, ptr noundef nonnull %message)
+  store ptr %call6, ptr %call1, align 8
+  %tobool8.not = icmp eq ptr %call6, null
+  br i1 %tobool8.not, label %if.then9, label %if.end13
+
+if.then9:
+  call void @free(ptr noundef nonnull %call1)
+  %api10 = getelementptr inbounds i8, ptr %frame, i64 16
+  %10 = load ptr, ptr %api10, align 8
+  %XLA_FFI_Error_Create = getelementptr inbounds i8, ptr %10, i64 48
+  %11 = load ptr, ptr %XLA_FFI_Error_Create, align 8
+  store i64 28, ptr %.compoundliteral, align 8
+  %extension_start = getelementptr inbounds i8, ptr %.compoundliteral, i64 8
+  store ptr null, ptr %extension_start, align 8
+  %message11 = getelementptr inbounds i8, ptr %.compoundliteral, i64 16
+  %12 = load ptr, ptr %message, align 8
+  store ptr %12, ptr %message11, align 8
+  %errc = getelementptr inbounds i8, ptr %.compoundliteral, i64 24
+  store i32 9, ptr %errc, align 8
+  %call12 = call ptr %11(ptr noundef nonnull %.compoundliteral)
+  br label %cleanup
+
+if.end13:
+  %api14 = getelementptr inbounds i8, ptr %frame, i64 16
+  %13 = load ptr, ptr %api14, align 8
+  %XLA_FFI_State_Set = getelementptr inbounds i8, ptr %13, i64 104
+  %14 = load ptr, ptr %XLA_FFI_State_Set, align 8
+  store i64 48, ptr %.compoundliteral15, align 8
+  %extension_start17 = getelementptr inbounds i8, ptr %.compoundliteral15, i64 8
+  store ptr null, ptr %extension_start17, align 8
+  %ctx = getelementptr inbounds i8, ptr %.compoundliteral15, i64 16
+  %ctx18 = getelementptr inbounds i8, ptr %frame, i64 24
+  %15 = load ptr, ptr %ctx18, align 8
+  store ptr %15, ptr %ctx, align 8
+  %stage = getelementptr inbounds i8, ptr %.compoundliteral15, i64 24
+  store i32 0, ptr %stage, align 8
+  %type_id = getelementptr inbounds i8, ptr %.compoundliteral15, i64 32
+  store ptr @type_id, ptr %type_id, align 8
+  %state = getelementptr inbounds i8, ptr %.compoundliteral15, i64 40
+  store ptr %call1, ptr %state, align 8
+  %call19 = call ptr %14(ptr noundef nonnull %.compoundliteral15)
+  br label %cleanup
+
+cleanup:
+  %retval.0 = phi ptr [ %call19, %if.end13 ], [ %call12, %if.then9 ]
+  call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %message)
+  br label %return
+
+return:
+  %retval.2 = phi ptr [ null, %answered_a_question.exit ], [ %retval.0, %cleanup ], [ %call.i, %if.then2 ]
+  ret ptr %retval.2
 }
-%List = type {i64, ptr, i64, ptr, ptr}            ; 2: length, 4: entries
-%Attributes = type {i64, ptr, i64, ptr, ptr, ptr} ; 5: values
-; 1: extension, 2: api, 3: context, 4: stage, 5: operands, 6: results, 7: attributes, 8: future
-%Frame = type {i64, ptr, ptr, ptr, i32, %List, %List, %Attributes, ptr}
-%Buffer = type {i64, ptr, i32, ptr}               ; 3: data
-%Extension = type {i64, i32, ptr, ptr}            ; 1: type, 3: metadata
-%Metadata = type {i64, {i64, ptr, i32, i32}, i32, i64}
-%StateArguments = type {i64, ptr, ptr, i32, ptr, ptr}
 
-; A kernel's module defines one. 0: how many executables have let go of it, 1: run, 2: count,
-; 3: bytes of workspace, 4: how many of those start filled, 5: the most threads that it can use,
-; or 0 if it waits for other devices
-%Program = type {i64, ptr, ptr, i64, i64, i64}
-; One call. 0: holders, 1: threads at work, 2: the next program, 3: how many there are, 4: how many
-; a thread takes at a time, 5: the %Program, 6: the table of arrays, 7: whether memory ran out.
-; If it waits for other devices, 8: XLA's api, 9: the future, 10: the site, 11: the execution's id.
-; The table follows. A site is one call in an executable, and holds the address of its %Program.
-%Job = type {i64, i64, i64, i64, i64, ptr, ptr, i64, ptr, ptr, ptr, i64}
+declare void @llvm.lifetime.start.p0(i64 immarg, ptr nocapture)
 
-; The number that XLA gave to the type of a site. handler.py sets it.
-@type_id = global i64 0
-@no_memory = private constant [76 x i8] c"minipallas: no memory for a kernel's blocks and values. Use smaller blocks.\00"
+declare ptr @malloc(i64 noundef) local_unnamed_addr
 
-declare ptr @load_program(ptr, i64, ptr)
-declare ptr @calloc(i64, i64)
-declare ptr @aligned_alloc(i64, i64)
-declare void @free(ptr)
-declare i32 @sched_yield()
-declare i32 @usleep(i32)
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_detach(ptr)
+declare ptr @load_program(ptr noundef, i64 noundef, ptr noundef) local_unnamed_addr
 
-define void @release(ptr %site) {
-  %program = load ptr, ptr %site
-  atomicrmw add ptr %program, i64 1 seq_cst
-  call void @free(ptr %site)
+declare void @free(ptr noundef) local_unnamed_addr
+
+declare void @llvm.lifetime.end.p0(i64 immarg, ptr nocapture)
+
+define ptr @execute(ptr nocapture noundef %frame) local_unnamed_addr {
+entry:
+  %.compoundliteral.i36.i = alloca %struct.XLA_FFI_Error_Create_Args, align 8
+  %.compoundliteral.i.i21.i = alloca %struct.XLA_FFI_Error_Destroy_Args, align 8
+  %.compoundliteral.i22.i = alloca %struct.XLA_FFI_ThreadPool_Schedule_Args, align 8
+  %.compoundliteral.i.i.i = alloca %struct.XLA_FFI_Error_Destroy_Args, align 8
+  %size.i.i = alloca i64, align 8
+  %.compoundliteral.i.i37 = alloca %struct.XLA_FFI_ThreadPool_NumThreads_Args, align 8
+  %.compoundliteral.i.i = alloca %struct.XLA_FFI_Error_Destroy_Args, align 8
+  %run.i = alloca %struct.XLA_FFI_RunId_Get_Args, align 8
+  %created.i = alloca %struct.XLA_FFI_Future_Create_Args, align 8
+  %thread.i = alloca ptr, align 8
+  %.compoundliteral.i = alloca %struct.XLA_FFI_Error_Create_Args, align 8
+  %found = alloca %struct.XLA_FFI_State_Get_Args, align 8
+  %extension_start.i = getelementptr inbounds i8, ptr %frame, i64 8
+  %0 = load ptr, ptr %extension_start.i, align 8
+  %tobool.not.i = icmp eq ptr %0, null
+  br i1 %tobool.not.i, label %if.end, label %lor.lhs.false.i
+
+lor.lhs.false.i:
+  %type.i = getelementptr inbounds i8, ptr %0, i64 8
+  %1 = load i32, ptr %type.i, align 8
+  %cmp.not.i = icmp eq i32 %1, 1
+  br i1 %cmp.not.i, label %answered_a_question.exit, label %if.end
+
+answered_a_question.exit:
+  %metadata3.i = getelementptr inbounds i8, ptr %0, i64 24
+  %2 = load ptr, ptr %metadata3.i, align 8
+  %api_version.i = getelementptr inbounds i8, ptr %2, i64 8
+  store i64 24, ptr %api_version.i, align 8
+  %.compoundliteral.sroa.2.0.api_version.sroa_idx.i = getelementptr inbounds i8, ptr %2, i64 16
+  store ptr null, ptr %.compoundliteral.sroa.2.0.api_version.sroa_idx.i, align 8
+  %.compoundliteral.sroa.3.0.api_version.sroa_idx.i = getelementptr inbounds i8, ptr %2, i64 24
+  store i32 0, ptr %.compoundliteral.sroa.3.0.api_version.sroa_idx.i, align 8
+  %.compoundliteral.sroa.4.0.api_version.sroa_idx.i = getelementptr inbounds i8, ptr %2, i64 28
+  store i32 3, ptr %.compoundliteral.sroa.4.0.api_version.sroa_idx.i, align 4
+  %traits.i = getelementptr inbounds i8, ptr %2, i64 32
+  store i32 0, ptr %traits.i, align 8
+  %state_type_id.i = getelementptr inbounds i8, ptr %2, i64 40
+  %3 = load i64, ptr @type_id, align 8
+  store i64 %3, ptr %state_type_id.i, align 8
+  br label %return
+
+if.end:
+  call void @llvm.lifetime.start.p0(i64 48, ptr nonnull %found)
+  store i64 48, ptr %found, align 8
+  %extension_start = getelementptr inbounds i8, ptr %found, i64 8
+  store ptr null, ptr %extension_start, align 8
+  %ctx = getelementptr inbounds i8, ptr %found, i64 16
+  %ctx1 = getelementptr inbounds i8, ptr %frame, i64 24
+  %4 = load ptr, ptr %ctx1, align 8
+  store ptr %4, ptr %ctx, align 8
+  %stage = getelementptr inbounds i8, ptr %found, i64 24
+  store i32 0, ptr %stage, align 8
+  %type_id = getelementptr inbounds i8, ptr %found, i64 32
+  store ptr @type_id, ptr %type_id, align 8
+  %state = getelementptr inbounds i8, ptr %found, i64 40
+  store ptr null, ptr %state, align 8
+  %api = getelementptr inbounds i8, ptr %frame, i64 16
+  %5 = load ptr, ptr %api, align 8
+  %XLA_FFI_State_Get = getelementptr inbounds i8, ptr %5, i64 112
+  %6 = load ptr, ptr %XLA_FFI_State_Get, align 8
+  %call2 = call ptr %6(ptr noundef nonnull %found)
+  %tobool.not = icmp eq ptr %call2, null
+  br i1 %tobool.not, label %if.end4, label %cleanup16
+
+if.end4:
+  %7 = load ptr, ptr %state, align 8
+  %8 = load ptr, ptr %7, align 8
+  %size.i = getelementptr inbounds i8, ptr %frame, i64 56
+  %9 = load i64, ptr %size.i, align 8
+  %size1.i = getelementptr inbounds i8, ptr %frame, i64 96
+  %10 = load i64, ptr %size1.i, align 8
+  %add.i = add nsw i64 %10, %9
+  %mul.i = shl i64 %add.i, 3
+  %add2.i = add i64 %mul.i, 88
+  %call.i = call ptr @malloc(i64 noundef %add2.i)
+  %tobool.not.i29 = icmp eq ptr %call.i, null
+  br i1 %tobool.not.i29, label %if.then8, label %if.end.i30
+
+if.end.i30:
+  store i64 1, ptr %call.i, align 8
+  %threads_at_work.i = getelementptr inbounds i8, ptr %call.i, i64 8
+  store i64 0, ptr %threads_at_work.i, align 8
+  %next_program.i = getelementptr inbounds i8, ptr %call.i, i64 16
+  store i64 0, ptr %next_program.i, align 8
+  %ran_out_of_memory.i = getelementptr inbounds i8, ptr %call.i, i64 24
+  store i64 0, ptr %ran_out_of_memory.i, align 8
+  %cmp50.i = icmp sgt i64 %9, 0
+  br i1 %cmp50.i, label %for.body.lr.ph.i, label %for.cond7.preheader.i
+
+for.body.lr.ph.i:
+  %args4.i = getelementptr inbounds i8, ptr %frame, i64 72
+  %arrays.i = getelementptr inbounds i8, ptr %call.i, i64 88
+  br label %for.body.i
+
+for.cond7.preheader.i:
+  %cmp852.i = icmp sgt i64 %10, 0
+  br i1 %cmp852.i, label %for.body10.lr.ph.i, label %if.end11
+
+for.body10.lr.ph.i:
+  %rets12.i = getelementptr inbounds i8, ptr %frame, i64 112
+  %arrays15.i = getelementptr inbounds i8, ptr %call.i, i64 88
+  br label %for.body10.i
+
+for.body.i:
+  %i.051.i = phi i64 [ 0, %for.body.lr.ph.i ], [ %inc.i, %for.body.i ]
+  %11 = load ptr, ptr %args4.i, align 8
+  %arrayidx.i = getelementptr inbounds ptr, ptr %11, i64 %i.051.i
+  %12 = load ptr, ptr %arrayidx.i, align 8
+  %data.i = getelementptr inbounds i8, ptr %12, i64 24
+  %13 = load ptr, ptr %data.i, align 8
+  %arrayidx5.i = getelementptr inbounds [0 x ptr], ptr %arrays.i, i64 0, i64 %i.051.i
+  store ptr %13, ptr %arrayidx5.i, align 8
+  %inc.i = add nuw nsw i64 %i.051.i, 1
+  %exitcond.not.i = icmp eq i64 %inc.i, %9
+  br i1 %exitcond.not.i, label %for.cond7.preheader.i, label %for.body.i
+
+for.body10.i:
+  %i6.053.i = phi i64 [ 0, %for.body10.lr.ph.i ], [ %inc19.i, %for.body10.i ]
+  %14 = load ptr, ptr %rets12.i, align 8
+  %arrayidx13.i = getelementptr inbounds ptr, ptr %14, i64 %i6.053.i
+  %15 = load ptr, ptr %arrayidx13.i, align 8
+  %data14.i = getelementptr inbounds i8, ptr %15, i64 24
+  %16 = load ptr, ptr %data14.i, align 8
+  %add16.i = add nsw i64 %i6.053.i, %9
+  %arrayidx17.i = getelementptr inbounds [0 x ptr], ptr %arrays15.i, i64 0, i64 %add16.i
+  store ptr %16, ptr %arrayidx17.i, align 8
+  %inc19.i = add nuw nsw i64 %i6.053.i, 1
+  %exitcond54.not.i = icmp eq i64 %inc19.i, %10
+  br i1 %exitcond54.not.i, label %if.end11, label %for.body10.i
+
+if.then8:
+  %17 = load ptr, ptr %api, align 8
+  call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %.compoundliteral.i)
+  %XLA_FFI_Error_Create.i = getelementptr inbounds i8, ptr %17, i64 48
+  %18 = load ptr, ptr %XLA_FFI_Error_Create.i, align 8
+  store i64 28, ptr %.compoundliteral.i, align 8
+  %extension_start.i31 = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 8
+  store ptr null, ptr %extension_start.i31, align 8
+  %message.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 16
+  store ptr @.str, ptr %message.i, align 8
+  %errc.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 24
+  store i32 8, ptr %errc.i, align 8
+  %call.i32 = call ptr %18(ptr noundef nonnull %.compoundliteral.i)
+  call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %.compoundliteral.i)
+  br label %cleanup16
+
+if.end11:
+  %kernel21.i = getelementptr inbounds i8, ptr %call.i, i64 48
+  store ptr %8, ptr %kernel21.i, align 8
+  %count_programs.i = getelementptr inbounds i8, ptr %8, i64 16
+  %19 = load ptr, ptr %count_programs.i, align 8
+  %arrays22.i = getelementptr inbounds i8, ptr %call.i, i64 88
+  %call23.i = call i64 %19(ptr noundef nonnull %arrays22.i)
+  %programs.i = getelementptr inbounds i8, ptr %call.i, i64 32
+  store i64 %call23.i, ptr %programs.i, align 8
+  %programs_per_turn.i = getelementptr inbounds i8, ptr %call.i, i64 40
+  store i64 1, ptr %programs_per_turn.i, align 8
+  %20 = load ptr, ptr %7, align 8
+  %useful_threads = getelementptr inbounds i8, ptr %20, i64 40
+  %21 = load i64, ptr %useful_threads, align 8
+  %cmp = icmp eq i64 %21, 0
+  br i1 %cmp, label %cond.true, label %cond.false
+
+cond.true:
+  %22 = load ptr, ptr %api, align 8
+  call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %run.i)
+  store i64 32, ptr %run.i, align 8
+  %extension_start.i33 = getelementptr inbounds i8, ptr %run.i, i64 8
+  store ptr null, ptr %extension_start.i33, align 8
+  %ctx.i = getelementptr inbounds i8, ptr %run.i, i64 16
+  %23 = load ptr, ptr %ctx1, align 8
+  store ptr %23, ptr %ctx.i, align 8
+  %run_id.i = getelementptr inbounds i8, ptr %run.i, i64 24
+  store i64 0, ptr %run_id.i, align 8
+  %XLA_FFI_RunId_Get.i = getelementptr inbounds i8, ptr %22, i64 176
+  %24 = load ptr, ptr %XLA_FFI_RunId_Get.i, align 8
+  %call.i34 = call ptr %24(ptr noundef nonnull %run.i)
+  call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %.compoundliteral.i.i)
+  %tobool.not.i.i = icmp eq ptr %call.i34, null
+  br i1 %tobool.not.i.i, label %ignore.exit.i, label %if.then.i.i
+
+if.then.i.i:
+  %XLA_FFI_Error_Destroy.i.i = getelementptr inbounds i8, ptr %22, i64 64
+  %25 = load ptr, ptr %XLA_FFI_Error_Destroy.i.i, align 8
+  store i64 24, ptr %.compoundliteral.i.i, align 8
+  %extension_start.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i, i64 8
+  store ptr null, ptr %extension_start.i.i, align 8
+  %error1.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i, i64 16
+  store ptr %call.i34, ptr %error1.i.i, align 8
+  call void %25(ptr noundef nonnull %.compoundliteral.i.i)
+  br label %ignore.exit.i
+
+ignore.exit.i:
+  call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %.compoundliteral.i.i)
+  call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %created.i)
+  call void @llvm.memcpy.p0.p0.i64(ptr noundef nonnull align 8 dereferenceable(24) %created.i, ptr noundef nonnull align 8 dereferenceable(24) @__const.run_on_a_new_thread.created, i64 24, i1 false)
+  %XLA_FFI_Future_Create.i = getelementptr inbounds i8, ptr %22, i64 152
+  %26 = load ptr, ptr %XLA_FFI_Future_Create.i, align 8
+  %call3.i = call ptr %26(ptr noundef nonnull %created.i)
+  %tobool.not.i35 = icmp eq ptr %call3.i, null
+  br i1 %tobool.not.i35, label %if.end.i36, label %if.then.i
+
+if.then.i:
+  %27 = atomicrmw sub ptr %call.i, i64 1 seq_cst, align 8
+  %cmp.i.i = icmp eq i64 %27, 1
+  br i1 %cmp.i.i, label %if.then.i30.i, label %run_on_a_new_thread.exit
+
+if.then.i30.i:
+  call void @free(ptr noundef nonnull %call.i)
+  br label %run_on_a_new_thread.exit
+
+if.end.i36:
+  %api4.i = getelementptr inbounds i8, ptr %call.i, i64 56
+  store ptr %22, ptr %api4.i, align 8
+  %future.i = getelementptr inbounds i8, ptr %created.i, i64 16
+  %28 = load ptr, ptr %future.i, align 8
+  %future5.i = getelementptr inbounds i8, ptr %frame, i64 168
+  store ptr %28, ptr %future5.i, align 8
+  %future6.i = getelementptr inbounds i8, ptr %call.i, i64 64
+  store ptr %28, ptr %future6.i, align 8
+  %site7.i = getelementptr inbounds i8, ptr %call.i, i64 72
+  store ptr %7, ptr %site7.i, align 8
+  %29 = load i64, ptr %run_id.i, align 8
+  %run_id9.i = getelementptr inbounds i8, ptr %call.i, i64 80
+  store i64 %29, ptr %run_id9.i, align 8
+  call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %thread.i)
+  %call10.i = call i32 @pthread_create(ptr noundef nonnull %thread.i, ptr noundef null, ptr noundef nonnull @work_and_complete_the_future, ptr noundef nonnull %call.i)
+  %cmp.i = icmp eq i32 %call10.i, 0
+  br i1 %cmp.i, label %if.then11.i, label %if.else.i
+
+if.then11.i:
+  %30 = load ptr, ptr %thread.i, align 8
+  %call12.i = call i32 @pthread_detach(ptr noundef %30)
+  br label %if.end14.i
+
+if.else.i:
+  %call13.i = call ptr @work_and_complete_the_future(ptr noundef nonnull %call.i)
+  br label %if.end14.i
+
+if.end14.i:
+  call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %thread.i)
+  br label %run_on_a_new_thread.exit
+
+run_on_a_new_thread.exit:
+  call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %created.i)
+  call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %run.i)
+  br label %cleanup16
+
+cond.false:
+  call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %.compoundliteral.i.i37)
+  call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %size.i.i)
+  store i64 1, ptr %size.i.i, align 8
+  %31 = load ptr, ptr %api, align 8
+  %XLA_FFI_ThreadPool_NumThreads.i.i = getelementptr inbounds i8, ptr %31, i64 144
+  %32 = load ptr, ptr %XLA_FFI_ThreadPool_NumThreads.i.i, align 8
+  store i64 32, ptr %.compoundliteral.i.i37, align 8
+  %extension_start.i.i38 = getelementptr inbounds i8, ptr %.compoundliteral.i.i37, i64 8
+  store ptr null, ptr %extension_start.i.i38, align 8
+  %ctx.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i37, i64 16
+  %33 = load ptr, ptr %ctx1, align 8
+  store ptr %33, ptr %ctx.i.i, align 8
+  %num_threads.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i37, i64 24
+  store ptr %size.i.i, ptr %num_threads.i.i, align 8
+  %call.i.i = call ptr %32(ptr noundef nonnull %.compoundliteral.i.i37)
+  call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %.compoundliteral.i.i.i)
+  %tobool.not.i.i.i = icmp eq ptr %call.i.i, null
+  br i1 %tobool.not.i.i.i, label %pool_size.exit.i, label %if.then.i.i.i
+
+if.then.i.i.i:
+  %XLA_FFI_Error_Destroy.i.i.i = getelementptr inbounds i8, ptr %31, i64 64
+  %34 = load ptr, ptr %XLA_FFI_Error_Destroy.i.i.i, align 8
+  store i64 24, ptr %.compoundliteral.i.i.i, align 8
+  %extension_start.i.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i.i, i64 8
+  store ptr null, ptr %extension_start.i.i.i, align 8
+  %error1.i.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i.i, i64 16
+  store ptr %call.i.i, ptr %error1.i.i.i, align 8
+  call void %34(ptr noundef nonnull %.compoundliteral.i.i.i)
+  br label %pool_size.exit.i
+
+pool_size.exit.i:
+  call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %.compoundliteral.i.i.i)
+  %35 = load i64, ptr %size.i.i, align 8
+  %cond.i.i = call i64 @llvm.smax.i64(i64 %35, i64 1)
+  call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %size.i.i)
+  call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %.compoundliteral.i.i37)
+  %36 = load ptr, ptr %kernel21.i, align 8
+  %useful_threads.i = getelementptr inbounds i8, ptr %36, i64 40
+  %37 = load i64, ptr %useful_threads.i, align 8
+  %cond.i18.i = call noundef i64 @llvm.umin.i64(i64 %cond.i.i, i64 %37)
+  %38 = load i64, ptr %programs.i, align 8
+  %mul.i40 = shl i64 %cond.i18.i, 5
+  %div.i = udiv i64 %38, %mul.i40
+  %cond.i19.i = call noundef i64 @llvm.umax.i64(i64 %div.i, i64 1)
+  store i64 %cond.i19.i, ptr %programs_per_turn.i, align 8
+  %cond.i20.i = call noundef i64 @llvm.umin.i64(i64 %cond.i18.i, i64 %38)
+  call void @llvm.lifetime.start.p0(i64 40, ptr nonnull %.compoundliteral.i22.i)
+  %cmp14.i.i = icmp ugt i64 %cond.i20.i, 1
+  br i1 %cmp14.i.i, label %for.body.lr.ph.i.i, label %recruit.exit.i
+
+for.body.lr.ph.i.i:
+  %extension_start.i24.i = getelementptr inbounds i8, ptr %.compoundliteral.i22.i, i64 8
+  %ctx.i25.i = getelementptr inbounds i8, ptr %.compoundliteral.i22.i, i64 16
+  %task.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i22.i, i64 24
+  %data.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i22.i, i64 32
+  br label %for.body.i.i
+
+for.cond.i.i:
+  %inc.i.i = add nuw nsw i64 %recruited.015.i.i, 1
+  %exitcond.not.i.i = icmp eq i64 %inc.i.i, %cond.i20.i
+  br i1 %exitcond.not.i.i, label %recruit.exit.i, label %for.body.i.i
+
+for.body.i.i:
+  %recruited.015.i.i = phi i64 [ 1, %for.body.lr.ph.i.i ], [ %inc.i.i, %for.cond.i.i ]
+  %39 = atomicrmw add ptr %call.i, i64 1 seq_cst, align 8
+  %40 = load ptr, ptr %api, align 8
+  %XLA_FFI_ThreadPool_Schedule.i.i = getelementptr inbounds i8, ptr %40, i64 136
+  %41 = load ptr, ptr %XLA_FFI_ThreadPool_Schedule.i.i, align 8
+  store i64 40, ptr %.compoundliteral.i22.i, align 8
+  store ptr null, ptr %extension_start.i24.i, align 8
+  %42 = load ptr, ptr %ctx1, align 8
+  store ptr %42, ptr %ctx.i25.i, align 8
+  store ptr @help, ptr %task.i.i, align 8
+  store ptr %call.i, ptr %data.i.i, align 8
+  %call.i26.i = call ptr %41(ptr noundef nonnull %.compoundliteral.i22.i)
+  %tobool.not.i.i45 = icmp eq ptr %call.i26.i, null
+  br i1 %tobool.not.i.i45, label %for.cond.i.i, label %ignore.exit.i.i
+
+ignore.exit.i.i:
+  %43 = load ptr, ptr %api, align 8
+  call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %.compoundliteral.i.i21.i)
+  %XLA_FFI_Error_Destroy.i.i27.i = getelementptr inbounds i8, ptr %43, i64 64
+  %44 = load ptr, ptr %XLA_FFI_Error_Destroy.i.i27.i, align 8
+  store i64 24, ptr %.compoundliteral.i.i21.i, align 8
+  %extension_start.i.i28.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i21.i, i64 8
+  store ptr null, ptr %extension_start.i.i28.i, align 8
+  %error1.i.i29.i = getelementptr inbounds i8, ptr %.compoundliteral.i.i21.i, i64 16
+  store ptr %call.i26.i, ptr %error1.i.i29.i, align 8
+  call void %44(ptr noundef nonnull %.compoundliteral.i.i21.i)
+  call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %.compoundliteral.i.i21.i)
+  %45 = atomicrmw sub ptr %call.i, i64 1 seq_cst, align 8
+  br label %recruit.exit.i
+
+recruit.exit.i:
+  call void @llvm.lifetime.end.p0(i64 40, ptr nonnull %.compoundliteral.i22.i)
+  call fastcc void @work(ptr noundef %call.i)
+  %46 = load atomic i64, ptr %threads_at_work.i seq_cst, align 8
+  %tobool.not3.i.i = icmp eq i64 %46, 0
+  br i1 %tobool.not3.i.i, label %wait_for_helpers.exit.i, label %for.body.i30.i
+
+for.body.i30.i:
+  %looks.04.i.i = phi i64 [ %inc.i31.i, %for.inc.i.i ], [ 0, %recruit.exit.i ]
+  %cmp.i.i42 = icmp ult i64 %looks.04.i.i, 1024
+  br i1 %cmp.i.i42, label %if.then.i.i44, label %if.else.i.i
+
+if.then.i.i44:
+  %call.i33.i = call i32 @sched_yield()
+  br label %for.inc.i.i
+
+if.else.i.i:
+  %call1.i.i = call i32 @usleep(i32 noundef 50)
+  br label %for.inc.i.i
+
+for.inc.i.i:
+  %inc.i31.i = add i64 %looks.04.i.i, 1
+  %47 = load atomic i64, ptr %threads_at_work.i seq_cst, align 8
+  %tobool.not.i32.i = icmp eq i64 %47, 0
+  br i1 %tobool.not.i32.i, label %wait_for_helpers.exit.i, label %for.body.i30.i
+
+wait_for_helpers.exit.i:
+  %48 = load atomic i64, ptr %ran_out_of_memory.i seq_cst, align 8
+  %tobool.not.i43 = icmp eq i64 %48, 0
+  %49 = atomicrmw sub ptr %call.i, i64 1 seq_cst, align 8
+  %cmp.i34.i = icmp eq i64 %49, 1
+  br i1 %cmp.i34.i, label %if.then.i35.i, label %let_go.exit.i
+
+if.then.i35.i:
+  call void @free(ptr noundef nonnull %call.i)
+  br label %let_go.exit.i
+
+let_go.exit.i:
+  br i1 %tobool.not.i43, label %cleanup16, label %cond.true.i
+
+cond.true.i:
+  %50 = load ptr, ptr %api, align 8
+  call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %.compoundliteral.i36.i)
+  %XLA_FFI_Error_Create.i.i = getelementptr inbounds i8, ptr %50, i64 48
+  %51 = load ptr, ptr %XLA_FFI_Error_Create.i.i, align 8
+  store i64 28, ptr %.compoundliteral.i36.i, align 8
+  %extension_start.i37.i = getelementptr inbounds i8, ptr %.compoundliteral.i36.i, i64 8
+  store ptr null, ptr %extension_start.i37.i, align 8
+  %message.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i36.i, i64 16
+  store ptr @.str, ptr %message.i.i, align 8
+  %errc.i.i = getelementptr inbounds i8, ptr %.compoundliteral.i36.i, i64 24
+  store i32 8, ptr %errc.i.i, align 8
+  %call.i38.i = call ptr %51(ptr noundef nonnull %.compoundliteral.i36.i)
+  call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %.compoundliteral.i36.i)
+  br label %cleanup16
+
+cleanup16:
+  %retval.1 = phi ptr [ %call2, %if.end ], [ %call.i32, %if.then8 ], [ %call3.i, %run_on_a_new_thread.exit ], [ %call.i38.i, %cond.true.i ], [ null, %let_go.exit.i ]
+  call void @llvm.lifetime.end.p0(i64 48, ptr nonnull %found)
+  br label %return
+
+return:
+  %retval.2 = phi ptr [ %retval.1, %cleanup16 ], [ null, %answered_a_question.exit ]
+  ret ptr %retval.2
+}
+
+define void @release(ptr noundef %site) local_unnamed_addr {
+entry:
+  %0 = load ptr, ptr %site, align 8
+  %1 = atomicrmw add ptr %0, i64 1 seq_cst, align 8
+  tail call void @free(ptr noundef nonnull %site)
   ret void
 }
 
-define internal ptr @api(ptr %frame, i64 %entry, ptr %arguments) {
-  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
-  %api = load ptr, ptr %api.at
-  %first = getelementptr %Api, ptr %api, i32 0, i32 4
-  %skipped = sub i64 %entry, 4
-  %function.at = getelementptr ptr, ptr %first, i64 %skipped
-  %function = load ptr, ptr %function.at
-  %error = call ptr %function(ptr %arguments)
-  ret ptr %error
-}
+declare void @llvm.memcpy.p0.p0.i64(ptr noalias nocapture writeonly, ptr noalias nocapture readonly, i64, i1 immarg)
 
-define internal ptr @context(ptr %frame) {
-  %at = getelementptr %Frame, ptr %frame, i32 0, i32 3
-  %context = load ptr, ptr %at
-  ret ptr %context
-}
+declare i32 @pthread_create(ptr noundef, ptr noundef, ptr noundef, ptr noundef) local_unnamed_addr
 
-define internal ptr @error(ptr %frame, ptr %message, i32 %code) {
-  %arguments = alloca {i64, ptr, ptr, i32}
-  %a = insertvalue {i64, ptr, ptr, i32} {i64 28, ptr null, ptr null, i32 0}, ptr %message, 2
-  %b = insertvalue {i64, ptr, ptr, i32} %a, i32 %code, 3
-  store {i64, ptr, ptr, i32} %b, ptr %arguments
-  %error = call ptr @api(ptr %frame, i64 4, ptr %arguments)
-  ret ptr %error
-}
+define internal noundef ptr @work_and_complete_the_future(ptr noundef %argument) {
+entry:
+  %.compoundliteral.i22 = alloca %struct.XLA_FFI_Error_Destroy_Args, align 8
+  %.compoundliteral.i20 = alloca %struct.XLA_FFI_Error_Destroy_Args, align 8
+  %.compoundliteral.i = alloca %struct.XLA_FFI_Error_Create_Args, align 8
+  %.compoundliteral = alloca %struct.XLA_FFI_Future_SetError_Args, align 8
+  %.compoundliteral5 = alloca %struct.XLA_FFI_Future_SetAvailable_Args, align 8
+  %api1 = getelementptr inbounds i8, ptr %argument, i64 56
+  %0 = load ptr, ptr %api1, align 8
+  tail call fastcc void @work(ptr noundef %argument)
+  %ran_out_of_memory = getelementptr inbounds i8, ptr %argument, i64 24
+  %1 = load atomic i64, ptr %ran_out_of_memory seq_cst, align 8
+  %tobool.not = icmp eq i64 %1, 0
+  br i1 %tobool.not, label %if.else, label %if.then
 
-; Whether a call to XLA worked. If not, its error is dropped.
-define internal i1 @worked(ptr %frame, ptr %error) {
-  %arguments = alloca {i64, ptr, ptr}
-  %worked = icmp eq ptr %error, null
-  br i1 %worked, label %end, label %drop
-drop:
-  %a = insertvalue {i64, ptr, ptr} {i64 24, ptr null, ptr null}, ptr %error, 2
-  store {i64, ptr, ptr} %a, ptr %arguments
-  call ptr @api(ptr %frame, i64 6, ptr %arguments)
-  br label %end
-end:
-  ret i1 %worked
-}
+if.then:
+  call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %.compoundliteral.i)
+  %XLA_FFI_Error_Create.i = getelementptr inbounds i8, ptr %0, i64 48
+  %2 = load ptr, ptr %XLA_FFI_Error_Create.i, align 8
+  store i64 28, ptr %.compoundliteral.i, align 8
+  %extension_start.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 8
+  store ptr null, ptr %extension_start.i, align 8
+  %message.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 16
+  store ptr @.str, ptr %message.i, align 8
+  %errc.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 24
+  store i32 8, ptr %errc.i, align 8
+  %call.i = call ptr %2(ptr noundef nonnull %.compoundliteral.i)
+  call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %.compoundliteral.i)
+  %XLA_FFI_Future_SetError = getelementptr inbounds i8, ptr %0, i64 168
+  %3 = load ptr, ptr %XLA_FFI_Future_SetError, align 8
+  store i64 32, ptr %.compoundliteral, align 8
+  %extension_start = getelementptr inbounds i8, ptr %.compoundliteral, i64 8
+  store ptr null, ptr %extension_start, align 8
+  %future = getelementptr inbounds i8, ptr %.compoundliteral, i64 16
+  %future2 = getelementptr inbounds i8, ptr %argument, i64 64
+  %4 = load ptr, ptr %future2, align 8
+  store ptr %4, ptr %future, align 8
+  %error3 = getelementptr inbounds i8, ptr %.compoundliteral, i64 24
+  store ptr %call.i, ptr %error3, align 8
+  %call4 = call ptr %3(ptr noundef nonnull %.compoundliteral)
+  call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %.compoundliteral.i20)
+  %tobool.not.i = icmp eq ptr %call4, null
+  br i1 %tobool.not.i, label %ignore.exit, label %if.then.i
 
-; Sets or gets the site that an executable was given when it was made.
-define internal ptr @state(ptr %frame, i64 %entry, ptr %site.at) {
-  %arguments = alloca %StateArguments
-  %context = call ptr @context(ptr %frame)
-  %given = load ptr, ptr %site.at
-  %a = insertvalue %StateArguments {i64 48, ptr null, ptr null, i32 0, ptr @type_id, ptr null}, ptr %context, 2
-  %b = insertvalue %StateArguments %a, ptr %given, 5
-  store %StateArguments %b, ptr %arguments
-  %error = call ptr @api(ptr %frame, i64 %entry, ptr %arguments)
-  %state.at = getelementptr %StateArguments, ptr %arguments, i32 0, i32 5
-  %state = load ptr, ptr %state.at
-  store ptr %state, ptr %site.at
-  ret ptr %error
-}
+if.then.i:
+  %XLA_FFI_Error_Destroy.i = getelementptr inbounds i8, ptr %0, i64 64
+  %5 = load ptr, ptr %XLA_FFI_Error_Destroy.i, align 8
+  store i64 24, ptr %.compoundliteral.i20, align 8
+  %extension_start.i21 = getelementptr inbounds i8, ptr %.compoundliteral.i20, i64 8
+  store ptr null, ptr %extension_start.i21, align 8
+  %error1.i = getelementptr inbounds i8, ptr %.compoundliteral.i20, i64 16
+  store ptr %call4, ptr %error1.i, align 8
+  call void %5(ptr noundef nonnull %.compoundliteral.i20)
+  br label %ignore.exit
 
-; XLA first calls a handler just to ask about it.
-define internal i1 @answered(ptr %frame) {
-  %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
-  %extension = load ptr, ptr %extension.at
-  %none = icmp eq ptr %extension, null
-  br i1 %none, label %no, label %look
-look:
-  %type.at = getelementptr %Extension, ptr %extension, i32 0, i32 1
-  %type = load i32, ptr %type.at
-  %asks = icmp eq i32 %type, 1
-  br i1 %asks, label %answer, label %no
-answer:
-  %metadata.at = getelementptr %Extension, ptr %extension, i32 0, i32 3
-  %metadata = load ptr, ptr %metadata.at
-  %version = getelementptr %Metadata, ptr %metadata, i32 0, i32 1
-  store {i64, ptr, i32, i32} {i64 24, ptr null, i32 0, i32 3}, ptr %version
-  %traits = getelementptr %Metadata, ptr %metadata, i32 0, i32 2
-  store i32 0, ptr %traits
-  %id = load i64, ptr @type_id
-  %id.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 3
-  store i64 %id, ptr %id.at
-  ret i1 true
-no:
-  ret i1 false
-}
+ignore.exit:
+  call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %.compoundliteral.i20)
+  br label %if.end
 
-; Runs when an executable is compiled or loaded. The call's one attribute is the kernel's module.
-define ptr @instantiate(ptr %frame) {
-  %message.at = alloca ptr
-  %site.at = alloca ptr
-  %answered = call i1 @answered(ptr %frame)
-  br i1 %answered, label %end, label %load
-load:
-  %values.at = getelementptr %Frame, ptr %frame, i32 0, i32 7, i32 5
-  %values = load ptr, ptr %values.at
-  %span.at = load ptr, ptr %values
-  %span = load {ptr, i64}, ptr %span.at
-  %text = extractvalue {ptr, i64} %span, 0
-  %length = extractvalue {ptr, i64} %span, 1
-  %program = call ptr @load_program(ptr %text, i64 %length, ptr %message.at)
-  %failed = icmp eq ptr %program, null
-  br i1 %failed, label %fail, label %allocate
-allocate:
-  %site = call ptr @calloc(i64 1, i64 8)
-  %lacking = icmp eq ptr %site, null
-  br i1 %lacking, label %exhausted, label %keep
-exhausted:
-  store ptr @no_memory, ptr %message.at
-  br label %fail
-keep:
-  store ptr %program, ptr %site
-  store ptr %site, ptr %site.at
-  %refusal = call ptr @state(ptr %frame, i64 11, ptr %site.at)
-  ret ptr %refusal
-fail:
-  %message = load ptr, ptr %message.at
-  %error = call ptr @error(ptr %frame, ptr %message, i32 9)
-  ret ptr %error
-end:
+if.else:
+  %XLA_FFI_Future_SetAvailable = getelementptr inbounds i8, ptr %0, i64 160
+  %6 = load ptr, ptr %XLA_FFI_Future_SetAvailable, align 8
+  store i64 24, ptr %.compoundliteral5, align 8
+  %extension_start7 = getelementptr inbounds i8, ptr %.compoundliteral5, i64 8
+  store ptr null, ptr %extension_start7, align 8
+  %future8 = getelementptr inbounds i8, ptr %.compoundliteral5, i64 16
+  %future9 = getelementptr inbounds i8, ptr %argument, i64 64
+  %7 = load ptr, ptr %future9, align 8
+  store ptr %7, ptr %future8, align 8
+  %call10 = call ptr %6(ptr noundef nonnull %.compoundliteral5)
+  call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %.compoundliteral.i22)
+  %tobool.not.i23 = icmp eq ptr %call10, null
+  br i1 %tobool.not.i23, label %ignore.exit28, label %if.then.i24
+
+if.then.i24:
+  %XLA_FFI_Error_Destroy.i25 = getelementptr inbounds i8, ptr %0, i64 64
+  %8 = load ptr, ptr %XLA_FFI_Error_Destroy.i25, align 8
+  store i64 24, ptr %.compoundliteral.i22, align 8
+  %extension_start.i26 = getelementptr inbounds i8, ptr %.compoundliteral.i22, i64 8
+  store ptr null, ptr %extension_start.i26, align 8
+  %error1.i27 = getelementptr inbounds i8, ptr %.compoundliteral.i22, i64 16
+  store ptr %call10, ptr %error1.i27, align 8
+  call void %8(ptr noundef nonnull %.compoundliteral.i22)
+  br label %ignore.exit28
+
+ignore.exit28:
+  call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %.compoundliteral.i22)
+  br label %if.end
+
+if.end:
+  %9 = atomicrmw sub ptr %argument, i64 1 seq_cst, align 8
+  %cmp.i = icmp eq i64 %9, 1
+  br i1 %cmp.i, label %if.then.i29, label %let_go.exit
+
+if.then.i29:
+  call void @free(ptr noundef nonnull %argument)
+  br label %let_go.exit
+
+let_go.exit:
   ret ptr null
 }
 
-; Takes programs until none is left. A thread that comes late touches nothing but the job.
-define internal void @work(ptr %job) {
-start:
-  %working = getelementptr %Job, ptr %job, i32 0, i32 1
-  %next = getelementptr %Job, ptr %job, i32 0, i32 2
-  %count.at = getelementptr %Job, ptr %job, i32 0, i32 3
-  %count = load i64, ptr %count.at
-  %grain.at = getelementptr %Job, ptr %job, i32 0, i32 4
-  %grain = load i64, ptr %grain.at
-  atomicrmw add ptr %working, i64 1 seq_cst
-  %first = atomicrmw add ptr %next, i64 %grain seq_cst
-  %any = icmp ult i64 %first, %count
-  br i1 %any, label %allocate, label %end
-allocate:
-  %program.at = getelementptr %Job, ptr %job, i32 0, i32 5
-  %program = load ptr, ptr %program.at
-  %table.at = getelementptr %Job, ptr %job, i32 0, i32 6
-  %table = load ptr, ptr %table.at
-  %run.at = getelementptr %Program, ptr %program, i32 0, i32 1
-  %run = load ptr, ptr %run.at
-  %bytes.at = getelementptr %Program, ptr %program, i32 0, i32 3
-  %bytes = load i64, ptr %bytes.at
-  %workspace = call ptr @aligned_alloc(i64 64, i64 %bytes)
-  %lacking = icmp eq ptr %workspace, null
-  br i1 %lacking, label %exhausted, label %fill
-fill:
-  %filled.at = getelementptr %Program, ptr %program, i32 0, i32 4
-  %filled = load i64, ptr %filled.at
-  call void @llvm.memset(ptr %workspace, i8 -1, i64 %filled, i1 false)
-  br label %some
-some:
-  %from = phi i64 [%first, %fill], [%following, %more]
-  %beyond = add i64 %from, %grain
-  %to = call i64 @llvm.umin(i64 %beyond, i64 %count)
-  %faulted = call i1 %run(ptr %table, ptr %workspace, i64 %from, i64 %to)
-  br i1 %faulted, label %stop, label %more
-more:
-  %following = atomicrmw add ptr %next, i64 %grain seq_cst
-  %left = icmp ult i64 %following, %count
-  br i1 %left, label %some, label %done
-exhausted:
-  %flag = getelementptr %Job, ptr %job, i32 0, i32 7
-  store atomic i64 1, ptr %flag seq_cst, align 8
-  br label %stop
-stop:
-  atomicrmw umax ptr %next, i64 %count seq_cst
-  br label %done
-done:
-  call void @free(ptr %workspace)
-  br label %end
-end:
-  atomicrmw sub ptr %working, i64 1 seq_cst
+declare i32 @pthread_detach(ptr noundef) local_unnamed_addr
+
+define internal fastcc void @work(ptr noundef %job) unnamed_addr {
+entry:
+  %threads_at_work = getelementptr inbounds i8, ptr %job, i64 8
+  %0 = atomicrmw add ptr %threads_at_work, i64 1 seq_cst, align 8
+  %next_program.i = getelementptr inbounds i8, ptr %job, i64 16
+  %programs_per_turn.i = getelementptr inbounds i8, ptr %job, i64 40
+  %1 = load i64, ptr %programs_per_turn.i, align 8
+  %2 = atomicrmw add ptr %next_program.i, i64 %1 seq_cst, align 8
+  %programs = getelementptr inbounds i8, ptr %job, i64 32
+  %3 = load i64, ptr %programs, align 8
+  %cmp = icmp ult i64 %2, %3
+  br i1 %cmp, label %if.then, label %if.end
+
+if.then:
+  %kernel1.i = getelementptr inbounds i8, ptr %job, i64 48
+  %4 = load ptr, ptr %kernel1.i, align 8
+  %workspace_bytes.i = getelementptr inbounds i8, ptr %4, i64 24
+  %5 = load i64, ptr %workspace_bytes.i, align 8
+  %call.i = tail call ptr @aligned_alloc(i64 noundef 64, i64 noundef %5)
+  %tobool.not.i = icmp eq ptr %call.i, null
+  br i1 %tobool.not.i, label %if.then.i, label %if.end.i
+
+if.then.i:
+  %ran_out_of_memory.i = getelementptr inbounds i8, ptr %job, i64 24
+  store atomic i64 1, ptr %ran_out_of_memory.i seq_cst, align 8
+  %6 = load i64, ptr %programs, align 8
+  store atomic i64 %6, ptr %next_program.i seq_cst, align 8
+  br label %if.end
+
+if.end.i:
+  %filled_bytes.i = getelementptr inbounds i8, ptr %4, i64 32
+  %7 = load i64, ptr %filled_bytes.i, align 8
+  tail call void @llvm.memset.p0.i64(ptr nonnull align 1 %call.i, i8 -1, i64 %7, i1 false)
+  %8 = load i64, ptr %programs, align 8
+  %cmp28.i = icmp ugt i64 %8, %2
+  br i1 %cmp28.i, label %for.body.lr.ph.i, label %for.end.i
+
+for.body.lr.ph.i:
+  %run.i = getelementptr inbounds i8, ptr %4, i64 8
+  %arrays.i = getelementptr inbounds i8, ptr %job, i64 88
+  br label %for.body.i
+
+for.body.i:
+  %9 = phi i64 [ %8, %for.body.lr.ph.i ], [ %15, %if.end7.i ]
+  %first.addr.029.i = phi i64 [ %2, %for.body.lr.ph.i ], [ %14, %if.end7.i ]
+  %10 = load i64, ptr %programs_per_turn.i, align 8
+  %add.i = add i64 %10, %first.addr.029.i
+  %cond.i.i = tail call noundef i64 @llvm.umin.i64(i64 %add.i, i64 %9)
+  %11 = load ptr, ptr %run.i, align 8
+  %call4.i = tail call i32 %11(ptr noundef nonnull %arrays.i, ptr noundef nonnull %call.i, i64 noundef %first.addr.029.i, i64 noundef %cond.i.i)
+  %and.i = and i32 %call4.i, 1
+  %tobool5.not.i = icmp eq i32 %and.i, 0
+  br i1 %tobool5.not.i, label %if.end7.i, label %if.then6.i
+
+if.then6.i:
+  %12 = load i64, ptr %programs, align 8
+  store atomic i64 %12, ptr %next_program.i seq_cst, align 8
+  br label %if.end7.i
+
+if.end7.i:
+  %13 = load i64, ptr %programs_per_turn.i, align 8
+  %14 = atomicrmw add ptr %next_program.i, i64 %13 seq_cst, align 8
+  %15 = load i64, ptr %programs, align 8
+  %cmp.i = icmp ult i64 %14, %15
+  br i1 %cmp.i, label %for.body.i, label %for.end.i
+
+for.end.i:
+  tail call void @free(ptr noundef nonnull %call.i)
+  br label %if.end
+
+if.end:
+  %16 = atomicrmw sub ptr %threads_at_work, i64 1 seq_cst, align 8
   ret void
 }
 
-define internal void @let_go(ptr %job) {
-  %holders = atomicrmw sub ptr %job, i64 1 seq_cst
-  %last = icmp eq i64 %holders, 1
-  br i1 %last, label %free, label %end
-free:
-  call void @free(ptr %job)
-  br label %end
-end:
+declare ptr @aligned_alloc(i64 noundef, i64 noundef) local_unnamed_addr
+
+declare void @llvm.memset.p0.i64(ptr nocapture writeonly, i8, i64, i1 immarg)
+
+define internal void @help(ptr noundef %job) {
+entry:
+  tail call fastcc void @work(ptr noundef %job)
+  %0 = atomicrmw sub ptr %job, i64 1 seq_cst, align 8
+  %cmp.i = icmp eq i64 %0, 1
+  br i1 %cmp.i, label %if.then.i, label %let_go.exit
+
+if.then.i:
+  tail call void @free(ptr noundef %job)
+  br label %let_go.exit
+
+let_go.exit:
   ret void
 }
 
-define internal void @help(ptr %job) {
-  call void @work(ptr %job)
-  call void @let_go(ptr %job)
-  ret void
-}
+declare i32 @sched_yield() local_unnamed_addr
 
-; Asks XLA's pool for `helpers` more threads.
-define internal void @recruit(ptr %frame, ptr %job, i64 %helpers) {
-start:
-  %arguments = alloca {i64, ptr, ptr, ptr, ptr}
-  %context = call ptr @context(ptr %frame)
-  %a = insertvalue {i64, ptr, ptr, ptr, ptr} {i64 40, ptr null, ptr null, ptr @help, ptr null}, ptr %context, 2
-  %b = insertvalue {i64, ptr, ptr, ptr, ptr} %a, ptr %job, 4
-  store {i64, ptr, ptr, ptr, ptr} %b, ptr %arguments
-  br label %test
-test:
-  %left = phi i64 [%helpers, %start], [%fewer, %ask]
-  %more = icmp sgt i64 %left, 0
-  br i1 %more, label %ask, label %end
-ask:
-  %fewer = sub i64 %left, 1
-  atomicrmw add ptr %job, i64 1 seq_cst
-  %error = call ptr @api(ptr %frame, i64 15, ptr %arguments)
-  %worked = call i1 @worked(ptr %frame, ptr %error)
-  br i1 %worked, label %test, label %refused
-refused:
-  call void @let_go(ptr %job)
-  br label %end
-end:
-  ret void
-}
+declare i32 @usleep(i32 noundef) local_unnamed_addr
 
-; The size of XLA's pool, or 1 if it has none.
-define internal i64 @threads(ptr %frame) {
-  %count.at = alloca i64
-  %arguments = alloca {i64, ptr, ptr, ptr}
-  store i64 1, ptr %count.at
-  %context = call ptr @context(ptr %frame)
-  %a = insertvalue {i64, ptr, ptr, ptr} {i64 32, ptr null, ptr null, ptr null}, ptr %context, 2
-  %b = insertvalue {i64, ptr, ptr, ptr} %a, ptr %count.at, 3
-  store {i64, ptr, ptr, ptr} %b, ptr %arguments
-  %error = call ptr @api(ptr %frame, i64 16, ptr %arguments)
-  call i1 @worked(ptr %frame, ptr %error)
-  %count = load i64, ptr %count.at
-  %some = call i64 @llvm.smax(i64 %count, i64 1)
-  ret i64 %some
-}
+declare i64 @llvm.umin.i64(i64, i64)
 
-; Waits only for threads that are at work, never for one in the pool's queue, so it cannot deadlock.
-define internal void @wait(ptr %job) {
-start:
-  %working.at = getelementptr %Job, ptr %job, i32 0, i32 1
-  br label %test
-test:
-  %attempt = phi i64 [0, %start], [%next, %yield], [%next, %sleep]
-  %working = load atomic i64, ptr %working.at seq_cst, align 8
-  %done = icmp eq i64 %working, 0
-  br i1 %done, label %end, label %pause
-pause:
-  %next = add i64 %attempt, 1
-  %briefly = icmp ult i64 %attempt, 1024
-  br i1 %briefly, label %yield, label %sleep
-yield:
-  call i32 @sched_yield()
-  br label %test
-sleep:
-  call i32 @usleep(i32 50)
-  br label %test
-end:
-  ret void
-}
+declare i64 @llvm.smax.i64(i64, i64)
 
-; Does a job, and completes its future.
-define internal ptr @work_apart(ptr %job) {
-  %frame = alloca %Frame  ; XLA's own is gone by now.
-  %arguments = alloca {i64, ptr, ptr, ptr}
-  call void @work(ptr %job)
-  %done = load %Job, ptr %job
-  call void @let_go(ptr %job)
-  %api = extractvalue %Job %done, 8
-  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
-  store ptr %api, ptr %api.at
-  %future = extractvalue %Job %done, 9
-  %a = insertvalue {i64, ptr, ptr, ptr} {i64 32, ptr null, ptr null, ptr null}, ptr %future, 2
-  store {i64, ptr, ptr, ptr} %a, ptr %arguments
-  %flag = extractvalue %Job %done, 7
-  %enough = icmp eq i64 %flag, 0
-  br i1 %enough, label %complete, label %exhausted
-exhausted:
-  %error = call ptr @error(ptr %frame, ptr @no_memory, i32 8)
-  %b = insertvalue {i64, ptr, ptr, ptr} %a, ptr %error, 3
-  store {i64, ptr, ptr, ptr} %b, ptr %arguments
-  br label %complete
-complete:
-  %entry = select i1 %enough, i64 18, i64 19
-  %refusal = call ptr @api(ptr %frame, i64 %entry, ptr %arguments)
-  call i1 @worked(ptr %frame, ptr %refusal)
-  ret ptr null
-}
-
-; Gives a job a thread of its own. Devices start independent calls in any order, so one that kept
-; XLA's thread while it waited could hold up the very call that another device is waiting for.
-define internal ptr @start_apart(ptr %frame, ptr %job) {
-  %id.arguments = alloca {i64, ptr, ptr, i64}
-  %future.arguments = alloca {i64, ptr, ptr}
-  %thread.at = alloca ptr
-  %context = call ptr @context(ptr %frame)
-  %a = insertvalue {i64, ptr, ptr, i64} {i64 32, ptr null, ptr null, i64 0}, ptr %context, 2
-  store {i64, ptr, ptr, i64} %a, ptr %id.arguments
-  %no_id = call ptr @api(ptr %frame, i64 20, ptr %id.arguments)
-  call i1 @worked(ptr %frame, ptr %no_id)
-  store {i64, ptr, ptr} {i64 24, ptr null, ptr null}, ptr %future.arguments
-  %refusal = call ptr @api(ptr %frame, i64 17, ptr %future.arguments)
-  %made = icmp eq ptr %refusal, null
-  br i1 %made, label %start, label %refused
-refused:
-  call void @let_go(ptr %job)
-  ret ptr %refusal
-start:
-  %id.at = getelementptr {i64, ptr, ptr, i64}, ptr %id.arguments, i32 0, i32 3
-  %id = load i64, ptr %id.at
-  %future.at = getelementptr {i64, ptr, ptr}, ptr %future.arguments, i32 0, i32 2
-  %future = load ptr, ptr %future.at
-  %promise = getelementptr %Frame, ptr %frame, i32 0, i32 8
-  store ptr %future, ptr %promise
-  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
-  %api = load ptr, ptr %api.at
-  %b = load %Job, ptr %job
-  %c = insertvalue %Job %b, ptr %api, 8
-  %d = insertvalue %Job %c, ptr %future, 9
-  %e = insertvalue %Job %d, i64 %id, 11
-  store %Job %e, ptr %job
-  %status = call i32 @pthread_create(ptr %thread.at, ptr null, ptr @work_apart, ptr %job)
-  %started = icmp eq i32 %status, 0
-  br i1 %started, label %detach, label %here
-detach:
-  %thread = load ptr, ptr %thread.at
-  call i32 @pthread_detach(ptr %thread)
-  ret ptr null
-here:
-  call ptr @work_apart(ptr %job)
-  ret ptr null
-}
-
-; Fills `table` with the address of each operand.
-define internal void @list_arrays(ptr %buffers, i64 %length, ptr %table) {
-start:
-  br label %next
-next:
-  %number = phi i64 [0, %start], [%following, %next]
-  %buffer.at = getelementptr ptr, ptr %buffers, i64 %number
-  %buffer = load ptr, ptr %buffer.at
-  %data.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 3
-  %data = load ptr, ptr %data.at
-  %entry = getelementptr ptr, ptr %table, i64 %number
-  store ptr %data, ptr %entry
-  %following = add i64 %number, 1
-  %more = icmp ult i64 %following, %length
-  br i1 %more, label %next, label %end
-end:
-  ret void
-}
-
-; The table has the operands, and then the results. Neither list is empty.
-define ptr @execute(ptr %frame) {
-  %site.at = alloca ptr
-  %answered = call i1 @answered(ptr %frame)
-  br i1 %answered, label %end, label %find
-find:
-  store ptr null, ptr %site.at
-  %refusal = call ptr @state(ptr %frame, i64 12, ptr %site.at)
-  %found = icmp eq ptr %refusal, null
-  br i1 %found, label %allocate, label %refused
-refused:
-  ret ptr %refusal
-allocate:
-  %site = load ptr, ptr %site.at
-  %program = load ptr, ptr %site
-  %operands.at = getelementptr %Frame, ptr %frame, i32 0, i32 5
-  %operands = load %List, ptr %operands.at
-  %results.at = getelementptr %Frame, ptr %frame, i32 0, i32 6
-  %results = load %List, ptr %results.at
-  %operand.count = extractvalue %List %operands, 2
-  %result.count = extractvalue %List %results, 2
-  %arrays = add i64 %operand.count, %result.count
-  %words = add i64 %arrays, 12
-  %job = call ptr @calloc(i64 %words, i64 8)
-  %lacking = icmp eq ptr %job, null
-  br i1 %lacking, label %exhausted, label %run
-run:
-  %table = getelementptr %Job, ptr %job, i32 1
-  %operand.buffers = extractvalue %List %operands, 4
-  call void @list_arrays(ptr %operand.buffers, i64 %operand.count, ptr %table)
-  %result.table = getelementptr ptr, ptr %table, i64 %operand.count
-  %result.buffers = extractvalue %List %results, 4
-  call void @list_arrays(ptr %result.buffers, i64 %result.count, ptr %result.table)
-
-  %counter.at = getelementptr %Program, ptr %program, i32 0, i32 2
-  %counter = load ptr, ptr %counter.at
-  %count = call i64 %counter(ptr %table)
-  %useful.at = getelementptr %Program, ptr %program, i32 0, i32 5
-  %useful = load i64, ptr %useful.at
-  %pool = call i64 @threads(ptr %frame)
-  %some = call i64 @llvm.umax(i64 %useful, i64 1)
-  %most = call i64 @llvm.umin(i64 %pool, i64 %some)
-  %threads = call i64 @llvm.umin(i64 %most, i64 %count)
-  ; Each thread comes back some 32 times, so that uneven programs even out.
-  %turns = mul i64 %most, 32
-  %share = udiv i64 %count, %turns
-  %grain = call i64 @llvm.umax(i64 %share, i64 1)
-  %a = insertvalue %Job zeroinitializer, i64 %count, 3
-  %b = insertvalue %Job %a, i64 %grain, 4
-  %c = insertvalue %Job %b, ptr %program, 5
-  %d = insertvalue %Job %c, ptr %table, 6
-  %e = insertvalue %Job %d, i64 1, 0
-  %f = insertvalue %Job %e, ptr %site, 10
-  store %Job %f, ptr %job
-  %waits = icmp eq i64 %useful, 0
-  br i1 %waits, label %apart, label %share_out
-apart:
-  %failure = call ptr @start_apart(ptr %frame, ptr %job)
-  ret ptr %failure
-share_out:
-  %helpers = sub i64 %threads, 1
-  call void @recruit(ptr %frame, ptr %job, i64 %helpers)
-  call void @work(ptr %job)
-  call void @wait(ptr %job)
-  %flag.at = getelementptr %Job, ptr %job, i32 0, i32 7
-  %flag = load atomic i64, ptr %flag.at seq_cst, align 8
-  call void @let_go(ptr %job)
-  %enough = icmp eq i64 %flag, 0
-  br i1 %enough, label %end, label %exhausted
-exhausted:
-  %error = call ptr @error(ptr %frame, ptr @no_memory, i32 8)
-  ret ptr %error
-end:
-  ret ptr null
-}
+declare i64 @llvm.umax.i64(i64, i64)

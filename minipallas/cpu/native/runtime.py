@@ -1,4 +1,6 @@
-"""Compiles the handler in `runtime.ll`, and loads the programs that it asks for.
+"""Compiles the handler, and loads the programs that it asks for.
+
+The handler's source is `runtime.c`. What is compiled here is `runtime.ll`, the IR made from that.
 
 A call carries its module as text. So an executable that comes from the persistent cache, or was
 serialised, needs nothing but the handler.
@@ -39,7 +41,10 @@ _this_thread = threading.local()
 
 
 def program_text(machine: Machine, code: str, workspace: int, filled: int, threads: int) -> str:
-    """A module for the handler, from `code` that defines `@run` and `@count`."""
+    """A module for the handler, from `code` that defines `@run` and `@count`.
+
+    Its `@program` is the struct `Kernel` of `runtime.c`.
+    """
     fields = f"i64 0, ptr @run, ptr @count, i64 {workspace}, i64 {filled}, i64 {threads}"
     return (
         f"; {machine.triple} {machine.cpu} {machine.features}\n\n{code}\n\n"
