@@ -79,6 +79,12 @@ def _broadcast(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[
     return [importer.broadcast(ordered, eqn.params["shape"], sorted(dims))]
 
 
+@imports("broadcast_to")
+def _broadcast_to(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    """JAX's own functions on refs, such as `jax.ref.addupdate`, spread their indices with this."""
+    return [importer.broadcast(operands[0], eqn.params["shape"])]
+
+
 @imports("squeeze")
 def _squeeze(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     return importer.call(lax.reshape, operands[0], new_sizes=type_of(eqn.outvars[0].aval).shape)
