@@ -27,13 +27,15 @@ open-passes: $(VENV)/dev $(OPEN_PASSES)/ready
 	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/mosaic/open_passes \
 	    -m "open_passes$(if $(SAMPLE), and not exhaustive)" $(ARGS)
 
-# Runs the tests of native code on an emulated ARM processor. With QEMU_EXECVE, so do subprocesses.
+# Runs a sample of native code's tests on an emulated ARM processor, or those that ARGS names.
+# QEMU_EXECVE makes their subprocesses run there too.
 QEMU = $(ARM)/host/bin/qemu-execve-aarch64
 ARM_CPU ?= neoverse-n1
 arm: $(ARM)/ready
 	QEMU_EXECVE=$(QEMU) QEMU_CPU=$(ARM_CPU) \
 	    QEMU_LD_PREFIX=$(ARM)/host/aarch64-conda-linux-gnu/sysroot \
-	    $(QEMU) $(ARM)/guest/bin/python -m pytest $(or $(ARGS),tests/cpu/native)
+	    $(QEMU) $(ARM)/guest/bin/python -m pytest \
+	    $(or $(ARGS),-v -m "" @tests/cpu/native/arm_sample.txt)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

@@ -48,8 +48,8 @@ class Machine:
 
     @property
     def is_proven(self) -> bool:
-        """Whether our code has run on such a machine, and so may be chosen unasked."""
-        return self.vectors in ("AVX-512", "AVX2") and "linux" in self.triple
+        """Whether our code has run on such a machine or its emulator, so may be chosen unasked."""
+        return self.vectors is not None and "linux" in self.triple
 
 
 AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
@@ -79,5 +79,9 @@ def host() -> Machine | None:
         return None
     from llvmlite import binding
 
-    features = binding.get_host_cpu_features().flatten()
-    return Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    triple = binding.get_process_triple()
+    if (baseline := dataclasses.replace(NEON, triple=triple)).vectors == "NEON":
+        # An ARM processor's name stands for extensions that LLVM does not list, so code made for it
+        # could not be checked when another one loads it. Every ARM processor runs the baseline.
+        return baseline
+    return Machine(triple, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())

@@ -11,7 +11,8 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from minipallas.cpu.native import handler, runtime
+from minipallas.cpu import paths
+from minipallas.cpu.native import handler, machines, runtime
 from minipallas.lowering import expand, override, reject
 from tests.helpers import lowered_text, python, ramp, run_source
 
@@ -52,6 +53,16 @@ def test_check_says_which_path_and_why():
     with override(expand("mul", lax.add, "cpu")):
         assert path_of(double).endswith("for your rules")
         np.testing.assert_array_equal(double(LARGE), LARGE + 2)
+
+
+@pytest.mark.parametrize(
+    ("triple", "is_default"), [("aarch64-unknown-linux-gnu", True), ("arm64-apple-darwin24", False)]
+)
+def test_neon_is_the_default_on_linux_only(triple, is_default, monkeypatch):
+    monkeypatch.setattr(paths, "host", lambda: machines.Machine(triple, "generic", "+neon"))
+    assert path_of(rowwise(jnp.negative)).startswith("native code") == is_default
+    with pl.force_cpu_path("native"):
+        assert path_of(rowwise(jnp.negative)).startswith("native code")
 
 
 def test_a_switch_forces_either_path(monkeypatch):
