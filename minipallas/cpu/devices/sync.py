@@ -30,7 +30,7 @@ from ...lowering.ir.ops.memory import all_of
 from ...lowering.passes.copies import Pieces, bytes_in, copy_end, copy_shape, lower_copy, signal_of
 from ...lowering.table import is_deferred
 from ..faults import Fault
-from ..instrument import INT32, Instrumenter, first_where
+from ..instrument import INT32, SCALAR, Instrumenter, first_where
 from ..options import Options
 
 # The notes of an access that is one end of a copy. Checked mode's messages use them.
@@ -42,7 +42,8 @@ class SyncLowering(Instrumenter):
 
     For XLA, every semaphore becomes scratch of the whole call. With `for_native`, one that no other
     device reaches stays in its scope, so that threads can share the programs. Native code also has
-    its own rule for `semaphore_wait`, which can fail without a call of the host.
+    its own rules to read, signal and wait for a local semaphore. So its schedule can count the
+    signals and the waits, and a wait can fail without a call of the host.
 
     Attributes:
         reached: the refs, of the old kernel, that other devices signal or copy to.
@@ -121,11 +122,18 @@ class SyncLowering(Instrumenter):
     # Semaphores
 
     def count(self, sem: Value) -> Value:
+        if self._for_native:
+            return self.add("semaphore_read", [sem], [SCALAR])[0]
         return self.convert(self.load(all_of(sem)), INT32)
 
     def increase(self, sem: Value, amount: Value) -> None:
-        total = self.apply(lax.add, self.count(sem), amount)
-        self.store(all_of(sem), self.convert(total, sem.dtype))
+        if self._for_native:
+            self.add(
+                "semaphore_signal", [sem, amount], (), {"has_device": False, "has_core": False}
+            )
+        else:
+            total = self.apply(lax.add, self.count(sem), amount)
+            self.store(all_of(sem), self.convert(total, sem.dtype))
 
     def position(self, sem: Value) -> Value:
         """The position of one semaphore in its array."""

@@ -15,7 +15,6 @@ from ...lowering.ir import Buffer, Kernel, LoadOp, Region, Value, WhileOp
 from ..devices.remote import connected_devices
 from ..faults import FAULT_DETAILS, Fault
 from ..options import ZEROED
-from ..work import work_of
 from . import links
 from .access import NOWHERE_DEFINITION
 from .assembly import Code, Reg, integer
@@ -26,10 +25,9 @@ from .prefetch import fetch_now, following
 from .runtime import program_text
 from .schedule import Schedule
 from .signature import Signature
+from .totals import in_copies
 from .windows import Memory, Window
 
-# Waking a thread takes about as long as this much work.
-_WORK_PER_THREAD = 1 << 19
 _STEPS_AHEAD = 4
 # Scratch starts as NaN up to this many bytes, so that a read of what nobody wrote shows. Beyond
 # them, a page costs nothing until the kernel touches it.
@@ -57,6 +55,7 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
         emitter = Emitter(code, kernel, workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
+        totals = {x: _window(x.buffer, bases.pop(x.buffer)) for x in schedule.totals}
         whole = _whole_arrays(emitter, kernel, bases)
         filled_bytes = min(emitter.peak, _MOST_FILLED)
         if is_connected:
@@ -65,7 +64,7 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
             site, execution = (_entry(code, table, number) for number in (-2, -1))
             emitter.host(links.Caller.enter, site, execution)
         zeroed = [x for x in kernel.with_role("scratch") if x.ref.space in ("semaphore", ZEROED)]
-        with code.loop(first, end) as program:
+        with in_copies(emitter, totals, whole), code.loop(first, end) as program:
             for buffer in zeroed:
                 emitter.clear(whole[buffer])
             with _steps(emitter, schedule.shared, program):
@@ -75,10 +74,8 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
         code.line("ret i1 false")
     code.define(NOWHERE_DEFINITION)
     _define_note_fault(code, len(kernel.grid))
-    threads = max(1, min(work_of(kernel).total // _WORK_PER_THREAD, 2**31))
-    text = program_text(
-        machine, code.text(), emitter.peak, filled_bytes, 0 if is_connected else threads
-    )
+    threads = 0 if is_connected else schedule.threads
+    text = program_text(machine, code.text(), emitter.peak, filled_bytes, threads)
     return Module(text, tuple(emitter.faults), tuple(emitter.services))
 
 
@@ -109,6 +106,7 @@ def _count(code: Code, sizes: Sequence[Reg], shared: Sequence[int]) -> Reg:
 def _whole_arrays(
     emitter: Emitter, kernel: Kernel, bases: dict[Buffer, Reg]
 ) -> dict[Buffer, Window]:
+    """Each buffer's array. One that has no address in `bases` lies in the workspace."""
     whole: dict[Buffer, Window] = {}
     scratch = sorted(kernel.with_role("scratch"), key=_bytes)  # The small ones get filled.
     for buffer in (*kernel.operands, *kernel.outputs, *scratch):
@@ -116,11 +114,15 @@ def _whole_arrays(
         if buffer.alias is not None:
             whole[buffer] = whole[kernel.buffers[buffer.alias]]
         elif buffer in bases:
-            whole[buffer] = Window.whole(Memory(bases[buffer]), array.shape, array.dtype)
+            whole[buffer] = _window(buffer, bases[buffer])
         else:
             whole[buffer] = emitter.temporary(array.shape, array.dtype, is_ref=True)
         emitter.values[buffer.ref] = whole[buffer]  # Index maps see the prefetched ones whole.
     return whole
+
+
+def _window(buffer: Buffer, base: Reg) -> Window:
+    return Window.whole(Memory(base), buffer.array.shape, buffer.array.dtype)
 
 
 def _bytes(buffer: Buffer) -> int:

@@ -12,10 +12,15 @@ from ...lowering.analysis.coverage import is_filled
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints, Span
 from ...lowering.analysis.linear import Axis
-from ...lowering.ir import Buffer, HostOp, Kernel, Trait
+from ...lowering.analysis.semaphores import carrying_axes
+from ...lowering.ir import Buffer, HostOp, Kernel, Value
 from ...lowering.passes.sums import parts
 from ..schedules import dependence_text, schedule_text
+from ..work import work_of
+from .totals import Total, as_total, least_work
 
+# Waking a thread takes about as long as this much work.
+_WORK_PER_THREAD = 1 << 19
 # Sums are cut alike whatever the number of cores, so that their bits do not depend on it.
 CORES = parts.Machine(8, access_time=0.25, part_time=1, setup_time=1e5, most_share=0.5)
 
@@ -27,12 +32,16 @@ class Schedule:
     Attributes:
         reasons: why each of the others stays in order.
         covered: the positions of the outputs of which every element is certainly written.
+        totals: the arrays of which each thread updates a copy of its own.
+        threads: the most that the work is worth.
     """
 
     shared: tuple[int, ...]
     reasons: dict[int, str]
     covered: frozenset[int]
     grid: tuple[GridAxis, ...]
+    totals: tuple[Total, ...]
+    threads: int
 
     @property
     def programs(self) -> float:
@@ -68,32 +77,52 @@ def with_sums_in_parts(kernel: Kernel) -> Kernel:
 
 
 def _plan(kernel: Kernel) -> Schedule:
-    dependences, for_all = Dependences(kernel), _reason_for_order(kernel)
+    dependences = Dependences(kernel, updates_commute=False)
+    footprints, work = dependences.footprints, work_of(kernel).total
     axes = [axis for axis, size in enumerate(kernel.sizes) if size != 1]
-    found = {axis: for_all or _dependence(dependences, axis) for axis in axes}
-    covered = (n for n, x in enumerate(kernel.outputs) if _is_covered(dependences.footprints, x))
-    return Schedule(
-        tuple(axis for axis in axes if not found[axis]),
-        {axis: reason for axis, reason in found.items() if reason},
-        frozenset(covered),
-        kernel.grid,
-    )
+    covered = [n for n, x in enumerate(kernel.outputs) if _is_covered(footprints, x)]
+    synchronised = _reasons_of_semaphores(footprints)
+
+    def schedule(totals: Sequence[Total]) -> Schedule:
+        copied = {total.buffer.ref for total in totals}
+        memories = [memory for memory in dependences.memories if memory not in copied]
+        found = {x: synchronised.get(x) or _dependence(dependences, memories, x) for x in axes}
+        threads = work // max(_WORK_PER_THREAD, least_work(totals))
+        return Schedule(
+            tuple(axis for axis in axes if not found[axis]),
+            {axis: reason for axis, reason in found.items() if reason},
+            frozenset(covered),
+            kernel.grid,
+            tuple(totals),
+            max(1, min(threads, 2**31)),
+        )
+
+    plain = schedule(())
+    totals = [
+        total
+        for memory in dependences.memories
+        if (total := as_total(footprints, memory))
+        and any(_dependence(dependences, [memory], axis) for axis in plain.reasons)
+    ]
+    # The first of equals is taken, so copies are made only if they put more threads to work.
+    choices = [plain, schedule(totals)] if totals else [plain]
+    return max(choices, key=lambda x: min(x.programs, x.threads))
 
 
-def _reason_for_order(kernel: Kernel) -> str:
-    """Why every axis must be sequential, or "". Native code's updates are not atomic."""
-    for op in kernel.body.walk():
-        if op.has(Trait.UPDATE):
-            return "it uses atomics"
-        semaphores = (x.root for x in op.operands if x.space == "semaphore")
-        # The semaphore of a message is no operand of the call of the host that sends it.
-        if isinstance(op, HostOp) or any(root.producer is None for root in semaphores):
-            return "its semaphores outlive a step"
-    return ""
+def _reasons_of_semaphores(footprints: Footprints) -> dict[int, str]:
+    """The axes that semaphores keep in order, each with the reason."""
+    kernel = footprints.kernel
+    if any(isinstance(op, HostOp) for op in kernel.body.walk()):
+        return dict.fromkeys(range(len(kernel.grid)), "it talks to other devices")
+    return {
+        axis: f"the semaphore {root.name} may carry a count between steps"
+        for root, axes in carrying_axes(kernel, footprints.forms).items()
+        for axis in axes
+    }
 
 
-def _dependence(dependences: Dependences, axis: int) -> str:
-    for memory in dependences.memories:
+def _dependence(dependences: Dependences, memories: Sequence[Value], axis: int) -> str:
+    for memory in memories:
         if dependences.through(memory, axis).verdict is not Verdict.INDEPENDENT:
             return dependence_text(memory.name, dependences.is_scratch(memory))
     return ""

@@ -33,7 +33,8 @@ class Signature:
         unwritten = [
             x for n, x in enumerate(kernel.outputs) if x.alias is None and n not in schedule.covered
         ]
-        changed = kernel.body.refs_written()
+        semaphores = {x.ref for x in kernel.operands if x.ref.space == "semaphore"}
+        changed = kernel.body.refs_written() | semaphores
         written = [x for x in kernel.operands if x.ref in changed and x not in outputs]
         return cls(
             (*kernel.operands, *unwritten), (*outputs, *written), kernel.num_dynamic_bounds + 2

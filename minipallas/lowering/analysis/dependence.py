@@ -50,9 +50,14 @@ _INDEPENDENT = Dependence(Verdict.INDEPENDENT)
 
 
 class Dependences:
-    """Everything is found when it is first asked for."""
+    """Everything is found when it is first asked for.
 
-    def __init__(self, kernel: Kernel) -> None:
+    A target whose updates are not atomic turns `updates_commute` off. An update then counts as a
+    read and a write.
+    """
+
+    def __init__(self, kernel: Kernel, updates_commute: bool = True) -> None:
+        self._updates_commute = updates_commute
         self.kernel, self.footprints = kernel, Footprints(kernel)
         self.memories = [x for x in self.footprints.written if self._outlives_a_step(x)]
         self._suspects = functools.cache(self._unproved_axes)
@@ -66,7 +71,7 @@ class Dependences:
         return by_verdict.get(Verdict.CARRIED) or by_verdict.get(Verdict.UNKNOWN, _INDEPENDENT)
 
     def through(self, memory: Value, axis: int) -> Dependence:
-        if self.kernel.grid[axis].independent:
+        if self.kernel.grid[axis].independent and not self._has_unsafe_updates(memory):
             return _INDEPENDENT
         suspect = self._suspects(memory).get(axis)
         if suspect is None or self._only_repeats(memory, axis):
@@ -75,8 +80,8 @@ class Dependences:
         if self.is_scratch(memory):
             possible, proved = _flows(whole, axis)
         else:
-            possible = _clashes(whole, axis, np.ones_like(whole.certain))
-            proved = _clashes(whole, axis, whole.certain)
+            possible = self._clashes(whole, axis, np.ones_like(whole.certain))
+            proved = self._clashes(whole, axis, whole.certain)
         if whole.complete and not possible.any():
             return _INDEPENDENT
         if proved.any():
@@ -89,6 +94,12 @@ class Dependences:
 
     def is_scratch(self, memory: Value) -> bool:
         return self.footprints.buffers[memory].role == "scratch"
+
+    def _has_unsafe_updates(self, memory: Value) -> bool:
+        """Whether a transformation's proof may rest on updates that do not commute here."""
+        if self._updates_commute or self.is_scratch(memory):
+            return False
+        return any(use.commutes for use in self.footprints.of(memory))
 
     def _value_causes(self, write: Footprint) -> Causes:
         """What the written value may change with."""
@@ -134,7 +145,8 @@ class Dependences:
     def _unproved_pairs(self, uses: Sequence[Footprint]) -> dict[int, Footprint]:
         doubts: dict[int, Footprint] = {}
         for a, b in itertools.combinations_with_replacement(uses, 2):
-            if (a.writes or b.writes) and not (a.commutes and b.commutes):
+            commute = self._updates_commute and a.commutes and b.commutes
+            if (a.writes or b.writes) and not commute:
                 for axis, distance in enumerate(step_distances(self.footprints, a, b) or ()):
                     if distance != (0, 0):
                         doubts.setdefault(axis, a if a.writes else b)
@@ -162,6 +174,12 @@ class Dependences:
 
     def _replay_grid(self, memory: Value) -> Replay:
         return replay(self.footprints.of(memory), self.kernel.sizes)
+
+    def _clashes(self, played: Replay, axis: int, among: np.ndarray) -> np.ndarray:
+        """The writes `among` these to cells that steps at different indices of `axis` depend on."""
+        shared = played.in_cells_with(played.changes(played.index(axis), among))
+        commutes = played.where("commutes") & self._updates_commute
+        return among & played.where("writes") & shared & played.in_cells_with(among & ~commutes)
 
     def _comparable(self, uses: Sequence[Footprint], axis: int) -> Iterator[list[Footprint]]:
         """Groups of accesses that share all that is unknown about them, now without it.
@@ -208,7 +226,7 @@ class Dependences:
                 for number, size in enumerate(self.kernel.sizes)
             ]
             played = replay(uses, line)
-            if (clashes := _clashes(played, axis, played.certain)).any():
+            if (clashes := self._clashes(played, axis, played.certain)).any():
                 return uses[played.source[clashes.argmax()]]
         return None
 
@@ -235,13 +253,6 @@ def _as_hulls(uses: Sequence[Footprint]) -> list[Footprint]:
         group[0].replace(local=tuple(map(hull, *(use.local for use in group))))
         for group in groups.values()
     ]
-
-
-def _clashes(played: Replay, axis: int, among: np.ndarray) -> np.ndarray:
-    """The writes `among` these to cells that steps at different indices of `axis` depend on."""
-    shared = played.in_cells_with(played.changes(played.index(axis), among))
-    is_ordered = played.in_cells_with(among & ~played.where("commutes"))
-    return among & played.where("writes") & shared & is_ordered
 
 
 def _flows(played: Replay, axis: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,13 +1,14 @@
-"""Waits for semaphores, and calls of the host. The pass "sync" lowers all else to those."""
+"""Ops on local semaphores, and calls of the host. The pass "sync" lowers all else to those."""
 
 from __future__ import annotations
 
-from ....lowering.ir import HostOp, SemaphoreWaitOp, SyncOp
+from ....lowering.guards import when
+from ....lowering.ir import HostOp, SemaphoreReadOp, SemaphoreSignalOp, SemaphoreWaitOp, SyncOp
 from ....lowering.table import TABLE, defer
 from ....lowering.target import Target
 from ...devices.sync import never_ends
 from ...instrument import INT64
-from ..arrays import Array
+from ..arrays import Array, filled
 from ..assembly import Reg, integer
 from ..emitter import Emitter
 from ..links import Caller, array_at
@@ -18,6 +19,18 @@ from .registry import BACKEND, emits
 
 def _is_for_this_core(op: SyncOp, target: Target) -> str | None:
     return "it addresses another core" if op.may_address_another_core else None
+
+
+@emits("semaphore_read")
+def semaphore_read(context: Emitter, op: SemaphoreReadOp, sem: Window) -> Array:
+    return filled((), op.result.dtype, context.accessor.read(sem, (), Lanes()))
+
+
+@emits("semaphore_signal", guard=when(lambda op: not op.is_remote))
+def semaphore_signal(context: Emitter, op: SemaphoreSignalOp, sem: Window, amount: Array) -> None:
+    count = context.accessor.read(sem, (), Lanes())
+    total = context.code.binary("add", count, context.scalar(amount))
+    context.accessor.write(sem, (), Lanes(), total)
 
 
 @emits("semaphore_wait")
@@ -68,5 +81,5 @@ TABLE.add(
         defer(op, "sync", BACKEND, guard=_is_for_this_core)
         for op in ("dma_start", "semaphore_signal")
     ),
-    *(defer(op, "sync", BACKEND) for op in ("dma_wait", "semaphore_read", "get_barrier_semaphore")),
+    *(defer(op, "sync", BACKEND) for op in ("dma_wait", "get_barrier_semaphore")),
 )
