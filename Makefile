@@ -32,7 +32,7 @@ open-passes: $(VENV)/dev $(OPEN_PASSES)/ready
 QEMU = $(ARM)/host/bin/qemu-execve-aarch64
 ARM_CPU ?= neoverse-n1
 arm: $(ARM)/ready
-	QEMU_EXECVE=$(QEMU) QEMU_CPU=$(ARM_CPU) \
+	QEMU_EXECVE=$(QEMU) QEMU_CPU=$(ARM_CPU) SUBPROCESS_SECONDS=3000 \
 	    QEMU_LD_PREFIX=$(ARM)/host/aarch64-conda-linux-gnu/sysroot \
 	    $(QEMU) $(ARM)/guest/bin/python -m pytest \
 	    $(or $(ARGS),-v -m "" @tests/cpu/native/arm_sample.txt)

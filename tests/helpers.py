@@ -107,7 +107,7 @@ def python(*arguments, cwd=ROOT, path=ROOT, check=True, **variables):
         env=environment,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=int(os.environ.get("SUBPROCESS_SECONDS", 300)),
     )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
