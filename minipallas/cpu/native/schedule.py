@@ -112,7 +112,7 @@ def _plan(kernel: Kernel) -> Schedule:
 def _reasons_of_semaphores(footprints: Footprints) -> dict[int, str]:
     """The axes that semaphores keep in order, each with the reason."""
     kernel = footprints.kernel
-    if any(isinstance(op, HostOp) for op in kernel.body.walk()):
+    if kernel.communicates or any(isinstance(op, HostOp) for op in kernel.body.walk()):
         return dict.fromkeys(range(len(kernel.grid)), "it talks to other devices")
     return {
         axis: f"the semaphore {root.name} may carry a count between steps"
