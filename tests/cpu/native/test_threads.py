@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import triton as plt
+from minipallas.core.language.grid import GridAxis
 from minipallas.cpu.native import schedule, totals
 from tests.helpers import i32, ramp, sampled, stages_of
 
@@ -178,17 +179,24 @@ def test_updates_through_a_bitcast_stay_in_order(any_work_pays):
     assert_array_equal(call(start), np.full((1, 8), -(2**31)))
 
 
-def test_a_gradient_that_sums_with_atomics_loses_no_term(any_work_pays):
-    """Reverse mode declares its steps independent, since it takes the sums to be atomic."""
+def test_an_axis_that_is_independent_only_if_updates_are_atomic_stays_in_order():
+    """A transformation may mark such an axis, as sharding does."""
+    *_, kernel = stages_of(*histogram(61, np.float32), target="native").values()
+    assert not schedule.plan(kernel.replace(grid=(GridAxis(512, independent=True),))).shared
 
+
+def test_the_gradient_of_a_gather_loses_no_term(any_work_pays):
     def kernel(x_ref, at_ref, out_ref):
         out_ref[...] = x_ref[at_ref[...]]
 
     x, at = ramp(8), np.random.default_rng(0).integers(0, 8, 64 * 1024).astype(np.int32)
     part = pl.BlockSpec((1024,), lambda i: (i,))
     specs = dict(grid=64, in_specs=[pl.BlockSpec(), part], out_specs=part)
-    gather = pl.with_backward(pl.pallas_call(kernel, at.astype(x.dtype), **specs), any_order=True)
-    assert_array_equal(jax.grad(lambda x: gather(x, at).sum())(x), np.bincount(at))
+    gather = pl.pallas_call(kernel, at.astype(x.dtype), **specs)
+    gradient = jax.grad(lambda x: gather(x, at).sum())
+    *_, backward = pl.check(gradient, x, targets="cpu").results
+    assert "sequential over axis 0" in str(backward)
+    assert_array_equal(gradient(x), np.bincount(at))
 
 
 # Semaphores
@@ -276,6 +284,35 @@ def test_a_signal_in_the_condition_of_a_loop_runs_once_more_than_its_body(any_wo
     call = pl.pallas_call(kernel, i32(8), grid=8, out_specs=SMEM, scratch_shapes=scratch)
     assert "the semaphore sem may carry a count" in str(plan_of(call))
     assert_array_equal(call(), np.arange(1, 9))
+
+
+def test_a_wait_cancels_no_signal_of_another_semaphore(any_work_pays):
+    def kernel(out_ref, sems):
+        step = pl.program_id(0)
+        out_ref[step] = pl.semaphore_read(sems.at[step % 2])
+        pl.when(step == 0)(lambda: pl.semaphore_signal(sems.at[0]))
+        pl.semaphore_signal(sems.at[(step + 1) % 2])
+        pl.semaphore_wait(sems.at[step % 2])
+        pl.when(step == 7)(lambda: pl.semaphore_wait(sems.at[0]))
+
+    scratch = [pltpu.SemaphoreType.REGULAR((2,))]
+    call = pl.pallas_call(kernel, i32(8), grid=8, out_specs=SMEM, scratch_shapes=scratch)
+    assert not plan_of(call).shared
+    assert_array_equal(call(), [0] + [1] * 7)
+
+
+def test_a_semaphore_that_is_an_operand_is_shared_by_all_steps(any_work_pays):
+    def kernel(sem, out_ref):
+        pl.semaphore_signal(sem, 2)
+        out_ref[pl.program_id(0)] = pl.semaphore_read(sem)
+        pl.semaphore_wait(sem, 2)
+
+    semaphores = pl.BlockSpec(memory_space=pltpu.SEMAPHORE)
+    call = pl.pallas_call(
+        kernel, [pltpu.SemaphoreType.REGULAR(()), i32(8)], grid=8, out_specs=[semaphores, SMEM]
+    )
+    assert not plan_of(call).shared
+    assert_array_equal(jax.jit(lambda: call()[1])(), [2] * 8)
 
 
 X = ramp(4, 6, 8, 128)
