@@ -148,6 +148,17 @@ def test_a_histogram_that_stays_in_order(bins, dtype, rows):
     assert reason in str(plan_of(*histogram(bins, dtype, rows)))
 
 
+def test_threads_that_do_little_but_join_their_copies_lose_no_count(any_work_pays):
+    def kernel(_, out_ref):
+        plt.atomic_add(out_ref, ..., jnp.ones(out_ref.shape, np.int32))
+
+    start = ramp(1 << 14, dtype=np.int32)
+    call = jax.jit(pl.pallas_call(kernel, start, grid=128, input_output_aliases={0: 0}))
+    assert plan_of(call, start).totals
+    for _ in range(100):
+        assert_array_equal(call(start), start + 128)
+
+
 def test_threads_share_a_batch_of_float_histograms():
     call, x, start = histogram(61, np.float32, rows=128)
     batch = np.stack([x, x // 2, x // 3, x // 4])
@@ -286,7 +297,7 @@ def test_a_signal_in_the_condition_of_a_loop_runs_once_more_than_its_body(any_wo
     assert_array_equal(call(), np.arange(1, 9))
 
 
-def test_a_wait_cancels_no_signal_of_another_semaphore(any_work_pays):
+def test_a_count_that_passes_from_one_semaphore_to_another(any_work_pays):
     def kernel(out_ref, sems):
         step = pl.program_id(0)
         out_ref[step] = pl.semaphore_read(sems.at[step % 2])
