@@ -180,6 +180,25 @@ def test_totals_in_blocks_that_overhang(dtype, any_work_pays):
     assert_array_equal(call(x, start), start + x.sum(0, dtype=dtype))
 
 
+def test_two_totals_in_refs_of_the_caller(any_work_pays):
+    def kernel(x_ref, least_ref, most_ref):
+        plt.atomic_min(least_ref, ..., x_ref[...])
+        plt.atomic_max(most_ref, ..., x_ref[...])
+
+    x = np.random.default_rng(0).integers(-(2**62), 2**62, (50, 9))
+    specs = [pl.BlockSpec((None, 9), lambda i: (i, 0)), pl.BlockSpec(), pl.BlockSpec()]
+    call = pl.pallas_call(kernel, (), grid=50, in_specs=specs)
+
+    def extremes(x):
+        refs = jax.new_ref(x[0]), jax.new_ref(x[0])
+        call(x, *refs)
+        return [ref[...] for ref in refs]
+
+    with jax.enable_x64():
+        assert len(plan_of(extremes, x).totals) == 2
+        assert_array_equal(jax.jit(extremes)(x), [x.min(0), x.max(0)])
+
+
 def test_updates_through_a_bitcast_stay_in_order(any_work_pays):
     def kernel(_, out_ref):
         plt.atomic_max(out_ref.bitcast(np.uint32), ..., jnp.full((1, 8), 2**31, np.uint32))
@@ -404,3 +423,19 @@ def test_kernels_with_copies(kernel, shared, any_work_pays):
     )
     assert plan_of(call, np.int32([8]), X).shared == shared
     assert_array_equal(call(np.int32([8]), X), X)
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_copies_on_a_grid_of_dynamic_size(rows, any_work_pays):
+    def call(rows):
+        return pl.pallas_call(
+            prefetch_along_a_row,
+            X,
+            grid=(rows, 6),
+            in_specs=[SMEM, ANY],
+            out_specs=pl.BlockSpec((None, None, 8, 128), lambda i, j: (i, j, 0, 0)),
+            scratch_shapes=[pltpu.VMEM((2, 8, 128), X.dtype), pltpu.SemaphoreType.DMA((2,))],
+        )(np.int32([8]), X)
+
+    assert plan_of(call, np.int32(rows)).shared == (0,)
+    assert_array_equal(jax.jit(call)(rows)[:rows], X[:rows])
