@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 
+import numpy as np
+
 from ...lowering.analysis.linear import Linear
 from .assembly import Code, Reg, integer, type_text
 from .elements import from_memory, memory_kind, to_memory
 from .positions import Lanes, Position, Positions
-from .windows import Window
+from .windows import Limit, Memory, Window
 
 # Room for the widest vector. An access that is wholly outside goes there instead.
 SPARE_BYTES = 512
+_UINT8 = np.dtype(np.uint8)
 _NOWHERE = Reg("@nowhere", "ptr")
 NOWHERE_DEFINITION = f'@nowhere = internal constant [{SPARE_BYTES} x i8] c"' + (
     "\\FF" * SPARE_BYTES + '"'
@@ -45,6 +48,8 @@ class Accessor:
         if element.is_outside:
             ones = code.cast("bitcast", integer(-1, _bits(window)), memory_kind(window.dtype))
             return from_memory(code, ones, window.dtype)
+        if window.memory.is_packed:
+            return from_memory(code, self._unpacked(element, lanes), window.dtype)
         kind, size = _piece(window)
         pieces = [
             self._load(self._place(element, offset, size, lanes, [], _NOWHERE), kind, size)
@@ -56,6 +61,27 @@ class Accessor:
             value = code.binary("or", value, code.binary("shl", piece, 8 * size * number))
         value = code.cast("bitcast", value, memory_kind(window.dtype))
         return from_memory(code, value, window.dtype)
+
+    def _unpacked(self, element: Window, lanes: Lanes) -> Reg:
+        """Bytes whose low halves are the elements of packed memory. The first is a byte's low half."""
+        code, positions, (offset,) = self.code, self.positions, element.offsets
+        in_bytes = dataclasses.replace(element, memory=Memory(element.memory.base), dtype=_UINT8)
+        forms = [offset, *(limit.form for limit in element.limits if limit.form.per_element)]
+        if lanes.count < 4 or not all(_starts_a_pair(form, lanes) for form in forms):
+            byte, half = positions.divided(offset, 2)
+            value = self.read(dataclasses.replace(in_bytes, offsets=(byte,)), (), lanes)
+            return code.binary("lshr", value, positions.compute(half * 4, "i8"))
+        pairs = Lanes(lanes.width // 2, -(-lanes.count // 2))
+
+        def of_pairs(form: Linear) -> Linear:
+            return form.without(lanes) + Linear.of(pairs) * 2 if form.per_element else form
+
+        limits = tuple(Limit(of_pairs(form), size) for form, size in element.limits)
+        byte, _ = positions.divided(of_pairs(offset), 2)
+        value = self.read(dataclasses.replace(in_bytes, offsets=(byte,), limits=limits), (), pairs)
+        wide = code.cast("zext", value, "i16")
+        spread = code.binary("or", code.binary("and", wide, 15), code.binary("shl", wide, 4))
+        return code.cast("bitcast", spread, "i8", lanes.width)
 
     def write(
         self, window: Window, position: Position, lanes: Lanes, value: Reg, mask: Reg | None = None
@@ -138,6 +164,13 @@ class Accessor:
         """Whether LLVM would test each lane of a row in turn."""
         is_row = place.pointer.width == 1 and place.mask is not None and not place.mask.is_literal
         return is_row and not self.code.machine.masks(size)
+
+
+def _starts_a_pair(form: Linear, lanes: Lanes) -> bool:
+    """Whether a form goes up by one with each lane, from an even number."""
+    start = form.without(lanes)
+    is_even = not any(x % 2 for x in (start.constant, *start.terms.values()))
+    return form.terms.get(lanes) == 1 and not start.per_element and is_even
 
 
 def _aligned(place: _Place, size: int) -> str:

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...lowering.analysis.linear import Digit
 from .access import Accessor
-from .assembly import Reg
+from .assembly import Code, Reg, truth
 from .positions import Lanes, Position, every_position, lane_axis
-from .windows import Memory, Window
+from .windows import Memory, Window, edge
 
 # A memory, and the window of which each element is read only for the array's element in its place.
 Read = tuple[Memory, Window | None]
@@ -42,6 +42,8 @@ class Array:
         depth: how deeply recipes nest in it.
         window: where it lies, if it is nothing but a view of memory.
         fast_axis: the axis along which it is quick to read, if that is not the usual one.
+        edges: the positions along the lanes at which a mask in it is known to change.
+        locate: gives the addresses that it reads at a position. Only prefetches rest on them.
     """
 
     shape: tuple[int, ...]
@@ -52,6 +54,8 @@ class Array:
     depth: int = 0
     window: Window | None = None
     fast_axis: int | None = None
+    edges: frozenset[int] = frozenset()
+    locate: Callable[[Position], Sequence[Window]] = lambda position: ()
 
     @property
     def size(self) -> int:
@@ -65,6 +69,11 @@ class Array:
     def windows(self) -> list[Window]:
         """The windows that the array reads element by element."""
         return [window for _, window in self.reads if window]
+
+    def edge(self, *others: Window) -> int | None:
+        """Where loops over the lanes are best cut: at a mask, or at the end of some memory."""
+        ends = {*self.edges, edge([*others, *self.windows])} - {None}
+        return min(ends, default=None)  # type: ignore[type-var]
 
     def at(self, point: Point) -> Reg:
         key = self, point.position
@@ -88,7 +97,8 @@ def stored(accessor: Accessor, window: Window) -> Array:
         fast_axis = strides.index(window.dtype.itemsize)
     cost = (0 if is_in_rows else 8) + len(window.limits) + len(window.offsets) - 1
     reads = frozenset([(window.memory, window)])
-    return Array(window.shape, window.dtype, recipe, reads, cost, 1, window, fast_axis)
+    array = Array(window.shape, window.dtype, recipe, reads, cost, 1, window, fast_axis)
+    return dataclasses.replace(array, locate=lambda at: [window.view(accessor.positions, (), at)])
 
 
 def mapped(
@@ -106,7 +116,22 @@ def mapped(
         frozenset().union(*(operand.reads for operand in operands)),
         cost + sum(operand.cost for operand in set(operands)),
         1 + max(operand.depth for operand in operands),
+        edges=frozenset().union(*(operand.edges for operand in operands)),
+        locate=max(operands, key=lambda operand: len(operand.reads)).locate,
     )
+
+
+def chosen(code: Code, which: Array, if_true: Array, if_false: Array) -> Array:
+    """A selection. Where `which` is known, only the array that it chooses is computed."""
+
+    def recipe(point: Point) -> Reg:
+        condition = which.at(point)
+        if condition in (truth(True), truth(False)):
+            return (if_true if condition == truth(True) else if_false).at(point)
+        return code.select(condition, if_true.at(point), if_false.at(point))
+
+    every_case = mapped(code.select, if_true.dtype, [which, if_true, if_false])
+    return dataclasses.replace(every_case, recipe=recipe)
 
 
 def derived(
@@ -140,7 +165,14 @@ def moved(
         view = stored(accessor, window)
         return view if window.strides is not None else dataclasses.replace(view, depth=depth)
     result = derived(shape, x.dtype, lambda at: x.at(at.moved(source(at.position))), [x])
-    result = dataclasses.replace(result, depth=depth)
+    own_axis, new_axis = lane_axis(x.shape), lane_axis(shape)
+    keeps_lanes = None not in (own_axis, new_axis) and where[own_axis] == position[new_axis]  # type: ignore[index]
+    result = dataclasses.replace(
+        result,
+        depth=depth,
+        edges=x.edges if keeps_lanes else frozenset(),
+        locate=lambda at: x.locate(tuple(source(at))),
+    )
     fast = lane_axis(x.shape) if x.fast_axis is None else x.fast_axis
     atoms = () if fast is None or not x.reads else where[fast].terms
     own = [axis for axis, form in enumerate(position) if form.atom in atoms]

@@ -47,6 +47,10 @@ def integer(number: int, kind: str = "i64") -> Reg:
     return Reg(str((number + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)), kind)
 
 
+def truth(holds: bool) -> Reg:
+    return integer(holds, "i1")
+
+
 def integers(numbers: Sequence[int], kind: str) -> Reg:
     return Reg(f"<{', '.join(str(integer(n, kind)) for n in numbers)}>", kind, len(numbers))
 
@@ -140,6 +144,8 @@ class Code:
         return [self.splat(x, width) for x in operands]
 
     def binary(self, opcode: str, x: Reg, y: Reg | int) -> Reg:
+        if opcode == "and" and isinstance(y, Reg) and {x, y} & {truth(True), truth(False)}:
+            return y if x == truth(True) or y == truth(False) else x
         x, y = self.alike(x, integer(y, x.kind) if isinstance(y, int) else y)
         kind = "i1" if "cmp" in opcode else x.kind
         return self.pure(f"{opcode} {x}, {y.text}", kind, x.width, x, y)

@@ -40,7 +40,7 @@ def launch(
         device = _connect(connected_devices(kernel), module, device)
     record = jnp.full(1 + FAULT_DETAILS + len(kernel.grid), _costly_zero())
     operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
-    given = [_as_given(buffer, array) for buffer, array in operands]
+    given = [_as_given(x, array, x in signature.packed) for x, array in operands]
     types = [
         jax.ShapeDtypeStruct(x.array.shape, _carrier(x.array.dtype)) for x in signature.returned
     ]
@@ -64,7 +64,7 @@ def _costly_zero() -> Any:
     return lax.optimization_barrier(jnp.zeros(_WORK_OF_A_REAL_PROGRAM, np.int32)).max()
 
 
-def _as_given(buffer: Buffer, array: Any) -> Any:
+def _as_given(buffer: Buffer, array: Any, stays_packed: bool) -> Any:
     """The array that the call is given for a buffer. For an output, `array` is None."""
     filler = Options().filler(buffer.ref)
     if array is None:
@@ -72,7 +72,7 @@ def _as_given(buffer: Buffer, array: Any) -> Any:
     elif isinstance(buffer, PaddedBuffer):
         margins = [(0, new - old, 0) for new, old in zip(buffer.array.shape, array.shape)]
         array = lax.pad(array, filler, margins)
-    return array.astype(_carrier(array.dtype))
+    return array if stays_packed else array.astype(_carrier(array.dtype))
 
 
 def _as_returned(buffer: Buffer, array: Any) -> Any:
@@ -82,7 +82,7 @@ def _as_returned(buffer: Buffer, array: Any) -> Any:
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:
-    """The dtype that crosses the call. XLA packs 4-bit integers, and the code gives each a byte."""
+    """The dtype in which the code writes an array. XLA packs 4-bit integers, and it does not."""
     return np.dtype(np.int8 if is_signed(dtype) else np.uint8) if is_nibble(dtype) else dtype
 
 

@@ -11,6 +11,7 @@ NIBBLES = dtype_set("int4 uint4")
 FLOATS = dtype_set("float32 float64")
 HALVES = dtype_set("bfloat16 float16")
 FLOAT8 = dtype_set("float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz")
+EXPONENT_ONLY = dtype_set("float8_e8m0fnu")
 
 _ROWS = {
     INTEGERS | FLOATS: (
@@ -25,6 +26,6 @@ _ROWS = {
 }
 
 MATRIX = CapabilityMatrix(
-    BOOL | INTEGERS | NIBBLES | FLOATS | HALVES | FLOAT8,
+    BOOL | INTEGERS | NIBBLES | FLOATS | HALVES | FLOAT8 | EXPONENT_ONLY,
     {row: dtypes for dtypes, rows in _ROWS.items() for row in rows.split()},
 )

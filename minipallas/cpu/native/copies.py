@@ -5,10 +5,10 @@ from __future__ import annotations
 from ...lowering.analysis.linear import Linear
 from .access import Accessor
 from .arrays import Array, Point
-from .assembly import Code, Reg
+from .assembly import Code, Reg, truth
 from .elements import literal
 from .positions import Lanes, Position, lane_axis, powers_of_two_below, replaced
-from .windows import Window, edge
+from .windows import Window
 
 # A chain of this cost is too long for the processor to overlap with the next, and short enough to
 # compile several times over. So several vectors go through it side by side.
@@ -22,12 +22,13 @@ def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None =
         if mask is None and _crosses_rows(source):
             return _copy_in_squares(accessor, target, source)
         registers = accessor.code.machine.registers // 8 if source.cost in _INTERLEAVED else 1
-        width, end = positions.width_for(shape, registers), edge([target, *source.windows])
+        width, end = positions.width_for(shape, registers), source.edge(target)
+        end = min(mask.edges) if mask and mask.edges else end
         for position, lanes in positions.vectors(shape, width, end):
             point = Point(position, lanes)
-            accessor.write(
-                target, position, lanes, source.at(point), mask.at(point) if mask else None
-            )
+            if (wanted := mask.at(point) if mask else truth(True)) != truth(False):
+                written = None if wanted == truth(True) else wanted
+                accessor.write(target, position, lanes, source.at(point), written)
 
 
 def _crosses_rows(source: Array) -> bool:

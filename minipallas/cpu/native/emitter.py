@@ -100,8 +100,9 @@ class Emitter:
         for value, result in zip(op.results, results, strict=True):
             self._define(value, self._settled(value, result))
         self._allocated.pop()
-        for value in [x for x in self._own[-1] if self.usage.last[x] is op]:
-            del self.values[value], self._own[-1][value]
+        for value in self.usage.ended_by[op]:
+            if value in self._own[-1]:
+                del self.values[value], self._own[-1][value]
 
     def _define(self, value: Value, result: Array | Window) -> None:
         self.values[value], self._own[-1][value] = result, None
@@ -123,6 +124,8 @@ class Emitter:
 
         The arrays of outer regions were stored before the op that holds this one.
         """
+        if not op.effectful:
+            return
         roots = {view.root for view in op.writes}.union(*map(Region.refs_written, op.regions))
         windows = (self.values.get(root) for root in roots)
         written = {window.memory for window in windows if isinstance(window, Window)}

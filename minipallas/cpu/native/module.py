@@ -51,7 +51,10 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
     with code.function("internal i1 @run", "ptr", "ptr", "i64", "i64") as parameters:
         table, workspace, first, end = parameters
         device, record = (_entry(code, table, kernel.num_dynamic_bounds + n) for n in range(2))
-        bases = {buffer: _entry(code, table, place) for buffer, place in signature.places.items()}
+        bases = {
+            buffer: Memory(_entry(code, table, place), is_packed=buffer in signature.packed)
+            for buffer, place in signature.places.items()
+        }
         emitter = Emitter(code, kernel, workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
@@ -104,7 +107,7 @@ def _count(code: Code, sizes: Sequence[Reg], shared: Sequence[int]) -> Reg:
 
 
 def _whole_arrays(
-    emitter: Emitter, kernel: Kernel, bases: dict[Buffer, Reg]
+    emitter: Emitter, kernel: Kernel, bases: dict[Buffer, Memory]
 ) -> dict[Buffer, Window]:
     """Each buffer's array. One that has no address in `bases` lies in the workspace."""
     whole: dict[Buffer, Window] = {}
@@ -121,8 +124,8 @@ def _whole_arrays(
     return whole
 
 
-def _window(buffer: Buffer, base: Reg) -> Window:
-    return Window.whole(Memory(base), buffer.array.shape, buffer.array.dtype)
+def _window(buffer: Buffer, memory: Memory) -> Window:
+    return Window.whole(memory, buffer.array.shape, buffer.array.dtype)
 
 
 def _bytes(buffer: Buffer) -> int:

@@ -16,6 +16,7 @@ from ...lowering.analysis.linear import Linear
 from .access import Accessor
 from .arrays import Array, Point
 from .assembly import Reg, integer
+from .positions import Lanes, Position
 from .windows import Window, at_first
 
 # A loop over an array of this cost leaves the memory idle.
@@ -59,10 +60,18 @@ def fetch_now(accessor: Accessor, block: Window) -> None:
             _prefetch(accessor, own, Linear(line))
 
 
-def _prefetch(accessor: Accessor, upcoming: Upcoming, offset: Linear) -> None:
+def fetch_rows(accessor: Accessor, array: Array, position: Position, lanes: Lanes) -> None:
+    """Prefetches what `array` reads for a vector, which may lie beyond its end."""
+    for element in array.locate(tuple(form.without(lanes) for form in position)):
+        offset = element.offsets[0]
+        if not offset.per_element and not element.memory.span:
+            _prefetch(accessor, Upcoming(element.memory.base, 0, False), offset, 3)
+
+
+def _prefetch(accessor: Accessor, upcoming: Upcoming, offset: Linear, level: int = 2) -> None:
     address, is_written = accessor.pointer(upcoming.start, offset), int(upcoming.is_written)
     # The last two arguments ask for the second level of the cache, and for data rather than code.
-    accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 2, i32 1)")
+    accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 {level}, i32 1)")
 
 
 def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> Array:

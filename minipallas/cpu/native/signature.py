@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 
 from ...lowering.ir import Buffer, Kernel
+from .elements import is_nibble
 from .schedule import Schedule
 
 
@@ -39,6 +40,11 @@ class Signature:
         return cls(
             (*kernel.operands, *unwritten), (*outputs, *written), kernel.num_dynamic_bounds + 2
         )
+
+    @property
+    def packed(self) -> list[Buffer]:
+        """The inputs of 4-bit integers that are only read, and so can stay as XLA packs them."""
+        return [x for x in self.given if is_nibble(x.array.dtype) and x not in self.returned]
 
     @property
     def places(self) -> dict[Buffer, int]:

@@ -18,6 +18,7 @@ class Usage:
         last: for each value, the last op of its own region that needs it, maybe in a region of its
             own. A result of the region has none, and a value that is never used has its producer.
             An op that takes a view needs the view's root too.
+        ended_by: for each op, the values of which it is the `last`.
         users: the ops that take each value.
     """
 
@@ -29,6 +30,9 @@ class Usage:
         self._returned: set[Value] = set()
         for region in regions:
             self._visit(region)
+        self.ended_by: dict[Op | None, list[Value]] = collections.defaultdict(list)
+        for value, op in self.last.items():
+            self.ended_by[op].append(value)
 
     def is_used(self, value: Value) -> bool:
         return bool(self._loops[value])

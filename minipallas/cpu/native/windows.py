@@ -17,11 +17,15 @@ from .positions import Position, Positions, every_position, in_units, lane_axis,
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Memory:
-    """An operand, a result, or the part `span` of a thread's workspace."""
+    """An operand, a result, or the part `span` of a thread's workspace.
+
+    If it `is_packed`, each byte holds two 4-bit elements, and offsets into it count those.
+    """
 
     base: Reg
     span: range | None = None
     is_ref: bool = True
+    is_packed: bool = False
 
 
 class Limit(NamedTuple):

@@ -111,11 +111,13 @@ class Linear:
         return cls(low) if low == high else cls(0, {atom: 1})
 
     def __hash__(self) -> int:
-        return hash((self.constant, frozenset(self.terms.items())))
+        return hash((self.constant, frozenset(self.terms.items()))) if self.terms else self.constant
 
     def __add__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):
             return Linear(self.constant + other, self.terms)
+        if not self.terms or not other.terms:
+            return Linear(self.constant + other.constant, self.terms or other.terms)
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor

@@ -10,6 +10,7 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,7 @@ from ...core.location import caller, kernel_name
 from .forwarding import for_upstream, forwarding, in_upstream, translating
 from .translation import Translator
 
+_PACKAGE = __name__.partition(".tools.")[0]
 Launcher = Callable[..., Any]
 # Whether our own trace of a kernel is under way that upstream can take instead.
 is_optional = contextvars.ContextVar("is_optional", default=False)
@@ -106,7 +108,8 @@ class Handover:
         return kind(self.translate, theirs, body, args, options)
 
     def _core_map(self, ours: Launcher, mesh: Any, **options: Any) -> Any:
-        return lambda body: self._kernel(meshes.kernel, body, mesh=mesh, **options)()
+        kernel = sys.modules[_PACKAGE].kernel  # The one that chooses who traces the body.
+        return lambda body: kernel(body, mesh=mesh, **options)()
 
 
 @dataclasses.dataclass(eq=False)

@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     control,
     dots,
     functions,
+    masks,
     memory,
     movement,
     reductions,

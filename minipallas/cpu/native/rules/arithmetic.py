@@ -12,7 +12,6 @@ import itertools
 import numpy as np
 
 from ....core.dtypes import is_float
-from ....lowering.guards import when
 from ....lowering.ir import Op, Trait, names_with
 from ....lowering.table import own_row
 from ..arrays import Array, mapped
@@ -74,14 +73,6 @@ def invert(code: Code, op: Op, x: Reg) -> Reg:
     return code.binary("xor", x, -1)
 
 
-@per_element(*names_with(Trait.COMPARISON))
-def compare(code: Code, op: Op, x: Reg, y: Reg) -> Reg:
-    dtype = op.operand.dtype
-    if is_float(dtype):
-        return code.binary("fcmp une" if op.name == "ne" else f"fcmp o{op.name}", x, y)
-    return code.binary(f"icmp {'' if op.name in ('eq', 'ne') else _sign(dtype)}{op.name}", x, y)
-
-
 @per_element(*names_with(Trait.SHIFT))
 def shift(code: Code, op: Op, x: Reg, amount: Reg) -> Reg:
     bits = 8 * op.result.dtype.itemsize
@@ -98,15 +89,6 @@ def count_bits(code: Code, op: Op, x: Reg) -> Reg:
         if op.name == "clz"
         else code.intrinsic("ctpop", x)
     )
-
-
-@per_element(
-    "select_n",
-    cell=None,
-    guard=when(lambda op: len(op.cases) == 2 and op.which.dtype == bool),
-)
-def select(code: Code, op: Op, which: Reg, if_false: Reg, if_true: Reg) -> Reg:
-    return code.select(which, if_true, if_false)
 
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

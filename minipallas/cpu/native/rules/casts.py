@@ -7,13 +7,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ....lowering.expansions.casts import CONVERT, decode_in_software, encode_in_software
+from ....lowering.expansions.casts import (
+    CONVERT,
+    decode_exponent,
+    decode_in_software,
+    encode_exponent,
+    encode_in_software,
+)
 from ....lowering.guards import Guard, when
 from ....lowering.ir import Op
 from ....lowering.matrix import DTypes, dtype_set
 from ....lowering.table import TABLE, expand
 from ..assembly import Code, Reg, integer
-from ..capabilities import BOOL, FLOAT8, FLOATS, HALVES, INTEGERS, NIBBLES
+from ..capabilities import BOOL, EXPONENT_ONLY, FLOAT8, FLOATS, HALVES, INTEGERS, NIBBLES
 from ..elements import is_signed, normalised, number, register_kind
 from .registry import BACKEND, per_element
 
@@ -88,6 +94,8 @@ def float32_to_half(code: Code, op: Op, x: Reg) -> Reg:
 TABLE.add(
     expand(CONVERT, decode_in_software, BACKEND, guard=_between(FLOAT8, _FLOAT32)),
     expand(CONVERT, encode_in_software, BACKEND, guard=_between(_FLOAT32, FLOAT8)),
+    expand(CONVERT, decode_exponent, BACKEND, guard=_between(EXPONENT_ONLY, _FLOAT32)),
+    expand(CONVERT, encode_exponent, BACKEND, guard=_between(_FLOAT32, EXPONENT_ONLY)),
 )
 
 

@@ -27,6 +27,7 @@ from ..emitter import Emitter
 from ..machines import Machine
 from ..positions import Lanes, Position, replaced
 from ..windows import Window
+from .few_rows import MOST_ROWS, FewRows
 from .movement import reshaped
 from .registry import BACKEND, emits
 
@@ -84,7 +85,8 @@ def dot(context: Emitter, op: DotOp, lhs: Array, rhs: Array) -> Array:
     if lhs.window is None or not lhs.window.is_plain:
         lhs = context.store(lhs)
     result = context.temporary((count, m, n), op.result.dtype)
-    _Product(context, lhs, rhs, result, multiply_add).emit()
+    has_few_rows = m <= MOST_ROWS and lhs.dtype == op.lhs.dtype
+    (FewRows if has_few_rows else _Product)(context, lhs, rhs, result, multiply_add).emit()
     return reshaped(context, context.load(result), op.result.shape)
 
 

@@ -22,7 +22,7 @@ from ....lowering.ir import (
 )
 from ....lowering.ir.indexing import Access, Gather, Range
 from ....lowering.target import Target
-from ..arrays import Array, Point, derived, filled, mapped
+from ..arrays import Array, Point, chosen, derived, filled
 from ..assembly import Code, Reg
 from ..capabilities import FLOATS, INTEGERS, NIBBLES
 from ..elements import literal
@@ -143,7 +143,7 @@ def load(context: Emitter, op: AccessOp, *operands: Any) -> Array:
         value = context.load(selection.window(shape))
     if access.other is None:
         return value
-    return mapped(context.code.select, value.dtype, [access.mask, value, access.other])
+    return chosen(context.code, access.mask, value, access.other)
 
 
 @emits("store", guard=_is_static)

@@ -20,7 +20,7 @@ from ..capabilities import FLOAT8, FLOATS
 from ..elements import literal, register_kind
 from ..emitter import Emitter
 from ..positions import Lanes, lane_axis, powers_of_two_below, replaced
-from ..windows import Window, edge
+from ..windows import Window
 from .arithmetic import combine
 from .registry import BACKEND, emits
 
@@ -114,12 +114,12 @@ def _reduced(context: Emitter, name: str, x: Array, axes: Sequence[int]) -> Arra
         if lane_axis(x.shape) in axes:
             for first in positions.points(outer):
                 total.set(identity)
-                for rest, lanes in positions.vectors(inner, width, edge(x.windows)):
+                for rest, lanes in positions.vectors(inner, width, x.edge()):
                     value = x.at(Point(tuple(map(Linear.__add__, first, rest)), lanes))
                     value = code.select(lanes.in_use, value, identity) if lanes.in_use else value
                     total.set(step(total.get(), value))
                 place = tuple(first[axis] for axis in kept)
-                context.accessor.write(result, place, Lanes(), _across(code, step, total.get()))
+                context.accessor.write(result, place, Lanes(), across(code, step, total.get()))
         else:
             for first, lanes in positions.vectors(outer, width):
                 total.set(identity)
@@ -131,7 +131,7 @@ def _reduced(context: Emitter, name: str, x: Array, axes: Sequence[int]) -> Arra
     return context.load(result)
 
 
-def _across(code: Code, step: Combine, x: Reg) -> Reg:
+def across(code: Code, step: Combine, x: Reg) -> Reg:
     """Combines the lanes of a vector, half with half."""
     while x.width > 1:
         half = x.width // 2

@@ -48,7 +48,7 @@ def semaphore_wait(context: Emitter, op: SemaphoreWaitOp, sem: Window, needed: A
 def _address(context: Emitter, array: Array) -> Reg:
     """Where the elements of `array` lie end to end. They are stored first, unless they do so."""
     window = array.window
-    if window is None or not (window.is_plain and window.is_dense):
+    if window is None or window.memory.is_packed or not (window.is_plain and window.is_dense):
         window = context.temporary(array.shape, array.dtype)
         context.assign(window, array)
     return context.accessor.pointer(window.memory.base, at_first(window.offsets[0]))
