@@ -17,6 +17,8 @@ with _importing_from_jax():
     _copies.restore_an_earlier_import()
     from . import _platforms, lowering  # noqa: F401
     from .core.calls import batching as _batching  # noqa: F401
+    from .transforms.debugging import checkify as _checkify  # noqa: F401
+    from .transforms.debugging import nans as _nans
     from .transforms.forward import tangents as _autodiff  # noqa: F401
 
 from .core.calls import meshes as _meshes
@@ -41,6 +43,7 @@ from .core.errors import (
     MemorySpaceError,
     MinipallasError,
     NestingError,
+    NonFiniteError,
     OutOfBoundsError,
     OutOfScopeError,
     RaceError,
@@ -93,7 +96,7 @@ from .core.language.specs import (
     squeezed,
 )
 from .core.language.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
-from .core.settings import force_interpret
+from .core.settings import Eager, force_interpret
 from .cpu.options import force_cpu_path
 from .lowering.cost import estimate_cost
 from .tools.check.targets import get_target
@@ -105,6 +108,7 @@ from .transforms.backward_options import with_backward
 
 if _TYPE_CHECKING:
     from .core.language.memory import HOST
+    from .tools.picture.draw import draw
     from .tools.tuning.autotune import autotune
     from .tools.tuning.profile import profile
 
@@ -124,6 +128,7 @@ __all__ = [
     "CompilerParams",
     "CostEstimate",
     "DeviceIdType",
+    "Eager",
     "Element",
     "FailedCheckError",
     "GridSpec",
@@ -138,6 +143,7 @@ __all__ = [
     "MemorySpaceError",
     "MinipallasError",
     "NestingError",
+    "NonFiniteError",
     "OutOfBoundsError",
     "OutOfScopeError",
     "RaceError",
@@ -167,6 +173,7 @@ __all__ = [
     "debug_check",
     "debug_print",
     "delay",
+    "draw",
     "ds",
     "dslice",
     "empty",
@@ -246,6 +253,8 @@ def __getattr__(name: str) -> _Any:
         return _memory.callable_host()
     if name in ("autotune", "profile"):  # They need every backend.
         return getattr(_importlib.import_module(f".tools.tuning.{name}", __name__), name)
+    if name == "draw":
+        return _importlib.import_module(".tools.picture.draw", __name__).draw
     return _kept_submodule(name) or _removed(name)
 
 

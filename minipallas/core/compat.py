@@ -25,6 +25,16 @@ from jax._src.ad_util import aval_zeros_likers
 from jax._src.api import clear_backends
 from jax._src.array import ArrayImpl
 from jax._src.callback import _callback_op_sharding
+from jax._src.checkify import (
+    DivisionByZeroError,
+    ErrorEffect,
+    FailedCheckError,
+    NaNError,
+    assert_func,
+    check_p,
+    error_checks,
+    get_traceback,
+)
 from jax._src.config import (
     _check_vma,
     jax_pallas_enable_debug_checks,
@@ -32,12 +42,14 @@ from jax._src.config import (
     trace_context,
 )
 from jax._src.core import (
+    EvalTrace,
     Jaxpr,
     Literal,
     NamedAxisEffect,
     Primitive,
     TraceTag,
     aval_mapping_handlers,
+    eval_trace,
     extend_axis_env_nd,
     get_cur_mesh_sharding,
     jaxprs_in_params,
@@ -49,7 +61,7 @@ from jax._src.core import (
     take_current_trace,
     trace_state_clean,
 )
-from jax._src.debugging import merge_callback_args
+from jax._src.debugging import debug_callback_p, debug_print_p, merge_callback_args
 from jax._src.dtypes import ExtendedDType
 from jax._src.effects import Effect, custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.interpreters.mlir import (
@@ -97,6 +109,7 @@ Client: TypeAlias = xla.Backend
 ShapedArray = jax.core.ShapedArray
 Tracer = jax.core.Tracer
 Zero = ad.Zero
+apply_through_jit = xla.apply_primitive
 LoweringContext: TypeAlias = mlir.LoweringRuleContext
 JAXPR_TYPES = (Jaxpr, getattr(PRIVATE_PACKAGE.core, "ClosedJaxpr", Jaxpr))
 # Immutable parts of a jaxpr whose own equality is exact.
@@ -180,13 +193,25 @@ def inlined_jit(fn: Callable[..., Any]) -> Any:
     return jax.jit(fn, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 
 
+def current_trace() -> Any:
+    with take_current_trace() as trace:
+        return trace
+
+
+def is_live(tracer: Any) -> bool:
+    """Whether the trace to which `tracer` belongs is still going on."""
+    return tracer._trace.is_valid()
+
+
+def run_primitive(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Does an op on concrete arrays, whatever trace is going on."""
+    with set_current_trace(eval_trace):
+        return eval_trace.process_primitive(primitive, args, params)
+
+
 def hold_weakly_in_caches(parameter_type: type) -> None:
     """Stops JAX's cache of result types from keeping such parameters of ops alive."""
     weakref_cache_key_types.add(parameter_type)
-
-
-def run_eagerly_through_jit(primitive: Primitive) -> None:
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 
 
 def expand_before_lowering(
@@ -459,6 +484,8 @@ def lowering_scope(x64: bool, axes: Iterable[tuple[Any, int]] = ()) -> Iterator[
         jax.default_matmul_precision(None),
         jax.disable_jit(False),
         jax.check_tracer_leaks(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
         _check_vma(False),
         extend_axis_env(axes),
     ):
@@ -482,14 +509,55 @@ def key_data(keys: Any) -> Any:
     return keys._base_array
 
 
-def checkify_conditions(eqn: Any, operands: Sequence[Any]) -> list[tuple[Any, str]]:
+def is_checkify_check(params: Any) -> bool:
+    """Whether these are the parameters of a `checkify.check`."""
+    return "err_tree" in params
+
+
+def checkify_conditions(err_tree: Any, operands: Sequence[Any]) -> list[tuple[Any, str]]:
     """The operands of a `checkify.check` that are true on failure, each with its message."""
-    error = eqn.params["err_tree"].unflatten(operands)
+    error = err_tree.unflatten(operands)
     messages = [
         getattr(tree.unflatten([None] * tree.num_leaves), "fmt_string", "a check failed")
         for tree in error._metadata.values()
     ]
     return list(zip(error._pred.values(), messages))
+
+
+class CheckifyState:
+    """The error value that `checkify` carries through a program, and the kinds that it wants."""
+
+    def __init__(self, context: Sequence[Any], error: Any, enabled: Any) -> None:
+        self._context, self.error, self.enabled = context, error, enabled
+
+    def add(self, has_failed: Any, exception: Any) -> None:
+        self.error = assert_func(*self._context, self.error, has_failed, exception)
+
+    def add_check(self, eqn: Any, operands: Sequence[Any], place: str, **values: Any) -> None:
+        """Adds a `checkify.check`, with the format `place` of `values` after its message."""
+        error = eqn.params["err_tree"].unflatten(operands)
+        if len(error._metadata) == len(error._pred) == 1:
+            (effect,), (tree,) = error._pred, error._metadata.values()
+            own = tree.unflatten(error._payload[effect])
+            if type(own) is FailedCheckError and FailedCheckError in self.enabled:
+                head = own.traceback_info, own.fmt_string + place
+                self.add(error._pred[effect], FailedCheckError(*head, *own.args, **own.kwargs, **values))
+                return
+        rule = error_checks[check_p]
+        self.error, _ = rule(*self._context, self.error, self.enabled, *operands, **eqn.params)
+
+
+def on_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Under `checkify`, `rule(state, *operands, **params)` gives the results of an op."""
+    # From 0.11 on, JAX's rules take a context ahead of the error.
+    extra = len(inspect.signature(assert_func).parameters) - 3
+
+    def checked(*args: Any, **params: Any) -> tuple[Any, Any]:
+        state = CheckifyState(args[:extra], *args[extra : extra + 2])
+        results = rule(state, *args[extra + 2 :], **params)
+        return state.error, results
+
+    error_checks[primitive] = checked
 
 
 def mosaic_ir_version(ctx: LoweringContext) -> int | None:

@@ -275,6 +275,15 @@ class FailedCheckError(MinipallasError, JaxRuntimeError):
     template = "{check} is false: {detail}"
 
 
+class NonFiniteError(MinipallasError, FloatingPointError):
+    """Under `jax.debug_nans` or `jax.debug_infs`, a kernel's result holds a NaN or an infinity.
+
+    The error names the op, the read or the input from which that value came.
+    """
+
+    template = "{value} in the kernel {kernel}: {origin}"
+
+
 # Tools
 
 

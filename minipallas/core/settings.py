@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import operator
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from .errors import ArgumentError, OutOfScopeError
 
@@ -76,8 +78,35 @@ class InterpretParams:
         return self.num_cores_or_threads
 
 
+@dataclasses.dataclass(frozen=True)
+class Eager:
+    """An interpret mode that runs the kernel's own Python on concrete values, one step at a time.
+
+    `interpret="eager"` means `Eager()`.
+
+    Attributes:
+        at: the one grid point to run so, such as `(2, 0)`. The other steps are compiled, and
+            neither print nor stop. With None, every step is eager.
+    """
+
+    at: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.at is None:
+            return
+        given: Any = self.at if isinstance(self.at, tuple | list) else (self.at,)
+        if not all(isinstance(index, int | np.integer) and index >= 0 for index in given):
+            raise ArgumentError(
+                function="Eager",
+                argument="at",
+                problem=f"is {self.at!r}, which is no grid point",
+                remedy="Give one index for each axis of the grid, counted from 0.",
+            )
+        object.__setattr__(self, "at", tuple(map(operator.index, given)))
+
+
 # A mode is "device", for whichever platform JAX compiles for, or one that a backend has registered.
-Mode = str | InterpretParams
+Mode = str | InterpretParams | Eager
 # The modes that run a kernel as it is written, and those that run its module for a chip.
 INTERPRETERS: list[str] = []
 SIMULATORS: list[str] = []
@@ -108,8 +137,10 @@ def mode_words() -> tuple[str, ...]:
 def parse_mode(value: Any, function: str, argument: str = "interpret") -> Mode:
     if value is None or isinstance(value, bool):
         return plain_mode() if value else "device"
-    if isinstance(value, InterpretParams):
+    if isinstance(value, InterpretParams | Eager):
         return value
+    if isinstance(value, str) and value == "eager":
+        return Eager()
     if isinstance(value, str) and value in (*INTERPRETERS, *SIMULATORS):
         return str(value)
     if "mosaic_gpu" in type(value).__module__:
@@ -156,7 +187,7 @@ def parse_choice(value: Any, words: tuple[str, ...], function: str, argument: st
 
 @contextlib.contextmanager
 def force_interpret(
-    mode: bool | str | InterpretParams = True, *, over_reads: OverReads = None
+    mode: bool | Mode = True, *, over_reads: OverReads = None
 ) -> Iterator[None]:
     """Runs every kernel called in this block with `interpret=mode`, whatever its call says.
 

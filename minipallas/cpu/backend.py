@@ -47,7 +47,7 @@ register(
         ("cpu",),
         _claim,
         _targets,
-        interpreters=("cpu", "checked"),
+        interpreters=("cpu", "checked", "eager"),
         settings={"cpu_path": cpu_path},
         default="cpu",
         attached=_attached,

@@ -19,6 +19,9 @@ from ..lowering.rewriter import Rewriter
 from ..lowering.table import is_deferred
 from .instrument import Instrumenter, first_where, is_foreign
 
+# The name of the scratch that holds the state of the random number generator.
+GENERATOR = "the generator"
+
 
 def _breaks_promise(x: Any, *, factor: int) -> Any:
     """Of a run of consecutive integers, only the first is promised to be a multiple."""
@@ -37,10 +40,10 @@ def _breaks_run(x: Any, *, axis: int, length: int) -> Any:
 
 def failed_check(op: Op) -> Callable[..., FailedCheckError]:
     """Makes the error of a `debug_check`, from the words that say where it failed."""
-    return functools.partial(_failed_check, op.params["message"])
+    return functools.partial(failed_debug_check, op.params["message"])
 
 
-def _failed_check(message: str, place: str, *_: Any) -> FailedCheckError:
+def failed_debug_check(message: str, place: str, *_: Any) -> FailedCheckError:
     return FailedCheckError(check="a debug_check", detail=f"{message}, {place}")
 
 
@@ -115,7 +118,7 @@ class HintLowering(Instrumenter):
             self.report(self.apply(lax.bitwise_not, condition), failed_check(op))
 
     def _state(self) -> Access:
-        self._generator = self._generator or self.state("the generator", (2,), np.uint32)
+        self._generator = self._generator or self.state(GENERATOR, (2,), np.uint32)
         return Access.whole(self._generator)
 
     def prng_seed(self, op: Op, *words: Value) -> None:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.calls.searches import Search
 from ..core.language.helpers import align_to
 from ..core.settings import InterpretParams, Mode, choice_in_environment, parse_choice
 from ..lowering import undefined
@@ -71,9 +72,17 @@ class Options:
     pads_buffers: bool = False
     skips_floats: bool = False
     stuck_waits: Literal["handler", "callback", "unseen"] = "handler"
+    search: Search | None = None
+
+    @property
+    def in_order(self) -> bool:
+        """Whether the steps must run as the grid has them, one by one."""
+        return self.checked or self.search is not None
 
     @classmethod
-    def of(cls, mode: Mode) -> Options:
+    def of(cls, mode: Mode, search: Search | None = None) -> Options:
+        if search is not None:  # The call that it repeats has looked for faults.
+            return cls(fresh_memory=cls.of(mode).fresh_memory, search=search)
         if not isinstance(mode, InterpretParams):
             on = mode == "checked"
             return cls(on, check_reads=on, check_races=on, check_copies=on, check_unwritten=on)

@@ -6,6 +6,7 @@ import warnings
 
 from ..core import compat
 from ..core.calls.launch import Launch
+from ..core.settings import Eager
 from ..lowering.ir import ConvolutionOp, DmaStartOp, Kernel, Trait
 from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.table import Reject
@@ -28,6 +29,8 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     forced = _forced_path(launch)
     if forced == "xla":
         return "as asked"
+    if isinstance(launch.mode, Eager):
+        return "for eager mode"
     if launch.mode not in ("device", "cpu", "native"):
         return "for checked mode"
     if _has_rules_for_xla(launch) and launch.mode != "native":
@@ -69,6 +72,8 @@ def warn_if_native_was_asked_for(launch: Launch, route: str) -> None:
 
 def _forced_path(launch: Launch) -> str | None:
     """The path that was asked for. A tool that runs a kernel on one target names it as the mode."""
+    if launch.search is not None:
+        return "xla"
     return "native" if launch.mode == "native" else launch.backend_setting("cpu_path")
 
 

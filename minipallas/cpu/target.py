@@ -22,6 +22,7 @@ from ..lowering.passes.views import resolve_views
 from ..lowering.stages import Check, Legalise, Pass, Stage
 from ..lowering.table import Overlay, has_ops_for
 from ..lowering.target import Target
+from .callbacks import CallbackLowering
 from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
 from .checked.programs import ProgramChecks
@@ -32,6 +33,8 @@ from .hints import HintLowering
 from .native.target import NativeTarget, native_target
 from .options import Options
 from .paths import warn_if_native_was_asked_for, why_not_native
+from .search.checks import CheckRecording
+from .search.values import ValueSearch
 from .slices import find_slices
 from .xla import rules  # noqa: F401  (it fills the table)
 from .xla.runner import Runner
@@ -85,7 +88,8 @@ class CpuTarget(Target):
         if launch.cooperating_cores > 1:
             mode = "cpu" if isinstance(launch.mode, str) else launch.mode
             return target_for(dataclasses.replace(launch, mode=mode), "cpu")  # type: ignore[arg-type]
-        options = dataclasses.replace(Options.of(launch.mode), stuck_waits=self.options.stuck_waits)
+        options = Options.of(launch.mode, launch.search)
+        options = dataclasses.replace(options, stuck_waits=self.options.stuck_waits)
         return dataclasses.replace(self, options=options)
 
     def stages(self, kernel: Kernel) -> Iterator[Stage]:
@@ -93,6 +97,8 @@ class CpuTarget(Target):
 
         if options.as_tpu:
             yield Check(lambda kernel, _: tpu_problems(kernel, options))
+        if options.search:
+            yield Pass("findings", CheckRecording.as_pass(options))
         yield Legalise()
         if options.skips_floats:
             yield Pass("floats", FloatSkipping.as_pass(options))
@@ -108,6 +114,9 @@ class CpuTarget(Target):
             yield Pass("races", checks.as_pass(options))
         if options.check_unwritten:
             yield Pass("taint", TaintChecks.as_pass(options))
+        if options.search and options.search.follows:
+            yield Pass("origins", ValueSearch.as_pass(options))
+        yield Pass("callbacks", CallbackLowering.as_pass(options), has_ops_for("callbacks"))
         yield Pass("views", resolve_views)
         yield Pass("slices", find_slices, is_optimisation=True)
         yield Pass("snapshots", snapshot_stale_inputs)
@@ -127,13 +136,13 @@ class CpuTarget(Target):
     def _plan(self, kernel: Kernel) -> Schedule:
         if any(buffer.symbolic_shape for buffer in kernel.buffers):
             return plan(kernel, "its shapes are symbolic")
-        return plan(kernel, "checked mode follows the grid" if self.options.checked else "")
+        return plan(kernel, "checked mode follows the grid" if self.options.in_order else "")
 
     def _split_axes(self, kernel: Kernel) -> Kernel:
         def programs_at_once(each: Kernel) -> int:
             return math.prod(each.grid[axis].size or 1 for axis in self._plan(each).vectorised)
 
-        return kernel if self.options.checked else split_axes(kernel, programs_at_once)
+        return kernel if self.options.in_order else split_axes(kernel, programs_at_once)
 
     def _fit_blocks(self, kernel: Kernel) -> Kernel:
         sizes = (pair for b in kernel.buffers for pair in zip(b.array.shape, b.block_shape))

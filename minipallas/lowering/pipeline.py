@@ -11,6 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..core import compat
+from ..core.calls.eager import as_traced
 from ..core.calls.launch import Launch, Operand
 from ..core.errors import (
     ArgumentError,
@@ -54,6 +55,8 @@ class Pipeline:
     inspect: ClassVar[Callable[[Pipeline, str], None] | None] = None
 
     def __init__(self, launch: Launch, target: Target, collect: bool = False) -> None:
+        if target.is_chip:
+            launch = as_traced(launch, f"lowering for {target.label}")
         self.launch = launch
         self.overlay: Overlay = launch.overlay or Overlay()
         self.target = self.overlay.target_for(target).for_launch(launch)

@@ -48,7 +48,8 @@ def _stacked_results(axis: Any, args: Sequence[Any], dims: Dims, launch: Launch)
     may_be_sharded = not axis.explicit_mesh_axis and _has_automatic_axes(args)
     table_bytes = sum(x.size * x.dtype.itemsize for x in own_tables)
     if (
-        any(dim is not None for dim in dims[:bounds])
+        launch.search is not None  # Each member gets findings of its own.
+        or any(dim is not None for dim in dims[:bounds])
         or any(position < launch.num_prefetch for position in launch.changed_inputs)
         or (own_tables and not (may_be_sharded and table_bytes <= _MOST_TABLE_BYTES))
     ):

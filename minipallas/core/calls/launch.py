@@ -16,8 +16,10 @@ from ..language.grid import GridAxis
 from ..language.specs import BlockDim, Buffered, CostEstimate, parallel_axes
 from ..location import Location
 from ..settings import SIMULATORS, Mode, plain_mode
+from .searches import Search
 
-PRINTS = frozenset({"kernel_print", "debug_print", "debug_callback"})
+EAGER_STEP = "eager_step"
+PRINTS = frozenset({"kernel_print", "debug_print", "debug_callback", EAGER_STEP})
 
 
 class ShardDim(NamedTuple):
@@ -123,6 +125,8 @@ class Launch:
         order: how many derivatives it is from the user's call. A derivative prints nothing.
         linear: the positions of inputs in which, taken together, a derivative is linear.
         must_run: whether the call is made for the checks in it, though nothing uses its results.
+        search: in a call that is made only to look for bad values, what it looks for.
+        is_checkified: whether a search reports its `checkify.check`s, so that it must ignore them.
     """
 
     name: str
@@ -151,6 +155,8 @@ class Launch:
     order: int = 0
     linear: frozenset[int] = frozenset()
     must_run: bool = False
+    search: Search | None = None
+    is_checkified: bool = False
 
     @property
     def num_dynamic_bounds(self) -> int:
@@ -283,5 +289,4 @@ def _note_discarded(used: Sequence[bool], *, launch: Launch) -> dict[str, Launch
 
 call_p = compat.new_primitive(copies.CALL_NAME, abstract_eval)
 compat.hold_weakly_in_caches(Launch)
-compat.run_eagerly_through_jit(call_p)
 compat.on_unused_results(call_p, _note_discarded)

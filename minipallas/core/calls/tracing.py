@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from ..language.refs import KernelRef, is_ref
 from ..language.specs import BlockSpec, CostEstimate, GridSpec
 from ..language.sync import mesh_axes
 from ..location import Location, definition, leaf_names, paths
-from . import blocks, shardings
+from . import blocks, eager, shardings
 from .launch import OBSERVERS, Captured, Launch, Operand, call_p, written_refs
 from .limits import RANK_LIMIT, check_allocation, check_rank, check_static, is_large
 
@@ -82,6 +83,7 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         for path, leaf in jax.tree.leaves_with_path(spec.scratch_shapes)
     ]
 
+    mode = settings.forced_mode() or request.mode
     kernel_tree, names = _kernel_signature(request, args)
     tracer = blocks.BlockTracer(grid, prefetch, request.location)
     with tracing_grid(grid):
@@ -90,9 +92,18 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
             for position, each in enumerate(zip(names, origins, avals, specs))
         ]
         ref_avals = [*(ref for _, ref in described), *scratch]
-        jaxpr, constants = _trace_kernel(request, kernel_tree, ref_avals)
+        operands = [operand for operand, _ in described]
+        flatten = functools.partial(_flat_kernel, request.name, request.location, kernel_tree)
+        if isinstance(mode, settings.Eager):
+            eager.check_point(mode, grid, request.location)
+            shared = eager.shared_refs(operands, [(a, len(arrays) + b) for a, b in aliases])
+            given_refs = eager.Refs(ref_avals, names, shared)
+            jaxpr, constants = eager.trace_eager(
+                request.kernel, flatten, mode, request.name, grid, given_refs
+            )
+        else:
+            jaxpr, constants = _trace_kernel(request, flatten(request.kernel), ref_avals)
 
-    operands = [operand for operand, _ in described]
     for position, space in request.spaces:
         operands[position] = dataclasses.replace(operands[position], result_space=space)
     wanted = [shardings.wanted_by(shape, arrays) for shape in out_shapes]
@@ -111,7 +122,7 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         scratch_names=tuple(names[len(operands) :]),
         num_prefetch=len(jax.tree.leaves(prefetch)),
         aliases=(*aliases, *closure.aliases),
-        mode=settings.forced_mode() or request.mode,
+        mode=mode,
         overlay=settings.rule_overlay.value,
         backend_settings=tuple((name, read()) for name, read in settings.BACKEND_SETTINGS.items()),
         mesh=mesh_axes(),
@@ -123,6 +134,8 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
     )
     _check_values(launch)
     refs = {position: ref for position, ref in refs.items() if position in launch.written_inputs}
+    if isinstance(mode, settings.Eager):  # It counts every ref as written.
+        refs = {position: ref for position, ref in refs.items() if position not in request.aliases}
     launch = _returning(request, launch, refs) if refs else launch
     given = zip([*arrays, *closure.arrays()], launch.inputs)
     inputs = (shardings.plain_argument(x, launch.name, y.label, launch.location) for x, y in given)
@@ -291,20 +304,27 @@ def _kernel_signature(request: Request, args: tuple[Any, ...]) -> tuple[Any, lis
     return jax.tree.structure((positional, keywords)), names
 
 
-def _trace_kernel(request: Request, tree: Any, avals: list[KernelRef]) -> tuple[Any, list[Any]]:
+def _flat_kernel(name: str, location: Location | None, tree: Any, kernel: Any) -> eager.FlatKernel:
+    """`kernel` as a function of the leaves of its (args, kwargs), which have this `tree`."""
+
     def flat_kernel(*refs: Any) -> list[Any]:
         args, kwargs = tree.unflatten(refs)
-        result = request.kernel(*args, **kwargs)  # type: ignore[func-returns-value]
-        if result is not None:
+        if kernel(*args, **kwargs) is not None:
             raise KernelSignatureError(
-                kernel=request.name,
+                kernel=name,
                 problem="returns a value, but must return None",
                 remedy="Write the result to an output ref: o_ref[...] = value.",
-                location=definition(request.kernel) or request.location,
+                location=definition(kernel) or location,
             )
         return []
 
-    flat_kernel.__wrapped__ = request.kernel  # type: ignore[attr-defined]  # For JAX's errors.
+    flat_kernel.__wrapped__ = kernel  # type: ignore[attr-defined]  # For JAX's errors.
+    return flat_kernel
+
+
+def _trace_kernel(
+    request: Request, flat_kernel: eager.FlatKernel, avals: list[KernelRef]
+) -> tuple[Any, list[Any]]:
     try:
         return compat.trace(flat_kernel, avals)
     except RecursionError:

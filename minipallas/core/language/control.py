@@ -110,9 +110,13 @@ def run_scoped(
         return results
 
     avals = [scratch_aval(leaf, "run_scoped", "a type") for leaf in leaves]
-    body, captured = compat.trace(flat_body, avals)
     names = tuple(leaf_names(f, types, kw_types))
-    return result_trees[0].unflatten(scope_p.bind(*captured, body=body, names=names))
+    if allocate := getattr(compat.current_trace(), "allocate", None):  # The step is an eager one.
+        results = flat_body(*map(allocate, avals, names))
+    else:
+        body, captured = compat.trace(flat_body, avals)
+        results = scope_p.bind(*captured, body=body, names=names)
+    return result_trees[0].unflatten(results)
 
 
 def with_scoped(

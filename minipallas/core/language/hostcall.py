@@ -6,6 +6,7 @@ import collections
 import contextlib
 import math
 import re
+import traceback
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -104,13 +105,17 @@ def original_errors() -> Iterator[None]:
         raise _raised[ticket[1]] from None
 
 
-def with_ticket(error: MinipallasError) -> Exception:
+def with_ticket(error: BaseException, keeps_traceback: bool = False) -> Exception:
     """An exception from whose text `original_errors` finds `error` again."""
     ticket = uuid.uuid4().hex[:8]
-    _raised[ticket] = error.with_traceback(None)
+    if keeps_traceback:  # It leads into the user's own code.
+        text = "".join(traceback.format_exception(error))
+    else:
+        text = f"minipallas.{type(error).__name__}: {error.with_traceback(None)}\n"
+    _raised[ticket] = error
     if len(_raised) > _KEPT_ERRORS:
         _raised.popitem(last=False)
-    return compat.CallbackFault(f"minipallas.{type(error).__name__}: {error}\n[fault {ticket}]")
+    return compat.CallbackFault(f"{text}[fault {ticket}]")
 
 
 # JAX narrows 64-bit results of callbacks unless x64 is on for the thread that runs them, and packs

@@ -15,31 +15,24 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import MinipallasError, UninitializedReadError
-from ...core.language.specs import Element
 from ...core.location import Location
 from ...lowering.analysis.footprints import block_start
-from ...lowering.analysis.integers import bounds_of
 from ...lowering.importer.indexers import positions
 from ...lowering.ir import (
     AccessOp,
     AllocOp,
-    ArrayType,
-    Buffer,
-    ForOp,
     Kernel,
     LoadOp,
     Op,
-    Region,
     StoreOp,
     Value,
-    WhileOp,
 )
 from ...lowering.ir.indexing import Access, Index
 from ...lowering.passes.axis_splitting import axes_text
-from ..instrument import INT32, INT64, Instrumenter, index_text, is_foreign
+from ..instrument import INT32, INT64, index_text, is_foreign
 from ..options import ZEROED, Options
 from .programs import private_memories
-from .shadows import propagate
+from .shadows import Shadowing, element_numbers, may_overhang, propagate
 
 # A read is (step, site, element), subtracted from `_TOP` so that the earliest is the greatest.
 _ELEMENT_BITS, _SITE_BITS, _STEP_BITS = 26, 16, 20
@@ -58,9 +51,7 @@ class _Site:
 
 
 def _read_code(step: Any, site: Any, *operands: Any, index: Index, shape: tuple[int, ...]) -> Any:
-    element = jnp.zeros(index.shape, np.int64)
-    for position, size in zip(positions(index.fill(iter(operands))), shape):
-        element = element * size + jnp.clip(position, 0, size - 1)
+    element = element_numbers(index.fill(iter(operands)), shape)
     code = (jnp.minimum(step, (1 << _STEP_BITS) - 1) << _SITE_BITS) + site
     return _TOP - (code << _ELEMENT_BITS) - jnp.minimum(element, (1 << _ELEMENT_BITS) - 1)
 
@@ -90,27 +81,14 @@ def _stored(shadow: Any) -> Any:
     return jnp.where(shadow > 0, shadow, -1)
 
 
-def _may_overhang(buffer: Buffer) -> bool:
-    for dim, index, size in zip(buffer.block, buffer.index_map.results, buffer.array.shape):
-        low, high = (block_start(dim, end) for end in bounds_of(index))
-        tiles_evenly = not isinstance(dim, Element) and size % max(dim.block_size, 1) == 0
-        if not tiles_evenly and (low < 0 or high + dim.block_size > size):
-            return True
-    return False
-
-
-class TaintChecks(Instrumenter):
+class TaintChecks(Shadowing):
     """Reports an undefined value that reaches an output, a branch, a loop bound or an index."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
-        self._shadows: dict[Value, Value] = {}  # By new value. One that is absent is defined.
         self._sites: list[_Site] = []
         self._written = kernel.body.refs_written()
         self._private = private_memories(kernel)
-
-    def shadow(self, value: Value) -> Value:
-        return self._shadows.get(value) or self.full(value.shape, 0, INT64)
 
     def before_step(self) -> None:
         self._step = self.convert(self.linear(self.grid_point(), self.grid_sizes()), INT64)
@@ -119,7 +97,7 @@ class TaintChecks(Instrumenter):
 
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.regions:
-            return self._control_flow(op, operands)
+            return self.control_flow(op, operands)
         results = self.copy(op, operands)
         if isinstance(op, AccessOp):
             self._access(op, Access.unpack(operands, op.params), results)
@@ -127,8 +105,8 @@ class TaintChecks(Instrumenter):
             twin := self.twin("shadow", Access.whole(results[0]), INT64)
         ):
             self.store(twin, self.constant(0, INT64))
-        elif op.primitive is not None and any(x in self._shadows for x in operands):
-            self._shadows.update(zip(results, propagate(self, op, operands, self.shadow)))
+        elif op.primitive is not None and any(x in self.shadows for x in operands):
+            self.shadows.update(zip(results, propagate(self, op, operands, self.shadow)))
         return results
 
     # Memory
@@ -146,7 +124,7 @@ class TaintChecks(Instrumenter):
             return
         old = None if isinstance(op, StoreOp) else self._read(access, twin)
         if results and old is not None:
-            self._shadows[results[0]] = old
+            self.shadows[results[0]] = old
         if not isinstance(op, LoadOp) and twin is not None:
             shadow = self.shadow(access.values[-1])
             if old is not None and op.params.get("kind") != "xchg":
@@ -161,7 +139,7 @@ class TaintChecks(Instrumenter):
 
     def _require_placed(self, access: Access, index: Value) -> None:
         """A write must know where it goes, but for the elements that its mask turns off."""
-        if index in self._shadows:
+        if index in self.shadows:
             shadow = self._spread(access.index, index)
             if access.mask is not None:
                 shadow = self.apply(_where_on, access.mask, shadow)
@@ -171,7 +149,7 @@ class TaintChecks(Instrumenter):
     def _spread(self, index: Index, operand: Value) -> Value:
         """The shadow of one of an index's operands, for each element that the index selects."""
         dims = range(index.array_position, index.array_position + operand.ndim)
-        return self.broadcast(self._shadows[operand], index.shape, dims)
+        return self.broadcast(self.shadows[operand], index.shape, dims)
 
     def _mark_repacked(self, ref: Value) -> None:
         """A write through a repacking view counts for all that the view covers."""
@@ -196,10 +174,10 @@ class TaintChecks(Instrumenter):
             if access.other is None and not access.values:
                 code = self._code(access, ", which a mask turns off", "Give the load `other`.")
                 shadow = self.apply(lax.select, access.mask, kept, code)
-            elif access.other is not None and (shadow or access.other in self._shadows):
+            elif access.other is not None and (shadow or access.other in self.shadows):
                 shadow = self.apply(lax.select, access.mask, kept, self.shadow(access.other))
         for operand in access.index.flatten()[1]:
-            if operand in self._shadows:
+            if operand in self.shadows:
                 address = self._spread(access.index, operand)
                 if access.mask is not None:
                     address = self.apply(_where_on, access.mask, address)
@@ -227,7 +205,7 @@ class TaintChecks(Instrumenter):
         buffer = self._buffers.get(access.ref.root)
         if buffer is None or (buffer.role in ("output", "scratch") and buffer.alias is None):
             return self.constant(True, bool)
-        if access.ref is not buffer.ref or not _may_overhang(buffer):
+        if access.ref is not buffer.ref or not may_overhang(buffer):
             return None
         indices = self.lookup(buffer.index_map.results)
         starts = [self.apply(_start, indices[d], dim=buffer.block[d]) for d in buffer.visible_dims]
@@ -262,37 +240,9 @@ class TaintChecks(Instrumenter):
         wrong = self.apply(lax.gt, shadow, 0)
         self.report(wrong, error, lambda: [self.apply(jnp.max, shadow), *self.grid_sizes()])
 
-    # Control flow carries a shadow beside each value
-
-    def _control_flow(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        for operand in op.definition.selectors(operands):
-            self._require_decided(operand)
-        shadows = [self.shadow(operand) for operand in self.lookup(op.data)]
-        regions = [self._region(op, region) for region in op.regions]
-        types = [result.type for result in op.results]
-        types += [ArrayType(result.shape, INT64) for result in op.results]
-        results = self.add(op.name, [*operands, *shadows], types, op.params, regions=regions)
-        self._shadows.update(zip(results, results[len(op.results) :]))
-        return results[: len(op.results)]
-
-    def _region(self, op: Op, old: Region) -> Region:
-        is_test = isinstance(op, WhileOp) and old is op.condition
-        args = [Value(arg.type, facts=arg.facts) for arg in old.args]
-        carried = args[1:] if isinstance(op, ForOp) else args
-        shadows = [Value(ArrayType(arg.shape, INT64)) for arg in carried]
-        self.mapping.update(zip(old.args, args))
-        self._shadows.update(zip(carried, shadows))
-        with self.region([*args, *shadows]) as new:
-            self.rewrite_ops(old.ops)
-            results = self.lookup(old.results)
-            if is_test:
-                self._require_decided(results[0])
-            new.results = (*results, *(() if is_test else map(self.shadow, results)))
-        return new
-
-    def _require_decided(self, condition: Value) -> None:
-        if condition in self._shadows:
-            self._require_defined(self._shadows[condition], "a branch or a loop bound")
+    def sees_decision(self, condition: Value) -> None:
+        if condition in self.shadows:
+            self._require_defined(self.shadows[condition], "a branch or a loop bound")
 
 
 def _start(index: Any, *, dim: Any) -> Any:

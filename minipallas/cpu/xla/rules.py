@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ...core.calls.launch import EAGER_STEP
 from ...core.language.hostcall import host_call
 from ...lowering.analysis.accesses import may_repeat
 from ...lowering.atomic_updates import ATOMIC_UPDATES
@@ -20,6 +21,7 @@ from ...lowering.expansions.dots import Preset, by_algorithm, in_dtype
 from ...lowering.expansions.integers import threefry2x32
 from ...lowering.guards import PASSED_OVER, when
 from ...lowering.importer.indexers import positions
+from ...lowering.importer.prints import formatted
 from ...lowering.ir import (
     AccessOp,
     AtomicCasOp,
@@ -326,9 +328,7 @@ def debug_print(context: Evaluator, op: PrintOp, *operands: Any) -> Any:
     fmt = op.template
 
     def show(*values: np.ndarray) -> None:
-        has_fields = "{" in fmt.replace("{{", "")
-        text = fmt.format(*values) if has_fields else " ".join([fmt.format(), *map(str, values)])
-        sys.stdout.write(text + "\n")
+        sys.stdout.write(formatted(fmt, values) + "\n")
 
     return _in_order(context, show, operands, ())
 
@@ -347,9 +347,15 @@ TABLE.add(
 )
 
 
+def _shows_refs(op: Op) -> bool:
+    has_refs = any(operand.is_ref for operand in op.operands)
+    return op.name == EAGER_STEP or (op.primitive is compat.debug_callback_p and has_refs)
+
+
 # These need state of their own, so passes turn them into loads, stores and host calls.
 _HINTS = ("multiple_of", "max_contiguous", "debug_check", "delay", "prng_seed", "prng_random_bits")
 TABLE.add(
     *(defer(op, "sync", "cpu") for op in names_with(SyncOp)),
     *(defer(op, "hints", "cpu") for op in _HINTS),
+    defer(ANY_OP, "callbacks", "cpu", guard=when(_shows_refs)),
 )

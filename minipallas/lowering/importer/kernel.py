@@ -24,6 +24,7 @@ from .walker import Importer, type_of
 def import_kernel(launch: Launch, importer: Importer | None = None) -> Kernel:
     importer = importer or Importer(launch.grid, launch.mesh, launch.location)
     importer.order = launch.order
+    importer.ignores_checks, importer.keeps_checks = launch.is_checkified, bool(launch.search)
     importer.defers_bounds = isinstance(launch.mode, InterpretParams)
     buffers: list[Buffer] = []
     operands = (*launch.inputs, *launch.outputs)

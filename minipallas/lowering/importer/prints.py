@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core import compat
+from ...core.calls.launch import EAGER_STEP
 from ...core.errors import ArgumentError
 from ..ir import Value
 from .memory import kernel_arguments, read_whole
@@ -60,6 +61,22 @@ def _print(
         else:
             plain += escaped(format(formatter.convert_field(value, conversion), spec or ""))
     return importer.add("debug_print", values if has_fields else operands, (), {"fmt": plain})
+
+
+@imports("debug_callback", EAGER_STEP)
+def _callback(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    """Refs stay refs, and PRNG keys come as their data."""
+    name, params = eqn.primitive.name, dict(eqn.params)
+    if name == EAGER_STEP:
+        params["raises_checks"] = not importer.ignores_checks
+    return importer.add(name, operands, (), params, primitive=eqn.primitive, effectful=True)
+
+
+def formatted(template: str, values: Sequence[Any]) -> str:
+    """The line that a print with this template gives."""
+    if "{" in template.replace("{{", ""):
+        return template.format(*values)
+    return " ".join([template.format(), *map(str, values)])
 
 
 def escaped(text: str) -> str:

@@ -135,7 +135,11 @@ def _axis_index(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence
 
 @imports("check")
 def _checkify_check(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    for failed, message in compat.checkify_conditions(eqn, operands):
+    if importer.keeps_checks:
+        return importer.add("check", operands, (), eqn.params, effectful=True)
+    if importer.ignores_checks:
+        return []
+    for failed, message in compat.checkify_conditions(eqn.params["err_tree"], operands):
         params = {"message": message, "enabled": compat.debug_checks.value}
         holds = importer.apply(lax.bitwise_not, importer.apply(jnp.any, failed))
         importer.add("debug_check", [holds], (), params)

@@ -131,6 +131,8 @@ class Importer(Builder):
         self.keeps_views = False
         # As `Launch.order`.
         self.order = 0
+        # What becomes of a `checkify.check`. By default it is a `debug_check`.
+        self.ignores_checks = self.keeps_checks = False
         self._depth = 0
         self._follows_source = True
 

@@ -80,11 +80,17 @@ def _tangent_types(*avals: Any, tangent: Tangent) -> tuple[list[Any], set[Any]]:
     return [results[position] for position in tangent.outputs], set()
 
 
-def _as_call(*operands: Any, tangent: Tangent) -> list[Any]:
+def tangent_operands(*operands: Any, tangent: Tangent) -> list[Any]:
+    """The operands of `tangent.launch`, from those of a `tangent_p`."""
     source, (primals, _, tangents) = tangent.source, tangent.split(operands)
     given, arrays = dict(zip(tangent.varied, tangents)), primals[source.num_dynamic_bounds :]
     seeds = [given[i] if i in given else jnp.zeros_like(arrays[i]) for i in tangent.inputs]
-    return call_p.bind(*primals, *seeds, launch=tangent.launch)[len(source.outputs) :]
+    return [*primals, *seeds]
+
+
+def _as_call(*operands: Any, tangent: Tangent) -> list[Any]:
+    results = call_p.bind(*tangent_operands(*operands, tangent=tangent), launch=tangent.launch)
+    return results[len(tangent.source.outputs) :]
 
 
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tangent: Tangent) -> Any:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core import compat
+from ...core.calls.eager import as_traced
 from ...core.calls.launch import Launch, call_p
 from ...core.dtypes import has_tangent
 from ...core.errors import TransformationError
@@ -25,9 +26,12 @@ from .stages.residuals import keeping
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
     given = enumerate(tangents[launch.num_dynamic_bounds :])
     seeds = {i: x for i, x in given if not isinstance(x, compat.Zero) and has_tangent(x)}
-    (forward, tangent), found = _linearised(launch, tuple(seeds)), {}
-    results = call_p.bind(*primals, launch=forward or launch)
+    traced = as_traced(launch, "differentiation")
+    (forward, tangent), found = _linearised(traced, tuple(seeds)), {}
+    results = call_p.bind(*primals, launch=forward or traced)
     values, kept = results[: len(launch.outputs)], results[len(launch.outputs) :]
+    if traced is not launch:  # The forward pass of an eager kernel still runs as Python.
+        values = call_p.bind(*primals, launch=launch)
     if seeds and tangent.outputs:
         results = tangent_p.bind(*primals, *kept, *seeds.values(), tangent=tangent)
         found = dict(zip(tangent.outputs, results))
@@ -68,6 +72,7 @@ def _transpose_call(cotangents: Sequence[Any], *args: Any, launch: Launch) -> li
     """A linear function's transpose is its pullback, at any point."""
     inputs = args[launch.num_dynamic_bounds :]
     linear = {n: x.aval for n, x in enumerate(inputs) if compat.is_linear_operand(x)}
+    launch = as_traced(launch, "transposition")
     primals = [
         jnp.zeros(x.aval.shape, x.aval.dtype) if compat.is_linear_operand(x) else x for x in args
     ]

@@ -1,0 +1,1 @@
+"""Runs a step of a kernel as Python, on concrete values."""

@@ -1,0 +1,1 @@
+"""The passes of a search: a second run of a call that notes failed checks and bad values."""
