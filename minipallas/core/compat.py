@@ -541,7 +541,9 @@ class CheckifyState:
             own = tree.unflatten(error._payload[effect])
             if type(own) is FailedCheckError and FailedCheckError in self.enabled:
                 head = own.traceback_info, own.fmt_string + place
-                self.add(error._pred[effect], FailedCheckError(*head, *own.args, **own.kwargs, **values))
+                self.add(
+                    error._pred[effect], FailedCheckError(*head, *own.args, **own.kwargs, **values)
+                )
                 return
         rule = error_checks[check_p]
         self.error, _ = rule(*self._context, self.error, self.enabled, *operands, **eqn.params)

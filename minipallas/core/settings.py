@@ -186,9 +186,7 @@ def parse_choice(value: Any, words: tuple[str, ...], function: str, argument: st
 
 
 @contextlib.contextmanager
-def force_interpret(
-    mode: bool | Mode = True, *, over_reads: OverReads = None
-) -> Iterator[None]:
+def force_interpret(mode: bool | Mode = True, *, over_reads: OverReads = None) -> Iterator[None]:
     """Runs every kernel called in this block with `interpret=mode`, whatever its call says.
 
     `over_reads` says what the Mosaic and Triton simulators make of a read out of bounds: "raise"

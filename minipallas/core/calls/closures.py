@@ -124,13 +124,17 @@ class _Walk:
         code, cells = function.__code__, function.__closure__ or ()
         names = {name for each in _codes(code) for name in each.co_names}
         scope = function.__globals__
-        globals_ = {x: self.recipe(scope[x], depth) for x in sorted(names) if _is_captured(scope.get(x))}
+        globals_ = {
+            x: self.recipe(scope[x], depth) for x in sorted(names) if _is_captured(scope.get(x))
+        }
         defaults = self.recipe((function.__defaults__, function.__kwdefaults__), depth)
         if not (cells or globals_ or function.__defaults__ or function.__kwdefaults__):
             return None
         steps = (step for each in _codes(code) for step in dis.get_instructions(each))
         assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}
-        self._assigned_cells |= {id(x) for name, x in zip(code.co_freevars, cells) if name in assigned}
+        self._assigned_cells |= {
+            id(x) for name, x in zip(code.co_freevars, cells) if name in assigned
+        }
         contents = [self._contents(cell, depth) for cell in cells]
         shared = self._assigned_cells  # It is complete by the time that the recipe is used.
 

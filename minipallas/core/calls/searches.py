@@ -82,4 +82,6 @@ class Search:
         site = list(self._sites)[number - 1]
         index = list(map(int, np.unravel_index(element, site.shape)))
         where = f"element {index}" if index else "the scalar"
-        return site, site.text.replace("ELEMENT", where).replace("POINT", f"grid point {tuple(point)}")
+        return site, site.text.replace("ELEMENT", where).replace(
+            "POINT", f"grid point {tuple(point)}"
+        )

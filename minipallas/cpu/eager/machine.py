@@ -116,7 +116,9 @@ class Machine(compat.EvalTrace):
         """A new ref. `run_scoped` asks for these, so that its body need not be traced."""
         type_ = type_of(aval)
         fresh = 0 if type_.space == "semaphore" else filler(type_.dtype)  # type: ignore[union-attr]
-        return EagerRef(self, aval, Memory(name, aval.shape, np.full(type_.shape, fresh, type_.dtype)))
+        return EagerRef(
+            self, aval, Memory(name, aval.shape, np.full(type_.shape, fresh, type_.dtype))
+        )
 
     def window(self, view: PackedView, mask: Any = None) -> Window:
         """What an access reaches. It warns if that leaves the ref."""
@@ -259,7 +261,9 @@ def _increase(machine: Machine, semaphore: PackedView, amount: Any) -> None:
 
 
 @_handles("semaphore_signal")
-def _signal(machine: Machine, semaphore: PackedView, amount: Any, *addresses: Any, **_: Any) -> None:
+def _signal(
+    machine: Machine, semaphore: PackedView, amount: Any, *addresses: Any, **_: Any
+) -> None:
     _require_local("semaphore_signal", *addresses)
     _increase(machine, semaphore, amount)
 
@@ -270,7 +274,9 @@ def _count(machine: Machine, semaphore: PackedView, **_: Any) -> list[Any]:
 
 
 @_handles("semaphore_wait")
-def _wait(machine: Machine, semaphore: PackedView, amount: Any, *, decrement: bool, **_: Any) -> None:
+def _wait(
+    machine: Machine, semaphore: PackedView, amount: Any, *, decrement: bool, **_: Any
+) -> None:
     if (count := int(machine.window(semaphore).read())) < int(amount):
         raise SemaphoreError(
             semaphore=semaphore.ref.memory.name,
@@ -409,7 +415,9 @@ def _run_scoped(machine: Machine, *args: Any, body: Any, names: Sequence[str], *
 
 
 @_handles("run_state")
-def _run_state(machine: Machine, *args: Any, jaxpr: Any, is_initialized: Any, **_: Any) -> list[Any]:
+def _run_state(
+    machine: Machine, *args: Any, jaxpr: Any, is_initialized: Any, **_: Any
+) -> list[Any]:
     given, refs = iter(args), []
     for variable, has_value in zip(jaxpr.invars, is_initialized):
         value = next(given) if has_value else machine.allocate(variable.aval, "a new ref")

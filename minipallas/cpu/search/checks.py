@@ -45,7 +45,11 @@ class CheckRecording(Instrumenter):
             if op.params["err_tree"] in self.options.search.checks:
                 self._record(op.params["err_tree"], operands, self.options.search.checks)
             return ()
-        if isinstance(op, PrintOp) or op.name == "debug_check" or op.primitive is compat.debug_callback_p:
+        if (
+            isinstance(op, PrintOp)
+            or op.name == "debug_check"
+            or op.primitive is compat.debug_callback_p
+        ):
             return ()
         return self.copy(op, operands)
 

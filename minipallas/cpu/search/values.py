@@ -123,7 +123,9 @@ class ValueSearch(Shadowing):
                     self._note(Row.REACHED, _earliest_left, self.load(self._whole_twin(buffer)))
             for row in (x for x in Row if x is not Row.CHECK):
                 code, sizes = self.load(self._earliest[row]), self.grid_sizes()
-                self.store(row_of(self.kernel, row), self.apply(_finding, code, *sizes, room=self._room))
+                self.store(
+                    row_of(self.kernel, row), self.apply(_finding, code, *sizes, room=self._room)
+                )
 
     def _note(self, row: Row, earliest: Any, *operands: Value) -> None:
         so_far = self._earliest[row]
@@ -142,7 +144,9 @@ class ValueSearch(Shadowing):
 
     def _compute(self, op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
         if op.name == "div" and self._search.notes_ops and not operands[1].constant:
-            codes = self._own_codes(f"{op.describe()} divides ELEMENT by zero, at POINT", op.result.shape)
+            codes = self._own_codes(
+                f"{op.describe()} divides ELEMENT by zero, at POINT", op.result.shape
+            )
             row = Row.FLOAT_DIVISION if _is_float(op.result) else Row.INTEGER_DIVISION
             self._note(row, _earliest_zero, operands[1], codes)
         if not any(map(_is_float, results)):
@@ -184,7 +188,9 @@ class ValueSearch(Shadowing):
         if not isinstance(op, StoreOp) and op.name != "swap":  # It combines the old with the new.
             value = self.load(access.replace(values=()))
             inherited = self.apply(lax.max, shadow, self._in_memory(access, twin))
-            own = self._own_codes(f"{op.describe()} made it, in ELEMENT of its update, at POINT", value.shape)
+            own = self._own_codes(
+                f"{op.describe()} made it, in ELEMENT of its update, at POINT", value.shape
+            )
             shadow = self.apply(_blamed, value, inherited, own, kind=self._kind)
         self.store(twin, self.apply(_to_store, shadow, value, kind=self._search.ends_in))
 
@@ -205,15 +211,25 @@ class ValueSearch(Shadowing):
         """What each element is to be blamed on, should it be bad."""
         buffer = self._buffers.get(access.ref.root)
         if buffer is not None and may_overhang(buffer):
-            outside = "it is a read of padding: ELEMENT of REF is past the edge of the array, at POINT"
+            outside = (
+                "it is a read of padding: ELEMENT of REF is past the edge of the array, at POINT"
+            )
         else:
             outside = "it is a read outside REF, at POINT"
         return self.apply(
             _read,
             self.load(twin),
             self._in_ref(access, outside, _MASK_IT),
-            self._in_ref(access, "the input has it already, in ELEMENT of REF, at POINT", "Look at what made this argument."),
-            self._in_ref(access, "it is a read of ELEMENT of REF, which nothing has written, at POINT", "Write the ref first."),
+            self._in_ref(
+                access,
+                "the input has it already, in ELEMENT of REF, at POINT",
+                "Look at what made this argument.",
+            ),
+            self._in_ref(
+                access,
+                "it is a read of ELEMENT of REF, which nothing has written, at POINT",
+                "Write the ref first.",
+            ),
         )
 
     def _in_ref(self, access: Access, text: str, remedy: str = "") -> Value:

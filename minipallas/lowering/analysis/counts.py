@@ -21,30 +21,37 @@ _MOST_POINTS = 1 << 18
 _MOST_ITERATIONS = 1 << 10  # The carries of a longer loop are not followed.
 
 
-class _Points(NamedTuple):
+class Points(NamedTuple):
     """Some runs of a region. Each stands for `weights` of them, and has these indices."""
 
     indices: dict[Atom, np.ndarray]
     weights: np.ndarray
 
-    def taken(self, which: np.ndarray) -> _Points:
-        return _Points({x: each[which] for x, each in self.indices.items()}, self.weights[which])
+    def taken(self, which: np.ndarray) -> Points:
+        return Points({x: each[which] for x, each in self.indices.items()}, self.weights[which])
 
 
 class Counts:
     """
     Args:
         arrays: what is known of the call's arrays, by their positions, dynamic bounds first.
+        forms: the kernel's, if the caller has them already.
 
     Attributes:
         steps: those of the grid.
+        grid, points: the runs of the kernel's body, and of each op that runs at all.
         guesses: what had to be assumed.
     """
 
-    def __init__(self, kernel: Kernel, arrays: Mapping[int, np.ndarray] | None = None) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        arrays: Mapping[int, np.ndarray] | None = None,
+        forms: Forms | None = None,
+    ) -> None:
         arrays, written = arrays or {}, kernel.body.refs_written()
         self.guesses: dict[str, None] = {}
-        self._forms, self._rng = Forms(kernel), np.random.default_rng(0)
+        self._forms, self._rng = forms or Forms(kernel), np.random.default_rng(0)
         self._tables = {
             buffer.ref: arrays[position]
             for position, buffer in enumerate(kernel.operands, kernel.num_dynamic_bounds)
@@ -55,13 +62,13 @@ class Counts:
             self._bound(arrays.get(next(bounds))) if x is None else x for x in kernel.sizes
         ]
         self.steps = math.prod(self.sizes)
-        self._grid = self._sampled_grid()
-        self._points: dict[Op, _Points] = {}
-        self._visit(kernel.body, self._grid)
+        self.grid = self._sampled_grid()
+        self.points: dict[Op, Points] = {}
+        self._visit(kernel.body, self.grid)
 
     def runs(self, op: Op, *factors: Value | int) -> float:
         """How often it runs; with `factors`, the sum of their product over those runs."""
-        if (points := self._points.get(op)) is None:
+        if (points := self.points.get(op)) is None:
             return 0
         total = points.weights
         for form in map(self._forms.of, factors):
@@ -70,13 +77,13 @@ class Counts:
 
     def elements_moved(self, buffer: Buffer) -> float:
         """How many elements are copied: those in the array, each time the block changes."""
-        indices, borrows = dict(self._grid.indices), np.ones(len(self._grid.weights), bool)
+        indices, borrows = dict(self.grid.indices), np.ones(len(self.grid.weights), bool)
         for axis, size in reversed(list(enumerate(self.sizes))):
             index = indices[atom := self._forms.axis(axis)]
             indices[atom], borrows = (index - borrows) % max(size, 1), borrows & (index == 0)
-        before, moves, elements = _Points(indices, self._grid.weights), borrows, self._grid.weights
+        before, moves, elements = Points(indices, self.grid.weights), borrows, self.grid.weights
         for span, size in zip(block_spans(self._forms, buffer), buffer.array.shape):
-            start, previous = (self._value(span.start, x) for x in (self._grid, before))
+            start, previous = (self.value_at(span.start, x) for x in (self.grid, before))
             if start is None:
                 self.guesses[f"the block of {buffer.ref.name} moves at every step"] = None
             moves = moves | (start is None or start != previous)
@@ -89,7 +96,7 @@ class Counts:
             self.guesses["a dynamic axis has one step"] = None
         return 1 if given is None else max(int(given), 0)
 
-    def _sampled_grid(self) -> _Points:
+    def _sampled_grid(self) -> Points:
         count = min(self.steps, _MOST_POINTS)
         if count < self.steps:
             self.guesses[f"{count:,} random steps are like all the others"] = None
@@ -97,11 +104,11 @@ class Counts:
         else:
             indices = np.indices(self.sizes).reshape(len(self.sizes), count)
         atoms = map(self._forms.axis, range(len(self.sizes)))
-        return _Points(dict(zip(atoms, indices)), np.full(count, self.steps / max(count, 1)))
+        return Points(dict(zip(atoms, indices)), np.full(count, self.steps / max(count, 1)))
 
-    def _visit(self, region: Region, points: _Points) -> None:
+    def _visit(self, region: Region, points: Points) -> None:
         for op in region.ops if len(points.weights) else ():
-            self._points[op] = points
+            self.points[op] = points
             if isinstance(op, CondOp):
                 self._visit_branches(op, points)
             elif isinstance(op, ForOp):
@@ -112,8 +119,8 @@ class Counts:
                 for inner in op.regions:
                     self._visit(inner, points)
 
-    def _visit_branches(self, op: CondOp, points: _Points) -> None:
-        which = self._value(self._forms.of(op.index), points)
+    def _visit_branches(self, op: CondOp, points: Points) -> None:
+        which = self.value_at(self._forms.of(op.index), points)
         if which is None:
             self.guesses["the longest branch is taken where data decides"] = None
             self._visit(max(op.regions, key=lambda x: len(list(x.walk()))), points)
@@ -121,12 +128,12 @@ class Counts:
         for number, branch in enumerate(op.regions):
             self._visit(branch, points.taken(which == number))
 
-    def _iterations(self, loop: ForOp, points: _Points) -> _Points:
+    def _iterations(self, loop: ForOp, points: Points) -> Points:
         lower, upper = map(self._forms.of, loop.deciders)
         counts = np.maximum(self._or_most(upper - lower, points, "the length of a loop"), 0)
-        first, counter = self._value(lower, points), self._forms.of(loop.counter).atom
+        first, counter = self.value_at(lower, points), self._forms.of(loop.counter).atom
         if first is None or counter is None:
-            return _Points(points.indices, points.weights * counts)
+            return Points(points.indices, points.weights * counts)
         # Each run of the loop keeps all its iterations, or an even spread of them.
         most = max(_MOST_POINTS // len(counts), 1) if counts.sum() > _MOST_POINTS else counts
         kept = np.minimum(counts, most)
@@ -138,10 +145,10 @@ class Counts:
         iterations.indices[counter] = first[run] + offsets.astype(np.int64)
         if (kept == counts).all() and counts.max() <= _MOST_ITERATIONS:
             iterations.indices.update(self._carries(loop, points, iterations, run, number))
-        return _Points(iterations.indices, iterations.weights * stride)
+        return Points(iterations.indices, iterations.weights * stride)
 
     def _carries(
-        self, loop: ForOp, points: _Points, iterations: _Points, run: np.ndarray, number: np.ndarray
+        self, loop: ForOp, points: Points, iterations: Points, run: np.ndarray, number: np.ndarray
     ) -> dict[Atom, np.ndarray]:
         """The integers that a loop carries, where they follow from what is known.
 
@@ -151,7 +158,7 @@ class Counts:
         now, following = {}, {}
         for arg, first, last in zip(body.args[1:], loop.carry, body.results):
             if arg.shape == () and arg.dtype.kind in "biu" and (atom := of(arg).atom) is not None:
-                start = self._value(of(first), points)
+                start = self.value_at(of(first), points)
                 if start is not None:
                     now[atom], following[atom] = start.copy(), of(last)
         found = {atom: np.zeros(len(run), np.int64) for atom in now}
@@ -161,21 +168,22 @@ class Counts:
             for atom, values in now.items():
                 here.indices[atom] = found[atom][which] = values[run[which]]
             for atom in list(now):
-                if (value := self._value(following[atom], here)) is None:
+                if (value := self.value_at(following[atom], here)) is None:
                     del now[atom]
                 else:
                     now[atom][run[which]] = value
         return {atom: found[atom] for atom in now}
 
-    def _or_most(self, form: Linear, points: _Points, what: str) -> np.ndarray:
+    def _or_most(self, form: Linear, points: Points, what: str) -> np.ndarray:
         """Where data decides, its bound if that is a modest one, and otherwise 1."""
-        if (value := self._value(form, points)) is not None:
+        if (value := self.value_at(form, points)) is not None:
             return value
         guess = form.bounds[1] if form.bounds[1] < 1 << 15 else 1
         self.guesses[f"{what} is {guess} where data decides"] = None
         return np.full(len(points.weights), guess)
 
-    def _value(self, form: Linear, points: _Points) -> np.ndarray | None:
+    def value_at(self, form: Linear, points: Points) -> np.ndarray | None:
+        """The value of `form` at each of the points, or None if unknown data decides it."""
         values: dict[Atom, Any] = dict(points.indices)
         for leaf in (leaf for leaf in form.leaves() if leaf not in values):
             values[leaf] = self._leaf(leaf, points)
@@ -183,12 +191,12 @@ class Counts:
                 return None
         return np.broadcast_to(evaluate(form, values), points.weights.shape).astype(np.int64)
 
-    def _leaf(self, atom: Atom, points: _Points) -> Any:
+    def _leaf(self, atom: Atom, points: Points) -> Any:
         op = atom.value.producer if isinstance(atom, Opaque) and not atom.per_element else None
         if isinstance(op, NumProgramsOp):
             return self.sizes[op.axis]
         if op is None or not isinstance(op, LoadOp) or (table := self._tables.get(op.ref)) is None:
             return None
-        places = [self._value(self._forms.of(x.start), points) for x in op.access.index.dims]
+        places = [self.value_at(self._forms.of(x.start), points) for x in op.access.index.dims]
         inside = [x.clip(0, size - 1) for x, size in zip(places, table.shape) if x is not None]
         return table[tuple(inside)].astype(np.int64) if len(inside) == table.ndim else None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ... import __version__
+from ...core.compat import HOST_PLATFORM
 from ...core.errors import MinipallasError
 from ...core.settings import mode_words
 from ...core.subprocesses import DEFAULT_TIMEOUT, stay_offline
@@ -97,6 +98,14 @@ def _profile(parser: Parser) -> None:
     )
     parser.add_argument("--plot", type=Path, metavar="IMAGE", help="draw the roofline in this file")
     _timeout(parser)
+
+
+def _draw(parser: Parser) -> None:
+    _script(parser)
+    parser.add_argument(
+        "--output", "-o", type=Path, metavar="SVG", help="the image's file (default: print it)"
+    )
+    parser.set_defaults(targets=[HOST_PLATFORM])
 
 
 def _matrix(parser: Parser) -> None:
@@ -206,6 +215,7 @@ def _stage(parser: Parser) -> None:
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None], commands.Command]] = {
     "check": ("report every problem with a script's kernels", _check, commands.check),
     "profile": ("estimate what each kernel costs on a chip", _profile, commands.profile),
+    "draw": ("draw the blocks that each step reads and writes", _draw, commands.draw),
     "matrix": ("print the dtypes in which each op is native", _matrix, commands.matrix),
     "run": ("run a script with minipallas in place of upstream Pallas", _run, commands.run),
     "migrate": ("rewrite Pallas imports to minipallas", _migrate, commands.migrate),

@@ -161,6 +161,26 @@ def profile(options: Namespace, rules: RulesFile) -> int:
     return int(bool(refusals))
 
 
+def draw(options: Namespace, rules: RulesFile) -> int:
+    from ...lowering.calls import Call, is_table
+    from ..picture.draw import Picture
+
+    output, calls = options.output, []
+    if output and output.suffix.lower() != ".svg":
+        raise tool_error(output, "is not the name of an SVG file", "End it with .svg.")
+    for recording, _ in _recordings(options, rules, keep_inputs=True):
+        for launch in _complete(recording).launches:
+            arrays = {n: x for n, x in enumerate(recording.inputs.get(launch, ())) if is_table(x)}
+            calls.append(Call(launch, arrays=arrays))
+    picture = Picture(calls)
+    try:
+        (output.write_bytes if output else sys.stdout.buffer.write)(picture.svg.encode())
+    except OSError as error:
+        raise tool_error(output, f"cannot be written ({error.strerror})") from None
+    print(picture, file=sys.stdout if output else sys.stderr)
+    return 0
+
+
 def matrix(options: Namespace, rules: RulesFile) -> int:
     with rules.scope():
         targets = chosen_targets(options.targets or default_names(chips_only=True))

@@ -74,7 +74,9 @@ def _checkified(state: compat.CheckifyState, *args: Any, launch: Launch) -> Sequ
             remedy="Use pl.debug_check, or check the results outside the kernel.",
             location=launch.location,
         )
-    results = call_p.bind(*args, launch=dataclasses.replace(launch, is_checkified=traced is not None))
+    results = call_p.bind(
+        *args, launch=dataclasses.replace(launch, is_checkified=traced is not None)
+    )
     kind: Any = "nan" if wants_values else None
     search = Search(kind, kind, notes_ops=wants_values, checks=tuple(checks))
     found = None
@@ -104,7 +106,9 @@ def _add_checks(
     fields = ", ".join(f"{{{name}}}" for name in point) + "," * (len(point) == 1)
     for eqn in checks if 0 not in (axis.size for axis in launch.grid) else ():
         own = [next(operands) for _ in eqn.invars]
-        state.add_check(eqn, own, f", in the kernel {launch.name} at grid point ({fields})", **point)
+        state.add_check(
+            eqn, own, f", in the kernel {launch.name} at grid point ({fields})", **point
+        )
 
 
 def _add_bad_values(

@@ -50,7 +50,8 @@ def _output(launch: Launch, aval: Any) -> Operand:
     if launch.mesh and compat.checks_varying_axes.value:
         varying = frozenset(name for name, _ in launch.mesh)
         plain = plain.update(
-            sharding=compat.current_sharding(), manual_axis_type=jax.sharding.ManualAxisType(varying=varying)
+            sharding=compat.current_sharding(),
+            manual_axis_type=jax.sharding.ManualAxisType(varying=varying),
         )
     return Operand(FINDINGS, FINDINGS, plain, tuple(map(Blocked, aval.shape)))
 
@@ -103,7 +104,10 @@ def _sites_of_result(launch: Launch, position: int) -> list[Site]:
         ),
         (f"the aliased input has it already, and no step changes {where}", "")
         if is_aliased
-        else (f"no step writes {where}", "Look at the grid and the index map, as pl.draw shows them."),
+        else (
+            f"no step writes {where}",
+            "Look at the grid and the index map, as pl.draw shows them.",
+        ),
         (
             f"it is in {where}. The kernel could not be run again to find its origin",
             "Print the kernel's values on the way to that element.",

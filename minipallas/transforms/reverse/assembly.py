@@ -48,6 +48,7 @@ from ..export import BY_DMA
 from .adjoints import fill_with_zeros
 from .order import outer_axes, tiling_axes
 from .refusals import refusal
+from .shared_pairs import with_copied_blocks
 from .stacks import stacked_buffer
 from .step import Slot, Source, Step
 from .sweeps import memory_used
@@ -126,7 +127,8 @@ class _Assembler(Rewriter):
             cost_estimate=cost and cost.scaled(4 if self._step.tapes else 2),
         )
         once = {slot.buffer.ref for slot in self._started}
-        kernel = scheduled(drop_dead_code(simplify(kernel)), len(self._outer), once)
+        kernel = with_copied_blocks(drop_dead_code(simplify(kernel)))
+        kernel = scheduled(kernel, len(self._outer), once)
         inputs = [slot for slot in slots if slot.buffer.role in _ROLES[:2]]
         return Assembled(
             kernel, self._axes, inputs, [x for x in slots if x.buffer.role == "output"]
