@@ -18,7 +18,7 @@ with _importing_from_jax():
     from . import _platforms, lowering  # noqa: F401
     from .core.calls import batching as _batching  # noqa: F401
     from .transforms.debugging import checkify as _checkify  # noqa: F401
-    from .transforms.debugging import nans as _nans
+    from .transforms.debugging import nans as _nans  # noqa: F401
     from .transforms.forward import tangents as _autodiff  # noqa: F401
 
 from .core.calls import meshes as _meshes

@@ -57,8 +57,11 @@ from jax._src.core import (
     pp_eqn_rules,
     pp_var,
     pp_vars,
+    pytype_aval_mappings,
     set_current_trace,
     take_current_trace,
+    top_axis_env,
+    trace_ctx,
     trace_state_clean,
 )
 from jax._src.debugging import debug_callback_p, debug_print_p, merge_callback_args
@@ -191,6 +194,23 @@ def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
 def inlined_jit(fn: Callable[..., Any]) -> Any:
     """`jit(fn)`, which leaves no trace of itself in an enclosing jaxpr."""
     return jax.jit(fn, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
+
+
+@contextlib.contextmanager
+def at_top_level() -> Iterator[None]:
+    """A scope that is under no transformation, and has none of their named axes."""
+    axes = trace_ctx.axis_env
+    trace_ctx.set_axis_env(top_axis_env)
+    try:
+        with outside_any_trace():
+            yield
+    finally:
+        trace_ctx.set_axis_env(axes)
+
+
+def register_tracer(kind: type) -> None:
+    """Lets JAX's views of refs find the type of such a tracer."""
+    pytype_aval_mappings[kind] = lambda tracer: tracer.aval
 
 
 def current_trace() -> Any:

@@ -35,9 +35,10 @@ class CallbackLowering(Instrumenter):
 
     def _eager_step(self, op: Op, given: Sequence[Value], place: Value) -> None:
         step, raises_checks = op.params["step"], op.params["raises_checks"]
+        warned = set[Any]()
 
         def run(link: Any, *arrays: np.ndarray) -> list[np.ndarray]:
-            return run_step(step, raises_checks, *arrays)
+            return run_step(step, raises_checks, warned, *arrays)
 
         known = (x.ref for x in self.kernel.with_role("scratch") if x.ref.name == GENERATOR)
         generator = next(known, None) or self.state(GENERATOR, (2,), np.uint32)

@@ -54,7 +54,10 @@ class _Callable:
     def __call__(self, *args: Any) -> Any:
         try:
             if not compat.is_top_level():
-                return self._for_spaces(asked_spaces(args))._jitted(*args)
+                jitted = self._for_spaces(asked_spaces(args))._jitted
+                # JAX would object to NaN in the padding of what a jit keeps for its backward pass.
+                is_watched = jax.debug_nans.value or jax.debug_infs.value
+                return (jitted.__wrapped__ if is_watched else jitted)(*args)
             results = self._eager.run(args)
             if self._may_fail.is_set():
                 jax.block_until_ready(results)
@@ -109,7 +112,10 @@ def pallas_call(
         input_output_aliases: maps the position of a flattened input to that of the output
             that starts with its contents and may share its memory.
         debug: print the kernel's IR when it is lowered.
-        interpret: True runs it through XLA, as on a CPU. "checked" does so and looks for faults.
+        interpret: False compiles the kernel for the device that JAX runs it on, which may be a CPU.
+            True asks for the CPU's lowering on any device: native code or plain JAX on a CPU, and
+            plain JAX elsewhere. "checked" runs the steps in order and looks for faults.
+            "eager", or a `pl.Eager`, runs the kernel's own Python on concrete values.
             "mosaic" and "triton" lower it for the chip and simulate the result.
             "ptx" also compiles it for a GPU, and runs that code on the CPU, looking for races.
         name: the kernel's name in profiles and errors.

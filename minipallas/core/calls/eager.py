@@ -1,8 +1,8 @@
 """Traces a call whose kernel is to run as Python.
 
-The kernel itself is not traced. The call gets a body of one op, `eager_step`, which takes every ref.
-So blocks, aliases and grids are handled as in any other call, and the CPU target lowers that op to
-a call of the kernel on the host.
+The kernel itself is not traced. The call gets a body of one op, `eager_step`, which takes every
+ref. So blocks, aliases and grids are handled as in any other call, and the CPU target lowers that
+op to a call of the kernel on the host.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Step:
     """The parameter of an `eager_step`.
 
     That op's operands are what the kernel closes over, its refs, a flag that says whether to run
-    it, and a vector of the grid point, the grid's sizes and the device's index along each of `mesh`.
+    it, and a vector of the grid point, the grid's sizes and the device's place in `mesh`.
 
     Attributes:
         make: gives the kernel, from the values of what it closes over.

@@ -69,6 +69,9 @@ class EagerRef(compat.Tracer):
     __str__ = __repr__
 
 
+compat.register_tracer(EagerRef)
+
+
 class Machine(compat.EvalTrace):
     """The trace of one step.
 
@@ -77,6 +80,7 @@ class Machine(compat.EvalTrace):
         named_axes: the index along each named axis of the grid and of the mesh.
         generator: the state of the TPU's random number generator.
         raises_checks: whether a false `checkify.check` is raised. If not, `checkify` finds it.
+        warned: the lines at which an earlier step has warned.
     """
 
     def __init__(
@@ -86,12 +90,14 @@ class Machine(compat.EvalTrace):
         named_axes: Mapping[Hashable, int],
         generator: np.ndarray,
         raises_checks: bool,
+        warned: set[Any],
     ) -> None:
         super().__init__()
         self.place = f"at grid point {tuple(point)}"
         # The point and the sizes of the call's grid, and then of each open `inner_grid`.
         self.grids: list[Sequence[Any]] = [[*point, *sizes]]
         self.named_axes, self.generator, self.raises_checks = named_axes, generator, raises_checks
+        self.warned = warned
         self.barrier: EagerRef | None = None
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
@@ -123,9 +129,10 @@ class Machine(compat.EvalTrace):
     def window(self, view: PackedView, mask: Any = None) -> Window:
         """What an access reaches. It warns if that leaves the ref."""
         window = view.ref.memory.whole.through(view.transforms).masked(mask)
-        if (window.positions == OUTSIDE).any():
+        if (window.positions == OUTSIDE).any() and (line := caller()) not in self.warned:
+            self.warned.add(line)
             name, shape = view.ref.memory.name, view.ref.shape
-            warn(f"This access goes outside {name}, of shape {shape}, {self.place}.", caller())
+            warn(f"This access goes outside {name}, of shape {shape}, {self.place}.", line)
         return window
 
 
@@ -342,7 +349,9 @@ def _checkify_check(machine: Machine, *operands: Any, err_tree: Any, **_: Any) -
 @_handles("debug_callback", "debug_print")
 def _callback(machine: Machine, *operands: Any, **params: Any) -> None:
     primitive = compat.debug_callback_p if "callback" in params else compat.debug_print_p
+    # A breakpoint takes the tracers of every frame on the stack, also those of finished traces.
     values = [_freeze(machine, x) if isinstance(x, EagerRef) else x for x in operands]
+    values = [np.int32(0) if isinstance(x, compat.Tracer) else x for x in values]
     compat.run_primitive(primitive, values, params)
 
 

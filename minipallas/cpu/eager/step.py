@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,15 +20,24 @@ from ...core.language.hostcall import with_ticket
 from .machine import EagerRef, Machine, from_numpy
 from .memory import Memory
 
+# The devices of a mesh take turns, so that their prints and debuggers do not mix.
+_ONE_AT_A_TIME = threading.RLock()
+
 
 def run_step(
-    step: Step, raises_checks: bool, place: np.ndarray, generator: np.ndarray, *arrays: np.ndarray
+    step: Step,
+    raises_checks: bool,
+    warned: set[Any],
+    place: np.ndarray,
+    generator: np.ndarray,
+    *arrays: np.ndarray,
 ) -> list[np.ndarray]:
     """Returns the generator's state, and for each ref its contents and which of them are new."""
     rank = len(step.grid)
     point, sizes, device = (x.tolist() for x in np.split(place, [rank, 2 * rank]))
     names = [*(axis.name for axis in step.grid), *(name for name, _ in step.mesh)]
-    machine = Machine(point, sizes, dict(zip(names, point + device)), generator, raises_checks)
+    named_axes = dict(zip(names, point + device))
+    machine = Machine(point, sizes, named_axes, generator, raises_checks, warned)
     memories = {
         n: Memory(step.names[n], aval.shape, arrays[n])
         for n, aval in enumerate(step.avals)
@@ -59,7 +69,7 @@ def _run_kernel(step: Step, values: Sequence[Any]) -> None:
         raise ArgumentError(
             function="pallas_call",
             argument="kernel",
-            problem="uses a traced array from outside, which eager mode has not found in its closure",
+            problem="uses a traced array from outside, and eager mode has not found that",
             remedy="Pass that array to the call as an argument.",
         ) from failure
 
@@ -80,7 +90,8 @@ def _settings_of(step: Step, is_shown: bool) -> Iterator[None]:
         sys.settrace(step.debugger)
     try:
         with (
-            compat.outside_any_trace(),
+            _ONE_AT_A_TIME,
+            compat.at_top_level(),
             jax.set_mesh(None),
             jax.default_device(jax.local_devices(backend=compat.HOST_PLATFORM)[0]),
             jax.sharding.use_abstract_mesh(no_axes),

@@ -70,7 +70,7 @@ def _earliest_left(so_far: Any, stored: Any) -> Any:
 def _finding(code: Any, *sizes: Any, room: int) -> Any:
     rest, element = jnp.divmod((_TOP >> 1) - (code >> 1), room)
     step, site = jnp.divmod(rest, _MOST_SITES)
-    point = []
+    point: list[Any] = []
     for size in reversed(sizes):
         step, index = jnp.divmod(step, size)
         point.insert(0, index)

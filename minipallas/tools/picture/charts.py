@@ -69,7 +69,7 @@ class Chart:
     def sizes(self) -> np.ndarray:
         """How many elements of the array are in each cell."""
         lengths = [np.diff(cuts.clip(0, size)) for cuts, size in zip(self.cuts, self.shape)]
-        return np.asarray(functools.reduce(np.multiply.outer, lengths, 1))
+        return np.asarray(functools.reduce(np.multiply.outer, lengths, np.array(1)))
 
     @property
     def must_be_written(self) -> bool:

@@ -19,6 +19,7 @@ _PAGE_WIDTH, _MARGIN, _GAP, _LINE = 1040, 16, 28, 16
 _LETTER = 6.6  # The greatest usual width of a letter of the small type.
 # The most cells of a plane that are drawn, along a side, and the most planes of an array.
 _MOST_CELLS, _MOST_PLANES = 12, 4
+_FONTS = "Helvetica, Arial, DejaVu Sans, sans-serif"
 _INK, _GREY, _RED, _ORANGE = "#1f2328", "#656d76", "#cf222e", "#bc4c00"
 # From the first step to the last. Dark text can be read on all of them.
 _RAMP = np.array(
@@ -86,7 +87,7 @@ def svg_of(calls: Sequence[CallChart]) -> str:
     hatches = _hatch("overhang", "#f6f8fa", "#8c959f") + _hatch("unwritten", "#ffebe9", _RED)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, DejaVu Sans, sans-serif" role="img">'
+        f'viewBox="0 0 {width} {height}" font-family="{_FONTS}" role="img">'
         f"<title>{_as_text('; '.join(call.title for call in calls))}</title><defs>{hatches}</defs>"
         f'<rect width="100%" height="100%" fill="white"/>'
         f'<g transform="translate({_MARGIN} {_MARGIN})">{"".join(page.parts)}</g></svg>\n'
@@ -106,7 +107,7 @@ def _filled(fill: str) -> str:
 
 
 _OVERHANG, _UNWRITTEN = (_filled(f"url(#minipallas-{name})") for name in ("overhang", "unwritten"))
-_REVISITED = f'fill="none" stroke="{_ORANGE}" stroke-width="1.5" stroke-dasharray="4 2" pointer-events="none"'
+_REVISITED = f'fill="none" stroke="{_ORANGE}" stroke-width="1.5" stroke-dasharray="4 2"'
 _LABEL = f'fill="{_INK}" font-size="10" text-anchor="middle" pointer-events="none"'
 _TICK = f'fill="{_GREY}" font-size="9"'
 

@@ -11,10 +11,10 @@ import numpy as np
 from ...lowering.analysis.counts import Counts, Points
 from ...lowering.analysis.footprints import Footprint, Footprints, Span
 from ...lowering.analysis.linear import Linear
-from ...lowering.ir import Buffer, CondOp, DmaWaitOp, ForOp, Kernel
+from ...lowering.ir import Buffer, CondOp, ForOp, Kernel
 
 MOST_STEPS = 1 << 16
-# A loop with more iterations than this, in the whole call, is taken to touch anything that it might.
+# A loop with more iterations than this, in the whole call, may touch anything in its reach.
 _MOST_ITERATIONS = 1 << 17
 
 
@@ -88,9 +88,9 @@ class Player(Counts):
             )
         reads, writes, is_exact = [], [], True
         for use in self._footprints.through(buffer.ref):
-            if use.op in self.points and not isinstance(use.op, DmaWaitOp):
+            if use.op in self.points:
                 boxes, is_placed = self._boxes(use, self.points[use.op])
-                reads += [boxes] * (use.reads and use.op.name != "store")
+                reads += [boxes] * use.reads
                 writes += [boxes] * use.writes
                 is_exact &= is_placed and use.op not in self._unsure and _is_dense(use)
         rank = len(buffer.block)
@@ -120,7 +120,7 @@ class Player(Counts):
         return Boxes(steps, starts, stops), is_placed
 
     def _ends(self, form: Linear, points: Points) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest value of an index at each point, over its lanes and any data."""
+        """The least and the greatest value of an index at each point, over lanes and data."""
         low = high = np.full(len(points.weights), form.constant)
         for atom, factor in form.terms.items():
             term = Linear.of(atom) * factor

@@ -90,7 +90,7 @@ def _checkified(state: compat.CheckifyState, *args: Any, launch: Launch) -> Sequ
 
 
 def _to_search(launch: Launch) -> Launch | None:
-    """The call as a search runs it. None if its cores cooperate, or it is eager and has no trace."""
+    """The call as a search runs it. None if its cores cooperate, or it cannot be traced."""
     if launch.cooperating_cores == 1:
         with contextlib.suppress(TransformationError):
             return as_traced(launch, "checkify")

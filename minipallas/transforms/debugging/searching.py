@@ -93,7 +93,7 @@ def origin(launch: Launch, search: Search, bad: dict[int, Any], found: Findings 
 
 
 def _sites_of_result(launch: Launch, position: int) -> list[Site]:
-    """For a bad element that only the real run gave, that no step wrote, or that was not followed."""
+    """For a bad element that only the real run gave, that no step wrote, or of no known origin."""
     output = launch.outputs[position]
     is_aliased = any(result == position for _, result in launch.aliases)
     where = f"ELEMENT of the result {output.label}"

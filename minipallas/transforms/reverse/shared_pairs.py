@@ -1,8 +1,8 @@
 """Has a backward kernel copy the blocks of an array that it changes through two moving windows.
 
-That is the cotangent of an aliased pair whose blocks a table chooses, as when pages are copied within
-a pool. A chip that moves blocks would keep two copies of a page. So the array stays in HBM, and each
-access is a DMA.
+That is the cotangent of an aliased pair whose blocks a table chooses, as when pages are copied
+within a pool. A chip that moves blocks would keep two copies of a page. So the array stays in HBM,
+and each access is a DMA.
 """
 
 from __future__ import annotations
