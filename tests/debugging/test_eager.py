@@ -21,6 +21,7 @@ from tests.semantics.memory_cases import CASES
 
 X = np.arange(24 * 128, dtype=np.float32).reshape(24, 128)
 ROWS = pl.BlockSpec((8, 128), lambda i: (i, 0))
+quick = functools.partial(pytest.param, marks=pytest.mark.quick)
 ANY = pl.BlockSpec(memory_space=pl.ANY)
 
 
@@ -225,9 +226,8 @@ def random_bits(x_ref, o_ref):
     )
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
-    "kernel", [views, masks_and_atomics, copies, pipeline, transformations, random_bits]
+    "kernel", [views, masks_and_atomics, copies, pipeline, quick(transformations), random_bits]
 )
 def test_the_language(kernel):
     eager, plain = (pl.pallas_call(kernel, X, interpret=mode)(X) for mode in ("eager", True))

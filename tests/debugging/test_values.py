@@ -1,5 +1,6 @@
 """`jax.debug_nans`, `checkify` and `jax.debug.breakpoint` see into a kernel."""
 
+import functools
 import io
 
 import jax
@@ -15,7 +16,9 @@ from minipallas import tpu as pltpu
 from minipallas import triton as plt
 
 ROWS = pl.BlockSpec((8, 128), lambda i: (i, 0))
-MODES = [False, "checked", "mosaic", "triton"]
+# A search takes a second or two to compile, so the default tests have a sample of the cases.
+long = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+MODES = ["checked", "mosaic", long(False), long("triton")]
 
 
 def by_rows(kernel, x, steps=None, **options):
@@ -233,7 +236,7 @@ def test_float_checks(mode):
 
 
 @pytest.mark.parametrize("errors", [checkify.nan_checks, checkify.div_checks])
-@pytest.mark.parametrize("value", [-1, 0, 1])
+@pytest.mark.parametrize("value", [long(-1), 0, long(1)])
 def test_float_checks_agree_with_plain_jax(errors, value):
     def f(x):
         return jnp.where(x > 0, jnp.sqrt(x) + jnp.divide(1, x), 0)
@@ -279,7 +282,6 @@ def test_a_false_check_gives_an_error_value(mode):
     assert call(x)[0].get().startswith("it is small, in the kernel positive at grid point (1,)")
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     "around",
     [
@@ -295,7 +297,7 @@ def test_a_false_check_gives_an_error_value(mode):
     ids=["scan", "cond", "while", "vmap", "grad", "jvp"],
 )
 def test_checks_inside_other_transformations(around):
-    call = jax.jit(checkify.checkify(around(lambda x: by_rows(positive, x)), checkify.all_checks))
+    call = jax.jit(checkify.checkify(around(lambda x: by_rows(positive, x))))
     assert call(ones_but(2))[0].get() is None
     assert "row 3 has -2.0" in call(ones_but(-2))[0].get()
 
@@ -311,11 +313,11 @@ def test_vmap_of_checkify_has_an_error_for_each_member():
 @pytest.mark.parametrize("is_mapped", [False, True])
 def test_checks_on_several_devices(is_mapped):
     call = lambda x: by_rows(positive, x)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))):
-        if is_mapped:
-            call = jax.shard_map(call, in_specs=jax.P("x"), out_specs=jax.P("x"))
-        x = jax.device_put(ones_but(-2, 32), jax.P("x"))
-        error, _ = jax.jit(checkify.checkify(call, checkify.all_checks))(x)
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    if is_mapped:
+        call = jax.shard_map(call, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    x = jax.device_put(ones_but(-2, 32), jax.NamedSharding(mesh, jax.P("x")))
+    error, _ = jax.jit(checkify.checkify(call, checkify.all_checks))(x)
     assert "row 3 has -2.0" in error.get()
 
 

@@ -62,7 +62,8 @@ def normalise(launch: Launch) -> Kernel:
         raise refusal(launch.name, reason, launch.location, "Export it once for each shape.")
     importer = _FirstImporter(launch.grid, launch.mesh, launch.location)
     importer.kernel_name = launch.name
-    kernel = drop_dead_code(simplify(drop_dead_code(import_kernel(launch, importer))))
+    quiet = dataclasses.replace(launch, order=launch.order or 1)  # No print, and no breakpoint.
+    kernel = drop_dead_code(simplify(drop_dead_code(import_kernel(quiet, importer))))
     kernel = _Normaliser(kernel).run()
     if any(isinstance(op, DmaStartOp) for op in kernel.body.walk()):
         kernel = lower_local_dma(kernel)  # Their sizes are computed, so they need masks.
