@@ -256,6 +256,13 @@ class UninitializedReadError(MinipallasError, JaxRuntimeError):
     default_remedy = "Write the ref first, or mask the value with jnp.where."
 
 
+class PaddingReadError(UninitializedReadError):
+    """A value from the part of a block that hangs over the edge of its array reaches an output."""
+
+    template = "the padding of {ref} is read, and the value reaches {output}: {detail}"
+    default_remedy = "Replace what is past the edge with jnp.where, before it meets real elements."
+
+
 class RaceError(MinipallasError, JaxRuntimeError):
     """Two programs that may run in parallel write one element, or a DMA's buffer is used early."""
 

@@ -163,6 +163,14 @@ def test_other_origins(kernel, x, steps, text):
     assert error.location.file == __file__
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_checked_mode_calls_padding_that(dtype):
+    with pytest.raises(
+        pl.PaddingReadError, match=r"padding of x_ref .*\[4, 0\] at grid point \(2,\)"
+    ):
+        by_rows(column_sums, np.ones((20, 128), dtype), interpret="checked")
+
+
 def test_a_backward_kernel_names_the_line_that_it_differentiates():
     def length(x_ref, o_ref):
         o_ref[...] = jnp.sqrt(x_ref[...] * x_ref[...])
@@ -351,6 +359,7 @@ def test_jaxs_breakpoint_stops_once_under_grad():
     said = io.StringIO()
 
     def kernel(x_ref, o_ref):
+        key = jax.random.key(pl.program_id(0))  # noqa: F841  (the debugger is given every variable)
         commands = io.StringIO("p float(x_ref[3, 5])\nc\n")
         jax.debug.breakpoint(backend="cli", num_frames=1, stdin=commands, stdout=said)
         o_ref[...] = x_ref[...] ** 2

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...core.errors import MinipallasError, UninitializedReadError
+from ...core.errors import MinipallasError, PaddingReadError, UninitializedReadError
 from ...core.location import Location
 from ...lowering.analysis.footprints import block_start
 from ...lowering.importer.indexers import positions
@@ -48,6 +48,7 @@ class _Site:
     location: Location | None
     cause: str = ""
     remedy: str = ""
+    error: type[UninitializedReadError] = UninitializedReadError
 
 
 def _read_code(step: Any, site: Any, *operands: Any, index: Index, shape: tuple[int, ...]) -> Any:
@@ -67,6 +68,10 @@ def _in_padding(*operands: Any, index: Index, sizes: tuple[int, ...]) -> Any:
 
 def _loaded(stored: Any, fresh_is_undefined: Any, code: Any) -> Any:
     return jnp.where((stored == 0) & fresh_is_undefined, code, jnp.maximum(stored, 0))
+
+
+def _if_untouched(is_padding: Any, stored: Any, code: Any, shadow: Any) -> Any:
+    return jnp.where(is_padding & (stored == 0), code, shadow)
 
 
 def _where_on(mask: Any, shadow: Any) -> Any:
@@ -161,12 +166,15 @@ class TaintChecks(Shadowing):
                 self.store(owners, self.program_number(self._private[ref.root]))
 
     def _read(self, access: Access, twin: Access | None) -> Value | None:
-        undefined = self._undefined_if_untouched(access)
+        is_fresh, padding = self._starts_undefined(access), self._padding(access)
         shadow = None
-        if twin is not None or undefined is not None:
+        if twin is not None or is_fresh or padding is not None:
             shape, code = access.index.shape, self._code(access)
             stored = self.full(shape, 0, INT64) if twin is None else self.load(twin)
-            shadow = self.apply(_loaded, stored, undefined or self.constant(False, bool), code)
+            shadow = self.apply(_loaded, stored, self.constant(is_fresh, bool), code)
+            if padding is not None:
+                code = self._code(access, ", which is past the edge", error=PaddingReadError)
+                shadow = self.apply(_if_untouched, padding, stored, code, shadow)
             if owners := self._owners(access):
                 shadow = self._without_foreign(access, shadow, self.load(owners))
         if access.mask is not None:
@@ -184,11 +192,17 @@ class TaintChecks(Shadowing):
                 shadow = address if shadow is None else self.apply(lax.max, shadow, address)
         return shadow
 
-    def _code(self, access: Access, cause: str = "", remedy: str = "") -> Value:
+    def _code(
+        self,
+        access: Access,
+        cause: str = "",
+        remedy: str = "",
+        error: type[UninitializedReadError] = UninitializedReadError,
+    ) -> Value:
         """The shadow that blames this read, for each element of it."""
         site = self.constant(min(len(self._sites), (1 << _SITE_BITS) - 1), INT64)
         ref, (index, dynamic) = access.ref, access.index.flatten()
-        self._sites.append(_Site(ref.root.name, ref.shape, self.location, cause, remedy))
+        self._sites.append(_Site(ref.root.name, ref.shape, self.location, cause, remedy, error))
         return self.apply(_read_code, self._step, site, *dynamic, index=index, shape=ref.shape)
 
     def _without_foreign(self, access: Access, shadow: Value, owners: Value) -> Value:
@@ -201,11 +215,14 @@ class TaintChecks(Shadowing):
         )
         return self.apply(_unless_foreign, shadow, code, owners, self.program_number(axes))
 
-    def _undefined_if_untouched(self, access: Access) -> Value | None:
+    def _starts_undefined(self, access: Access) -> bool:
         buffer = self._buffers.get(access.ref.root)
-        if buffer is None or (buffer.role in ("output", "scratch") and buffer.alias is None):
-            return self.constant(True, bool)
-        if access.ref is not buffer.ref or not may_overhang(buffer):
+        return buffer is None or (buffer.role in ("output", "scratch") and buffer.alias is None)
+
+    def _padding(self, access: Access) -> Value | None:
+        """Which of the elements are padding. None if none is, or if that cannot be told."""
+        buffer = self._buffers.get(access.ref.root)
+        if buffer is None or access.ref is not buffer.ref or not may_overhang(buffer):
             return None
         indices = self.lookup(buffer.index_map.results)
         starts = [self.apply(_start, indices[d], dim=buffer.block[d]) for d in buffer.visible_dims]
@@ -229,11 +246,11 @@ class TaintChecks(Shadowing):
             step, number = divmod(rest, 1 << _SITE_BITS)
             site, point = sites[number], np.unravel_index(step, tuple(map(int, sizes)))
             where = index_text(np.unravel_index(element, site.shape))
-            return UninitializedReadError(
+            return site.error(
                 ref=site.name,
                 output=output,
                 detail=f"{where} at grid point {tuple(map(int, point))}{site.cause}",
-                remedy=site.remedy or UninitializedReadError.default_remedy,
+                remedy=site.remedy,
                 location=site.location,
             )
 

@@ -63,13 +63,10 @@ def _print(
     return importer.add("debug_print", values if has_fields else operands, (), {"fmt": plain})
 
 
-@imports("debug_callback", EAGER_STEP)
-def _callback(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
-    """Refs stay refs, and PRNG keys come as their data."""
-    name, params = eqn.primitive.name, dict(eqn.params)
-    if name == EAGER_STEP:
-        params["raises_checks"] = not importer.ignores_checks
-    return importer.add(name, operands, (), params, primitive=eqn.primitive, effectful=True)
+@imports(EAGER_STEP)
+def _eager_step(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    params = {**eqn.params, "raises_checks": not importer.ignores_checks}
+    return importer.add(EAGER_STEP, operands, (), params, primitive=eqn.primitive, effectful=True)
 
 
 def formatted(template: str, values: Sequence[Any]) -> str:

@@ -218,7 +218,9 @@ class Importer(Builder):
         if handler is None:
             avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
             extended = [aval for aval in avals if not isinstance(aval.dtype, np.dtype)]
-            handler = _HANDLERS[KEYED if any(is_key(aval.dtype) for aval in extended) else PLAIN]
+            has_keys = any(is_key(aval.dtype) for aval in extended)
+            # A callback is called once, and sees keys as their data.
+            handler = _HANDLERS[KEYED if has_keys and eqn.primitive.name not in PRINTS else PLAIN]
         return handler(self, eqn, operands)
 
     def array(self, array: Any, aval: Any = None) -> Value:
