@@ -74,6 +74,7 @@ from jax._src.interpreters.mlir import (
     eval_dynamic_shape_as_tensor,
 )
 from jax._src.interpreters.partial_eval import _default_dce_rule
+from jax._src.lax.control_flow import loops as _loops
 from jax._src.linear_util import WrappedFun, wrap_init
 from jax._src.pretty_printer import text as printed_text
 from jax._src.random import prng as _prng
@@ -108,6 +109,8 @@ from .location import Location, is_user_file
 PRIVATE_PACKAGE = sys.modules["jax._src"]
 # JAX's name for the platform that every machine has.
 HOST_PLATFORM = "cpu"
+# Where users, and `fori_loop`, look up `scan` and `while_loop`.
+LOOP_MODULES = (jax.lax, _loops)
 Client: TypeAlias = xla.Backend
 ShapedArray = jax.core.ShapedArray
 Tracer = jax.core.Tracer

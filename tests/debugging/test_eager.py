@@ -155,6 +155,18 @@ def test_what_a_kernel_closes_over_is_found_and_kept():
     assert total == sum(range(1, 7))
 
 
+def test_a_function_that_a_kernel_is_given_keeps_its_variables_too():
+    def kernel(first, x_ref, o_ref, *, second):
+        o_ref[...] = second(first(x_ref[...]))
+
+    def f(x):
+        for n in (2, 3):
+            x = by_rows(functools.partial(kernel, lambda x: x + n, second=lambda x: x * n))(x)
+        return x
+
+    assert_array_equal(jax.jit(f)(X), ((X + 2) * 2 + 3) * 3)
+
+
 def test_a_traced_array_that_is_hidden_from_the_search_is_named():
     def f(x, scale):
         hidden = iter([scale] * 3)
@@ -218,6 +230,16 @@ def transformations(x_ref, o_ref):
     o_ref[...] = pl.run_state(accumulate)(o_ref[...])
 
 
+def loop_indices(x_ref, o_ref):
+    def add(i, _=None):
+        pl.when(~(i == 0))(lambda: o_ref.set(o_ref[...] * 2 + i.astype(jnp.float32)))
+
+    o_ref[...] = x_ref[...]
+    pl.loop(0, 3)(add)
+    lax.fori_loop(0, 3, add, None)
+    lax.while_loop(lambda i: i < 2, lambda i: add(i) or i + 1, init_val=0)
+
+
 def random_bits(x_ref, o_ref):
     pltpu.prng_seed(3)
     key = jax.new_ref(jax.random.key(1))
@@ -227,7 +249,16 @@ def random_bits(x_ref, o_ref):
 
 
 @pytest.mark.parametrize(
-    "kernel", [views, masks_and_atomics, copies, pipeline, quick(transformations), random_bits]
+    "kernel",
+    [
+        views,
+        masks_and_atomics,
+        copies,
+        pipeline,
+        quick(transformations),
+        quick(loop_indices),
+        random_bits,
+    ],
 )
 def test_the_language(kernel):
     eager, plain = (pl.pallas_call(kernel, X, interpret=mode)(X) for mode in ("eager", True))

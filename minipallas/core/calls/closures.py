@@ -51,6 +51,15 @@ def _is_captured(value: Any) -> bool:
     return isinstance(value, jax.Ref)
 
 
+def _may_hold_variables(value: Any) -> bool:
+    """Whether `value` is a function, or a container of functions, whose closure may yet change."""
+    functions = types.FunctionType | functools.partial
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return any(isinstance(item, functions) for item in items)
+    return type(value) is tuple or isinstance(value, functions)
+
+
 def _has_attributes_to_search(value: Any) -> bool:
     if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
         return False
@@ -79,8 +88,7 @@ class _Walk:
             made = self._new_recipe(value, depth + 1)
             holds = self._uses > before
             # A list or an object keeps its identity if it can, so that the kernel can log to it.
-            is_function = isinstance(value, types.FunctionType | functools.partial)
-            if made is not None and (holds or is_function):
+            if made is not None and (holds or _may_hold_variables(value)):
                 self._seen[id(value)] = value, made, holds
         _, recipe, holds = self._seen.get(id(value), (value, unchanged, False))
         self._uses += holds

@@ -143,7 +143,7 @@ def _needs_the_machine(args: Sequence[Any], params: Mapping[str, Any]) -> bool:
 
 
 def _unsupported(op: str, reason: str) -> MinipallasError:
-    remedy = "Use interpret=True for this kernel, with pl.debug_print or jax.debug.breakpoint."
+    remedy = "Run this kernel in another mode, and look into it with pl.debug_print."
     return UnsupportedOpError(target="eager mode", op=op, reason=reason, remedy=remedy)
 
 
@@ -445,5 +445,6 @@ def _refuses(reason: str, *names: str) -> None:
         _HANDLERS[name] = refuse
 
 
+_refuses("it is assembly for a GPU", "elementwise_inline_asm")
 _COLLECTIVES = "psum", "psum_invariant", "pmax", "pmin", "ppermute", "all_gather", "all_to_all"
 _refuses("it combines devices, and an eager step runs alone", *_COLLECTIVES)

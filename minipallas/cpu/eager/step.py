@@ -8,8 +8,10 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...core import compat
@@ -96,6 +98,7 @@ def _settings_of(step: Step, is_shown: bool) -> Iterator[None]:
             jax.default_device(jax.local_devices(backend=compat.HOST_PLATFORM)[0]),
             jax.sharding.use_abstract_mesh(no_axes),
             jax.disable_jit(),  # This is what makes JAX's loops and branches Python's own.
+            _carrying_arrays(),
             jax.enable_x64(step.x64),
             jax.default_matmul_precision(step.precision),
             jax.debug_nans(False),  # Padding is NaN. The call's results are searched instead.
@@ -108,3 +111,31 @@ def _settings_of(step: Step, is_shown: bool) -> Iterator[None]:
     finally:
         if own_debugger is None and step.debugger is not None:
             sys.settrace(None)
+
+
+@contextlib.contextmanager
+def _carrying_arrays() -> Iterator[None]:
+    """Makes arrays of the Python numbers with which a loop starts, as tracing it would.
+
+    Under `disable_jit`, JAX leaves a loop's index an `int`. That has no `astype`, and `~(i == 0)`
+    would be -1 or -2, both of which are true.
+    """
+
+    def as_array(x: Any) -> Any:
+        return jnp.asarray(x) if isinstance(x, int | float | np.number) else x
+
+    def wrapped(loop: Any, position: int) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            carry = jax.tree.map(as_array, args[position : position + 1])
+            kwargs |= {
+                x: jax.tree.map(as_array, kwargs[x]) for x in {"init", "init_val"} & {*kwargs}
+            }
+            return loop(*args[:position], *carry, *args[position + 1 :], **kwargs)
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        for module in compat.LOOP_MODULES:
+            loops = {"scan": wrapped(module.scan, 1), "while_loop": wrapped(module.while_loop, 2)}
+            stack.enter_context(mock.patch.multiple(module, **loops))
+        yield
