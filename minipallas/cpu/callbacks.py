@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.calls.launch import EAGER_STEP
 from ..lowering.ir import ArrayType, Op, Value
-from ..lowering.ir.indexing import Access
+from ..lowering.ir.ops.memory import all_of
 from ..lowering.table import is_deferred
 from .eager.step import run_step
 from .hints import GENERATOR
@@ -31,7 +31,7 @@ class CallbackLowering(Instrumenter):
         return self.copy(op, self._contents(operands), rule=None)
 
     def _contents(self, operands: Sequence[Value]) -> list[Value]:
-        return [self.load(Access.whole(x)) if x.is_ref else x for x in operands]
+        return [self.load(all_of(x)) if x.is_ref else x for x in operands]
 
     def _eager_step(self, op: Op, given: Sequence[Value], place: Value) -> None:
         step, raises_checks = op.params["step"], op.params["raises_checks"]
@@ -46,6 +46,6 @@ class CallbackLowering(Instrumenter):
         types = [ArrayType(x.shape, dtype) for x in refs for dtype in (x.dtype, np.dtype(bool))]
         operands = [place, *self._contents([generator, *given])]
         state, *written = self.host(run, operands, [operands[1].type, *types])
-        self.store(Access.whole(generator), state)
+        self.store(all_of(generator), state)
         for ref, contents, is_new in zip(refs, written[::2], written[1::2]):
-            self.store(Access.whole(ref).replace(mask=is_new), contents)
+            self.store(all_of(ref).replace(mask=is_new), contents)

@@ -240,6 +240,11 @@ def loop_indices(x_ref, o_ref):
     lax.while_loop(lambda i: i < 2, lambda i: add(i) or i + 1, init_val=0)
 
 
+def dots(x_ref, o_ref):
+    ones = jnp.ones((128, 128))
+    o_ref[...] = jnp.dot(x_ref[...] % 7, ones, precision=lax.DotAlgorithmPreset.TF32_TF32_F32)
+
+
 def random_bits(x_ref, o_ref):
     pltpu.prng_seed(3)
     key = jax.new_ref(jax.random.key(1))
@@ -257,6 +262,7 @@ def random_bits(x_ref, o_ref):
         pipeline,
         quick(transformations),
         quick(loop_indices),
+        dots,
         random_bits,
     ],
 )
@@ -286,6 +292,11 @@ def test_a_copy_and_the_generator_go_on_between_compiled_and_eager_steps():
         assert_array_equal(
             call(scratch_shapes=scratch, interpret=mode)(X), call(scratch_shapes=scratch)(X)
         )
+
+
+def test_vmap_of_a_ref_that_has_no_blocks():
+    call = pl.pallas_call(pltpu.sync_copy, X, in_specs=[ANY], out_specs=ANY, interpret="eager")
+    assert_array_equal(jax.vmap(call)(np.stack([X, -X])), [X, -X])
 
 
 def test_faults_have_the_users_line():

@@ -24,11 +24,13 @@ from ...core.language.memory import dma_semaphore
 from ...core.language.refs import describe
 from ...core.location import caller, warn
 from ...lowering.atomic_updates import ATOMIC_UPDATES
+from ...lowering.expansions.dots import by_algorithm, in_dtype
 from ...lowering.importer.prints import formatted
 from ...lowering.importer.walker import type_of
 from ...lowering.passes.generator import draw, seeded
 from ...lowering.undefined import filler
 from ..hints import failed_debug_check
+from ..xla.rules import are_sub_byte_integers, xla_lacks
 from .memory import OUTSIDE, Memory, Window
 
 _HANDLERS: dict[str, Callable[..., Any]] = {}
@@ -249,6 +251,19 @@ def _empty(machine: Machine, *, dtype: Any, shape: Sequence[int] = (), **_: Any)
     return jnp.full(shape, filler(np.dtype(dtype)))
 
 
+# Values
+
+
+@_handles("dot_general")
+def _dot(machine: Machine, *operands: Any, **params: Any) -> Any:
+    """A chip's kernel may ask for a product that XLA lacks on the CPU."""
+    if xla_lacks(params["precision"]):
+        return by_algorithm(*operands, **{k: x for k, x in params.items() if k != "out_sharding"})
+    if are_sub_byte_integers(operands):
+        return in_dtype(np.int8, *operands, **params)
+    return compat.run_primitive(lax.dot_general_p, operands, params)
+
+
 # DMA and semaphores. A copy happens as soon as it starts.
 
 
@@ -446,5 +461,6 @@ def _refuses(reason: str, *names: str) -> None:
 
 
 _refuses("it is assembly for a GPU", "elementwise_inline_asm")
+_refuses("XLA has no block scaling or sparsity on the CPU", "dot_general_ext")
 _COLLECTIVES = "psum", "psum_invariant", "pmax", "pmin", "ppermute", "all_gather", "all_to_all"
 _refuses("it combines devices, and an eager step runs alone", *_COLLECTIVES)

@@ -96,16 +96,23 @@ _XLA_ALGORITHMS = (
 )
 
 
+def xla_lacks(precision: Any) -> bool:
+    return isinstance(precision, Preset | lax.DotAlgorithm) and precision not in _XLA_ALGORITHMS
+
+
+def are_sub_byte_integers(operands: Sequence[Any]) -> bool:
+    """Whether all operands are integers of under 8 bits. XLA's verifier rejects some such dots."""
+    return all(
+        jnp.issubdtype(x.dtype, np.integer) and jnp.iinfo(x.dtype).bits < 8 for x in operands
+    )
+
+
 def _xla_lacks_its_algorithm(op: DotOp) -> bool:
-    is_algorithm = isinstance(op.precision, Preset | lax.DotAlgorithm)
-    return is_algorithm and op.precision not in _XLA_ALGORITHMS
+    return xla_lacks(op.precision)
 
 
 def _has_sub_byte_integers(op: Op) -> bool:
-    """Whether all operands are integers of under 8 bits. XLA's verifier rejects some such dots."""
-    return all(
-        jnp.issubdtype(x.dtype, np.integer) and jnp.iinfo(x.dtype).bits < 8 for x in op.operands
-    )
+    return are_sub_byte_integers(op.operands)
 
 
 _in_int8 = functools.partial(in_dtype, np.int8)
