@@ -17,6 +17,8 @@ with _importing_from_jax():
     _copies.restore_an_earlier_import()
     from . import _platforms, lowering  # noqa: F401
     from .core.calls import batching as _batching  # noqa: F401
+    from .transforms.debugging import checkify as _checkify  # noqa: F401
+    from .transforms.debugging import nans as _nans  # noqa: F401
     from .transforms.forward import tangents as _autodiff  # noqa: F401
 
 from .core.calls import meshes as _meshes
@@ -41,8 +43,10 @@ from .core.errors import (
     MemorySpaceError,
     MinipallasError,
     NestingError,
+    NonFiniteError,
     OutOfBoundsError,
     OutOfScopeError,
+    PaddingReadError,
     RaceError,
     RuleCycleError,
     RuleDepthError,
@@ -94,7 +98,7 @@ from .core.language.specs import (
     squeezed,
 )
 from .core.language.sync import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
-from .core.settings import force_interpret
+from .core.settings import Eager, force_interpret
 from .cpu.options import force_cpu_path
 from .lowering.cost import estimate_cost
 from .tools.check.targets import get_target
@@ -106,6 +110,7 @@ from .transforms.backward_options import with_backward
 
 if _TYPE_CHECKING:
     from .core.language.memory import HOST
+    from .tools.picture.draw import draw
     from .tools.tuning.autotune import autotune
     from .tools.tuning.profile import profile
 
@@ -125,6 +130,7 @@ __all__ = [
     "CompilerParams",
     "CostEstimate",
     "DeviceIdType",
+    "Eager",
     "Element",
     "FailedCheckError",
     "GridSpec",
@@ -140,8 +146,10 @@ __all__ = [
     "MemorySpaceError",
     "MinipallasError",
     "NestingError",
+    "NonFiniteError",
     "OutOfBoundsError",
     "OutOfScopeError",
+    "PaddingReadError",
     "RaceError",
     "RefUnion",
     "RevisitMode",
@@ -169,6 +177,7 @@ __all__ = [
     "debug_check",
     "debug_print",
     "delay",
+    "draw",
     "ds",
     "dslice",
     "empty",
@@ -249,6 +258,8 @@ def __getattr__(name: str) -> _Any:
         return _memory.callable_host()
     if name in ("autotune", "profile"):  # They need every backend.
         return getattr(_importlib.import_module(f".tools.tuning.{name}", __name__), name)
+    if name == "draw":
+        return _importlib.import_module(".tools.picture.draw", __name__).draw
     return _kept_submodule(name) or _removed(name)
 
 

@@ -256,6 +256,13 @@ class UninitializedReadError(MinipallasError, JaxRuntimeError):
     default_remedy = "Write the ref first, or mask the value with jnp.where."
 
 
+class PaddingReadError(UninitializedReadError):
+    """A value from the part of a block that hangs over the edge of its array reaches an output."""
+
+    template = "the padding of {ref} is read, and the value reaches {output}: {detail}"
+    default_remedy = "Replace what is past the edge with jnp.where, before it meets real elements."
+
+
 class RaceError(MinipallasError, JaxRuntimeError):
     """Two programs that may run in parallel write one element, or a DMA's buffer is used early."""
 
@@ -273,6 +280,15 @@ class FailedCheckError(MinipallasError, JaxRuntimeError):
     """A `debug_check` or a `multiple_of` promise is false."""
 
     template = "{check} is false: {detail}"
+
+
+class NonFiniteError(MinipallasError, FloatingPointError):
+    """Under `jax.debug_nans` or `jax.debug_infs`, a kernel's result holds a NaN or an infinity.
+
+    The error names the op, the read or the input from which that value came.
+    """
+
+    template = "{value} in the kernel {kernel}: {origin}"
 
 
 # Tools

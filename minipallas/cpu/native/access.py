@@ -63,7 +63,7 @@ class Accessor:
         return from_memory(code, value, window.dtype)
 
     def _unpacked(self, element: Window, lanes: Lanes) -> Reg:
-        """Bytes whose low halves are the elements of packed memory. The first is a byte's low half."""
+        """Reads packed memory, into the low half of a byte for each element."""
         code, positions, (offset,) = self.code, self.positions, element.offsets
         in_bytes = dataclasses.replace(element, memory=Memory(element.memory.base), dtype=_UINT8)
         forms = [offset, *(limit.form for limit in element.limits if limit.form.per_element)]

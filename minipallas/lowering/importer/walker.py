@@ -131,6 +131,8 @@ class Importer(Builder):
         self.keeps_views = False
         # As `Launch.order`.
         self.order = 0
+        # What becomes of a `checkify.check`. By default it is a `debug_check`.
+        self.ignores_checks = self.keeps_checks = False
         self._depth = 0
         self._follows_source = True
 
@@ -216,7 +218,9 @@ class Importer(Builder):
         if handler is None:
             avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
             extended = [aval for aval in avals if not isinstance(aval.dtype, np.dtype)]
-            handler = _HANDLERS[KEYED if any(is_key(aval.dtype) for aval in extended) else PLAIN]
+            has_keys = any(is_key(aval.dtype) for aval in extended)
+            # A callback is called once, and sees keys as their data.
+            handler = _HANDLERS[KEYED if has_keys and eqn.primitive.name not in PRINTS else PLAIN]
         return handler(self, eqn, operands)
 
     def array(self, array: Any, aval: Any = None) -> Value:

@@ -47,13 +47,13 @@ class FewRows:
                 (self._by_inner_products if is_transposed else self._by_adding_rows)(matrix)
 
     def _read(self, position: Position, lanes: Lanes, axis: int) -> Reg:
-        """A vector of `rhs`, whose rows follow each other along `axis`. It prefetches later ones."""
+        """Reads a vector of `rhs`, and prefetches one that is further along `axis`."""
         ahead = [x + self._streams * (number == axis) for number, x in enumerate(position)]
         fetch_rows(self.context.accessor, self.rhs, tuple(ahead), lanes)
         return self.context.code.splat(self.rhs.at(Point(position, lanes)), lanes.width)
 
     def _by_adding_rows(self, matrix: Linear) -> None:
-        """Adds multiples of a few rows of `rhs` at a time to the result, which stays in the cache."""
+        """Adds multiples of a few rows of `rhs` at a time to the result, which stays cached."""
         positions, accessor = self.context.positions, self.context.accessor
         (_, rows, columns), depth = self.result.shape, self.lhs.shape[2]
         width = positions.width_for([columns], 2)

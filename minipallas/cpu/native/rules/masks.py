@@ -56,8 +56,8 @@ def _folded(computed: Array, form: Linear) -> Array:
         return truth(high < 0) if high < 0 or low >= 0 else computed.at(point)
 
     edges: frozenset[int] = frozenset()
-    if list(factors) == [axis := lane_axis(computed.shape)] and abs(factors[axis]) == 1:
-        edges = frozenset([-form.constant if factors[axis] > 0 else form.constant + 1])
+    if list(factors) == [lane_axis(computed.shape)] and set(factors.values()) <= {1, -1}:
+        edges = frozenset([-form.constant if 1 in factors.values() else form.constant + 1])
     return dataclasses.replace(computed, recipe=recipe, edges=edges)
 
 
