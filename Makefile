@@ -11,7 +11,7 @@ ARM = $(CURDIR)/.venv-arm
 export JAX_PLATFORMS ?= cpu
 export TPU_SKIP_MDS_QUERY = 1
 
-.PHONY: demo test exhaustive open-passes arm lint benchmark docs runtime
+.PHONY: demo test exhaustive open-passes arm lint benchmark docs figures site runtime
 
 demo: $(VENV)/base
 	$(BIN)/python examples/demo.py
@@ -48,6 +48,17 @@ benchmark: $(VENV)/dev
 docs: $(VENV)/base
 	$(BIN)/python docs/generate.py
 
+# Runs the tutorial, and keeps the pictures that it draws.
+figures: $(VENV)/dev
+	mkdir -p build/figures
+	cd build/figures && PYTHONPATH=$(CURDIR) $(abspath $(BIN))/python \
+	    -m tests.docs_runner $(CURDIR)/docs/tutorial.md
+	cp build/figures/*.svg docs/figures
+
+# Builds the manual into site/. A warning, such as one for a broken link, fails the build.
+site: $(VENV)/site
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
+
 # Rewrites runtime.ll from runtime.c.
 CLANG ?= clang
 runtime: $(VENV)/base
@@ -56,6 +67,10 @@ runtime: $(VENV)/base
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[native]"
+	touch $@
+
+$(VENV)/site: $(VENV)/base
+	$(BIN)/python -m pip install --quiet --editable ".[site]"
 	touch $@
 
 # A vendor's plugin may not be out yet for the newest JAX. The pin keeps pip from going back for one.
