@@ -114,7 +114,7 @@ if _TYPE_CHECKING:
     from .tools.tuning.autotune import autotune
     from .tools.tuning.profile import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ANY",
