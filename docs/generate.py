@@ -23,6 +23,15 @@ CHIPS = {
 }
 
 
+def read_examples():
+    """The code of each example in api_examples.py, by the title of the entry that it is for."""
+    _, *cells = re.split(r"(?m)^# %% (.*)\n", (DOCS / "api_examples.py").read_text("utf-8"))
+    return {title: text.strip() for title, text in zip(cells[::2], cells[1::2])}
+
+
+EXAMPLES = read_examples()
+
+
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -66,7 +75,7 @@ def catalogue():
         bases = [base.__name__ for base in error.__bases__ if base is not errors.MinipallasError]
         template = " ".join(error.template.split())
         parts += [f"### {error.__name__}", inspect.getdoc(error)]
-        parts.append(f"`{template}`. It is also a {code(bases)}.")
+        parts.append(f"- Message: `{template}`\n- Also caught as: {code(bases)}")
     return "\n\n".join(parts)
 
 
@@ -139,12 +148,14 @@ def entry(title, value):
     )
     bullets = "\n".join(f"- {code(names.split(', '))}: {' '.join(x.split())}" for names, x in items)
     members = f"Members: {code(value.__members__)}." if isinstance(value, enum.EnumType) else ""
-    head = f"`{title}{re.sub(r' at 0x[0-9a-f]+', '', signature)}`"
-    return "\n\n".join(filter(None, [f"**{head}**", text.strip(), bullets, after, members]))
+    call = f"`{title}{re.sub(r' at 0x[0-9a-f]+', '', signature)}`" if signature else ""
+    example = f"```python\n{EXAMPLES[title]}\n```" if title in EXAMPLES else ""
+    parts = [f"### {title}", call, text.strip(), bullets, after, members, example]
+    return "\n\n".join(filter(None, parts))
 
 
 def reference():
-    parts = []
+    parts = ["The examples on this page share these lines:", f"```python\n{EXAMPLES['setup']}\n```"]
     for heading, entries in itertools.groupby(reference_entries(), lambda each: each[0]):
         parts.append(f"## {heading}")
         for _, title, value in entries:

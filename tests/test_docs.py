@@ -36,9 +36,17 @@ def test_generated_pages_are_current():
     assert not stale, "run `make docs`"
 
 
+def test_each_example_is_in_the_reference():
+    assert set(generate.EXAMPLES) - {title for _, title, _ in generate.reference_entries()} == {
+        "setup"
+    }
+
+
 def test_each_public_docstring_gives_its_arguments():
     for _, title, value in generate.reference_entries():
-        signature, text = generate.arguments(value), generate.entry(title, value).partition("\n")[2]
+        signature = generate.arguments(value)
+        # Leave out the heading, the signature and the example, which name the arguments anyway.
+        text = generate.entry(title, value).partition("```")[0].split("\n\n", 2)[-1]
         for name in signature.parameters if signature else ():
             assert re.search(rf"`[^`]*\b{name}\b[^`]*`", text), f"{title} omits {name}"
 

@@ -85,21 +85,27 @@ def catalogue(base: type[MinipallasError] = MinipallasError) -> Iterator[type[Mi
 
 
 class ArgumentError(MinipallasError, ValueError, TypeError):
-    """An argument of a minipallas function has a value or type that it cannot have."""
+    """A minipallas function was given an argument of the wrong type, or with an invalid value."""
 
     template = "{function}: {argument} {problem}"
 
 
 class BlockSpecError(MinipallasError, ValueError, TypeError):
-    """A `BlockSpec` does not fit its array or the grid: its rank, or its index map's arity."""
+    """A `BlockSpec` does not fit its array or the grid.
+
+    The block needs one size for each dimension of the array. The index map takes one argument for
+    each axis of the grid, then one for each prefetched table, and returns one index for each
+    dimension.
+    """
 
     template = "the BlockSpec of {operand} {problem}"
 
 
 class KernelSignatureError(MinipallasError, ValueError, TypeError):
-    """A kernel does not take one ref per input, output and scratch buffer, or returns a value.
+    """A kernel's arguments do not match the call, or the kernel does not store its result.
 
-    Or it writes only its inputs, which the caller never sees.
+    A kernel takes a ref for each input, then each output, then each scratch buffer, and returns
+    nothing. Writing only to an input is refused too, since the caller would never see that write.
     """
 
     template = "the kernel {kernel} {problem}"
@@ -114,27 +120,31 @@ class IndexingError(MinipallasError, ValueError, IndexError, TypeError):
 class OutOfBoundsError(MinipallasError, ValueError, IndexError):
     """An index or a block lies outside its array.
 
-    Static indices and index maps are checked while tracing; checked mode finds the rest.
+    Constant indices and index maps are checked while the kernel is traced. To check indices that
+    are computed as it runs, use `interpret="checked"`.
     """
 
     template = "{access} is out of bounds for {ref}: {detail}"
 
 
 class NestingError(MinipallasError, ValueError):
-    """Control flow and calls inside a kernel nest more deeply than minipallas follows."""
+    """Loops, branches and function calls in a kernel are nested too deeply."""
 
     template = "the kernel nests loops, branches and calls more than {limit} deep"
     default_remedy = "Turn the recursion into a loop, or merge nested conditions."
 
 
 class TransformationError(MinipallasError, NotImplementedError, ValueError):
-    """A JAX transformation cannot be applied to a kernel call."""
+    """A JAX transformation, such as `jax.grad` or `jax.vmap`, cannot be applied to this kernel.
+
+    If it is a gradient, you can write that yourself, with a `jax.custom_vjp` around the call.
+    """
 
     template = "cannot apply {transformation} to the kernel {kernel}: {reason}"
 
 
 class OutOfScopeError(MinipallasError, NotImplementedError):
-    """A part of upstream Pallas that minipallas lacks, such as `pltpu.matmul_pop`."""
+    """The code uses a part of upstream Pallas that minipallas lacks, such as `pltpu.matmul_pop`."""
 
     template = "minipallas does not implement {feature}"
     default_remedy = "Use upstream Pallas for this kernel; both can live in one process."
@@ -151,46 +161,64 @@ class OutOfScopeError(MinipallasError, NotImplementedError):
 
 
 class UnsupportedDtypeError(MinipallasError, NotImplementedError, ValueError, TypeError):
-    """The target lacks a dtype, or lacks it for this op, and no rule gets round that."""
+    """The target cannot compute in this dtype, either at all or for this op.
+
+    For example, a TPU has no float64. Convert the value to a dtype that the target has.
+    """
 
     template = "{target} has no {dtype} ({op})"
 
 
 class UnsupportedOpError(MinipallasError, NotImplementedError, ValueError):
-    """No rule lowers this op, with these shapes and parameters, for the target."""
+    """The target cannot run this op with these shapes and parameters.
+
+    Write the line with other ops, compute it outside the kernel, or give the op a lowering rule.
+    """
 
     template = "{target} cannot lower {op}: {reason}"
 
 
 class UnsupportedKernelError(MinipallasError, NotImplementedError, ValueError):
-    """The target cannot express the call as a whole: its grid, memory spaces or parameters."""
+    """The target cannot run a call with this grid, these memory spaces or these parameters."""
 
     template = "{target} cannot run the kernel {kernel}: {reason}"
 
 
 class TilingError(MinipallasError, ValueError):
-    """A block's last two dimensions are neither multiples of the TPU's tile nor the array's."""
+    """A block or a copy does not line up with the tiles in which a TPU stores its arrays.
+
+    A block lines up if its last two sizes are multiples of 8 and 128, or are those of the array.
+    minipallas adapts most other blocks, and raises this error for the rest.
+    """
 
     template = "{target} cannot tile {operand}: {problem}"
 
 
 class MemoryLimitError(MinipallasError, ValueError):
-    """Blocks, scratch or a value certainly do not fit in the target's fast memory.
+    """A kernel's blocks, scratch or values do not fit in the target's memory.
 
-    Or an output, a buffer or a value has 1 TiB or more, which no target has room for.
+    The usual remedy is smaller blocks. Every target also refuses an output, a buffer or a value of
+    1 TiB or more.
     """
 
     template = "{target} has {limit} of {memory}, but the kernel needs {needed} ({detail})"
 
 
 class MemorySpaceError(MinipallasError, NotImplementedError, ValueError):
-    """An op touches a ref in a memory space that it cannot reach."""
+    """A load, a store or a copy uses a ref in a memory that it cannot reach.
+
+    For example, a TPU cannot load from a ref in `pl.ANY`. Copy that data to scratch first.
+    """
 
     template = "{target} cannot {access} {ref}, which is in {memory_space}"
 
 
 class HazardError(MinipallasError, ValueError):
-    """The kernel is right on the CPU's sequential grid but would be silently wrong on the chip."""
+    """The chip would give this kernel a wrong value, because of how it moves blocks.
+
+    The usual cause is a grid that leaves a block of an output and later comes back to it. A TPU
+    does not read such a block in again. Order the grid so that those steps follow each other.
+    """
 
     template = "on {target}, {operand} would get a wrong value: {reason}"
 
@@ -199,29 +227,29 @@ class HazardError(MinipallasError, ValueError):
 
 
 class RuleCycleError(MinipallasError, NotImplementedError):
-    """Lowering rules expand an op into itself."""
+    """Lowering rules expand an op into ops that lead back to it, so lowering would never end."""
 
     template = "the rules for {op} on {target} form a cycle:\n{chain}"
     default_remedy = "Write one of these rules with other ops, or restrict its dtypes."
 
 
 class RuleDepthError(MinipallasError, NotImplementedError):
-    """A chain of expansions passed the depth limit without reaching native ops."""
+    """Lowering rules kept expanding an op into others, and reached none that the target has."""
 
     template = "lowering {op} on {target} took more than {limit} nested rules:\n{chain}"
     default_remedy = "Make the chain end in native ops, or raise override(depth_limit=...)."
 
 
 class RuleResultError(MinipallasError, TypeError):
-    """A lowering rule failed, or returned other shapes or dtypes than its op has."""
+    """A lowering rule raised an error, or its results do not have the op's shapes and dtypes."""
 
     template = "the rule {rule} for {op} on {target} {problem}"
 
 
 class InternalError(MinipallasError, RuntimeError):
-    """A bug in minipallas. The exception behind it is its `__cause__`.
+    """You have found a bug in minipallas. The original exception is this one's `__cause__`.
 
-    With a release of JAX that is not tested, it says so too.
+    If minipallas has not been tested with your release of JAX, the message says that too.
     """
 
     template = "minipallas has a bug: lowering {subject} for {target} {problem}"
@@ -237,20 +265,27 @@ class InternalError(MinipallasError, RuntimeError):
 
 
 class UndefinedBehaviorError(MinipallasError, JaxRuntimeError):
-    """A simulated kernel used a value, or made an access, that the chip leaves undefined."""
+    """A simulator found that the kernel's result on a chip could be anything.
+
+    The kernel made an access out of bounds, or used a value such as padding or unwritten memory.
+    """
 
     template = "undefined behaviour in the {target} simulator: {problem}"
 
 
 class SimulatorGapError(MinipallasError, NotImplementedError):
-    """The emitted IR holds an op that the simulator does not model."""
+    """The lowered kernel has an op that the simulator cannot run. The kernel may well be right."""
 
     template = "the {target} simulator does not model {op}"
-    default_remedy = "Check values with interpret=True, or give its meaning to lowering.simulate."
+    default_remedy = "Check values with interpret=True, or define the op with lowering.simulate."
 
 
 class UninitializedReadError(MinipallasError, JaxRuntimeError):
-    """A value read from memory that was never written reaches an output."""
+    """The kernel uses memory that nothing has written.
+
+    Outputs and scratch do not start as zeros. Before you add to one, set it at the first step,
+    under `pl.when`.
+    """
 
     template = "{ref} is read before it is written, and the value reaches {output}: {detail}"
     default_remedy = "Write the ref first, or mask the value with jnp.where."
@@ -264,7 +299,11 @@ class PaddingReadError(UninitializedReadError):
 
 
 class RaceError(MinipallasError, JaxRuntimeError):
-    """Two programs that may run in parallel write one element, or a DMA's buffer is used early."""
+    """Two accesses to the same memory may happen in either order, and one of them is a write.
+
+    Either they are in steps, threads or cores that run in parallel, or one belongs to a DMA that
+    has not been waited for.
+    """
 
     template = "race on {ref}: {detail}"
 
@@ -277,7 +316,11 @@ class SemaphoreError(MinipallasError, JaxRuntimeError):
 
 
 class FailedCheckError(MinipallasError, JaxRuntimeError):
-    """A `debug_check` or a `multiple_of` promise is false."""
+    """A check or a promise turned out to be false as the kernel ran.
+
+    It may be yours, such as `pl.debug_check` or `pl.multiple_of`. Or it is one that minipallas
+    adds, to stop a kernel that comes back to a block whose writes are lost.
+    """
 
     template = "{check} is false: {detail}"
 
@@ -295,13 +338,13 @@ class NonFiniteError(MinipallasError, FloatingPointError):
 
 
 class CompilerError(MinipallasError, RuntimeError):
-    """A vendor compiler refused a kernel, crashed, ran out of time or is not installed."""
+    """libtpu or a GPU compiler refused a kernel, crashed, ran out of time or is not installed."""
 
     template = "the compiler for {target} {outcome}"
 
 
 class ToolError(MinipallasError, RuntimeError):
-    """A command could not do its job with the file or the installation that it was given."""
+    """A command, or a tool such as `pl.autotune`, could not do its job with what it was given."""
 
     template = "{subject}: {problem}"
 
