@@ -21,6 +21,7 @@ PAGE_OF = {
 }
 SOURCE_OF = {page: path for path, page in PAGE_OF.items()}
 CODE_OR_LINK = re.compile(r"(?s)```.*?```|\]\((?!https?:)(?P<path>[^)#\s]+)")
+SAVED_BLOCK = re.compile(r"<!-- file: (\S+) -->\n```python")
 
 
 def on_files(files, config):
@@ -42,4 +43,5 @@ def on_page_markdown(markdown, page, config, files):
         target = (folder / match["path"]).resolve()
         return f"]({PAGE_OF.get(target) or os.path.relpath(target, DOCS)}"
 
-    return CODE_OR_LINK.sub(relink, markdown)
+    # A block that later commands use as a file gets that file's name as its title.
+    return SAVED_BLOCK.sub(r'```python title="\1"', CODE_OR_LINK.sub(relink, markdown))

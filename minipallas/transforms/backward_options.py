@@ -17,7 +17,7 @@ from ..core.settings import sums_in_any_order
 def with_backward(
     fn: Callable[..., Any], *, any_order: bool = False, **keywords: Any
 ) -> Callable[..., Any]:
-    """Returns `fn`, made to derive its backward pass with other blocks, or other options.
+    """Returns a function like `fn` whose backward pass has its own block sizes or options.
 
     Args:
         fn: a function that calls kernels.

@@ -99,18 +99,22 @@ def pallas_call(
     cost_estimate: CostEstimate | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> Callable[..., Any]:
-    """Returns a function that runs `kernel` once for every point of a grid.
+    """Turns a kernel into a function of arrays, which runs it once for every point of a grid.
 
     Args:
-        kernel: takes a ref for each argument, each output and each scratch shape.
-        out_shape: a pytree of things with a shape and a dtype.
-        grid_spec: the next four arguments as one object.
-        grid: sizes, or (name, size) pairs. A size may be a traced integer.
-        in_specs: a `BlockSpec` for each array argument. By default, whole arrays.
-        out_specs: a `BlockSpec` for each output.
-        scratch_shapes: buffers and semaphores that live for the whole call.
-        input_output_aliases: maps the position of a flattened input to that of the output
-            that starts with its contents and may share its memory.
+        kernel: a function that takes a ref for each argument, then each output, then each scratch
+            buffer. It stores its results in the outputs' refs, and returns nothing.
+        out_shape: the shape and dtype of the result, as a `jax.ShapeDtypeStruct` or an array. For
+            several results, give a list or another pytree of those.
+        grid_spec: the next four arguments as one object, such as a `pltpu.PrefetchScalarGridSpec`.
+        grid: the number of steps along each axis, or (name, number) pairs. A number may be a
+            traced integer. By default the kernel runs once.
+        in_specs: a `BlockSpec` for each array argument. By default each step sees whole arrays.
+        out_specs: a `BlockSpec` for each output, with the same default.
+        scratch_shapes: buffers and semaphores that last from step to step, such as
+            `pltpu.VMEM(shape, dtype)`. A buffer's contents start undefined.
+        input_output_aliases: `{i: j}` makes output j start with the contents of input i, and lets
+            them share memory. Inputs are counted after their pytrees are flattened.
         debug: print the kernel's IR when it is lowered.
         interpret: False compiles the kernel for the device that JAX runs it on, which may be a CPU.
             True asks for the CPU's lowering on any device: native code or plain JAX on a CPU, and
@@ -120,7 +124,7 @@ def pallas_call(
             "ptx" also compiles it for a GPU, and runs that code on the CPU, looking for races.
         name: the kernel's name in profiles and errors.
         compiler_params: a `pltpu.CompilerParams` or a `plt.CompilerParams`.
-        cost_estimate: for XLA's scheduler.
+        cost_estimate: a `CostEstimate`, which helps XLA to schedule other work around the call.
         metadata: strings to attach to the custom call.
     """
     if not callable(kernel):

@@ -20,7 +20,10 @@ from .refs import is_ref
 
 
 def when(condition: Any, /) -> Callable[[Callable[[], None]], None]:
-    """Decorates a function of no arguments, and runs it at once if `condition` holds."""
+    """A kernel's `if`, for a condition that is known only when the kernel runs.
+
+    It decorates a function of no arguments, and runs that at once if `condition` holds.
+    """
 
     def run(body: Callable[[], None]) -> None:
         if not isinstance(condition, bool | np.bool_):

@@ -60,5 +60,9 @@ _multiple_of_p = hint_primitive("multiple_of")
 
 
 def multiple_of(x: Any, values: Sequence[int] | int) -> Any:
-    """Returns `x`, with the promise that it is a multiple of `values`, one for each axis."""
+    """Returns `x`, and promises the compiler that it is a multiple of `values`.
+
+    Use it on an offset that is read from memory, so that an access is known to be aligned. For an
+    array, give one value for each axis. Checked mode reports a false promise.
+    """
     return _multiple_of_p.bind(x, values=tuple(int(value) for value in np.atleast_1d(values)))

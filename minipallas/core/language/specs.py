@@ -102,7 +102,10 @@ class Buffered:
 
 @dataclasses.dataclass(init=False)
 class BlockSpec:
-    """Which block of an array each program of the grid sees.
+    """Says which block of an array each step of the grid sees.
+
+    The index map counts in blocks. So with a `block_shape` of (8, 128), the index (2, 0) means rows
+    16 to 23. A size of None is a size of 1 that is left out of the kernel's ref.
 
     Attributes:
         block_shape: an int, None or `BlockDim` for each dimension; by default the whole array.

@@ -38,7 +38,10 @@ def autotune(
     file: str | os.PathLike[str] | bool = True,
     progress: bool = True,
 ) -> Tuned:
-    """Returns `fn`, made to use the fastest of some keywords for the types of its arguments.
+    """Chooses the fastest values for some of a function's keywords, such as its block sizes.
+
+    Returns a function to call in place of `fn`, without those keywords. It searches when it first
+    sees arguments of new shapes or dtypes.
 
     Args:
         fn: a function that calls kernels.
