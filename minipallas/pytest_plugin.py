@@ -9,13 +9,14 @@ from typing import Any
 
 import pytest
 
+from .core.calls.foreign import UpstreamKernel
 from .core.calls.launch import OBSERVERS, Launch, Observer
 from .core.errors import ArgumentError, MinipallasError
 from .core.settings import ENVIRONMENT_VARIABLE, mode_words
 from .core.subprocesses import stay_offline
 from .lowering.target import Target
 from .tools.check.targets import chosen_targets
-from .tools.check.verdicts import Report, check_launch, distinct
+from .tools.check.verdicts import Report, check_launch, distinct, handed_over
 from .tools.install import install
 from .tools.running.disguise import process_as_chip
 from .tools.text import plural
@@ -72,6 +73,11 @@ class _Checker(Observer):
 
     def __init__(self, targets: dict[str, Target]) -> None:
         self._targets, self._launches, self._count = targets, list[Launch](), 0
+        self._upstreams = set[UpstreamKernel]()
+
+    def left_to_upstream(self, kernel: UpstreamKernel, can_give_zeros: bool) -> bool:
+        self._upstreams.add(kernel)
+        return False
 
     def lowering(self, launch: Launch, refusal: MinipallasError | None) -> bool:
         if refusal is None:  # Otherwise the test gets the error, and may expect it.
@@ -90,7 +96,9 @@ class _Checker(Observer):
         launches, self._launches = distinct(self._launches), []
         pairs = itertools.product(launches, self._targets.items())
         report = Report(tuple(check_launch(x, name, target, None) for x, (name, target) in pairs))
-        self._count += len(launches)
+        left = [{handed_over(x, target) for target in self._targets.values()} for x in launches]
+        self._upstreams.update(kernel for kernels in left for kernel in kernels if kernel)
+        self._count += left.count({None})
         if report.problems:
             pytest.fail(str(report), pytrace=False)
         return result
@@ -104,6 +112,8 @@ class _Checker(Observer):
             terminalreporter.write_line(
                 f"minipallas checked {plural(self._count, 'call')} for {names}"
             )
+        for line in sorted({f"{x.name}, as {x.why_unseen}" for x in self._upstreams}):
+            terminalreporter.write_line(f"minipallas did not check {line}")
 
 
 def _apply(config: Any, options: Any) -> None:

@@ -68,7 +68,12 @@ from jax._src.core import (
 )
 from jax._src.debugging import debug_callback_p, debug_print_p, merge_callback_args
 from jax._src.dtypes import ExtendedDType
-from jax._src.effects import Effect, custom_derivatives_allowed_effects, remat_allowed_effects
+from jax._src.effects import (
+    Effect,
+    custom_derivatives_allowed_effects,
+    ordered_effects,
+    remat_allowed_effects,
+)
 from jax._src.interpreters.mlir import (
     _lowerings,
     _platform_specific_lowerings,

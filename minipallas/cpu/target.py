@@ -27,7 +27,7 @@ from .checked.bounds import BoundsChecks
 from .checked.emulation import CoreSwitching, FloatSkipping, tpu_problems
 from .checked.programs import ProgramChecks
 from .checked.races import CopyChecks, CoreChecks, has_copies
-from .checked.subcores import SubcoreChecks
+from .checked.subcores import SubcoreChecks, SubcoreCopyChecks, has_barriers
 from .checked.taint import TaintChecks
 from .devices.remote import ConnectedKernel, connected_devices, lower_sync
 from .hints import HintLowering
@@ -109,7 +109,8 @@ class CpuTarget(Target):
         yield Pass("hints", HintLowering.as_pass(options), has_ops_for("hints"))
         if options.checked:
             yield Pass("bounds", BoundsChecks.as_pass(options))
-        yield Pass("copies", CopyChecks.as_pass(options), has_copies)
+        copy_checks = SubcoreCopyChecks if has_barriers(kernel) else CopyChecks
+        yield Pass("copies", copy_checks.as_pass(options), has_copies)
         yield Pass("subcores", SubcoreChecks.as_pass(options), has_ops_for("subcores"))
         if options.check_races:
             checks = CoreChecks if options.as_tpu else ProgramChecks

@@ -263,8 +263,8 @@ def _only_for_upstream(launch: Launch, target: Target) -> MinipallasError:
         kernel=launch.name,
         reason=f"only upstream Pallas lowers a {launch.upstream_backend} kernel"
         + (", and its cores signal each other, which the host cannot run" if is_run_here else ""),
-        remedy="Call minipallas.install() first, and trace it with its chip attached, or named by "
-        "an abstract mesh. Upstream then takes it.",
+        remedy="Under minipallas.install(), upstream takes it if it is traced with its chip "
+        "attached, or named by an abstract mesh.",
         location=launch.location,
     )
 

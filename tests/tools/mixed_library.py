@@ -69,6 +69,20 @@ def with_a_gpus_pipeline(x):
     return plgpu.kernel(body, out_type=MATRIX, grid=(1,), grid_names=("x",))(x)
 
 
+def adding_on_a_sparse_core(x):
+    """Its body is a pipeline, and its loop too is made before any kernel is traced."""
+    lanes = plsc.parallel_loop(0, 128, 16, unroll=2)
+
+    def add_one(x_ref, out_ref):
+        lanes(lambda i: out_ref.set(x_ref[0, pl.ds(i, 16)] + 1, (0, pl.ds(i, 16))))
+
+    row = pl.BlockSpec((1, 128), lambda i: (i, 0))
+    pipeline = pltpu.emit_pipeline(add_one, grid=(16,), in_specs=[row], out_specs=[row])
+    names = {"core_axis_name": "core", "subcore_axis_name": "subcore"}
+    mesh = plsc.VectorSubcoreMesh(**names, num_cores=1, num_subcores=1)
+    return pl.kernel(pipeline, out_type=MATRIX, mesh=mesh, name="add")(x)
+
+
 def counting_on_a_sparse_core(x):
     """It has a function that only the chip runs."""
     mesh = plsc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")

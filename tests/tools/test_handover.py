@@ -9,7 +9,7 @@ from tests.helpers import python, run_source
 
 pytestmark = pytest.mark.quick
 START = """
-    import json, re, jax, numpy as np, pytest, minipallas
+    import importlib.util, json, re, jax, numpy as np, pytest, minipallas
     if {installs}:
         minipallas.install()
     from tests.tools import mixed_library as library
@@ -34,6 +34,7 @@ def test_upstream_gets_the_kernels_that_it_gets_without_us():
     library.on_a_tensor_core(x) if library.pl is minipallas else None  # Ours traces `step` first.
     with named("TPU7x", "tpu"):
         kernels = library.on_a_sparse_core, library.counting_on_a_sparse_core
+        kernels += (library.adding_on_a_sparse_core,)
         traces = [jax.make_jaxpr(kernel)(x) for kernel in kernels]
         assert "tpu_custom_call" in for_a_tpu(library.on_a_sparse_core)
     with named("NVIDIA H100 80GB HBM3", "cuda"):
@@ -57,7 +58,11 @@ def test_a_cpu_that_poses_both_runs_and_lowers_for_the_chip():
         assert "tpu_custom_call" in for_a_tpu(library.counting_on_a_sparse_core)
         with pytest.raises(minipallas.OutOfScopeError, match="fetch_and_add"):
             jax.jit(library.counting_on_a_sparse_core)(x)
+        np.testing.assert_array_equal(jax.jit(library.adding_on_a_sparse_core)(x), x + 1)
     with minipallas.as_chip("h100"):
+        traced = jax.jit(library.on_mosaic_gpu).trace(x)
+        if importlib.util.find_spec("jax_cuda13_plugin"):
+            assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
         for fn in (library.on_mosaic_gpu, jax.jit(library.on_mosaic_gpu)):
             if jax.__version_info__ < (0, 11):
                 pytest.raises(minipallas.OutOfScopeError, fn, x).match("no interpreter")
@@ -88,7 +93,8 @@ def test_check_and_profile_list_upstreams_kernels():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU can pose")
 @pytest.mark.parametrize(
-    ("kernel", "chip"), [("on_a_sparse_core", "7x"), ("on_mosaic_gpu", "sm90")]
+    ("kernel", "chip"),
+    [("on_a_sparse_core", "7x"), ("counting_on_a_sparse_core", "7x"), ("on_mosaic_gpu", "sm90")],
 )
 def test_the_commands_list_them_too(write, tmp_path, kernel, chip):
     script = f"""
@@ -101,3 +107,32 @@ def test_the_commands_list_them_too(write, tmp_path, kernel, chip):
     assert done.returncode == 2 and "not checked: upstream Pallas" in done.stdout, done.stderr
     out = python("-m", "minipallas", "profile", *words, cwd=tmp_path).stdout
     assert "add_step" in out and "not profiled, as upstream Pallas" in out
+
+
+def test_check_sees_the_kernels_of_a_module_that_stays(write, tmp_path):
+    theirs = """
+        from jax.experimental import pallas as pl
+        def copy(x):
+            return pl.pallas_call(lambda a, b: b.set(a[...]), x, name="theirs", interpret=True)(x)
+    """
+    script = """
+        import jax.numpy as jnp, minipallas as pl
+        pl.install(upstream_for=["theirs"])
+        import theirs
+        pl.pallas_call(lambda a, b: b.set(a[...]), x := jnp.ones((8, 128)))(theirs.copy(x))
+    """
+    write("theirs.py", theirs)
+    done = python("-m", "minipallas", "check", write("a.py", script), cwd=tmp_path, check=False)
+    assert done.returncode == 2 and "not checked: upstream Pallas" in done.stdout, done.stderr
+
+
+def test_the_plugin_says_what_it_did_not_check(write, tmp_path):
+    source = """
+        import numpy as np
+        from tests.tools import mixed_library as library
+        def test_it():
+            library.on_a_tensor_core(library.on_a_sparse_core(np.ones((16, 128), np.float32)))
+    """
+    words = "-p", "minipallas.pytest_plugin", "--as", "7x", "--minipallas-check", "7x"
+    out = python("-m", "pytest", *words, write("test_it.py", source), cwd=tmp_path).stdout
+    assert "checked 1 call" in out and "did not check reverse" in out

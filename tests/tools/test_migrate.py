@@ -177,6 +177,7 @@ def test_what_names_upstream_in_a_string_or_a_shell_cell_is_told_of(command, wri
         "import jax.pallas.mosaic_gpu as plgpu",
         "from jax._src.pallas.mosaic import sc_core",
         "pl.mosaic_gpu.kernel",
+        'importlib.import_module("jax.experimental.pallas.mosaic_gpu")',
     ],
 )
 def test_what_shares_code_with_a_kernel_of_upstreams_stays(command, write, tmp_path, line):

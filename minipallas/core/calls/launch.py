@@ -267,7 +267,7 @@ class Observer:
     def failed(self, name: str, location: Location | None, error: Exception) -> None:
         """Sees each call whose tracing raises an error."""
 
-    def handed_over(self, kernel: UpstreamKernel) -> bool:
+    def left_to_upstream(self, kernel: UpstreamKernel, can_give_zeros: bool) -> bool:
         """Sees each call that only upstream traces. Returns whether it is to give zeros instead."""
         return False
 

@@ -26,10 +26,10 @@ from .races import RaceChecks
 
 # A twin holds 0 for nobody, a program's number from 1, this, or less for the holders of a lock.
 _SEVERAL = -1
-_READ, _WRITE, _UPDATE = "reads", "writes", "updates"
+_READ, _WRITE, UPDATE = "reads", "writes", "updates"
 # For each kind of access, the kinds that no other program may make to the same element.
-CLASHES = {_READ: (_WRITE, _UPDATE), _WRITE: (_WRITE, _UPDATE, _READ), _UPDATE: (_WRITE, _READ)}
-PAST = {_READ: "read", _WRITE: "wrote", _UPDATE: "updated"}
+CLASHES = {_READ: (_WRITE, UPDATE), _WRITE: (_WRITE, UPDATE, _READ), UPDATE: (_WRITE, _READ)}
+PAST = {_READ: "read", _WRITE: "wrote", UPDATE: "updated"}
 
 
 def private_memories(kernel: Kernel) -> dict[Value, list[int]]:
@@ -74,7 +74,7 @@ def kind_of(op: Op | None) -> str:
         return _READ
     # A DMA that adds is not atomic, unlike any other update.
     is_adding_copy = isinstance(op, AddUpdateOp) and op.params.get("what") == DMA_NOTES["what"]
-    return _UPDATE if op is not None and op.has(Trait.UPDATE) and not is_adding_copy else _WRITE
+    return UPDATE if op is not None and op.has(Trait.UPDATE) and not is_adding_copy else _WRITE
 
 
 def _joined(previous: Any, own: Any) -> Any:

@@ -44,7 +44,7 @@ def _semaphore_of(mark: Any) -> Any:
     return (mark >> _TOTAL_BITS).astype(np.int32)
 
 
-def _in_flight(mark: Any, waited: Any) -> Any:
+def in_flight(mark: Any, waited: Any) -> Any:
     return (mark & _TOTAL_MASK) > waited
 
 
@@ -155,13 +155,14 @@ class CopyChecks(RaceChecks):
             self.store(total, total_after(op.size))
             return
         assert isinstance(op, CopyStartedOp)
+        self._note_start(total.index, end := total_after(op.count, op.size))
         access, is_whole = unpacked(self, op.access)
         if is_whole and (twins := self._marks(access, op.is_writing)):
             latest, *rest = twins
             for earlier in rest:
                 kept, displaced = self.load(earlier), self.load(latest)
                 self.store(earlier, self.apply(lax.select, self._is_live(kept), kept, displaced))
-            self.store(latest, self.apply(_mark, number, total_after(op.count, op.size)))
+            self.store(latest, self.apply(_mark, number, end))
 
     def _memory(self, ref: Value) -> Value:
         return self._joined.get(ref.root, ref.root)
@@ -180,7 +181,13 @@ class CopyChecks(RaceChecks):
         index = (
             Index((Gather(numbers),), numbers.shape) if numbers.ndim else Index((Point(numbers),))
         )
-        return self.apply(_in_flight, mark, self.load(Access(self._waited, index)))
+        return self._is_in_flight(mark, index)
+
+    def _is_in_flight(self, mark: Value, semaphores: Index) -> Value:
+        return self.apply(in_flight, mark, self.load(Access(self._waited, semaphores)))
+
+    def _note_start(self, semaphore: Index, total: Value) -> None:
+        """Lets a subclass record that a copy is over once `total` has been waited for."""
 
     def _check(self, op: Op, access: Access, marks: Access, writes: bool) -> None:
         wrong = self._is_live(self.load(marks))

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...core.errors import MinipallasError, RaceError
-from ...lowering.ir import AccessOp, Kernel, Op, SubcoreBarrierOp, SubcoreTurnOp, Value
-from ...lowering.ir.indexing import Access
+from ...lowering.ir import AccessOp, Kernel, Op, SubcoreBarrierOp, SubcoreTurnOp, Trait, Value
+from ...lowering.ir.indexing import Access, Index
 from ...lowering.passes.views import unpacked
-from ..instrument import INT64
+from ..instrument import INT32, INT64
 from ..options import Options
-from .programs import CLASHES, PAST, kind_of
-from .races import RaceChecks
+from .programs import CLASHES, PAST, UPDATE, kind_of
+from .races import CopyChecks, RaceChecks, in_flight
 
 # A twin holds a round times this, plus a subcore's number or `_SEVERAL`. Rounds count from 1.
 _ROUND = 1 << 16
@@ -34,19 +34,69 @@ def _joined(previous: Any, own: Any) -> Any:
     return jnp.where(_is_another_in_this_round(previous, own), own | _SEVERAL, own)
 
 
+def has_barriers(kernel: Kernel) -> bool:
+    return any(isinstance(op, SubcoreBarrierOp) for op in kernel.body.walk())
+
+
+def _is_shared(root: Value, kernel: Kernel) -> bool:
+    is_operand = any(root is x.ref for x in kernel.buffers if x.role != "scratch")
+    return root.space == "vmem_shared" or (is_operand and root.space != "semaphore")
+
+
+def _kind(op: AccessOp) -> str:
+    """A copy that adds into shared VMEM is atomic, which one into HBM is not."""
+    return UPDATE if op.has(Trait.UPDATE) and op.ref.space == "vmem_shared" else kind_of(op)
+
+
+class SubcoreCopyChecks(CopyChecks):
+    """A copy that is in flight at a barrier stays so, for the other subcores, until the next."""
+
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        super().__init__(kernel, options)
+        shape = self._waited.shape
+        self._subcore = Access.whole(self.state("the subcore", (), INT32))
+        # For each semaphore: who last started a copy on it, and the total that this will bring.
+        self._starter = self.state("the starters", shape, INT32)
+        self._started = self.state("bytes started", shape, INT64)
+        self._at_barrier = {
+            x: self.state(x.name, shape, INT64) for x in (self._waited, self._started)
+        }
+
+    def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if isinstance(op, SubcoreTurnOp):
+            self.store(self._subcore, operands[0])
+        elif isinstance(op, SubcoreBarrierOp):
+            for totals, kept in self._at_barrier.items():
+                self.store(Access.whole(kept), self.load(Access.whole(totals)))
+        return super().rewrite_op(op, operands)
+
+    def _note_start(self, semaphore: Index, total: Value) -> None:
+        self.store(Access(self._starter, semaphore), self.load(self._subcore))
+        self.store(Access(self._started, semaphore), total)
+
+    def _is_in_flight(self, mark: Value, semaphores: Index) -> Value:
+        refs = *self._at_barrier.values(), self._starter
+        waited, started, starter = (self.load(Access(ref, semaphores)) for ref in refs)
+        operands = mark, waited, started, starter, self.load(self._subcore)
+        was_in_flight = self.apply(_was_anothers_at_the_barrier, *operands)
+        return self.apply(lax.bitwise_or, super()._is_in_flight(mark, semaphores), was_in_flight)
+
+
+def _was_anothers_at_the_barrier(
+    mark: Any, waited: Any, started: Any, starter: Any, own: Any
+) -> Any:
+    return in_flight(mark, waited) & ~in_flight(mark, started) & (starter != own)
+
+
 class SubcoreChecks(RaceChecks):
     """Reports an element that one subcore changes and another uses, with no barrier between."""
 
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel, options)
-        shared = {
-            x.ref for x in kernel.buffers if x.role != "scratch" or x.ref.space == "vmem_shared"
-        }
-        shared -= {ref for ref in shared if ref.space == "semaphore"}
         self._kinds: dict[Value, set[str]] = {}
         for op in kernel.body.walk():
-            if isinstance(op, AccessOp) and op.ref.root in shared:
-                self._kinds.setdefault(op.ref.root, set()).add(kind_of(op))
+            if isinstance(op, AccessOp) and _is_shared(op.ref.root, kernel):
+                self._kinds.setdefault(op.ref.root, set()).add(_kind(op))
         self._label = Access.whole(self.state("the round and the subcore", (), INT64))
 
     def before_step(self) -> None:
@@ -68,7 +118,7 @@ class SubcoreChecks(RaceChecks):
         return self.copy(op, operands)
 
     def _check(self, op: AccessOp, access: Access) -> None:
-        kind, kinds, own = kind_of(op), self._kinds[op.ref.root], self.load(self._label)
+        kind, kinds, own = _kind(op), self._kinds[op.ref.root], self.load(self._label)
         if not any(kinds.intersection(CLASHES[each]) for each in kinds):
             return
         access, is_whole = unpacked(self, access)

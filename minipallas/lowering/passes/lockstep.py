@@ -104,7 +104,9 @@ class _Lockstep(Rewriter):
         self._repeated.update(filter(_is_repeatable, region.ops))
         for position, op in enumerate(region.ops):
             self.location = op.location
-            if isinstance(op, AllocOp):
+            if isinstance(op, AllocOp) and op.result.space == "vmem_shared":
+                self.rewrite_ops([op])
+            elif isinstance(op, AllocOp):
                 self._rows[op.result] = self._new_rows(op.result)
             elif _holds_a_barrier(op):
                 later = self._needed([*_uses(region.ops[position:]), *region.results])

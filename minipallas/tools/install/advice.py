@@ -8,7 +8,7 @@ import warnings
 
 from ...core.errors import OutOfScopeError
 from . import removed
-from .handover import is_optional
+from .handover import upstream_stands_by
 
 
 class Adviser:
@@ -22,7 +22,7 @@ class Adviser:
         """Adds to the remedy, and warns once, as a library may catch the error and go on."""
         if error.feature.startswith(removed.MODULES):  # Upstream lacks it too.
             return
-        if is_optional.get() or (module := self._module_behind(error)) is None:
+        if upstream_stands_by.get() or (module := self._module_behind(error)) is None:
             return
         advice = (
             f"To leave it on upstream Pallas, call minipallas.install(upstream_for={[module]})."

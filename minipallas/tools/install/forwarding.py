@@ -17,14 +17,16 @@ from typing import Any
 import jax
 
 from ...core.language.deprecation import Unimplemented
+from ...core.language.grid import is_in_a_kernel
 from ...core.language.refs import Indices
 from .translation import Translator
 
 # Whether upstream is tracing a kernel. As a part of jit's cache key, it has a jitted helper traced
 # once for each Pallas.
 in_upstream = jax.make_user_context(False)
-# The functions that a kernel is written with are defined in these.
+# The folders of the functions that a kernel is written with. Tools and facts about chips stay ours.
 _LANGUAGE = (".language.", ".calls.")
+_MAKERS_OF_FUNCTIONS = ("emit_pipeline", "loop", "parallel_loop", "with_scoped")
 
 
 def for_upstream(body: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,23 +52,44 @@ def translating(fn: Callable[..., Any], translate: Translator) -> Callable[..., 
 
 def forwarding(ours: Any, suffix: str, name: str, translate: Translator) -> Any:
     """What code gets for `ours`, which the public module with this suffix calls `name`."""
-    is_function = inspect.isfunction(ours) and any(x in ours.__module__ for x in _LANGUAGE)
-    if not is_function and not isinstance(ours, Unimplemented) and ours is not Indices:
-        return ours
+
+    @functools.cache
+    def theirs() -> Any:
+        with warnings.catch_warnings(action="ignore"):  # We have warned of an old spelling.
+            return getattr(translate.module(suffix), name, ours)
+
+    call = _either(ours, theirs, translate, name in _MAKERS_OF_FUNCTIONS)
+    if isinstance(ours, Unimplemented):
+        return _OnlyUpstreams(ours, call)
+    # Its objects go into a ref's index, and not to a function that could translate them.
+    if ours is Indices:
+        return _Maker(name, (), {"made": ours, "make": staticmethod(call)})
+    if inspect.isfunction(ours) and any(folder in ours.__module__ for folder in _LANGUAGE):
+        return functools.wraps(ours)(call)
+    return ours
+
+
+def _either(
+    ours: Any, theirs: Callable[[], Any], translate: Translator, makes_functions: bool
+) -> Callable[..., Any]:
+    """A function that calls `theirs()` while upstream traces, and otherwise `ours`.
+
+    If it `makes_functions`, one that it makes outside any kernel chooses again when it is called.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if in_upstream.value:
-            with warnings.catch_warnings(action="ignore"):  # We have warned of an old spelling.
-                theirs = getattr(translate.module(suffix), name, None)
-            if theirs is not None:
-                return theirs(*translate(args), **translate(kwargs))
-        return ours(*args, **kwargs)
+        def with_theirs() -> Any:
+            fn = theirs()
+            return fn(*args, **kwargs) if fn is ours else fn(*translate(args), **translate(kwargs))
 
-    if (
-        ours is Indices
-    ):  # It goes into a ref's index, and not to a function that could translate it.
-        return _Maker(name, (), {"made": ours, "make": staticmethod(call)})
-    return functools.wraps(ours)(call) if is_function else _OnlyUpstreams(ours, call)
+        if in_upstream.value:
+            return with_theirs()
+        result = ours(*args, **kwargs)
+        if makes_functions and callable(result) and not is_in_a_kernel():
+            return _either(result, with_theirs, translate, True)
+        return result
+
+    return call
 
 
 class _Maker(type):

@@ -34,21 +34,29 @@ from .translation import Translator
 
 _PACKAGE = __name__.partition(".tools.")[0]
 Launcher = Callable[..., Any]
-# Whether our own trace of a kernel is under way that upstream can take instead.
-is_optional = contextvars.ContextVar("is_optional", default=False)
+# Whether the kernel that we are tracing is one that upstream has traced too.
+upstream_stands_by = contextvars.ContextVar("upstream_stands_by", default=False)
 _OLD_SPELLINGS = {"out_shape": "out_type", "scratch_shapes": "scratch_types"}
 
 # Stands for a call that cannot run on the CPU, and raises its `error` if it is lowered.
 _refusal_p = compat.new_primitive(
     "refusal", lambda *, results, error: (list(results), {KernelEffect()})
 )
+# Has some effects in JAX's eyes, and does nothing.
+_effects_p = compat.new_primitive("effects", lambda *, kept: ([], set(kept)))
 
 
 def _raise(ctx: Any, *, results: Any, error: Exception) -> Any:
     raise error
 
 
+def _pass_tokens_on(ctx: Any, *, kept: Any) -> list[Any]:
+    ctx.set_tokens_out(ctx.tokens_in)
+    return []
+
+
 compat.register_lowering(_refusal_p, _raise)
+compat.register_lowering(_effects_p, _pass_tokens_on)
 
 
 class Handover:
@@ -87,6 +95,22 @@ class Handover:
             return _MosaicGpuCall(self.translate, value, body, args, options)
 
         return kernel
+
+    @staticmethod
+    def watched(name: str, value: Any) -> Any:
+        """What a module that stays on upstream gets for a `value` in one of upstream's modules."""
+        if name not in ("pallas_call", "kernel"):
+            return value
+
+        @functools.wraps(value)
+        def launch(*args: Any, **options: Any) -> Any:
+            for observer in () if in_upstream.value else OBSERVERS:
+                title = options.get("name") or (kernel_name(args[0]) if args else name)
+                kernel = UpstreamKernel(title, caller(), upstream_backend_of(options))
+                observer.left_to_upstream(kernel, can_give_zeros=False)
+            return value(*args, **options)
+
+        return launch
 
     def _pallas_call(self, ours: Launcher, kernel: Any, *args: Any, **options: Any) -> Any:
         if upstream_backend_of(options) != MOSAIC_GPU:
@@ -153,10 +177,10 @@ class _Call:
             leaves[position] = constrain(leaves[position], theirs)
         return tree.unflatten(leaves)
 
-    def is_skipped(self, backend: str) -> bool:
+    def offer_to_the_tools(self, backend: str) -> bool:
         """Tells the tools of the kernel. Returns whether one wants zeros for its results."""
         kernel = UpstreamKernel(self.__name__, self.location, backend)
-        return bool([observer for observer in OBSERVERS if observer.handed_over(kernel)])
+        return bool([x for x in OBSERVERS if x.left_to_upstream(kernel, can_give_zeros=True)])
 
     def zeros(self, operands: Sequence[Any]) -> Any:
         results = jax.eval_shape(lambda: self.through_upstream(*operands))
@@ -170,7 +194,7 @@ class _SparseCoreCall(_Call):
             return self._through_ours(*operands)
         if _platform_in_sight() == "tpu":
             return self.through_upstream(*operands)
-        if _posed_platform() != "tpu" or compat.is_top_level():
+        if _posed_platform() != "tpu" or (compat.is_top_level() and not OBSERVERS):
             return self._through_ours(*operands)
         return self._for_either(operands)
 
@@ -184,15 +208,15 @@ class _SparseCoreCall(_Call):
                 on_the_chip = _Traced(self.through_upstream, operands)
         except Exception:  # Upstream's error shows once the chip is attached, or named by a mesh.
             return self._through_ours(*operands)
-        token = is_optional.set(True)
+        token = upstream_stands_by.set(True)
         try:
             on_the_cpu = _Traced(self._through_ours, operands)
         except MinipallasError as error:
-            if self.is_skipped(SPARSE_CORE):
+            if self.offer_to_the_tools(SPARSE_CORE):
                 return self.zeros(operands)
             return platform_dependent(tpu=on_the_chip, default=on_the_chip.refusal(error))
         finally:
-            is_optional.reset(token)
+            upstream_stands_by.reset(token)
         if not on_the_cpu.has_the_types_of(on_the_chip):
             return on_the_cpu()
         return platform_dependent(tpu=on_the_chip, default=on_the_cpu)
@@ -200,7 +224,7 @@ class _SparseCoreCall(_Call):
 
 class _MosaicGpuCall(_Call):
     def __call__(self, *operands: Any) -> Any:
-        if self.is_skipped(MOSAIC_GPU):
+        if self.offer_to_the_tools(MOSAIC_GPU):
             return self.zeros(operands)
         is_forced = settings.forced_mode() is not None
         is_posed = _posed_platform() == "gpu" and _platform_in_sight() == compat.HOST_PLATFORM
@@ -210,10 +234,16 @@ class _MosaicGpuCall(_Call):
             return self._interpreted(*operands)
         on_the_chip = _Traced(self.through_upstream, operands)
         try:
-            on_the_cpu: Callable[[], Any] = _Traced(self._interpreted, operands)
+            on_the_cpu = _Traced(self._interpreted, operands)
         except OutOfScopeError as error:
-            on_the_cpu = on_the_chip.refusal(error)
-        return platform_dependent(cuda=on_the_chip, default=on_the_cpu)
+            return platform_dependent(cuda=on_the_chip, default=on_the_chip.refusal(error))
+
+        def with_the_same_effects() -> Any:
+            """JAX wants a token from the chosen branch for each ordered effect of any branch."""
+            _effects_p.bind(kept=on_the_cpu.ordered_effects)
+            return on_the_chip()
+
+        return platform_dependent(cuda=with_the_same_effects, default=on_the_cpu)
 
     def _interpreted(self, *operands: Any) -> Any:
         params = getattr(self.translate.module(".mosaic_gpu"), "InterpretGPUParams", None)
@@ -235,6 +265,10 @@ class _Traced:
 
     def __call__(self) -> Any:
         return self._tree.unflatten(compat.eval_jaxpr(*compat.open_jaxpr(self._closed)))
+
+    @property
+    def ordered_effects(self) -> frozenset[Any]:
+        return frozenset(compat.ordered_effects.filter_in(self._closed.effects))
 
     def has_the_types_of(self, other: _Traced) -> bool:
         """Upstream has other dtypes for semaphores, and gives an array its ref's memory space."""

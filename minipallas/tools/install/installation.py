@@ -54,7 +54,7 @@ class _Installation(importlib.abc.MetaPathFinder):
         self.patterns: list[str] = []
         self.replaced = {name: module for name, module in sys.modules.items() if is_public(name)}
         self.plain_import = builtins.__import__
-        self.upstream = UpstreamModules()
+        self.upstream = UpstreamModules(Handover.watched)
         self.handover = Handover(Translator(self.upstream))
         self.adviser = Adviser()
         self.patches = contextlib.ExitStack()

@@ -286,6 +286,7 @@ class _Editor:
         for node in call.args[:1]:
             name = node.value if isinstance(node, ast.Constant) else None
             if isinstance(name, str) and re.fullmatch(r"[\w.]+", name) and _UPSTREAM.match(name):
+                self.names.add(name)
                 reason = "is in a string, and so still upstream's; write minipallas there"
                 self.gaps.append((node.lineno, name, reason))
 

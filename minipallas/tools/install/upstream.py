@@ -6,7 +6,9 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -44,9 +46,13 @@ def public_spec(name: str) -> importlib.machinery.ModuleSpec | None:
 
 
 class UpstreamModules:
-    """Second copies of upstream's public modules, which only export and so are harmless."""
+    """Second copies of upstream's public modules, which only export and so are harmless.
 
-    def __init__(self) -> None:
+    Each has `replace(name, value)` in place of each of its members.
+    """
+
+    def __init__(self, replace: Callable[[str, Any], Any]) -> None:
+        self._replace = replace
         self._loaded: dict[str, ModuleType] = {}
 
     def get(self, name: str) -> ModuleType:
@@ -64,6 +70,7 @@ class UpstreamModules:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
+        vars(module).update({key: self._replace(key, x) for key, x in vars(module).items()})
         self._loaded[name] = module
         if name not in ROOTS:
             parent, _, child = name.rpartition(".")

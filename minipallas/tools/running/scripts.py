@@ -95,7 +95,7 @@ class Recording(Observer):
         gave_zeros: whether some call has given zeros in place of its results.
         reads: where, after that, it took a value from an array and may have acted on it.
         untraced: the name, place and error of each call that could not be traced.
-        upstream: the kernels that were handed to upstream Pallas. None of them is executed.
+        upstream: the kernels that were left to upstream Pallas.
         unseen: why the script may have calls that were not seen.
     """
 
@@ -129,10 +129,10 @@ class Recording(Observer):
     def failed(self, name: str, location: Location | None, error: Exception) -> None:
         self.untraced.append((name, location, error))
 
-    def handed_over(self, kernel: UpstreamKernel) -> bool:
+    def left_to_upstream(self, kernel: UpstreamKernel, can_give_zeros: bool) -> bool:
         self.upstream[kernel] = None
-        self.gave_zeros = True
-        return True
+        self.gave_zeros |= can_give_zeros
+        return can_give_zeros
 
     def doubts(self, function: str | None) -> list[str]:
         """Why a script that ran to its end may yet have calls that were not seen."""

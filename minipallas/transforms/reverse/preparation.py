@@ -25,6 +25,7 @@ from ...lowering.ir import (
     Op,
     ScopeOp,
     SemaphoreReadOp,
+    SubcoreBarrierOp,
     SwapOp,
     SyncOp,
     Value,
@@ -124,6 +125,8 @@ class _Normaliser(Rewriter):
     def rewrite_op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.params.get("has_device") or op.params.get("has_core"):
             raise refusal(self.kernel.name, f"its {op.name} is for another core", op.location)
+        if isinstance(op, SubcoreBarrierOp):
+            raise refusal(self.kernel.name, "its subcores meet at a barrier", op.location)
         if isinstance(op, ForeignOp) and any(x.is_ref for x in operands):
             raise refusal(self.kernel.name, f"it gives a ref to {op.name}", op.location)
         if isinstance(op, ScopeOp):

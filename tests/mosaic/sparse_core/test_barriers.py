@@ -2,6 +2,7 @@
 
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from jax import lax
 import minipallas as pl
 from minipallas import tpu as pltpu
 from minipallas import tpu_sc as plsc
-from tests.helpers import i32, sampled
-from tests.mosaic.sparse_core.harness import run, subcores
+from tests.helpers import f32, i32, sampled
+from tests.mosaic.sparse_core.harness import every_path, run, subcores
 
 CORES, SUBCORES = 2, 3
 SCRATCH = pltpu.VMEM((2,), jnp.int32), pltpu.VMEM_SHARED((SUBCORES,), jnp.int32)
@@ -165,3 +166,53 @@ def test_checked_mode_finds_a_missing_barrier(missing):
 
     with pytest.raises(pl.RaceError, match=r"shared.*subcore \d.*no barrier"):
         run("checked", body, i32(SUBCORES), mesh=subcores(1, SUBCORES), scratch_types=SCRATCH[1:])
+
+
+def pass_on(x_ref, out_ref, shared, waits_late=False):
+    """Each subcore gets the row of the one before it."""
+    subcore = lax.axis_index("subcore")
+
+    def copy_in(sem):
+        copy = pltpu.async_copy(x_ref.at[subcore], shared.at[subcore], sem)
+        for step in (copy.wait, plsc.subcore_barrier)[:: -1 if waits_late else 1]:
+            step()
+
+    pl.run_scoped(copy_in, pltpu.SemaphoreType.DMA)
+    pltpu.sync_copy(shared.at[jnp.maximum(subcore - 1, 0)], out_ref.at[subcore])
+
+
+ROWS = np.arange(12, dtype=np.float32).reshape(3, 4)
+SHARED_ROWS = pltpu.VMEM_SHARED.like(ROWS)
+
+
+@every_path
+def test_shared_memory_may_be_scoped(path):
+    body = lambda x, out: pl.run_scoped(lambda shared: pass_on(x, out, shared), SHARED_ROWS)
+    actual = run(path, body, f32(3, 4), ROWS, mesh=subcores(1, 3))
+    np.testing.assert_array_equal(actual, ROWS[[0, 0, 1]])
+
+
+def test_checked_mode_finds_a_wait_that_follows_the_barrier():
+    body = lambda x, out, shared: pass_on(x, out, shared, waits_late=True)
+    with pytest.raises(pl.RaceError, match="before the wait"):
+        run("checked", body, f32(3, 4), ROWS, mesh=subcores(1, 3), scratch_types=[SHARED_ROWS])
+
+
+def test_copies_may_add_into_shared_memory_at_once():
+    def body(x_ref, out_ref, total):
+        is_first = lax.axis_index("subcore") == 0
+        pl.when(is_first)(lambda: total.set(jnp.zeros(4)))
+        plsc.subcore_barrier()
+        pltpu.sync_copy(x_ref.at[lax.axis_index("subcore")], total, add=True)
+        plsc.subcore_barrier()
+        pl.when(is_first)(lambda: pltpu.sync_copy(total, out_ref))
+
+    options = {"mesh": subcores(1, 3), "scratch_types": [pltpu.VMEM_SHARED.like(ROWS[0])]}
+    np.testing.assert_array_equal(run("checked", body, f32(4), ROWS, **options), ROWS.sum(0))
+
+
+def test_forward_mode_goes_through_a_barrier_and_reverse_mode_refuses():
+    call = pl.kernel(pass_on, f32(3, 4), mesh=subcores(1, 3), scratch_types=[SHARED_ROWS])
+    np.testing.assert_array_equal(jax.jvp(call, [ROWS], [2 * ROWS])[1], 2 * ROWS[[0, 0, 1]])
+    with pytest.raises(pl.TransformationError, match="barrier"):
+        jax.grad(lambda x: call(x).sum())(ROWS)

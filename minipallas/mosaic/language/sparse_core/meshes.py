@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
@@ -39,7 +39,7 @@ class SparseCoreParams(CompilerParams):
     upstream_backend: ClassVar[str] = SPARSE_CORE
 
 
-def _all(what: str) -> Any:
+def _as_on_the_chip(what: str) -> Any:
     return dataclasses.field(default_factory=lambda: getattr(get_sparse_core_info(), what))
 
 
@@ -75,30 +75,42 @@ class _Mesh:
     def program(self, body: Callable[..., None], scratch: Any) -> Callable[..., None]:
         """`body` as one program of the grid, which has its own copy of all unshared scratch."""
         if isinstance(scratch, Mapping):
-            types, named_types = [], dict(scratch)
+            types = _Scratch((), dict(scratch))
+        elif scratch is None or isinstance(scratch, tuple | list):
+            types = _Scratch(tuple(scratch or ()), {})
         else:
-            is_bare = scratch is not None and not isinstance(scratch, tuple | list)
-            types, named_types = [scratch] if is_bare else list(scratch or ()), {}
-        leaves, tree = jax.tree.flatten((types, named_types))
-        is_shared = [getattr(x, "memory_space", None) is TpuMemorySpace.VMEM_SHARED for x in leaves]
-        own_types = tree.unflatten(None if shared else x for x, shared in zip(leaves, is_shared))
+            types = _Scratch((scratch,), {})
 
-        def program(*given: Any, **named: Any) -> None:
-            count = len(given) - len(types)
-            with_operands = functools.partial(body, *given[:count])
-            of_the_call = jax.tree.leaves((given[count:], named))
-
-            @functools.wraps(with_operands, assigned=(), updated=())  # Refs get the body's names.
-            def run(*own: Any, **named_own: Any) -> None:
-                fresh = iter(jax.tree.leaves((own, named_own)))
-                refs = (x if shared else next(fresh) for x, shared in zip(of_the_call, is_shared))
-                args, kwargs = tree.unflatten(refs)
-                return with_operands(*args, **kwargs)
-
+        def program(*refs: Any, **named: Any) -> None:
+            count = len(refs) - len(types.by_position)
             with traced_core(self.core_type):
-                return run_scoped(run, *own_types[0], **own_types[1])
+                with_operands = functools.partial(body, *refs[:count])
+                return _with_own_scratch(with_operands, types, _Scratch(refs[count:], named))
 
         return program
+
+
+class _Scratch(NamedTuple):
+    """A kernel's scratch, as types or as refs."""
+
+    by_position: tuple[Any, ...]
+    by_name: dict[str, Any]
+
+
+def _with_own_scratch(body: Callable[..., None], types: _Scratch, of_the_call: _Scratch) -> None:
+    """Calls `body` with the call's refs for what is shared, and with new ones for the rest."""
+    leaves, tree = jax.tree.flatten(types)
+    is_shared = [getattr(x, "memory_space", None) is TpuMemorySpace.VMEM_SHARED for x in leaves]
+
+    @functools.wraps(body, assigned=(), updated=())  # Refs get the body's names.
+    def scoped(*by_position: Any, **by_name: Any) -> None:
+        own = iter(jax.tree.leaves((by_position, by_name)))
+        pairs = zip(jax.tree.leaves(of_the_call), is_shared)
+        refs = tree.unflatten(ref if shared else next(own) for ref, shared in pairs)
+        return body(*refs.by_position, **refs.by_name)
+
+    unshared = tree.unflatten(None if shared else x for x, shared in zip(leaves, is_shared))
+    return run_scoped(scoped, *unshared.by_position, **unshared.by_name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,7 +123,7 @@ class ScalarSubcoreMesh(_Mesh):
     """
 
     axis_name: Hashable
-    num_cores: int = _all("num_cores")
+    num_cores: int = _as_on_the_chip("num_cores")
 
     core_type = CoreType.SC_SCALAR_SUBCORE
 
@@ -133,8 +145,8 @@ class VectorSubcoreMesh(_Mesh):
 
     core_axis_name: Hashable
     subcore_axis_name: Hashable
-    num_cores: int = _all("num_cores")
-    num_subcores: int = _all("num_subcores")
+    num_cores: int = _as_on_the_chip("num_cores")
+    num_subcores: int = _as_on_the_chip("num_subcores")
 
     core_type = CoreType.SC_VECTOR_SUBCORE
 
