@@ -30,7 +30,7 @@ def dtype_set(dtypes: Any) -> DTypes:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CapabilityMatrix:
-    """Pure data. Native rules read it, and tests hold each cell against the vendor's compiler.
+    """The ops that a chip has natively, and in which dtypes. Tests hold it to the compiler.
 
     Attributes:
         dtypes: those that a value may have at all. None means every dtype.

@@ -120,7 +120,7 @@ def is_gpu_device() -> bool:
 
 
 def get_gpu_info() -> GpuInfo:
-    """The GPU that JAX is compiling for. Where it names none, one in `override`, or an H100."""
+    """The GPU that JAX compiles for; failing that, a target in `override`, or else an H100."""
     devices = _devices()
     for device in devices:
         kind = device.device_kind

@@ -13,7 +13,7 @@ MOST_WARPS = 32
 
 @dataclasses.dataclass(frozen=True)
 class CompilerParams:
-    """Selects the Triton target for a `pallas_call`, and tunes it.
+    """Options for a GPU kernel. Passing them also declares the steps of its grid independent.
 
     Attributes:
         num_warps: how many warps run each program; a power of two up to 32. The default is 4, or
