@@ -18,7 +18,7 @@ from .work import work_of
 # Tests compare small calls bit for bit with plain JAX, and these take under a millisecond anyway.
 LEAST_WORK = 1 << 21
 # XLA takes seconds to compile this many, however small they are.
-_MANY_COPIES = 8
+_MANY_COPIES, _MANY_OPS = 8, 1000
 # XLA shares an op of this much work among its threads, and we share only programs.
 _LARGE_OP = 1 << 19
 _FEW_PROGRAMS = 2
@@ -44,7 +44,8 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
         return "as native code is not made for this machine"
     if forced or _has_rules_for_native_code(launch):
         return None
-    if sum(isinstance(op, DmaStartOp) for op in kernel.body.walk()) >= _MANY_COPIES:
+    ops = list(kernel.body.walk())
+    if len(ops) >= _MANY_OPS or sum(isinstance(op, DmaStartOp) for op in ops) >= _MANY_COPIES:
         return None
     work = work_of(kernel)
     if work.total < LEAST_WORK:

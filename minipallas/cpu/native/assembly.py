@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,7 @@ def type_text(kind: str, width: int) -> str:
     return kind if width == 1 else f"<{width} x {kind}>"
 
 
+@functools.lru_cache(maxsize=4096)
 def integer(number: int, kind: str = "i64") -> Reg:
     """A literal. `number` is wrapped around to the signed range of `kind`."""
     bits = int(kind[1:])

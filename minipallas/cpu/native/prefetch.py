@@ -22,7 +22,7 @@ from .windows import Window, at_first
 # A loop over an array of this cost leaves the memory idle.
 COSTLY = 12
 # The rest are in bytes. A larger block than `_MOST_BYTES` would push this step's out of the cache.
-_LINE = 64
+LINE = 64
 _MOST_BYTES = 256 << 10
 # These bound the prefetches that are unrolled: in a row, and for each element of a loop.
 _MOST_AT_ONCE = 2 << 10
@@ -56,16 +56,16 @@ def following(accessor: Accessor, block: Window, is_written: bool) -> Upcoming |
 def fetch_now(accessor: Accessor, block: Window) -> None:
     """Prefetches a small block at once, for a place that the processor cannot guess."""
     if (own := _own_bytes(accessor, block, False)) and own.size <= _MOST_AT_ONCE:
-        for line in range(0, own.size, _LINE):
+        for line in range(0, own.size, LINE):
             _prefetch(accessor, own, Linear(line))
 
 
-def fetch_rows(accessor: Accessor, array: Array, position: Position, lanes: Lanes) -> None:
+def fetch_rows(accessor: Accessor, array: Array, position: Position, lanes: Lanes, level: int = 3) -> None:
     """Prefetches what `array` reads for a vector, which may lie beyond its end."""
     for element in array.locate(tuple(form.without(lanes) for form in position)):
         offset = element.offsets[0]
         if not offset.per_element and not element.memory.span:
-            _prefetch(accessor, Upcoming(element.memory.base, 0, False), offset, 3)
+            _prefetch(accessor, Upcoming(element.memory.base, 0, False), offset, level)
 
 
 def _prefetch(accessor: Accessor, upcoming: Upcoming, offset: Linear, level: int = 2) -> None:
@@ -87,7 +87,7 @@ def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> 
         for form, size in zip(point.position, array.shape):
             done = done * size + form.without(point.lanes)
         for each, pace in paced:
-            for line in range(0, pace * point.lanes.width, _LINE):
+            for line in range(0, pace * point.lanes.width, LINE):
                 _prefetch(accessor, each, done * pace + line)
         return array.at(point)
 

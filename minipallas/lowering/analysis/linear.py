@@ -111,7 +111,11 @@ class Linear:
         return cls(low) if low == high else cls(0, {atom: 1})
 
     def __hash__(self) -> int:
-        return hash((self.constant, frozenset(self.terms.items()))) if self.terms else self.constant
+        return self._hash if self.terms else self.constant
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.constant, frozenset(self.terms.items())))
 
     def __add__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):

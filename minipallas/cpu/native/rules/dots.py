@@ -1,40 +1,33 @@
-"""Matrix products. A tile of the result stays in registers while a panel of `rhs` goes by."""
+"""Matrix products. This file brings the operands into shape, for the loops of two others."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ....core.language.helpers import cdiv
-from ....lowering.analysis.linear import Linear
 from ....lowering.expansions import dots
 from ....lowering.guards import only_if, when
 from ....lowering.ir import DotOp
 from ....lowering.table import TABLE, expand, reject
-from ..arrays import Array, Point, mapped, moved, transposed
+from ..arrays import Array, mapped, moved, transposed
 from ..assembly import Code, Reg, type_text
 from ..capabilities import FLOATS
-from ..copies import copy
-from ..elements import literal
 from ..emitter import Emitter
 from ..machines import Machine
-from ..positions import Lanes, Position, replaced
-from ..windows import Window
+from ..positions import replaced
 from .few_rows import MOST_ROWS, FewRows
 from .movement import reshaped
 from .registry import BACKEND, emits
+from .tiles import TiledProduct
 
 _INT16, _INT32, _FLOAT32 = map(np.dtype, ("int16", "int32", "float32"))
-# A panel has at most this many rows, so that it stays in the cache.
-_DEPTH = 512
-_ZERO = Linear(0)
+
 
 
 def _multiplies_pairs(op: DotOp, machine: Machine) -> bool:
@@ -86,7 +79,7 @@ def dot(context: Emitter, op: DotOp, lhs: Array, rhs: Array) -> Array:
         lhs = context.store(lhs)
     result = context.temporary((count, m, n), op.result.dtype)
     has_few_rows = m <= MOST_ROWS and lhs.dtype == op.lhs.dtype
-    (FewRows if has_few_rows else _Product)(context, lhs, rhs, result, multiply_add).emit()
+    (FewRows if has_few_rows else TiledProduct)(context, lhs, rhs, result, multiply_add).emit()
     return reshaped(context, context.load(result), op.result.shape)
 
 
@@ -138,87 +131,6 @@ def _multiply_add(code: Code, dtype: np.dtype, x: Reg, y: Reg, total: Reg) -> Re
         f"call {type_text('i32', width)} @llvm.x86.{name}({x}, {y})", "i32", width, x, y
     )
     return code.binary("add", total, sums)
-
-
-@dataclasses.dataclass
-class _Product:
-    """A product of stacks of matrices. `lhs` lies plainly in memory, and `rhs` is any recipe."""
-
-    context: Emitter
-    lhs: Array
-    rhs: Array
-    result: Window
-    multiply_add: Callable[[Reg, Reg, Reg], Reg]
-
-    def __post_init__(self) -> None:
-        machine, (_, m, n) = self.context.code.machine, self.result.shape
-        self.width = machine.lanes * 4 // self.result.dtype.itemsize
-        vectors = min(cdiv(n, self.width), machine.registers // 8)
-        self.columns = vectors * self.width
-        # One register is for the element of `lhs`, and one is spare.
-        most = min((machine.registers - 2) // vectors - 1, 12)
-        tiles = cdiv(m, most)
-        self.rows = cdiv(m, tiles)  # The rows are spread evenly over the tiles.
-
-    def emit(self) -> None:
-        context, positions, (count, m, n) = self.context, self.context.positions, self.result.shape
-        k = self.lhs.shape[2]
-        panel = None
-        if self._needs_packing():
-            panel = context.temporary((1, min(k, _DEPTH), self.columns), self.rhs.dtype)
-        if k > _DEPTH:
-            context.clear(self.result)
-        with context.code.nest():
-            for matrix in positions.steps(count):
-                for first, depth in positions.tiles(k, _DEPTH):
-                    for left, columns in positions.tiles(n, self.columns):
-                        part = self._panel(panel, (matrix, first, left), (1, depth, columns))
-                        for top, rows in positions.tiles(m, self.rows):
-                            self._tile(part, (matrix, top, left), rows, first)
-
-    def _needs_packing(self) -> bool:
-        """Whether to copy each panel first. Rows far apart crowd each other out of the cache."""
-        window, size = self.rhs.window, self.rhs.dtype.itemsize
-        if window is None or window.strides is None or window.strides[2] != size:
-            return True
-        is_read_again = self.result.shape[1] > 2 * self.rows
-        return not window.is_plain or (is_read_again and window.strides[1] > self.columns * size)
-
-    def _panel(self, panel: Window | None, starts: Position, shape: tuple[int, ...]) -> Array:
-        accessor = self.context.accessor
-        part = moved(accessor, self.rhs, shape, lambda at: [*map(Linear.__add__, starts, at)])
-        if panel is None:
-            return part
-        window = panel.part(self.context.positions, (_ZERO,) * 3, shape)
-        copy(accessor, window, part)
-        return self.context.load(window)
-
-    def _tile(self, panel: Array, corner: Position, rows: int, first: Linear) -> None:
-        code, positions, accessor = self.context.code, self.context.positions, self.context.accessor
-        (matrix, top, left), (_, depth, columns) = corner, panel.shape
-        zero = literal(0, self.result.dtype)
-        vectors = [
-            (positions.unrolled(start), Lanes(self.width, min(self.width, columns - start)))
-            for start in range(0, columns, self.width)
-        ]
-        lines = [top + positions.unrolled(row) for row in range(rows)]
-        places = [
-            [((matrix, line, left + start + Linear.of(lanes)), lanes) for start, lanes in vectors]
-            for line in lines
-        ]
-        totals = [[code.variable(zero.kind, self.width) for _ in vectors] for _ in lines]
-        cells = list(zip(itertools.chain(*totals), itertools.chain(*places)))
-        for total, place in cells:
-            total.set(accessor.read(self.result, *place) if self.lhs.shape[2] > _DEPTH else zero)
-        for step in positions.steps(depth):
-            points = (Point((_ZERO, step, start + Linear.of(x)), x) for start, x in vectors)
-            row = [code.splat(panel.at(point), self.width) for point in points]
-            for line, own in zip(lines, totals):
-                element = self.lhs.at(Point((matrix, line, first + step)))
-                for vector, total in zip(row, own):
-                    total.set(self.multiply_add(element, vector, total.get()))
-        for total, place in cells:
-            accessor.write(self.result, *place, total.get())
 
 
 def keep_operands(lhs: Any, rhs: Any, **params: Any) -> Any:

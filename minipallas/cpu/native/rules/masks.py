@@ -34,7 +34,7 @@ def compare(context: Emitter, op: Op, x: Array, y: Array) -> Array:
         order = "" if op.name in ("eq", "ne") else "s" if is_signed(dtype) else "u"
         opcode = f"icmp {order}{op.name}"
     computed = mapped(lambda a, b: context.code.binary(opcode, a, b), op.result.dtype, [x, y])
-    form = _negative_where_true(context, op)
+    form = None if computed.reads else _negative_where_true(context, op)
     return computed if form is None else _folded(computed, form)
 
 
