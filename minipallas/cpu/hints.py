@@ -114,7 +114,9 @@ class HintLowering(Instrumenter):
         )
 
     def debug_check(self, op: Op, condition: Value) -> None:
-        if self.options.checked or op.params["enabled"]:
+        # An export cannot call the host. It leaves out an optional check, as it does a stuck wait.
+        is_left_out = op.params.get("optional") and self.options.stuck_waits == "unseen"
+        if self.options.checked or (op.params["enabled"] and not is_left_out):
             self.report(self.apply(lax.bitwise_not, condition), failed_check(op))
 
     def _state(self) -> Access:

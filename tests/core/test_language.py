@@ -297,18 +297,26 @@ def test_pl_kernel_updates_refs_in_place(mode):
     assert_array_equal(ref[...], x + 1)
 
 
-def test_checkify_checks_are_debug_checks():
+@pytest.mark.parametrize("mode", [True, "mosaic", "triton", "checked"])
+def test_a_false_checkify_check_stops_the_kernel(mode):
     from jax.experimental import checkify
 
-    def kernel(x_ref, o_ref):
-        checkify.check(x_ref[0, 0] > 0, "the corner is positive")
-        o_ref[...] = x_ref[...]
+    def call(check):
+        def kernel(x_ref, o_ref):
+            check(x_ref[0, 0] > 0, "the corner is positive")
+            o_ref[...] = x_ref[...]
+
+        return pl.pallas_call(kernel, x, interpret=mode)
 
     x = ramp(8, 128)
-    for mode in (True, "mosaic", "triton"):
-        assert_array_equal(pl.pallas_call(kernel, x, interpret=mode)(x), x)
-    with pytest.raises(pl.FailedCheckError, match="the corner is positive"):
-        pl.pallas_call(kernel, x, interpret="checked")(x)
+    assert_array_equal(call(checkify.check)(x + 1), x + 1)
+    with pytest.raises(pl.MinipallasError, match="the corner is positive"):
+        call(checkify.check)(x)
+    if mode is True:
+        exported = jax.export.export(jax.jit(call(checkify.check)))(x)
+        assert_array_equal(exported.call(x + 1), x + 1)
+    if mode != "checked":  # As in plain JAX, this one is dropped.
+        assert_array_equal(call(checkify.debug_check)(x), x)
 
 
 def test_repeated_calls_trace_once():

@@ -23,7 +23,7 @@ from .launch import OBSERVERS
 from .tracing import Request, trace_call
 
 # Ops that can fail while a kernel runs on the CPU, even outside checked mode.
-_FALLIBLE = frozenset({"semaphore_wait", "dma_wait", "debug_check", "subcore_barrier"})
+_FALLIBLE = frozenset({"semaphore_wait", "dma_wait", "debug_check", "check", "subcore_barrier"})
 
 
 class _Callable:

@@ -145,8 +145,11 @@ def _checkify_check(importer: Importer, eqn: Any, operands: list[Value]) -> Sequ
         return importer.add("check", operands, (), eqn.params, effectful=True)
     if importer.ignores_checks:
         return []
+    # Plain JAX never lets a false `check` pass. It does drop a `checkify.debug_check`.
+    is_asked_for = compat.debug_checks.value
+    is_enabled = is_asked_for or not eqn.params["debug"]
     for failed, message in compat.checkify_conditions(eqn.params["err_tree"], operands):
-        params = {"message": message, "enabled": compat.debug_checks.value}
+        params = {"message": message, "enabled": is_enabled, "optional": not is_asked_for}
         holds = importer.apply(lax.bitwise_not, importer.apply(jnp.any, failed))
         importer.add("debug_check", [holds], (), params)
     return []

@@ -162,7 +162,14 @@ _effect("debug_barrier", "", T.EFFECT, op_class=BarrierOp)
 _effect("subcore_barrier", "", T.EFFECT, op_class=SubcoreBarrierOp)
 _effect("subcore_turn", "subcore", T.EFFECT, op_class=SubcoreTurnOp)
 _effect("debug_print", "*values", T.EFFECT, op_class=PrintOp, params="fmt")
-_effect("debug_check", "condition", T.EFFECT, params="message enabled", check=_check_condition)
+_effect(
+    "debug_check",
+    "condition",
+    T.EFFECT,
+    params="message enabled",
+    notes="optional",
+    check=_check_condition,
+)
 _effect("trace_value", "value", T.EFFECT, params="label")
 _define(
     "host", "*operands", T.EFFECT, T.STATEFUL, op_class=HostOp, params="fn", check=require_arrays
