@@ -76,7 +76,6 @@ from jax._src.interpreters.mlir import (
     eval_dynamic_shape_as_tensor,
 )
 from jax._src.interpreters.partial_eval import _default_dce_rule
-from jax._src.lax.control_flow import loops as _loops
 from jax._src.linear_util import WrappedFun, wrap_init
 from jax._src.pretty_printer import text as printed_text
 from jax._src.random import prng as _prng
@@ -111,8 +110,6 @@ from .location import Location, is_user_file
 PRIVATE_PACKAGE = sys.modules["jax._src"]
 # JAX's name for the platform that every machine has.
 HOST_PLATFORM = "cpu"
-# Where users, and `fori_loop`, look up `scan` and `while_loop`.
-LOOP_MODULES = (jax.lax, _loops)
 Client: TypeAlias = xla.Backend
 ShapedArray = jax.core.ShapedArray
 Tracer = jax.core.Tracer
@@ -532,6 +529,11 @@ def generator_op(name: str, first: Any, data: Sequence[Any], params: dict[str, A
 def key_data(keys: Any) -> Any:
     """The data inside concrete keys."""
     return keys._base_array
+
+
+def implementation_cell(function: Any) -> Any:
+    """The closure cell through which one of JAX's public functions calls its implementation."""
+    return next(x for x in function.__closure__ if x.cell_contents is function.__wrapped__)
 
 
 def is_checkify_check(params: Any) -> bool:

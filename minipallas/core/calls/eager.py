@@ -13,7 +13,6 @@ import io
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +20,33 @@ import numpy as np
 from jax import lax
 
 from .. import compat, settings
-from ..errors import ArgumentError, MinipallasError, TransformationError
+from ..errors import ArgumentError, MinipallasError, TransformationError, UnsupportedOpError
 from ..language.control import when
 from ..language.effects import KernelEffect
 from ..language.grid import GridAxis, num_programs, program_id, tracing_grid
 from ..language.memory import UNWINDOWED_SPACES
 from ..language.sync import mesh_axes
 from ..location import Location
-from .closures import split_closure
-from .launch import EAGER_STEP, Launch, Operand
+from ..patches import replaced_in_this_thread
+from .closures import Closure
+from .launch import EAGER_STEP, Launch, Operand, equations_in, written_refs
 
 FlatKernel = Callable[..., list[Any]]
+
+
+@dataclasses.dataclass
+class Alias:
+    """An aliased pair.
+
+    Attributes:
+        source, result: the positions of its refs.
+        is_one_memory: whether a read of the input sees what its step has written to the output.
+            It is None until that is known, which may be only once the kernel runs.
+    """
+
+    source: int
+    result: int
+    is_one_memory: bool | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,31 +57,37 @@ class Step:
     it, and a vector of the grid point, the grid's sizes and the device's place in `mesh`.
 
     Attributes:
-        make: gives the kernel, from the values of what it closes over.
-        avals: the types of those values, and then of the refs.
+        flatten: makes a function of flat refs from the kernel.
+        avals: the types of what the kernel closes over, and then of the refs.
         shown: the one grid point at which the kernel may print and stop, or None for all.
-        aliases: for an aliased pair with the same blocks, the positions of its refs among `avals`,
-            and whether they are one memory even while the kernel has not written the input.
+        aliases: with positions among `avals`.
         x64, precision, device: JAX's settings where the call was made.
         debugger: the trace function of the thread that made it.
     """
 
     name: str
-    make: Callable[[Sequence[Any]], FlatKernel]
-    num_captured: int
+    closure: Closure
+    flatten: Callable[[Any], FlatKernel]
     avals: tuple[Any, ...]
     names: tuple[str, ...]
     grid: tuple[GridAxis, ...]
     mesh: tuple[tuple[Hashable, int], ...]
     shown: tuple[int, ...] | None
-    aliases: tuple[tuple[int, int, bool], ...]
+    aliases: tuple[Alias, ...]
     x64: bool
     precision: Any
     device: Any
     debugger: Any
 
     def run(self, values: Sequence[Any]) -> list[Any]:
-        return self.make(values[: self.num_captured])(*values[self.num_captured :])
+        count = len(self.closure.captured)
+        return self.flatten(self.closure.function(values[:count]))(*values[count:])
+
+    def writes(self, position: int) -> bool:
+        """Whether a trace of the kernel has a write to this ref. False if it cannot be traced."""
+        with jax.disable_jit(False):
+            traced = _try_trace(lambda *values: self.run(values), self.avals)
+        return traced is not None and _writes(*traced, position)
 
     def __repr__(self) -> str:
         return self.name
@@ -77,7 +98,7 @@ class Refs(NamedTuple):
 
     avals: Sequence[Any]
     names: Sequence[str]
-    aliases: Sequence[tuple[int, int, bool]]
+    aliases: Sequence[Alias]
 
 
 def _abstract_eval(*avals: Any, **_: Any) -> tuple[list[Any], set[Any]]:
@@ -90,13 +111,13 @@ _step_p = compat.new_primitive(EAGER_STEP, _abstract_eval)
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """A scope in which the kernel's prints are dropped, and no debugger stops."""
+    """A scope in which this thread's prints are dropped, and no debugger stops it."""
     debugger = sys.gettrace()
     sys.settrace(None)
     try:
         with (
-            contextlib.redirect_stdout(io.StringIO()),
-            mock.patch.object(sys, "breakpointhook", lambda *args, **kwargs: None),
+            replaced_in_this_thread(sys, "stdout", lambda _: io.StringIO()),
+            replaced_in_this_thread(sys, "breakpointhook", lambda _: lambda *args, **kwargs: None),
         ):
             yield
     finally:
@@ -118,17 +139,38 @@ def check_point(mode: settings.Eager, grid: Sequence[GridAxis], location: Locati
         )
 
 
-def shared_refs(operands: Sequence[Operand], pairs: Sequence[tuple[int, int]]) -> list[Any]:
-    """The `Step.aliases` for these pairs of positions in `operands`."""
+def aliases_of(operands: Sequence[Operand], pairs: Sequence[tuple[int, int]]) -> list[Alias]:
+    """The `Refs.aliases` for these pairs of positions in `operands`."""
+    return [Alias(a, b, operands[a].space in UNWINDOWED_SPACES or None) for a, b in pairs]
 
-    def window(operand: Operand) -> Any:
-        return operand.block, str(operand.index_map)
 
-    return [
-        (a, b, operands[a].space in UNWINDOWED_SPACES)
-        for a, b in pairs
-        if window(operands[a]) == window(operands[b])
-    ]
+def needs_others(op: str, location: Location | None = None) -> MinipallasError:
+    """The error for an op with which a step would work together with other programs."""
+    return UnsupportedOpError(
+        target="eager mode",
+        op=op,
+        reason="it involves another core or device, and an eager step runs alone",
+        remedy="Run this kernel in another mode, and look into it with pl.debug_print.",
+        location=location,
+    )
+
+
+def _require_independent_steps(jaxpr: Any) -> None:
+    """Cores that work together take turns within a step, which an eager step cannot do."""
+    for eqn in equations_in(jaxpr):
+        if eqn.primitive.name == "subcore_barrier" or eqn.params.get("has_core"):
+            raise needs_others(eqn.primitive.name, compat.user_location(eqn))
+
+
+def _try_trace(kernel: FlatKernel, avals: Sequence[Any]) -> tuple[Any, list[Any]] | None:
+    """The jaxpr and its constants, or None for a kernel that needs concrete values."""
+    with muted(), contextlib.suppress(Exception):
+        return compat.trace(kernel, avals)
+    return None
+
+
+def _writes(jaxpr: Any, constants: Sequence[Any], position: int) -> bool:
+    return jaxpr.invars[len(constants) + position] in written_refs(jaxpr)
 
 
 def trace_eager(
@@ -144,22 +186,25 @@ def trace_eager(
     Args:
         flatten: makes a function of flat refs from `kernel`, or from a copy of it.
     """
-    captured, remake = split_closure(kernel)
-    count, others = len(captured), None
-    if mode.at is not None:
-        # A kernel that needs concrete values has no trace. Its other steps run as Python too.
-        with muted(), contextlib.suppress(Exception):
-            others = compat.trace(flatten(kernel), refs.avals)
+    # If the kernel has no trace, its other steps run as Python too.
+    others = None if mode.at is None else _try_trace(flatten(kernel), refs.avals)
+    closure = Closure(kernel)
+    captured, count = closure.captured, len(closure.captured)
+    aliases = [Alias(x.source + count, x.result + count, x.is_one_memory) for x in refs.aliases]
+    if others is not None:
+        _require_independent_steps(others[0])
+        for alias in aliases:
+            alias.is_one_memory = alias.is_one_memory or _writes(*others, alias.source - count)
     step = Step(
         name=name,
-        make=lambda values: flatten(remake(values)),
-        num_captured=count,
+        closure=closure,
+        flatten=flatten,
         avals=(*map(jax.typeof, captured), *refs.avals),
         names=(*(f"captured[{n}]" for n in range(count)), *refs.names),
         grid=grid,
         mesh=mesh_axes(),
         shown=mode.at,
-        aliases=tuple((a + count, b + count, always) for a, b, always in refs.aliases),
+        aliases=tuple(aliases),
         x64=jax.config.jax_enable_x64,
         precision=jax.config.jax_default_matmul_precision,
         device=jax.sharding.get_abstract_mesh().abstract_device,

@@ -96,8 +96,8 @@ def trace_call(request: Request, args: tuple[Any, ...]) -> tuple[Any, Launch]:
         flatten = functools.partial(_flat_kernel, request.name, request.location, kernel_tree)
         if isinstance(mode, settings.Eager):
             eager.check_point(mode, grid, request.location)
-            shared = eager.shared_refs(operands, [(a, len(arrays) + b) for a, b in aliases])
-            given_refs = eager.Refs(ref_avals, names, shared)
+            pairs = eager.aliases_of(operands, [(a, len(arrays) + b) for a, b in aliases])
+            given_refs = eager.Refs(ref_avals, names, pairs)
             jaxpr, constants = eager.trace_eager(
                 request.kernel, flatten, mode, request.name, grid, given_refs
             )

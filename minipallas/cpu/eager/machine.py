@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from ...core import compat
+from ...core.calls.eager import needs_others
 from ...core.calls.launch import equations_in
 from ...core.dtypes import is_key
 from ...core.errors import MinipallasError, SemaphoreError, UnsupportedOpError
@@ -209,6 +210,7 @@ def _load(machine: Machine, view: PackedView, mask: Any, other: Any, **_: Any) -
 @_handles("masked_swap")
 def _store(machine: Machine, view: PackedView, value: Any, mask: Any, **_: Any) -> list[Any]:
     window = machine.window(view, mask)
+    window.memory.before_write()
     old = _value(view, window.read())
     window.write(to_numpy(value))
     return [old if mask is None else lax.select(mask, old, value)]
@@ -269,7 +271,7 @@ def _dot(machine: Machine, *operands: Any, **params: Any) -> Any:
 
 def _require_local(op: str, *addresses: Any) -> None:
     if any(address is not None for address in addresses):
-        raise _unsupported(op, "it addresses a device or a core, and an eager step runs alone")
+        raise needs_others(op)
 
 
 def _bytes_in(window: Window) -> int:
@@ -313,6 +315,11 @@ def _barrier(machine: Machine, *, results: Sequence[Any], **_: Any) -> list[Any]
     if machine.barrier is None:
         machine.barrier = machine.allocate(results[0], "the barrier semaphore")
     return [machine.barrier]
+
+
+@_handles("subcore_barrier")
+def _subcore_barrier(machine: Machine, **_: Any) -> None:
+    raise needs_others("subcore_barrier")
 
 
 @_handles("dma_start")

@@ -25,25 +25,25 @@ class Memory:
 
     Attributes:
         is_written: for each element, whether this step has written it.
-        on_write: called before each write.
     """
 
     def __init__(self, name: str, shape: tuple[int, ...], contents: np.ndarray) -> None:
         self.name, self.shape = name, shape
         self.data = np.array(contents).reshape(math.prod(shape), *contents.shape[len(shape) :])
         self.is_written = np.zeros(len(self.data), bool)
-        self.on_write: Callable[[], None] = lambda: None
 
     @functools.cached_property
     def whole(self) -> Window:
         return Window(self, np.arange(len(self.data)).reshape(self.shape))
 
-    def join(self, other: Memory) -> None:
-        """From now on this is the same memory as `other`, and has what that holds."""
-        self.data, self.is_written = other.data, other.is_written
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return self.data[positions]
+
+    def before_write(self) -> None:
+        """Called before each write, and before the read of the values that it replaces."""
 
     def put(self, positions: np.ndarray, values: np.ndarray) -> None:
-        self.on_write()
+        self.before_write()
         self.data[positions], self.is_written[positions] = values, True
 
 
@@ -88,7 +88,7 @@ class Window:
     def read(self) -> np.ndarray:
         data, is_there = self.memory.data, self.positions >= 0
         values = np.full((*self.positions.shape, *data.shape[1:]), filler(data.dtype))
-        values[is_there] = data[self.positions[is_there]]
+        values[is_there] = self.memory.take(self.positions[is_there])
         return values
 
     def write(self, values: np.ndarray) -> None:
@@ -101,6 +101,7 @@ class Window:
 
         An element that the window names twice is updated twice, in order.
         """
+        self.memory.before_write()
         pending, olds = self.positions.ravel().copy(), self.read().ravel()
         flat = [np.broadcast_to(x, self.positions.shape).ravel() for x in operands]
         while (lanes := np.flatnonzero(pending >= 0)).size:

@@ -8,10 +8,8 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ...core import compat
@@ -19,6 +17,8 @@ from ...core.calls.eager import Step, muted
 from ...core.errors import ArgumentError
 from ...core.language.grid import tracing_grid
 from ...core.language.hostcall import with_ticket
+from .aliases import AliasedInput, AliasedOutput
+from .control import python_control_flow
 from .machine import EagerRef, Machine, from_numpy
 from .memory import Memory
 
@@ -31,24 +31,20 @@ def run_step(
     raises_checks: bool,
     warned: set[Any],
     place: np.ndarray,
+    boxes: np.ndarray,
     generator: np.ndarray,
     *arrays: np.ndarray,
 ) -> list[np.ndarray]:
-    """Returns the generator's state, and for each ref its contents and which of them are new."""
+    """Returns the generator's state, and for each ref its contents and which of them are new.
+
+    `boxes` says where the blocks of each aliased pair are, as `AliasedInput.link` takes that.
+    """
     rank = len(step.grid)
     point, sizes, device = (x.tolist() for x in np.split(place, [rank, 2 * rank]))
     names = [*(axis.name for axis in step.grid), *(name for name, _ in step.mesh)]
     named_axes = dict(zip(names, point + device))
     machine = Machine(point, sizes, named_axes, generator, raises_checks, warned)
-    memories = {
-        n: Memory(step.names[n], aval.shape, arrays[n])
-        for n, aval in enumerate(step.avals)
-        if isinstance(aval, compat.AbstractRef)
-    }
-    for source, result, is_one_memory in step.aliases:
-        memories[source].on_write = functools.partial(memories[source].join, memories[result])
-        if is_one_memory:
-            memories[source].join(memories[result])
+    memories = _memories(step, boxes, arrays)
     try:
         with _settings_of(step, is_shown=step.shown in (None, tuple(point))):
             values = [
@@ -62,6 +58,21 @@ def run_step(
         raise with_ticket(error, keeps_traceback=True) from None
     written = [_written(memory, arrays[n].shape) for n, memory in memories.items()]
     return [np.asarray(machine.generator), *(x for pair in written for x in pair)]
+
+
+def _memories(step: Step, boxes: np.ndarray, arrays: Sequence[np.ndarray]) -> dict[int, Memory]:
+    """The memory of each ref, by its position."""
+    memories = {
+        n: Memory(step.names[n], aval.shape, arrays[n])
+        for n, aval in enumerate(step.avals)
+        if isinstance(aval, compat.AbstractRef)
+    }
+    for alias, own in zip(step.aliases, boxes):
+        a, b = alias.source, alias.result
+        memories[a] = source = AliasedInput(step.names[a], step.avals[a].shape, arrays[a])
+        memories[b] = output = AliasedOutput(step.names[b], step.avals[b].shape, arrays[b])
+        source.link(output, own, alias, functools.partial(step.writes, a))
+    return memories
 
 
 def _run_kernel(step: Step, values: Sequence[Any]) -> None:
@@ -97,8 +108,7 @@ def _settings_of(step: Step, is_shown: bool) -> Iterator[None]:
             jax.set_mesh(None),
             jax.default_device(jax.local_devices(backend=compat.HOST_PLATFORM)[0]),
             jax.sharding.use_abstract_mesh(no_axes),
-            jax.disable_jit(),  # This is what makes JAX's loops and branches Python's own.
-            _carrying_arrays(),
+            python_control_flow(),
             jax.enable_x64(step.x64),
             jax.default_matmul_precision(step.precision),
             jax.debug_nans(False),  # Padding is NaN. The call's results are searched instead.
@@ -111,31 +121,3 @@ def _settings_of(step: Step, is_shown: bool) -> Iterator[None]:
     finally:
         if own_debugger is None and step.debugger is not None:
             sys.settrace(None)
-
-
-@contextlib.contextmanager
-def _carrying_arrays() -> Iterator[None]:
-    """Makes arrays of the Python numbers with which a loop starts, as tracing it would.
-
-    Under `disable_jit`, JAX leaves a loop's index an `int`. That has no `astype`, and `~(i == 0)`
-    would be -1 or -2, both of which are true.
-    """
-
-    def as_array(x: Any) -> Any:
-        return jnp.asarray(x) if isinstance(x, int | float | np.number) else x
-
-    def wrapped(loop: Any, position: int) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            carry = jax.tree.map(as_array, args[position : position + 1])
-            kwargs |= {
-                x: jax.tree.map(as_array, kwargs[x]) for x in {"init", "init_val"} & {*kwargs}
-            }
-            return loop(*args[:position], *carry, *args[position + 1 :], **kwargs)
-
-        return run
-
-    with contextlib.ExitStack() as stack:
-        for module in compat.LOOP_MODULES:
-            loops = {"scan": wrapped(module.scan, 1), "while_loop": wrapped(module.while_loop, 2)}
-            stack.enter_context(mock.patch.multiple(module, **loops))
-        yield
