@@ -60,7 +60,9 @@ def fetch_now(accessor: Accessor, block: Window) -> None:
             _prefetch(accessor, own, Linear(line))
 
 
-def fetch_rows(accessor: Accessor, array: Array, position: Position, lanes: Lanes, level: int = 3) -> None:
+def fetch_rows(
+    accessor: Accessor, array: Array, position: Position, lanes: Lanes, level: int = 3
+) -> None:
     """Prefetches what `array` reads for a vector, which may lie beyond its end."""
     for element in array.locate(tuple(form.without(lanes) for form in position)):
         offset = element.offsets[0]

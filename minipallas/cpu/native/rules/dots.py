@@ -29,7 +29,6 @@ from .tiles import TiledProduct
 _INT16, _INT32, _FLOAT32 = map(np.dtype, ("int16", "int32", "float32"))
 
 
-
 def _multiplies_pairs(op: DotOp, machine: Machine) -> bool:
     """Whether the machine can add two products of such operands to each lane at once."""
     lhs, rhs = (x.dtype for x in op.operands)

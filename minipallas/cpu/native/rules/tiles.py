@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Callable
 
 from ....core.language.helpers import cdiv
@@ -22,10 +21,9 @@ from ..positions import Lanes, Position
 from ..prefetch import LINE, fetch_rows
 from ..windows import Window
 
-T = lambda name, default: int(os.environ.get(name, default))
 # A panel has at most this many rows, so that it stays in the cache.
-_DEPTH = T("DEPTH", 320)
-_UNROLLED = T("UNROLL", 2)
+_DEPTH = 320
+_UNROLLED = 2
 _ZERO = Linear(0)
 
 
@@ -42,7 +40,7 @@ class TiledProduct:
     def __post_init__(self) -> None:
         machine, (_, m, n), k = self.context.code.machine, self.result.shape, self.lhs.shape[2]
         self.width = machine.lanes * 4 // self.result.dtype.itemsize
-        vectors = min(cdiv(n, self.width), T("VEC", machine.registers // 8))
+        vectors = min(cdiv(n, self.width), machine.registers // 8)
         self.columns = vectors * self.width
         # One register is for the element of `lhs`.
         most = min((machine.registers - 1) // vectors - 1, 12)
@@ -65,15 +63,14 @@ class TiledProduct:
                     for left, columns in positions.tiles(n, self.columns):
                         part = self._panel(panel, (matrix, first, left), (1, depth, columns))
                         for top, rows in positions.tiles(m, self.rows):
-                            if T("PF", 1):
-                                self._fetch_next_panel((matrix, first, left + columns), top)
+                            self._fetch_next_panel((matrix, first, left + columns), top)
                             self._tile(part, (matrix, top, left), rows, first)
 
     def _lhs_needs_packing(self) -> bool:
         window = self.lhs.window
         assert window is not None
         is_read_again = self.result.shape[2] > 2 * self.columns
-        return is_read_again and not window.is_dense and T("PACK", 1) > (self.lhs.fast_axis is not None)
+        return is_read_again and not window.is_dense and self.lhs.fast_axis is None
 
     def _rhs_needs_packing(self) -> bool:
         """Whether to copy each panel first. Rows far apart crowd each other out of the cache."""
