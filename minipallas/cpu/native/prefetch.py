@@ -63,7 +63,10 @@ def fetch_now(accessor: Accessor, block: Window) -> None:
 def fetch_rows(
     accessor: Accessor, array: Array, position: Position, lanes: Lanes, level: int = 3
 ) -> None:
-    """Prefetches what `array` reads for a vector, which may lie beyond its end."""
+    """Prefetches what `array` reads for a vector, which may lie beyond its end.
+
+    `level` is LLVM's locality, where 3 asks for the first cache and 2 for the second.
+    """
     for element in array.locate(tuple(form.without(lanes) for form in position)):
         offset = element.offsets[0]
         if not offset.per_element and not element.memory.span:
@@ -72,7 +75,7 @@ def fetch_rows(
 
 def _prefetch(accessor: Accessor, upcoming: Upcoming, offset: Linear, level: int = 2) -> None:
     address, is_written = accessor.pointer(upcoming.start, offset), int(upcoming.is_written)
-    # The last two arguments ask for the second level of the cache, and for data rather than code.
+    # The last argument asks for data rather than code.
     accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 {level}, i32 1)")
 
 
