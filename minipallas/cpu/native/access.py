@@ -63,7 +63,11 @@ class Accessor:
         return from_memory(code, value, window.dtype)
 
     def _unpacked(self, element: Window, lanes: Lanes) -> Reg:
-        """Reads packed memory, into the low half of a byte for each element."""
+        """Reads packed memory, into the low half of a byte for each element.
+
+        Lanes that pair up are loaded as whole bytes. So a missing element that shares its byte with
+        one that exists has the bits that lie there, and not all bits set.
+        """
         code, positions, (offset,) = self.code, self.positions, element.offsets
         in_bytes = dataclasses.replace(element, memory=Memory(element.memory.base), dtype=_UINT8)
         forms = [offset, *(limit.form for limit in element.limits if limit.form.per_element)]

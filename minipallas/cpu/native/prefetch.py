@@ -27,6 +27,8 @@ _MOST_BYTES = 256 << 10
 # These bound the prefetches that are unrolled: in a row, and for each element of a loop.
 _MOST_AT_ONCE = 2 << 10
 _MOST_PER_ELEMENT = 8
+# The cache to fetch into, as LLVM's "locality", which is higher the nearer that is to the core.
+FIRST_CACHE, SECOND_CACHE = 3, 2
 
 
 class Upcoming(NamedTuple):
@@ -61,19 +63,21 @@ def fetch_now(accessor: Accessor, block: Window) -> None:
 
 
 def fetch_rows(
-    accessor: Accessor, array: Array, position: Position, lanes: Lanes, level: int = 3
+    accessor: Accessor, array: Array, position: Position, lanes: Lanes, cache: int = FIRST_CACHE
 ) -> None:
     """Prefetches what `array` reads for a vector, which may lie beyond its end."""
     for element in array.locate(tuple(form.without(lanes) for form in position)):
         offset = element.offsets[0]
         if not offset.per_element and not element.memory.span:
-            _prefetch(accessor, Upcoming(element.memory.base, 0, False), offset, level)
+            _prefetch(accessor, Upcoming(element.memory.base, 0, False), offset, cache)
 
 
-def _prefetch(accessor: Accessor, upcoming: Upcoming, offset: Linear, level: int = 2) -> None:
+def _prefetch(
+    accessor: Accessor, upcoming: Upcoming, offset: Linear, cache: int = SECOND_CACHE
+) -> None:
     address, is_written = accessor.pointer(upcoming.start, offset), int(upcoming.is_written)
-    # The last two arguments ask for the second level of the cache, and for data rather than code.
-    accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 {level}, i32 1)")
+    # The last argument asks for data rather than code.
+    accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 {cache}, i32 1)")
 
 
 def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> Array:

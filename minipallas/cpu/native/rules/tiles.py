@@ -18,7 +18,7 @@ from ..copies import copy
 from ..elements import literal
 from ..emitter import Emitter
 from ..positions import Lanes, Position
-from ..prefetch import LINE, fetch_rows
+from ..prefetch import LINE, SECOND_CACHE, fetch_rows
 from ..windows import Window
 
 # A panel has at most this many rows, so that it stays in the cache.
@@ -104,7 +104,7 @@ class TiledProduct:
             run, line = positions.divided(tile * share + number, lines)
             down, across = (line * per_line, run) if is_transposed else (run, line * per_line)
             position = matrix, first + down, left + across
-            fetch_rows(self.context.accessor, self.rhs, position, Lanes(), 2)
+            fetch_rows(self.context.accessor, self.rhs, position, Lanes(), SECOND_CACHE)
 
     def _tile(self, panel: Array, corner: Position, rows: int, first: Linear) -> None:
         code, positions, accessor = self.context.code, self.context.positions, self.context.accessor
