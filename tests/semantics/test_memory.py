@@ -260,6 +260,17 @@ def test_a_sum_into_nothing_is_refused_before_it_runs(kernel, mode):
         jax.jit(call).lower(A)
 
 
+@pytest.mark.parametrize("finish", [jnp.sqrt, jnp.log, lambda total: -jnp.tanh(total)])
+def test_a_function_of_a_sum_into_nothing_is_refused(finish):
+    def kernel(x, o, total):
+        total[...] += x[...]
+        o[...] = finish(total[...])
+
+    x = jnp.ones((8, 128))
+    with pytest.raises(pl.UninitializedReadError, match="nothing gives it a first value"):
+        pl.pallas_call(kernel, x, scratch_shapes=[jax.ShapeDtypeStruct(x.shape, x.dtype)])(x)
+
+
 def sum_that_is_not_selected(x, o, scratch):
     scratch[...] += x[...]
     o[...] = jnp.where(x[...] < 0, scratch[...], x[...])

@@ -91,3 +91,14 @@ def test_arguments_keep_their_explicit_sharding(wrap):
     with jax.set_mesh(jax.make_mesh((2,), ("x",), kinds, devices=devices)):
         result = wrap(tune(sharded, {"rows": [8, 16]}))(jax.device_put(X, jax.P("x")))
     assert_array_equal(result, 2 * X)
+
+
+@pytest.mark.parametrize("given", [X, jax.ShapeDtypeStruct(X.shape, X.dtype)], ids=["real", "type"])
+def test_one_object_for_two_arguments_hides_no_mix_up(given):
+    def product(a, b, rows):
+        return doubled(a, rows) * (a if rows == 16 else b)
+
+    ranking = tune(product, {"rows": [16, 8]}, reference=lambda a, b: 2 * a * b).search(given, given)
+    assert [x.keywords for x in ranking if x.seconds] == [{"rows": 8}]
+    with pytest.raises(pl.ToolError, match="disagree"):
+        tune(product, {"rows": [16, 8]}).search(given, given)

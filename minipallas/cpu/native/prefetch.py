@@ -65,10 +65,7 @@ def fetch_now(accessor: Accessor, block: Window) -> None:
 def fetch_rows(
     accessor: Accessor, array: Array, position: Position, lanes: Lanes, cache: int = FIRST_CACHE
 ) -> None:
-    """Prefetches what `array` reads for a vector, which may lie beyond its end.
-
-    `level` is LLVM's locality, where 3 asks for the first cache and 2 for the second.
-    """
+    """Prefetches what `array` reads for a vector, which may lie beyond its end."""
     for element in array.locate(tuple(form.without(lanes) for form in position)):
         offset = element.offsets[0]
         if not offset.per_element and not element.memory.span:

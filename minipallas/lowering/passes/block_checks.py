@@ -49,7 +49,10 @@ def _outside(
     step = ((index < 0) | (index > limit)).argmax()
     at = tuple(int(along[step]) for along in points)
     size = buffer.block[dimension].block_size
-    remedy = "Shrink the grid, or keep the index in range with jnp.minimum."
+    remedy = (
+        "See that the index_map uses the right axis of the grid. If it does, shrink the grid, or "
+        "keep the index in range with jnp.minimum."
+    )
     if size > 1 and not isinstance(buffer.block[dimension], Element) and not (index % size).any():
         remedy = (
             f"An index_map returns block indices, not element offsets: drop the factor {size}, "

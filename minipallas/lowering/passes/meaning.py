@@ -78,6 +78,12 @@ def _passes_on_undefined(op: Op) -> bool:
     return op.name in ("add", "sub", "convert_element_type")
 
 
+def _is_float_function(op: Op) -> bool:
+    """Whether it is a quotient of floats, or a function of one float such as `sqrt`."""
+    is_function = op.name == "div" or (op.has(Trait.ELEMENTWISE) and len(op.operands) == 1)
+    return is_function and all(is_float(x.dtype) for x in (*op.operands, *op.results))
+
+
 def _uninitialised(
     footprints: Footprints, memory: Value, sums: dict[Op, list[Op]]
 ) -> Iterator[MinipallasError]:
@@ -122,7 +128,7 @@ def _output_reached(footprints: Footprints, total: Footprint, reads: list[Footpr
             continue
         if isinstance(op, StoreOp) and not op.is_masked:
             stores.add(op)
-        elif _passes_on_undefined(op) or (op.name == "div" and is_float(op.result.dtype)):
+        elif _passes_on_undefined(op) or _is_float_function(op):
             undefined.update(op.results)
     for ref, output in outputs.items():
         writes = [use for use in footprints.of(footprints.memory[ref]) if use.writes]

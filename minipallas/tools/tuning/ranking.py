@@ -33,6 +33,7 @@ class Ranking(Sequence[Candidate]):
     """The candidates, the fastest first, and then those that were passed over.
 
     Attributes:
+        best: the keywords of the fastest.
         device: what they were ranked for.
         measured: whether they were timed there. If not, the times are `profile`'s estimates.
         made_up: whether some arguments had only a type, so that their values were made up.

@@ -54,25 +54,29 @@ class Sample:
 
     def __init__(self, draw: Draw, longest: int, keeps_integers: bool) -> None:
         self._draw, self._longest, self._keeps_integers = draw, longest, keeps_integers
-        self._values: dict[int, tuple[Any, Any]] = {}
+        self._values: dict[tuple[int, int], tuple[Any, Any]] = {}
         self.is_made_up = self.has_made_up_integers = False
 
-    def value_of(self, source: Any, is_argument: bool) -> Any:
-        """What a function closes over is kept if it has a value, since it may be a constant."""
-        if id(source) not in self._values:
+    def value_of(self, source: Any, is_argument: bool, repeats: int) -> Any:
+        """What a function closes over is kept if it has a value, since it may be a constant.
+
+        `repeats` counts the earlier arguments that are the same object as `source`.
+        """
+        key = id(source), repeats
+        if key not in self._values:
             value = _contents(source)
-            if has_no_value(value) or (is_argument and self._tells_nothing(value)):
+            if has_no_value(value) or (is_argument and self._tells_nothing(value, repeats > 0)):
                 value, self.is_made_up = self._made_up(value, len(self._values)), True
                 self.has_made_up_integers |= is_integer(value)
-            self._values[id(source)] = source, value  # The source is held, so its id is its own.
-        return self._values[id(source)][1]
+            self._values[key] = source, value  # The source is held, so its id is its own.
+        return self._values[key][1]
 
-    def _tells_nothing(self, array: Any) -> bool:
-        """Whether all elements are equal, as in a call that only warms up."""
-        if is_key(array.dtype) or array.size < 2 or (is_integer(array) and self._keeps_integers):
+    def _tells_nothing(self, array: Any, is_repeated: bool) -> bool:
+        """Whether it would hide a mix-up: its elements are all equal, or it was passed before."""
+        if is_key(array.dtype) or (is_integer(array) and self._keeps_integers):
             return False
         values = np.asarray(array)
-        return bool(np.all(values == values.flat[0]))
+        return is_repeated or (array.size > 1 and bool(np.all(values == values.flat[0])))
 
     def _made_up(self, like: Any, seed: int) -> Any:
         rng, is_wide = np.random.default_rng(seed), self._draw is not Draw.GENTLE

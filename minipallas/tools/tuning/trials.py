@@ -31,6 +31,8 @@ class Trial:
         types = [jax.typeof(x) if isinstance(x, compat.Tracer) else type_of(x) for x in arrays]
         self._jaxpr, constants = compat.open_jaxpr(jax.make_jaxpr(fn)(*types))
         self.sources = [*constants, *arrays]
+        repeats = (sum(x is array for x in arrays[:n]) for n, array in enumerate(arrays))
+        self._repeats = [*(0 for _ in constants), *repeats]
         self._arguments = set(map(id, [*arrays, *refs]))
         variables = [*self._jaxpr.constvars, *self._jaxpr.invars]
         self._is_ref = [isinstance(x.aval, compat.AbstractRef) for x in variables]
@@ -48,7 +50,10 @@ class Trial:
         return median_seconds(self._bound(sample))
 
     def _bound(self, sample: Sample) -> Callable[[], Any]:
-        values = [sample.value_of(x, id(x) in self._arguments) for x in self.sources]
+        values = [
+            sample.value_of(x, id(x) in self._arguments, repeats)
+            for x, repeats in zip(self.sources, self._repeats)
+        ]
         self._run = self._run or jax.jit(self._on_its_mesh())
         return functools.partial(self._run, *jax.device_put(values))
 
