@@ -98,7 +98,9 @@ def test_one_object_for_two_arguments_hides_no_mix_up(given):
     def product(a, b, rows):
         return doubled(a, rows) * (a if rows == 16 else b)
 
-    ranking = tune(product, {"rows": [16, 8]}, reference=lambda a, b: 2 * a * b).search(given, given)
+    ranking = tune(product, {"rows": [16, 8]}, reference=lambda a, b: 2 * a * b).search(
+        given, given
+    )
     assert [x.keywords for x in ranking if x.seconds] == [{"rows": 8}]
     with pytest.raises(pl.ToolError, match="disagree"):
         tune(product, {"rows": [16, 8]}).search(given, given)

@@ -57,7 +57,7 @@ class Sample:
         self._values: dict[tuple[int, int], tuple[Any, Any]] = {}
         self.is_made_up = self.has_made_up_integers = False
 
-    def value_of(self, source: Any, is_argument: bool, repeats: int) -> Any:
+    def value_of(self, source: Any, is_argument: bool, repeats: int = 0) -> Any:
         """What a function closes over is kept if it has a value, since it may be a constant.
 
         `repeats` counts the earlier arguments that are the same object as `source`.
