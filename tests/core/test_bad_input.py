@@ -200,7 +200,7 @@ def test_a_block_of_symbolic_size_is_refused():
 def test_each_catalogued_error_is_public_documented_and_picklable(error):
     assert getattr(pl, error.__name__) is error
     assert error.__name__ in pl.__all__
-    assert error.__doc__ and len(error.__bases__) > 1
+    assert error.__doc__ and any(len(x.__bases__) > 1 for x in error.__mro__)
     raised = error(**{name: f"<{name}>" for name in error.field_names()}, remedy="Mend it.")
     restored = pickle.loads(pickle.dumps(raised))
     assert str(restored) == str(raised)

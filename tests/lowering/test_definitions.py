@@ -21,6 +21,7 @@ HANDLED = {
     "get swap addupdate": ("tree", ""),
     "axis_index": ("axis_name", ""),
     "broadcast_in_dim": ("shape broadcast_dimensions", ""),
+    "broadcast_to": ("shape", ""),
     "squeeze": ("dimensions", ""),
     "dynamic_slice": ("slice_sizes", ""),
     "empty empty2": ("shape dtype", "memory_space"),

@@ -91,5 +91,6 @@ def test_a_long_kernel_needs_no_deep_recursion(platform):
     def kernel(x_ref, o_ref):
         o_ref[pl.program_id(0)] = fn(x_ref[...])
 
-    text = lowered_text(pl.pallas_call(kernel, f32(2, 8, 128), grid=2), X, platform=platform)
+    with pl.force_cpu_path("xla"):
+        text = lowered_text(pl.pallas_call(kernel, f32(2, 8, 128), grid=2), X, platform=platform)
     assert ("custom_call" in text) == (platform != "cpu")
