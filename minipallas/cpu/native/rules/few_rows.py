@@ -6,18 +6,14 @@ These loops read it once, in the order in which it lies in memory, and never cop
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
-
 from ....lowering.analysis.linear import Linear
-from ..arrays import Array, Point
+from ..arrays import Point
 from ..assembly import Reg
 from ..elements import literal
-from ..emitter import Emitter
 from ..positions import Lanes, Position
 from ..prefetch import fetch_rows
-from ..windows import Window
 from .arithmetic import combine
+from .product import Product
 from .reductions import across
 
 MOST_ROWS = 4
@@ -25,15 +21,8 @@ MOST_ROWS = 4
 _STREAMS = 8
 
 
-@dataclasses.dataclass
-class FewRows:
-    """A product of stacks of matrices. `lhs` lies plainly in memory, and `rhs` is any recipe."""
-
-    context: Emitter
-    lhs: Array
-    rhs: Array
-    result: Window
-    multiply_add: Callable[[Reg, Reg, Reg], Reg]
+class FewRows(Product):
+    """A product whose left operand has at most `MOST_ROWS` rows."""
 
     def emit(self) -> None:
         context, (count, rows, _) = self.context, self.result.shape

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 
 from ....core.language.helpers import cdiv
 from ....lowering.analysis.linear import Linear
 from ..arrays import Array, Point, moved
-from ..assembly import Reg, Variable
+from ..assembly import Variable
 from ..copies import copy
 from ..elements import literal
-from ..emitter import Emitter
 from ..positions import Lanes, Position
 from ..prefetch import LINE, SECOND_CACHE, fetch_rows
 from ..windows import Window
+from .product import Product
 
 # A panel has at most this many rows, so that it stays in the cache.
 _DEPTH = 320
@@ -28,14 +27,8 @@ _ZERO = Linear(0)
 
 
 @dataclasses.dataclass
-class TiledProduct:
-    """A product of stacks of matrices. `lhs` lies plainly in memory, and `rhs` is any recipe."""
-
-    context: Emitter
-    lhs: Array
-    rhs: Array
-    result: Window
-    multiply_add: Callable[[Reg, Reg, Reg], Reg]
+class TiledProduct(Product):
+    """A product that is computed one tile of the result at a time."""
 
     def __post_init__(self) -> None:
         machine, (_, m, n), k = self.context.code.machine, self.result.shape, self.lhs.shape[2]
