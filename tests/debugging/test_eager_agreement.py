@@ -80,6 +80,36 @@ def test_loops_and_branches_give_arrays():
     assert_array_equal(pl.pallas_call(kernel, X[:5], interpret="eager")(), [2, 2, 1, 2, 7])
 
 
+def test_a_jitted_helper_gets_arrays_for_numbers():
+    @jax.jit
+    def pick(flag):
+        return lax.fori_loop(0, 1, lambda _, x: x, jnp.where(~flag, 1.0, 2.0))
+
+    def kernel(o_ref):
+        o_ref[0] = pick(True)
+        o_ref[1] = lax.cond(o_ref[0] > 0, lambda: pick(True), lambda: 0.0)
+        o_ref[2] = lax.switch(0, [lambda: pick(True)])
+        o_ref[3] = lax.fori_loop(0, 2, lambda _, x: pick(True), 0.0)
+        o_ref[4] = lax.while_loop(lambda x: x < pick(True), lambda x: x + pick(True), 1.5)
+
+    for mode in ("eager", True):
+        assert_array_equal(pl.pallas_call(kernel, X[:5], interpret=mode)(), [2, 2, 2, 2, 3.5])
+
+
+def test_a_body_runs_once_for_each_trip_and_a_helper_can_be_stepped_into():
+    seen = []
+    helper = jax.jit(lambda i: seen.append(int(i)))
+
+    def kernel(n_ref, o_ref):
+        with jax.disable_jit():
+            lax.fori_loop(0, n_ref[2], lambda i, _: helper(i), None)
+        lax.fori_loop(0, n_ref[0], lambda i, _: seen.append(i), None)
+        o_ref[...] = n_ref[...]
+
+    pl.pallas_call(kernel, counts := np.arange(3, dtype=np.int32), interpret="eager")(counts)
+    assert seen == [0, 1]
+
+
 def test_other_threads_see_no_change(capsys):
     before, seen = (lax.scan, lax.while_loop, sys.stdout, sys.breakpointhook), []
 

@@ -85,8 +85,7 @@ class Step:
 
     def writes(self, position: int) -> bool:
         """Whether a trace of the kernel has a write to this ref. False if it cannot be traced."""
-        with jax.disable_jit(False):
-            traced = _try_trace(lambda *values: self.run(values), self.avals)
+        traced = _try_trace(lambda *values: self.run(values), self.avals)
         return traced is not None and _writes(*traced, position)
 
     def __repr__(self) -> str:
