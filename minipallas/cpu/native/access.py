@@ -15,6 +15,8 @@ from .windows import Limit, Memory, Window
 
 # Room for the widest vector. An access that is wholly outside goes there instead.
 SPARE_BYTES = 512
+# The size and the alignment of a non-temporal store.
+_STREAM_BYTES = 32
 _UINT8 = np.dtype(np.uint8)
 _NOWHERE = Reg("@nowhere", "ptr")
 NOWHERE_DEFINITION = f'@nowhere = internal constant [{SPARE_BYTES} x i8] c"' + (
@@ -88,8 +90,15 @@ class Accessor:
         return code.cast("bitcast", spread, "i8", lanes.width)
 
     def write(
-        self, window: Window, position: Position, lanes: Lanes, value: Reg, mask: Reg | None = None
+        self,
+        window: Window,
+        position: Position,
+        lanes: Lanes,
+        value: Reg,
+        mask: Reg | None = None,
+        streams: bool = False,
     ) -> None:
+        """Stores a vector. If it `streams`, a whole one goes past the cache where it can."""
         code, element = self.code, window.view(self.positions, (), position)
         kind, size = _piece(window)
         value, masks = to_memory(code, value, window.dtype), [mask] if mask else []
@@ -99,7 +108,10 @@ class Accessor:
                 bits = code.cast("bitcast", value, _bits(window))
                 piece = code.cast("trunc", code.binary("lshr", bits, 8 * size * number), kind)
             place = self._place(element, offset, size, lanes, masks, self.bin, value.width > 1)
-            self._store(place, code.splat(piece, place.width), size)
+            if streams and _is_aligned(place, offset.without(lanes), size):
+                self._stream(place, code.splat(piece, place.width), element.memory)
+            else:
+                self._store(place, code.splat(piece, place.width), size)
 
     def pointer(self, base: Reg, offset: Linear) -> Reg:
         return functools.reduce(self.code.advance, self.positions.terms(offset), base)
@@ -164,6 +176,17 @@ class Accessor:
             with partial:
                 code.line(text)
 
+    def _stream(self, place: _Place, value: Reg, memory: Memory) -> None:
+        """The instruction faults unless it is aligned, and XLA does not promise that of a base."""
+        code = self.code
+        low_bits = code.binary("and", code.cast("ptrtoint", memory.base, "i64"), _STREAM_BYTES - 1)
+        with code.branch(code.binary("icmp eq", low_bits, 0)) as (aligned, unaligned):
+            with aligned:
+                hints = f"align {_STREAM_BYTES}, !nontemporal !{{i32 1}}"
+                code.line(f"store volatile {value}, {place.pointer}, {hints}")
+            with unaligned:
+                self._store(place, value, 1)
+
     def _is_emulated(self, place: _Place, size: int) -> bool:
         """Whether LLVM would test each lane of a row in turn."""
         is_row = place.pointer.width == 1 and place.mask is not None and not place.mask.is_literal
@@ -175,6 +198,12 @@ def _starts_a_pair(form: Linear, lanes: Lanes) -> bool:
     start = form.without(lanes)
     is_even = not any(x % 2 for x in (start.constant, *start.terms.values()))
     return form.terms.get(lanes) == 1 and not start.per_element and is_even
+
+
+def _is_aligned(place: _Place, start: Linear, size: int) -> bool:
+    """Whether a store is of whole non-temporal vectors, if its memory starts with one."""
+    numbers = place.width * size, start.constant, *start.terms.values()
+    return place.mask is None and not any(x % _STREAM_BYTES for x in numbers)
 
 
 def _aligned(place: _Place, size: int) -> str:

@@ -244,7 +244,9 @@ class Code:
             yield counter
         before, body, latch, end = self._labels(4)
         goes_on = self._register("i1", 1, self.depth)
-        self.line(f"br {self.binary('icmp slt', lower, upper)}, label %{before}, label %{end}")
+        is_entered = lower.is_literal and upper.is_literal and int(lower.text) < int(upper.text)
+        enters = truth(True) if is_entered else self.binary("icmp slt", lower, upper)
+        self.line(f"br {enters}, label %{before}, label %{end}")
         self._scopes[-1].lines += [
             f"{before}:\n  br label %{body}\n{body}:",
             f"  {counter.text} = phi {lower.kind} [{lower.text}, %{before}],"

@@ -38,7 +38,7 @@ def launch(
     device = lax.axis_index(names) if names and needs_device else np.int32(0)
     if module.services:
         device = _connect(connected_devices(kernel), module, device)
-    record = jnp.full(1 + FAULT_DETAILS + len(kernel.grid), _costly_zero())
+    record = _costly_zeros()
     operands = itertools.zip_longest(signature.given, arrays[len(bounds) :])
     given = [_as_given(x, array, x in signature.packed) for x, array in operands]
     types = [
@@ -51,17 +51,18 @@ def launch(
     if module.services:
         _disconnect(device, record)
     elif module.faults:
+        record = record[: 1 + FAULT_DETAILS + len(kernel.grid)]
         lax.cond(record[0] != 0, lambda: raise_fault(module.faults, record), lambda: np.int32(0))
     return list(map(_as_returned, kernel.outputs, results))
 
 
-def _costly_zero() -> Any:
-    """A zero that XLA takes for real work, since it counts none for a custom call.
+def _costly_zeros() -> Any:
+    """Room for the record of a fault, as zeros that XLA takes for real work.
 
-    XLA runs a program of little work on Python's thread. That would block the caller, and the
-    system then tends to wake our other threads on its core.
+    XLA counts none for a custom call, and runs a program of little work on Python's thread. That
+    would block the caller, and the system then tends to wake our other threads on its core.
     """
-    return lax.optimization_barrier(jnp.zeros(_WORK_OF_A_REAL_PROGRAM, np.int32)).max()
+    return lax.shift_right_logical(lax.iota(np.int32, _WORK_OF_A_REAL_PROGRAM), np.int32(31))
 
 
 def _as_given(buffer: Buffer, array: Any, stays_packed: bool) -> Any:

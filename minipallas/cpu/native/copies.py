@@ -13,6 +13,8 @@ from .windows import Window
 # A chain of this cost is too long for the processor to overlap with the next, and short enough to
 # compile several times over. So several vectors go through it side by side.
 _INTERLEAVED = range(12, 64)
+# So do they through a shorter chain, in a row of this length, to spend less on the loop itself.
+_LONG_ROW = 256
 
 
 def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None = None) -> None:
@@ -21,14 +23,21 @@ def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None =
     with accessor.code.nest():
         if mask is None and _crosses_rows(source):
             return _copy_in_squares(accessor, target, source)
-        registers = accessor.code.machine.registers // 8 if source.cost in _INTERLEAVED else 1
+        registers = accessor.code.machine.registers // 8 if _is_interleaved(source) else 1
         width, end = positions.width_for(shape, registers), source.edge(target)
         end = min(mask.edges) if mask and mask.edges else end
+        streams = target.is_streamed
         for position, lanes in positions.vectors(shape, width, end):
             point = Point(position, lanes)
             if (wanted := mask.at(point) if mask else truth(True)) != truth(False):
                 written = None if wanted == truth(True) else wanted
-                accessor.write(target, position, lanes, source.at(point), written)
+                accessor.write(target, position, lanes, source.at(point), written, streams)
+
+
+def _is_interleaved(source: Array) -> bool:
+    axis = lane_axis(source.shape)
+    is_long = axis is not None and source.shape[axis] >= _LONG_ROW
+    return source.cost in _INTERLEAVED or (is_long and source.cost < _INTERLEAVED.start)
 
 
 def _crosses_rows(source: Array) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 
 from ...core.language.specs import Element
@@ -15,7 +14,7 @@ from ...lowering.ir import Buffer, Kernel, LoadOp, Region, Value, WhileOp
 from ..devices.remote import connected_devices
 from ..faults import FAULT_DETAILS, Fault
 from ..options import ZEROED
-from . import links
+from . import large_outputs, links
 from .access import NOWHERE_DEFINITION
 from .assembly import Code, Reg, integer
 from .emitter import Emitter
@@ -44,6 +43,7 @@ class Module:
 def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module:
     code, signature = Code(machine), Signature.of(kernel, schedule)
     is_connected = connected_devices(kernel) > 1
+    streamed = large_outputs.streamed_outputs(kernel, schedule, machine)
     with code.function("internal i64 @count", "ptr") as (table,):
         count = _count(code, _sizes(code, kernel, table), schedule.shared)
         # Other devices must hear that this one has ended, even if its grid is empty.
@@ -52,9 +52,16 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
         table, workspace, first, end = parameters
         device, record = (_entry(code, table, kernel.num_dynamic_bounds + n) for n in range(2))
         bases = {
-            buffer: Memory(_entry(code, table, place), is_packed=buffer in signature.packed)
+            buffer: Memory(
+                _entry(code, table, place),
+                is_packed=buffer in signature.packed,
+                is_streamed=buffer in streamed,
+            )
             for buffer, place in signature.places.items()
         }
+        if fresh := large_outputs.outputs_in_huge_pages(kernel, schedule, machine):
+            with code.when(code.binary("icmp eq", first, 0)):
+                large_outputs.ask_for_huge_pages(code, {x: bases[x].base for x in fresh})
         emitter = Emitter(code, kernel, workspace, record)
         emitter.sizes = _sizes(code, kernel, table)
         emitter.device = code.impure(f"load i32, {device}", "i32")
@@ -72,6 +79,8 @@ def build_module(kernel: Kernel, schedule: Schedule, machine: Machine) -> Module
                 emitter.clear(whole[buffer])
             with _steps(emitter, schedule.shared, program):
                 _run_step(emitter, kernel, whole)
+        if streamed:
+            large_outputs.fence(code)
         if is_connected:
             emitter.host(lambda caller, *_: caller.leave())
         code.line("ret i1 false")
@@ -111,7 +120,9 @@ def _whole_arrays(
 ) -> dict[Buffer, Window]:
     """Each buffer's array. One that has no address in `bases` lies in the workspace."""
     whole: dict[Buffer, Window] = {}
-    scratch = sorted(kernel.with_role("scratch"), key=_bytes)  # The small ones get filled.
+    scratch = sorted(
+        kernel.with_role("scratch"), key=large_outputs.array_bytes
+    )  # The small ones get filled.
     for buffer in (*kernel.operands, *kernel.outputs, *scratch):
         array = buffer.array
         if buffer.alias is not None:
@@ -126,10 +137,6 @@ def _whole_arrays(
 
 def _window(buffer: Buffer, memory: Memory) -> Window:
     return Window.whole(memory, buffer.array.shape, buffer.array.dtype)
-
-
-def _bytes(buffer: Buffer) -> int:
-    return math.prod(buffer.array.shape) * buffer.array.dtype.itemsize
 
 
 @contextlib.contextmanager
@@ -161,7 +168,7 @@ def _run_step(emitter: Emitter, kernel: Kernel, whole: dict[Buffer, Window]) -> 
     guesses = (
         following(emitter.accessor, blocks[x.ref], x.role == "output")
         for x in moving
-        if x not in chosen
+        if x not in chosen and not blocks[x.ref].is_streamed
     )
     emitter.upcoming = list(filter(None, guesses))
     emitter.run(kernel.body)

@@ -14,18 +14,22 @@ from ...lowering.analysis.linear import Digit, Lane, Linear
 from .assembly import Reg
 from .positions import Position, Positions, every_position, in_units, lane_axis, rejoined, replaced
 
+_SHORTEST_STREAM = 512  # In bytes.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Memory:
     """An operand, a result, or the part `span` of a thread's workspace.
 
     If it `is_packed`, each byte holds two 4-bit elements, and offsets into it count those.
+    If it `is_streamed`, long runs are written past the cache, as `large_outputs.py` explains.
     """
 
     base: Reg
     span: range | None = None
     is_ref: bool = True
     is_packed: bool = False
+    is_streamed: bool = False
 
 
 class Limit(NamedTuple):
@@ -74,6 +78,15 @@ class Window:
     def is_dense(self) -> bool:
         """Whether the elements lie end to end, in row-major order."""
         return self.strides == Window.whole(self.memory, self.shape, self.dtype).strides
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether to write past the cache. That is slow unless nearly all lines are filled."""
+        axis, strides = lane_axis(self.shape), self.strides
+        if not self.memory.is_streamed or axis is None or strides is None:
+            return False
+        run = math.prod(self.shape) if self.is_dense else self.shape[axis]
+        return strides[axis] == self.dtype.itemsize and run * strides[axis] >= _SHORTEST_STREAM
 
     @property
     def is_outside(self) -> bool:
