@@ -12,11 +12,13 @@ from ..lowering.passes.scratch_outputs import give_scratch_to_outputs
 from ..lowering.table import Reject
 from .native.handler import why_unavailable
 from .native.machines import host
-from .native.schedule import count_programs, with_sums_in_parts
+from .native.schedule import count_programs, plan, with_sums_in_parts
 from .work import work_of
 
 # Tests compare small calls bit for bit with plain JAX, and these take under a millisecond anyway.
 LEAST_WORK = 1 << 21
+# XLA is several times slower over steps that hand scratch on, and plain JAX has no equal of those.
+_LEAST_ORDERED_WORK = 1 << 18
 # XLA takes seconds to compile this many, however small they are.
 _MANY_COPIES, _MANY_OPS = 8, 1000
 # XLA shares an op of this much work among its threads, and we share only programs.
@@ -48,7 +50,7 @@ def why_not_native(launch: Launch, kernel: Kernel) -> str | None:
     if len(ops) >= _MANY_OPS or sum(isinstance(op, DmaStartOp) for op in ops) >= _MANY_COPIES:
         return None
     work = work_of(kernel)
-    if work.total < LEAST_WORK:
+    if work.total < LEAST_WORK and not (work.total >= _LEAST_ORDERED_WORK and _has_state(kernel)):
         return "as the call is small"
     if work.largest >= _LARGE_OP and _has_few_programs(kernel):
         return "which shares large ops among threads"
@@ -76,6 +78,11 @@ def _forced_path(launch: Launch) -> str | None:
     if launch.search is not None:
         return "xla"
     return "native" if launch.mode == "native" else launch.backend_setting("cpu_path")
+
+
+def _has_state(kernel: Kernel) -> bool:
+    """Whether a kernel has scratch, and an axis that must run in order."""
+    return bool(kernel.with_role("scratch") and plan(kernel).reasons)
 
 
 def _has_few_programs(kernel: Kernel) -> bool:

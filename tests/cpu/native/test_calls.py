@@ -55,6 +55,22 @@ def test_check_says_which_path_and_why():
         np.testing.assert_array_equal(double(LARGE), LARGE + 2)
 
 
+def test_steps_that_hand_scratch_on_are_native_at_a_smaller_size():
+    def kernel(x_ref, out_ref, total_ref):
+        before = jnp.where(pl.program_id(0) == 0, 0, total_ref[...])
+        out_ref[...] = total_ref[...] = before + x_ref[...]
+
+    def running_total(x):
+        specs = dict(grid=len(x) // 8, in_specs=[ROWS], out_specs=ROWS)
+        return pl.pallas_call(kernel, x, scratch_shapes=[pltpu.VMEM((8, 1024), x.dtype)], **specs)(
+            x
+        )
+
+    assert path_of(running_total, LARGE[:128]).startswith("native code")
+    assert path_of(running_total, LARGE[:16]).endswith("as the call is small")
+    assert path_of(rowwise(jnp.negative), LARGE[:128]).endswith("as the call is small")
+
+
 @pytest.mark.parametrize(
     ("triple", "is_default"), [("aarch64-unknown-linux-gnu", True), ("arm64-apple-darwin24", False)]
 )
