@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -61,9 +62,9 @@ class Array:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def memories(self) -> set[Memory]:
-        return {memory for memory, _ in self.reads}
+    @functools.cached_property
+    def memories(self) -> frozenset[Memory]:
+        return frozenset(memory for memory, _ in self.reads)
 
     @property
     def windows(self) -> list[Window]:

@@ -8,14 +8,15 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from .machines import Machine
 
-_NAME = re.compile(r"%[vb]\d+|^b\d+", re.MULTILINE)
+# The number of a register or a label. No two in a module have the same.
+_NUMBER = re.compile(r"(%[vb]|\nb)(\d+)")
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Reg:
+class Reg(NamedTuple):
     """A register or a literal: one element of LLVM's type `kind`, or a vector of `width`.
 
     `depth` is that of the scope in which it is defined.
@@ -35,7 +36,7 @@ class Reg:
         return not self.text.startswith("%")
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        return f"{type_text(self.kind, self.width)} {self.text}"
 
 
 def type_text(kind: str, width: int) -> str:
@@ -308,14 +309,8 @@ class Code:
     def _outline(self, body: str) -> None:
         defined = set(re.findall(r"(%v\d+) = ", body))
         free = [name for name in dict.fromkeys(re.findall(r"%v\d+", body)) if name not in defined]
-        numbers: dict[str, int] = {}
-
-        def renamed(match: re.Match[str]) -> str:
-            number = numbers.setdefault(match[0].lstrip("%"), len(numbers))
-            return f"{match[0].rstrip('0123456789')}{number}"
-
         arguments = [f"{self._types[name]} {name}" for name in free]
-        text = _NAME.sub(renamed, _definition("internal void @nest", arguments, [body]))
+        text = _renumbered(_definition("internal void @nest", arguments, [body]))
         if text not in self._nests:
             self._nests[text] = f"@nest{len(self._nests)}"
             self.define(text.replace("@nest", self._nests[text], 1))
@@ -334,6 +329,14 @@ class Code:
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
+
+
+def _renumbered(text: str) -> str:
+    """A function with its registers and labels counted from 0, so that equal ones look equal."""
+    parts = _NUMBER.split(text)
+    numbers = {old: str(new) for new, old in enumerate(dict.fromkeys(parts[2::3]))}
+    parts[2::3] = [numbers[old] for old in parts[2::3]]
+    return "".join(parts)
 
 
 def _definition(head: str, parameters: Iterator[str] | Sequence[str], lines: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ def is_signed(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.signedinteger)
 
 
+@functools.cache
 def is_nibble(dtype: np.dtype) -> bool:
     return dtype != np.bool_ and compat.itemsize_bits(dtype) == 4
 

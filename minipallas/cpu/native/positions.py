@@ -7,6 +7,7 @@ in a row from one that must be gathered.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -50,7 +51,12 @@ class Lanes(Atom):
 
 def every_position(shape: Sequence[int]) -> Position:
     """The position that stands for any element of an array of `shape`."""
-    return tuple(Linear.of(Lane(axis, (0, max(size - 1, 0)))) for axis, size in enumerate(shape))
+    return tuple(map(_any_index, itertools.count(), shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _any_index(axis: int, size: int) -> Linear:
+    return Linear.of(Lane(axis, (0, max(size - 1, 0))))
 
 
 def replaced(position: Sequence[Linear], axis: int, form: Linear) -> Position:
@@ -115,7 +121,7 @@ class Positions(Algebra):
 
     def unrolled(self, number: int) -> Linear:
         """A constant that is added to an address last, where it costs no register."""
-        register = dataclasses.replace(integer(number), depth=self.code.depth)
+        register = integer(number)._replace(depth=self.code.depth)
         return Linear(0, {Held(register, (number, number)): 1})
 
     # Code

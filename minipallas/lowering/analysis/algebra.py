@@ -53,10 +53,11 @@ class Algebra:
         new = dict(leaves)
 
         def rebuilt(old: Linear) -> Linear:
-            parts = (new.get(x, Linear.of(x)) * factor for x, factor in old.terms.items())
+            parts = ((new.get(x) or Linear.of(x)) * factor for x, factor in old.terms.items())
             return sum(parts, Linear(old.constant))
 
-        for atom in sorted(form.atoms(), key=lambda atom: atom.depth):
+        is_flat = not any(atom.args for atom in form.terms)
+        for atom in () if is_flat else sorted(form.atoms(), key=lambda atom: atom.depth):
             if all(new.keys().isdisjoint(arg.terms) for arg in atom.args):
                 continue
             args = [rebuilt(arg) for arg in atom.args]
@@ -159,6 +160,8 @@ class Algebra:
 
     def divided(self, form: Linear, divisor: int) -> tuple[Linear, Linear]:
         """`divmod(form, divisor)`, for a positive divisor."""
+        if not form.terms:
+            return Linear(form.constant // divisor), Linear(form.constant % divisor)
         parts = {atom: truncated(factor, divisor) for atom, factor in form.terms.items()}
         whole = Linear(0, {atom: factor for atom, factor in parts.items() if factor})
         whole += (form - whole * divisor).bounds[0] // divisor

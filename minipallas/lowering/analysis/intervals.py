@@ -29,6 +29,8 @@ def unscaled(a: Bounds, factor: int) -> Bounds:
 
 def wrapped(exact: Bounds, type_: IntType) -> Bounds:
     """What becomes of the numbers in `exact` when they are stored in `type_`."""
+    if type_.holds(exact):
+        return exact
     low, high = type_.wrap(exact[0]), type_.wrap(exact[1])
     return (low, high) if high - low == exact[1] - exact[0] else type_.bounds
 

@@ -119,7 +119,7 @@ class Linear:
 
     def __add__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):
-            return Linear(self.constant + other, self.terms)
+            return Linear(self.constant + other, self.terms) if other else self
         if not self.terms or not other.terms:
             return Linear(self.constant + other.constant, self.terms or other.terms)
         terms = dict(self.terms)
@@ -128,6 +128,8 @@ class Linear:
         return Linear(self.constant + other.constant, {a: c for a, c in terms.items() if c})
 
     def __mul__(self, factor: int) -> Linear:
+        if factor == 1:
+            return self
         terms = {atom: c * factor for atom, c in self.terms.items() if factor}
         return Linear(self.constant * factor, terms)
 
