@@ -38,7 +38,7 @@ static const char *const NO_MEMORY =
 
 // A compiled kernel. Its module defines this struct: see `program_text` in runtime.py.
 typedef struct {
-  // How many executables have let go of the kernel. Python frees the code once all have.
+  // How many executables have let go of the kernel. Python may free the code once all have.
   _Atomic uint64_t releases;
   // Runs the programs from `first` up to `end`. Only the lowest bit of the result is defined, and
   // it says whether one of them met a fault.
@@ -67,8 +67,8 @@ typedef struct {
   uint64_t programs_per_turn;
   const Kernel *kernel;
 
-  // These four are set only for a kernel that waits for other devices. Its code finds the last two
-  // just before `arrays`, and chooses its mailbox by them.
+  // These four are set only for a kernel that waits for other devices. Its code reads `site` and
+  // `run_id`, just before `arrays`, and chooses its mailbox by them.
   const XLA_FFI_Api *api;
   XLA_FFI_Future *future;
   const Site *site;
@@ -281,6 +281,12 @@ static XLA_FFI_Error *run_on_a_new_thread(XLA_FFI_CallFrame *frame, Job *job, co
 
 // ---- What XLA calls
 
+// Runs when an executable is destroyed.
+void release(Site *site) {
+  atomic_fetch_add(&site->kernel->releases, 1);
+  free(site);
+}
+
 // Runs when an executable is compiled or loaded. The call's one attribute is the kernel's module.
 XLA_FFI_Error *instantiate(XLA_FFI_CallFrame *frame) {
   if (answered_a_question(frame)) return NULL;
@@ -294,8 +300,11 @@ XLA_FFI_Error *instantiate(XLA_FFI_CallFrame *frame) {
     return CALL(frame->api, XLA_FFI_Error_Create, .message = message,
                 .errc = XLA_FFI_Error_Code_FAILED_PRECONDITION);
   }
-  return CALL(frame->api, XLA_FFI_State_Set, .ctx = frame->ctx,
-              .stage = XLA_FFI_ExecutionStage_INSTANTIATE, .type_id = &type_id, .state = site);
+  XLA_FFI_Error *refusal =
+      CALL(frame->api, XLA_FFI_State_Set, .ctx = frame->ctx,
+           .stage = XLA_FFI_ExecutionStage_INSTANTIATE, .type_id = &type_id, .state = site);
+  if (refusal) release(site);
+  return refusal;
 }
 
 // Runs for each call.
@@ -312,10 +321,4 @@ XLA_FFI_Error *execute(XLA_FFI_CallFrame *frame) {
   bool waits_for_other_devices = site->kernel->useful_threads == 0;
   return waits_for_other_devices ? run_on_a_new_thread(frame, job, site)
                                  : run_on_the_pool(frame, job);
-}
-
-// Runs when an executable is destroyed.
-void release(Site *site) {
-  atomic_fetch_add(&site->kernel->releases, 1);
-  free(site);
 }

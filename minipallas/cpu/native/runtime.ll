@@ -1,5 +1,5 @@
 ; Generated from runtime.c by `make runtime`. Do not edit.
-; 7fb489cb12ad297b7c230c31fa3f598345c991c029c9a70f1b5c0d176e8d0e31
+; 58972df7691bf49e653c0b292de25d96c23ec5588803714045c7aa4d6c945290
 
 %struct.XLA_FFI_TypeId = type { i64 }
 %struct.XLA_FFI_Future_Create_Args = type { i64, ptr, ptr }
@@ -16,6 +16,16 @@
 @type_id = global %struct.XLA_FFI_TypeId zeroinitializer, align 8
 @.str = private unnamed_addr constant [76 x i8] c"minipallas: no memory for a kernel's blocks and values. Use smaller blocks.\00", align 1
 @__const.run_on_a_new_thread.created = private unnamed_addr constant %struct.XLA_FFI_Future_Create_Args { i64 16, ptr null, ptr null }, align 8
+
+define void @release(ptr noundef %site) local_unnamed_addr {
+entry:
+  %0 = load ptr, ptr %site, align 8
+  %1 = atomicrmw add ptr %0, i64 1 seq_cst, align 8
+  tail call void @free(ptr noundef nonnull %site)
+  ret void
+}
+
+declare void @free(ptr noundef) local_unnamed_addr
 
 define ptr @instantiate(ptr nocapture noundef readonly %frame) local_unnamed_addr {
 entry:
@@ -64,8 +74,8 @@ if.then2:
   %XLA_FFI_Error_Create.i = getelementptr inbounds i8, ptr %4, i64 48
   %5 = load ptr, ptr %XLA_FFI_Error_Create.i, align 8
   store i64 28, ptr %.compoundliteral.i, align 8
-  %extension_start.i32 = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 8
-  store ptr null, ptr %extension_start.i32, align 8
+  %extension_start.i37 = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 8
+  store ptr null, ptr %extension_start.i37, align 8
   %message.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 16
   store ptr @.str, ptr %message.i, align 8
   %errc.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 24
@@ -123,10 +133,17 @@ if.end13:
   %state = getelementptr inbounds i8, ptr %.compoundliteral15, i64 40
   store ptr %call1, ptr %state, align 8
   %call19 = call ptr %14(ptr noundef nonnull %.compoundliteral15)
+  %tobool20.not = icmp eq ptr %call19, null
+  br i1 %tobool20.not, label %cleanup, label %if.then21
+
+if.then21:
+  %16 = load ptr, ptr %call1, align 8
+  %17 = atomicrmw add ptr %16, i64 1 seq_cst, align 8
+  call void @free(ptr noundef nonnull %call1)
   br label %cleanup
 
 cleanup:
-  %retval.0 = phi ptr [ %call19, %if.end13 ], [ %call12, %if.then9 ]
+  %retval.0 = phi ptr [ %call12, %if.then9 ], [ %call19, %if.then21 ], [ null, %if.end13 ]
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %message)
   br label %return
 
@@ -140,8 +157,6 @@ declare void @llvm.lifetime.start.p0(i64 immarg, ptr nocapture)
 declare ptr @malloc(i64 noundef) local_unnamed_addr
 
 declare ptr @load_program(ptr noundef, i64 noundef, ptr noundef) local_unnamed_addr
-
-declare void @free(ptr noundef) local_unnamed_addr
 
 declare void @llvm.lifetime.end.p0(i64 immarg, ptr nocapture)
 
@@ -553,14 +568,6 @@ cleanup16:
 return:
   %retval.2 = phi ptr [ %retval.1, %cleanup16 ], [ null, %answered_a_question.exit ]
   ret ptr %retval.2
-}
-
-define void @release(ptr noundef %site) local_unnamed_addr {
-entry:
-  %0 = load ptr, ptr %site, align 8
-  %1 = atomicrmw add ptr %0, i64 1 seq_cst, align 8
-  tail call void @free(ptr noundef nonnull %site)
-  ret void
 }
 
 declare void @llvm.memcpy.p0.p0.i64(ptr noalias nocapture writeonly, ptr noalias nocapture readonly, i64, i1 immarg)
