@@ -536,6 +536,13 @@ def key_data(keys: Any) -> Any:
     return keys._base_array
 
 
+def linear_solver(params: Any, operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr that gives the value of a `custom_linear_solve`, and its arguments."""
+    counts = params["const_lengths"]
+    constants = operands[counts.matvec + counts.vecmat :][: counts.solve]
+    return params["jaxprs"].solve, [*constants, *operands[sum(counts) :]]
+
+
 def implementation_cell(function: Any) -> Any:
     """The closure cell through which one of JAX's public functions calls its implementation."""
     return next(x for x in function.__closure__ if x.cell_contents is function.__wrapped__)

@@ -404,3 +404,11 @@ def test_a_bitcast_of_a_ref_of_one_dimension_is_refused_with_a_remedy_that_works
     with pytest.raises(pl.IndexingError, match="reshape"):
         copy(lambda ref: ref)
     np.testing.assert_array_equal(copy(lambda ref: ref.reshape(1, ref.size)).view(np.int32), 1)
+
+
+def test_an_op_that_draws_from_a_key_by_itself_is_refused():
+    def kernel(o_ref):
+        o_ref[...] = jax.random.gamma(jax.random.key(1), 2.0, o_ref.shape)
+
+    with pytest.raises(pl.OutOfScopeError, match="(?s)random_gamma on a PRNG key.*outside"):
+        pl.pallas_call(kernel, np.zeros((1, 2), np.float32), interpret=True)()

@@ -30,6 +30,12 @@ def _call(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
         return importer.inline(callee, operands)
 
 
+@imports("custom_linear_solve")
+def _linear_solve(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
+    with importer.nested(follows_source=False):
+        return importer.inline(*compat.linear_solver(eqn.params, operands))
+
+
 def _region(
     importer: Importer, args: Sequence[Value], build: Callable[[], Sequence[Value]]
 ) -> Region:
@@ -47,7 +53,7 @@ def _cond(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
     index, *args = operands
     branches = eqn.params["branches"]
     if (platforms := eqn.params.get("branches_platforms")) is not None:
-        index = importer.constant(_portable_branch(platforms), np.int32)
+        index = importer.constant(portable_branch(platforms), np.int32)
     if index.constant is not None:
         with importer.nested():
             return importer.inline(branches[min(max(index.constant, 0), len(branches) - 1)], args)
@@ -66,7 +72,7 @@ def _cond(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value
     return importer.add("cond", [index], types, regions=regions)
 
 
-def _portable_branch(platforms: Sequence[Any]) -> int:
+def portable_branch(platforms: Sequence[Any]) -> int:
     """The branch of `lax.platform_dependent` that every target takes: the default, or the last."""
     return list(platforms).index(None) if None in platforms else len(platforms) - 1
 

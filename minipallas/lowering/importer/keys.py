@@ -54,6 +54,13 @@ def _key_of_words(importer: Importer, eqn: Any, operands: list[Value]) -> Sequen
 @imports(KEYED)
 def word_by_word(importer: Importer, eqn: Any, operands: list[Value]) -> Sequence[Value]:
     """An op that moves or compares keys does the same to each of their words."""
+    is_comparison = eqn.primitive.name in names_with(Trait.COMPARISON)
+    if not is_comparison and not any(is_key(x.aval.dtype) for x in eqn.outvars):
+        raise OutOfScopeError(
+            feature=f"the op {eqn.primitive.name} on a PRNG key",
+            remedy="Draw these numbers outside the kernel, and pass them to it.",
+            location=importer.location,
+        )
     aval = next(atom.aval for atom in (*eqn.invars, *eqn.outvars) if is_key(atom.aval.dtype))
     words = type_of(aval).shape[aval.ndim :]
 
@@ -67,7 +74,7 @@ def word_by_word(importer: Importer, eqn: Any, operands: list[Value]) -> Sequenc
     def on_data(*data: Any) -> list[Any]:
         planes = zip(*(on_word(data, word) for word in np.ndindex(words)))
         stacks = [jnp.stack(plane, axis=-1) for plane in planes]
-        if eqn.primitive.name in names_with(Trait.COMPARISON):
+        if is_comparison:
             return [(jnp.all if eqn.primitive.name == "eq" else jnp.any)(stacks[0], axis=-1)]
         return [stack.reshape(*stack.shape[:-1], *words) for stack in stacks]
 

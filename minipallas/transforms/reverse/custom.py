@@ -68,10 +68,8 @@ class Custom:
         """Gives what `apply` does, but spells out a linear solve."""
         if self.name != "custom_linear_solve":
             return self.apply(*arrays)
-        counts, own = self.eqn.params["const_lengths"], arrays[: len(self.eqn.invars)]
-        constants = own[counts.matvec + counts.vecmat :][: counts.solve]
-        solve = compat.open_jaxpr(self.eqn.params["jaxprs"].solve)
-        return compat.eval_jaxpr(*solve, *constants, *own[sum(counts) :])
+        solve, args = compat.linear_solver(self.eqn.params, arrays[: len(self.eqn.invars)])
+        return compat.eval_jaxpr(*compat.open_jaxpr(solve), *args)
 
     def __call__(self, *operands: Any) -> list[Any]:
         own, indices, sizes = self.split(operands)
