@@ -17,7 +17,8 @@ from .work import work_of
 
 # Tests compare small calls bit for bit with plain JAX, and these take under a millisecond anyway.
 LEAST_WORK = 1 << 21
-# XLA is several times slower over steps that hand scratch on, and plain JAX has no equal of those.
+# XLA is several times slower over steps that hand scratch on, and no plain JAX program has to match
+# those bit for bit.
 _LEAST_ORDERED_WORK = 1 << 18
 # XLA takes seconds to compile this many, however small they are.
 _MANY_COPIES, _MANY_OPS = 8, 1000

@@ -96,17 +96,93 @@ def test_a_jitted_helper_gets_arrays_for_numbers():
         assert_array_equal(pl.pallas_call(kernel, X[:5], interpret=mode)(), [2, 2, 2, 2, 3.5])
 
 
+def two_views_of_one_ref(x_ref, o_ref):
+    @jax.jit
+    def swap_halves(low_ref, high_ref):
+        low_ref[...], high_ref[...] = x_ref[2:], x_ref[:2]
+
+    swap_halves(o_ref.at[:2], o_ref.at[2:])
+
+
+def a_number_comes_back(x_ref, o_ref):
+    x, flag = jax.jit(lambda flag: (x_ref[...], flag))(True)
+    o_ref[...] = jnp.where(~flag, x, -x)
+
+
+def a_loop_returns_a_number(x_ref, o_ref):
+    def once():
+        start = x_ref[...], False
+        return lax.while_loop(lambda c: ~c[1], lambda c: (c[0] + x_ref[...], True), start)[0]
+
+    o_ref[...] = jax.jit(once)()
+
+
+def a_scan_stacks_weak_numbers(x_ref, o_ref):
+    def scan():
+        return lax.scan(lambda c, _: (c + x_ref[1], (c, 100)), 0.0, length=4, reverse=True)[1]
+
+    totals, hundreds = jax.jit(scan)()
+    o_ref[...] = totals + hundreds * jnp.int8(3)
+
+
+def a_donated_argument(x_ref, o_ref):
+    x = x_ref[...] + 1
+    o_ref[...] = jax.jit(jnp.negative, donate_argnums=0)(x) * x
+
+
+def a_choice_by_platform(x_ref, o_ref):
+    o_ref[...] = lax.platform_dependent(x_ref[...], cpu=jnp.zeros_like, default=jnp.negative)
+
+
+def a_solve_that_asks_for_the_grid(x_ref, o_ref):
+    def halve(_, x):
+        return x / (2 + pl.program_id(0))
+
+    o_ref[...] = lax.custom_linear_solve(lambda x: 2 * x, x_ref[...], halve)
+
+
+@pytest.mark.parametrize("mode", ["eager", True])
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        (two_views_of_one_ref, [2, 3, 0, 1]),
+        (a_number_comes_back, [0, -1, -2, -3]),
+        (a_loop_returns_a_number, [0, 2, 4, 6]),
+        (a_scan_stacks_weak_numbers, [47, 46, 45, 44]),
+        (a_donated_argument, [-1, -4, -9, -16]),
+        (a_choice_by_platform, [0, -1, -2, -3]),
+        (a_solve_that_asks_for_the_grid, [0, 0.5, 1, 1.5]),
+    ],
+)
+def test_what_jax_traces_inside_a_step(kernel, expected, mode):
+    call = pl.pallas_call(kernel, X[:4], grid=1, interpret=mode)
+    assert_array_equal(call(X[:4]), expected)
+
+
+def test_a_ref_of_an_earlier_step_is_refused():
+    refs = []
+    fill = jax.jit(lambda x: refs[-1].set(x))
+
+    def kernel(o_ref):
+        refs.append(o_ref)
+        fill(X)
+
+    with pytest.raises(pl.UnsupportedOpError, match="earlier step"):
+        pl.pallas_call(kernel, X, grid=2, interpret="eager")()
+
+
 def test_a_body_runs_once_for_each_trip_and_a_helper_can_be_stepped_into():
     seen = []
     helper = jax.jit(lambda i: seen.append(int(i)))
 
     def kernel(n_ref, o_ref):
-        with jax.disable_jit():
-            lax.fori_loop(0, n_ref[2], lambda i, _: helper(i), None)
+        lax.fori_loop(0, n_ref[2], lambda i, _: helper(i), None)
         lax.fori_loop(0, n_ref[0], lambda i, _: seen.append(i), None)
         o_ref[...] = n_ref[...]
 
-    pl.pallas_call(kernel, counts := np.arange(3, dtype=np.int32), interpret="eager")(counts)
+    counts = np.arange(3, dtype=np.int32)
+    with jax.disable_jit():
+        pl.pallas_call(kernel, counts, interpret="eager")(counts).block_until_ready()
     assert seen == [0, 1]
 
 

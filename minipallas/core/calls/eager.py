@@ -61,7 +61,7 @@ class Step:
         avals: the types of what the kernel closes over, and then of the refs.
         shown: the one grid point at which the kernel may print and stop, or None for all.
         aliases: with positions among `avals`.
-        x64, precision, device: JAX's settings where the call was made.
+        x64, disables_jit, precision, device: JAX's settings where the call was made.
         debugger: the trace function of the thread that made it.
     """
 
@@ -75,6 +75,7 @@ class Step:
     shown: tuple[int, ...] | None
     aliases: tuple[Alias, ...]
     x64: bool
+    disables_jit: bool
     precision: Any
     device: Any
     debugger: Any
@@ -205,6 +206,7 @@ def trace_eager(
         shown=mode.at,
         aliases=tuple(aliases),
         x64=jax.config.jax_enable_x64,
+        disables_jit=jax.config.jax_disable_jit,
         precision=jax.config.jax_default_matmul_precision,
         device=jax.sharding.get_abstract_mesh().abstract_device,
         debugger=sys.gettrace(),

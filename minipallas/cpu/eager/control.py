@@ -2,8 +2,8 @@
 
 `jax.disable_jit` does that, but it passes Python's numbers on where tracing would make arrays of
 them. A loop's index would be an `int`, and `~(i == 0)` would be -1 or -2, both of which are true.
-So the numbers are converted here. A jitted function's arguments cannot be, and so `jit` is enabled
-again inside each body.
+We convert the numbers for loops and branches. We cannot for a jitted helper, so `jit` is off only
+while JAX runs the loop itself, and is on in its body.
 """
 
 from __future__ import annotations
@@ -48,18 +48,18 @@ def _unless_tracing(own: Function, original: Function, /, *args: Any, **kwargs: 
     return original(*args, **kwargs)
 
 
-def _as_arrays(tree: Any) -> Any:
+def as_arrays(tree: Any) -> Any:
     plain = int | float | complex | np.generic | np.ndarray
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, plain) else x, tree)
 
 
 def _body(function: Function) -> Function:
-    """`function`, to be called later with `jit` as it is now, and to return arrays."""
+    """Wraps `function` to run with the caller's setting of `jit`, and to return arrays."""
     is_disabled = jax.config.jax_disable_jit
 
     def body(*args: Any) -> Any:
         with jax.disable_jit(is_disabled):
-            return _as_arrays(function(*args))
+            return as_arrays(function(*args))
 
     return body
 
@@ -73,24 +73,24 @@ def _cond(
     cond: Function, pred: Any, true_fun: Function, false_fun: Function, *operands: Any, **named: Any
 ) -> Any:
     branches = _body(true_fun), _body(false_fun)
-    return _in_python(cond, pred, *branches, *_as_arrays(operands), **_as_arrays(named))
+    return _in_python(cond, pred, *branches, *as_arrays(operands), **as_arrays(named))
 
 
 def _switch(
     switch: Function, index: Any, branches: Sequence[Function], *operands: Any, **named: Any
 ) -> Any:
     bodies = list(map(_body, branches))
-    return _in_python(switch, index, bodies, *_as_arrays(operands), **_as_arrays(named))
+    return _in_python(switch, index, bodies, *as_arrays(operands), **as_arrays(named))
 
 
 def _while_loop(loop: Function, cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
-    return _in_python(loop, _body(cond_fun), _body(body_fun), _as_arrays(init_val))
+    return _in_python(loop, _body(cond_fun), _body(body_fun), as_arrays(init_val))
 
 
 def _fori_loop(
     loop: Function, lower: Any, upper: Any, body_fun: Function, init_val: Any, **options: Any
 ) -> Any:
-    return _in_python(loop, lower, upper, _body(body_fun), _as_arrays(init_val), **options)
+    return _in_python(loop, lower, upper, _body(body_fun), as_arrays(init_val), **options)
 
 
 def _scan(
@@ -105,4 +105,4 @@ def _scan(
     if length == 0 or any(np.shape(x)[:1] == (0,) for x in jax.tree.leaves(xs)):
         with jax.disable_jit(False):  # Only a trace can tell the types of the empty results.
             return scan(f, init, xs, length, *rest, **options)
-    return _in_python(scan, _body(f), _as_arrays(init), xs, length, *rest, **options)
+    return _in_python(scan, _body(f), as_arrays(init), xs, length, *rest, **options)

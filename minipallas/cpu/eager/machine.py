@@ -26,17 +26,20 @@ from ...core.language.refs import describe
 from ...core.location import caller, warn
 from ...lowering.atomic_updates import ATOMIC_UPDATES
 from ...lowering.expansions.dots import by_algorithm, in_dtype
+from ...lowering.importer.control import portable_branch
 from ...lowering.importer.prints import formatted
 from ...lowering.importer.walker import type_of
 from ...lowering.passes.generator import draw, seeded
 from ...lowering.undefined import filler
 from ..hints import failed_debug_check
 from ..xla.rules import are_sub_byte_integers, xla_lacks
+from .control import as_arrays
 from .memory import OUTSIDE, Memory, Window
 
 _HANDLERS: dict[str, Callable[..., Any]] = {}
 # These hold jaxprs. JAX runs them, unless there is something of a kernel in them.
 _NESTING: dict[str, Callable[..., Any]] = {}
+_STALE_REF = "it uses a ref that was kept from an earlier step, as by a jitted helper's trace"
 
 
 def _handles(*names: str, table: dict[str, Any] = _HANDLERS) -> Callable[[Any], Any]:
@@ -60,11 +63,11 @@ def from_numpy(data: np.ndarray, dtype: Any) -> Any:
 class EagerRef(compat.Tracer):
     """A ref of an eager step. Printing it shows what it holds."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("machine", "memory")
 
     def __init__(self, machine: Machine, aval: Any, memory: Memory) -> None:
         super().__init__(machine, aval)
-        self.memory = memory
+        self.machine, self.memory = machine, memory
 
     def __repr__(self) -> str:
         return f"{self.memory.name}, {describe(self)}:\n{self.memory.whole.read()}"
@@ -104,6 +107,8 @@ class Machine(compat.EvalTrace):
         self.barrier: EagerRef | None = None
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        if any(isinstance(x, EagerRef) and x.machine is not self for x in args):
+            raise _unsupported(primitive.name, _STALE_REF, "Pass the ref as an argument.")
         handler = _HANDLERS.get(primitive.name)
         if primitive.name in _NESTING and _needs_the_machine(args, params):
             handler = _NESTING[primitive.name]
@@ -142,11 +147,12 @@ class Machine(compat.EvalTrace):
 def _needs_the_machine(args: Sequence[Any], params: Mapping[str, Any]) -> bool:
     inner = (eqn for jaxpr in compat.jaxprs_in_params(params) for eqn in equations_in(jaxpr))
     has_refs = any(isinstance(arg, EagerRef) for arg in args)
-    return has_refs or any(eqn.primitive.name in _HANDLERS for eqn in inner)
+    donates = any(params.get("donated_invars", ()))  # A kernel ignores that, and JAX would not.
+    return has_refs or donates or any(eqn.primitive.name in _HANDLERS for eqn in inner)
 
 
-def _unsupported(op: str, reason: str) -> MinipallasError:
-    remedy = "Run this kernel in another mode, and look into it with pl.debug_print."
+def _unsupported(op: str, reason: str, remedy: str = "") -> MinipallasError:
+    remedy = remedy or "Run this kernel in another mode, and look into it with pl.debug_print."
     return UnsupportedOpError(target="eager mode", op=op, reason=reason, remedy=remedy)
 
 
@@ -401,12 +407,23 @@ def _random_bits(machine: Machine, *, results: Sequence[Any], **_: Any) -> list[
 
 def _evaluate(closed: Any, *args: Any) -> list[Any]:
     jaxpr, constants = compat.open_jaxpr(closed)
-    return compat.eval_jaxpr(jaxpr, constants, *args)
+    return as_arrays(compat.eval_jaxpr(jaxpr, constants, *as_arrays(args)))
 
 
 @_handles("jit", "pjit", "closed_call", "remat2", "checkpoint", "custom_vmap_call", table=_NESTING)
 def _call(machine: Machine, *args: Any, **params: Any) -> list[Any]:
     return _evaluate(next(params[x] for x in ("jaxpr", "call_jaxpr", "call") if x in params), *args)
+
+
+@_handles("custom_linear_solve", table=_NESTING)
+def _linear_solve(machine: Machine, *args: Any, **params: Any) -> list[Any]:
+    solve, own = compat.linear_solver(params, args)
+    return _evaluate(solve, *own)
+
+
+@_handles("platform_index")
+def _platform_index(machine: Machine, *, platforms: Any) -> Any:
+    return jnp.int32(portable_branch(platforms))
 
 
 @_handles("cond", table=_NESTING)
@@ -432,11 +449,14 @@ def _scan(machine: Machine, *args: Any, **params: Any) -> list[Any]:
     constants, carried = compat.scan_arity(params)
     carry, stacks = list(args[constants : constants + carried]), args[constants + carried :]
     length, outputs = params["length"], compat.open_jaxpr(params["jaxpr"])[0].outvars[carried:]
-    made = [jnp.zeros((length, *x.aval.shape), x.aval.dtype) for x in outputs]
-    for row in range(length)[:: -1 if params["reverse"] else 1]:
+    if not length:
+        return [*carry, *(jnp.zeros((0, *x.aval.shape), x.aval.dtype) for x in outputs)]
+    made, order = [], slice(None, None, -1 if params["reverse"] else 1)
+    for row in range(length)[order]:
         results = _evaluate(params["jaxpr"], *args[:constants], *carry, *(x[row] for x in stacks))
-        carry, made = results[:carried], [x.at[row].set(y) for x, y in zip(made, results[carried:])]
-    return [*carry, *made]
+        carry = results[:carried]
+        made.append(results[carried:])
+    return [*carry, *map(jnp.stack, zip(*made[order]))]
 
 
 @_handles("run_scoped")

@@ -109,6 +109,8 @@ def _settings_of(step: Step, is_shown: bool) -> Iterator[None]:
             jax.default_device(jax.local_devices(backend=compat.HOST_PLATFORM)[0]),
             jax.sharding.use_abstract_mesh(no_axes),
             python_control_flow(),
+            jax.disable_jit(step.disables_jit),
+            compat.mutable_array_checks(False),  # A helper may take two views of one ref.
             jax.enable_x64(step.x64),
             jax.default_matmul_precision(step.precision),
             jax.debug_nans(False),  # Padding is NaN. The call's results are searched instead.

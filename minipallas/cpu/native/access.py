@@ -35,7 +35,7 @@ class _Place:
 
 @dataclasses.dataclass(frozen=True)
 class Accessor:
-    """Emits loads and stores. `bin` points to `SPARE_BYTES` that nothing reads."""
+    """Emits loads and stores. `bin` points to `SPARE_BYTES` aligned bytes that nothing reads."""
 
     positions: Positions
     bin: Reg
@@ -177,7 +177,10 @@ class Accessor:
                 code.line(text)
 
     def _stream(self, place: _Place, value: Reg, memory: Memory) -> None:
-        """The instruction faults unless it is aligned, and XLA does not promise that of a base."""
+        """The instruction faults unless it is aligned, and XLA does not promise that of a base.
+
+        The store is volatile so that LLVM cannot merge it with the ordinary one.
+        """
         code = self.code
         low_bits = code.binary("and", code.cast("ptrtoint", memory.base, "i64"), _STREAM_BYTES - 1)
         with code.branch(code.binary("icmp eq", low_bits, 0)) as (aligned, unaligned):
@@ -201,7 +204,7 @@ def _starts_a_pair(form: Linear, lanes: Lanes) -> bool:
 
 
 def _is_aligned(place: _Place, start: Linear, size: int) -> bool:
-    """Whether a store is of whole non-temporal vectors, if its memory starts with one."""
+    """Whether a store has no mask and covers whole units of `_STREAM_BYTES` from its base."""
     numbers = place.width * size, start.constant, *start.terms.values()
     return place.mask is None and not any(x % _STREAM_BYTES for x in numbers)
 

@@ -59,8 +59,9 @@ def launch(
 def _costly_zeros() -> Any:
     """Room for the record of a fault, as zeros that XLA takes for real work.
 
-    XLA counts none for a custom call, and runs a program of little work on Python's thread. That
-    would block the caller, and the system then tends to wake our other threads on its core.
+    XLA counts no work for a custom call, and runs a program of little work on Python's thread. That
+    would block the caller, and the system then tends to wake our other threads on its core. So the
+    array is longer than the record, and each zero is computed, as the sign bit of its position.
     """
     return lax.shift_right_logical(lax.iota(np.int32, _WORK_OF_A_REAL_PROGRAM), np.int32(31))
 

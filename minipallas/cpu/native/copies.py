@@ -13,7 +13,7 @@ from .windows import Window
 # A chain of this cost is too long for the processor to overlap with the next, and short enough to
 # compile several times over. So several vectors go through it side by side.
 _INTERLEAVED = range(12, 64)
-# So do they through a shorter chain, in a row of this length, to spend less on the loop itself.
+# In a row this long, shorter chains are interleaved too, to cut the loop's overhead.
 _LONG_ROW = 256
 
 

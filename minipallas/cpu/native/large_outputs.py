@@ -67,7 +67,10 @@ def streamed_outputs(kernel: Kernel, schedule: Schedule, machine: Machine) -> li
 
 
 def _is_written_once(kernel: Kernel, output: Buffer) -> bool:
-    """A guess, which allows for overhangs and masks, and counts the body of a loop once."""
+    """Whether the output is never read, and is stored about once.
+
+    Up to twice its size passes, for overhangs and masks. The body of a loop is counted once.
+    """
     stores = (op for op in kernel.body.walk() if isinstance(op, StoreOp))
     sizes = (math.prod(x.access.index.shape) for x in stores if x.ref.root is output.ref)
     written = sum(sizes) * math.prod(filter(None, kernel.sizes))

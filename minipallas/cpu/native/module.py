@@ -120,9 +120,8 @@ def _whole_arrays(
 ) -> dict[Buffer, Window]:
     """Each buffer's array. One that has no address in `bases` lies in the workspace."""
     whole: dict[Buffer, Window] = {}
-    scratch = sorted(
-        kernel.with_role("scratch"), key=large_outputs.array_bytes
-    )  # The small ones get filled.
+    # Only the start of the workspace is filled, so the small arrays come first.
+    scratch = sorted(kernel.with_role("scratch"), key=large_outputs.array_bytes)
     for buffer in (*kernel.operands, *kernel.outputs, *scratch):
         array = buffer.array
         if buffer.alias is not None:
