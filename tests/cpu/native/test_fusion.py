@@ -7,7 +7,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import tpu as pltpu
-from tests.helpers import ramp
+from tests.helpers import lowered_text, ramp
 
 X = np.asarray(ramp(24, 40))
 
@@ -90,3 +90,23 @@ def test_a_slice_of_a_slice_is_moved_inside_each(path):
         call = pl.pallas_call(kernel, X[:3])
         for starts, first in ((6, 5), 9), ((21, 1), 19):
             np.testing.assert_array_equal(call(np.int32(starts), X), X[first : first + 3])
+
+
+def test_copies_of_computed_sizes_share_their_code(machine):
+    sizes, x = np.int32([3, 0, 8, 1, 5, 2]), np.arange(48 * 32, dtype=np.float32).reshape(48, 32)
+
+    def copies(count):
+        def kernel(sizes_ref, x_ref, o_ref, semaphore):
+            o_ref[...] = jnp.zeros_like(o_ref)
+            for n in range(count):
+                rows = pl.ds(sizes_ref[n] + 7 * n, sizes_ref[n])
+                pltpu.async_copy(x_ref.at[rows], o_ref.at[rows], semaphore).wait()
+
+        return pl.pallas_call(kernel, x, scratch_shapes=[pltpu.SemaphoreType.DMA])
+
+    expected = np.zeros_like(x)
+    for n, size in enumerate(sizes):
+        expected[size + 7 * n :][:size] = x[size + 7 * n :][:size]
+    np.testing.assert_array_equal(copies(6)(sizes, x), expected)
+    few, many = (lowered_text(copies(n), sizes, x, platform="cpu") for n in (2, 6))
+    assert few.count(" = phi ") == many.count(" = phi ") > 0

@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
+from ....lowering.analysis.integers import is_arithmetic
 from ....lowering.guards import when
-from ....lowering.ir import ForOp, GridOp, HintOp, Op, ScopeOp, Value, WhileOp, names_with
+from ....lowering.ir import (
+    ConstantOp,
+    ForOp,
+    GridOp,
+    HintOp,
+    LoadOp,
+    Op,
+    ScopeOp,
+    StoreOp,
+    Value,
+    WhileOp,
+    names_with,
+)
 from ....lowering.table import TABLE, defer
 from ...hints import failed_check
 from ...instrument import INT32
@@ -15,6 +29,8 @@ from ..elements import register_kind
 from ..emitter import Emitter
 from ..windows import Window
 from .registry import BACKEND, emits
+
+_MOST_OPS_OF_A_COPY = 12
 
 
 class _Slots:
@@ -71,9 +87,17 @@ def counted_loop(
 ) -> list[Array]:
     slots = _Slots(context, op.results)
     slots.set(carry)
-    with context.code.loop(context.scalar(lower), context.scalar(upper)) as counter:
+    limits = context.scalar(lower), context.scalar(upper)
+    around = context.code.nest() if _is_a_short_copy(op) else contextlib.nullcontext()
+    with around, context.code.loop(*limits) as counter:
         slots.set(context.run(op.body, [filled((), lower.dtype, counter), *slots.get()]))
     return slots.get()
+
+
+def _is_a_short_copy(op: ForOp) -> bool:
+    """Whether a loop only moves data. Unrolled DMAs make hundreds, which can share a function."""
+    moves = (isinstance(x, LoadOp | StoreOp | ConstantOp) or is_arithmetic(x) for x in op.body.ops)
+    return not op.results and len(op.body.ops) <= _MOST_OPS_OF_A_COPY and all(moves)
 
 
 @emits("while")
