@@ -8,6 +8,7 @@ from .arrays import Array, Point
 from .assembly import Code, Reg, truth
 from .elements import literal
 from .positions import Lanes, Position, lane_axis, powers_of_two_below, replaced
+from .prefetch import fetch_later_row, in_short_rows
 from .windows import Window
 
 # A chain of this cost is too long for the processor to overlap with the next, and short enough to
@@ -27,8 +28,11 @@ def copy(accessor: Accessor, target: Window, source: Array, mask: Array | None =
         width, end = positions.width_for(shape, registers), source.edge(target)
         end = min(mask.edges) if mask and mask.edges else end
         streams = target.is_streamed
+        prefetched = in_short_rows(source.windows if streams else [*source.windows, target])
         for position, lanes in positions.vectors(shape, width, end):
             point = Point(position, lanes)
+            for window in prefetched:
+                fetch_later_row(accessor, window, position, lanes)
             if (wanted := mask.at(point) if mask else truth(True)) != truth(False):
                 written = None if wanted == truth(True) else wanted
                 accessor.write(target, position, lanes, source.at(point), written, streams)

@@ -1,4 +1,4 @@
-"""Fetches the next step's blocks into the cache while this step computes.
+"""Fetches the next step's blocks, or a block's next rows, into the cache ahead of their use.
 
 A kernel loads, computes and stores in turn, so the memory would otherwise idle while it computes.
 A prefetch cannot fault or change a value, and so a guess at the next block is good enough. Its
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...lowering.analysis.linear import Linear
@@ -27,6 +27,9 @@ _MOST_BYTES = 256 << 10
 # These bound the prefetches that are unrolled: in a row, and for each element of a loop.
 _MOST_AT_ONCE = 2 << 10
 _MOST_PER_ELEMENT = 8
+# The processor guesses well within a longer row, and a shorter one is over too soon to gain.
+_SHORT_ROW = range(256, 2049)
+_ROWS_AHEAD = 2
 # The cache to fetch into, as LLVM's "locality", which is higher the nearer that is to the core.
 FIRST_CACHE, SECOND_CACHE = 3, 2
 
@@ -70,6 +73,30 @@ def fetch_rows(
         offset = element.offsets[0]
         if not offset.per_element and not element.memory.span:
             _prefetch(accessor, Upcoming(element.memory.base, 0, False), offset, cache)
+
+
+def in_short_rows(windows: Iterable[Window]) -> list[Window]:
+    """The windows that take short rows with gaps between. Each array gives its last."""
+
+    def is_short(window: Window) -> bool:
+        if window.memory.span or window.memory.is_packed or len(window.shape) < 2:
+            return False
+        (rows, length), size = window.shape[-2:], window.dtype.itemsize
+        *_, between, along = window.strides or (0, 0)
+        is_apart = along == size and between >= 2 * length * size
+        return is_apart and rows > _ROWS_AHEAD and length * size in _SHORT_ROW
+
+    short = sorted(filter(is_short, windows), key=lambda x: x.offsets[0].constant)
+    return list({window.memory: window for window in short}.values())
+
+
+def fetch_later_row(accessor: Accessor, window: Window, position: Position, lanes: Lanes) -> None:
+    """Prefetches what lies a few rows below a vector of a window that is `in_short_rows`."""
+    assert window.strides is not None
+    start = window.view(accessor.positions, (), tuple(x.without(lanes) for x in position))
+    below = start.offsets[0] + _ROWS_AHEAD * window.strides[-2]
+    for line in range(0, lanes.count * window.dtype.itemsize, LINE):
+        _prefetch(accessor, Upcoming(window.memory.base, 0, False), below + line)
 
 
 def _prefetch(

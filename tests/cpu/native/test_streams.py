@@ -8,7 +8,7 @@ from jax import lax
 
 import minipallas as pl
 from minipallas import triton as plt
-from tests.helpers import f32, like, sampled
+from tests.helpers import f32, like, lowered_text, sampled
 
 
 def seeds(count):
@@ -96,3 +96,26 @@ def test_scales_of_8_bits(machine):
 
     actual = jax.jit(pl.pallas_call(kernel, f32(254)))(codes)
     np.testing.assert_array_equal(actual, 2.0 ** (codes - 127.0))
+
+
+@seeds(8)
+def test_windows_of_short_rows(seed, machine):
+    """Later rows are prefetched, also those beyond the array's end."""
+    rng = np.random.default_rng(seed)
+    rows, columns = int(rng.choice([3, 5, 16])), int(rng.choice([64, 100, 256]))
+    x = rng.integers(-99, 99, (rng.integers(20, 40), rng.integers(600, 700))).astype(np.float32)
+    expected = x[:-1, :-2] - x[1:, 2:]
+
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[:-1, :-2] - x_ref[1:, 2:]
+
+    window = pl.Element(rows + 1), pl.Element(columns + 2)
+    call = pl.pallas_call(
+        kernel,
+        like(expected),
+        grid=tuple(map(pl.cdiv, expected.shape, (rows, columns))),
+        in_specs=[pl.BlockSpec(window, lambda i, j: (rows * i, columns * j))],
+        out_specs=pl.BlockSpec((rows, columns), lambda i, j: (i, j)),
+    )
+    assert "llvm.prefetch" in lowered_text(call, x, platform="cpu")
+    np.testing.assert_array_equal(call(x), expected)
