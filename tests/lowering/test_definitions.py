@@ -40,6 +40,7 @@ HANDLED = {
     "remat2": ("jaxpr", "differentiated policy prevent_cse"),
     "custom_jvp_call custom_vjp_call": ("call_jaxpr", "subfuns symbolic_zeros out_trees"),
     "custom_vmap_call": ("call", "rule in_tree out_tree"),
+    "custom_linear_solve": ("const_lengths jaxprs", ""),
     "new_ref empty_ref": ("ty memory_space kind", "pin"),
     "run_state": ("jaxpr is_initialized", "which_linear"),
     "debug_print": (
