@@ -8,15 +8,14 @@ import weakref
 from collections.abc import Sequence
 
 from ...core.language.grid import GridAxis
-from ...lowering.analysis.coverage import is_filled
 from ...lowering.analysis.dependence import Dependences, Verdict
-from ...lowering.analysis.footprints import Footprints, Span
-from ...lowering.analysis.linear import Axis
+from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.semaphores import carrying_axes
-from ...lowering.ir import Buffer, HostOp, Kernel, Value
+from ...lowering.ir import HostOp, Kernel, Value
 from ...lowering.passes.sums import parts
 from ..schedules import dependence_text, schedule_text
 from ..work import work_of
+from .filling import is_covered
 from .totals import Total, as_total, least_work
 
 # Waking a thread takes about as long as this much work.
@@ -80,7 +79,7 @@ def _plan(kernel: Kernel) -> Schedule:
     dependences = Dependences(kernel, updates_commute=False)
     footprints, work = dependences.footprints, work_of(kernel).total
     axes = [axis for axis, size in enumerate(kernel.sizes) if size != 1]
-    covered = [n for n, x in enumerate(kernel.outputs) if _is_covered(footprints, x)]
+    covered = [n for n, x in enumerate(kernel.outputs) if is_covered(footprints, x)]
     synchronised = _reasons_of_semaphores(footprints)
 
     def schedule(totals: Sequence[Total]) -> Schedule:
@@ -126,37 +125,3 @@ def _dependence(dependences: Dependences, memories: Sequence[Value], axis: int) 
         if dependences.through(memory, axis).verdict is not Verdict.INDEPENDENT:
             return dependence_text(memory.name, dependences.is_scratch(memory))
     return ""
-
-
-def _is_covered(footprints: Footprints, output: Buffer) -> bool:
-    sizes, shape = footprints.kernel.sizes, output.array.shape
-    if output.is_covered or None in sizes:
-        return output.is_covered
-    for write in footprints.first_writes(output.ref):
-        is_inside = all(
-            0 <= low <= high < block.count
-            for (low, high), block in zip(write.local_bounds, write.block)
-        )
-        is_certain = not write.place.conditions and not write.place.loops
-        if is_certain and is_inside and _tiling_axes(write.spans, shape) is not None:
-            return True
-    block = footprints.whole_block(output.ref)
-    axes = _tiling_axes(block.block, shape)
-    others = [axis for axis in range(len(sizes)) if axes is not None and axis not in axes]
-    return axes is not None and is_filled(footprints, block, others)
-
-
-def _tiling_axes(spans: Sequence[Span], shape: Sequence[int]) -> set[int] | None:
-    """The axes of the grid that move `spans`, if together they leave out nothing of `shape`."""
-    used: set[int] = set()
-    for span, size in zip(spans, shape):
-        reach = span.count  # All positions are covered from the span's least start to this far.
-        for atom, factor in sorted(span.start.terms.items(), key=lambda term: abs(term[1])):
-            if not isinstance(atom, Axis) or atom.number in used or abs(factor) > reach:
-                return None
-            used.add(atom.number)
-            reach += abs(factor) * atom.bounds[1]
-        first = span.start.bounds[0]
-        if (span.stride != 1 and span.count > 1) or first > 0 or first + reach < size:
-            return None
-    return used
