@@ -5,26 +5,38 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ...lowering.analysis.coverage import is_filled
-from ...lowering.analysis.footprints import Footprint, Footprints, Span
+from ...lowering.analysis.coverage import is_filled, is_written_first
+from ...lowering.analysis.footprints import Footprint, Footprints, Span, without_repeats
 from ...lowering.analysis.linear import Axis, Computed, Lane, Linear
 from ...lowering.ir import Buffer, StoreOp
 from ...lowering.ir.indexing import Range
 
 
 def is_covered(footprints: Footprints, output: Buffer) -> bool:
+    """Whether nothing that the output held at the start can reach the kernel or its result."""
     sizes, shape = footprints.kernel.sizes, output.array.shape
     if output.is_covered or None in sizes:
         return output.is_covered
+    block = footprints.whole_block(output.ref)
+    axes = _tiling_axes(block.block, shape)
+    revisiting = [axis for axis in range(len(sizes)) if axes is not None and axis not in axes]
+    blocks_cover_it = axes is not None and is_filled(footprints, block, revisiting)
+    reads = without_repeats([x for x in footprints.through(output.ref) if x.reads])
+    return (blocks_cover_it or _one_store_covers(footprints, output)) and all(
+        is_written_first(footprints, read) or is_written_first(footprints, read, revisiting)
+        for read in reads
+    )
+
+
+def _one_store_covers(footprints: Footprints, output: Buffer) -> bool:
+    """Whether some store that every step makes moves over the whole array."""
+    shape = output.array.shape
     unmasked = (_without_its_mask(footprints, x) for x in footprints.through(output.ref))
     for write in (*footprints.first_writes(output.ref), *filter(None, unmasked)):
         is_certain = not write.place.conditions and not write.place.loops
         if is_certain and _stays_in_block(write) and _tiling_axes(write.spans, shape) is not None:
             return True
-    block = footprints.whole_block(output.ref)
-    axes = _tiling_axes(block.block, shape)
-    others = [axis for axis in range(len(sizes)) if axes is not None and axis not in axes]
-    return axes is not None and is_filled(footprints, block, others)
+    return False
 
 
 def _stays_in_block(write: Footprint) -> bool:
@@ -62,33 +74,35 @@ def _without_its_mask(footprints: Footprints, write: Footprint) -> Footprint | N
     index, mask = op.access.index, forms.of(op.access.mask)
     if index.has_arrays or None in index.shape or write.place.conditions != ((mask, 1),):
         return None
-    local, negatives = list(write.local), []
+    local, overshoots = list(write.local), []
     for position, axis in enumerate(footprints.buffers[write.ref].visible_dims):
         dim, block = index.dims[position], write.block[axis]
         start = element = forms.of(dim.start)
         count = 1
         if isinstance(dim, Range):
-            count = index.shape[number := index.result_axis(position)]
             if dim.stride != 1:
                 return None
+            number = index.result_axis(position)
+            count = index.shape[number]
             element += Linear.of(Lane(number, (0, count - 1)))
         # Both are negative for an element that lies in the block and in the array.
-        negatives += [element - block.count, block.start + element - write.shape[axis]]
+        overshoots += [element - block.count, block.start + element - write.shape[axis]]
+        # A tile may be wider than its block. Claiming fewer elements than are stored is safe.
         local[axis] = Span(start, min(count, block.count - start.bounds[0]))
-    if not _is_true(mask, negatives):
+    if not _is_true(mask, overshoots):
         return None
     return write.replace(local=tuple(local), place=dataclasses.replace(write.place, conditions=()))
 
 
-def _is_true(mask: Linear, negatives: Sequence[Linear]) -> bool:
-    """Whether `mask` is true wherever all of `negatives` are below 0."""
+def _is_true(mask: Linear, overshoots: Sequence[Linear]) -> bool:
+    """Whether `mask` is true wherever all of `overshoots` are below 0."""
     plain, negated = mask.atom, (Linear(1) - mask).atom
     if isinstance(plain, Computed) and plain.name == "and":
-        return all(_is_true(arg, negatives) for arg in plain.args)
+        return all(_is_true(arg, overshoots) for arg in plain.args)
     if isinstance(plain, Computed) and plain.name == "lt":
         tested = plain.args[0]
     elif isinstance(negated, Computed) and negated.name == "lt":
         tested = -negated.args[0] - 1
     else:
         return mask == Linear(1)
-    return any((tested - negative).bounds[1] <= 0 for negative in negatives)
+    return any((tested - overshoot).bounds[1] <= 0 for overshoot in overshoots)

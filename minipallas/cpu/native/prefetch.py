@@ -76,7 +76,7 @@ def fetch_rows(
 
 
 def in_short_rows(windows: Iterable[Window]) -> list[Window]:
-    """The windows that take short rows with gaps between. Each array gives its last."""
+    """The windows that take short rows with gaps between. Of one array's, only the furthest."""
 
     def is_short(window: Window) -> bool:
         if window.memory.span or window.memory.is_packed or len(window.shape) < 2:

@@ -320,6 +320,11 @@ class Footprints:
             return found, False  # What is outside the block is not touched.
         if isinstance(view, RefIndexOp) and not (index := view.access.index).has_arrays:
             outer, exact = self._selection(index)
+            # What is outside the view is not touched.
+            exact = exact and all(
+                span.bounds[0] >= 0 and span.bounds[1] < size
+                for span, size in zip(spans, index.shape)
+            )
             inner = iter(spans)
             pairs = zip(index.dims, outer)
             return [_within(x, next(inner)) if isinstance(d, Range) else x for d, x in pairs], exact

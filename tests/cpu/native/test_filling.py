@@ -79,3 +79,51 @@ def test_what_a_masked_store_leaves_out_is_filled(seed, machine, monkeypatch):
     call = masked_call(shape, tile, block is not None and tuple(map(int, block)), grid, mask, shift)
     assert is_filled_first(call) or not np.isnan(expected).any()
     np.testing.assert_array_equal(call(), expected)
+
+
+def add_under_a_mask(o_ref):
+    places = pl.program_id(0) * 16 + jnp.arange(16)
+    old = plt.load(o_ref.at[places], mask=places < 50, other=0.0)
+    plt.store(o_ref.at[places], old + 1, mask=places < 50)
+
+
+def reverse_in_place(o_ref):
+    o_ref[...] = jnp.sqrt(o_ref[::-1])
+
+
+@pytest.mark.parametrize("kernel", [add_under_a_mask, reverse_in_place])
+def test_an_output_that_is_read_before_it_is_written_is_filled(kernel, machine):
+    call = pl.pallas_call(kernel, f32(50), grid=4)
+    assert is_filled_first(call) and np.isnan(call()).all()
+
+
+def test_an_output_that_is_zeroed_and_then_added_to_needs_no_filling(machine):
+    def kernel(o_ref):
+        pl.when(pl.program_id(1) == 0)(lambda: o_ref.set(jnp.zeros(16)))
+        o_ref[...] += 1
+
+    spec = pl.BlockSpec((16,), lambda i, k: i)
+    call = pl.pallas_call(kernel, f32(50), grid=(4, 3), out_specs=spec)
+    assert not is_filled_first(call)
+    np.testing.assert_array_equal(call(), np.full(50, 3))
+
+
+def test_a_store_that_moves_out_of_its_block_leaves_the_rest_filled(machine):
+    def kernel(o_ref):
+        places = pl.program_id(0) * 24 + jnp.arange(24)
+        plt.store(o_ref.at[places], jnp.ones(24), mask=places < 50)
+
+    call = pl.pallas_call(kernel, f32(50), grid=3, out_specs=pl.BlockSpec((48,), lambda i: 0))
+    assert is_filled_first(call)
+    np.testing.assert_array_equal(call(), [1] * 48 + [np.nan] * 2)
+
+
+@pytest.mark.parametrize("tile", [10, 16])
+def test_a_store_that_moves_out_of_its_view_leaves_the_rest_filled(tile, machine):
+    def kernel(o_ref):
+        view = o_ref.at[:40].bitcast(jnp.int32)
+        view[pl.ds(pl.program_id(0) * tile, tile), :] = jnp.zeros((tile, 3), jnp.int32)
+
+    call = pl.pallas_call(kernel, f32(50, 3), grid=pl.cdiv(50, tile))
+    assert is_filled_first(call)
+    np.testing.assert_array_equal(call()[:, 0], [0] * 40 + [np.nan] * 10)

@@ -30,6 +30,7 @@ from ..emitter import Emitter
 from ..windows import Window
 from .registry import BACKEND, emits
 
+# A longer body is unlikely to recur, so a function of its own would save nothing.
 _MOST_OPS_OF_A_COPY = 12
 
 
@@ -95,7 +96,10 @@ def counted_loop(
 
 
 def _is_a_short_copy(op: ForOp) -> bool:
-    """Whether a loop only moves data. Unrolled DMAs make hundreds, which can share a function."""
+    """Whether a loop only loads, stores and computes integers.
+
+    Unrolled DMAs make hundreds of such loops, which can share a function.
+    """
     moves = (isinstance(x, LoadOp | StoreOp | ConstantOp) or is_arithmetic(x) for x in op.body.ops)
     return not op.results and len(op.body.ops) <= _MOST_OPS_OF_A_COPY and all(moves)
 
