@@ -62,7 +62,7 @@ def fetch_now(accessor: Accessor, block: Window) -> None:
     """Prefetches a small block at once, for a place that the processor cannot guess."""
     if (own := _own_bytes(accessor, block, False)) and own.size <= _MOST_AT_ONCE:
         for line in range(0, own.size, LINE):
-            _prefetch(accessor, own, Linear(line))
+            _prefetch(accessor, own.start, Linear(line))
 
 
 def fetch_rows(
@@ -72,7 +72,7 @@ def fetch_rows(
     for element in array.locate(tuple(form.without(lanes) for form in position)):
         offset = element.offsets[0]
         if not offset.per_element and not element.memory.span:
-            _prefetch(accessor, Upcoming(element.memory.base, 0, False), offset, cache)
+            _prefetch(accessor, element.memory.base, offset, cache=cache)
 
 
 def in_short_rows(windows: Iterable[Window]) -> list[Window]:
@@ -96,15 +96,19 @@ def fetch_later_row(accessor: Accessor, window: Window, position: Position, lane
     start = window.view(accessor.positions, (), tuple(x.without(lanes) for x in position))
     below = start.offsets[0] + _ROWS_AHEAD * window.strides[-2]
     for line in range(0, lanes.count * window.dtype.itemsize, LINE):
-        _prefetch(accessor, Upcoming(window.memory.base, 0, False), below + line)
+        _prefetch(accessor, window.memory.base, below + line)
 
 
 def _prefetch(
-    accessor: Accessor, upcoming: Upcoming, offset: Linear, cache: int = SECOND_CACHE
+    accessor: Accessor,
+    base: Reg,
+    offset: Linear,
+    is_written: bool = False,
+    cache: int = SECOND_CACHE,
 ) -> None:
-    address, is_written = accessor.pointer(upcoming.start, offset), int(upcoming.is_written)
+    address, writes = accessor.pointer(base, offset), int(is_written)
     # The last argument asks for data rather than code.
-    accessor.code.line(f"call void @llvm.prefetch({address}, i32 {is_written}, i32 {cache}, i32 1)")
+    accessor.code.line(f"call void @llvm.prefetch({address}, i32 {writes}, i32 {cache}, i32 1)")
 
 
 def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> Array:
@@ -121,7 +125,7 @@ def fetching(accessor: Accessor, array: Array, upcoming: Sequence[Upcoming]) -> 
             done = done * size + form.without(point.lanes)
         for each, pace in paced:
             for line in range(0, pace * point.lanes.width, LINE):
-                _prefetch(accessor, each, done * pace + line)
+                _prefetch(accessor, each.start, done * pace + line, each.is_written)
         return array.at(point)
 
     return dataclasses.replace(array, recipe=recipe)

@@ -11,11 +11,11 @@ from ...core.language.grid import GridAxis
 from ...lowering.analysis.dependence import Dependences, Verdict
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.semaphores import carrying_axes
+from ...lowering.analysis.whole_outputs import is_covered
 from ...lowering.ir import HostOp, Kernel, Value
 from ...lowering.passes.sums import parts
 from ..schedules import dependence_text, schedule_text
 from ..work import work_of
-from .filling import is_covered
 from .totals import Total, as_total, least_work
 
 # Waking a thread takes about as long as this much work.

@@ -10,9 +10,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..ir import Bounds
+from ..ir import Bounds, Value
 from .assumptions import Assumptions, Condition
-from .footprints import Footprint, Footprints, Loop, Span
+from .footprints import Footprint, Footprints, Loop, Span, without_repeats
 from .linear import Atom, Linear
 
 # Limits on the search. Past them, nothing is proved.
@@ -51,6 +51,15 @@ def is_written_first(footprints: Footprints, read: Footprint, axes: Sequence[int
     if not proof.covers(_box(read.local), [*read.place.conditions, *at_start]):
         return False
     return not axes or _is_written_at(footprints, read, axes, at_start)
+
+
+def reads_only_what_it_wrote(footprints: Footprints, ref: Value, axes: Sequence[int]) -> bool:
+    """Whether each read of `ref` sees only what its own step, or its run along `axes`, wrote."""
+    reads = without_repeats([use for use in footprints.through(ref) if use.reads])
+    return all(
+        is_written_first(footprints, read) or is_written_first(footprints, read, axes)
+        for read in reads
+    )
 
 
 def is_filled(footprints: Footprints, block: Footprint, axes: Sequence[int]) -> bool:

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from ...core.errors import UnsupportedKernelError
-from ...lowering.analysis.coverage import is_filled, is_written_first
+from ...lowering.analysis.coverage import is_filled, reads_only_what_it_wrote
 from ...lowering.analysis.footprints import Footprints
 from ...lowering.analysis.index_maps import has_a_block_for_each_run, resting_axes
 from ...lowering.analysis.overlap import MOST_PAIRS, may_follow
@@ -63,11 +63,7 @@ def needs_no_old_contents(
     With `axes`, a visit lasts only for a run along those.
     """
     axes = resting_axes(footprints, output) if axes is None else axes
-    reads = (use for use in footprints.through(output.ref) if use.reads)
-    if not all(
-        is_written_first(footprints, read, axes) or is_written_first(footprints, read)
-        for read in reads
-    ):
+    if not reads_only_what_it_wrote(footprints, output.ref, axes):
         return False
     return is_filled(footprints, footprints.whole_block(output.ref), axes)
 

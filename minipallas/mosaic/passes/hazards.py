@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ...core.errors import HazardError, MinipallasError
 from ...core.language.specs import Element
-from ...lowering.analysis.coverage import is_written_first
+from ...lowering.analysis.coverage import reads_only_what_it_wrote
 from ...lowering.analysis.footprints import Footprint, Footprints
 from ...lowering.analysis.index_maps import has_overlapping_blocks, resting_axes
 from ...lowering.analysis.overlap import may_come_after
@@ -59,9 +59,7 @@ def output_needs_its_writes(footprints: Footprints, output: Buffer) -> bool:
 
 def input_needs_its_writes(footprints: Footprints, source: Buffer) -> bool:
     """Whether a visit may read what an earlier visit wrote to an input."""
-    axes = resting_axes(footprints, source)
-    reads = [use for use in footprints.through(source.ref) if use.reads]
-    if all(is_written_first(footprints, x) or is_written_first(footprints, x, axes) for x in reads):
+    if reads_only_what_it_wrote(footprints, source.ref, resting_axes(footprints, source)):
         return False
     return may_read_what_was_written(footprints, source, source)
 

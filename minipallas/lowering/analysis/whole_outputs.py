@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ...lowering.analysis.coverage import is_filled, is_written_first
-from ...lowering.analysis.footprints import Footprint, Footprints, Span, without_repeats
-from ...lowering.analysis.linear import Axis, Computed, Lane, Linear
-from ...lowering.ir import Buffer, StoreOp
-from ...lowering.ir.indexing import Range
+from ..ir import Buffer, StoreOp
+from ..ir.indexing import Range
+from .coverage import is_filled, reads_only_what_it_wrote
+from .footprints import Footprint, Footprints, Span
+from .linear import Axis, Computed, Lane, Linear
 
 
 def is_covered(footprints: Footprints, output: Buffer) -> bool:
@@ -21,11 +21,8 @@ def is_covered(footprints: Footprints, output: Buffer) -> bool:
     axes = _tiling_axes(block.block, shape)
     revisiting = [axis for axis in range(len(sizes)) if axes is not None and axis not in axes]
     blocks_cover_it = axes is not None and is_filled(footprints, block, revisiting)
-    reads = without_repeats([x for x in footprints.through(output.ref) if x.reads])
-    return (blocks_cover_it or _one_store_covers(footprints, output)) and all(
-        is_written_first(footprints, read) or is_written_first(footprints, read, revisiting)
-        for read in reads
-    )
+    is_written = blocks_cover_it or _one_store_covers(footprints, output)
+    return is_written and reads_only_what_it_wrote(footprints, output.ref, revisiting)
 
 
 def _one_store_covers(footprints: Footprints, output: Buffer) -> bool:
